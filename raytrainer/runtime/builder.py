@@ -76,10 +76,10 @@ class Components:
         reach: Callable[[Files], Files],
         borrowed: bool,
     ) -> None:
-        self.job, self._event_buffer, self.borrowed = job, event_buffer, borrowed
+        self.job, self._outbox, self.borrowed = job, event_buffer, borrowed
         config, learner, fitting = job.plan, job.learner, job.kind == "fit"
         self._is_recovering = False
-        resume_options = ResumeOptions(
+        care = ResumeOptions(
             config.exact_streams,
             event_buffer.warn,
             event_buffer.note,
@@ -90,7 +90,7 @@ class Components:
             is_identified=lambda: self.described is not None and self.described.is_identified,
         )
         self.data: dict[str, Any] = {}  # The data set of each loader, by name.
-        self.feeds = {name: self.feed(name, resume_options) for name in job.data}
+        self.feeds = {name: self.feed(name, care) for name in job.data}
         for loader in self.feeds.values():
             undo.callback(loader.close)
             loader.max_steps = job.most.get(loader.name)
@@ -148,7 +148,7 @@ class Components:
 
     def _build_state(self) -> TrainState:
         """Build the parts of a fit's state, as they are before its first step."""
-        config, learner, event_buffer = self.job.plan, self.job.learner, self._event_buffer
+        config, learner, event_buffer = self.job.plan, self.job.learner, self._outbox
         model, layout, loader, phases = (
             self.model,
             self.sharding,
@@ -215,15 +215,13 @@ class Components:
             self.sharding,
             config.monitor.mode,
             clock.scheduler_progress,
-            self._event_buffer,
+            self._outbox,
             by_epoch=clock.by_epoch,
             rewound=clock.rewound,
         )
         trained = {id(p) for p in optimized(container.optimizers) if p.requires_grad}
         if in_eval_mode := start_training(self.model, trained):
-            self._event_buffer.note(
-                f"In eval mode, as the model was built: {join_names(in_eval_mode)}"
-            )
+            self._outbox.note(f"In eval mode, as the model was built: {join_names(in_eval_mode)}")
         self.fits_strategy = config.strategy not in ("zero1", "main") or container.is_separable()
         if self.sharding.needs_group:
             container.check_elementwise()
@@ -269,12 +267,12 @@ class Components:
         if self.borrowed:
             undo.callback(self.described.remember)
 
-    def feed(self, name: str, resume_options: ResumeOptions) -> StepLoader:
+    def feed(self, name: str, care: ResumeOptions) -> StepLoader:
         """Build the named data set, and return a loader for it."""
         job = self.job
         training = job.kind == "fit" and name == "train"
         self.data[name] = build_data(name, job.data[name], job.plan.seed)
-        return make_loader(name, self.data[name], job.plan.seed, training, resume_options)
+        return make_loader(name, self.data[name], job.plan.seed, training, care)
 
     def place(self, mesh: Mesh) -> None:
         """Move the model to its device, sharding it if needed, before its weights are loaded.
@@ -308,7 +306,7 @@ class Components:
             batches=self.job.learner.grad_accumulation,
             deterministic=self.job.plan.deterministic,
             may_split=lambda: self.piece_size.most is not None,
-            outbox=self._event_buffer,
+            outbox=self._outbox,
         )
 
     def global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
@@ -355,7 +353,7 @@ class Components:
             context=self.context,
             worker_state=self.worker_state,
             link=client,
-            outbox=self._event_buffer,
+            outbox=self._outbox,
             activity=timer,
             where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
             in_fit=self.job.kind == "fit",

@@ -215,9 +215,8 @@ class FitSession:
         replica = fallback(rank_states, in_storage)
         loses_steps = replica is None or replica.spare.label.progress != rank_states[0].progress
         if loses_steps and any(rank_state.workers for rank_state in rank_states):
-            self._event_buffer.note(
-                f"{reason}: going back to the last {'in-memory replica' if replica else 'checkpoint'}"
-            )
+            source = "in-memory replica" if replica else "checkpoint"
+            self._event_buffer.note(f"{reason}: going back to the last {source}")
         return replica or False
 
     def start(self, replica: ReplicaFallback | None) -> None:

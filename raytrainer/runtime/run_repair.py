@@ -58,7 +58,8 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
     for number in (*following, *damaged):
         tables.write_part(run, folder, number, tables.empty_table(folder))
     for number, error in damaged.items():
-        yield f"{error}. {moved_notes[number]}. {_describe_missing(run, folder, number) or 'No row is missing'}."
+        gap = _describe_missing(run, folder, number) or "No row is missing"
+        yield f"{error}. {moved_notes[number]}. {gap}."
     beyond = max(numbers, default=-1) + 1
     if (
         folder == layout.STEPS

@@ -207,7 +207,8 @@ class Worker:
             return self._record_failure(own_failure)
         try:
             with self._timer("computing"):
-                self._accelerator.synchronize()  # Only a device that answers holds a state to go on from.
+                # The state can be used only if the device still responds.
+                self._accelerator.synchronize()
         except RuntimeError as error:
             self.error = error
             return own_failure or WorkerFailure.of(
@@ -220,7 +221,8 @@ class Worker:
         """Describe this worker's state to the driver, which forms the next generation."""
         state = self.build.state
         if self._checkpoint_manager is not None:
-            self._checkpoint_manager.wait_until_idle()  # There may be no next generation to wait for it.
+            # There may be no next generation to wait for the checkpoint.
+            self._checkpoint_manager.wait_until_idle()
         return RegroupResult(
             progress=self._carried.progress(state) if state else None,
             steps=state.position.step if state and self._carried.workers else 0,

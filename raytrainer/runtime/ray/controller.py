@@ -182,7 +182,7 @@ class Controller:
     def _run_generation(
         self, members: list[WorkerHandle], hang_detector: HangDetector, first: bool
     ) -> dict[WorkerHandle, Any]:
-        """Run one generation until every member has returned or is lost, and return the outcomes."""
+        """Run one generation until each member returns or is lost, and return the outcomes."""
         driver_client = self._driver_client
         self._assign_ranks(members, first)
         outcomes: dict[WorkerHandle, Any] = {}

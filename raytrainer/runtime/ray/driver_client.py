@@ -67,7 +67,7 @@ class DriverClient:
             self._open_call = _result(self._open_call, "metrics actor")
         if self._exchange_call is not None and _is_done(self._exchange_call):
             self._receive()
-        if self._exchange_call is None and now - self._exchange_time > self._exchange_interval:
+        if self._exchange_call is None and now - self._exchange_time > self._period:
             self._posted += session.take_posted()
             self._exchange_call = self._pool.metrics.exchange.remote(self._posted)
             self._exchange_time = now
@@ -116,7 +116,7 @@ class DriverClient:
         return self._pool.metrics.open.remote(call, self._recording, self._active, started)
 
     @property
-    def _exchange_interval(self) -> float:
+    def _period(self) -> float:
         """The seconds between requests for events. It is short until the first step is done."""
         session = self._session
         return session.news_seconds if session.step else min(session.news_seconds, _START_SECONDS)

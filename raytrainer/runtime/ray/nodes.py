@@ -39,15 +39,15 @@ def draining() -> set[str]:
     return set()
 
 
-def resolve(workers: Any, device: str, is_private: bool) -> ResourceSpec:
+def resolve(workers: Any, device: str, own: bool) -> ResourceSpec:
     """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it."""
     nodes = alive()
     spec = shapes.plan(
         workers,
         device,
         list(nodes.values()),
-        [] if is_private else _addable_nodes(nodes),
-        is_private,
+        [] if own else _addable_nodes(nodes),
+        own,
     )
     open_choice = device == "auto" and not shapes.is_scaling_config(workers)
     if open_choice and not (spec.gpu or spec.doubt) and torch.cuda.device_count():

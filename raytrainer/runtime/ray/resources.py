@@ -65,7 +65,7 @@ def plan(
     device: str,
     alive: Sequence[Resources],
     addable: Sequence[Resources] | None,
-    is_private: bool,
+    own: bool,
 ) -> ResourceSpec:
     """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it.
 
@@ -74,7 +74,7 @@ def plan(
     possible = [*alive, *(addable or [])]
     if workers is None and device != "cpu" and _count_gpus(possible) and not _count_gpus(alive):
         workers = 1  # A default should not start every machine that the account allows.
-    spec = choose(workers, device, alive if workers is None else possible, is_private)
+    spec = choose(workers, device, alive if workers is None else possible, own)
     if addable is not None:
         check_room(spec, possible)
     if addable is not None or spec.gpu or device != "auto" or is_scaling_config(workers):
@@ -88,7 +88,7 @@ def plan(
     return replace(spec, doubt=f"This run is on CPUs. {doubt} if that is meant.")
 
 
-def choose(workers: Any, device: str, nodes: Sequence[Resources], is_private: bool) -> ResourceSpec:
+def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> ResourceSpec:
     """Turn the `workers` and `device` settings into a resource spec.
 
     `nodes` holds the resources of the machines that exist or can be added.
@@ -118,7 +118,7 @@ def choose(workers: Any, device: str, nodes: Sequence[Resources], is_private: bo
     count = workers or gpus or max(sum(node.get("CPU", 0) >= 1 for node in nodes), 1)
     if not gpus and device != "cuda":
         return ResourceSpec(count, count, {"CPU": 1.0}, "SPREAD" if workers is None else "PACK")
-    sharing = math.ceil(count / gpus) if is_private and gpus else 1
+    sharing = math.ceil(count / gpus) if own and gpus else 1
     return ResourceSpec(count, count, {"CPU": 1.0, "GPU": math.floor(1e4 / sharing) / 1e4})
 
 

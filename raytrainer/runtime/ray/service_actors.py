@@ -38,7 +38,7 @@ class StepCoordinator:
         self._changed = asyncio.Event()
 
     async def set_command(self, command: DriverCommand, at_least: float) -> list[WorkerHealth]:
-        """Store the driver's command, and return the workers that are slow by `at_least` seconds."""
+        """Store the driver's command, and return the health of the workers that are slow."""
         changed = command != self._coordinator.command
         self._coordinator.set_command(command)
         if changed:

@@ -182,7 +182,7 @@ class WorkerGroup:
         return results
 
     def admit(self, seconds: float) -> dict[WorkerHandle, WorkerFailure | RayError]:
-        """Mark the workers that have started as ready, and return the errors of those that failed."""
+        """Mark started workers as ready, and return the errors of those that failed to start."""
         failures = {}
         for member, result in self.collect(self.starting, seconds).items():
             if isinstance(result, WorkerInfo):
