@@ -94,7 +94,7 @@ class Components:
         for loader in self.feeds.values():
             undo.callback(loader.close)
             loader.max_steps = job.most.get(loader.name)
-        is_own_copy = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
+        is_own_copy = isinstance(learner.model, nn.Module) and not borrowed  # The module is a copy.
         outside_parameters = (
             existing_parameters() if fsdp_of(config.strategy) and not is_own_copy else []
         )
@@ -143,7 +143,7 @@ class Components:
         self.fits_strategy = True  # Sharding the optimizers by parameter cannot change an update.
         if fitting:
             undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
-            with entered(self.context):  # The optimizer may be tried out, and may ask for it.
+            with entered(self.context):  # An optimizer's trial step may ask for the context.
                 self.state = self._build_state()
 
     def _build_state(self) -> TrainState:

@@ -320,9 +320,7 @@ class FitSession:
     def _train(self) -> StopRequest:
         """Sync the buffers and the gradient layout across ranks, and run the training loop."""
         self._error_sync.recall()
-        if (
-            not self._components.job.plan.deterministic
-        ):  # That restores buffers after each microbatch.
+        if not self._components.job.plan.deterministic:  # That mode restores the buffers itself.
             self._state.buffers.sync_constant_buffers(self._mesh.data)
         self._train_step.sync_layout()
         return loop.run(self._training, self._components.job.plan.loop)

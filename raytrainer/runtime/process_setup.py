@@ -182,7 +182,7 @@ def lasting_traces() -> list[Any]:
         (module, name): value
         for module, changes in TorchSettings.current().compilers.items()
         for name, value in changes.items()
-        if value != sys.modules[module]._config[name].default  # Compiling sets some to that.
+        if value != sys.modules[module]._config[name].default  # Compiling sets some defaults.
     }
     return [hooks, modes, flushes_denormals, compilers]
 
@@ -261,7 +261,7 @@ def _diverting_loader_deaths(report: Callable[[Exception], None]) -> Iterator[No
     """
     signal_handling._set_SIGCHLD_handler()
     torch_handler = signal.getsignal(signal.SIGCHLD)
-    if not callable(torch_handler):  # The user's code has taken it out.
+    if not callable(torch_handler):  # The user's code has removed torch's handler.
         yield
         return
 

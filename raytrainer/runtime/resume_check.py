@@ -150,9 +150,9 @@ class ResumeCheck:
             splitter,
         )
         self._error_sync, self._guard, self._event_buffer = error_sync, guard, event_buffer
-        self._stored: dict[str, Any] = {}  # `job.json`.
+        self._stored: dict[str, Any] = {}  # The contents of `job.json`.
         self._run_info: dict[str, Any] = {}  # `run.json`, as the last call left it.
-        self._manifest: dict[str, Any] | None = None  # The newest checkpoint's.
+        self._manifest: dict[str, Any] | None = None  # The newest checkpoint's manifest.
         self._identity: Identity | None = None  # To record, once it has been checked.
         self._settings: Facts = {}
         self._accepted: list[Difference] = []
@@ -193,7 +193,7 @@ class ResumeCheck:
         with wrap_storage_errors(self._run, "read"):
             self._run_info = layout.read_run(self._run)
             newest = CheckpointStore(self._run).newest()
-            # A run that never got to store a result belongs to nobody.
+            # A run that never got to store a result may be taken by any job.
             if newest or self._run_info.get("steps"):
                 self._stored = self._run.read_json(layout.JOB)
         self._manifest = manifest_of(newest) if newest else None
@@ -218,7 +218,7 @@ class ResumeCheck:
         changed = log.changed_settings(
             log.latest_settings(self._stored.get("settings", [])), self._settings
         )
-        same_rule = all(each.name not in log.STOPPING_SETTINGS for each in changed)
+        same_rule = all(item.name not in log.STOPPING_SETTINGS for item in changed)
         return same_rule and self._run_info.get("status") == "early_stopped"
 
     def _differences(self) -> list[Difference]:
@@ -229,16 +229,16 @@ class ResumeCheck:
             _identities_after_fit.get(self._run_info.get("id", ""), {}),
         )
         mismatches = [
-            each
-            for each in differences(stored, self._identity)
-            if (fact := left.get(each.part, {}).get(each.name)) is None
-            or not facts_match(fact, each.now)
+            item
+            for item in differences(stored, self._identity)
+            if (fact := left.get(item.part, {}).get(item.name)) is None
+            or not facts_match(fact, item.now)
         ]
         # Loading such a checkpoint names the weight that differs.
         if self._manifest and self._manifest["left_out"]:
-            mismatches = [each for each in mismatches if not each.name.startswith(FROZEN_WEIGHTS)]
+            mismatches = [item for item in mismatches if not item.name.startswith(FROZEN_WEIGHTS)]
         if not self._is_over:  # A branch may be resumed by its name alone.
-            mismatches = [each for each in mismatches if each.now != NO_SOURCE]
+            mismatches = [item for item in mismatches if item.now != NO_SOURCE]
         gone = [name for name in stored if name.startswith("valid") and name not in self._identity]
         if gone and len(self._description.feeds) > 1:
             mismatches += [Difference(name, "this set", "given", "missing") for name in gone]
@@ -251,23 +251,23 @@ class ResumeCheck:
         """
         assert self._identity is not None
         self._identity = merge_identities(self._identity, first_batches)
-        return sorted({each.part for each in self._differences()} & self._description.feeds.keys())
+        return sorted({item.part for item in self._differences()} & self._description.feeds.keys())
 
     def _decide(self, first_batches: Identity) -> bool:
         """Raise if the run is another job's. Return whether it has an identity."""
         description, name = self._description, self._run.name
         mismatches = [
-            each for each in self._differences() if self._is_repeatable(each, first_batches)
+            item for item in self._differences() if self._is_repeatable(item, first_batches)
         ]
         self._accepted = mismatches
         if description.resuming.accepts_changes or not self._stored:
             return bool(self._stored)
         if self._run_info.get("failed_in_code"):
-            mismatches = [each for each in mismatches if each.part != CODE_PART]
+            mismatches = [item for item in mismatches if item.part != CODE_PART]
         if mismatches:
             what = f"The run {name!r} belongs to another job"
             is_drawn = (
-                each.part in description.feeds or "sums" in str(each.now) for each in mismatches
+                item.part in description.feeds or "sums" in str(item.now) for item in mismatches
             )
             if all(is_drawn):
                 what += ", or this is drawn or split without a seed"
@@ -297,7 +297,7 @@ class ResumeCheck:
                 readings.append(self._description.data_facts(part))
             self._rereadings[part] = readings
         return all(
-            facts_match(each.get(name, {}), difference.now) for each in self._rereadings[part]
+            facts_match(item.get(name, {}), difference.now) for item in self._rereadings[part]
         )
 
     def _unmet_settings(self) -> list[Difference]:
@@ -310,8 +310,8 @@ class ResumeCheck:
         entries = log.entries_before(entries, manifest["step"]) if manifest else entries
         # A script that trains in stages calls each again when it is restarted.
         if not all(
-            log.changes_affecting_model(each, self._settings)
-            for each in log.settings_history(entries)
+            log.changes_affecting_model(item, self._settings)
+            for item in log.settings_history(entries)
         ):
             return []
         beyond = manifest and (
@@ -352,13 +352,13 @@ class ResumeCheck:
         ]
         if changed and entries:
             self._event_buffer.note(f"Changed after step {step:,}: {format_differences(changed)}")
-        replaced = {each.part for each in self._accepted}
+        replaced = {item.part for item in self._accepted}
         if self._description.resuming.accepts_changes:  # Its first batch was not compared.
             replaced.add("train")
         kept_parts = {part: facts for part, facts in stored.items() if part not in replaced}
         versions = {part: digest(identity.get(part)) for part in {e.part for e in self._accepted}}
         now = {k: v for k, v in log.latest_settings(entries).items() if k.startswith("identity.")}
-        now |= self._settings | {f"identity.{part}": each for part, each in versions.items()}
+        now |= self._settings | {f"identity.{part}": item for part, item in versions.items()}
         return {
             "identity": merge_identities(identity, kept_parts),
             "settings": log.append_changes(entries, step, now),

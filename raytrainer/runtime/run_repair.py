@@ -50,8 +50,8 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
     numbers = tables.list_parts(run, folder)
     readers = [partial(tables.read_part, run, folder, number) for number in numbers]
     with ThreadPoolExecutor(8) as threads:
-        found = zip(numbers, threads.map(find_damage, readers), strict=True)
-        damaged = {number: error for number, error in found if error}
+        contents = zip(numbers, threads.map(find_damage, readers), strict=True)
+        damaged = {number: error for number, error in contents if error}
     moved_notes = {number: set_aside(run, tables.part_path(folder, number)) for number in damaged}
     # A reader's place may lie within the lost rows, so new ones go into a file of their own.
     following = [numbers[-1] + 1] if damaged and numbers[-1] in damaged else []
@@ -71,9 +71,9 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
 
 def _read_live(run: Files) -> None:
     """Read the run's live status file, and raise `DamagedError` if a value has a wrong type."""
-    found, blank = run.read_json(layout.LIVE), vars(RunStatus())
+    contents, blank = run.read_json(layout.LIVE), vars(RunStatus())
     kinds = {name: type(value) for name, value in blank.items() if value is not None}
-    if not all(isinstance(found.get(name, kind()), kind) for name, kind in kinds.items()):
+    if not all(isinstance(contents.get(name, kind()), kind) for name, kind in kinds.items()):
         raise DamagedError(f"{run / layout.LIVE} is damaged: a value is of the wrong kind")
 
 

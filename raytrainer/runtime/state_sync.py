@@ -31,7 +31,7 @@ from raytrainer.train.errors import ErrorSync
 class CarriedState:
     """Holds what a worker carries from its last generation into the next."""
 
-    workers: int = 0  # In that group; 0 if it has had no state yet.
+    workers: int = 0  # That generation's size, or 0 if the worker has had no state yet.
     handover: StateDict | None = None  # The complete state, gathered before a planned regrouping.
 
     def progress(self, state: TrainState) -> int | None:
@@ -66,7 +66,7 @@ def why_go_back(rank_states: Sequence[RankState], in_storage: int) -> str | None
     """Return why training cannot continue from the survivors' state, or None if it can."""
     lead = rank_states[0]
     if lead.progress is None:
-        return "No worker has the whole state"
+        return "No worker has a consistent state"
     if not lead.handed_over and any(rank_state.irreplaceable for rank_state in rank_states):
         return "Part of the state was lost"
     if _skips_a_save(rank_states, in_storage, lead.progress):
@@ -113,7 +113,7 @@ class StateSync:
     hooks: CallbackRunner
     saver: CheckpointManager
     outbox: EventBuffer
-    first: bool  # Of the call's generations. In a later one, the worker count is not a choice.
+    first: bool  # In the call's first generation only, the user chose the worker count.
 
     def all_gather_rank_states(self, carried: CarriedState) -> list[RankState]:
         """Wait for any checkpoint being written, and return every rank's `RankState`."""
@@ -158,13 +158,13 @@ class StateSync:
         self._reschedule_lost_save(rank_states, in_storage)
         self.distributed_state.broadcast_uncounted_parts()
 
-    def go_back(self, to: ReplicaFallback) -> None:
+    def go_back(self, replica_fallback: ReplicaFallback) -> None:
         """Load an in-memory replica into a state that is as it was built."""
-        with self.saver.open_replica(to.spare, reads=self._is_reader) as contents:
+        with self.saver.open_replica(replica_fallback.spare, reads=self._is_reader) as contents:
             self._load(
                 contents, self.parallel.mesh.world.broadcast_object(contents and contents.about)
             )
-        self._reschedule_lost_save(to.standings, to.in_storage)
+        self._reschedule_lost_save(replica_fallback.standings, replica_fallback.in_storage)
 
     def start(self, source: Files | None, new_data: bool) -> None:
         """Load the run's newest checkpoint, else `source`, else start from the model as built."""
@@ -172,27 +172,27 @@ class StateSync:
         self.saver.drop_staged()
 
         def find() -> tuple[int, _StartCheckpoint | None]:
-            if (found := self.saver.open_newest()) is None and source is not None:
-                found = source, contents_of(open_checkpoint(source))
-            if found is None:
+            if (checkpoint := self.saver.open_newest()) is None and source is not None:
+                checkpoint = source, contents_of(open_checkpoint(source))
+            if checkpoint is None:
                 return self.saver.scan_storage(), None
-            folder, contents = found
+            folder, contents = checkpoint
             load.offer(self.board, folder)
             local.append(contents)
             name = None if folder is source else folder.name
             return self.saver.scan_storage(), _StartCheckpoint(contents.about, name)
 
-        in_storage, found = self.faults.broadcast_result(find)
+        in_storage, checkpoint = self.faults.broadcast_result(find)
         self.saver.reset_to_stored(in_storage)
-        if found is None:
+        if checkpoint is None:
             self._start_fresh()
             return
         if self.parallel.spreads_state:
             self.board.all_gather_addresses()
         with self.board.calls() as call:
-            contents = local.pop() if local else self._open_contents(call, found, source)
-            branch = found.folder is None
-            self._load(contents, found.about, branch=branch, new_data=branch and new_data)
+            contents = local.pop() if local else self._open_contents(call, checkpoint, source)
+            branch = checkpoint.folder is None
+            self._load(contents, checkpoint.about, branch=branch, new_data=branch and new_data)
         state.agenda.mark_done(PendingAction.TIMED_SAVE)
         if branch:  # These actions were pending for the other run.
             state.agenda.mark_done(
@@ -205,11 +205,13 @@ class StateSync:
         return self.parallel.spreads_state or self.parallel.mesh.world.rank == 0
 
     def _open_contents(
-        self, call: Call, found: _StartCheckpoint, source: Files | None
+        self, call: Call, checkpoint: _StartCheckpoint, source: Files | None
     ) -> CheckpointContents | None:
         """Open the checkpoint that rank 0 has found, or return None if this rank reads nothing."""
-        folder = source if found.folder is None else self.saver.folder_named(found.folder)
-        return load.open_on_any(call, folder, found.about) if folder and self._is_reader else None
+        folder = source if checkpoint.folder is None else self.saver.folder_named(checkpoint.folder)
+        return (
+            load.open_on_any(call, folder, checkpoint.about) if folder and self._is_reader else None
+        )
 
     def _start_fresh(self) -> None:
         """Initialize the model, broadcast it from rank 0, and run the `on_start` hooks."""
@@ -271,7 +273,7 @@ class StateSync:
         """Reset the manager to what is in storage, and repeat a save that was not completed."""
         if in_storage < max(
             rank_state.saved for rank_state in rank_states
-        ):  # Its writer did not live to finish.
+        ):  # A save's writer died.
             needed = any(
                 self.state.position.progress in rank_state.needed for rank_state in rank_states
             )

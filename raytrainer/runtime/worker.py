@@ -188,7 +188,9 @@ class Worker:
             and (components.job.start_from is not None or mesh.world.rank != 0)
         ):
             self._components_cleanup.enter_context(keeping_weights(components.model))
-            self._components_cleanup.callback(components.sharding.close)  # First, so that they fit.
+            self._components_cleanup.callback(
+                components.sharding.close
+            )  # Unshard first, so the weights fit.
         components.connect_feeds(mesh, self._error_sync)
         evaluator = components.evaluator(mesh, self._error_sync, self._client, self._timer)
         with entered(components.context):
@@ -245,5 +247,5 @@ class Worker:
         """Fail the run at the next safe point, or at once if the worker is waiting for data."""
         if hasattr(self, "build"):
             self.build.inbox.fail(error)
-        if self._timer.phase == "loading":  # Else it might wait for good for half a batch.
+        if self._timer.phase == "loading":  # The loader might otherwise wait forever.
             raise error

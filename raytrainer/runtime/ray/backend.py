@@ -36,7 +36,7 @@ class WorkerRequest(NamedTuple):
     workers: Any
     device: str
     threads: int | None
-    cpus: int  # Of a private Ray that is started for this call alone.
+    cpus: int  # The CPUs of a private Ray that is started for this call alone.
 
 
 class RayBackend:

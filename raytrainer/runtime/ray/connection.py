@@ -115,10 +115,10 @@ class RayConnection:
             )
         self.own = False  # Whether entering has started a private Ray.
         self.cpus = cpus
-        self._job: object = None  # What it has connected to.
-        self._environment: dict[str, str] = {}  # This process's, at that time.
+        self._job: object = None  # The Ray node and job, once connected.
+        self._environment: dict[str, str] = {}  # The environment at the time of connecting.
         self._undo = contextlib.ExitStack()
-        self._shared = self  # The runtime whose Ray and connection this one uses.
+        self._shared = self  # The instance whose Ray and connection this one uses.
         self._users = 0
 
     def __enter__(self) -> Self:

@@ -33,7 +33,7 @@ from raytrainer.runtime.session import DriverSession
 from raytrainer.tracking.events import WorkersChanged
 from raytrainer.train.errors import AgreedFailureError, WorkerFailure
 
-_QUIET_WAIT_SECONDS = 5.0  # Before we say what we are waiting for.
+_QUIET_WAIT_SECONDS = 5.0  # A longer wait for resources is reported to the user.
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class Controller:
         failures = self._worker_group.admit(seconds)
         for member, failure in failures.items():
             if isinstance(failure, WorkerFailure) and not failure.lost:
-                if self._fatal_error is None:  # The others will say the same.
+                if self._fatal_error is None:  # The other workers will report the same error.
                     self._fail_after_save(failure.error())
                 continue
             if isinstance(failure, WorkerFailure):
@@ -291,7 +291,9 @@ class Controller:
         self._failures += 1
         if self._failures > self._recovery.max_failures:
             self._report_crashes(_QUIET_WAIT_SECONDS)
-            more = f"That is more than max_failures={self._recovery.max_failures} without progress."
+            limit_note = (
+                f"That is more than max_failures={self._recovery.max_failures} without progress."
+            )
             # The kernel's answer to a lack of memory is a kill, which leaves no trace.
             maybe_out_of_memory = "memory" in reason.lower() or (
                 "died" in reason and not self._crash
@@ -299,7 +301,9 @@ class Controller:
             hint = (
                 f"It may have run out of memory. {MEMORY_REMEDIES}" if maybe_out_of_memory else ""
             )
-            self._give_up("\n".join(filter(None, [f"{reason}. {more}", self._crash, hint])), rank)
+            self._give_up(
+                "\n".join(filter(None, [f"{reason}. {limit_note}", self._crash, hint])), rank
+            )
 
     def _give_up(self, message: str, rank: int | None = None) -> None:
         """Fail the run with a `TrainingError`, once the survivors have saved."""

@@ -60,7 +60,7 @@ class DriverClient:
             self.direct(**vars(wanted))
         elif self._command_call is None:
             if now - self._command_time > min(self._stall_seconds / 4, 2.0):
-                self.direct()  # Again and again: the coordinator may have been restarted.
+                self.direct()  # Repeat it, since the coordinator may have been restarted.
         elif _is_done(self._command_call):
             self.health, self._command_call = _result(self._command_call, "coordinator"), None
         if self._open_call is not None and _is_done(self._open_call):

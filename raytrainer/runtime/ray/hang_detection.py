@@ -11,7 +11,7 @@ from raytrainer.control.recovery import Recovery, all_workers_stuck, find_hung_w
 from raytrainer.runtime.ray.driver_client import DriverClient
 from raytrainer.runtime.session import DriverSession
 
-_GRACE_SECONDS = 10.0  # For an abort to free those who only waited.
+_GRACE_SECONDS = 10.0  # The time for an abort to unblock workers that only waited for a peer.
 
 
 class HangDetector:
@@ -27,7 +27,7 @@ class HangDetector:
         self._recovery, self._driver_client, self._session = recovery, driver_client, session
         self._peers_may_block_until = math.inf if gpus else 0.0
         self._quiet_until = 0.0
-        self.jam = ""  # What was seen, if the group was aborted because all stood still.
+        self.jam = ""  # Set if the group was aborted because all workers were stuck.
 
     def find(self, ranks: Mapping[str, int]) -> dict[int, str]:
         """Return the reason for replacing each stalled rank, among the busy workers in `ranks`."""
@@ -60,7 +60,7 @@ class HangDetector:
             and all_workers_stuck(self._recovery, health)
         ):
             seconds = min(report.heartbeat.seconds for report in health)
-            self.jam = f"The workers stalled: none has got on for {seconds:.0f} s"
+            self.jam = f"The workers stalled: none has made progress for {seconds:.0f} s"
             self._warn(f"{self.jam}. A kernel or a link between them may hang.", health, ranks)
             self._driver_client.direct(aborted=True)
         return reasons

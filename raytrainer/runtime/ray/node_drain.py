@@ -21,7 +21,7 @@ class DrainHandler:
         self._pool, self._worker_group = pool, worker_group
         self._last_check, self._ready = -math.inf, set[WorkerHandle]()
         self._asked: set[str] = set()  # Workers, and the driver's node, that caused a regrouping.
-        self._handed_over = self._saved = False  # By the last group.
+        self._handed_over = self._saved = False  # What the last generation did with its state.
 
     def parted(self, results: Sequence[Any]) -> None:
         """Record whether the generation that just ended handed over or saved its state."""
@@ -69,7 +69,7 @@ class DrainHandler:
         reasons = {
             member.worker: f"Worker {rank}'s node is draining"
             if member.place.node in draining
-            else f"Worker {rank} moves to the room that is reserved for it"
+            else f"Worker {rank} moves to the bundle that is reserved for it"
             for rank, member in enumerate(active)
             if member in movers
         }

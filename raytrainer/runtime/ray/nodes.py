@@ -90,10 +90,10 @@ def _addable_nodes(nodes: dict[str, Resources]) -> list[Resources] | None:
         with open(path) as file:
             return list(os.environ), file.read()
 
-    more = shapes.growth(len(nodes), *look())
+    addable = shapes.growth(len(nodes), *look())
     heads = [node for node, resources in nodes.items() if _HEAD in resources]
-    if more != [] or heads in ([], [ray.get_runtime_context().get_node_id()]):
-        return more
+    if addable != [] or heads in ([], [ray.get_runtime_context().get_node_id()]):
+        return addable
     task: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(look)
     try:
         seen = ray.get(task.remote(), timeout=_HEAD_SECONDS)

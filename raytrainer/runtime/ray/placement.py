@@ -50,7 +50,7 @@ class PlacementGroups:
             bundles = range(len(reserved.bundle_specs))[-spec.least :]
             self.slots = [WorkerSlot(reserved, bundle) for bundle in bundles]
         else:
-            # The least that can train is reserved all at once, so two runs cannot deadlock.
+            # The minimum number of workers is reserved at once, so two runs cannot deadlock.
             core = self._reserve(range(spec.least))
             self.slots = [WorkerSlot(core, bundle) for bundle in range(spec.least)]
             self.slots += [WorkerSlot(self._reserve([n]), 0) for n in range(spec.least, spec.most)]

@@ -19,7 +19,7 @@ class ResourceSpec:
 
     least: int
     most: int
-    resources: Resources  # Of one worker.
+    resources: Resources  # The resources of one worker.
     strategy: str = "PACK"
     threads: int | None = None  # Known where the CPUs were asked for by number.
     labels: Sequence[dict[str, str]] = field(default=())  # One selector for each worker.

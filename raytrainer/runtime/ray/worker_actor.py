@@ -46,7 +46,7 @@ class WorkerArgs:
     setup: ProcessSetup
     log_level: int
     step_seconds: float  # How long the event buffer may hold back step events.
-    wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
+    wants_weights: bool  # Return weights even if they are large and in a checkpoint.
 
 
 @dataclass(frozen=True)

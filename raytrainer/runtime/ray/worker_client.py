@@ -139,7 +139,7 @@ class RayControlClient:
         except RayError as error:
             if isinstance(cause := getattr(error, "cause", None), CheckpointError):
                 raise cause from None
-            time.sleep(0.1)  # The driver sees to the actor, or ends the run.
+            time.sleep(0.1)  # Ray restarts the actor, or the driver ends the run.
             return None
 
     def _make_heartbeat(self) -> Heartbeat:

@@ -89,7 +89,7 @@ class WorkerCache:
 
 current: WorkerCache | None = None
 _counting = threading.Lock()
-_private_calls = 0  # Those outside `keep_workers` that have a private Ray.
+_private_calls = 0  # The number of calls outside `keep_workers` that have a private Ray.
 
 
 @contextlib.contextmanager
