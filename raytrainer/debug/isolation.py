@@ -1,4 +1,4 @@
-"""Ways to train in the caller's process, and leave the caller's objects as they were."""
+"""Protects the caller's model, callbacks and data from debugging runs in the caller's process."""
 
 from __future__ import annotations
 
@@ -18,65 +18,71 @@ from raytrainer.runtime.builder import existing_parameters
 from raytrainer.train.context import Callback
 from raytrainer.utils import validation
 
-Source = nn.Module | Callable[[], nn.Module]
+ModelSource = nn.Module | Callable[[], nn.Module]
 
 
 class RestorableModel:
-    """Builds the model. `undo` puts back the parts that existed before, and so are the caller's."""
+    """Wraps a model or model function so that training leaves the caller's modules unchanged.
 
-    def __init__(self, source: Source, undo: contextlib.ExitStack) -> None:
+    Calling it builds the model. Submodules that existed before are restored when `undo` closes.
+    """
+
+    def __init__(self, source: ModelSource, undo: contextlib.ExitStack) -> None:
         self._source, self._undo = source, undo
 
     def __call__(self) -> nn.Module:
-        model, existing = _build(self._source)
-        for part in _parts(model, existing) if existing else ():
-            _keep(part, self._undo)
+        model, existing_ids = _build_model(self._source)
+        for part in _existing_submodules(model, existing_ids) if existing_ids else ():
+            _preserve_module(part, self._undo)
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker elsewhere has a copy anyway."""
+        """Pickle as the bare source, since a remote worker trains its own copy anyway."""
         return operator.itemgetter(0), ([self._source],)
 
 
-def own_copies(
+def copy_user_objects(
     learner: Learner, callbacks: Sequence[Callback], undo: contextlib.ExitStack
 ) -> tuple[Learner, list[Callback]]:
-    """Functions and classes stay the caller's, so that breakpoints and `isinstance` work.
+    """Return the learner and callbacks with deep copies in place of their modules and objects.
 
-    So a function may still reach an original, which `undo` puts back.
+    Functions and classes are not copied, so that breakpoints and `isinstance` work. A function may
+    therefore still reach an original, which is restored when `undo` closes.
     """
     memo: dict[int, Any] = {}  # A callback that holds the model gets its copy.
 
-    def of(name: str, source: Source) -> Source:
-        return _copy(name, source, memo) if isinstance(source, nn.Module) else source
+    def copy_if_module(name: str, source: ModelSource) -> ModelSource:
+        return _copy_module(name, source, memo) if isinstance(source, nn.Module) else source
 
-    def apart() -> nn.Module:
-        model, existing = _build(learner.model)
-        if not existing:
+    def build_isolated() -> nn.Module:
+        model, existing_ids = _build_model(learner.model)
+        if not existing_ids:
             return model
-        for part in _parts(model, existing):
-            _keep(part, undo)
-        return _copy(
-            "model", model, {id(p): p for p in model.parameters() if id(p) not in existing}
+        for part in _existing_submodules(model, existing_ids):
+            _preserve_module(part, undo)
+        return _copy_module(
+            "model", model, {id(p): p for p in model.parameters() if id(p) not in existing_ids}
         )
 
-    model: Source = apart
+    model: ModelSource = build_isolated
     if isinstance(learner.model, nn.Module):
-        model = of("model", learner.model)
-        _keep(learner.model, undo)
-    frozen = {name: of(f"frozen[{name!r}]", each) for name, each in learner.frozen.items()}
+        model = copy_if_module("model", learner.model)
+        _preserve_module(learner.model, undo)
+    frozen = {
+        name: copy_if_module(f"frozen[{name!r}]", source) for name, source in learner.frozen.items()
+    }
     copies = list(callbacks)
     for index, callback in enumerate(callbacks):
         try:
             copies[index] = copy.deepcopy(callback, dict(memo))
-        except Exception:  # It holds a file or a lock.
+        except Exception:  # The callback may hold a file or a lock.
             undo.callback(callback.load_state_dict, copy.deepcopy(callback.state_dict()))
     return replace(learner, model=model, frozen=frozen), copies
 
 
 @contextlib.contextmanager
-def rewinding(data: Any) -> Iterator[None]:
-    """Afterwards a sampler or a stream that counts its passes has not counted these."""
+def restoring_data_state(data: Any) -> Iterator[None]:
+    """Restore the data's attributes on exit, such as a sampler's or a stream's epoch counter."""
     before = CodeSnapshot({"train": data})
     try:
         yield
@@ -84,34 +90,38 @@ def rewinding(data: Any) -> Iterator[None]:
         before.restore(CodeSnapshot({"train": data}))
 
 
-def _build(source: Source) -> tuple[nn.Module, set[int]]:
-    """With the ids of the parameters that it did not make."""
+def _build_model(source: ModelSource) -> tuple[nn.Module, set[int]]:
+    """Return the model, and the ids of those of its parameters that existed before this call."""
     if isinstance(source, nn.Module):
         return source, set(map(id, source.parameters()))
     before = existing_parameters()
     model = source()
-    own = model.parameters() if isinstance(model, nn.Module) else ()  # Else it is refused later.
-    return model, set(map(id, own)) & set(map(id, before))
+    # A result that is not a module is refused later.
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    return model, set(map(id, parameters)) & set(map(id, before))
 
 
-def _parts(module: nn.Module, existing: set[int]) -> Iterator[nn.Module]:
-    whole = existing.issuperset(map(id, module.parameters()))
-    if whole or not existing.isdisjoint(map(id, module.parameters(recurse=False))):
+def _existing_submodules(module: nn.Module, existing_ids: set[int]) -> Iterator[nn.Module]:
+    """Yield the outermost submodules that directly own an existing parameter or have no new one."""
+    is_all_existing = existing_ids.issuperset(map(id, module.parameters()))
+    if is_all_existing or not existing_ids.isdisjoint(map(id, module.parameters(recurse=False))):
         yield module
     else:
         for child in module.children():
-            yield from _parts(child, existing)
+            yield from _existing_submodules(child, existing_ids)
 
 
-def _keep(module: nn.Module, undo: contextlib.ExitStack) -> None:
+def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Clear a module's gradients, and have `undo` restore them and the rest of its state."""
     for parameter in module.parameters():
         undo.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
-    for keeping in (keeping_device, keeping_modes, keeping_trained, keeping_weights):
-        undo.enter_context(keeping(module))
+    for preserving in (keeping_device, keeping_modes, keeping_trained, keeping_weights):
+        undo.enter_context(preserving(module))
 
 
-def _copy(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """Return a deep copy of a module, or refuse the argument `name` if it cannot be copied."""
     try:
         return copy.deepcopy(module, memo)
     except (RuntimeError, TypeError) as error:

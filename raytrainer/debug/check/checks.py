@@ -1,4 +1,7 @@
-"""The legs of a check. Each one compares what the user's code does, and only then looks for why."""
+"""Implements `Trainer.check`, which compares short runs of the user's code that should agree.
+
+Each comparison first tests the results, and looks for a cause only if they differ.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,12 @@ from raytrainer.data.factory import make_loader
 from raytrainer.debug.check import hidden_state
 from raytrainer.debug.check.report import Finding, Report
 from raytrainer.debug.check.sandbox import CheckInputs, Sandbox, StopAt
-from raytrainer.debug.check.split_invariance import check_cutting, draws_nothing, halved
-from raytrainer.debug.check.step_trace import RunOutcome, StepTracer, parting
+from raytrainer.debug.check.split_invariance import (
+    check_split_invariance,
+    is_first_step_deterministic,
+    with_half_batches,
+)
+from raytrainer.debug.check.step_trace import RunOutcome, StepTracer, find_first_difference
 from raytrainer.distributed.factory import fsdp_of
 from raytrainer.distributed.strategy import Strategy
 from raytrainer.errors import ConfigError, RaytrainerError
@@ -35,162 +42,204 @@ from raytrainer.utils.device import choose_device
 from raytrainer.utils.process_lock import TORCH_LOCK
 from raytrainer.utils.seeding import preserve_rng_state
 
-_UNSEEDED = (
+_NONDETERMINISTIC_NOTE = (
     "Two runs of the same code differ, so {} could not be compared. Look for a generator without "
     "a seed, the clock, or GPU kernels that are not deterministic."
 )
-_PARTINGS = {
+# For each field of `TracedStep`, what a difference in it means and how to fix it.
+_SYMPTOMS_AND_FIXES = {
     "data": (
         "gets other samples",
-        "Draw from torch's, NumPy's or random's global generator, which are seeded for each piece, "
-        "and take the epoch from set_epoch",
+        "Draw from torch's, NumPy's or random's global generator, which are seeded for each "
+        "microbatch, and take the epoch from set_epoch",
     ),
     "step": ("gives another gradient for the same samples", hidden_state.REMEDY),
     "update": (
         "makes another update from the same gradient",
-        "Give the callback, optimizer or scheduler a state_dict that holds all it remembers",
+        "Give the callback, optimizer or scheduler a state_dict that holds all of its state",
     ),
 }
 
 
 def check(settings: TrainerConfig, learner: Learner, train: Any, valid: Any, steps: int) -> Report:
+    """Test whether microbatching, a resume or a second worker changes the training results.
+
+    Errors in the check's runs become findings in the returned report.
+    """
     validation.check_integer("steps", steps)
     validation.check_instance("learner", learner, Learner, "an rt.Learner")
     data = named_data(train, valid)
     if is_launched():
         raise ConfigError("check starts workers of its own, so run it without a launcher")
-    given, report = CheckInputs(settings, learner, data), Report()
+    original, report = CheckInputs(settings, learner, data), Report()
     with contextlib.ExitStack() as stack:
         stack.enter_context(TORCH_LOCK.acquire())
         stack.enter_context(_without_warnings())
         stack.enter_context(preserve_rng_state(torch.device("cpu")))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-check-"))
-        with _reporting(report, "error"):
-            legs = _Checks(bench := Sandbox(given, scratch), report, max(steps, 2))
-            legs.rehearse()
+        with _reporting_errors(report, "error"):
+            checks = _Checks(sandbox := Sandbox(original, scratch), report, max(steps, 2))
+            checks.dry_run()
         if not report.ok:
             return report
-        if not legs.lockstep:  # Its step is meant to see other pieces.
-            with _reporting(report, "cutting"):
-                check_cutting(bench, report, steps, legs.batch_size)
-        if not report.ok:  # So that the other legs find what else there is.
-            bench.batch_scope = "local"
-        with _reporting(report, "resume", "After a stop and a resume: "):
-            legs.resume()
-        with _reporting(report, "workers", "On two workers: "):
-            legs.workers()
-    said = " ".join(finding.message for finding in report.findings)
-    report.notes += [warning for warning in bench.warnings if warning not in said]
+        if not checks.lockstep:  # A lockstep step is meant to see other ranks' microbatches.
+            with _reporting_errors(report, "cutting"):
+                check_split_invariance(sandbox, report, steps, checks.batch_size)
+        if not report.ok:  # Avoid this problem, so that the other comparisons can find more.
+            sandbox.batch_scope = "local"
+        with _reporting_errors(report, "resume", "After a stop and a resume: "):
+            checks.check_resume()
+        with _reporting_errors(report, "workers", "On two workers: "):
+            checks.check_workers()
+    messages = " ".join(finding.message for finding in report.findings)
+    report.notes += [warning for warning in sandbox.warnings if warning not in messages]
     return report
 
 
 class _Checks:
-    def __init__(self, bench: Sandbox, report: Report, steps: int) -> None:
-        self._bench, self._report, self._steps = bench, report, steps
-        self._settings, self._learner = bench.given.settings, bench.given.learner
-        self._validation = Every(steps=steps // 2)
+    """Runs the dry run and the resume and worker comparisons, and adds findings to a report."""
+
+    def __init__(self, sandbox: Sandbox, report: Report, steps: int) -> None:
+        self._sandbox, self._report, self._steps = sandbox, report, steps
+        self._settings, self._learner = sandbox.original.settings, sandbox.original.learner
+        self._validate_every = Every(steps=steps // 2)
         self.lockstep = self._learner.lockstep
 
-    def rehearse(self) -> None:
-        """An epoch of one step reaches every hook, the validation, the monitor and a save."""
-        with contextlib.suppress(Exception):  # The run will say it.
-            kinds = self._bench.survey_model()
-            synced = any(issubclass(each, nn.SyncBatchNorm) for each in kinds)
-            self.lockstep |= synced and self._learner.batch_scope == "local"
-        with self._bench.fresh() as setup:
-            self._bench.fit(setup, StopAt(2), most={"train": 1}, validate_every=Every(epochs=1))
-        with self._bench.fresh() as setup:
-            feed = make_loader("train", setup.data["train"], self._settings.seed, True)
-            self._own_split = feed.is_presharded
-            self.batch_size = feed.batch_size
+    def dry_run(self) -> None:
+        """Train with one-step epochs, which reach every hook, validation, the monitor and a save.
 
-    def resume(self) -> None:
-        unbroken = self._unbroken
+        This also learns the batch size, and whether the data is presharded or the step uses
+        collectives.
+        """
+        with contextlib.suppress(Exception):  # The run below reports any such error.
+            module_types = self._sandbox.inspect_model()
+            has_sync_batch_norm = any(
+                issubclass(module_type, nn.SyncBatchNorm) for module_type in module_types
+            )
+            self.lockstep |= has_sync_batch_norm and self._learner.batch_scope == "local"
+        with self._sandbox.fresh_inputs() as inputs:
+            self._sandbox.fit(
+                inputs, StopAt(2), step_limits={"train": 1}, validate_every=Every(epochs=1)
+            )
+        with self._sandbox.fresh_inputs() as inputs:
+            loader = make_loader("train", inputs.data["train"], self._settings.seed, True)
+            self._is_presharded = loader.is_presharded
+            self.batch_size = loader.batch_size
+
+    def check_resume(self) -> None:
+        """Compare a run that is stopped and resumed with an uninterrupted one."""
+        uninterrupted = self._uninterrupted_run
         if self._settings.checkpoints is None:
             self._report.notes.append("Nothing is saved, so no resume was compared.")
             return
-        if self._compare_resume(*unbroken) and (self._settings.callbacks or self._settings.loop):
-            short = {"train": 1}  # So that epochs end before the stop and after it.
-            warnings = dict(self._bench.warnings)  # Those of such epochs would mislead.
-            self._compare_resume(*self._traced(self._steps, most=short), most=short)
-            self._bench.warnings = warnings
+        if self._compare_resume(*uninterrupted) and (
+            self._settings.callbacks or self._settings.loop
+        ):
+            short_epochs = {"train": 1}  # Epochs then end both before and after the stop.
+            warnings = dict(self._sandbox.warnings)  # Warnings about such epochs would mislead.
+            self._compare_resume(
+                *self._run_traced(self._steps, step_limits=short_epochs), step_limits=short_epochs
+            )
+            self._sandbox.warnings = warnings
 
     def _compare_resume(
-        self, unbroken: StepTracer, end: RunOutcome, most: Mapping[str, int] = {}
+        self, uninterrupted: StepTracer, outcome: RunOutcome, step_limits: Mapping[str, int] = {}
     ) -> bool:
-        """Returns whether it ended alike."""
-        stop, name = max(len(unbroken.steps) // 2, 1), f"broken-{len(most)}"
-        before, _ = self._traced(stop, name=name, most=most)
-        after, resumed = self._traced(self._steps, name=name, most=most)
-        if not (differing := end.differences(resumed)):
+        """Stop a run halfway, resume it, and return whether it matches the uninterrupted run.
+
+        A mismatch is added to the report, with the hidden state that the checkpoint lost.
+        """
+        stop, name = max(len(uninterrupted.steps) // 2, 1), f"broken-{len(step_limits)}"
+        before, _ = self._run_traced(stop, name=name, step_limits=step_limits)
+        after, resumed = self._run_traced(self._steps, name=name, step_limits=step_limits)
+        if not (differing := outcome.differences(resumed)):
             return True
-        found = parting(unbroken.steps, before.steps | after.steps)
-        if most and found and found[1] == "data":  # No real run cuts its passes short.
+        difference = find_first_difference(uninterrupted.steps, before.steps | after.steps)
+        # Short epochs may change the data on a resume, but no real run has them.
+        if step_limits and difference and difference[1] == "data":
             return True
-        if not self._repeats:
-            self._report.notes.append(_UNSEEDED.format("a resume"))
+        if not self._is_repeatable:
+            self._report.notes.append(_NONDETERMINISTIC_NOTE.format("a resume"))
             return False
         message = f"After a stop at step {stop} and a resume, the run ends with another"
-        message += f" {join_names(differing)} than an unbroken one."
-        if found:
-            step, part = found
+        message += f" {join_names(differing)} than an uninterrupted one."
+        if difference:
+            step, part = difference
             parts = ("data",) if part == "data" else ("step", "update")
-            gone = [
-                p for k in parts for p in hidden_state.changed(after.opening[k], before.closing[k])
+            not_restored = [
+                path
+                for key in parts
+                for path in hidden_state.changed_paths(
+                    after.initial_state[key], before.final_state[key]
+                )
             ]
-            lost = [path for path in before.changed(*parts) if path in gone]
-            what, remedy = _PARTINGS[part]
-            message += f" Step {step} {what}."
+            lost = [path for path in before.changed_paths(*parts) if path in not_restored]
+            symptom, remedy = _SYMPTOMS_AND_FIXES[part]
+            message += f" Step {step} {symptom}."
             message += f" No checkpoint holds {join_names(lost)}." if lost else ""
             message += f" {remedy}."
         self._report.findings.append(Finding("resume", message))
         return False
 
-    def workers(self) -> None:
+    def check_workers(self) -> None:
+        """Compare a run on two workers with a run on one, or note why that is not possible."""
         settings, notes = self._settings, self._report.notes
         on_cluster = worker_reuse.on_cluster()
         on_gpu = choose_device(settings.device).type != "cpu" if not on_cluster else False
         if on_gpu and torch.cuda.device_count() < 2:
             notes.append("This machine has one device, so two workers were not tried.")
             return
-        two, one = self._placed(2), self._placed(1) if on_cluster else 0
-        if fsdp_of(settings.strategy) and not (self._own_split or self.lockstep):
-            self._on(two)  # For its errors. The bits are compared without it.
-        custom = isinstance(settings.strategy, Strategy) and not settings.strategy.shares_gradients
-        if self._own_split or custom:
-            self._on(two)
-            what = "The strategy is your own" if custom else "The data decides its own split"
-            notes.append(f"{what}, so two workers ran, but were not compared with one.")
+        two_workers = self._workers_setting(2)
+        one_worker = self._workers_setting(1) if on_cluster else 0
+        if fsdp_of(settings.strategy) and not (self._is_presharded or self.lockstep):
+            self._run_on(two_workers)  # This only finds errors. The comparison runs without FSDP.
+        has_custom_strategy = (
+            isinstance(settings.strategy, Strategy) and not settings.strategy.shares_gradients
+        )
+        if self._is_presharded or has_custom_strategy:
+            self._run_on(two_workers)
+            cause = (
+                "The strategy is your own"
+                if has_custom_strategy
+                else "The data decides its own split"
+            )
+            notes.append(f"{cause}, so two workers ran, but were not compared with one.")
         elif self.lockstep:
-            self._compare_first_steps(one, two)
-        elif differing := (end := self._on(one, same_bits=True)).differences(
-            self._on(two, same_bits=True)
+            self._compare_first_steps(one_worker, two_workers)
+        elif differing := (outcome := self._run_on(one_worker, bitwise=True)).differences(
+            self._run_on(two_workers, bitwise=True)
         ):
             # Workers may have other devices than this process.
-            if not self._repeats or (
-                one and not self._remembered and end.differences(self._on(one, same_bits=True))
+            if not self._is_repeatable or (
+                one_worker
+                and not self._changed_hidden_state
+                and outcome.differences(self._run_on(one_worker, bitwise=True))
             ):
-                notes.append(_UNSEEDED.format("two workers and one"))
+                notes.append(_NONDETERMINISTIC_NOTE.format("two workers and one"))
             else:
-                self._blame_workers(
+                self._report_workers_differ(
                     f"Two workers end with another {join_names(differing)} than one."
                 )
 
-    def _compare_first_steps(self, one: Any, two: Any) -> None:
-        """A step with collectives sees all workers' pieces, so the pieces cannot be kept alike."""
+    def _compare_first_steps(self, one_worker: Any, two_workers: Any) -> None:
+        """Compare the first step's loss and gradient norm on one worker and on two.
+
+        A step with collectives sees all workers' microbatches, so whole runs cannot match bit for
+        bit.
+        """
 
         def first_step(workers: Any) -> tuple[float, float]:
-            with self._bench.fresh() as setup:
-                path = self._bench.fit(setup, StopAt(1), workers=workers).path
+            with self._sandbox.fresh_inputs() as inputs:
+                path = self._sandbox.fit(inputs, StopAt(1), workers=workers).path
             row = open_run(path).steps().to_pylist()[0]
             return row["loss"], row["grad_norm"]
 
-        alone, together = first_step(one), first_step(two)
+        alone, together = first_step(one_worker), first_step(two_workers)
         tolerance = 1e-3 if self._learner.precision == "fp32" else 0.05
         pairs = zip(alone, together, strict=True)
         if all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
             return
-        if not draws_nothing(self._bench):
+        if not is_first_step_deterministic(self._sandbox):
             text = "Under lockstep, random draws hide whether two workers equal one."
             self._report.notes.append(text)
             return
@@ -201,59 +250,75 @@ class _Checks:
         )
         self._report.findings.append(Finding("workers", message.format(*alone, *together)))
 
-    def _blame_workers(self, message: str) -> None:
-        if self._remembered:
-            message += (
-                f" Each worker has its own {join_names(self._remembered)}. {hidden_state.REMEDY}."
-            )
-        elif self._bench.borrowed:
+    def _report_workers_differ(self, message: str) -> None:
+        """Add a finding that two workers differ from one, with the most likely cause."""
+        if self._changed_hidden_state:
+            names = join_names(self._changed_hidden_state)
+            message += f" Each worker has its own {names}. {hidden_state.REMEDY}."
+        elif self._sandbox.shared_tensors:
             message += (
                 " The model has parts that are made when a module is imported, so each process "
                 "has its own. Make them in the model's function."
             )
         else:
             message += (
-                " Look for code that depends on context.rank or world_size, or that remembers "
-                "what its own worker has seen."
+                " Look for code that depends on context.rank or world_size, or that keeps state "
+                "about the data of its own worker."
             )
         self._report.findings.append(Finding("workers", message))
 
     @cached_property
-    def _unbroken(self) -> tuple[StepTracer, RunOutcome]:
-        return self._traced(self._steps)
+    def _uninterrupted_run(self) -> tuple[StepTracer, RunOutcome]:
+        """Return the trace and outcome of an uninterrupted run, which is trained on first use."""
+        return self._run_traced(self._steps)
 
     @cached_property
-    def _repeats(self) -> bool:
-        return not self._unbroken[1].differences(self._traced(self._steps)[1])
+    def _is_repeatable(self) -> bool:
+        """Return whether a second uninterrupted run ends like the first."""
+        return not self._uninterrupted_run[1].differences(self._run_traced(self._steps)[1])
 
     @property
-    def _remembered(self) -> list[str]:
-        return self._unbroken[0].changed("data", "step")
+    def _changed_hidden_state(self) -> list[str]:
+        """Return the paths of the data's and the step's hidden state that a run changes."""
+        return self._uninterrupted_run[0].changed_paths("data", "step")
 
-    def _traced(self, steps: int, **changes: Any) -> tuple[StepTracer, RunOutcome]:
-        with self._bench.fresh() as setup:
-            trace = StepTracer(setup)
-            changes["validate_every"] = self._validation
-            result = self._bench.fit(trace.setup, trace, StopAt(steps), **changes)
-            return trace, RunOutcome.of(result, setup)
+    def _run_traced(self, steps: int, **changes: Any) -> tuple[StepTracer, RunOutcome]:
+        """Train up to step `steps` in this process, and return the run's trace and outcome."""
+        with self._sandbox.fresh_inputs() as inputs:
+            tracer = StepTracer(inputs)
+            changes["validate_every"] = self._validate_every
+            result = self._sandbox.fit(tracer.inputs, tracer, StopAt(steps), **changes)
+            return tracer, RunOutcome.from_result(result, inputs)
 
-    def _on(self, workers: Any, *, same_bits: bool = False) -> RunOutcome:
-        """With `same_bits`, not even dropout or BatchNorm sets two worker counts apart."""
-        changes = {"workers": workers, "validate_every": self._validation}
-        with self._bench.fresh() as setup:
-            if same_bits:
-                setup.learner = halved(setup, self.batch_size)
+    def _run_on(self, workers: Any, *, bitwise: bool = False) -> RunOutcome:
+        """Train on the given workers, and return the run's outcome.
+
+        With `bitwise`, the run is deterministic, so that not even dropout or BatchNorm depends on
+        the worker count.
+        """
+        changes = {"workers": workers, "validate_every": self._validate_every}
+        with self._sandbox.fresh_inputs() as inputs:
+            if bitwise:
+                inputs.learner = with_half_batches(inputs, self.batch_size)
                 changes["deterministic"] = True
                 changes |= {"strategy": "ddp"} if fsdp_of(self._settings.strategy) else {}
-            return RunOutcome.of(self._bench.fit(setup, StopAt(self._steps), **changes), setup)
+            return RunOutcome.from_result(
+                self._sandbox.fit(inputs, StopAt(self._steps), **changes), inputs
+            )
 
-    def _placed(self, count: int) -> Any:
-        own = self._settings.workers
-        return replace(own, num_workers=count) if resources.is_scaling_config(own) else count
+    def _workers_setting(self, count: int) -> Any:
+        """Return the `workers` setting for `count` workers, keeping the user's `ScalingConfig`."""
+        configured = self._settings.workers
+        return (
+            replace(configured, num_workers=count)
+            if resources.is_scaling_config(configured)
+            else count
+        )
 
 
 @contextlib.contextmanager
-def _reporting(report: Report, kind: str, preface: str = "") -> Iterator[None]:
+def _reporting_errors(report: Report, kind: str, preface: str = "") -> Iterator[None]:
+    """Turn a `RaytrainerError` in the enclosed code into a finding of the given kind."""
     try:
         yield
     except RaytrainerError as error:
@@ -262,7 +327,10 @@ def _reporting(report: Report, kind: str, preface: str = "") -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """Every leg would log the same ones. The report has each once."""
+    """Keep the library's log messages from the user's root handlers and from stderr.
+
+    Every run would log the same warnings, and the report lists each of them once.
+    """
     log, handler = logging.getLogger("raytrainer"), logging.NullHandler()
     with contextlib.ExitStack() as undo:
         undo.callback(log.removeHandler, handler)

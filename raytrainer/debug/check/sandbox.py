@@ -1,4 +1,4 @@
-"""Short runs in scratch storage, each on its own copies of the user's objects."""
+"""Runs short fits in temporary storage, each on its own copies of the user's objects."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ from raytrainer.runtime.ray.job_pickling import copier
 from raytrainer.train.context import Callback, Context
 
 _VALIDATED_BATCHES = 3
-_CODE = ("strategy", "loop", "metrics", "early_stopping", "checkpoints", "callbacks")
+_CODE_SETTINGS = ("strategy", "loop", "metrics", "early_stopping", "checkpoints", "callbacks")
 
 
 class StopAt(Callback):
+    """Stops a run at the end of a given step."""
+
     def __init__(self, step: int) -> None:
         self._step = step
 
@@ -35,21 +37,26 @@ class StopAt(Callback):
 
 @dataclass
 class CheckInputs:
+    """Holds the trainer's settings, the learner and the named data sets of a checked run."""
+
     settings: TrainerConfig
     learner: Learner
     data: dict[str, Any]
 
     @property
     def code(self) -> dict[str, Any]:
-        return {name: getattr(self.settings, name) for name in _CODE}
+        """Return the settings that may hold the user's own code, and so are copied for each run."""
+        return {name: getattr(self.settings, name) for name in _CODE_SETTINGS}
 
 
 class Sandbox:
-    def __init__(self, given: CheckInputs, storage: str) -> None:
+    """Runs the check's short fits so that they affect neither each other nor the user's objects."""
+
+    def __init__(self, original: CheckInputs, storage: str) -> None:
         settings = TrainerConfig(
-            **{f.name: getattr(given.settings, f.name) for f in fields(TrainerConfig)}
+            **{f.name: getattr(original.settings, f.name) for f in fields(TrainerConfig)}
         )
-        self.given = given
+        self.original = original
         self._settings = replace(
             settings,
             storage_path=storage,
@@ -61,63 +68,88 @@ class Sandbox:
             log_file=False,
             progress="none",
         )
-        named = {"learner": given.learner, **given.code, **given.data}
-        self._copies = copier((given.learner, given.code), given.data, named, storage)
-        self._runs, self.batch_scope = 0, given.learner.batch_scope
-        datasets = (getattr(each, "dataset", each) for each in given.data.values())
-        steps = (phase.step for phase in given.learner.phases)
-        # What is imported is not copied, and nor are its globals.
-        self.shared = [
-            *vars(given.learner).values(),
+        named = {"learner": original.learner, **original.code, **original.data}
+        self._make_copies = copier((original.learner, original.code), original.data, named, storage)
+        self._run_count, self.batch_scope = 0, original.learner.batch_scope
+        datasets = (getattr(value, "dataset", value) for value in original.data.values())
+        steps = (phase.step for phase in original.learner.phases)
+        # Imported code and its globals are not copied, so all runs share them.
+        self._shared_objects = [
+            *vars(original.learner).values(),
             *steps,
             settings.loop,
             *settings.callbacks,
             *datasets,
         ]
-        self.warnings: dict[str, None] = {}
-        self.borrowed: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.warnings: dict[str, None] = {}  # An ordered set.
+        # Tensors that every build of the model shares, with their initial values.
+        self.shared_tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def survey_model(self) -> set[type]:
-        """Returns its kinds of module. What outlives a model is the user's own, and is put back."""
-        with self.fresh() as setup:
-            model = build_model(setup.learner, self._settings.seed)
+    def inspect_model(self) -> set[type]:
+        """Build the model once, and return the types of its modules.
+
+        Tensors that outlive the model are shared between builds, so they are remembered, and
+        restored after each run.
+        """
+        with self.fresh_inputs() as inputs:
+            model = build_model(inputs.learner, self._settings.seed)
             modules = list(model.modules())
-            kinds, tensors = set(map(type, modules)), [*model.parameters(), *model.buffers()]
-            self.shared += collect_user_code(modules)
-            watched = list(map(weakref.ref, tensors))
-        del setup, model, modules, tensors
+            module_types, tensors = set(map(type, modules)), [*model.parameters(), *model.buffers()]
+            self._shared_objects += collect_user_code(modules)
+            references = list(map(weakref.ref, tensors))
+        del inputs, model, modules, tensors
         gc.collect()
-        alive = (each for reference in watched if (each := reference()) is not None)
-        self.borrowed = [(each, each.detach().clone()) for each in alive]
-        return kinds
+        alive = (tensor for reference in references if (tensor := reference()) is not None)
+        self.shared_tensors = [(tensor, tensor.detach().clone()) for tensor in alive]
+        return module_types
 
     @contextlib.contextmanager
-    def fresh(self) -> Iterator[CheckInputs]:
-        """As a restarted script would have it. What the copies share is put back afterwards."""
-        (learner, code), data = self._copies()
+    def fresh_inputs(self) -> Iterator[CheckInputs]:
+        """Yield new copies of the inputs, as a restarted script would have them.
+
+        Objects that the copies share with the originals are restored on exit.
+        """
+        (learner, code), data = self._make_copies()
         learner = replace(learner, batch_scope=self.batch_scope)
-        roots = {str(number): each for number, each in enumerate(collect_user_code(self.shared))}
+        roots = {
+            str(number): value
+            for number, value in enumerate(collect_user_code(self._shared_objects))
+        }
         before = CodeSnapshot(roots)
         try:
             yield CheckInputs(replace(self._settings, **code), learner, data)
         finally:
             before.restore(CodeSnapshot(roots), use_state_dict=False)
-            for tensor, kept in self.borrowed:
-                tensor.grad, tensor.data = None, kept.clone()
+            for tensor, initial_value in self.shared_tensors:
+                tensor.grad, tensor.data = None, initial_value.clone()
 
     def fit(
-        self, setup: CheckInputs, *callbacks: Callback, most: Mapping[str, int] = {}, **changes: Any
+        self,
+        inputs: CheckInputs,
+        *callbacks: Callback,
+        step_limits: Mapping[str, int] = {},
+        **changes: Any,
     ) -> Result:
-        """`changes` are to the settings. `most` cuts passes short, as in `Job`."""
-        self._runs += 1
-        every = [*setup.settings.callbacks, *callbacks]
-        settings = replace(setup.settings, callbacks=every, **{"name": str(self._runs), **changes})
-        sets = {k.removeprefix("valid/"): v for k, v in setup.data.items() if "/" in k}
-        job = fit_job(
-            settings, setup.learner, setup.data["train"], sets or setup.data.get("valid"), None
+        """Train on `inputs` with extra callbacks, collect the warnings, and return the result.
+
+        `changes` override the trainer's settings. `step_limits` shortens the epochs of the named
+        data sets, as in `Job`. Validation is always cut short.
+        """
+        self._run_count += 1
+        all_callbacks = [*inputs.settings.callbacks, *callbacks]
+        settings = replace(
+            inputs.settings, callbacks=all_callbacks, **{"name": str(self._run_count), **changes}
         )
-        short = {name: _VALIDATED_BATCHES for name in job.data if name != "train"}
-        with Launch(settings) as call:
-            result = call.fit(replace(job, most={**short, **most}))
+        valid_sets = {k.removeprefix("valid/"): v for k, v in inputs.data.items() if "/" in k}
+        job = fit_job(
+            settings,
+            inputs.learner,
+            inputs.data["train"],
+            valid_sets or inputs.data.get("valid"),
+            None,
+        )
+        valid_limits = {name: _VALIDATED_BATCHES for name in job.data if name != "train"}
+        with Launch(settings) as launch:
+            result = launch.fit(replace(job, most={**valid_limits, **step_limits}))
         self.warnings |= dict.fromkeys(result.warnings)
         return result

@@ -1,4 +1,4 @@
-"""Whether a batch that is split gives the gradient of the whole, by the probe that `fit` uses."""
+"""Checks that microbatches give the gradient of the whole batch, with the probe that `fit` uses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.debug.check import hidden_state
 from raytrainer.debug.check.report import Finding, Report
 from raytrainer.debug.check.sandbox import CheckInputs, Sandbox, StopAt
-from raytrainer.debug.check.step_trace import with_first_steps
+from raytrainer.debug.check.step_trace import wrap_step_functions
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, StepFunction
 from raytrainer.text import join_names
@@ -22,81 +22,103 @@ from raytrainer.train.grad_cache import UNREPEATED_ROWS
 from raytrainer.train.loss_probe import UNREPEATABLE
 from raytrainer.utils.pytree import tensors_in
 
-_LOCAL = 'With batch_scope="local" each microbatch has a loss of its own, so none was compared.'
+_LOCAL_SCOPE_NOTE = (
+    'With batch_scope="local" each microbatch has a loss of its own, so none was compared.'
+)
 
 
-class _Remembering(Callback):
-    """Notes what the step's code and modules have changed in themselves."""
+class _StepStateWatcher(Callback):
+    """Records which hidden state of the step functions and the model has changed in a run."""
 
-    def __init__(self, setup: CheckInputs) -> None:
-        self._setup, self.changed = setup, list[str]()
+    def __init__(self, inputs: CheckInputs) -> None:
+        self._inputs, self.changed_paths = inputs, list[str]()
 
     def on_start(self, context: Context) -> None:
-        self._before = hidden_state.of_step(self._setup, context)
+        self._before = hidden_state.digest_step_state(self._inputs, context)
 
     def on_step_end(self, context: Context) -> None:
-        self.changed = hidden_state.changed(
-            self._before, hidden_state.of_step(self._setup, context)
+        self.changed_paths = hidden_state.changed_paths(
+            self._before, hidden_state.digest_step_state(self._inputs, context)
         )
 
 
-def check_cutting(bench: Sandbox, report: Report, steps: int, batch_size: int | None) -> None:
-    """Train on batches that are split in this process. A refusal is raised as in `fit`."""
-    if bench.given.learner.batch_scope == "local":
-        report.notes.append(_LOCAL)
+def check_split_invariance(
+    sandbox: Sandbox, report: Report, steps: int, batch_size: int | None
+) -> None:
+    """Train on batches that are split in two, and report hidden state that changes the loss.
+
+    If the probe refuses the loss for another reason, its `ConfigError` is raised as in `fit`.
+    """
+    if sandbox.original.learner.batch_scope == "local":
+        report.notes.append(_LOCAL_SCOPE_NOTE)
         return
-    with bench.fresh() as setup:
-        setup.learner = halved(setup, batch_size)
-        state = _Remembering(setup)
+    with sandbox.fresh_inputs() as inputs:
+        inputs.learner = with_half_batches(inputs, batch_size)
+        watcher = _StepStateWatcher(inputs)
         try:
-            result = bench.fit(setup, state, StopAt(steps), checkpoints=None)
+            result = sandbox.fit(inputs, watcher, StopAt(steps), checkpoints=None)
             is_unrepeatable = any(UNREPEATABLE in text for text in result.warnings)
         except ConfigError as error:
             is_unrepeatable = UNREPEATED_ROWS in str(error)
-            if not (is_unrepeatable and state.changed):
+            if not (is_unrepeatable and watcher.changed_paths):
                 raise
-    if state.changed and is_unrepeatable:
+    if watcher.changed_paths and is_unrepeatable:
         message = (
-            f"The step gives another loss when it sees the same samples again: it remembers in "
-            f"{join_names(state.changed)}. That changes once for each microbatch, and on each worker "
-            f"in its own way. {hidden_state.REMEDY}."
+            f"The step gives another loss when it sees the same samples again: it keeps state in "
+            f"{join_names(watcher.changed_paths)}. That changes once for each microbatch, and on "
+            f"each worker in its own way. {hidden_state.REMEDY}."
         )
         report.findings.append(Finding("cutting", message))
-        bench.warnings = {text: None for text in bench.warnings if UNREPEATABLE not in text}
+        sandbox.warnings = {text: None for text in sandbox.warnings if UNREPEATABLE not in text}
 
 
-def halved(setup: CheckInputs, batch_size: int | None) -> Learner:
+def with_half_batches(inputs: CheckInputs, batch_size: int | None) -> Learner:
     """Return the learner with microbatches of at most half a batch."""
-    half, own = -(-(batch_size or 4) // 2), setup.learner.micro_batch_size
-    return replace(setup.learner, micro_batch_size=min(own, half) if isinstance(own, int) else half)
+    half, configured = -(-(batch_size or 4) // 2), inputs.learner.micro_batch_size
+    return replace(
+        inputs.learner,
+        micro_batch_size=min(configured, half) if isinstance(configured, int) else half,
+    )
 
 
-def draws_nothing(bench: Sandbox) -> bool:
-    """Whether the first step is free of the random draws that set two worker counts apart."""
-    drawn = []
+def is_first_step_deterministic(sandbox: Sandbox) -> bool:
+    """Return whether the first step and its data are free of random draws.
 
-    def watched(step: StepFunction) -> StepFunction:
+    Such draws differ between worker counts, and so would hide a real difference.
+    """
+    has_drawn = []
+
+    def watch_rng(step: StepFunction) -> StepFunction:
         def call(model: Any, batch: Any) -> Any:
             device = next(model.parameters()).device
             generators = torch.get_device_module(device) if device.type != "cpu" else torch
             before = generators.get_rng_state()
             output = step(model, batch)
-            drawn.append(not torch.equal(before, generators.get_rng_state()))
+            has_drawn.append(not torch.equal(before, generators.get_rng_state()))
             return output
 
         return call
 
-    with bench.fresh() as setup:
-        setup.learner = with_first_steps(setup.learner, watched)
-        bench.fit(setup, StopAt(1), checkpoints=None)
-    whole, split = (_first_batch_sum(bench, micro) for micro in (None, 1))
-    return not any(drawn) and abs(whole - split) <= 1e-6 * abs(whole)
+    with sandbox.fresh_inputs() as inputs:
+        inputs.learner = wrap_step_functions(inputs.learner, watch_rng)
+        sandbox.fit(inputs, StopAt(1), checkpoints=None)
+    unsplit, split = (_first_batch_sum(sandbox, micro_batch_size) for micro_batch_size in (None, 1))
+    return not any(has_drawn) and abs(unsplit - split) <= 1e-6 * abs(unsplit)
 
 
-def _first_batch_sum(bench: Sandbox, micro: int | None) -> float:
-    with bench.fresh() as setup:
-        feed = make_loader("train", setup.data["train"], setup.settings.seed, True)
-        with contextlib.closing(feed):
-            pieces = next(feed.open(0, 0, BatchSplitter(micro_batch_size=micro))).microbatches
-    tensors = (torch.as_tensor(each) for piece in pieces for each in tensors_in(piece.batch))
-    return sum(float(each.abs().double().sum()) for each in tensors if each.is_floating_point())
+def _first_batch_sum(sandbox: Sandbox, micro_batch_size: int | None) -> float:
+    """Load the first batch at a microbatch size, and sum its absolute floating-point values."""
+    with sandbox.fresh_inputs() as inputs:
+        loader = make_loader("train", inputs.data["train"], inputs.settings.seed, True)
+        with contextlib.closing(loader):
+            microbatches = next(
+                loader.open(0, 0, BatchSplitter(micro_batch_size=micro_batch_size))
+            ).microbatches
+    tensors = (
+        torch.as_tensor(tensor)
+        for microbatch in microbatches
+        for tensor in tensors_in(microbatch.batch)
+    )
+    return sum(
+        float(tensor.abs().double().sum()) for tensor in tensors if tensor.is_floating_point()
+    )

@@ -1,4 +1,4 @@
-"""What a short run did, step by step, and where two of them part."""
+"""Traces short runs step by step, and finds where two of them first differ."""
 
 from __future__ import annotations
 
@@ -17,107 +17,123 @@ from raytrainer.result import Result
 from raytrainer.train.context import Callback, Context, context
 from raytrainer.utils.pytree import fingerprint, tensors_in
 
-Weights = dict[str, int]  # Fingerprints, by name.
+WeightFingerprints = dict[str, int]  # Fingerprints, by name.
 
 
 class TracedStep(NamedTuple):
-    """One step. Its fields are in the order in which a fault spreads."""
+    """Holds the fingerprints of one step, in the order in which a difference spreads."""
 
-    data: list[int]
+    data: list[int]  # A fingerprint of each microbatch.
     step: tuple[str, str]  # The loss and the gradient's norm, as texts, so that NaN equals NaN.
-    update: Weights
+    update: WeightFingerprints  # The weights after the step.
 
 
 @dataclass
-class _Watched:
+class _BatchRecorder:
+    """Wraps a step function, and records a fingerprint of each training microbatch by step."""
+
     step: StepFunction
     batches: dict[int, list[int]]
 
     def __call__(self, model: Any, batch: Any) -> Any:
         if context().split == "train":
-            mark = fingerprint([batch, tensors_in(batch)])
-            self.batches.setdefault(context().step, []).append(mark)
+            batch_fingerprint = fingerprint([batch, tensors_in(batch)])
+            self.batches.setdefault(context().step, []).append(batch_fingerprint)
         return self.step(model, batch)
 
 
-def with_first_steps(learner: Learner, wrap: Callable[[StepFunction], StepFunction]) -> Learner:
-    """Return the learner with each function wrapped that gets the training data as it is loaded."""
+def wrap_step_functions(learner: Learner, wrap: Callable[[StepFunction], StepFunction]) -> Learner:
+    """Return the learner with `wrap` applied to each function that gets the loaded batches."""
     if learner.encode is not None:
         return replace(learner, encode=wrap(learner.encode))
     if learner.step is not None:
         return replace(learner, step=wrap(learner.step))
-    return replace(learner, phases=[replace(each, step=wrap(each.step)) for each in learner.phases])
+    return replace(
+        learner, phases=[replace(phase, step=wrap(phase.step)) for phase in learner.phases]
+    )
 
 
 class StepTracer(Callback):
-    """For a run in this process. `opening` and `closing` go by the fields of `TracedStep`."""
+    """Records each step of a run in this process, and the hidden state at its start and end.
 
-    def __init__(self, setup: CheckInputs) -> None:
-        self._setup = setup
+    Train on `inputs`, whose learner records the batches. `initial_state` and `final_state` are
+    keyed by the field names of `TracedStep`.
+    """
+
+    def __init__(self, inputs: CheckInputs) -> None:
+        self._inputs = inputs
         self._batches: dict[int, list[int]] = {}
-        watched = partial(_Watched, batches=self._batches)
-        self.setup = replace(setup, learner=with_first_steps(setup.learner, watched))
+        recorder = partial(_BatchRecorder, batches=self._batches)
+        self.inputs = replace(inputs, learner=wrap_step_functions(inputs.learner, recorder))
         self.steps: dict[int, TracedStep] = {}
-        self.opening: dict[str, hidden_state.Memory] = {}
-        self.closing: dict[str, hidden_state.Memory] = {}
+        self.initial_state: dict[str, hidden_state.StateDigests] = {}
+        self.final_state: dict[str, hidden_state.StateDigests] = {}
 
     def on_start(self, context: Context) -> None:
-        self.opening = self.closing = self._memory(context)
+        self.initial_state = self.final_state = self._digest_state(context)
 
     def on_step_end(self, context: Context) -> None:
         outcome = repr(context.loss), repr(context.grad_norm)
         batches = self._batches.get(context.step, [])
-        self.steps[context.step] = TracedStep(batches, outcome, weights_of(context.model))
-        self.closing = self._memory(context)
+        self.steps[context.step] = TracedStep(batches, outcome, fingerprint_weights(context.model))
+        self.final_state = self._digest_state(context)
 
-    def changed(self, *parts: str) -> list[str]:
+    def changed_paths(self, *parts: str) -> list[str]:
+        """Return the paths of the hidden state that changed during the run, in the given parts."""
         return [
-            p
+            path
             for part in parts
-            for p in hidden_state.changed(self.opening[part], self.closing[part])
+            for path in hidden_state.changed_paths(self.initial_state[part], self.final_state[part])
         ]
 
-    def _memory(self, context: Context) -> dict[str, hidden_state.Memory]:
+    def _digest_state(self, context: Context) -> dict[str, hidden_state.StateDigests]:
+        """Return digests of the hidden state of the data, the step and the update."""
         return {
-            "data": hidden_state.of_data(self._setup),
-            "step": hidden_state.of_step(self._setup, context),
-            "update": hidden_state.of_update(self._setup, context),
+            "data": hidden_state.digest_data_state(self._inputs),
+            "step": hidden_state.digest_step_state(self._inputs, context),
+            "update": hidden_state.digest_update_state(self._inputs, context),
         }
 
 
 class RunOutcome(NamedTuple):
-    """How a run ended."""
+    """Holds the final weights' fingerprints and the validation metrics of a run."""
 
-    weights: Weights
-    metrics: dict[str, float]  # Those that are measured on validation data.
+    weights: WeightFingerprints
+    metrics: dict[str, float]  # Only metrics of the validation data.
 
     @classmethod
-    def of(cls, result: Result, setup: CheckInputs) -> RunOutcome:
-        names = ("loss", *(name.removeprefix("valid/") for name in setup.settings.metrics))
+    def from_result(cls, result: Result, inputs: CheckInputs) -> RunOutcome:
+        """Return a run's outcome, with only the validation loss and the trainer's `metrics`."""
+        names = ("loss", *(name.removeprefix("valid/") for name in inputs.settings.metrics))
         measured = tuple(f"valid/{name}" for name in names)
         rows = result.history
         metrics = {k: v for row in rows for k, v in row.items() if k.startswith(measured)}
-        return cls(weights_of(result.model), metrics)
+        return cls(fingerprint_weights(result.model), metrics)
 
     def differences(self, other: RunOutcome) -> list[str]:
-        """The weights that differ, or else the metrics."""
-        own = torch.tensor(list(self.metrics.values()), dtype=torch.float64)
-        theirs = own.new_tensor([other.metrics.get(name, torch.nan) for name in self.metrics])
-        close = own.isclose(theirs, rtol=1e-4, atol=1e-6, equal_nan=True)
-        return hidden_state.changed(other.weights, self.weights) or [
+        """Return the names of the weights that differ, or if none do, of the metrics that do."""
+        values = torch.tensor(list(self.metrics.values()), dtype=torch.float64)
+        other_values = values.new_tensor(
+            [other.metrics.get(name, torch.nan) for name in self.metrics]
+        )
+        close = values.isclose(other_values, rtol=1e-4, atol=1e-6, equal_nan=True)
+        return hidden_state.changed_paths(other.weights, self.weights) or [
             name for name, same in zip(self.metrics, close, strict=True) if not same
         ]
 
 
-def weights_of(model: torch.nn.Module) -> Weights:
+def fingerprint_weights(model: torch.nn.Module) -> WeightFingerprints:
+    """Return a fingerprint of each entry in the model's state dict."""
     return {
         name: fingerprint(value.to_dense()) if torch.is_tensor(value) else digest(value)
         for name, value in model.state_dict().items()
     }
 
 
-def parting(one: dict[int, TracedStep], other: dict[int, TracedStep]) -> tuple[int, str] | None:
-    """The first step that differs, and the first of its fields that does."""
+def find_first_difference(
+    one: dict[int, TracedStep], other: dict[int, TracedStep]
+) -> tuple[int, str] | None:
+    """Return the first step at which two traces differ and its first differing field, if any."""
     for step in sorted(one.keys() & other.keys()):
         for name, left, right in zip(TracedStep._fields, one[step], other[step], strict=True):
             if left != right:

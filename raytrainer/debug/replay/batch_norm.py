@@ -1,8 +1,8 @@
-"""Global BatchNorm in a replay, where one process computes the microbatches of all ranks.
+"""Computes global BatchNorm in a replay, where one process runs the microbatches of all ranks.
 
 Each rank's passes run on a thread of their own, and only one thread runs at a time. At each
-exchange it hands over to the next, and later gets back all that was its own in the run: the
-generators' states, the gradients, the buffers and the modules' attributes.
+exchange of statistics a thread yields to the next. When it continues, its rank's generator states,
+gradients, buffers and module attributes are restored.
 """
 
 from __future__ import annotations
@@ -32,32 +32,37 @@ from raytrainer.utils.seeding import preserve_rng_state
 
 @dataclass(kw_only=True, eq=False)
 class InterleavedBatchNorm(GlobalBatchNorm):
-    """`workers` returns how many the run had in the step in progress."""
+    """Pools BatchNorm statistics over the replayed ranks by interleaving their passes."""
 
-    workers: Callable[[], int]
+    workers: Callable[[], int]  # Returns the run's worker count in the step in progress.
     context: Context
-    inbox: UserRequests
-    states: RankStates
+    user_requests: UserRequests
+    rank_states: RankStates
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.chained = BufferTracker.at([])  # In this step, these go on from each rank to the next.
+        # In the current step, these buffers carry over from each rank to the next.
+        self.chained_buffers = BufferTracker.at([])
 
     def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
+        """Call `run` with each microbatch's index on its rank's thread, and sum the gradients.
+
+        The model is left with the buffers and attributes of the first microbatch's rank.
+        """
         if not (self._is_rerouted and microbatches):
             super().for_each(microbatches, run)
             return
         model, device = self.context.model, self.context.device
-        origin, recording = _RankState(model), torch.is_grad_enabled()
-        ends: dict[int, _RankState] = {}
+        initial, is_grad_enabled = _ModelSnapshot(model), torch.is_grad_enabled()
+        final_by_rank: dict[int, _ModelSnapshot] = {}
 
         def run_rank(rank: int) -> None:
-            origin.restore()
+            initial.restore()
             model.zero_grad()
             self._exchange = exchange = self._exchanges[rank]
             with (
                 accelerator_for(device).as_current(),
-                torch.set_grad_enabled(recording),
+                torch.set_grad_enabled(is_grad_enabled),
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 for index, microbatch in enumerate(microbatches):
@@ -65,36 +70,38 @@ class InterleavedBatchNorm(GlobalBatchNorm):
                         exchange.select(microbatch.batch_index)
                         run(index)
                 exchange.sync_finished()
-            ends[rank] = _RankState(model)
+            final_by_rank[rank] = _ModelSnapshot(model)
 
-        self._turns.run(run_rank)
-        ends[microbatches[0].origin.rank].restore()
-        states = [origin, *(ends[rank] for rank in sorted(ends))]
+        self._round_robin.run(run_rank)
+        final_by_rank[microbatches[0].origin.rank].restore()
+        snapshots = [initial, *(final_by_rank[rank] for rank in sorted(final_by_rank))]
         for index, parameter in enumerate(model.parameters()):
-            terms = [each for state in states if (each := state.gradients[index]) is not None]
-            terms.sort(key=lambda term: term.is_sparse)  # torch wants a dense term first.
+            terms = [
+                grad for snapshot in snapshots if (grad := snapshot.gradients[index]) is not None
+            ]
+            terms.sort(key=lambda term: term.is_sparse)  # torch needs a dense term first.
             parameter.grad = sum(terms[1:], terms[0]) if terms else None
 
     def select(self, batch: int) -> None:
-        """Only `for_each` knows whose pass it is."""
+        """Do nothing, since `for_each` selects the batch on the right rank's exchange."""
 
     def sync_statistics(self) -> None:
-        """`for_each` returns only once all ranks are done."""
+        """Do nothing, since `for_each` returns only once all ranks are done."""
 
     @property
     def _ranks(self) -> int:
         return self.workers()
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
-        return len({(each.origin.rank, each.batch_index) for each in microbatches}) < len(
-            microbatches
-        )
+        shares = {(microbatch.origin.rank, microbatch.batch_index) for microbatch in microbatches}
+        return len(shares) < len(microbatches)
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
-        self._turns = _Turns(self._ranks, self._keeping_own)
-        groups = [_ThreadGroup(self._turns, rank) for rank in range(self._ranks)]
-        self._exchanges = [StatisticsExchange(g, lambda: None, self.layers) for g in groups]
+        """Pool statistics during the enclosed passes, with one exchange for each rank's thread."""
+        self._round_robin = _RoundRobin(self._ranks, self._preserving_rank_state)
+        groups = [_ThreadGroup(self._round_robin, rank) for rank in range(self._ranks)]
+        self._exchanges = [StatisticsExchange(group, lambda: None, self.layers) for group in groups]
         for exchange in self._exchanges:
             exchange.reset(is_stopped)
         try:
@@ -106,55 +113,64 @@ class InterleavedBatchNorm(GlobalBatchNorm):
 
     @contextlib.contextmanager
     def _chaining(self) -> Iterator[None]:
-        self.chained = RunningStatistics(self.layers.values()).buffers
+        """Let the running statistics carry over from rank to rank during the enclosed passes."""
+        self.chained_buffers = RunningStatistics(self.layers.values()).buffers
         try:
             yield
         finally:
-            self.chained = BufferTracker.at([])
+            self.chained_buffers = BufferTracker.at([])
 
     @contextlib.contextmanager
-    def _keeping_own(self) -> Iterator[None]:
-        """Enclose the other ranks' turns."""
-        state = _RankState(self.context.model)
-        own = self._exchange, self.context.rank, self.inbox.take_logged()
+    def _preserving_rank_state(self) -> Iterator[None]:
+        """Save this rank's state while the other ranks run, and restore it on exit."""
+        snapshot = _ModelSnapshot(self.context.model)
+        saved = self._exchange, self.context.rank, self.user_requests.take_logged()
         torch.clear_autocast_cache()
         with preserve_rng_state(self.context.device):
             yield
-        state.restore()
-        self._exchange, self.context.rank, self.inbox.logged = own
-        self.states.turn_to(self.context.rank)
+        snapshot.restore()
+        self._exchange, self.context.rank, self.user_requests.logged = saved
+        self.rank_states.switch_to(self.context.rank)
 
 
-class _RankState:
-    """What a pass may change in the model."""
+class _ModelSnapshot:
+    """Holds what a pass may change in the model: attributes, buffers, flags and gradients."""
 
     def __init__(self, model: nn.Module) -> None:
         self._attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
         self._bindings = [(module._buffers, dict(module._buffers)) for module in model.modules()]
         self._buffers = BufferTracker(model)
         self._values = self._buffers.copy()
-        self._trained = [(each, each.requires_grad) for each in model.parameters()]
+        self._requires_grad = [
+            (parameter, parameter.requires_grad) for parameter in model.parameters()
+        ]
         self.gradients = [parameter.grad for parameter in model.parameters()]
 
     def restore(self) -> None:
+        """Put the model back into the state that this snapshot holds."""
         for current, saved in (*self._attributes, *self._bindings):
             current.clear()
             current.update(saved)
         self._buffers.restore(self._values)
-        for (parameter, trained), gradient in zip(self._trained, self.gradients, strict=True):
-            parameter.requires_grad, parameter.grad = trained, gradient
+        for (parameter, requires_grad), gradient in zip(
+            self._requires_grad, self.gradients, strict=True
+        ):
+            parameter.requires_grad, parameter.grad = requires_grad, gradient
 
 
-class _Turns:
+class _RoundRobin:
     """Runs one thread for each rank, one at a time and in the order of the ranks."""
 
-    def __init__(self, size: int, keeping: Callable[[], AbstractContextManager[None]]) -> None:
-        self.size, self._keeping = size, keeping
+    def __init__(self, size: int, preserving: Callable[[], AbstractContextManager[None]]) -> None:
+        self.size, self._preserving = size, preserving
         self._terms: list[torch.Tensor] = []
 
     def run(self, work: Callable[[int], None]) -> None:
-        """Rank 0 runs on the caller's thread. The first error ends all ranks, and is raised."""
-        self._gates = [threading.Semaphore(0) for _ in range(self.size)]
+        """Call `work` with each rank on that rank's thread, and wait for all of them.
+
+        Rank 0 runs on the caller's thread. The first error ends all ranks, and is raised.
+        """
+        self._semaphores = [threading.Semaphore(0) for _ in range(self.size)]
         self._errors: list[BaseException] = []
         threads = [
             threading.Thread(
@@ -166,7 +182,7 @@ class _Turns:
         ]
         for thread in threads:
             thread.start()
-        self._gates[0].release()
+        self._semaphores[0].release()
         self._run_rank(work, 0)
         for thread in threads:
             thread.join()
@@ -174,36 +190,41 @@ class _Turns:
             raise self._errors[0]
 
     def all_reduce(self, rank: int, tensor: torch.Tensor) -> None:
-        """The last rank to come adds the terms up, in the order of the ranks."""
+        """Sum a tensor over the ranks in place, letting the other ranks run in the meantime.
+
+        The last rank to arrive adds up the terms, in rank order.
+        """
         self._terms.append(tensor)
         if len(self._terms) == self.size:
             terms, self._terms = self._terms, []
             total = sum(terms[1:], terms[0])
             for term in terms:
                 term.copy_(total)
-        with self._keeping():
-            self._gates[(rank + 1) % self.size].release()
+        with self._preserving():
+            self._semaphores[(rank + 1) % self.size].release()
             self._await_turn(rank)
 
     def _run_rank(self, work: Callable[[int], None], rank: int) -> None:
+        """Run a rank's work in its turn, record any error, and then wake the next rank."""
         try:
             self._await_turn(rank)
             work(rank)
         except BaseException as error:
             self._errors.append(error)
-        self._gates[(rank + 1) % self.size].release()
+        self._semaphores[(rank + 1) % self.size].release()
 
     def _await_turn(self, rank: int) -> None:
-        self._gates[rank].acquire()
+        """Block until a rank may run, and raise `GroupBrokenError` if another has failed."""
+        self._semaphores[rank].acquire()
         if self._errors:
             raise GroupBrokenError("Another rank of the replay has failed")
 
 
 class _ThreadGroup(ProcessGroup):
-    """It has the one collective that BatchNorm needs."""
+    """Imitates a process group over the ranks' threads, with only the all-reduce of BatchNorm."""
 
-    def __init__(self, turns: _Turns, rank: int) -> None:
-        self._turns, self.rank, self.size = turns, rank, turns.size
+    def __init__(self, round_robin: _RoundRobin, rank: int) -> None:
+        self._round_robin, self.rank, self.size = round_robin, rank, round_robin.size
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        self._turns.all_reduce(self.rank, tensor)
+        self._round_robin.all_reduce(self.rank, tensor)

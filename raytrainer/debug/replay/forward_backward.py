@@ -1,4 +1,4 @@
-"""The work of all of a run's workers, done by one process in turn, up to a chosen step."""
+"""Runs the forward and backward passes of all of a run's ranks in turn, in one process."""
 
 from __future__ import annotations
 
@@ -32,148 +32,199 @@ from raytrainer.utils.pytree import copy_batch
 
 
 class StepReachedError(BaseException):
-    """Unwinds the loop at the step, whose transaction is then taken back."""
+    """Signals that the replay has computed its target step, and carries the step's microbatches.
 
-    def __init__(self, work: ReplayForwardBackward, pieces: list[Microbatch]) -> None:
-        self.work, self.pieces = work, pieces
+    Raising it unwinds the training loop, which rolls back the step's transaction.
+    """
+
+    def __init__(
+        self, forward_backward: ReplayForwardBackward, microbatches: list[Microbatch]
+    ) -> None:
+        self.forward_backward, self.microbatches = forward_backward, microbatches
 
 
 class ReplayUserStep(UserStep):
-    """The user's code sees the rank that had the piece."""
+    """Calls the user's step with the rank and `context().state` that the microbatch had."""
 
-    states: RankStates
+    rank_states: RankStates
 
-    def call(self, step: StepFunction, piece: Microbatch) -> Any:
-        context().rank = piece.origin.rank
-        self.states.turn_to(piece.origin.rank)
-        return super().call(step, piece)
+    def call(self, step: StepFunction, microbatch: Microbatch) -> Any:
+        context().rank = microbatch.origin.rank
+        self.rank_states.switch_to(microbatch.origin.rank)
+        return super().call(step, microbatch)
 
 
 @dataclass(kw_only=True)
 class ReplayForwardBackward(ForwardBackward):
-    """`goal` is the phase to arrive at, in the past's step.
-
-    If ranks are kept `apart`, each has gradients and buffers of its own, as in the run.
-    """
+    """Computes all ranks' microbatches of each step, and stops the loop at the step to replay."""
 
     forward: ReplayUserStep
-    crowd: AllRanksLoader
-    past: RecordedStep
-    goal: int
-    apart: bool
+    all_ranks_loader: AllRanksLoader
+    record: RecordedStep
+    target_phase: int  # The index of the phase to stop at, in the recorded step.
+    isolates_ranks: bool  # Whether each rank has gradients and buffers of its own, as in the run.
 
     def begin(self, phase: int) -> None:
         super().begin(phase)
-        self._is_goal = (self.state.position.step + 1, phase) == (self.past.step, self.goal)
+        self._is_target = (self.state.position.step + 1, phase) == (
+            self.record.step,
+            self.target_phase,
+        )
         self.waits = True
-        self.losses: list[
-            tuple[Microbatch, float, float]
-        ] = []  # With their weights, of those that count.
+        # Each microbatch that was not left out, with its loss and its loss weight.
+        self.losses: list[tuple[Microbatch, float, float]] = []
 
     def cut(self) -> BatchSplitter:
-        return self.crowd.all_ranks(super().cut())
+        """Return a splitter that gives the microbatches of all the ranks that took this step."""
+        return self.all_ranks_loader.make_all_ranks_splitter(super().cut())
 
-    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
-        if self.crowd.is_stale:
-            self.flags |= flags.AGAIN  # That opens the data anew.
+    def run(
+        self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
+    ) -> None:
+        """Compute a step's microbatches, and raise `StepReachedError` if it is the target.
+
+        Any earlier step gets its recorded hyperparameters for the update that follows.
+        """
+        if self.all_ranks_loader.is_stale:
+            self.flags |= flags.AGAIN  # The retry reopens the data with the new split.
             return
-        kept = list(_copies(pieces, fetch)) if self._is_goal else []
-        self.compute(pieces, fetch, transaction)
-        if kept and not self.is_stopped:
-            raise StepReachedError(self, kept)
-        self._follow_record()
+        copies = list(_copy_microbatches(microbatches, fetch)) if self._is_target else []
+        self.compute(microbatches, fetch, transaction)
+        if copies and not self.is_stopped:
+            raise StepReachedError(self, copies)
+        self._apply_recorded_hyperparameters()
 
-    def compute(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
-        """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
+    def compute(
+        self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
+    ) -> None:
+        """Run every rank's forward and backward passes, in rank order.
+
+        The model is left with the sum of all ranks' gradients, and with the buffers of the first
+        rank that contributed a loss.
+        """
         self.losses, buffers = [], self.state.buffers
-        workers = self.past.cutting(self.state.position.step + 1).workers
+        workers = self.record.batch_split(self.state.position.step + 1).workers
         context().world_size = self.forward.data_size = workers
-        self.forward.states.turn_to(0)
-        self.forward.states.begin_step(workers)
-        shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
-        together = (
+        self.forward.rank_states.switch_to(0)
+        self.forward.rank_states.begin_step(workers)
+        by_rank = [
+            list(share)
+            for _, share in groupby(microbatches, lambda microbatch: microbatch.origin.rank)
+        ]
+        are_ranks_coupled = (
             self.batch_norm.is_global or self.exchanges or self.plan.method > LossMethod.COUNT
         )
-        if len(shares) < 2 or not self.apart or together:
-            super().run(pieces, fetch, transaction)
+        if len(by_rank) < 2 or not self.isolates_ranks or are_ranks_coupled:
+            super().run(microbatches, fetch, transaction)
         else:
-            before, first, sums = buffers.copy(), None, dict[torch.Tensor, torch.Tensor]()
-            for own in shares:
-                self._restore(before)
-                super().run(own, fetch, transaction)
-                if first is None and self.losses:
-                    first = buffers.copy()
-                self._set_aside(sums)
-            self._restore(first or before)
+            initial_buffers, first_buffers, sums = (
+                buffers.copy(),
+                None,
+                dict[torch.Tensor, torch.Tensor](),
+            )
+            for share in by_rank:
+                self._restore_buffers(initial_buffers)
+                super().run(share, fetch, transaction)
+                if first_buffers is None and self.losses:
+                    first_buffers = buffers.copy()
+                self._move_gradients(sums)
+            self._restore_buffers(first_buffers or initial_buffers)
             for parameter, gradient in sums.items():
                 parameter.grad = gradient
         context().rank = 0
-        self.forward.states.end_step()
+        self.forward.rank_states.end_step()
 
     def fetched(
-        self, fetch: Fetch, pieces: list[Microbatch], index: int, again: bool
+        self, fetch: Fetch, microbatches: list[Microbatch], index: int, needs_copy: bool
     ) -> Microbatch:
-        self.forward.states.turn_to(pieces[index].origin.rank)  # Before a dry run copies the state.
-        return super().fetched(fetch, pieces, index, again)
+        """Switch to the state of a microbatch's rank, and return the microbatch on the device."""
+        # The switch must come before a dry run copies the state.
+        self.forward.rank_states.switch_to(microbatches[index].origin.rank)
+        return super().fetched(fetch, microbatches, index, needs_copy)
 
-    def add_gradient(self, piece: Microbatch, output: Output, weight: Number, *rest: Any) -> None:
-        self.losses.append((piece._replace(batch=None), output.loss.item(), float(weight)))
-        super().add_gradient(piece, output, weight, *rest)
+    def add_gradient(
+        self, microbatch: Microbatch, output: Output, weight: Number, *rest: Any
+    ) -> None:
+        """Record a microbatch's loss and loss weight, and accumulate its gradient."""
+        self.losses.append((microbatch._replace(batch=None), output.loss.item(), float(weight)))
+        super().add_gradient(microbatch, output, weight, *rest)
 
-    def _restore(self, copies: list[torch.Tensor]) -> None:
+    def _restore_buffers(self, copies: list[torch.Tensor]) -> None:
         """Restore the buffers, except running statistics that go on from rank to rank."""
         norm = self.batch_norm
-        chained = norm.chained if isinstance(norm, InterleavedBatchNorm) else BufferTracker.at([])
-        kept = chained.copy()
+        chained = (
+            norm.chained_buffers if isinstance(norm, InterleavedBatchNorm) else BufferTracker.at([])
+        )
+        statistics = chained.copy()
         self.state.buffers.restore(copies)
-        chained.restore(kept)
+        chained.restore(statistics)
 
-    def _follow_record(self) -> None:
-        """Update as the run did. It may since have been made longer, or given another rate."""
-        state, first = self.state, self.state.phases.each[0]
+    def _apply_recorded_hyperparameters(self) -> None:
+        """Give the optimizers the hyperparameters that the run recorded for this step.
+
+        The caller's schedule may differ, if the run has since been extended or given another rate.
+        """
+        state, first_phase = self.state, self.state.phases.each[0]
         step, optimizers = state.position.step + 1, state.optimization.by_phase[self.phase]
-        recorded = self.past.hyperparameters(step, has_first_phase=not step % first.every)
-        known = hyperparameters.write(optimizers, self.phase_name, recorded)
-        if not (known or self.phase) and first.scheduler is not None:
-            self._follow_first_rate(self.past.lr(step))
+        recorded = self.record.hyperparameters(step, has_first_phase=not step % first_phase.every)
+        was_applied = hyperparameters.write(optimizers, self.phase_name, recorded)
+        if not (was_applied or self.phase) and first_phase.scheduler is not None:
+            self._apply_recorded_lr(self.record.lr(step))
 
-    def _follow_first_rate(self, rate: float | None) -> None:
-        """Earlier runs recorded only the first group's. The others keep their ratios to it."""
+    def _apply_recorded_lr(self, rate: float | None) -> None:
+        """Give the first parameter group `rate`, and keep the other groups' ratios to it.
+
+        This serves stored runs that recorded only the first group's learning rate.
+        """
         optimization = self.state.optimization
-        groups = [group for each in optimization.by_phase[0] for group in each.param_groups]
-        scheduled = groups[0].get("initial_lr") and all("initial_lr" in each for each in groups)
-        if scheduled and rate is not None and rate != float(optimization.lr):
+        groups = [
+            group for optimizer in optimization.by_phase[0] for group in optimizer.param_groups
+        ]
+        is_scheduled = groups[0].get("initial_lr") and all(
+            "initial_lr" in group for group in groups
+        )
+        if is_scheduled and rate is not None and rate != float(optimization.lr):
             for group in groups:
-                set_rate(group, rate * float(group["initial_lr"] / groups[0]["initial_lr"]))
+                set_learning_rate(
+                    group, rate * float(group["initial_lr"] / groups[0]["initial_lr"])
+                )
 
-    def _set_aside(self, sums: dict[torch.Tensor, torch.Tensor]) -> None:
+    def _move_gradients(self, sums: dict[torch.Tensor, torch.Tensor]) -> None:
+        """Add each parameter's gradient to `sums`, and clear it for the next rank."""
         for parameter in self.state.model.parameters():
-            if (own := parameter.grad) is not None:
-                so_far, parameter.grad = sums.get(parameter), None
-                if so_far is not None:  # torch wants a dense term first.
-                    own = own + so_far if so_far.is_sparse else so_far + own
-                sums[parameter] = own
+            if (gradient := parameter.grad) is not None:
+                total, parameter.grad = sums.get(parameter), None
+                if total is not None:  # torch cannot add a dense tensor to a sparse one.
+                    gradient = gradient + total if total.is_sparse else total + gradient
+                sums[parameter] = gradient
 
 
 @dataclass(kw_only=True)
 class ReplayLossRescaling(ReplayForwardBackward, LossRescaling):
-    pass
+    """Replays the steps of a run that used `LossRescaling`."""
 
 
 @dataclass(kw_only=True)
 class ReplayGradCache(ReplayForwardBackward, GradCache):
-    pass
+    """Replays the steps of a run that used `GradCache`."""
 
 
 @dataclass(kw_only=True)
 class ReplayOutputGathering(ReplayForwardBackward, OutputGathering):
+    """Replays the steps of a run that used `OutputGathering`."""
+
     def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
-        lengths = [each.samples for each in batches]
-        window = StepBatch(super().microbatches_of(batches), len(batches), lengths=lengths)
-        return self.crowd.all_ranks(self.cut()).label(window).microbatches
+        """Split whole batches into all ranks' microbatches, each labelled with its rank."""
+        lengths = [batch.samples for batch in batches]
+        step_batch = StepBatch(super().microbatches_of(batches), len(batches), lengths=lengths)
+        return (
+            self.all_ranks_loader.make_all_ranks_splitter(self.cut())
+            .label_origins(step_batch)
+            .microbatches
+        )
 
 
-RETRACING: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {
+REPLAY_CLASSES: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {
     ForwardBackward: ReplayForwardBackward,
     LossRescaling: ReplayLossRescaling,
     GradCache: ReplayGradCache,
@@ -181,11 +232,13 @@ RETRACING: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {
 }
 
 
-def _copies(pieces: list[Microbatch], fetch: Fetch) -> Iterator[Microbatch]:
-    for index in range(len(pieces)):
-        piece = fetch(pieces, index)
-        yield piece._replace(batch=copy_batch(piece.batch))
+def _copy_microbatches(microbatches: list[Microbatch], fetch: Fetch) -> Iterator[Microbatch]:
+    """Yield each microbatch on the device, with a copy of its batch that the step cannot modify."""
+    for index in range(len(microbatches)):
+        microbatch = fetch(microbatches, index)
+        yield microbatch._replace(batch=copy_batch(microbatch.batch))
 
 
-def set_rate(group: dict[str, Any], rate: float) -> None:
+def set_learning_rate(group: dict[str, Any], rate: float) -> None:
+    """Set a parameter group's learning rate, in place if it is a tensor."""
     group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate

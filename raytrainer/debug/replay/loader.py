@@ -1,4 +1,4 @@
-"""The data of all of a run's workers, for the one process that stands in for them."""
+"""Loads the data of all of a run's ranks, for the one process that replays them."""
 
 from __future__ import annotations
 
@@ -14,115 +14,146 @@ from raytrainer.tracking.events import BatchSplit
 
 
 class MicrobatchOrigin(NamedTuple):
+    """Identifies the rank that computed a microbatch, and its samples' indices, if known."""
+
     rank: int
     indices: Any
 
 
 class AllRanksLoader(StepLoader):
-    """Its pieces have an `MicrobatchOrigin`, and come in the order of their ranks.
+    """Yields step batches with all ranks' microbatches, in rank order.
 
-    `cutting` says how the run cut the step in progress. `bookmarks` are a checkpoint's, by rank.
+    Each microbatch has a `MicrobatchOrigin`. `batch_split` returns how the run split the step in
+    progress, and `loader_states` are those of the starting checkpoint, by rank.
     """
 
     def __init__(
         self,
-        first: StepLoader,
-        another: Callable[[], StepLoader],
-        cutting: Callable[[], BatchSplit],
-        bookmarks: dict[int, Any],
+        first_loader: StepLoader,
+        make_rank_loader: Callable[[], StepLoader],
+        batch_split: Callable[[], BatchSplit],
+        loader_states: dict[int, Any],
     ) -> None:
-        self._another, self._cutting, self._bookmarks = another, cutting, bookmarks
-        self.first, self._feeds = first, [first]
-        super().__init__(first.name, first.key)
-        self.batches_per_epoch, self.batch_size, self.num_samples = (
-            first.batches_per_epoch,
-            first.batch_size,
-            first.num_samples,
+        self._make_rank_loader, self._batch_split, self._loader_states = (
+            make_rank_loader,
+            batch_split,
+            loader_states,
         )
-        self.sliceable = first.sliceable
-        self._opened: BatchSplit | None = None
+        self.first_loader, self._loaders = first_loader, [first_loader]
+        super().__init__(first_loader.name, first_loader.key)
+        self.batches_per_epoch, self.batch_size, self.num_samples = (
+            first_loader.batches_per_epoch,
+            first_loader.batch_size,
+            first_loader.num_samples,
+        )
+        self.sliceable = first_loader.sliceable
+        self._opened_split: BatchSplit | None = None
 
     @property
     def is_stale(self) -> bool:
-        """Whether the run has gone over to another cut since the data was opened."""
-        return self._opened not in (None, self._cutting())
+        """Return whether the run's batch split has changed since the data was opened."""
+        return self._opened_split not in (None, self._batch_split())
 
-    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
-        self._opened, seats = self._cutting(), self._seats(cut)
-        streams = [feed.open(epoch, start, own) for feed, own in seats]
-        if isinstance(everyones := seats[0][1], _Everyones):
-            return map(everyones.label, streams[0])
-        return map(_joined, zip_longest(*streams))
+    def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+        self._opened_split, assignments = self._batch_split(), self._assign_splitters(splitter)
+        streams = [
+            loader.open(epoch, start, rank_splitter) for loader, rank_splitter in assignments
+        ]
+        if isinstance(combined := assignments[0][1], _AllRanksSplitter):
+            return map(combined.label_origins, streams[0])
+        return map(_join_step_batches, zip_longest(*streams))
 
-    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
-        for feed, own in self._seats(cut):
-            feed.seek(epoch, start, own)
+    def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
+        for loader, rank_splitter in self._assign_splitters(splitter):
+            loader.seek(epoch, start, rank_splitter)
 
-    def reload_samples(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        return self._feeds[0].reload_samples(window, batch, start, stop)
+    def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        return self._loaders[0].reload_samples(step_batch, batch, start, stop)
 
-    def all_ranks(self, cut: BatchSplitter) -> _Everyones:
-        """Return a cut that gives the microbatches of all the ranks that took this step."""
-        _, size, most = self._cutting()
+    def make_all_ranks_splitter(self, splitter: BatchSplitter) -> _AllRanksSplitter:
+        """Return a splitter that gives the microbatches of all the ranks that took this step."""
+        _, size, max_samples = self._batch_split()
         return replace(
-            _Everyones(**vars(cut)), world_size=size, micro_batch_size=most, with_indices=True
+            _AllRanksSplitter(**vars(splitter)),
+            world_size=size,
+            micro_batch_size=max_samples,
+            with_indices=True,
         )
 
     def advance(self, batches: int) -> None:
-        for feed in self._feeds[: self._opened.workers if self._opened else None]:
-            feed.advance(batches)
+        for loader in self._loaders[: self._opened_split.workers if self._opened_split else None]:
+            loader.advance(batches)
 
-    def restore_state(self, bookmark: LoaderState) -> None:
-        self._feeds[0].restore_state(bookmark)
+    def restore_state(self, state: LoaderState) -> None:
+        self._loaders[0].restore_state(state)
 
     def close(self) -> None:
-        for feed in self._feeds:
-            feed.close()
+        for loader in self._loaders:
+            loader.close()
 
-    def _seats(self, cut: BatchSplitter) -> list[tuple[StepLoader, BatchSplitter]]:
-        """Data that decides its own split is built once for each worker, as in the run."""
-        everyones = self.all_ranks(cut)
-        if not self._feeds[0].is_presharded:
-            return [(self._feeds[0], everyones)]
-        cut, size = BatchSplitter(**vars(everyones)), everyones.world_size
-        for rank in range(len(self._feeds), size):
-            self._feeds.append(feed := self._another())
-            feed.restore_state(
-                LoaderState.from_state_dict(self._bookmarks.get(rank, self._bookmarks.get(0, {})))
+    def _assign_splitters(self, splitter: BatchSplitter) -> list[tuple[StepLoader, BatchSplitter]]:
+        """Return the loaders to read, each with its splitter.
+
+        Presharded data is built once for each rank, as in the run. Other data needs only one
+        loader.
+        """
+        combined = self.make_all_ranks_splitter(splitter)
+        if not self._loaders[0].is_presharded:
+            return [(self._loaders[0], combined)]
+        splitter, size = BatchSplitter(**vars(combined)), combined.world_size
+        for rank in range(len(self._loaders), size):
+            self._loaders.append(loader := self._make_rank_loader())
+            loader.restore_state(
+                LoaderState.from_state_dict(
+                    self._loader_states.get(rank, self._loader_states.get(0, {}))
+                )
             )
-        return [(self._feeds[rank], replace(cut, rank=rank)) for rank in range(size)]
+        return [(self._loaders[rank], replace(splitter, rank=rank)) for rank in range(size)]
 
 
-class _Everyones(BatchSplitter):
+class _AllRanksSplitter(BatchSplitter):
+    """Splits batches as each rank did, and keeps the microbatches of all ranks."""
+
     def spans(self, lengths: Sequence[int]) -> list[MicrobatchSpan]:
-        return [span for cut in self._each() for span in cut.spans(lengths)]
+        return [span for splitter in self._rank_splitters() for span in splitter.spans(lengths)]
 
     def assigned_batches(self, count: int) -> range:
         return range(count)
 
-    def label(self, window: StepBatch) -> StepBatch:
-        origins, order = {}, window.indices
-        for cut in self._each():
-            for number, batch, start, stop in cut.spans(window.lengths):
+    def label_origins(self, step_batch: StepBatch) -> StepBatch:
+        """Return the step batch with a `MicrobatchOrigin` on each microbatch."""
+        origins, order = {}, step_batch.indices
+        for splitter in self._rank_splitters():
+            for number, batch, start, stop in splitter.spans(step_batch.lengths):
                 origins[number] = MicrobatchOrigin(
-                    cut.rank, list(order[batch][start:stop]) if order else None
+                    splitter.rank, list(order[batch][start:stop]) if order else None
                 )
-            for number in () if window.lengths else cut.assigned_batches(window.num_batches):
-                origins[number] = MicrobatchOrigin(cut.rank, order[number] if order else None)
+            for number in (
+                () if step_batch.lengths else splitter.assigned_batches(step_batch.num_batches)
+            ):
+                origins[number] = MicrobatchOrigin(splitter.rank, order[number] if order else None)
         return replace(
-            window, microbatches=[p._replace(origin=origins[p.number]) for p in window.microbatches]
+            step_batch,
+            microbatches=[
+                microbatch._replace(origin=origins[microbatch.number])
+                for microbatch in step_batch.microbatches
+            ],
         )
 
-    def _each(self) -> list[BatchSplitter]:
+    def _rank_splitters(self) -> list[BatchSplitter]:
+        """Return the ordinary splitter of each rank that gets samples."""
         ranks = range(1 if self.unsplit else self.world_size)
         return [replace(BatchSplitter(**vars(self)), rank=rank) for rank in ranks]
 
 
-def _joined(windows: Sequence[StepBatch | None]) -> StepBatch:
-    present = [(rank, window) for rank, window in enumerate(windows) if window is not None]
-    pieces = [
-        p._replace(origin=MicrobatchOrigin(rank, None))
-        for rank, w in present
-        for p in w.microbatches
+def _join_step_batches(step_batches: Sequence[StepBatch | None]) -> StepBatch:
+    """Merge the ranks' step batches of presharded data. A rank whose data has ended has `None`."""
+    present = [
+        (rank, step_batch) for rank, step_batch in enumerate(step_batches) if step_batch is not None
     ]
-    return StepBatch(pieces, present[0][1].num_batches, per_rank=True)
+    microbatches = [
+        microbatch._replace(origin=MicrobatchOrigin(rank, None))
+        for rank, step_batch in present
+        for microbatch in step_batch.microbatches
+    ]
+    return StepBatch(microbatches, present[0][1].num_batches, per_rank=True)

@@ -1,4 +1,4 @@
-"""Keeps a `context().state` for each rank, in the one process that stands in for them all."""
+"""Keeps a `context().state` for each rank, in the one process that replays them all."""
 
 from __future__ import annotations
 
@@ -19,75 +19,97 @@ from raytrainer.utils.pytree import fingerprint
 
 
 class RankStates(WorkerState):
-    """Between steps the context has rank 0's state, and hooks and the loop run only for that rank.
+    """Holds every rank's `context().state`, and swaps in that of the rank being computed.
 
-    What they do to it, such as clearing it at an epoch's end, is then done to the others too.
+    Between steps the context has rank 0's state, and hooks and the loop run only for that rank.
+    Their changes to it, such as clearing it at an epoch's end, are then applied to the other ranks.
     """
 
     def __init__(self, holder: StateOwner, warn: Callable[[str, str], None]) -> None:
         super().__init__(holder, warn)
         self._rank, self._workers = 0, 0  # No worker count is known until a load or a step.
-        self._waiting: dict[int, Values] = {}  # Those of the ranks whose turn it is not.
-        self._left: dict[Any, int] = {}  # Fingerprints of rank 0's, as the last step left it.
+        self._inactive: dict[int, Values] = {}  # The states that are not in the context, by rank.
+        self._last_fingerprints: dict[Any, int] = {}  # Of rank 0's state after the last step.
         self._initial: Values = {}  # What `on_start` has put there.
 
     def started(self) -> None:
-        self._initial = copy_of(self._changed())
+        """Remember what `on_start` put in the state, for use after a change of worker count."""
+        self._initial = copy_of(self._changed_items())
         super().started()
 
     def begin_step(self, workers: int) -> None:
-        if self._workers not in (0, workers):
-            changed, first = self._changed(), self._holder.state
-            gone = self._left.keys() - first.keys()
-            others = (self._waiting.get(rank, {}) for rank in range(1, self._workers))
-            states = [{k: v for k, v in own.items() if k not in gone} | changed for own in others]
-            self._put(common([first, *states]) or copy_of(self._initial))
-            self._waiting = {}
-        self._workers, first = workers, self._holder.state
-        changed = self._changed()
-        for rank in range(1, workers):
-            if (own := self._waiting.get(rank)) is None:
-                self._waiting[rank] = copy_of(first)
-                continue
-            for key in self._left.keys() - first.keys():
-                own.pop(key, None)
-            own.update(copy_of(changed))
+        """Apply to all ranks the changes made to rank 0's state since the last step.
 
-    def turn_to(self, rank: int) -> None:
+        If the worker count has changed, every rank restarts from the state that all ranks had in
+        common, or else from the initial state.
+        """
+        if self._workers not in (0, workers):
+            changed, rank0_state = self._changed_items(), self._holder.state
+            removed = self._last_fingerprints.keys() - rank0_state.keys()
+            others = (self._inactive.get(rank, {}) for rank in range(1, self._workers))
+            states = [
+                {k: v for k, v in state.items() if k not in removed} | changed for state in others
+            ]
+            self._put(common([rank0_state, *states]) or copy_of(self._initial))
+            self._inactive = {}
+        self._workers, rank0_state = workers, self._holder.state
+        changed = self._changed_items()
+        for rank in range(1, workers):
+            if (state := self._inactive.get(rank)) is None:
+                self._inactive[rank] = copy_of(rank0_state)
+                continue
+            for key in self._last_fingerprints.keys() - rank0_state.keys():
+                state.pop(key, None)
+            state.update(copy_of(changed))
+
+    def switch_to(self, rank: int) -> None:
+        """Set the current rank's state aside, and put that of `rank` in the context."""
         if rank != self._rank:
-            self._waiting[self._rank], self._rank = dict(self._holder.state), rank
-            self._put(self._waiting.pop(rank, {}))
+            self._inactive[self._rank], self._rank = dict(self._holder.state), rank
+            self._put(self._inactive.pop(rank, {}))
 
     def end_step(self) -> None:
-        self.turn_to(0)
-        self._left = _fingerprints(self._holder.state)
+        """Switch back to rank 0, and fingerprint its state to detect changes between steps."""
+        self.switch_to(0)
+        self._last_fingerprints = _fingerprint_items(self._holder.state)
 
     def mark(self) -> Callable[[], None]:
-        put_back_first, left, workers = super().mark(), self._left, self._workers
-        waiting = copy_of(self._waiting)
+        """Copy all ranks' states, and return a function that restores them."""
+        restore_rank0, last_fingerprints, workers = (
+            super().mark(),
+            self._last_fingerprints,
+            self._workers,
+        )
+        inactive = copy_of(self._inactive)
 
-        def put_back() -> None:
-            put_back_first()
-            self._waiting, self._left = copy_of(waiting), left
+        def restore() -> None:
+            restore_rank0()
+            self._inactive, self._last_fingerprints = copy_of(inactive), last_fingerprints
             self._rank, self._workers = 0, workers
 
-        return put_back
+        return restore
 
     def load_state_dict(self, entries: Entries) -> None:
+        """Load every rank's state from a checkpoint's entries, and put rank 0's in the context."""
         self._workers = workers_of(entries) or 0
-        self._waiting = {rank: {} for rank in range(self._workers)}
-        self._waiting |= {rank: self._values_of(entry) for rank, entry in entries.items()}
-        self._loaded = self._waiting.pop(0, None)
+        self._inactive = {rank: {} for rank in range(self._workers)}
+        self._inactive |= {rank: self._values_of(entry) for rank, entry in entries.items()}
+        self._loaded = self._inactive.pop(0, None)
         self._put(copy_of(self._loaded or {}))
-        self._left = _fingerprints(self._holder.state)
+        self._last_fingerprints = _fingerprint_items(self._holder.state)
 
-    def _changed(self) -> Values:
+    def _changed_items(self) -> Values:
         """Return the items of rank 0's state that were set since the last step or load."""
-        first = self._holder.state
-        return {k: first[k] for k, now in _fingerprints(first).items() if now != self._left.get(k)}
+        rank0_state = self._holder.state
+        return {
+            k: rank0_state[k]
+            for k, current in _fingerprint_items(rank0_state).items()
+            if current != self._last_fingerprints.get(k)
+        }
 
 
-def _fingerprints(values: Values) -> dict[Any, int]:
+def _fingerprint_items(values: Values) -> dict[Any, int]:
+    """Return a fingerprint of each value in a state, by key."""
     packed = {
         key: nested_state.pack(value, f"context().state[{key!r}]") for key, value in values.items()
     }

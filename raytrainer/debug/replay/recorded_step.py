@@ -1,7 +1,4 @@
-"""Whether a replay is faithful, and if not, why.
-
-What a run's folder says of one step, and of the way there.
-"""
+"""Reads what a run recorded up to the step to replay, and compares the replay with that record."""
 
 from __future__ import annotations
 
@@ -33,78 +30,112 @@ from raytrainer.tracking.step_tables import (
 from raytrainer.ui.plain import StepCounter
 from raytrainer.utils import validation
 
-# These change no step.
-_IDLE = ("workers", "max_seconds", "early_stopping", "checkpoints", "learner.micro_batch_size")
+# A change to one of these settings does not affect a replayed step.
+_IRRELEVANT_SETTINGS = (
+    "workers",
+    "max_seconds",
+    "early_stopping",
+    "checkpoints",
+    "learner.micro_batch_size",
+)
 _TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 2e-2}
 
 
 class ReplayStart(NamedTuple):
-    """A checkpoint to set out from."""
+    """Holds the checkpoint from which a replay starts."""
 
     step: int
     folder: Files
     contents: CheckpointContents
-    branch: bool = False  # It is another run's.
-    new_data: bool = False
+    is_branch: bool = False  # Whether it belongs to the run that this one branched from.
+    new_data: bool = False  # Whether the branch started its data from the beginning.
 
 
 class RecordedStep:
-    """A step that the run failed in has no row, and can be replayed too."""
+    """Gives the losses, hyperparameters and batch splits that a run recorded up to one step.
 
-    def __init__(self, run: Run, step: int, most: int | str | None) -> None:
+    The step must have been recorded, or be the one in which the run failed, which has no row. Any
+    other step is refused with a `ConfigError`.
+    """
+
+    def __init__(self, run: Run, step: int, micro_batch_size: int | str | None) -> None:
         files, self.run, self.step = folder_of(run), run, step
-        self.about, self.live, self._steps = (
-            read_run_metadata(files),
-            read_run_status(run),
-            run.steps(),
-        )
+        self.metadata = read_run_metadata(files)
+        self.status = read_run_status(run)
+        self._steps = run.steps()
         self.history = {row["step"]: row for row in run.history}
         self._rows = {number: row for row, number in enumerate(self._steps["step"].to_pylist())}
-        failed = run.status == "failed" and f" failed in step {step}:" in run.reason
-        if step not in self._rows and not failed:
+        has_failed_here = run.status == "failed" and f" failed in step {step}:" in run.reason
+        if step not in self._rows and not has_failed_here:
             first, last = min(self._rows, default=1), max(self._rows, default=0)
             known = f"has recorded steps {first:,} to {last:,}" if last else "has recorded no step"
             gap = ", but not this one" if first < step < last else ""
             validation.refuse("step", step, f"the run {run.name!r} {known}{gap}")
         with wrap_storage_errors(files, "read"):
-            self._log, self._hyperparameters = BatchSplitLog(files), HyperparameterLog(files)
-        self._cuts, fixed = self._log.leading_to(step), most if isinstance(most, int) else None
-        self._unrecorded = BatchSplit(1, self.live.about.get("workers", 1), fixed)
-        # A cut is recorded only with a step that has ended.
-        size = self._recorded_cut(step).max_microbatch_size if most == "auto" else fixed
-        self._failing = None if step in self._rows else BatchSplit(step, self.live.world_size, size)
-
-    def cutting(self, step: int) -> BatchSplit:
-        return self._failing if self._failing and step == self.step else self._recorded_cut(step)
-
-    def _recorded_cut(self, step: int) -> BatchSplit:
-        return next(
-            (each for each in reversed(self._cuts) if each.first_step <= step), self._unrecorded
+            self._split_log, self._hyperparameters = BatchSplitLog(files), HyperparameterLog(files)
+        self._splits, fixed_size = (
+            self._split_log.leading_to(step),
+            micro_batch_size if isinstance(micro_batch_size, int) else None,
+        )
+        self._default_split = BatchSplit(1, self.status.about.get("workers", 1), fixed_size)
+        # A batch split is recorded only with a step that has ended.
+        size = (
+            self._recorded_split(step).max_microbatch_size
+            if micro_batch_size == "auto"
+            else fixed_size
+        )
+        self._failed_step_split = (
+            None if step in self._rows else BatchSplit(step, self.status.world_size, size)
         )
 
-    def most_workers(self, first: int) -> int:
-        """From that step on."""
-        later = (each.workers for each in self._cuts if each.first_step > first)
-        return max([self.cutting(first).workers, *later, self.cutting(self.step).workers])
+    def batch_split(self, step: int) -> BatchSplit:
+        """Return the worker count and the microbatch size with which the run computed a step."""
+        return (
+            self._failed_step_split
+            if self._failed_step_split and step == self.step
+            else self._recorded_split(step)
+        )
+
+    def _recorded_split(self, step: int) -> BatchSplit:
+        """Return the logged batch split in force at a step, or the default if none is logged."""
+        return next(
+            (split for split in reversed(self._splits) if split.first_step <= step),
+            self._default_split,
+        )
+
+    def max_workers(self, first_step: int) -> int:
+        """Return the largest worker count from `first_step` to the step to replay."""
+        later = (split.workers for split in self._splits if split.first_step > first_step)
+        return max(
+            [self.batch_split(first_step).workers, *later, self.batch_split(self.step).workers]
+        )
 
     def loss(self, step: int, phase: str = "") -> float | None:
-        return self._value(step, column_name(f"{phase}/loss") if phase else "loss")
+        """Return the recorded loss of a step or of its named phase, or `None` if it has no row."""
+        return self._read_value(step, column_name(f"{phase}/loss") if phase else "loss")
 
     def lr(self, step: int) -> float | None:
-        return self._value(step, "lr")
+        """Return the recorded learning rate of a step, or `None` if it has no row."""
+        return self._read_value(step, "lr")
 
     def hyperparameters(self, step: int, has_first_phase: bool) -> dict[str, list[float]]:
-        """Return the optimizers' numbers in a step, as far as they were recorded."""
+        """Return a step's recorded hyperparameters by name, with a value per parameter group.
+
+        The result is empty if they are missing or out of date.
+        """
         if (rate := self.lr(step)) is None:
             return {}
-        found = self._hyperparameters.at(step)
-        rates = (values[0] for name, values in found.items() if name.endswith("/lr") and values)
-        # If the step's own row has another rate, a crash or damage has cost these a change.
+        by_name = self._hyperparameters.at(step)
+        rates = (values[0] for name, values in by_name.items() if name.endswith("/lr") and values)
+        # If the step's own row has another rate, the log lost a change to a crash or damage.
         is_stale = rate and has_first_phase and not any(math.isclose(rate, r) for r in rates)
-        return {} if is_stale else found
+        return {} if is_stale else by_name
 
-    def start(self) -> ReplayStart | None:
-        """The nearest sound checkpoint that led to the step. `None` stands for the beginning."""
+    def find_start(self) -> ReplayStart | None:
+        """Return the latest undamaged checkpoint that led to the step, or `None` to start anew.
+
+        A branched run that has no such checkpoint starts from the one that it branched from.
+        """
         for checkpoint in reversed(self.run.checkpoints):
             if checkpoint.step >= self.step:
                 continue
@@ -114,29 +145,44 @@ class RecordedStep:
                 if is_damage(error):
                     continue
                 raise
-            cuts = as_batch_splits(contents.state.get("cuts", ()))
-            if not self._cuts or cuts == splits_up_to(self._cuts, checkpoint.step):
+            # The stored key "cuts" holds the batch splits that led to the checkpoint.
+            splits = as_batch_splits(contents.state.get("cuts", ()))
+            if not self._splits or splits == splits_up_to(self._splits, checkpoint.step):
                 return ReplayStart(checkpoint.step, files_of(checkpoint), contents)
-        return self._origin()
+        return self._branch_start()
 
-    def changes(self, settings: Mapping[str, Any]) -> list[str]:
-        """Of the `settings` that the caller has now, against those of the run."""
-        now, then = redact_all(dict(settings)), self.about.get("settings", {})
-        names = [n for n in then | now if n not in _IDLE and then.get(n) != now.get(n)]
-        # The rest is what the workers have said of the optimizer.
-        given = (n for n in names if n in now or n.startswith(("learner.", "skip_steps")))
-        return [f"{n} was {then.get(n)}, and is now {now.get(n)}" for n in given]
+    def describe_changed_settings(self, settings: Mapping[str, Any]) -> list[str]:
+        """Return a description of each setting whose value differs from the run's."""
+        current, stored = redact_all(dict(settings)), self.metadata.get("settings", {})
+        names = [
+            name
+            for name in stored | current
+            if name not in _IRRELEVANT_SETTINGS and stored.get(name) != current.get(name)
+        ]
+        # Other names are not the caller's settings, but the workers' account of the optimizer.
+        user_names = (
+            name for name in names if name in current or name.startswith(("learner.", "skip_steps"))
+        )
+        return [
+            f"{name} was {stored.get(name)}, and is now {current.get(name)}" for name in user_names
+        ]
 
-    def _value(self, step: int, column: str) -> float | None:
-        """`None` also for a row that a rollback has left aside."""
-        if step not in self._rows or self._log.leading_to(step) != splits_up_to(self._cuts, step):
+    def _read_value(self, step: int, column: str) -> float | None:
+        """Return a column's value in a step's row, or NaN if the value is missing.
+
+        Returns `None` if the step has no row, or if a rollback has abandoned that row.
+        """
+        if step not in self._rows or self._split_log.leading_to(step) != splits_up_to(
+            self._splits, step
+        ):
             return None
-        found = column in self._steps.column_names
-        value = self._steps[column][self._rows[step]].as_py() if found else None
+        has_column = column in self._steps.column_names
+        value = self._steps[column][self._rows[step]].as_py() if has_column else None
         return math.nan if value is None else float(value)
 
-    def _origin(self) -> ReplayStart | None:
-        name, branch = self.run.name, self.about.get("branch")
+    def _branch_start(self) -> ReplayStart | None:
+        """Return the checkpoint that the run branched from, or `None` if it is not a branch."""
+        name, branch = self.run.name, self.metadata.get("branch")
         if branch is None:
             return None
         try:
@@ -151,71 +197,95 @@ class RecordedStep:
 
 
 class FidelityChecker:
-    """Compares each step's loss with the recorded one, and tells of the first that differs."""
+    """Compares each replayed loss with the recorded one, and warns of the first that differs."""
 
     def __init__(
         self,
         settings: TrainerConfig,
         learner: Learner,
         train: Any,
-        past: RecordedStep,
+        record: RecordedStep,
         start: ReplayStart | None,
         phase: str,
     ) -> None:
-        self._past, self._phase, self._first = past, phase, start.step + 1 if start else 1
-        self._tolerance, self._unused = _TOLERANCES[learner.precision], settings.skip_steps
-        self._suspects = past.changes(recorded(settings, learner, train)["settings"])
+        self._record, self._phase, self._first_step = record, phase, start.step + 1 if start else 1
+        self._tolerance, self._skipped_steps = _TOLERANCES[learner.precision], settings.skip_steps
+        self._known_causes = record.describe_changed_settings(
+            recorded(settings, learner, train)["settings"]
+        )
         if start is None and isinstance(learner.model, nn.Module):
-            self._suspects.append(
+            self._known_causes.append(
                 "the model is given as an object, which fit leaves trained, and no checkpoint "
                 "is early enough. Give it as it was before the run"
             )
-        self._others = ["The code, the data or the device has changed", "a generator has no seed"]
+        self._possible_causes = [
+            "The code, the data or the device has changed",
+            "a generator has no seed",
+        ]
         if start is None:
-            self._others.append("a sampler or a callback still has the state that fit left it in")
+            self._possible_causes.append(
+                "a sampler or a callback still has the state that fit left it in"
+            )
         if isinstance(learner.model, nn.Module):
-            self._others.append("a function uses that object, while this has a copy of the model")
-        self._every = phases_of(learner)[0].every  # The steps that use the recorded rate.
+            self._possible_causes.append(
+                "a function uses that object, while this has a copy of the model"
+            )
+        # Only the steps that run the first phase use the recorded learning rate.
+        self._first_phase_interval = phases_of(learner)[0].every
         self.warnings: list[str] = []
         source = f"the checkpoint of step {start.step:,}" if start else "the start"
-        title = f"Replaying step {past.step:,} of {past.run.name} from {source}"
-        self.counter = StepCounter(title, self._first, past.step, quiet=settings.progress == "none")
+        title = f"Replaying step {record.step:,} of {record.run.name} from {source}"
+        self.counter = StepCounter(
+            title, self._first_step, record.step, quiet=settings.progress == "none"
+        )
 
-    def hear(self, events: Sequence[ev.Event]) -> None:
+    def handle_events(self, events: Sequence[ev.Event]) -> None:
+        """Show the replay's progress, and compare each finished step's loss and learning rate."""
         self.counter.handle(events)
         for event in events:
             for row in event.steps if isinstance(event, ev.StepsDone) else ():
-                self._compare(row.step, row.loss, self._past.loss(row.step))
-                then = None if row.step % self._every else self._past.lr(row.step)
-                if then is not None and not (
-                    self._suspects or math.isclose(row.lr, then, rel_tol=1e-6)
+                self._compare(row.step, row.loss, self._record.loss(row.step))
+                recorded_lr = (
+                    None if row.step % self._first_phase_interval else self._record.lr(row.step)
+                )
+                if recorded_lr is not None and not (
+                    self._known_causes or math.isclose(row.lr, recorded_lr, rel_tol=1e-6)
                 ):
-                    self._suspects.append(
-                        f"step {row.step:,}'s lr was {then:g}, and is now {row.lr:g}"
+                    self._known_causes.append(
+                        f"step {row.step:,}'s lr was {recorded_lr:g}, and is now {row.lr:g}"
                     )
 
-    def conclude(self, loss: float) -> float | None:
-        """Returns the recorded loss."""
-        step = self._past.step
-        in_run = self._past.loss(step, self._phase)
-        if not (step in self._unused and in_run is not None and math.isnan(in_run)):
-            self._compare(step, loss, in_run)
-        return in_run
+    def compare_target_step(self, loss: float) -> float | None:
+        """Compare the target step's loss with the recorded one, and return the recorded one."""
+        step = self._record.step
+        recorded_loss = self._record.loss(step, self._phase)
+        if not (
+            step in self._skipped_steps and recorded_loss is not None and math.isnan(recorded_loss)
+        ):
+            self._compare(step, loss, recorded_loss)
+        return recorded_loss
 
-    def _compare(self, step: int, loss: float, in_run: float | None) -> None:
-        if in_run is None or self.warnings or (math.isnan(loss) and math.isnan(in_run)):
+    def _compare(self, step: int, loss: float, recorded_loss: float | None) -> None:
+        """Log a warning with the likely causes, if this is the first loss that differs."""
+        if (
+            recorded_loss is None
+            or self.warnings
+            or (math.isnan(loss) and math.isnan(recorded_loss))
+        ):
             return
-        if math.isclose(loss, in_run, rel_tol=self._tolerance, abs_tol=self._tolerance / 100):
+        if math.isclose(
+            loss, recorded_loss, rel_tol=self._tolerance, abs_tol=self._tolerance / 100
+        ):
             return
-        causes, way = "; or ".join(self._others), step - self._first
-        if self._suspects:
-            causes = f"What differs: {'; '.join(self._suspects)}"
-        elif way > 1:
-            causes += f"; or rounding has grown over the {way:,} steps before it"
+        causes, replayed_steps = "; or ".join(self._possible_causes), step - self._first_step
+        if self._known_causes:
+            causes = f"What differs: {'; '.join(self._known_causes)}"
+        elif replayed_steps > 1:
+            causes += f"; or rounding has grown over the {replayed_steps:,} steps before it"
         self.warnings.append(
             one_line(
                 f"The replay is not faithful: the loss of step {step:,} is {loss:.6g} here, and "
-                f"{in_run:.6g} in the run. {causes}."
+                f"{recorded_loss:.6g} in the run. {causes}."
             )
         )
         logging.getLogger("raytrainer").warning(self.warnings[0])

@@ -1,4 +1,4 @@
-"""`Trainer.replay`: any step of a run, rebuilt from a checkpoint and the position."""
+"""Implements `Trainer.replay`, which rebuilds any step of a run from an earlier checkpoint."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from raytrainer.control.pending_actions import Every
 from raytrainer.data.factory import check_data
 from raytrainer.data.loader import Microbatch
 from raytrainer.data.shards import Shards
-from raytrainer.debug.isolation import own_copies, rewinding
+from raytrainer.debug.isolation import copy_user_objects, restoring_data_state
 from raytrainer.debug.replay.forward_backward import ReplayForwardBackward
 from raytrainer.debug.replay.recorded_step import FidelityChecker, RecordedStep, ReplayStart
 from raytrainer.debug.replay.worker import ReplayWorker
@@ -37,7 +37,16 @@ from raytrainer.utils.pytree import copy_batch
 
 @dataclass
 class ReplayedMicrobatch:
-    """`loss` is `None` if the step left it out. Under `encode` it is that of the whole batch."""
+    """Describes one microbatch of a replayed step.
+
+    Attributes:
+        batch: The batch that the step function got. `Replay.run` uses it, so it may be edited.
+        rank: The rank of the worker that computed it.
+        loss: Its loss, or `None` if the step left it out. If the loss is rescaled or gathered,
+            as under `encode`, this is the loss of the whole batch.
+        indices: Its samples' indices in the data set, or `None` unless a plain `DataLoader` drew
+            them.
+    """
 
     batch: Any = field(repr=False)
     rank: int
@@ -46,95 +55,149 @@ class ReplayedMicrobatch:
 
 
 class Replay:
-    """
+    """Holds one step of a stored run, rebuilt in this process by `Trainer.replay`.
+
     Attributes:
-        model: As it was before the step.
-        pieces: What each worker computed, in the order of their ranks.
-        loss: The step's, as it was computed here.
-        recorded_loss: The run's, or `None` if it failed in this step.
-        warnings: Why this is not the step that the run took. It is empty if the losses agree.
+        model: The model as it was before the step.
+        pieces: The step's microbatches in rank order, each with `batch`, `rank`, `loss` and
+            `indices`.
+        loss: The step's loss, as it was computed here.
+        recorded_loss: The loss that the run recorded, or `None` if it failed in this step.
+        warnings: Why the replay differs from the run. The list is empty if the losses agree.
     """
 
     def __init__(
         self,
-        rerun: ReplayWorker,
-        work: ReplayForwardBackward,
-        pieces: list[Microbatch],
-        judge: FidelityChecker,
+        worker: ReplayWorker,
+        forward_backward: ReplayForwardBackward,
+        microbatches: list[Microbatch],
+        checker: FidelityChecker,
     ) -> None:
-        self._rerun, self._work, self._pieces = rerun, work, pieces
-        self.model: nn.Module = rerun.model
+        self._worker, self._forward_backward, self._microbatches = (
+            worker,
+            forward_backward,
+            microbatches,
+        )
+        self.model: nn.Module = worker.model
         self.pieces = [
-            ReplayedMicrobatch(p.batch, p.origin.rank, None, p.origin.indices) for p in pieces
+            ReplayedMicrobatch(
+                microbatch.batch, microbatch.origin.rank, None, microbatch.origin.indices
+            )
+            for microbatch in microbatches
         ]
-        self.loss = self._take_losses()
-        self.recorded_loss = judge.conclude(self.loss)
-        self.warnings = judge.warnings
+        self.loss = self._collect_losses()
+        self.recorded_loss = checker.compare_target_step(self.loss)
+        self.warnings = checker.warnings
 
     def __repr__(self) -> str:
         losses = f"loss={self.loss}, recorded_loss={self.recorded_loss}"
-        return f"Replay(step {self._work.past.step}, {losses}, {len(self.pieces)} pieces)"
+        step = self._forward_backward.record.step
+        return f"Replay(step {step}, {losses}, {len(self.pieces)} microbatches)"
 
     def run(self) -> float:
-        """Do the forward and backward passes again, under the same seeds, and return the loss.
+        """Run the step's forward and backward passes again, under the same seeds.
 
-        The parameters then have the step's gradient, unclipped. Nothing is updated.
+        The parameters then have the step's unclipped gradient. The model is not updated.
+
+        Returns:
+            The step's loss, which is also stored in `loss`.
         """
-        work, state, parallel = self._work, self._work.state, self._work.parallel
-        batches = (copy_batch(piece.batch) for piece in self.pieces)
-        pieces = [p._replace(batch=batch) for p, batch in zip(self._pieces, batches, strict=True)]
-        work.faults = self._rerun.seat_alone()
-        deterministic = self._rerun.job.plan.deterministic
-        with self._rerun.running(), StepTransaction(state, deterministic) as transaction:
-            parallel.begin(work.goal)
-            work.begin(work.goal)
-            with work.normalising(pieces):
-                work.compute(pieces, list.__getitem__, transaction)
-            work.faults.sync_errors()
-            vote = parallel.all_reduce_status(RankStatus(samples=work.samples), state.buffers)
-            parallel.skip(parallel.all_reduce_gradients(vote, state.phases.guards[work.goal].scale))
-        self.loss = self._take_losses()
+        forward_backward, state, parallel = (
+            self._forward_backward,
+            self._forward_backward.state,
+            self._forward_backward.parallel,
+        )
+        batches = (copy_batch(microbatch.batch) for microbatch in self.pieces)
+        microbatches = [
+            microbatch._replace(batch=batch)
+            for microbatch, batch in zip(self._microbatches, batches, strict=True)
+        ]
+        forward_backward.faults = self._worker.reset_rank()
+        deterministic = self._worker.job.plan.deterministic
+        with self._worker.user_code_context(), StepTransaction(state, deterministic) as transaction:
+            parallel.begin(forward_backward.target_phase)
+            forward_backward.begin(forward_backward.target_phase)
+            with forward_backward.normalising(microbatches):
+                forward_backward.compute(microbatches, list.__getitem__, transaction)
+            forward_backward.faults.sync_errors()
+            status = parallel.all_reduce_status(
+                RankStatus(samples=forward_backward.samples), state.buffers
+            )
+            parallel.skip(
+                parallel.all_reduce_gradients(
+                    status, state.phases.guards[forward_backward.target_phase].scale
+                )
+            )
+        self.loss = self._collect_losses()
         return self.loss
 
-    def _take_losses(self) -> float:
-        noted, key = self._work.losses, "of" if isinstance(self._work, GradCache) else "number"
-        losses = {getattr(piece, key): loss for piece, loss, _ in noted}
-        for shown, piece in zip(self.pieces, self._pieces, strict=True):
-            shown.loss = losses.get(getattr(piece, key))
-        weight = math.fsum(weight for *_, weight in noted)
-        return sum(loss * weight for _, loss, weight in noted) / weight if weight else math.nan
+    def _collect_losses(self) -> float:
+        """Copy the latest losses into `pieces`, and return their mean under the loss weights."""
+        computed, is_per_batch = (
+            self._forward_backward.losses,
+            isinstance(self._forward_backward, GradCache),
+        )
+
+        def key(microbatch: Microbatch) -> int:
+            return microbatch.batch_index if is_per_batch else microbatch.number
+
+        losses = {key(microbatch): loss for microbatch, loss, _ in computed}
+        for replayed, microbatch in zip(self.pieces, self._microbatches, strict=True):
+            replayed.loss = losses.get(key(microbatch))
+        weight = math.fsum(weight for *_, weight in computed)
+        return sum(loss * weight for _, loss, weight in computed) / weight if weight else math.nan
 
 
 def replay(
     settings: TrainerConfig, run: Run, learner: Learner, train: Any, step: int, phase: str | None
 ) -> Replay:
+    """Train copies of the user's objects up to a step of a run, and return that step.
+
+    Raises `ConfigError` if the run lacks the step, or cannot be replayed in one process.
+    """
     validation.check_integer("step", step)
     check_data("train", train)
     validation.check_instance("learner", learner, Learner, "an rt.Learner")
-    past = RecordedStep(run, step := int(step), learner.micro_batch_size)
-    goal, start = _phase(learner, step, phase), past.start()
+    record = RecordedStep(run, step := int(step), learner.micro_batch_size)
+    target_phase, start = _resolve_phase(learner, step, phase), record.find_start()
     device = choose_device(settings.device)
     if accelerator_for(device).on_host:
-        _check_memory(past)
-    job = _job(settings, learner, train, past, start)
-    judge = FidelityChecker(settings, learner, train, past, start, phases_of(learner)[goal].name)
+        _check_memory(record)
+    job = _make_job(settings, learner, train, record, start)
+    checker = FidelityChecker(
+        settings, learner, train, record, start, phases_of(learner)[target_phase].name
+    )
     setup = ProcessSetup.of_driver(settings.threads, settings.deterministic, device)
-    timed = settings.validate_every.seconds is not None and "valid" in job.data
+    validates_by_time = settings.validate_every.seconds is not None and "valid" in job.data
     try:
-        with rewinding(train), contextlib.ExitStack() as undo:
-            own, callbacks = own_copies(job.learner, job.plan.callbacks, undo)
-            job = replace(job, learner=own, plan=replace(job.plan, callbacks=callbacks))
-            rerun = ReplayWorker(job, past, start, goal, setup, device, judge.hear, timed=timed)
-            arrived = rerun.arrive()
+        with restoring_data_state(train), contextlib.ExitStack() as undo:
+            learner_copy, callbacks = copy_user_objects(job.learner, job.plan.callbacks, undo)
+            job = replace(job, learner=learner_copy, plan=replace(job.plan, callbacks=callbacks))
+            worker = ReplayWorker(
+                job,
+                record,
+                start,
+                target_phase,
+                setup,
+                device,
+                checker.handle_events,
+                validates_by_time=validates_by_time,
+            )
+            reached = worker.run_to_step()
     except (TrainingError, MemoryError, RuntimeError) as error:
         if is_out_of_memory(error.__cause__ or error):
-            raise _too_large(past, f"it ran out of memory on {device}") from error
+            raise _too_large_error(record, f"it ran out of memory on {device}") from error
         raise
-    return Replay(rerun, arrived.work, arrived.pieces, judge)
+    return Replay(worker, reached.forward_backward, reached.microbatches, checker)
 
 
-def _phase(learner: Learner, step: int, name: str | None) -> int:
-    due = {each.name: n for n, each in enumerate(phases_of(learner)) if not step % each.every}
+def _resolve_phase(learner: Learner, step: int, name: str | None) -> int:
+    """Return the index of the named phase, or of the step's first phase if `name` is `None`."""
+    due = {
+        phase.name: index
+        for index, phase in enumerate(phases_of(learner))
+        if not step % phase.every
+    }
     if name is None:
         return min(due.values())
     if not learner.phases or not isinstance(name, str) or name not in due:
@@ -143,52 +206,68 @@ def _phase(learner: Learner, step: int, name: str | None) -> int:
     return due[name]
 
 
-def _job(
+def _make_job(
     settings: TrainerConfig,
     learner: Learner,
     train: Any,
-    past: RecordedStep,
+    record: RecordedStep,
     start: ReplayStart | None,
 ) -> Job:
-    seed = past.about.get("settings", {}).get("seed", settings.seed)
+    """Build the job that repeats the run, without early stopping, profiling or sharding.
+
+    Raises `ConfigError` if the trainer's seed differs from the run's.
+    """
+    seed = record.metadata.get("settings", {}).get("seed", settings.seed)
     if seed != settings.seed:
-        validation.refuse("seed", settings.seed, f"the run {past.run.name!r} had seed={seed}")
-    validated = any(name.startswith("valid/") for row in past.history.values() for name in row)
+        validation.refuse("seed", settings.seed, f"the run {record.run.name!r} had seed={seed}")
+    has_validated = any(
+        name.startswith("valid/") for row in record.history.values() for name in row
+    )
     job = fit_job(settings, learner, train, Shards(lambda shard: ()), None)
-    timed = settings.validate_every.seconds is not None  # `ReplayWorker` then goes by the record.
-    plan = replace(
+    # If so, `ReplayWorker` takes the validation steps from the record.
+    validates_by_time = settings.validate_every.seconds is not None
+    config = replace(
         job.plan,
         strategy=job.plan.strategy if isinstance(job.plan.strategy, Strategy) else "ddp",
-        validate_every=Every(epochs=1) if timed else job.plan.validate_every,
+        validate_every=Every(epochs=1) if validates_by_time else job.plan.validate_every,
         early_stopping=None,
         watched={},
-        skip_steps=job.plan.skip_steps - {past.step},
+        skip_steps=job.plan.skip_steps - {record.step},
         profile=None,
     )
-    branch = start if start and start.branch else None
+    branch = start if start and start.is_branch else None
     return replace(
         job,
-        plan=plan,
-        learner=replace(learner, micro_batch_size=None),  # The record knows it for each step.
-        data=job.data if validated else {"train": train},
-        files=folder_of(past.run),
+        plan=config,
+        learner=replace(learner, micro_batch_size=None),  # The record has each step's size.
+        data=job.data if has_validated else {"train": train},
+        files=folder_of(record.run),
         start_from=branch and branch.folder,
         new_data=bool(branch and branch.new_data),
     )
 
 
-def _check_memory(past: RecordedStep) -> None:
-    """The system would end the caller's process. Both guesses are on the low side."""
-    about, kept = past.live.about, past.run.checkpoints
-    needed = 2 * (about.get("parameters", 0) + about.get("trainable", 0))
-    if kept:
-        needed = max(needed, sum(each["size"] for each in manifest_of(kept[-1])["files"].values()))
+def _check_memory(record: RecordedStep) -> None:
+    """Raise `ConfigError` if the run's state cannot fit in this machine's free memory.
+
+    The operating system would otherwise kill the caller's process. Both estimates err on the low
+    side.
+    """
+    description, checkpoints = record.status.about, record.run.checkpoints
+    needed = 2 * (description.get("parameters", 0) + description.get("trainable", 0))
+    if checkpoints:
+        needed = max(
+            needed, sum(entry["size"] for entry in manifest_of(checkpoints[-1])["files"].values())
+        )
     if needed > (free := free_memory()):
-        why = f"its state takes {needed / 1e9:,.1f} GB or more, and {free / 1e9:,.1f} GB are free"
-        raise _too_large(past, why)
+        reason = (
+            f"its state takes {needed / 1e9:,.1f} GB or more, and {free / 1e9:,.1f} GB are free"
+        )
+        raise _too_large_error(record, reason)
 
 
-def _too_large(past: RecordedStep, why: str) -> ConfigError:
+def _too_large_error(record: RecordedStep, reason: str) -> ConfigError:
+    """Return the error that says why a run's model is too large to replay in one process."""
     return ConfigError(
-        f"The model of the run {past.run.name!r} is too large to replay in one process: {why}"
+        f"The model of the run {record.run.name!r} is too large to replay in one process: {reason}"
     )

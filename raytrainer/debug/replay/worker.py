@@ -1,4 +1,4 @@
-"""A worker that goes over a run's steps again, in the caller's process, and stores nothing."""
+"""Runs a stored run's training loop again in the caller's process, and stores nothing."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ from raytrainer.data.factory import make_loader
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.debug.replay.batch_norm import InterleavedBatchNorm
-from raytrainer.debug.replay.forward_backward import RETRACING, ReplayUserStep, StepReachedError
+from raytrainer.debug.replay.forward_backward import (
+    REPLAY_CLASSES,
+    ReplayUserStep,
+    StepReachedError,
+)
 from raytrainer.debug.replay.loader import AllRanksLoader
 from raytrainer.debug.replay.rank_states import RankStates
 from raytrainer.debug.replay.recorded_step import RecordedStep, ReplayStart
@@ -48,84 +52,114 @@ from raytrainer.train.grad_cache import GradCache
 
 
 class ReplayWorker(Components):
-    """It is its own link: the steps go to `hear`, and no stop is granted, since the run went on.
+    """Trains in place of all of a run's workers, from a checkpoint up to the step to replay.
 
-    `timed`: the clock decided when the run validated.
+    The worker is also its own `ControlClient`: it passes events to `on_events`, and grants no stop,
+    since the recorded run went on. `validates_by_time` says that the run validated by the clock, so
+    that its validation steps must be read from the record.
     """
 
-    call, machine, meet, leaving, trace = "replay", "", False, False, None
+    call = "replay"
+    machine = ""
+    meet = False
+    leaving = False
+    trace = None
     _worker_state_class = RankStates
 
     def __init__(
         self,
         job: Job,
-        past: RecordedStep,
+        record: RecordedStep,
         start: ReplayStart | None,
         phase: int,
         setup: ProcessSetup,
         device: torch.device,
-        hear: Callable[[Sequence[ev.Event]], None],
+        on_events: Callable[[Sequence[ev.Event]], None],
         *,
-        timed: bool,
+        validates_by_time: bool,
     ) -> None:
-        self._past, self._start, self._phase, self._hear = past, start, phase, hear
-        self._setup, self._device, self._activity = setup, device, ActivityTimer()
-        self._lasting = contextlib.ExitStack()  # What the model needs for as long as it is used.
-        self._scratch = contextlib.ExitStack()  # What only the way there needs.
-        outbox = EventBuffer(self.call, self.send)
+        self._record, self._start, self._phase, self._on_events = record, start, phase, on_events
+        self._setup, self._device, self._timer = setup, device, ActivityTimer()
+        self._model_resources = contextlib.ExitStack()  # Must last as long as the model.
+        self._replay_resources = contextlib.ExitStack()  # Closed once the step is reached.
+        event_buffer = EventBuffer(self.call, self.send)
         try:
             with setup.applied(device, lambda error: None):
                 super().__init__(
-                    job, device, outbox, self._activity, self._lasting, self.reach, borrowed=True
+                    job,
+                    device,
+                    event_buffer,
+                    self._timer,
+                    self._model_resources,
+                    self.reach,
+                    borrowed=True,
                 )
         except BaseException:
-            outbox.close()
+            event_buffer.close()
             raise
         assert self.state is not None
         self.forward = ReplayUserStep(job.learner, self.sharding, self.context, self.inbox)
-        self._lasting.callback(self.forward.generators.restore)
-        self.forward.states = cast(RankStates, self.worker_state)
-        if timed:
-            steps = frozenset(step for step in past.history if self._validated(step))
-            self.state.agenda.intervals = _Timed(**vars(self.state.agenda.intervals), steps=steps)
+        self._model_resources.callback(self.forward.generators.restore)
+        self.forward.rank_states = cast(RankStates, self.worker_state)
+        if validates_by_time:
+            steps = frozenset(step for step in record.history if self._recorded_validation(step))
+            self.state.agenda.intervals = _RecordedIntervals(
+                **vars(self.state.agenda.intervals), steps=steps
+            )
 
-    def arrive(self) -> StepReachedError:
-        """Train up to the step, and compute it."""
-        job, start, mesh, outbox = self.job, self._start, Mesh(), self._outbox
+    def run_to_step(self) -> StepReachedError:
+        """Train up to the step, compute it, and return the signal that holds its microbatches.
+
+        Raises `ConfigError` if the run cannot be replayed in one process, or ends before the step.
+        """
+        job, start, mesh, event_buffer = self.job, self._start, Mesh(), self._outbox
         assert job.files is not None
         with contextlib.ExitStack() as undo:
-            undo.callback(outbox.close)
-            undo.callback(outbox.flush)
-            undo.enter_context(self._scratch)
-            undo.callback(self._crowd.close)
-            undo.callback((board := PeerRpc()).close)
-            self._refuse_the_impossible()
-            board.seat(mesh.world, 0)
-            saver = _Source(start, job.files, board, outbox, self._activity)
-            generation, faults = Generation(first=False, announce=False), self.seat_alone()
-            fitting = FitSession(
-                self, generation, mesh, faults, saver, board, self, outbox, self._activity
+            undo.callback(event_buffer.close)
+            undo.callback(event_buffer.flush)
+            undo.enter_context(self._replay_resources)
+            undo.callback(self._train_loader.close)
+            undo.callback((peer_rpc := PeerRpc()).close)
+            self._check_replayable()
+            peer_rpc.seat(mesh.world, 0)
+            checkpoint_manager = _ReplayCheckpointManager(
+                start, job.files, peer_rpc, event_buffer, self._timer
             )
-            with self.running():
+            generation, error_sync = Generation(first=False, announce=False), self.reset_rank()
+            session = FitSession(
+                self,
+                generation,
+                mesh,
+                error_sync,
+                checkpoint_manager,
+                peer_rpc,
+                self,
+                event_buffer,
+                self._timer,
+            )
+            with self.user_code_context():
                 try:
-                    fitting.start(None)
-                    ended = fitting.run(CarriedState())
-                except StepReachedError as arrived:
-                    return arrived.with_traceback(None)
+                    session.start(None)
+                    outcome = session.run(CarriedState())
+                except StepReachedError as reached:
+                    return reached.with_traceback(None)
         raise ConfigError(
-            f"With these settings and this data the run ends after step {ended.steps:,} "
-            f"({ended.stop.reason}), before step {self._past.step:,}"
+            f"With these settings and this data the run ends after step {outcome.steps:,} "
+            f"({outcome.stop.reason}), before step {self._record.step:,}"
         )
 
-    def seat_alone(self) -> ErrorSync:
-        """It forgets any earlier error."""
-        self._faults = self.seat(Mesh())
-        self.context.world_size = self.forward.data_size = self._cutting().workers
-        return self._faults
+    def reset_rank(self) -> ErrorSync:
+        """Become the only rank of a new mesh, and return its `ErrorSync`, free of earlier errors.
+
+        The user's code sees the world size that the recorded run had.
+        """
+        self._error_sync = self.seat(Mesh())
+        self.context.world_size = self.forward.data_size = self._batch_split().workers
+        return self._error_sync
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Around the user's code. Its errors come out as those of `fit` do."""
+    def user_code_context(self) -> Iterator[None]:
+        """Set up the process for the user's code, and raise that code's errors as `fit` does."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(self._setup.applied(self._device, self.inbox.fail))
             undo.enter_context(entered(self.context))
@@ -136,108 +170,139 @@ class ReplayWorker(Components):
             try:
                 yield
             except (AgreedFailureError, WorkerExitError):
-                assert self._faults.failure is not None
-                raise self._faults.failure.error(self._faults.error) from self._faults.error
+                assert self._error_sync.failure is not None
+                raise self._error_sync.failure.error(
+                    self._error_sync.error
+                ) from self._error_sync.error
 
-    def feed(self, name: str, care: ResumeOptions) -> StepLoader:
-        first, data = super().feed(name, care), self.job.data[name]
+    def feed(self, name: str, resume_options: ResumeOptions) -> StepLoader:
+        """Build the loader of a data set. The training loader yields all ranks' microbatches."""
+        first_loader, data = super().feed(name, resume_options), self.job.data[name]
         if name != "train":
-            return first
-        copies: Callable[[], tuple[Any, Any]] | None = None
-        if first.is_presharded and self._past.most_workers(1) > 1:
-            folder = self._scratch.enter_context(tempfile.TemporaryDirectory())
-            # Each worker had its own. Under a launcher, there may be no Ray and no way to pickle.
+            return first_loader
+        make_copies: Callable[[], tuple[Any, Any]] | None = None
+        if first_loader.is_presharded and self._record.max_workers(1) > 1:
+            folder = self._replay_resources.enter_context(tempfile.TemporaryDirectory())
+            # Each worker had its own copy of the data. Under a launcher, Ray may be missing, or
+            # the data may not pickle.
             with contextlib.suppress(ConfigError, ImportError):
                 from raytrainer.runtime.ray.job_pickling import copier
 
-                copies = copier(None, data, {name: data}, folder)
+                make_copies = copier(None, data, {name: data}, folder)
 
-        def another() -> StepLoader:
+        def make_rank_loader() -> StepLoader:
             return make_loader(
-                name, copies()[1] if copies else data, self.job.plan.seed, True, care
+                name,
+                make_copies()[1] if make_copies else data,
+                self.job.plan.seed,
+                True,
+                resume_options,
             )
 
+        # The stored key "bookmarks" holds the loader states, by rank.
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
-        self._crowd = AllRanksLoader(
-            first, another, self._cutting, all_read(saved.get("bookmarks", {}))
+        self._train_loader = AllRanksLoader(
+            first_loader, make_rank_loader, self._batch_split, all_read(saved.get("bookmarks", {}))
         )
-        return self._crowd
+        return self._train_loader
 
     def global_batch_norm(self, **parts: Any) -> InterleavedBatchNorm:
-        parts["feed"] = self._crowd.first
+        """Build the BatchNorm handler that pools statistics over the ranks within this process."""
+        parts["feed"] = self._train_loader.first_loader
         return InterleavedBatchNorm(
             **parts,
-            workers=lambda: self._cutting().workers,
+            workers=lambda: self._batch_split().workers,
             context=self.context,
-            inbox=self.inbox,
-            states=cast(RankStates, self.worker_state),
+            user_requests=self.inbox,
+            rank_states=cast(RankStates, self.worker_state),
         )
 
     def work(self, **parts: Any) -> ForwardBackward:
-        own: dict[str, Any] = {"crowd": self._crowd, "past": self._past, "goal": self._phase}
-        gathers = issubclass(self.kind_of_work(), GradCache)
-        return super().work(**parts, **own, apart=not (gathers or self.job.plan.deterministic))
+        """Build the object that runs all ranks' forward and backward passes in turn."""
+        replay_parts: dict[str, Any] = {
+            "all_ranks_loader": self._train_loader,
+            "record": self._record,
+            "target_phase": self._phase,
+        }
+        is_grad_cache = issubclass(self.kind_of_work(), GradCache)
+        return super().work(
+            **parts,
+            **replay_parts,
+            isolates_ranks=not (is_grad_cache or self.job.plan.deterministic),
+        )
 
     def kind_of_work(self) -> type[ForwardBackward]:
-        return RETRACING[super().kind_of_work()]
+        """Return the replay's subclass of the `ForwardBackward` class that the run used."""
+        return REPLAY_CLASSES[super().kind_of_work()]
 
     def evaluator(self, *arguments: Any, **options: Any) -> Evaluator:
-        """Schedulers and callbacks get the validations' recorded values."""
-        return cast(Evaluator, _Recalling(lambda: self._validated(self.context.step)))
+        """Return a stand-in that gives schedulers and callbacks the recorded validation metrics."""
+        return cast(
+            Evaluator, _RecordedEvaluator(lambda: self._recorded_validation(self.context.step))
+        )
 
     def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+        """Decide a control sync: grant a requested save, and discard any request to stop."""
         self.inbox.stop = None
         return SyncDecision(save=any(request.save for request in requests))
 
     def send(self, delivery: EventBatch) -> str:
+        """Pass a batch of events to `on_events`, and return the acknowledgement."""
         if delivery.token is not None:
-            self._hear(delivery.events)
+            self._on_events(delivery.events)
         return self.call
 
     def reach(self, files: Files) -> Files:
+        """Return the folder unchanged, since the replay runs in the driver's process."""
         return files
 
     def alarm(self) -> None:
-        """There is nobody to tell."""
+        """Ignore a request for a control sync, since there is no other worker to interrupt."""
 
     def guard(self) -> None:
+        """Always raise, so that a replay never writes to the run's folder."""
         raise ConfigError("A replay stores nothing")
 
     def report(self, paused: ev.TrialPaused) -> None:
-        """Nobody judges it."""
+        """Ignore a trial's report, since a replay is not part of a sweep."""
 
-    def _cutting(self) -> ev.BatchSplit:
+    def _batch_split(self) -> ev.BatchSplit:
+        """Return how the recorded run split the batches of the step in progress."""
         assert self.state is not None
-        return self._past.cutting(self.state.position.step + 1)
+        return self._record.batch_split(self.state.position.step + 1)
 
-    def _validated(self, step: int) -> dict[str, Any]:
-        row = self._past.history.get(step, {})
+    def _recorded_validation(self, step: int) -> dict[str, Any]:
+        """Return the validation metrics that the run recorded at a step, if any."""
+        row = self._record.history.get(step, {})
         return {name: value for name, value in row.items() if name.startswith("valid/")}
 
-    def _refuse_the_impossible(self) -> None:
-        past, first = self._past, self._start.step + 1 if self._start else 1
-        workers = past.most_workers(first)
+    def _check_replayable(self) -> None:
+        """Raise `ConfigError` if one process cannot stand in for the run's workers."""
+        record, first_step = self._record, self._start.step + 1 if self._start else 1
+        workers = record.max_workers(first_step)
         if workers > 1 and self.lockstep:
-            why = f"its step uses collectives, which need all of the run's {workers} workers"
+            reason = f"its step uses collectives, which need all of the run's {workers} workers"
         elif workers > 1 and not (self.state and self.state.strategy.shares_gradients):
-            why = f"under its strategy, each of its {workers} workers had weights of its own"
+            reason = f"under its strategy, each of its {workers} workers had weights of its own"
         else:
             return
-        raise ConfigError(f"The run {past.run.name!r} cannot be replayed in one process: {why}")
+        raise ConfigError(
+            f"The run {record.run.name!r} cannot be replayed in one process: {reason}"
+        )
 
 
-class _Source(CheckpointManager):
-    """It finds the chosen checkpoint, and saves none."""
+class _ReplayCheckpointManager(CheckpointManager):
+    """Offers the replay's starting checkpoint as the newest one, and saves none."""
 
     def __init__(
         self,
         start: ReplayStart | None,
         run: Files,
-        board: PeerRpc,
-        outbox: EventBuffer,
-        busy: ActivityTimer,
+        peer_rpc: PeerRpc,
+        event_buffer: EventBuffer,
+        timer: ActivityTimer,
     ) -> None:
-        super().__init__(run, None, lambda: None, board, "", outbox, busy)
+        super().__init__(run, None, lambda: None, peer_rpc, "", event_buffer, timer)
         self._start = start
 
     def open_newest(self) -> tuple[Files, CheckpointContents] | None:
@@ -245,16 +310,21 @@ class _Source(CheckpointManager):
 
 
 @dataclass
-class _Recalling:
+class _RecordedEvaluator:
+    """Stands in for the `Evaluator`, and returns recorded metrics instead of validating."""
+
     values: Callable[[], dict[str, Any]]
     sets: Sequence[str] = ()
 
     def measure(self, *arguments: Any) -> ComputedMetrics:
+        """Return the validation metrics that the run recorded at the current step."""
         return ComputedMetrics(self.values(), {})
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Timed(Intervals):
+class _RecordedIntervals(Intervals):
+    """Schedules validation at exactly the steps where the recorded run validated."""
+
     steps: frozenset[int]
 
     def is_validation_point(self, at: StepPosition) -> bool:
