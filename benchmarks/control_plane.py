@@ -49,7 +49,7 @@ class SimulatedWorker:
         self._rank = rank
         self._next_report_time = time.monotonic() + REPORT_SECONDS * rank / workers
         self.event_buffer.poll_report = self._report_if_due
-        self._stop_listening = self.control_client.listen(GENERATION, lambda: None)
+        self._stop_listening = self.control_client.start_heartbeats(GENERATION, lambda: None)
 
     def make_report(self):
         """Return a worker report of typical size, with made-up values."""
@@ -85,7 +85,7 @@ class SimulatedRun:
         self._get, self.received, self._step = ray.get, Counter(), 0
         self._coordinator = ray.remote(StepCoordinator).options(max_concurrency=100_000).remote()
         self._metrics = ray.remote(MetricsActor).remote()
-        import_paths = ImportPaths.here(with_sources=False)
+        import_paths = ImportPaths.capture(with_sources=False)
         recorder_config = RecorderConfig(CALL, Files.at(harness.folder() / "run"))
         payload = PickledJob(import_paths, *pack(recorder_config, None, {}))
         ray.get(self._metrics.open.remote(CALL, payload, active=True, started=False))

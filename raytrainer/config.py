@@ -15,7 +15,7 @@ from raytrainer.checkpoint.store import (
     CheckpointStore,
     StoredCheckpoint,
     files_of,
-    locate,
+    locate_checkpoint,
     manifest_of,
     tensor_files,
 )
@@ -154,7 +154,7 @@ class TrainerConfig:
     def _check_placement(self) -> None:
         """Raise a `ConfigError` if `workers` or `device` is invalid."""
         if resources.is_scaling_config(self.workers):
-            resources.bounds(self.workers)
+            resources.worker_bounds(self.workers)
         else:
             validation.check_integer("workers", self.workers, 0, optional=True)
         if self.device not in ("auto", "cpu", "cuda"):
@@ -224,7 +224,7 @@ class TrainerConfig:
                 directions[f"{split}/{name}"] = higher_is_better(metric)
         return directions
 
-    def _plan(self, learner: Learner, *, validates: bool = True) -> WorkerConfig:
+    def _worker_config(self, learner: Learner, *, validates: bool = True) -> WorkerConfig:
         """Validate the settings and the learner, and return them with every default resolved.
 
         `validates` says whether the job has validation data, which some monitors need.
@@ -236,12 +236,12 @@ class TrainerConfig:
             why = "deterministic=True splits every batch by it, so give the learner a number"
             validation.refuse("micro_batch_size", learner.micro_batch_size, why)
         watched = {} if self.monitor == _DEFAULT_MONITOR else {self.monitor: "monitor"}
-        bests = [monitor_of(self)]
+        bests = [resolve_monitor(self)]
 
         def with_monitor(rule: Any) -> Any:
             if not isinstance(rule, EarlyStopping | KeepBest):
                 return rule
-            monitor = monitor_of(self, rule.metric, rule.mode)
+            monitor = resolve_monitor(self, rule.metric, rule.mode)
             # The default `KeepBest` does not require its metric to be logged.
             if rule.metric or isinstance(rule, EarlyStopping):
                 watched.setdefault(monitor.metric, type(rule).__name__)
@@ -267,13 +267,13 @@ class TrainerConfig:
             deterministic=self.deterministic,
             exact_streams=self.recovery.exact_streams,
             spare_every=self.recovery.spare_every,
-            init=meta_init.resolved(learner.init),
+            init=meta_init.resolve_init(learner.init),
             strategy=self.strategy,
             loop=self.loop,
             metrics=dict(self.metrics),
             monitor=bests[0],
-            bests=bests,
-            watched=watched,
+            best_monitors=bests,
+            required_metrics=watched,
             validate_every=self.validate_every,
             early_stopping=early_stopping,
             checkpoints=checkpoints,
@@ -282,19 +282,19 @@ class TrainerConfig:
             profile=self.profile,
         )
 
-    def _own_run(self, unnamed: Files | None) -> Files | None:
+    def _run_folder(self, unnamed: Files | None) -> Files | None:
         """Return the folder of the run with this trainer's name, or `unnamed` if it has none."""
         if self.name is None:
             return unnamed
         return Files.at(self.storage_path, self.storage_filesystem) / self.name
 
-    def _own_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
+    def _run_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
         """Return the intact checkpoints of this trainer's run."""
-        run = self._own_run(unnamed)
-        return [] if run is None else CheckpointStore(run).whole()
+        run = self._run_folder(unnamed)
+        return [] if run is None else CheckpointStore(run).latest_per_step()
 
 
-def recorded(config: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
+def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
     """Return the settings, params and metric directions that go into `run.json` and MLflow."""
     settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["batch_size"] = getattr(train, "batch_size", None)
@@ -328,13 +328,13 @@ def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Fact
     )
 
 
-def resuming(config: TrainerConfig, learner: Learner, resume_from: Any) -> ResumeInfo:
+def make_resume_info(config: TrainerConfig, learner: Learner, resume_from: Any) -> ResumeInfo:
     """Return what the workers need to check that a stored run of this name is the same job."""
     source = None if resume_from is not None else NO_SOURCE
-    run = config._own_run(None)
+    run = config._run_folder(None)
     with contextlib.suppress(CheckpointError):  # The source may be gone by now.
         if resume_from is not None:
-            checkpoint = locate(resume_from)
+            checkpoint = locate_checkpoint(resume_from)
             if run is None or not files_of(checkpoint).root.startswith(f"{run.root}/"):
                 weights = tensor_files(manifest := manifest_of(checkpoint), "model")
                 checksum = digest([manifest["files"][name]["sha256"] for name in weights])["sha256"]
@@ -347,7 +347,7 @@ def resuming(config: TrainerConfig, learner: Learner, resume_from: Any) -> Resum
     )
 
 
-def monitor_of(
+def resolve_monitor(
     settings: TrainerConfig, metric: str | None = None, mode: str | None = None
 ) -> Monitor:
     """Return the `Monitor` for `metric` and `mode`, which default to the trainer's own."""
@@ -356,7 +356,7 @@ def monitor_of(
     return Monitor(metric, mode or choose_mode(metric, settings._metric_directions()))
 
 
-def fit_job(
+def make_fit_job(
     settings: TrainerConfig,
     learner: Learner,
     train: Any,
@@ -368,7 +368,7 @@ def fit_job(
     validation.check_choice("new_data", new_data, (False, True))
     if new_data and resume_from is None:
         validation.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
-    plan = settings._plan(learner, validates=valid is not None)
+    plan = settings._worker_config(learner, validates=valid is not None)
     steps = [phase.step for phase in phases_of(learner)]  # Raises if the learner cannot train.
     callers = [*steps, *vars(learner).values(), settings.loop, settings.early_stopping]
     check_hook_names(settings.callbacks, callers)
@@ -378,11 +378,11 @@ def fit_job(
     data = named_data(train, valid)
     # Once the run has its own checkpoint, the one it branched from may well be gone.
     branching = resume_from is not None and (
-        settings.if_exists == "restart" or not settings._own_checkpoints()
+        settings.if_exists == "restart" or not settings._run_checkpoints()
     )
-    start = files_of(locate(resume_from)) if branching else None
+    start = files_of(locate_checkpoint(resume_from)) if branching else None
     return Job(
-        kind="fit", plan=plan, learner=learner, data=data, start_from=start, new_data=new_data
+        kind="fit", config=plan, learner=learner, data=data, start_from=start, new_data=new_data
     )
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from raytrainer.checkpoint.store import CheckpointStore, files_of, locate
-from raytrainer.config import TrainerConfig, recorded
+from raytrainer.checkpoint.store import CheckpointStore, files_of, locate_checkpoint
+from raytrainer.config import TrainerConfig, run_metadata
 from raytrainer.control.signals import SignalHandler
 from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
 from raytrainer.loggers.factory import make_logger_factory
@@ -28,7 +28,7 @@ from raytrainer.run import Run
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.local import LocalBackend
 from raytrainer.runtime.ray import connection, resources, worker_reuse
-from raytrainer.runtime.run_dir import RunDirectory, check_lasting
+from raytrainer.runtime.run_dir import RunDirectory, check_durable_storage
 from raytrainer.runtime.session import Backend, DriverSession
 from raytrainer.runtime.torchrun import TorchrunBackend, is_launched
 from raytrainer.storage import layout
@@ -68,7 +68,7 @@ class Launch:
             self._launcher = TorchrunBackend(
                 settings.device, self._threads, settings.deterministic, stall
             )
-            self._stack.callback(self._launcher.leave)
+            self._stack.callback(self._launcher.close_group)
         self._stack.enter_context(self._signals)
         return self
 
@@ -97,19 +97,23 @@ class Launch:
         """
         settings, launcher = self._settings, self._launcher
         storage = Files.at(settings.storage_path, settings.storage_filesystem)
-        check_lasting("storage_path", storage, settings.loggers)
-        name = launcher.name(settings.name) if launcher else settings.name or layout.generate_name()
+        check_durable_storage("storage_path", storage, settings.loggers)
+        name = (
+            launcher.broadcast_name(settings.name)
+            if launcher
+            else settings.name or layout.generate_name()
+        )
         files = storage / name
         job, branch = replace(job, files=files), job.start_from
         if launcher and (restart := launcher.restart_point()):
-            job = replace(job, start_from=files_of(locate(restart)))
-        if launcher and job.resuming:
+            job = replace(job, start_from=files_of(locate_checkpoint(restart)))
+        if launcher and job.resume_info:
             # Ray Train names the run, and a script may pass Ray Train's latest checkpoint back in.
-            source = None if launcher.is_restarted() else job.resuming.source
-            job = replace(job, resuming=replace(job.resuming, is_named=True, source=source))
+            source = None if launcher.is_restarted() else job.resume_info.source
+            job = replace(job, resume_info=replace(job.resume_info, is_named=True, source=source))
         if launcher and launcher.rank != 0:
-            finished = self.conduct(job)
-            launcher.wait_for_all()
+            finished = self.run_job(job)
+            launcher.barrier()
             return Result(job, finished, Run(files))
         if not (launcher and launcher.is_restarted()):
             _handle_existing_run(settings.if_exists, storage, name, job)
@@ -118,7 +122,7 @@ class Launch:
             for logger in settings.loggers
         ]
         mlflow = next((logger for logger in loggers if isinstance(logger, MLflowDestination)), None)
-        metadata = recorded(settings, job.learner, job.data["train"])
+        metadata = run_metadata(settings, job.learner, job.data["train"])
         metadata |= {"mlflow": mlflow.stored_fields()} if mlflow else {}
         if branch is not None:
             metadata["branch"] = {"from": branch.uri, "new_data": job.new_data}
@@ -131,15 +135,15 @@ class Launch:
                 settings.log_file,
                 mlflow.environment if mlflow else {},
             )
-            finished = self.conduct(job, recorder_config, folder, prepare)
+            finished = self.run_job(job, recorder_config, folder, prepare)
         except RaytrainerError as error:
-            if folder.touched and not folder.lost:
+            if folder.touched and not folder.lost_reason:
                 _append_checkpoint_note(error, files)
             raise
         finally:
             folder.release()
         if launcher:
-            launcher.wait_for_all()
+            launcher.barrier()
         result = Result(job, finished, Run(files))
         if mlflow and mlflow.log_model and not self._signals.received:
             _upload_model(mlflow, result)
@@ -155,7 +159,7 @@ class Launch:
             )
         return result
 
-    def conduct(
+    def run_job(
         self,
         job: Job,
         recorder_config: RecorderConfig | None = None,
@@ -165,7 +169,7 @@ class Launch:
         """Run `job` to its end. Without a `folder`, nothing is recorded or displayed."""
         settings = self._settings
         if job.output is not None:
-            check_lasting("output", job.output)
+            check_durable_storage("output", job.output)
         with contextlib.ExitStack() as stack:
             backend = self._launcher or self._backend(stack)
             session = DriverSession(
@@ -179,7 +183,7 @@ class Launch:
                 settings.max_seconds if job.kind == "fit" else None,
             )
             prepare(session)
-            return session.conduct(backend, job)
+            return session.run(backend, job)
 
     def _backend(self, stack: contextlib.ExitStack) -> Backend:
         """Return the in-process or the Ray back end. `stack` releases Ray after the call."""
@@ -196,7 +200,7 @@ class Launch:
         # Connecting to Ray and disconnecting from it both replace the signal handlers.
         stack.callback(self._signals.install)
         cpus = max(min(usable_cores(), 4), resources.cpus_needed(workers or max(gpus, 1)))
-        cache = stack.enter_context(worker_reuse.borrowed())
+        cache = stack.enter_context(worker_reuse.borrow_cache())
         ray = cache.ray(cpus) if cache else stack.enter_context(connection.RayConnection(cpus))
         # This imports Ray, which overlaps with the start of a private cluster.
         from raytrainer.runtime.ray.backend import RayBackend, WorkerRequest

@@ -10,25 +10,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from raytrainer.checkpoint.contents import CheckpointContents, contents_of
+from raytrainer.checkpoint.contents import CheckpointContents, read_contents
 from raytrainer.checkpoint.pinned_weights import PinnedWeights
 from raytrainer.checkpoint.store import (
-    SEAL,
+    CHECKSUM_ATTRIBUTE,
     CheckpointStore,
     ReplacedError,
     StoredCheckpoint,
     files_of,
-    find_again,
-    locate,
+    locate_checkpoint,
+    manifest_checksum,
     manifest_of,
-    seal_of,
+    reopen_checkpoint,
 )
 from raytrainer.control.early_stopping import Row
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.errors import CheckpointError
 from raytrainer.model import load
-from raytrainer.model.build import build_model, on_cpu, put
+from raytrainer.model.build import build_model, load_state, on_cpu
 from raytrainer.model.meta_init import MetaInitializer
 from raytrainer.run import Run, folder_of, format_run_summary, read_run_status
 from raytrainer.runtime.job import SMALL_WEIGHTS, Job, JobFinished
@@ -60,13 +60,15 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
         CheckpointError: The checkpoint cannot be found or read.
     """
     validation.check_instance("model", model, nn.Module, "an nn.Module")
-    return _load_contents(model, contents_of(locate(checkpoint), only_weights=True))
+    return _load_contents(model, read_contents(locate_checkpoint(checkpoint), only_weights=True))
 
 
 def _load_contents(model: nn.Module, contents: CheckpointContents) -> nn.Module:
     """Load the weights in `contents` into `model`, and return the model."""
     model_layout = ModelLayout(model, _CPU)
-    load.fill(model_layout, load.fitted(model_layout, contents), contents)
+    load.load_checkpoint_weights(
+        model_layout, load.matched_weights(model_layout, contents), contents
+    )
     return model
 
 
@@ -87,7 +89,7 @@ class Result:
 
     def __init__(self, job: Job, finished: JobFinished, run: Run) -> None:
         self._model_or_factory, self._learner, self._run = job.learner.model, job.learner, run
-        self._init = MetaInitializer(job.plan.init, job.plan.seed)
+        self._init = MetaInitializer(job.config.init, job.config.seed)
         self._weights = finished.weights and on_cpu(finished.weights)
         self._checkpoints, self._trained = (
             run.checkpoints,
@@ -97,7 +99,9 @@ class Result:
         has_run_file = folder_of(run).exists(layout.RUN)
         self._warnings = (read_run_status(run).warnings if has_run_file else {}) | finished.warnings
         self.warnings = list(self._warnings.values())
-        self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._checkpoints])
+        self._best = job.config.monitor.best(
+            [checkpoint.metrics for checkpoint in self._checkpoints]
+        )
         self.status, self.reason = finished.stop.status, finished.stop.reason
         self.steps, self.epochs, self.history = finished.steps, finished.epochs, finished.history
         if finished.progress is None and self._checkpoints:
@@ -107,13 +111,13 @@ class Result:
                 manifest_of(self._checkpoints[-1])["epochs_done"],
             )
             self.history = [row for row in run.history if row["step"] <= self.steps]
-        best = job.plan.monitor.best(self.history)
+        best = job.config.monitor.best(self.history)
         self.best_epoch: int | None = self.history[best[0]]["epoch"] if best else None
         self.path, self.mlflow_run_id = run.path, run.mlflow_run_id
         self._best_error: str | None = None  # Why the best checkpoint cannot be ray_checkpoint.
         if best and self.history[best[0]]["step"] not in {kept.step for kept in self._checkpoints}:
             try:
-                CheckpointStore(folder_of(run)).best(job.plan.monitor, self.history)
+                CheckpointStore(folder_of(run)).best(job.config.monitor, self.history)
             except CheckpointError as error:
                 self._best_error = str(error)
         self._ray_checkpoints: dict[str, Checkpoint] = {}
@@ -181,7 +185,7 @@ class Result:
         """Return `checkpoint` as Ray's type. These compare by identity, so each is cached."""
         current = _relocate(checkpoint)
         if current.path not in self._ray_checkpoints:
-            self._ray_checkpoints[current.path] = as_ray(current)
+            self._ray_checkpoints[current.path] = to_ray_checkpoint(current)
         return self._ray_checkpoints[current.path]
 
     def _build_model(self) -> nn.Module:
@@ -198,7 +202,7 @@ class Result:
     def _load_final_weights(self, model: nn.Module) -> nn.Module:
         """Load the final weights into `model`, from memory or else from the last checkpoint."""
         if self._weights is not None:
-            put(model, self._weights)
+            load_state(model, self._weights)
             self._weights = None
         elif self._pinned is not None:
             _load_contents(model, self._pinned.contents())
@@ -213,12 +217,12 @@ class Result:
         return model
 
 
-def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
+def to_ray_checkpoint(checkpoint: StoredCheckpoint) -> Checkpoint:
     """Return a `ray.train.Checkpoint` for `checkpoint`, tagged with its manifest's digest."""
     from ray.train import Checkpoint
 
     ray_checkpoint = Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
-    setattr(ray_checkpoint, SEAL, seal_of(checkpoint))
+    setattr(ray_checkpoint, CHECKSUM_ATTRIBUTE, manifest_checksum(checkpoint))
     return ray_checkpoint
 
 
@@ -228,7 +232,7 @@ def _relocate(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
     A deleted checkpoint keeps its path. Raises `ReplacedError` if another one has taken that path.
     """
     try:
-        return find_again(checkpoint)
+        return reopen_checkpoint(checkpoint)
     except ReplacedError:
         raise
     except CheckpointError:

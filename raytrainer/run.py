@@ -114,7 +114,7 @@ class Run:
     @property
     def checkpoints(self) -> list[StoredCheckpoint]:
         """The run's complete checkpoints, oldest first."""
-        return CheckpointStore(self._files).whole()
+        return CheckpointStore(self._files).latest_per_step()
 
     @property
     def best_checkpoint(self) -> StoredCheckpoint | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from raytrainer.checkpoint.store import files_of
-from raytrainer.config import TrainerConfig, fit_job, resuming
+from raytrainer.config import TrainerConfig, make_fit_job, make_resume_info
 from raytrainer.data.factory import check_data
 from raytrainer.debug.check.report import Report
 from raytrainer.errors import TrainingError
@@ -129,8 +129,8 @@ class Trainer(TrainerConfig):
             TrainingError: If a worker fails and the run cannot recover.
             CheckpointError: If the storage cannot be read or written.
         """
-        job = fit_job(self, learner, train, valid, resume_from, new_data)
-        job = replace(job, resuming=resuming(self, learner, resume_from))
+        job = make_fit_job(self, learner, train, valid, resume_from, new_data)
+        job = replace(job, resume_info=make_resume_info(self, learner, resume_from))
         with Launch(self) as launch:
             result = launch.fit(job)
         self._last_run = folder_of(result._run)
@@ -232,7 +232,7 @@ class Trainer(TrainerConfig):
         """
         from raytrainer.debug.replay.runner import replay
 
-        if (run := self._own_run(self._last_run)) is None:
+        if (run := self._run_folder(self._last_run)) is None:
             validation.refuse(
                 "name", None, "replay needs the name of a run, or a fit by this trainer"
             )
@@ -317,29 +317,29 @@ class Trainer(TrainerConfig):
         output: Files | None = None,
     ) -> JobFinished:
         """Run an `"evaluate"` or `"predict"` job to its end, with the chosen weights."""
-        plan = self._plan(learner)
+        plan = self._worker_config(learner)
         if kind == "evaluate":
             valid_step_of(learner)  # This raises if the learner has no step to evaluate with.
         for name, dataset in data.items():
             check_data(name, dataset)
         weights = choose_checkpoint(
             checkpoint,
-            self._own_run(self._last_run),
+            self._run_folder(self._last_run),
             None if self.monitor == TrainerConfig.monitor and self.mode is None else plan.monitor,
             is_module=isinstance(learner.model, torch.nn.Module),
             has_init=plan.init is not None,
         )
         start_from = None if weights is None else files_of(weights)
         with Launch(self) as launch:
-            finished = launch.conduct(
+            finished = launch.run_job(
                 Job(
                     kind=kind,
-                    plan=plan,
+                    config=plan,
                     learner=learner,
                     data=dict(data),
                     start_from=start_from,
                     output=output,
-                    resuming=None if output is None else ResumeInfo(if_exists=self.if_exists),
+                    resume_info=None if output is None else ResumeInfo(if_exists=self.if_exists),
                 )
             )
         if finished.stop.status != "completed":

@@ -19,7 +19,7 @@ from raytrainer.storage.files import Data, Files, check_file_size
 from raytrainer.utils import validation
 
 Reader = Callable[[str, int, int], Data]  # Takes a file's name, an offset and a length.
-Share = dict[str, list[ByteRange]]  # The files that one worker writes.
+FileAssignment = dict[str, list[ByteRange]]  # The files that one worker writes.
 
 _MAX_FILE_BYTES = 1 << 30
 
@@ -30,12 +30,12 @@ class CheckpointContents:
 
     weights: dict[str, Any]
     state: dict[str, Any]
-    about: dict[str, Any]  # The manifest's entries, such as the step and the metrics.
-    where: str  # Names the checkpoint in messages.
+    manifest: dict[str, Any]  # The manifest's entries, such as the step and the metrics.
+    location: str  # Names the checkpoint in messages.
     history: str | None = None  # The history as JSON, if it is not in `state`.
 
 
-def opened(
+def open_contents(
     manifest: dict[str, Any], where: str, read: Reader, *, only_weights: bool = False
 ) -> CheckpointContents:
     """Open the contents of a verified checkpoint from its manifest. Tensors stay lazy."""
@@ -58,7 +58,7 @@ def opened(
         )
 
 
-def contents_of(
+def read_contents(
     checkpoint: StoredCheckpoint, *, only_weights: bool = False, verify: bool = True
 ) -> CheckpointContents:
     """Open a stored checkpoint's contents.
@@ -71,21 +71,23 @@ def contents_of(
         checkpoint._verify(
             tensor_files(manifest, "model") if needs_only_model else list(manifest["files"])
         )
-    return opened(manifest, str(files), partial(read_part, files), only_weights=only_weights)
+    return open_contents(manifest, str(files), partial(read_part, files), only_weights=only_weights)
 
 
-def deal(
+def assign_files(
     contents: CheckpointContents,
     folder: Files,
     writers: Sequence[int],
     holder: Callable[[LazyTensor], int | None],
-) -> dict[int, Share]:
+) -> dict[int, FileAssignment]:
     """Split a checkpoint's contents into files, and return the files that each rank writes.
 
     `holder` returns the rank that has all of a tensor, if any rank does.
     """
     weights = {
-        key: LazyTensor.of(value) for key, value in contents.weights.items() if is_plain(value)
+        key: LazyTensor.of(value)
+        for key, value in contents.weights.items()
+        if fits_safetensors(value)
     }
     other = {key: value for key, value in contents.weights.items() if key not in weights}
     state = {**contents.state, "other_weights": other}
@@ -93,7 +95,7 @@ def deal(
     data, tensors = nested_state.pack(state)
     pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
     text = f'{{"dict": [{", ".join(pairs)}]}}'.encode()
-    files_by_rank: dict[int, Share] = {rank: {} for rank in writers}
+    files_by_rank: dict[int, FileAssignment] = {rank: {} for rank in writers}
     files_by_rank[0][STATE] = [
         ByteRange.of(check_file_size(text, folder / STATE, validation.STATE_BYTES))
     ]
@@ -122,7 +124,7 @@ def deal(
     return files_by_rank
 
 
-def is_plain(weight: Any) -> bool:
+def fits_safetensors(weight: Any) -> bool:
     """Return whether a weight fits a safetensors file. Others are stored with the state."""
     if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
         return isinstance(weight, LazyTensor | TensorShard)

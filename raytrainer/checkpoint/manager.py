@@ -21,16 +21,16 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from raytrainer.checkpoint import staging
-from raytrainer.checkpoint.contents import CheckpointContents, contents_of
+from raytrainer.checkpoint.contents import CheckpointContents, read_contents
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.checkpoint.pruning import CheckpointPruner
-from raytrainer.checkpoint.replication import Held, Replica, Replicator
+from raytrainer.checkpoint.replication import HeldBuffers, Replica, Replicator
 from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.checkpoint.shard_writer import ShardWriter
 from raytrainer.checkpoint.staging import RankContents, SnapshotId, StagingBuffers
 from raytrainer.checkpoint.store import (
     CheckpointStore,
-    Entries,
+    ManifestEntries,
     files_of,
     is_damage,
     is_finished,
@@ -96,7 +96,9 @@ class CheckpointManager:
         self._writer_thread: threading.Thread | None = None
         self._snapshot_numbers = itertools.count()
         self.error: Exception | None = None  # Why a write has failed.
-        self.cut_short: GroupBrokenError | None = None  # The loss of a worker ended the last write.
+        self.interruption: GroupBrokenError | None = (
+            None  # The loss of a worker ended the last write.
+        )
         self.saved_progress = 0  # The newest checkpoint's progress, even while it is written.
         # The progress of the last saves that no later one could replace. Earlier ones are complete.
         self.required_saves: deque[int] = deque(maxlen=2)
@@ -133,7 +135,7 @@ class CheckpointManager:
         # A run with checkpoints has been refused already if its state cannot be stored.
         local_reason = "" if self._settings else state.why_unstorable()
         if reason := max(self._peer_rpc.group.all_gather_object(local_reason)):
-            self._replicator.do_without(reason)
+            self._replicator.warn_no_replica(reason)
             return False
         return self._stage(state, as_replica=True, leaving=leaving) is not None
 
@@ -145,7 +147,7 @@ class CheckpointManager:
         Return None if the snapshot was wanted only `as_replica`, and memory is too short for that.
         """
         self.wait()  # Only one snapshot is in memory at a time.
-        self.raise_if_cut_short()
+        self.raise_if_interrupted()
         self._replicator.wait()
         world, generation = self._peer_rpc.group, self._peer_rpc.generation
         contents = RankContents(state.gather_checkpoint_contents())
@@ -168,7 +170,7 @@ class CheckpointManager:
         try:
             self._write(snapshot, is_replica)
         except GroupBrokenError as error:
-            self.cut_short = error
+            self.interruption = error
         except Exception as error:
             self.error = error
 
@@ -176,18 +178,18 @@ class CheckpointManager:
         """On rank 0, have a staged snapshot's files written, commit them, and prune."""
         # The steps before a checkpoint are never done again, so their record is stored first.
         self._event_buffer.persist()
-        owners = range(snapshot.shelves)
-        with self._peer_rpc.calls() as call:
-            contents = staging.contents_of(call, snapshot, {rank: rank for rank in owners})
+        owners = range(snapshot.buffer_count)
+        with self._peer_rpc.connect() as call:
+            contents = staging.open_snapshot(call, snapshot, {rank: rank for rank in owners})
 
-            def write_files(folder: Files) -> Entries:
+            def write_files(folder: Files) -> ManifestEntries:
                 entries = self._shard_writer.write(call, snapshot, contents, folder)
                 for rank in () if is_replica else owners:
                     call(rank, "drop", snapshot)
                 return entries
 
             saved = self._store.write(
-                write_files, contents.about, self._pruner.folders, self._guard
+                write_files, contents.manifest, self._pruner.folders, self._guard
             )
         self._pruner.prune_after(saved)
         self.newest_folder = files_of(saved).name
@@ -213,13 +215,13 @@ class CheckpointManager:
 
     def has_saved(self, progress: int) -> bool:
         """Return whether a save was begun at this progress, and has not failed."""
-        has_failed = self.error or self.cut_short
+        has_failed = self.error or self.interruption
         return self._settings is not None and not has_failed and self.saved_progress == progress
 
-    def raise_if_cut_short(self) -> None:
+    def raise_if_interrupted(self) -> None:
         """Raise `GroupBrokenError` if the last write has lost a worker."""
-        if self.cut_short is not None:
-            raise GroupBrokenError(f"A save was cut short: {self.cut_short}")
+        if self.interruption is not None:
+            raise GroupBrokenError(f"A save was cut short: {self.interruption}")
 
     def wait(self) -> None:
         """Wait until the checkpoint that this rank began to write is committed, or has failed."""
@@ -252,7 +254,7 @@ class CheckpointManager:
         """Forget unfinished saves, once all ranks know the progress that the storage holds."""
         self.saved_progress = progress
         self.required_saves.clear()
-        self.cut_short = None
+        self.interruption = None
 
     def folder_named(self, name: str) -> Files:
         """Return a checkpoint's folder, as this worker reaches it."""
@@ -276,7 +278,7 @@ class CheckpointManager:
             folder = self._store.files / name
             try:
                 if is_finished(folder):
-                    return folder, contents_of(open_checkpoint(folder))
+                    return folder, read_contents(open_checkpoint(folder))
             except CheckpointError as error:
                 if not is_damage(error):
                     raise
@@ -293,7 +295,7 @@ class CheckpointManager:
         return None
 
     @property
-    def staged(self) -> Held:
+    def staged(self) -> HeldBuffers:
         """Return the snapshot and the owner of each staging buffer in this worker's memory."""
         return self._buffers.held
 
@@ -305,5 +307,5 @@ class CheckpointManager:
     def open_replica(self, replica: Replica, *, reads: bool) -> Iterator[CheckpointContents | None]:
         """Yield a replica's lazy contents if this rank `reads`. This is a collective."""
         self._peer_rpc.all_gather_addresses()
-        with self._peer_rpc.calls() as call:
-            yield staging.contents_of(call, replica.label, replica.holders) if reads else None
+        with self._peer_rpc.connect() as call:
+            yield staging.open_snapshot(call, replica.snapshot, replica.holders) if reads else None

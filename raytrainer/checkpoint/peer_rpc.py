@@ -24,7 +24,7 @@ _HEADER = struct.Struct("<?Q")  # Whether the body is pickled, and its length.
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 10.0
 _PING_SECONDS = 2.0
-Call = Callable[..., Any]  # Takes a rank, a handler's name and its arguments.
+PeerCall = Callable[..., Any]  # Takes a rank, a handler's name and its arguments.
 
 
 class PeerAddress(NamedTuple):
@@ -184,7 +184,7 @@ class PeerRpc:
         self._server: PeerServer | None = None
         self._addresses: list[PeerAddress] = []
 
-    def seat(self, group: ProcessGroup, generation: int) -> None:
+    def set_group(self, group: ProcessGroup, generation: int) -> None:
         """Switch to a new generation's process group, and forget the old addresses."""
         self.group, self.generation, self._addresses = group, generation, []
 
@@ -198,7 +198,7 @@ class PeerRpc:
             self._addresses = self.group.all_gather_object(self._server.address)
 
     @contextlib.contextmanager
-    def calls(self) -> Iterator[Call]:
+    def connect(self) -> Iterator[PeerCall]:
         """Yield a function with which one thread can call a handler on any rank.
 
         A call to a worker that is lost raises `GroupBrokenError`.

@@ -8,12 +8,12 @@ import os
 import weakref
 from typing import Any
 
-from raytrainer.checkpoint.contents import CheckpointContents, contents_of, opened
+from raytrainer.checkpoint.contents import CheckpointContents, open_contents, read_contents
 from raytrainer.checkpoint.store import (
     StoredCheckpoint,
     files_of,
-    find_again,
     manifest_of,
+    reopen_checkpoint,
     tensor_files,
 )
 from raytrainer.errors import CheckpointError
@@ -40,14 +40,14 @@ class PinnedWeights:
     Any others are read from the storage when needed, as are the open ones after pickling.
     """
 
-    def __init__(self, checkpoint: StoredCheckpoint, most_bytes: int) -> None:
+    def __init__(self, checkpoint: StoredCheckpoint, max_bytes: int) -> None:
         self._checkpoint = checkpoint
         self._sources: dict[str, ByteSource] = {}
         folder, manifest = files_of(checkpoint), manifest_of(checkpoint)
         names = list(manifest["files"] if manifest["other_weights"] else ())
         names = names or tensor_files(manifest, "model")
         with contextlib.suppress(OSError, CheckpointError):  # Reading them will say what is wrong.
-            if sum(manifest["files"][name]["size"] for name in names) <= most_bytes:
+            if sum(manifest["files"][name]["size"] for name in names) <= max_bytes:
                 self._sources = {
                     name: MemorySource(folder.with_short_retries().read(name)) for name in names
                 }
@@ -65,13 +65,13 @@ class PinnedWeights:
     def contents(self) -> CheckpointContents:
         """Return the weights, verified against the manifest that the checkpoint had at first."""
         if not (self._sources and all(map(self._matches_checksum, self._sources))):
-            return contents_of(find_again(self._checkpoint), only_weights=True)
+            return read_contents(reopen_checkpoint(self._checkpoint), only_weights=True)
 
         def read(name: str, offset: int, length: int) -> Data:
             return self._sources[name].read(offset, length)
 
         manifest, where = manifest_of(self._checkpoint), str(files_of(self._checkpoint))
-        return opened(manifest, where, read, only_weights=True)
+        return open_contents(manifest, where, read, only_weights=True)
 
     def _matches_checksum(self, name: str) -> bool:
         """Return whether a pinned file still matches its checksum in the manifest."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from raytrainer.checkpoint.retention import Rule, survivors
+from raytrainer.checkpoint.retention import KeepRule, folders_to_keep
 from raytrainer.checkpoint.store import (
     INDEX,
     MANIFEST,
@@ -37,7 +37,7 @@ class CheckpointPruner:
     """
 
     def __init__(
-        self, store: CheckpointStore, rules: Sequence[Rule], guard: Callable[[], None]
+        self, store: CheckpointStore, rules: Sequence[KeepRule], guard: Callable[[], None]
     ) -> None:
         self.folders: set[str] = set()  # The names of all checkpoint folders, complete or not.
         self.damaged: set[str] = set()  # Folders that no rule may count as a checkpoint.
@@ -69,7 +69,10 @@ class CheckpointPruner:
     def _prune(self) -> None:
         """Mark damaged checkpoints, remove unwanted ones, and clear up after interrupted saves."""
         latest = latest_by_step(self._sound)
-        kept, steps = survivors(self._rules, latest), {checkpoint.step for checkpoint in latest}
+        kept, steps = (
+            folders_to_keep(self._rules, latest),
+            {checkpoint.step for checkpoint in latest},
+        )
         for name in sorted(self.damaged):
             self._guard()
             mark_damaged(self._store.files / name)

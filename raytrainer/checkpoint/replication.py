@@ -23,7 +23,9 @@ from raytrainer.utils import machine
 # A timed replica waits at least this many times as long as the last one took.
 _INTERVAL_PER_COST = 60
 _MAX_MEMORY_FRACTION = 0.8  # Replicas may take this fraction of a machine's free memory.
-Held = Sequence[tuple[SnapshotId, int]]  # The snapshot and the owner of each of a worker's buffers.
+HeldBuffers = Sequence[
+    tuple[SnapshotId, int]
+]  # The snapshot and the owner of each of a worker's buffers.
 # Up to this buffer size, the last replica stays until the next is complete. Beyond it the next
 # takes its memory, and a loss in those moments goes back to the checkpoint.
 _SMALL_BYTES = 64 << 20
@@ -35,7 +37,7 @@ class ReplicaNeed(NamedTuple):
     machine: str
     size: int  # The bytes of its staging buffer.
     free: int  # The free bytes of its machine.
-    held: int = 0  # The bytes in buffers that it is about to free.
+    reclaimable: int = 0  # The bytes in buffers that it is about to free.
     leaving: bool = False
 
 
@@ -60,11 +62,13 @@ def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
     return holders
 
 
-def shortage(needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> tuple[int, int] | None:
+def find_memory_shortage(
+    needs: Sequence[ReplicaNeed], holders: Sequence[int]
+) -> tuple[int, int] | None:
     """Return the needed and free bytes of a machine where replicas would not fit, or None."""
     wanted: Counter[str] = Counter()
     for owner, (need, holder) in enumerate(zip(needs, holders, strict=True)):
-        wanted[need.machine] += need.size - need.held
+        wanted[need.machine] += need.size - need.reclaimable
         wanted[needs[holder].machine] += need.size * (holder != owner)
     short = (need for need in needs if wanted[need.machine] > _MAX_MEMORY_FRACTION * need.free)
     return next(((wanted[need.machine], need.free) for need in short), None)
@@ -94,7 +98,7 @@ class ReplicationTimer:
         )
         self._step, self._epoch = self._progress.step, self._progress.epoch
 
-    def hurry(self) -> None:
+    def expire(self) -> None:
         """Make a replica due at once, since a change of workers may have cost it a holder."""
         self._deadline = -math.inf if self._every else math.inf
 
@@ -117,11 +121,11 @@ class ReplicationTimer:
 class Replica(NamedTuple):
     """Locates a complete in-memory replica: its snapshot, and who holds each of its buffers."""
 
-    label: SnapshotId
+    snapshot: SnapshotId
     holders: dict[int, int]  # For each buffer's owner, the rank that has it now.
 
 
-def newest_spare(buffers_by_rank: Sequence[Held]) -> Replica | None:
+def find_newest_replica(buffers_by_rank: Sequence[HeldBuffers]) -> Replica | None:
     """Return the newest snapshot of which the ranks hold every buffer, or None."""
     holders_by_snapshot: dict[SnapshotId, dict[int, int]] = defaultdict(dict)
     for rank, held in enumerate(buffers_by_rank):
@@ -130,7 +134,7 @@ def newest_spare(buffers_by_rank: Sequence[Held]) -> Replica | None:
     complete = [
         snapshot
         for snapshot, holders in holders_by_snapshot.items()
-        if len(holders) == snapshot.shelves
+        if len(holders) == snapshot.buffer_count
     ]
     return Replica(max(complete), holders_by_snapshot[max(complete)]) if complete else None
 
@@ -170,18 +174,18 @@ class Replicator:
         self.is_active = (as_replica or self.is_active) and self._fits(needs, holders)
         if as_replica and not self.is_active:
             return False
-        owners = range(snapshot.shelves if self.is_active else 0)
+        owners = range(snapshot.buffer_count if self.is_active else 0)
         to_fetch = [owner for owner in owners if holders[owner] == world.rank != owner]
         keeps_last = self.is_active and max(need.size for need in needs) <= _SMALL_BYTES
         if not keeps_last:
             buffers.clear(reuse=(size, *(needs[owner].size for owner in to_fetch)))
-        if world.rank < snapshot.shelves:
+        if world.rank < snapshot.buffer_count:
             buffers.put(snapshot, world.rank, contents)
         world.barrier()  # From here on, each rank may read the others' buffers.
         if self.is_active and (as_replica or keeps_last):
             self._fetch(snapshot, to_fetch)
             world.barrier()
-            buffers.clear(but=snapshot)
+            buffers.clear(keep=snapshot)
         elif to_fetch:
             self._fetch_in_background(snapshot, to_fetch)
         return True
@@ -191,7 +195,7 @@ class Replicator:
         if self._fetch_thread is not None:
             self._fetch_thread.join()
 
-    def do_without(self, reason: str) -> None:
+    def warn_no_replica(self, reason: str) -> None:
         """Warn once that the run has no in-memory replica, and why."""
         if not self._has_warned:
             self._has_warned = True
@@ -200,16 +204,16 @@ class Replicator:
 
     def _fits(self, needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> bool:
         """Return whether every machine has the memory for a replica, and warn if not."""
-        if short := shortage(needs, holders):
+        if short := find_memory_shortage(needs, holders):
             needed, free = (f"{size / 1e9:.1f} GB" for size in short)
-            self.do_without(
+            self.warn_no_replica(
                 f"An in-memory replica would take {needed} of a machine's {free} of free memory."
             )
         return short is None
 
     def _fetch(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
         """Copy these ranks' staging buffers into this worker's memory."""
-        with self._peer_rpc.calls() as call:
+        with self._peer_rpc.connect() as call:
             for owner in owners:
                 self._buffers.fetch(RemoteBuffer(call, snapshot, owner, owner))
 

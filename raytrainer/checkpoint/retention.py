@@ -10,7 +10,7 @@ from raytrainer.control.early_stopping import MODES, Monitor, choose_mode
 from raytrainer.control.pending_actions import Every
 from raytrainer.utils import validation
 
-Rule = Callable[[list[StoredCheckpoint]], Iterable[StoredCheckpoint]]
+KeepRule = Callable[[list[StoredCheckpoint]], Iterable[StoredCheckpoint]]
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Checkpoints:
     """
 
     every: Every = Every(epochs=1, seconds=600)  # noqa: RUF009 - it is frozen.
-    keep: Sequence[Rule] = (KeepLast(2), KeepBest())
+    keep: Sequence[KeepRule] = (KeepLast(2), KeepBest())
     weights: str = "all"
 
     def __post_init__(self) -> None:
@@ -92,7 +92,7 @@ class Checkpoints:
         validation.check_choice("Checkpoints.weights", self.weights, ("all", "trainable"))
 
 
-def survivors(rules: Sequence[Rule], checkpoints: list[StoredCheckpoint]) -> set[str]:
+def folders_to_keep(rules: Sequence[KeepRule], checkpoints: list[StoredCheckpoint]) -> set[str]:
     """Return the folder names of the newest checkpoint and of those that any rule keeps."""
     kept = checkpoints[-1:]
     for rule in rules:

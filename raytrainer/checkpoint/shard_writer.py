@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from raytrainer.checkpoint.contents import CheckpointContents, Share, deal
-from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
+from raytrainer.checkpoint.contents import CheckpointContents, FileAssignment, assign_files
+from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
 from raytrainer.checkpoint.staging import RemoteBuffer, SnapshotId
-from raytrainer.checkpoint.store import Entries, write_file
+from raytrainer.checkpoint.store import ManifestEntries, write_file
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.errors import CheckpointError
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, read_chunks
@@ -40,17 +40,19 @@ class ShardWriter:
         peer_rpc.handlers |= {"write": self._handle_write, "sees": self._sees_marker}
 
     def write(
-        self, call: Call, label: SnapshotId, contents: CheckpointContents, folder: Files
-    ) -> Entries:
+        self, call: PeerCall, snapshot: SnapshotId, contents: CheckpointContents, folder: Files
+    ) -> ManifestEntries:
         """On rank 0, have all of a snapshot's files written, and return their manifest entries."""
-        if label.generation not in self._writer_ranks:
-            self._writer_ranks[label.generation] = self._find_writer_ranks(
-                call, label.shelves, folder
+        if snapshot.generation not in self._writer_ranks:
+            self._writer_ranks[snapshot.generation] = self._find_writer_ranks(
+                call, snapshot.buffer_count, folder
             )
-        files_by_rank = deal(contents, folder, self._writer_ranks[label.generation], _sole_owner)
+        files_by_rank = assign_files(
+            contents, folder, self._writer_ranks[snapshot.generation], _sole_owner
+        )
         with ThreadPoolExecutor(len(files_by_rank), "raytrainer-writer") as threads:
             others = [
-                threads.submit(self._request_write, rank, label, folder.name, files)
+                threads.submit(self._request_write, rank, snapshot, folder.name, files)
                 for rank, files in files_by_rank.items()
                 if rank and files
             ]
@@ -64,7 +66,7 @@ class ShardWriter:
         with self._write_lock:
             pass
 
-    def _find_writer_ranks(self, call: Call, workers: int, folder: Files) -> list[int]:
+    def _find_writer_ranks(self, call: PeerCall, workers: int, folder: Files) -> list[int]:
         """Return the ranks that see a marker file which rank 0 puts into the folder.
 
         Under a launcher, a local path may be another disk on each machine.
@@ -86,7 +88,9 @@ class ShardWriter:
             return (self._checkpoints.with_short_retries() / folder).exists(marker)
         return False
 
-    def _request_write(self, rank: int, snapshot: SnapshotId, folder: str, files: Share) -> Entries:
+    def _request_write(
+        self, rank: int, snapshot: SnapshotId, folder: str, files: FileAssignment
+    ) -> ManifestEntries:
         """Have another rank write its assigned files, and return their manifest entries."""
 
         def encode_range(extent: ByteRange) -> Any:
@@ -96,11 +100,13 @@ class ShardWriter:
             return bytes(source.read(offset, length))
 
         request = {name: list(map(encode_range, extents)) for name, extents in files.items()}
-        with self._peer_rpc.calls() as call:
-            entries: Entries = call(rank, "write", snapshot, folder, request)
+        with self._peer_rpc.connect() as call:
+            entries: ManifestEntries = call(rank, "write", snapshot, folder, request)
         return entries
 
-    def _handle_write(self, snapshot: SnapshotId, folder: str, request: _WriteRequest) -> Entries:
+    def _handle_write(
+        self, snapshot: SnapshotId, folder: str, request: _WriteRequest
+    ) -> ManifestEntries:
         """Write the files that rank 0 has requested, and return their manifest entries."""
 
         def extent(run: Any) -> ByteRange:
@@ -108,7 +114,7 @@ class ShardWriter:
                 return ByteRange.of(run)
             return ByteRange(RemoteBuffer(call, snapshot, run[0], run[0]), *run[1:])
 
-        with self._write_lock, self._peer_rpc.calls() as call:
+        with self._write_lock, self._peer_rpc.connect() as call:
             if snapshot.generation != self._peer_rpc.generation:
                 raise GroupBrokenError(
                     "A newer generation of workers has already listed the storage"
@@ -122,9 +128,9 @@ class ShardWriter:
                 # Not the storage: this worker has been replaced, or its node is going.
                 raise GroupBrokenError(str(error)) from None
 
-    def _write_files(self, folder: Files, files: Share) -> Entries:
+    def _write_files(self, folder: Files, files: FileAssignment) -> ManifestEntries:
         """Write files from their byte ranges, and return their manifest entries."""
-        entries: Entries = {}
+        entries: ManifestEntries = {}
         for name, extents in files.items():
             entries |= write_file(folder, name, partial(read_chunks, extents), self._guard)
         return entries

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.checkpoint.contents import CheckpointContents
-from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
+from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard, read_chunks
@@ -32,7 +32,7 @@ class SnapshotId(NamedTuple):
     generation: int
     number: int
     progress: int
-    shelves: int
+    buffer_count: int
 
 
 class _BufferIndex(NamedTuple):
@@ -63,7 +63,7 @@ class RankContents:
                 self._placed[identity] = size, tensor
                 size += -(-tensor.nbytes // _ALIGN) * _ALIGN
             forms[name] = tensor.dtype, tuple(value.shape), self._placed[identity][0], tensor.nbytes
-        self.index = _BufferIndex(size, data, forms, contents.about, contents.history)
+        self.index = _BufferIndex(size, data, forms, contents.manifest, contents.history)
 
     def copy_to(self, memory: memoryview) -> None:
         """Copy each tensor to its offset in a staging buffer."""
@@ -78,20 +78,20 @@ class RankContents:
 class RemoteBuffer:
     """Reads the staging buffer of rank `owner` by RPC from rank `holder`, which has a copy."""
 
-    call: Call
-    label: SnapshotId
+    call: PeerCall
+    snapshot: SnapshotId
     owner: int
     holder: int
     chunk_bytes = 1 << 20  # glibc keeps for good the most that each reading thread has held.
 
     def read(self, offset: int, length: int) -> Data:
         """Return `length` bytes of the buffer from `offset`."""
-        data: Data = self.call(self.holder, "shelf", self.label, self.owner, offset, length)
+        data: Data = self.call(self.holder, "shelf", self.snapshot, self.owner, offset, length)
         return data
 
     def index(self) -> _BufferIndex:
         """Fetch the description of the buffer's contents."""
-        index: _BufferIndex = self.call(self.holder, "index", self.label, self.owner)
+        index: _BufferIndex = self.call(self.holder, "index", self.snapshot, self.owner)
         return index
 
 
@@ -126,7 +126,7 @@ class StagingBuffers:
         for chunk in read_chunks([ByteRange(buffer, 0, index.size)]):
             memory[offset : offset + len(chunk)] = chunk
             offset += len(chunk)
-        self._buffers[buffer.label, buffer.owner] = index, memory
+        self._buffers[buffer.snapshot, buffer.owner] = index, memory
 
     def drop(self, snapshot: SnapshotId) -> None:
         """Release the buffers of a snapshot that has been written.
@@ -135,26 +135,26 @@ class StagingBuffers:
         """
         for key in (key for key in self.held if key[0] == snapshot):
             _, memory = self._buffers.pop(key)
-            if snapshot.shelves > 1:
+            if snapshot.buffer_count > 1:
                 with contextlib.suppress(AttributeError, OSError):
                     memory.obj.madvise(mmap.MADV_FREE)  # type: ignore[attr-defined]
                 self._unused.append(memory)
 
-    def clear(self, *, but: SnapshotId | None = None, reuse: tuple[int, ...] = ()) -> None:
+    def clear(self, *, keep: SnapshotId | None = None, reuse: tuple[int, ...] = ()) -> None:
         """Release all buffers but one snapshot's.
 
         Memory of the sizes in `reuse` is kept for the next buffers, because new pages cost time.
         """
         wanted = [_round_up_size(size) for size in reuse]
         freed = [
-            memory for (snapshot, _), (_, memory) in list(self._buffers.items()) if snapshot != but
+            memory for (snapshot, _), (_, memory) in list(self._buffers.items()) if snapshot != keep
         ]
         freed, self._unused = freed + self._unused, []
         for memory in freed:
             if len(memory) in wanted:
                 wanted.remove(len(memory))
                 self._unused.append(memory)
-        self._buffers = {key: buffer for key, buffer in self._buffers.items() if key[0] == but}
+        self._buffers = {key: buffer for key, buffer in self._buffers.items() if key[0] == keep}
 
     def _allocate(self, size: int) -> memoryview:
         """Return host memory for `size` bytes, reusing a released block if one matches."""
@@ -183,13 +183,16 @@ class StagingBuffers:
         return self._lookup(snapshot, owner)[0]
 
 
-def contents_of(call: Call, snapshot: SnapshotId, holders: Mapping[int, int]) -> CheckpointContents:
+def open_snapshot(
+    call: PeerCall, snapshot: SnapshotId, holders: Mapping[int, int]
+) -> CheckpointContents:
     """Return a snapshot's complete contents, with tensors that are read lazily from peers.
 
     `holders` gives, for each buffer's owner, a rank that has the buffer.
     """
     buffers = [
-        RemoteBuffer(call, snapshot, owner, holders[owner]) for owner in range(snapshot.shelves)
+        RemoteBuffer(call, snapshot, owner, holders[owner])
+        for owner in range(snapshot.buffer_count)
     ]
     indices, parts = [buffer.index() for buffer in buffers], []
     for buffer, index in zip(buffers, indices, strict=True):

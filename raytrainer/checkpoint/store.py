@@ -25,9 +25,11 @@ MANIFEST = "manifest.json"
 # A step saved again (say, once its validation is done) gets a new folder, `step-N.1`, because
 # overwriting the old one would leave a moment without a complete checkpoint.
 _FOLDER = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
-SEAL = "raytrainer_manifest_sha256"  # The attribute that ties Ray's `Checkpoint` to its contents.
+CHECKSUM_ATTRIBUTE = (
+    "raytrainer_manifest_sha256"  # The attribute that ties Ray's `Checkpoint` to its contents.
+)
 
-Entries = dict[str, dict[str, Any]]  # Each file's size and checksum, by its name.
+ManifestEntries = dict[str, dict[str, Any]]  # Each file's size and checksum, by its name.
 
 
 class ReplacedError(CheckpointError):
@@ -77,7 +79,9 @@ def read_part(folder: Files, name: str, offset: int, length: int) -> Data:
         return folder.read_range(name, offset, length)
 
 
-def write_file(folder: Files, name: str, stream: Stream, guard: Callable[[], None]) -> Entries:
+def write_file(
+    folder: Files, name: str, stream: Stream, guard: Callable[[], None]
+) -> ManifestEntries:
     """Write one file of a checkpoint, and return its manifest entry with size and checksum."""
     entry: dict[str, Any] = {}
 
@@ -112,7 +116,7 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
         raise CheckpointError(f"{files} is not a checkpoint: it has no {MANIFEST}")
     checksum = manifest.pop("sha256", None)
     try:
-        if checksum != _seal(manifest):
+        if checksum != _hash_manifest(manifest):
             raise ValueError("its checksum is wrong")
         layout.check_format(manifest, files)
         for entry in manifest["files"].values():
@@ -133,14 +137,14 @@ def is_finished(files: Files) -> bool:
         return files.exists(MANIFEST) and not (files.in_object_store and not files.read(MANIFEST))
 
 
-def locate(checkpoint: Any) -> StoredCheckpoint:
+def locate_checkpoint(checkpoint: Any) -> StoredCheckpoint:
     """Open what a user may call a checkpoint: ours, Ray's, or a checkpoint's or run's path."""
     if isinstance(checkpoint, StoredCheckpoint):
-        return find_again(checkpoint)
+        return reopen_checkpoint(checkpoint)
     # Ray's comes first: it passes for a path, but raises when used as one.
     if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
         files = Files.at(checkpoint.path, checkpoint.filesystem)
-        if checksum := getattr(checkpoint, SEAL, None):
+        if checksum := getattr(checkpoint, CHECKSUM_ATTRIBUTE, None):
             return _find_by_checksum(files, checksum)
     elif isinstance(checkpoint, str | os.PathLike):
         files = Files.at(checkpoint)
@@ -148,23 +152,23 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
         validation.refuse("checkpoint", checkpoint, "use a checkpoint or its path")
     with wrap_storage_errors(files, "read"):
         is_run = files.exists(layout.RUN)
-    return newest_of(files) if is_run else open_checkpoint(files)
+    return open_newest_checkpoint(files) if is_run else open_checkpoint(files)
 
 
-def seal_of(checkpoint: StoredCheckpoint) -> str:
+def manifest_checksum(checkpoint: StoredCheckpoint) -> str:
     """Return the checksum of a checkpoint's manifest, which covers all of its contents."""
-    return _seal(checkpoint._manifest)
+    return _hash_manifest(checkpoint._manifest)
 
 
-def find_again(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+def reopen_checkpoint(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
     """Reopen a checkpoint wherever it is, since `if_exists="restart"` may have moved it."""
-    return _find_by_checksum(checkpoint._files, seal_of(checkpoint))
+    return _find_by_checksum(checkpoint._files, manifest_checksum(checkpoint))
 
 
 def _find_by_checksum(files: Files, checksum: str) -> StoredCheckpoint:
     """Open the checkpoint with this manifest checksum, at its path or in a run moved aside."""
     try:
-        if seal_of(candidate := open_checkpoint(files)) == checksum:
+        if manifest_checksum(candidate := open_checkpoint(files)) == checksum:
             return candidate
         error: CheckpointError = ReplacedError(
             f"{files} now holds another run's checkpoint, and the one that it held is gone"
@@ -176,7 +180,7 @@ def _find_by_checksum(files: Files, checksum: str) -> StoredCheckpoint:
         error = cause if is_finished(files) else CheckpointError(f"{cause}. {hint}")
     for folder in _moved_aside_folders(files):
         with contextlib.suppress(CheckpointError):
-            if seal_of(candidate := open_checkpoint(folder)) == checksum:
+            if manifest_checksum(candidate := open_checkpoint(folder)) == checksum:
                 return candidate
     raise error
 
@@ -195,7 +199,7 @@ def _moved_aside_folders(checkpoint: Files) -> list[Files]:
     return []
 
 
-def newest_of(run: Files) -> StoredCheckpoint:
+def open_newest_checkpoint(run: Files) -> StoredCheckpoint:
     """Open a run's last checkpoint. If that is damaged, no earlier one stands in for it."""
     store = CheckpointStore(run)
     newest = store.newest()
@@ -229,7 +233,7 @@ class CheckpointStore:
                     raise
         return checkpoints
 
-    def whole(self) -> list[StoredCheckpoint]:
+    def latest_per_step(self) -> list[StoredCheckpoint]:
         """Return the newest readable checkpoint of each step, oldest first."""
         return latest_by_step(self.readable())
 
@@ -247,7 +251,7 @@ class CheckpointStore:
 
     def best(self, monitor: Monitor, history: Sequence[Row]) -> StoredCheckpoint | None:
         """Return the best checkpoint that is kept. Raise if a better one is damaged."""
-        checkpoints = self.whole()
+        checkpoints = self.latest_per_step()
         best = [
             checkpoints[index]
             for index in monitor.best([checkpoint.metrics for checkpoint in checkpoints])
@@ -259,11 +263,11 @@ class CheckpointStore:
 
     def newest(self) -> StoredCheckpoint | None:
         """Return the newest readable checkpoint, or None if there is none."""
-        return next(reversed(self.whole()), None)
+        return next(reversed(self.latest_per_step()), None)
 
     def write(
         self,
-        write_files: Callable[[Files], Entries],
+        write_files: Callable[[Files], ManifestEntries],
         description: dict[str, Any],
         folders: Iterable[str],
         guard: Callable[[], None],
@@ -277,7 +281,7 @@ class CheckpointStore:
         taken = [_parse_folder_name(folder)[1] for folder in folders if folder.startswith(name)]
         folder = self.files / (name + (f".{max(taken) + 1}" if taken else ""))
         manifest = {"format": layout.FORMAT, **description, "files": write_files(folder)}
-        text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()
+        text = json.dumps({**manifest, "sha256": _hash_manifest(manifest)}, indent=1).encode()
         with wrap_storage_errors(folder, "write the checkpoint"):
             folder.write(MANIFEST, check_file_size(text, folder / MANIFEST), guard=guard)
         return StoredCheckpoint(
@@ -318,6 +322,6 @@ def _wrap_read_errors(file: Files) -> Iterator[None]:
             raise CheckpointError(f"{file} is missing") from None
 
 
-def _seal(manifest: dict[str, Any]) -> str:
+def _hash_manifest(manifest: dict[str, Any]) -> str:
     """Return the SHA-256 checksum of a manifest."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

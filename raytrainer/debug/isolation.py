@@ -13,7 +13,12 @@ from torch import nn
 
 from raytrainer.introspection.code_snapshot import CodeSnapshot
 from raytrainer.learner import Learner
-from raytrainer.model.build import keeping_device, keeping_modes, keeping_trained, keeping_weights
+from raytrainer.model.build import (
+    preserving_device,
+    preserving_modes,
+    preserving_requires_grad,
+    preserving_weights,
+)
 from raytrainer.runtime.builder import existing_parameters
 from raytrainer.train.context import Callback
 from raytrainer.utils import validation
@@ -116,7 +121,12 @@ def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
     for parameter in module.parameters():
         undo.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
-    for preserving in (keeping_device, keeping_modes, keeping_trained, keeping_weights):
+    for preserving in (
+        preserving_device,
+        preserving_modes,
+        preserving_requires_grad,
+        preserving_weights,
+    ):
         undo.enter_context(preserving(module))
 
 

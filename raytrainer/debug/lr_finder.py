@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrainer.config import TrainerConfig, fit_job
+from raytrainer.config import TrainerConfig, make_fit_job
 from raytrainer.debug.isolation import RestorableModel, restoring_data_state
 from raytrainer.debug.replay.forward_backward import set_learning_rate
 from raytrainer.errors import ConfigError, TrainingError
@@ -99,7 +99,7 @@ def find_lr(
             progress=StepCounter(title, 1, steps, quiet=trainer_config.progress == "none"),
             callbacks=[ramp],
         )
-        job = fit_job(settings, plain_learner, train, None, None)
+        job = make_fit_job(settings, plain_learner, train, None, None)
         with Launch(settings) as launch:
             result = launch.fit(replace(job, returns_weights=False))
         if result.status != "completed" and result.reason != _DIVERGED_REASON:

@@ -26,7 +26,7 @@ _NO_COPY = (
 )
 
 
-def forms_of(tensors: Iterable[Any]) -> list[TensorSpec]:
+def specs_of(tensors: Iterable[Any]) -> list[TensorSpec]:
     """Return the shape and dtype of each tensor."""
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
@@ -49,7 +49,7 @@ class BufferTracker:
         self._slots = [slots[name] for name in self._names]
 
     @staticmethod
-    def at(slots: list[Any]) -> BufferTracker:
+    def from_slots(slots: list[Any]) -> BufferTracker:
         """Build a tracker of unnamed buffers, each given as a module's `_buffers` and a key."""
         tracker = BufferTracker.__new__(BufferTracker)
         tracker._slots = slots
@@ -69,7 +69,7 @@ class BufferTracker:
     def restore(self, copies: list[torch.Tensor]) -> None:
         """Give the buffers the shapes, dtypes and values of what `copy` returned."""
         if copies:
-            self.reshape(forms_of(copies))
+            self.reshape(specs_of(copies))
             torch._foreach_copy_(self.tensors(), copies)
 
     def by_name(self) -> dict[str, torch.Tensor]:
@@ -81,16 +81,16 @@ class BufferTracker:
         pairs = zip(self._names, self.tensors(), copies, strict=True)
         return {name: now.clone() for name, now, before in pairs if not _is_unchanged(now, before)}
 
-    def forms(self) -> list[TensorSpec]:
+    def specs(self) -> list[TensorSpec]:
         """Return the shape and dtype of each buffer."""
-        return forms_of(buffers[name] for buffers, name in self._slots)
+        return specs_of(buffers[name] for buffers, name in self._slots)
 
     def reshape(self, specs: list[TensorSpec]) -> None:
         """Reallocate, without their values, the buffers that do not match `specs`.
 
         Some buffers grow as they are used, or take the dtype of their input.
         """
-        for (buffers, name), current, spec in zip(self._slots, self.forms(), specs, strict=True):
+        for (buffers, name), current, spec in zip(self._slots, self.specs(), specs, strict=True):
             if current != spec:
                 buffers[name] = buffers[name].new_empty(spec[0], dtype=spec[1])
 
@@ -122,7 +122,7 @@ class StepBufferTracker(BufferTracker):
     def __init__(self, model: nn.Module, on_lost: Callable[[], None]) -> None:
         super().__init__(model)
         self._all_slots, self._on_lost = self._slots, on_lost
-        self._constant = BufferTracker.at([])
+        self._constant = BufferTracker.from_slots([])
         self._host_copies: list[torch.Tensor] = []
         self._versions: list[tuple[int, int]] = []  # When the copies were made.
         self._initial_checksums = self._step_start_checksums = self._host_copy_checksums = (
@@ -134,7 +134,7 @@ class StepBufferTracker(BufferTracker):
 
         This is a collective. The other buffers are broadcast in the first step.
         """
-        tensors = BufferTracker.at(self._all_slots).tensors()
+        tensors = BufferTracker.from_slots(self._all_slots).tensors()
         local = [
             _checksums([tensor]).tolist() if _can_be_constant(tensor) else None
             for tensor in tensors
@@ -148,7 +148,7 @@ class StepBufferTracker(BufferTracker):
         ]
         is_constant = dict(enumerate(alike))
         self._slots = [slot for i, slot in enumerate(self._all_slots) if not is_constant.get(i)]
-        self._constant = BufferTracker.at(
+        self._constant = BufferTracker.from_slots(
             [slot for i, slot in enumerate(self._all_slots) if is_constant.get(i)]
         )
         if self._constant:
@@ -165,16 +165,16 @@ class StepBufferTracker(BufferTracker):
 
     def undo(self, copies: list[torch.Tensor]) -> None:
         """Roll all buffers back to the start of the step, or raise if no copy of one exists."""
-        BufferTracker.at(self._slots[: len(copies)]).restore(copies)
+        BufferTracker.from_slots(self._slots[: len(copies)]).restore(copies)
         if self._constant and (changed := self._changed_since(self._step_start_checksums)):
             if not torch.equal(
                 self._step_start_checksums[changed], self._host_copy_checksums[changed]
             ):
                 self._on_lost()
                 raise ConfigError(_NO_COPY)
-            self.resting(changed).restore([self._host_copies[index] for index in changed])
+            self.select_constants(changed).restore([self._host_copies[index] for index in changed])
 
-    def stirred(self) -> Number:
+    def has_constant_changed(self) -> Number:
         """Return whether a constant buffer has changed, without waiting for the device."""
         return (
             defer_scalar((self._checksums() != self._initial_checksums).any())
@@ -182,20 +182,20 @@ class StepBufferTracker(BufferTracker):
             else 0.0
         )
 
-    def changed(self) -> list[int]:
+    def changed_constants(self) -> list[int]:
         """Return the indices of the constant buffers that have changed."""
         return self._changed_since(self._initial_checksums)
 
-    def resting(self, indices: Collection[int]) -> BufferTracker:
+    def select_constants(self, indices: Collection[int]) -> BufferTracker:
         """Return a tracker of the constant buffers with these indices."""
-        return BufferTracker.at([self._constant._slots[index] for index in indices])
+        return BufferTracker.from_slots([self._constant._slots[index] for index in indices])
 
-    def wake(self, indices: Collection[int]) -> None:
+    def mark_mutable(self, indices: Collection[int]) -> None:
         """Treat the constant buffers with these indices as mutable from here on."""
         others = [index for index in range(len(self._host_copies)) if index not in indices]
-        self._slots = self._slots + self.resting(indices)._slots
+        self._slots = self._slots + self.select_constants(indices)._slots
         self._constant, self._host_copies = (
-            self.resting(others),
+            self.select_constants(others),
             [self._host_copies[i] for i in others],
         )
         self._initial_checksums, self._step_start_checksums = (

@@ -18,7 +18,7 @@ from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
 from raytrainer.distributed.deterministic_all_reduce import DeterministicReducer
 from raytrainer.distributed.grad_all_reduce import (
-    FIRST_BYTES,
+    FIRST_BUCKET_BYTES,
     BucketedReducer,
     GradReducer,
     ParameterOrder,
@@ -26,7 +26,7 @@ from raytrainer.distributed.grad_all_reduce import (
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.step_status import RankStatus, StepStatus
-from raytrainer.distributed.strategy import Peers, Strategy, optimized
+from raytrainer.distributed.strategy import Peers, Strategy, optimized_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 from raytrainer.utils.device import accelerator_for
@@ -39,14 +39,14 @@ class ReducedGradient(NamedTuple):
     """Holds the global loss and gradient norm of a step, which are the same on all ranks."""
 
     weight: float = 0.0
-    total: float = math.nan  # The loss times its loss weight.
+    weighted_loss: float = math.nan  # The loss times its loss weight.
     norm: float = math.nan
     factor: float = 1.0  # Scales the summed gradient to the mean gradient.
 
     @property
     def loss(self) -> float:
         """Return the mean loss, or NaN if the step had no loss weight."""
-        return self.total / self.weight if self.weight else math.nan
+        return self.weighted_loss / self.weight if self.weight else math.nan
 
 
 @dataclass
@@ -62,12 +62,12 @@ class PhaseGradients:
         observed_order: The order that the ranks have observed, which the next update stores.
     """
 
-    sums: GradReducer
-    ids: list[int] | None = None
+    reducer: GradReducer
+    trained_ids: list[int] | None = None
     untrained: list[nn.Parameter] = field(default_factory=list)
     foreign: list[nn.Parameter] = field(default_factory=list)
-    unplaced: list[str] = field(default_factory=list)
-    placed: dict[str, int | None] = field(default_factory=dict)
+    unordered_names: list[str] = field(default_factory=list)
+    observed_order: dict[str, int | None] = field(default_factory=dict)
 
 
 class DataParallel:
@@ -81,7 +81,7 @@ class DataParallel:
     backward produces the gradients, which the first update fills.
     """
 
-    spreads_state = False  # Whether no rank has the complete optimizer state.
+    shards_optimizer_state = False  # Whether no rank has the complete optimizer state.
     may_overlap = True  # Whether buckets may be all-reduced during the backward pass.
     defers_buckets = False  # Suspends that overlap while the backward pass has other collectives.
 
@@ -95,7 +95,7 @@ class DataParallel:
         deterministic: bool,
         arrival: dict[str, int | None],
     ) -> None:
-        self.mesh, self.sharding = mesh, layout
+        self.mesh, self.layout = mesh, layout
         self._model, self._phases, self._strategy = layout.model, phases, strategy
         self._deterministic, self._arrival_order = deterministic, arrival
         # On a GPU, buffers go before the step's one device sync, which then covers them too.
@@ -113,7 +113,7 @@ class DataParallel:
         self._clones_gradients = False
 
     @property
-    def survives_loss(self) -> bool:
+    def survives_worker_loss(self) -> bool:
         """Return whether every rank holds the complete state after each step."""
         return self._strategy.replicated
 
@@ -128,7 +128,10 @@ class DataParallel:
     @property
     def is_laid_out(self) -> bool:
         """Return whether the phase's buckets can be reused, so that `sync_layout` is not needed."""
-        return self._trained_ids() == self.phase_gradients.ids and not self._reducer.is_kept
+        return (
+            self._trained_ids() == self.phase_gradients.trained_ids
+            and not self._reducer.has_retained_gradients
+        )
 
     def sync_layout(self) -> list[str]:
         """Allocate buckets for the trained parameters, and return their names. A collective."""
@@ -143,7 +146,7 @@ class DataParallel:
         """Clear the gradients and losses, to start an attempt at `phase`."""
         self._select_phase(phase)
         self._reducer.begin()
-        self._clones_gradients |= self._reducer.is_kept
+        self._clones_gradients |= self._reducer.has_retained_gradients
         self._microbatch_losses, self._assumptions = [], []
         for parameter in self.phase_gradients.untrained:
             parameter.grad = None
@@ -151,9 +154,9 @@ class DataParallel:
             (parameter, parameter.requires_grad) for parameter in self.phase_gradients.foreign
         ]
 
-    def forwarding(self) -> AbstractContextManager[None]:
+    def forward_context(self) -> AbstractContextManager[None]:
         """Return the context in which a microbatch's forward pass must run."""
-        return self._reducer.forwarding()
+        return self._reducer.forward_context()
 
     def backward(
         self, loss: torch.Tensor, weight: Number, *, scale: float, last: bool, run: Backward
@@ -165,15 +168,17 @@ class DataParallel:
         loss = loss.float() if loss.itemsize < 4 else loss
         self._microbatch_losses.append((weight, defer_scalar(loss)))
         if isinstance(weight, DeferredScalar):
-            self.carry(loss * (weight.tensor * scale).to(loss), last=last, run=run)
+            self.backward_scaled(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:  # Two operations fewer than with a product.
             self.run_backward(
                 partial(loss.backward, torch.full_like(loss, weight * scale)), last, True
             )
         else:
-            self.carry(loss if weight * scale == 1 else loss * (weight * scale), last=last, run=run)
+            self.backward_scaled(
+                loss if weight * scale == 1 else loss * (weight * scale), last=last, run=run
+            )
 
-    def carry(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
+    def backward_scaled(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
         """Accumulate the gradient of an already scaled value, without recording it as a loss."""
         self.run_backward(partial(run, value), last, run is torch.Tensor.backward)
 
@@ -181,9 +186,9 @@ class DataParallel:
         """Check `holds` after the step's wait for the device, and flag `REPLAN` if it fails."""
         self._assumptions.append(holds)
 
-    def end_piece(self, microbatch: Microbatch, *, counts: bool) -> None:
+    def end_microbatch(self, microbatch: Microbatch, *, counts: bool) -> None:
         """Tell the reducer that a microbatch is done. `counts` is false if it was left out."""
-        self._reducer.after_piece(microbatch, counts)
+        self._reducer.after_microbatch(microbatch, counts)
 
     def all_reduce_status(self, rank_status: RankStatus, buffers: StepBufferTracker) -> StepStatus:
         """Launch the gradient all-reduces, wait for the device, and exchange the ranks' statuses.
@@ -194,7 +199,7 @@ class DataParallel:
         """
         self._restore_foreign_parameters()
         rank_status = rank_status._replace(weight=len(self._microbatch_losses))
-        constant_changed = buffers.stirred()
+        constant_changed = buffers.has_constant_changed()
         # This collective goes first, since ranks differ in the buckets that they have sent.
         norm = self._reducer.start_all_reduce(rank_status)
         if self._broadcasts_buffers_early and buffers and self.mesh.data.size > 1:
@@ -204,7 +209,7 @@ class DataParallel:
         self._norm = None if norm is None else float(norm)
         self.mesh.data.mark_device_synchronized()
         if float(constant_changed):
-            rank_status = rank_status._replace(flags=rank_status.flags | flags.STIRRED)
+            rank_status = rank_status._replace(flags=rank_status.flags | flags.CONSTANT_CHANGED)
         return self._reducer.all_reduce_status(self._with_loss(rank_status), self._loss_totals)
 
     def all_reduce_gradients(self, status: StepStatus, scale: float) -> ReducedGradient:
@@ -215,9 +220,9 @@ class DataParallel:
         if not status.weight:
             return ReducedGradient()
         self._reducer.finish_all_reduce(status)
-        if (norm := self._norm) is None or status.flags & flags.STRAYS:
+        if (norm := self._norm) is None or status.flags & flags.UNBUCKETED:
             norm = self._reducer.all_reduce_norm()
-        if self.phase_gradients.unplaced:
+        if self.phase_gradients.unordered_names:
             self._all_gather_arrival()
         factor = 1 / scale / self._gradient_weight(status)
         norm = math.nan if status.flags & flags.NONFINITE else norm
@@ -227,17 +232,19 @@ class DataParallel:
         """Give all ranks the same buffers before the update. This is a collective."""
         if not self._broadcasts_buffers_early and buffers:
             self._broadcast_from_first(buffers, status)
-        if status.flags & flags.STIRRED:
+        if status.flags & flags.CONSTANT_CHANGED:
             changed = sorted(
                 {
                     index
-                    for indices in self.mesh.data.all_gather_object(buffers.changed())
+                    for indices in self.mesh.data.all_gather_object(buffers.changed_constants())
                     for index in indices
                 }
             )
-            self._broadcast_from_first(buffers.resting(changed), status, flags.STIRRED)
+            self._broadcast_from_first(
+                buffers.select_constants(changed), status, flags.CONSTANT_CHANGED
+            )
             self.mesh.data.confirm_collectives()
-            buffers.wake(changed)
+            buffers.mark_mutable(changed)
 
     def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
         """Average and clip the gradients, and step the optimizers. This is a collective."""
@@ -245,11 +252,11 @@ class DataParallel:
         self._scale(gradient.factor * clip)
         self.apply_gradients(Peers(self.mesh.data, self._model, self._phases[self.phase], step))
         # State that cannot survive a lost worker is discarded anyway, and needs no confirmation.
-        if self.mesh.data.unconfirmed and self.survives_loss:
+        if self.mesh.data.unconfirmed and self.survives_worker_loss:
             self.mesh.data.confirm_collectives()
-        if (gradients := self.phase_gradients).placed:
-            self._arrival_order.update(gradients.placed)
-            gradients.placed, gradients.ids = {}, None
+        if (gradients := self.phase_gradients).observed_order:
+            self._arrival_order.update(gradients.observed_order)
+            gradients.observed_order, gradients.trained_ids = {}, None
 
     def skip(self, gradient: ReducedGradient) -> None:
         """Leave the mean gradient in place for the hooks, without applying it."""
@@ -264,7 +271,7 @@ class DataParallel:
         """Release the reducers' buckets and hooks."""
         self._restore_foreign_parameters()
         for gradients in self._by_phase:
-            gradients.sums.close()
+            gradients.reducer.close()
 
     @property
     def _optimizers(self) -> list[Optimizer]:
@@ -274,22 +281,24 @@ class DataParallel:
     def _select_phase(self, phase: int) -> None:
         """Make `phase` and its reducer the current ones."""
         self.phase, self.phase_gradients = phase, self._by_phase[phase]
-        self._reducer = self.phase_gradients.sums
+        self._reducer = self.phase_gradients.reducer
 
     def _sync_phase_layout(self, phase: int) -> list[str]:
         """Build one phase's reducer, and return its parameters' names. This is a collective."""
         self._select_phase(phase)
-        gradients, parameters = self.phase_gradients, optimized(self._phases[phase])
-        gradients.ids, member_ids = self._trained_ids(), set(map(id, parameters))
-        gradients.foreign = [p for p in optimized(self._optimizers) if id(p) not in member_ids]
-        trained_ids, named = set(gradients.ids), dict(self._model.named_parameters())
+        gradients, parameters = self.phase_gradients, optimized_parameters(self._phases[phase])
+        gradients.trained_ids, member_ids = self._trained_ids(), set(map(id, parameters))
+        gradients.foreign = [
+            p for p in optimized_parameters(self._optimizers) if id(p) not in member_ids
+        ]
+        trained_ids, named = set(gradients.trained_ids), dict(self._model.named_parameters())
         gradients.untrained = [
             p for p in named.values() if id(p) not in trained_ids and p.requires_grad
         ]
         names = sorted(name for name, parameter in named.items() if id(parameter) in trained_ids)
         if len(set(self.mesh.data.all_gather_object(fingerprint(names)))) > 1:
             raise ConfigError("The workers train different parameters: freeze the same on all")
-        self._reducer = gradients.sums = self.make_reducer(
+        self._reducer = gradients.reducer = self.make_reducer(
             [p for p in parameters if p.requires_grad]
         )
         return names
@@ -298,7 +307,7 @@ class DataParallel:
         """Multiply the gradients by `factor`, and clone them if user code keeps gradients."""
         self._reducer.scale(factor)
         if self._clones_gradients:
-            self._reducer.copy_out()
+            self._reducer.clone_gradients()
 
     def run_backward(self, backward: Callable[[], Any], last: bool, is_plain: bool) -> None:
         """Run a backward pass. `is_plain` is false if the learner has its own `backward`."""
@@ -330,16 +339,19 @@ class DataParallel:
             return DeterministicReducer(trained, self.mesh.data, _sparse_parameters(self._model))
         if self.mesh.data.size == 1:
             return GradReducer(trained, self.mesh.data)
-        order, prefix = ParameterOrder.plain(len(trained)), f"{self.phase}:" if self.phase else ""
-        is_large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
+        order, prefix = (
+            ParameterOrder.last_to_first(len(trained)),
+            f"{self.phase}:" if self.phase else "",
+        )
+        is_large = sum(parameter.nbytes for parameter in trained) > FIRST_BUCKET_BYTES
         if self.may_overlap and self.mesh.data.overlaps and is_large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
             names = [prefix + by_id.get(id(parameter), "") for parameter in trained]
             if self._arrival_order.keys() >= set(names):
-                order = ParameterOrder.learnt(names, self._arrival_order)
+                order = ParameterOrder.from_arrival(names, self._arrival_order)
             else:
-                order, self.phase_gradients.unplaced = (
-                    ParameterOrder.plain(len(trained), watched=True),
+                order, self.phase_gradients.unordered_names = (
+                    ParameterOrder.last_to_first(len(trained), watched=True),
                     names,
                 )
         return BucketedReducer(trained, self.mesh.data, _sparse_parameters(self._model), order)
@@ -347,9 +359,9 @@ class DataParallel:
     def _all_gather_arrival(self) -> None:
         """Adopt the longest gradient arrival order that any rank saw. This is a collective."""
         longest = max(self.mesh.data.all_gather_object(self._reducer.arrivals()), key=len)
-        names = self.phase_gradients.unplaced
+        names = self.phase_gradients.unordered_names
         positions = {names[index]: position for position, index in enumerate(longest)}
-        self.phase_gradients.placed = dict.fromkeys(names) | positions
+        self.phase_gradients.observed_order = dict.fromkeys(names) | positions
 
     def _with_loss(self, rank_status: RankStatus) -> RankStatus:
         """Return the rank status with its loss and loss weight, or flagged for a retry."""
@@ -362,7 +374,7 @@ class DataParallel:
         for microbatch_weight, total in self._loss_totals:
             # The microbatch should have been left out, or refused.
             if not 0 < microbatch_weight < math.inf:
-                return RankStatus(status_flags | flags.AGAIN)
+                return RankStatus(status_flags | flags.RETRY)
             weight, loss = weight + microbatch_weight, loss + total
         return RankStatus(status_flags, weight, loss, rank_status.samples, rank_status.fingerprint)
 
@@ -372,11 +384,11 @@ class DataParallel:
         """Broadcast the buffers of the first rank with a microbatch (rank 0 if deterministic)."""
         if self.mesh.data.size > 1 and status.weight and not status.flags & flags.DROPPED:
             first = next(
-                rank for rank, rank_status in enumerate(status.ballots) if rank_status.weight
+                rank for rank, rank_status in enumerate(status.rank_statuses) if rank_status.weight
             )
             first = 0 if self._deterministic else first
             if status.flags & reshape_flag:
-                buffers.reshape(self.mesh.data.broadcast_object(buffers.forms(), first))
+                buffers.reshape(self.mesh.data.broadcast_object(buffers.specs(), first))
             self.mesh.data.broadcast_from_owners({first: buffers.tensors()})
 
     def _gradient_weight(self, status: StepStatus) -> float:
@@ -401,13 +413,16 @@ class LocalGradients(DataParallel):
         return GradReducer(trained, self.mesh.data)
 
     def _gradient_weight(self, status: StepStatus) -> float:
-        return status.ballots[self.mesh.data.rank].weight or 1.0
+        return status.rank_statuses[self.mesh.data.rank].weight or 1.0
 
 
 def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:
     """Broadcast rank 0's weights and buffers. Sharded ones were synced before sharding."""
     model = layout.model
-    tensors = [*(p for p in model.parameters() if not layout.splits(p)), *model.buffers()]
+    tensors = [
+        *(p for p in model.parameters() if not layout.is_parameter_sharded(p)),
+        *model.buffers(),
+    ]
     mesh.data.broadcast_from_owners(
         {0: [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]}
     )

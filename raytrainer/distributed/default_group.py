@@ -48,7 +48,7 @@ def uses_nccl() -> bool:
     return dist.is_initialized() and "nccl" in dist.get_backend_config()
 
 
-def nccl_collectives() -> int | None:
+def nccl_collective_count() -> int | None:
     """Return how many collectives this rank has started on the default group, if it uses NCCL."""
     world: Any = dist.group.WORLD
     return world._get_sequence_number_for_group() if world and uses_nccl() else None

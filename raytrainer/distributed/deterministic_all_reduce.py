@@ -20,7 +20,12 @@ from torch import nn
 
 from raytrainer.data.loader import Microbatch
 from raytrainer.distributed import step_status as flags
-from raytrainer.distributed.grad_all_reduce import GradReducer, ParameterOrder, lay_out, take
+from raytrainer.distributed.grad_all_reduce import (
+    GradReducer,
+    ParameterOrder,
+    assign_buckets,
+    move_to_bucket,
+)
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.utils.deferred_scalar import Number
@@ -50,7 +55,9 @@ class DeterministicReducer(GradReducer):
         self, parameters: Sequence[nn.Parameter], group: ProcessGroup, sparse: Collection[int]
     ) -> None:
         super().__init__(parameters, group)
-        self._buckets = lay_out(parameters, ParameterOrder.plain(len(parameters)).late, sparse)
+        self._buckets = assign_buckets(
+            parameters, ParameterOrder.last_to_first(len(parameters)).late, sparse
+        )
         # Shared memory for this rank's first sums of a step, in order.
         self._shared_sums: list[_GradientSum] = []
         self._uses_shared_memory = bool(parameters) and parameters[0].is_cpu
@@ -62,7 +69,7 @@ class DeterministicReducer(GradReducer):
         self._used: set[int] = set()
         self._unbucketed: list[tuple[int, torch.Tensor]] = []
 
-    def after_piece(self, microbatch: Microbatch, counts: bool) -> None:
+    def after_microbatch(self, microbatch: Microbatch, counts: bool) -> None:
         node = _Node(microbatch.number, 1, None)
         if counts:
             # A microbatch that is added to its left sibling at once needs no memory.
@@ -73,7 +80,7 @@ class DeterministicReducer(GradReducer):
             )
             target = sibling or self._allocate_sum()
             for bucket, views in zip(self._buckets, target.views, strict=True):
-                self._used.update(take(bucket, views, self.parameters, add=bool(sibling)))
+                self._used.update(move_to_bucket(bucket, views, self.parameters, add=bool(sibling)))
             node = node if sibling else _Node(microbatch.number, 1, target)
         for index, parameter in enumerate(self.parameters):
             if parameter.grad is not None:
@@ -109,7 +116,7 @@ class DeterministicReducer(GradReducer):
         self, rank_status: RankStatus, totals: Sequence[tuple[float, float]]
     ) -> StepStatus:
         rank_status = rank_status._replace(
-            flags=rank_status.flags | (flags.STRAYS if self._unbucketed else 0)
+            flags=rank_status.flags | (flags.UNBUCKETED if self._unbucketed else 0)
         )
         statuses, totals_by_rank = zip(
             *self._group.all_gather_object_fast((tuple(rank_status), totals)), strict=True
@@ -124,7 +131,7 @@ class DeterministicReducer(GradReducer):
         for bucket, flat in zip(self._buckets, self.tensors, strict=False):
             for index, view in zip(bucket.offsets, bucket.views(flat), strict=True):
                 self.parameters[index].grad = view if index in self._used else None
-        self._all_reduce_strays(status, self._unbucketed)
+        self._all_reduce_unbucketed(status, self._unbucketed)
 
     def _allocate_sum(self) -> _GradientSum:
         """Return memory for another subtree sum, from shared memory if any is free."""

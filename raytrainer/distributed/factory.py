@@ -40,7 +40,7 @@ def fsdp_of(choice: Choice) -> FSDP | None:
     return choice if isinstance(choice, FSDP) else FSDP() if choice == "fsdp" else None
 
 
-def make_sharding(
+def make_layout(
     choice: Choice,
     model: nn.Module,
     device: torch.device,
@@ -61,7 +61,7 @@ def make_strategy(choice: Choice) -> Strategy:
     return choice if isinstance(choice, Strategy) else Strategy()
 
 
-def parallelism(choice: Choice, workers: int) -> Callable[..., DataParallel]:
+def data_parallel_class(choice: Choice, workers: int) -> Callable[..., DataParallel]:
     """Return the constructor of the `DataParallel` for a generation of `workers` ranks."""
     if isinstance(choice, Strategy):
         return DataParallel if choice.shares_gradients or workers == 1 else LocalGradients

@@ -31,10 +31,10 @@ from raytrainer.utils.deferred_scalar import Number, defer_scalar
 _ALIGN = 16
 # By parameter name, its gradient's position in a backward pass, or None if it came never or
 # twice. The run stores this, because a sum's last bits depend on the bucket layout.
-Arrival = Mapping[str, int | None]
+ArrivalOrder = Mapping[str, int | None]
 _CPU = torch.device("cpu")
 _NO_OP = contextlib.nullcontext()
-FIRST_BYTES = 1 << 20  # A small first bucket starts communication early.
+FIRST_BUCKET_BYTES = 1 << 20  # A small first bucket starts communication early.
 # A model that fits one bucket is split, since the last bucket overlaps with nothing.
 _SMALL_MODEL_BUCKETS = 4
 _MIN_BUCKET_BYTES = 1 << 18
@@ -48,12 +48,12 @@ class ParameterOrder(NamedTuple):
     watched: bool  # Whether hooks record the gradients as they arrive.
 
     @classmethod
-    def plain(cls, count: int, watched: bool = False) -> ParameterOrder:
+    def last_to_first(cls, count: int, watched: bool = False) -> ParameterOrder:
         """Order `count` parameters last to first, with no overlap with the backward pass."""
         return cls((), range(count)[::-1], watched)
 
     @classmethod
-    def learnt(cls, names: Sequence[str], arrival: Arrival) -> ParameterOrder:
+    def from_arrival(cls, names: Sequence[str], arrival: ArrivalOrder) -> ParameterOrder:
         """Order the parameters as their gradients arrived in an earlier backward pass."""
         positions = {
             i: position for i, name in enumerate(names) if (position := arrival[name]) is not None
@@ -103,7 +103,7 @@ class GradReducer:
         self._status_exchange: tuple[StatusBuffer, torch.Tensor] | None = None
 
     @property
-    def is_kept(self) -> bool:
+    def has_retained_gradients(self) -> bool:
         """Return whether `begin` found that user code still holds gradients in reused memory.
 
         The attempt must then be dropped, and the next one use another `GradReducer`.
@@ -116,7 +116,7 @@ class GradReducer:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def forwarding(self) -> AbstractContextManager[None]:
+    def forward_context(self) -> AbstractContextManager[None]:
         """Return the context in which a microbatch's forward pass must run."""
         return _NO_OP
 
@@ -126,7 +126,7 @@ class GradReducer:
         Unless `is_plain`, user code in the pass may read the gradients and keep them.
         """
 
-    def after_piece(self, microbatch: Microbatch, counts: bool) -> None:
+    def after_microbatch(self, microbatch: Microbatch, counts: bool) -> None:
         """Finish a microbatch. `counts` is false for one that was left out."""
 
     def arrivals(self) -> list[int]:
@@ -152,9 +152,9 @@ class GradReducer:
             region = self._allocate(StatusBuffer.length(self._group.size, 0), torch.float32, _CPU)
             self._status_exchange = StatusBuffer(region, self._group.rank, 0), region
         status_buffer, region = self._status_exchange
-        status_buffer.cast(rank_status, [])
+        status_buffer.write(rank_status, [])
         self._group.all_reduce(region)
-        return status_buffer.count()[0]
+        return status_buffer.read()[0]
 
     def finish_all_reduce(self, status: StepStatus) -> None:
         """Complete the all-reduce, and assign the summed gradients to the parameters."""
@@ -182,7 +182,7 @@ class GradReducer:
         if factor != 1 and self.tensors:
             torch._foreach_mul_(self.tensors, factor)
 
-    def copy_out(self) -> None:
+    def clone_gradients(self) -> None:
         """Give the parameters gradients that no later step overwrites. Call it after `scale`."""
 
     def close(self) -> None:
@@ -196,11 +196,13 @@ class GradReducer:
         self._buffers.append(self._group.buffer(numel, dtype, device))
         return self._buffers[-1]
 
-    def _all_reduce_strays(self, status: StepStatus, local: list[tuple[int, torch.Tensor]]) -> None:
+    def _all_reduce_unbucketed(
+        self, status: StepStatus, local: list[tuple[int, torch.Tensor]]
+    ) -> None:
         """Sum over the ranks the gradients that no bucket holds: sparse ones and late ones."""
         by_index: dict[int, list[torch.Tensor]] = defaultdict(list)
-        for rank, rank_status in enumerate(status.ballots):
-            if rank_status.flags & flags.STRAYS:
+        for rank, rank_status in enumerate(status.rank_statuses):
+            if rank_status.flags & flags.UNBUCKETED:
                 for index, gradient in self._group.broadcast_state(local, rank):
                     by_index[index].append(gradient.to(self.parameters[index].device))
         for index, gradients in sorted(by_index.items()):
@@ -234,9 +236,9 @@ class BucketedReducer(GradReducer):
             if total_bytes > BUCKET_BYTES
             else max(total_bytes // _SMALL_MODEL_BUCKETS, _MIN_BUCKET_BYTES)
         )
-        limits = (min(FIRST_BYTES, max_bytes), max_bytes) if group.overlaps else ()
-        early = lay_out(parameters, order.early, sparse, *limits)
-        late = lay_out(parameters, order.late, sparse, BUCKET_BYTES if limits else math.inf)
+        limits = (min(FIRST_BUCKET_BYTES, max_bytes), max_bytes) if group.overlaps else ()
+        early = assign_buckets(parameters, order.early, sparse, *limits)
+        late = assign_buckets(parameters, order.late, sparse, BUCKET_BYTES if limits else math.inf)
         self._buckets = early + late
         device = parameters[0].device if parameters else _CPU
         # On CPUs the step status is appended to the last bucket. Elsewhere it is sent separately.
@@ -279,7 +281,7 @@ class BucketedReducer(GradReducer):
         self.begin()
 
     @property
-    def is_kept(self) -> bool:
+    def has_retained_gradients(self) -> bool:
         return bool(self._retained)
 
     def begin(self) -> None:
@@ -299,16 +301,16 @@ class BucketedReducer(GradReducer):
             self._retained = [payload.clone() for payload in self._payloads]
         self._views_assigned = False
 
-    def forwarding(self) -> AbstractContextManager[None]:
+    def forward_context(self) -> AbstractContextManager[None]:
         splits = self._group.overlaps and self._total_bytes > BUCKET_BYTES
-        return _splitting_graphs() if splits else super().forwarding()
+        return _splitting_graphs() if splits else super().forward_context()
 
     def before_backward(self, last: bool, is_plain: bool) -> None:
         self._arrived, self._may_move = [], is_plain
         if last and is_plain and self._early_count:
             self._missing = [set(bucket.offsets) for bucket in self._buckets[: self._early_count]]
 
-    def after_piece(self, microbatch: Microbatch, counts: bool) -> None:
+    def after_microbatch(self, microbatch: Microbatch, counts: bool) -> None:
         self._may_move = False
 
     def arrivals(self) -> list[int]:
@@ -333,13 +335,13 @@ class BucketedReducer(GradReducer):
         self, rank_status: RankStatus, totals: Sequence[tuple[float, float]]
     ) -> StepStatus:
         if self._unbucketed:
-            rank_status = rank_status._replace(flags=rank_status.flags | flags.STRAYS)
-        self._status_buffer.cast(rank_status, self._used)
+            rank_status = rank_status._replace(flags=rank_status.flags | flags.UNBUCKETED)
+        self._status_buffer.write(rank_status, self._used)
         if self._status_tensor is None:
             self._all_reduce_remaining()
         else:
             self._group.all_reduce(self._status_tensor)
-        status, self._use_counts = self._status_buffer.count()
+        status, self._use_counts = self._status_buffer.read()
         self._restore_retained()
         return status
 
@@ -352,10 +354,10 @@ class BucketedReducer(GradReducer):
                 if self._use_counts[index]:
                     self.parameters[index].grad = view
         self.tensors, self._views_assigned = list(self._payloads), True
-        if status.flags & flags.STRAYS:
-            self._all_reduce_strays(status, self._unbucketed)
+        if status.flags & flags.UNBUCKETED:
+            self._all_reduce_unbucketed(status, self._unbucketed)
 
-    def copy_out(self) -> None:
+    def clone_gradients(self) -> None:
         for bucket, views in zip(self._buckets, self._views, strict=True):
             for index, view in zip(bucket.offsets, views, strict=True):
                 if self.parameters[index].grad is view:
@@ -381,7 +383,9 @@ class BucketedReducer(GradReducer):
 
     def _fill_bucket(self, bucket_index: int) -> None:
         """Move one bucket's gradients into it, and record which parameters had one."""
-        for index in take(self._buckets[bucket_index], self._views[bucket_index], self.parameters):
+        for index in move_to_bucket(
+            self._buckets[bucket_index], self._views[bucket_index], self.parameters
+        ):
             self._used[index] = True
 
     def _all_reduce_remaining(self) -> None:
@@ -436,7 +440,7 @@ def _splitting_graphs() -> Iterator[None]:
         DistributedDataParallel._active_ddp_module = before
 
 
-def lay_out(
+def assign_buckets(
     parameters: Sequence[nn.Parameter],
     order: Iterable[int],
     sparse: Collection[int],
@@ -460,7 +464,7 @@ def lay_out(
     return [*full, *filling.values()]
 
 
-def take(
+def move_to_bucket(
     bucket: Bucket, views: list[torch.Tensor], parameters: Sequence[nn.Parameter], add: bool = False
 ) -> list[int]:
     """Move a bucket's dense gradients into `views`, and return those parameters' indices."""

@@ -28,7 +28,7 @@ class SwappableWeights:
 
     is_applied = False
 
-    def rows(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
+    def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
         """Return the averaged or raw shard of `parameter`, or None if the parameter holds it."""
         return None
 
@@ -41,7 +41,7 @@ class ModelLayout:
     """
 
     needs_group = False  # Whether `place` needs the process group, and binds the model to it.
-    is_split = False  # Whether any parameter is sharded.
+    is_sharded = False  # Whether any parameter is sharded.
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
@@ -52,35 +52,35 @@ class ModelLayout:
 
     def place(self, mesh: Mesh) -> None:
         """Move the model to its device. Under FSDP this also shards it, and is a collective."""
-        for parameter in filter(is_hollow, self.model.parameters()):
+        for parameter in filter(is_placeholder, self.model.parameters()):
             parameter.data = parameter.data.to(self.device).contiguous()
         self.model.to(self.device)
 
-    def splits(self, parameter: torch.Tensor) -> bool:
+    def is_parameter_sharded(self, parameter: torch.Tensor) -> bool:
         """Return whether this rank holds only a shard of `parameter`."""
         return False
 
-    def shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
+    def full_shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
         """Return the shape that `tensor` has when it is unsharded."""
         return tuple(tensor.shape)
 
-    def marked(self, parameter: torch.Tensor | None, value: Any) -> Any:
+    def wrap_shards(self, parameter: torch.Tensor | None, value: Any) -> Any:
         """Wrap the sharded tensors in a parameter's state, such as Adam's, as `TensorShard`s."""
         return value
 
-    def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
+    def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
         """Return this rank's shard of state that belongs to the unsharded `parameter`."""
         return value
 
-    def mark_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def wrap_all_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Apply `wrap_shards` to values that are keyed by parameter name."""
-        named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
-        return {name: self.marked(named.get(name), value) for name, value in values.items()}
+        named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_sharded else {}
+        return {name: self.wrap_shards(named.get(name), value) for name, value in values.items()}
 
-    def cut_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def take_all_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Apply `take_shard` to values that are keyed by parameter name."""
-        named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
-        return {name: self.cut(named.get(name), value) for name, value in values.items()}
+        named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_sharded else {}
+        return {name: self.take_shard(named.get(name), value) for name, value in values.items()}
 
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
@@ -94,7 +94,7 @@ class ModelLayout:
         """Unshard a state dict. This is a collective; only ranks that `keep` it get the result."""
         return dict(weights)
 
-    def lent(self, on: bool = True) -> AbstractContextManager[None]:
+    def unsharded(self, on: bool = True) -> AbstractContextManager[None]:
         """Return a context in which user code sees unsharded parameters.
 
         With `on=False` it shows the shards again, for library code that user code calls.
@@ -106,7 +106,7 @@ class ModelLayout:
         """Wrap `swap`, which applies the averaged weights to the shards, for use in user code."""
         return swap
 
-    def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
+    def run_step(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
         """Call the user's step function. `sync_shards` must follow."""
         return step(compiled, batch)
 
@@ -124,7 +124,7 @@ class ModelLayout:
         """Undo any sharding hooks. Only parameters that belong to the caller keep their data."""
 
 
-def hollow(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
     """Return a tensor of NaNs (zeros unless floating point) that takes no memory.
 
     Unlike with a meta tensor, a parameter that holds it can be given real `data`.
@@ -133,7 +133,7 @@ def hollow(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> tor
     return (number.fill_(torch.nan) if dtype.is_floating_point else number).expand(tuple(shape))
 
 
-def is_hollow(tensor: torch.Tensor) -> bool:
+def is_placeholder(tensor: torch.Tensor) -> bool:
     """Return whether all of a tensor's elements share one address, as in a `placeholder`."""
     return (
         tensor.layout == torch.strided

@@ -18,7 +18,7 @@ from raytrainer.distributed import default_group
 from raytrainer.utils.device import Accelerator
 
 # The environment for workers that must outlive their peers. Set it before NCCL starts.
-SURVIVING = {
+FAULT_TOLERANT_ENV = {
     # Otherwise the watchdog kills the survivors of a failure.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     # Otherwise it kills a worker before that can report its CUDA error.

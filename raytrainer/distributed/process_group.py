@@ -78,7 +78,7 @@ class ProcessGroup:
 
     def all_reduce_coalesced(self, tensors: Sequence[torch.Tensor]) -> None:
         """All-reduce many tensors in place, packing the small ones together."""
-        for pack in packs(tensors, BUCKET_BYTES):
+        for pack in group_into_packs(tensors, BUCKET_BYTES):
             flat = torch.cat([tensor.reshape(-1) for tensor in pack])
             self.all_reduce(flat)
             unpack(flat, pack)
@@ -137,7 +137,7 @@ class ProcessGroup:
         """Release the group's connections, without waiting for other ranks."""
 
 
-def packs(tensors: Iterable[torch.Tensor], max_bytes: int) -> list[list[torch.Tensor]]:
+def group_into_packs(tensors: Iterable[torch.Tensor], max_bytes: int) -> list[list[torch.Tensor]]:
     """Group tensors by dtype and device into lists of at most `max_bytes`, or of one tensor."""
     by_key: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
     free_bytes: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)

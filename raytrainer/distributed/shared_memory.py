@@ -24,10 +24,10 @@ from typing import Any, Self
 import torch
 
 from raytrainer.data.microbatch import even_split
-from raytrainer.distributed.process_group import Add, GroupBrokenError, packs
+from raytrainer.distributed.process_group import Add, GroupBrokenError, group_into_packs
 from raytrainer.utils.machine import usable_cores
 
-TRAY_BYTES = 2 << 20
+SLOT_BYTES = 2 << 20
 _HEADER_BYTES = 8  # Bytes that give a message's length.
 Gather = Callable[[Any], list[Any]]
 _SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's all-reduce.
@@ -49,7 +49,7 @@ class ShmGroup:
         self._spin = _SPIN_SECONDS if self._local_size <= usable_cores() else 0.0
 
     @classmethod
-    def find(
+    def connect(
         cls, rank: int, all_gather: Gather, check: Callable[[], None], wanted: bool
     ) -> Self | None:
         """Connect to the ranks on this machine. This is a collective over all machines.
@@ -148,10 +148,10 @@ class ShmGroup:
         self._barrier()
         return total
 
-    def hatch(self, all_gather: Gather) -> ShmStaging | None:
+    def make_staging(self, all_gather: Gather) -> ShmStaging | None:
         """Allocate a `ShmStaging`, or return None on all if memory is short or a rank is remote."""
         buffer = (
-            self.allocate(2 * TRAY_BYTES, torch.uint8, all_gather)
+            self.allocate(2 * SLOT_BYTES, torch.uint8, all_gather)
             if len(self.leaders) == 1
             else None
         )
@@ -281,7 +281,7 @@ class ShmStaging:
 
     def all_gather(self, chunks: torch.Tensor) -> None:
         """Fill in the other ranks' rows of `chunks`, which has one row for each rank."""
-        for part in chunks.split(TRAY_BYTES // chunks.itemsize, 1):
+        for part in chunks.split(SLOT_BYTES // chunks.itemsize, 1):
             slots = self._publish(part[self._local_rank])
             for local_rank, slot in enumerate(slots):
                 if local_rank != self._local_rank:
@@ -289,7 +289,7 @@ class ShmStaging:
 
     def reduce_scatter(self, total: torch.Tensor, chunks: torch.Tensor) -> None:
         """Write to `total` the sum of this rank's row of every rank's `chunks`."""
-        width = TRAY_BYTES // chunks.itemsize // len(chunks)
+        width = SLOT_BYTES // chunks.itemsize // len(chunks)
         for into, part in zip(total.split(width), chunks.split(width, 1), strict=True):
             first, second, *others = (slot[self._local_rank] for slot in self._publish(part))
             torch.add(first, second, out=into)
@@ -321,11 +321,11 @@ class ShmStaging:
     def all_gather_bytes(self, data: bytes) -> list[memoryview] | None:
         """Return every rank's bytes, valid until the next call, or None if any exceed a slot."""
         _, slots = self._next_slots()
-        message = len(data).to_bytes(_HEADER_BYTES, "little") + data[: TRAY_BYTES - _HEADER_BYTES]
+        message = len(data).to_bytes(_HEADER_BYTES, "little") + data[: SLOT_BYTES - _HEADER_BYTES]
         slots[self._local_rank][: len(message)] = message
         self._barrier()
         ends = [_HEADER_BYTES + int.from_bytes(slot[:_HEADER_BYTES], "little") for slot in slots]
-        if max(ends) > TRAY_BYTES:
+        if max(ends) > SLOT_BYTES:
             return None
         return [slot[_HEADER_BYTES:end] for slot, end in zip(slots, ends, strict=True)]
 
@@ -350,8 +350,8 @@ def _split_for_slots(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]
     flats: list[torch.Tensor] = []
     for tensor in tensors:
         flat = tensor if tensor.ndim == 1 else tensor.view(-1)
-        flats += flat.split(TRAY_BYTES // flat.itemsize) if flat.nbytes > TRAY_BYTES else [flat]
-    return packs(flats, TRAY_BYTES)
+        flats += flat.split(SLOT_BYTES // flat.itemsize) if flat.nbytes > SLOT_BYTES else [flat]
+    return group_into_packs(flats, SLOT_BYTES)
 
 
 def _slot_views(slot: torch.Tensor, pack: list[torch.Tensor]) -> list[torch.Tensor]:

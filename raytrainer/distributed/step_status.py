@@ -10,22 +10,22 @@ import numpy as np
 import torch
 
 # The flags of a `RankStatus`.
-DATA = 1  # The rank had a step batch, though perhaps no microbatch of it.
-LAST = 2  # That step batch ends the epoch.
-MEET = 4  # Run a control sync after this step.
+HAS_DATA = 1  # The rank had a step batch, though perhaps no microbatch of it.
+ENDS_EPOCH = 2  # That step batch ends the epoch.
+CONTROL_SYNC = 4  # Run a control sync after this step.
 HALT = 8  # Drop the step and run a control sync: the rank failed, or was asked to stop before it.
 OUT_OF_MEMORY = 16
 RELAYOUT = 32  # The set of trained parameters has changed, or a hook has kept a gradient.
-STRAYS = 64  # The rank has gradients that no bucket holds.
+UNBUCKETED = 64  # The rank has gradients that no bucket holds.
 NONFINITE = 128  # The rank's gradient is not finite, and no all-reduce would show that.
 TOO_SMALL = 256  # The step failed on a microbatch of one sample.
 RESHAPED = 512  # A buffer has changed its shape or type.
-STIRRED = 1024  # A buffer that was treated as constant has changed.
-AGAIN = 2048  # The rank took a shortcut that this step does not allow, and will not again.
+CONSTANT_CHANGED = 1024  # A buffer that was treated as constant has changed.
+RETRY = 2048  # The rank took a shortcut that this step does not allow, and will not again.
 LOGGED = 4096  # The rank has logged numbers, or results of metric functions.
 REPLAN = 8192  # The rank's loss does not fit the plan for the global batch.
 STATEFUL = 16384  # The rank's `context().state` is not empty.
-DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN | REPLAN
+DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | RETRY | REPLAN
 
 
 class RankStatus(NamedTuple):
@@ -46,7 +46,7 @@ class StepStatus:
     """Combines all ranks' statuses of a step. Every rank computes the same one."""
 
     def __init__(self, rank_statuses: list[RankStatus]) -> None:
-        self.ballots = rank_statuses
+        self.rank_statuses = rank_statuses
         self.flags = 0
         for status in rank_statuses:
             self.flags |= status.flags
@@ -60,14 +60,17 @@ class StepStatus:
         return bool(self.flags & HALT)
 
     @property
-    def wants_meeting(self) -> bool:
+    def wants_control_sync(self) -> bool:
         """Return whether any rank asks for a control sync after this step."""
-        return bool(self.flags & (MEET | HALT))
+        return bool(self.flags & (CONTROL_SYNC | HALT))
 
     @property
-    def agreed(self) -> bool:
+    def has_same_data(self) -> bool:
         """Return whether all ranks read the same data."""
-        return len({(b.fingerprint, b.flags & (DATA | LAST)) for b in self.ballots}) == 1
+        return (
+            len({(b.fingerprint, b.flags & (HAS_DATA | ENDS_EPOCH)) for b in self.rank_statuses})
+            == 1
+        )
 
 
 class StatusBuffer:
@@ -90,14 +93,14 @@ class StatusBuffer:
         self._words = np.zeros(_WORDS_PER_RANK, np.uint16)
         self._bytes = self._words.data.cast("B")
 
-    def cast(self, status: RankStatus, used: list[bool]) -> None:
+    def write(self, status: RankStatus, used: list[bool]) -> None:
         """Encode this rank's status, and which parameters it has a gradient for."""
         self._used[:] = used
         self._slots.fill(0)
         _FORMAT.pack_into(self._bytes, 0, *status)
         self._local_slot[:] = self._words
 
-    def count(self) -> tuple[StepStatus, list[float]]:
+    def read(self) -> tuple[StepStatus, list[float]]:
         """Decode the all-reduced region into the step status and each parameter's use count."""
         raw = self._slots.astype(np.uint16).tobytes()
         return StepStatus(

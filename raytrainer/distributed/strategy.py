@@ -96,7 +96,7 @@ class Strategy:
         """
 
 
-def optimized(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
+def optimized_parameters(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
     """Return the parameters of these optimizers, each once and in order."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return list({id(p): p for group in groups for p in group["params"]}.values())

@@ -24,7 +24,7 @@ from raytrainer.distributed.process_group import (
     GroupBrokenError,
     ProcessGroup,
     Wait,
-    packs,
+    group_into_packs,
     unpack,
 )
 from raytrainer.distributed.rendezvous import Rendezvous
@@ -72,7 +72,7 @@ class TorchProcessGroup(ProcessGroup):
         self.host = rendezvous.address or address_of(
             os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
         )
-        self._shm = shm = ShmGroup.find(
+        self._shm = shm = ShmGroup.connect(
             self.rank, self.all_gather_object, self.raise_if_aborted, self._shared_memory
         )
         leaders = shm.leaders if shm and len(shm.leaders) > 1 else []
@@ -182,7 +182,7 @@ class TorchProcessGroup(ProcessGroup):
                 staging.broadcast_from_owners(by_owner)
             return
         for source, owned in sorted(by_owner.items()):
-            for pack in packs(owned, BUCKET_BYTES):
+            for pack in group_into_packs(owned, BUCKET_BYTES):
                 flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
                 self.broadcast(flat, source)
                 if len(pack) > 1 and self.rank != source:
@@ -315,7 +315,7 @@ class TorchProcessGroup(ProcessGroup):
         The first call allocates it, and so all ranks must make that call in the same collective.
         """
         if not self._staging_tried:
-            self._staging = self._shm.hatch(self.all_gather_object) if self._shm else None
+            self._staging = self._shm.make_staging(self.all_gather_object) if self._shm else None
             self._staging_tried = True
         return self._staging
 

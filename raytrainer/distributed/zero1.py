@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.strategy import Peers, optimized
+from raytrainer.distributed.strategy import Peers, optimized_parameters
 
 
 class Zero1(DataParallel):
@@ -17,7 +17,7 @@ class Zero1(DataParallel):
     Only the first `owners` ranks own parameters.
     """
 
-    spreads_state = True
+    shards_optimizer_state = True
 
     def __init__(self, *arguments: Any, owners: int, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -25,7 +25,7 @@ class Zero1(DataParallel):
         self._loads = [0] * owners
 
     @property
-    def survives_loss(self) -> bool:
+    def survives_worker_loss(self) -> bool:
         return False
 
     def owns(self, parameter: torch.Tensor) -> bool:
@@ -38,13 +38,15 @@ class Zero1(DataParallel):
 
     def _assign_owners(self) -> None:
         """Assign each unowned parameter, largest first, to the rank with the fewest elements."""
-        unowned = [p for p in optimized(self._optimizers) if id(p) not in self._owners]
+        unowned = [p for p in optimized_parameters(self._optimizers) if id(p) not in self._owners]
         for parameter in sorted(unowned, key=lambda p: (not p.requires_grad, -p.numel())):
             owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
             self._loads[owner] += parameter.numel()
 
     def apply_gradients(self, peers: Peers) -> None:
-        updated = [(p, p.grad) for p in optimized(self._optimizers) if p.grad is not None]
+        updated = [
+            (p, p.grad) for p in optimized_parameters(self._optimizers) if p.grad is not None
+        ]
         by_owner = defaultdict(list)
         for parameter, _ in updated:
             if not self.owns(parameter):

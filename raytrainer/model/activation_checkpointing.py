@@ -19,7 +19,9 @@ from raytrainer.utils import validation
 
 
 @contextlib.contextmanager
-def recomputing(model: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> Iterator[None]:
+def checkpointing_activations(
+    model: nn.Module, which: bool | tuple[type[nn.Module], ...]
+) -> Iterator[None]:
     """Checkpoint the model's blocks within this context, leaving its state dict keys unchanged.
 
     `which` is the `grad_checkpointing` setting: a bool, or the classes of the blocks.

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from raytrainer.checkpoint.migrate import upgrade_manifest
-from raytrainer.distributed.model_layout import hollow, is_hollow
+from raytrainer.distributed.model_layout import is_placeholder, placeholder
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.serialization import nested_state
@@ -29,7 +29,7 @@ def build_model(learner: Learner, seed: int) -> nn.Module:
     seed_everything(seed)
     model: Any = learner.model
     if not isinstance(model, nn.Module):
-        model = model() if learner.init is None else build_weightless(model)
+        model = model() if learner.init is None else build_without_weights(model)
     validation.check_instance("what `model` returned", model, nn.Module, "an nn.Module")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         validation.refuse("model", type(model).__name__, "pass the plain module inside it")
@@ -48,14 +48,14 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def own_names(model: nn.Module) -> Callable[[str], str]:
+def name_translator(model: nn.Module) -> Callable[[str], str]:
     """Return a function from a stored name to this model's, whichever parts either compiled."""
     names = (*model.state_dict(), *(n for n, _ in model.named_parameters(remove_duplicate=False)))
     by_plain_name = {plain_name(name): name for name in names}
     return lambda name: by_plain_name.get(plain_name(name), name)
 
 
-def versions(model: nn.Module) -> dict[str, Any]:
+def module_versions(model: nn.Module) -> dict[str, Any]:
     """Return the state dict metadata of the modules for which it is not the default."""
     metadata = getattr(model.state_dict(), "_metadata", {}).items()
     return {
@@ -65,7 +65,7 @@ def versions(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def put(
+def load_state(
     model: nn.Module, weights: Mapping[str, Any], saved_versions: Mapping[str, Any] | None = None
 ) -> Any:
     """Load `weights` non-strictly, and return the missing and unexpected keys.
@@ -103,14 +103,14 @@ def _has_custom_loading(module: nn.Module) -> bool:
 def _read_value(value: Any, target: Any) -> Any:
     """Read a lazy value, straight into `target` if it fits, to avoid a second copy of weights."""
     if not isinstance(value, LazyTensor):
-        return value if torch.is_tensor(value) else all_read(value)
+        return value if torch.is_tensor(value) else materialize_all(value)
     plain = type(target) is torch.Tensor and target.layout == torch.strided
     fits = plain and target.shape == value.shape and target.is_floating_point()
-    fits = fits and value.dtype.is_floating_point and not (is_hollow(target) or target.is_meta)
+    fits = fits and value.dtype.is_floating_point and not (is_placeholder(target) or target.is_meta)
     return value.read_into(target) if fits else value.read()
 
 
-def all_read(value: Any) -> Any:
+def materialize_all(value: Any) -> Any:
     """Return `value` with every `LazyTensor` in it read into memory."""
     try:
         has_lazy = any(
@@ -121,7 +121,7 @@ def all_read(value: Any) -> Any:
     return nested_state.map_state_tensors(value, materialize) if has_lazy else value
 
 
-def check_fit(
+def check_weights_fit(
     model: nn.Module, weights: Mapping[str, Any], manifest: Mapping[str, Any], where: str
 ) -> None:
     """Raise a `ConfigError`, before anything changes, if the model cannot load `weights`."""
@@ -136,7 +136,7 @@ def check_fit(
     if not problems:
         return
     with contextlib.suppress(Exception):  # A module may resize or rename as it loads.
-        missing, unexpected = put(
+        missing, unexpected = load_state(
             copy.deepcopy(model), weights, upgrade_manifest(manifest)["versions"]
         )
         if not unexpected and left_out.issuperset(map(plain_name, missing)):
@@ -144,7 +144,7 @@ def check_fit(
     raise ConfigError(f"The model does not fit {where}: {join_problems(problems)}")
 
 
-def start_training(model: nn.Module, trained: Collection[int]) -> list[str]:
+def set_training_mode(model: nn.Module, trained: Collection[int]) -> list[str]:
     """Call `model.train()`, but keep deliberate eval-mode submodules, and return their names.
 
     Those are eval-mode children of a training parent that are leaves or have no `trained` id.
@@ -174,7 +174,7 @@ def on_cpu(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def keeping_modes(model: nn.Module) -> Iterator[None]:
+def preserving_modes(model: nn.Module) -> Iterator[None]:
     """Restore each module's train or eval mode on exit, such as a frozen BatchNorm's."""
     modes = [(module, module.training) for module in model.modules()]
     try:
@@ -186,7 +186,7 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_device(model: nn.Module) -> Iterator[None]:
+def preserving_device(model: nn.Module) -> Iterator[None]:
     """Move the model back on exit to the device that its first parameter was on."""
     device = next((parameter.device for parameter in model.parameters()), None)
     try:
@@ -197,7 +197,7 @@ def keeping_device(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_trained(model: nn.Module) -> Iterator[None]:
+def preserving_requires_grad(model: nn.Module) -> Iterator[None]:
     """Restore each parameter's `requires_grad` on exit, whatever a step has switched."""
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
@@ -208,7 +208,7 @@ def keeping_trained(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_weights(model: nn.Module) -> Iterator[None]:
+def preserving_weights(model: nn.Module) -> Iterator[None]:
     """Restore the model's weights on exit, from a copy that is kept on the host."""
     snapshot = model.state_dict()
     for name, value in snapshot.items():
@@ -241,7 +241,7 @@ def build_frozen(
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
         if tensors := _tensors(module):
             undo.callback(module.to, tensors[0].device)
-        undo.enter_context(keeping_modes(module))
+        undo.enter_context(preserving_modes(module))
         module.to(device).requires_grad_(False).eval()
         modules[name] = module
     return modules
@@ -252,7 +252,7 @@ def _tensors(module: nn.Module) -> list[torch.Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def build_weightless(build: Callable[[], Any]) -> Any:
+def build_without_weights(build: Callable[[], Any]) -> Any:
     """Build a model whose parameters are placeholders without memory. Buffers are computed."""
     thread = threading.get_ident()
 
@@ -267,10 +267,10 @@ def build_weightless(build: Callable[[], Any]) -> Any:
     for module in model.modules() if isinstance(model, nn.Module) else ():
         for parameter in module.parameters(recurse=False):
             if parameter.is_meta:
-                _swap_data(parameter, hollow(parameter.shape, parameter.dtype))
+                _swap_data(parameter, placeholder(parameter.shape, parameter.dtype))
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_meta:
-                setattr(module, name, hollow(buffer.shape, buffer.dtype).clone())
+                setattr(module, name, placeholder(buffer.shape, buffer.dtype).clone())
     return model
 
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from raytrainer.checkpoint.contents import CheckpointContents, opened
+from raytrainer.checkpoint.contents import CheckpointContents, open_contents
 from raytrainer.checkpoint.migrate import upgrade_manifest
-from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
+from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
 from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.model.build import check_fit, own_names, plain_name, put
+from raytrainer.model.build import check_weights_fit, load_state, name_translator, plain_name
 from raytrainer.storage.files import Files
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be converted to these.
@@ -47,7 +47,7 @@ def all_reduce_signatures(
     return signatures
 
 
-def other_base(
+def base_mismatch(
     signatures: Mapping[str, Any], manifest: Mapping[str, Any], where: str
 ) -> str | None:
     """Describe how the model's base weights differ from those left out, or return None.
@@ -87,38 +87,42 @@ def _is_same(first: list[Any], second: list[Any]) -> bool:
     )
 
 
-def fitted(layout: ModelLayout, contents: CheckpointContents) -> dict[str, Any]:
+def matched_weights(layout: ModelLayout, contents: CheckpointContents) -> dict[str, Any]:
     """Return a checkpoint's weights under the model's names, or raise if they do not fit.
 
     Call it while the model is not sharded.
     """
-    translate = own_names(layout.model)
+    translate = name_translator(layout.model)
     weights = {translate(name): value for name, value in contents.weights.items()}
-    check_fit(layout.model, weights, contents.about, contents.where)
+    check_weights_fit(layout.model, weights, contents.manifest, contents.location)
     return weights
 
 
-def fill(layout: ModelLayout, weights: dict[str, Any], contents: CheckpointContents) -> None:
+def load_checkpoint_weights(
+    layout: ModelLayout, weights: dict[str, Any], contents: CheckpointContents
+) -> None:
     """Load the weights, or raise a `ConfigError` if they were trained on another base."""
-    manifest = contents.about
-    if text := other_base(
-        all_reduce_signatures(layout, manifest["left_out"]), manifest, contents.where
+    manifest = contents.manifest
+    if text := base_mismatch(
+        all_reduce_signatures(layout, manifest["left_out"]), manifest, contents.location
     ):
         raise ConfigError(text)
-    put(layout.model, layout.cut_all(weights), upgrade_manifest(manifest)["versions"])
+    load_state(
+        layout.model, layout.take_all_shards(weights), upgrade_manifest(manifest)["versions"]
+    )
 
 
-def offer(peer_rpc: PeerRpc, folder: Files) -> None:
+def serve_checkpoint(peer_rpc: PeerRpc, folder: Files) -> None:
     """Serve a checkpoint's files from rank 0, for the ranks that cannot read its folder."""
     peer_rpc.handlers["file"] = partial(read_part, folder)
 
 
-def open_on_any(
-    call: Call, folder: Files, manifest: dict[str, Any], *, only_weights: bool = False
+def open_served_checkpoint(
+    call: PeerCall, folder: Files, manifest: dict[str, Any], *, only_weights: bool = False
 ) -> CheckpointContents:
     """Open a checkpoint that rank 0 has verified, from its folder or else through rank 0."""
     read: Any = partial(call, 0, "file")
     with contextlib.suppress(CheckpointError):
         if manifest_of(open_checkpoint(folder.with_short_retries())) == manifest:
             read = partial(read_part, folder)
-    return opened(manifest, str(folder), read, only_weights=only_weights)
+    return open_contents(manifest, str(folder), read, only_weights=only_weights)

@@ -18,15 +18,15 @@ from raytrainer.checkpoint.store import (
     INDEX,
     MANIFEST,
     files_of,
-    locate,
-    newest_of,
+    locate_checkpoint,
     open_checkpoint,
+    open_newest_checkpoint,
     read_part,
 )
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.model.build import plain_name, put
+from raytrainer.model.build import load_state, plain_name
 from raytrainer.serialization import safetensors_io
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, wrap_storage_errors
@@ -41,12 +41,12 @@ _WRAPPING = re.compile(
 )
 
 
-def resolved(init: Any) -> Files | Callable[[nn.Module], Any] | None:
+def resolve_init(init: Any) -> Files | Callable[[nn.Module], Any] | None:
     """Resolve `Learner.init` to files or a function. Call it on the driver, for relative paths."""
     if init is None or callable(init):
         return init  # type: ignore[no-any-return]
     is_path = isinstance(init, str | os.PathLike) and not hasattr(init, "filesystem")
-    return Files.at(init) if is_path else files_of(locate(init))
+    return Files.at(init) if is_path else files_of(locate_checkpoint(init))
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,15 @@ class MetaInitializer:
         note: Shows a message to the user.
     """
 
-    given: Files | Callable[[nn.Module], Any] | None
+    source: Files | Callable[[nn.Module], Any] | None
     seed: int
-    reach: Callable[[Files], Files] = lambda files: files
+    via_driver: Callable[[Files], Files] = lambda files: files
     note: Callable[[str], None] = lambda text: None
 
     @property
-    def reads(self) -> bool:
+    def reads_files(self) -> bool:
         """Return whether the initial weights come from files."""
-        return isinstance(self.given, Files)
+        return isinstance(self.source, Files)
 
     def place(self, model_layout: ModelLayout, mesh: Mesh) -> None:
         """Place the model, and run the init function if there is one.
@@ -76,17 +76,17 @@ class MetaInitializer:
         It runs even when resuming, since it may fill what no checkpoint holds.
         """
         model_layout.place(mesh)
-        if callable(self.given):
-            self._fill_and_check(model_layout, self.given)
+        if callable(self.source):
+            self._fill_and_check(model_layout, self.source)
 
     def read(self, model_layout: ModelLayout, verify: bool = True) -> None:
         """Load the initial weights from the files, if any. Skip it if a checkpoint has them all."""
-        if not isinstance(files := self.given, Files):
+        if not isinstance(files := self.source, Files):
             return
         with wrap_storage_errors(files, "read"):
-            stored = _open_weights(files if files.exists() else self.reach(files), verify)
+            stored = _open_weights(files if files.exists() else self.via_driver(files), verify)
         weights, used = _match_names(model_layout, stored, str(files))
-        put(model_layout.model, model_layout.cut_all(weights))
+        load_state(model_layout.model, model_layout.take_all_shards(weights))
         self._fill_and_check(model_layout, _init_adapters)
         if unused := [name for name in stored if name not in used]:
             self.note(f"The model has no use for {join_names(unused)} in {files}")
@@ -94,7 +94,7 @@ class MetaInitializer:
     def _fill_and_check(self, model_layout: ModelLayout, fill: Callable[[nn.Module], Any]) -> None:
         """Run `fill` on the unsharded model, and raise if any parameter or buffer is still NaN."""
         seed_everything(self.seed)
-        with model_layout.lent(), torch.no_grad():
+        with model_layout.unsharded(), torch.no_grad():
             fill(model_layout.model)
         model_layout.sync_shards()
         named = [*model_layout.model.named_parameters(), *model_layout.model.named_buffers()]
@@ -139,8 +139,8 @@ def _open_weights(files: Files, verify: bool) -> dict[str, Any]:
 
 def _open_checkpoint_weights(files: Files, verify: bool) -> dict[str, Any]:
     """Open the weights of a checkpoint, or of a run's newest checkpoint."""
-    checkpoint = open_checkpoint(files) if files.exists(MANIFEST) else newest_of(files)
-    return contents.contents_of(checkpoint, only_weights=True, verify=verify).weights
+    checkpoint = open_checkpoint(files) if files.exists(MANIFEST) else open_newest_checkpoint(files)
+    return contents.read_contents(checkpoint, only_weights=True, verify=verify).weights
 
 
 def _file_in(folder: Files, name: str) -> Files:
@@ -173,10 +173,10 @@ def _match_names(
             problems += [] if is_optional else [f"it has no {names[0]}"]
             continue
         weights[names[0]] = value = stored[matches[0]]
-        if torch.is_tensor(target := current[names[0]]) and model_layout.shape(target) != tuple(
-            value.shape
-        ):
-            shapes = f"{model_layout.shape(target)} here and {tuple(value.shape)} there"
+        if torch.is_tensor(target := current[names[0]]) and model_layout.full_shape(
+            target
+        ) != tuple(value.shape):
+            shapes = f"{model_layout.full_shape(target)} here and {tuple(value.shape)} there"
             problems.append(f"{names[0]} has shape {shapes}")
     if problems:
         raise ConfigError(f"init: the model does not fit {where}: {join_problems(problems)}")

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.model.build import plain_name
 
 _PARTS = ("coded", "current")
@@ -29,7 +29,7 @@ class TrainableFlags:
         # The stored key "coded" has the flags that the code gave, and "current" those at the save.
         self._saved: dict[str, Any] = {"coded": {}, "current": {}}
 
-    def settle(self) -> None:
+    def apply_saved(self) -> None:
         """Apply the loaded changes on top of the flags that the code and `on_start` have set."""
         self._from_code, saved = self._read(), self._saved
         coded, current = ({plain_name(k): v for k, v in saved[part].items()} for part in _PARTS)
@@ -73,13 +73,13 @@ class UnfreezeTracker:
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
-        self.survey()
+        self.refresh()
         self._before: tuple[set[int], set[int]] | None = None  # Set only while watching.
         self._in_eval: list[nn.Module] = []
         # By a module's id, the last mode that `train` was given.
         self._requested_modes: dict[int, bool] = {}
 
-    def survey(self) -> None:
+    def refresh(self) -> None:
         """Cache the model's modules and parameters, which take too long to list in every step."""
         self._modules, self._parameters = list(self._model.modules()), [*self._model.parameters()]
 
@@ -131,7 +131,9 @@ class UnfreezeTracker:
         requiring_grad = {
             id(parameter) for parameter in self._parameters if parameter.requires_grad
         }
-        return requiring_grad, requiring_grad.intersection(map(id, optimized(self._optimizers)))
+        return requiring_grad, requiring_grad.intersection(
+            map(id, optimized_parameters(self._optimizers))
+        )
 
     def _enter_training_mode(self, unfrozen: set[int], trained_before: set[int]) -> None:
         """Switch on the modules of unfrozen parameters, and their bare children such as dropout."""

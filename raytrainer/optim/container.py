@@ -21,16 +21,16 @@ from torch.optim import Optimizer
 
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Phase
-from raytrainer.model.build import all_read, plain_name
+from raytrainer.model.build import materialize_all, plain_name
 from raytrainer.optim import shardability, state_dict
-from raytrainer.optim.lr_scheduler import GoTo, SchedulerContainer
-from raytrainer.optim.param_groups import MEMBER_KEYS, ParamGroupTracker, including
+from raytrainer.optim.lr_scheduler import SchedulerContainer, SetSchedulerCount
+from raytrainer.optim.param_groups import MEMBER_KEYS, ParamGroupTracker, temporary_group
 from raytrainer.optim.scheduler_digest import SchedulerDigest
 from raytrainer.optim.scheduler_dry_run import error_without_total
-from raytrainer.optim.state_dict import uncovered
+from raytrainer.optim.state_dict import separately_saved
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
@@ -42,7 +42,9 @@ _NO_TOTAL = (
 )
 
 
-def of_optimizer(name: str, optimizer: Any, groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def describe_optimizer(
+    name: str, optimizer: Any, groups: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
     """Return an optimizer's class and settings for the run's record.
 
     A setting in which the groups differ is shown as a list.
@@ -59,7 +61,7 @@ def of_optimizer(name: str, optimizer: Any, groups: Sequence[Mapping[str, Any]])
     return described
 
 
-def of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
+def describe_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
     """Return a scheduler's class and settings for the run's record.
 
     These are the arguments that it keeps as attributes, and those bound to its `lr_lambdas`.
@@ -103,7 +105,7 @@ class SchedulerProgress(NamedTuple):
 
     total: int | None
     done: int
-    owed: bool
+    is_pending: bool
 
 
 class OptimizerContainer:
@@ -122,7 +124,7 @@ class OptimizerContainer:
         event_buffer: EventBuffer,
         *,
         by_epoch: bool,
-        rewound: Callable[[int], AbstractContextManager[GoTo]],
+        rewound: Callable[[int], AbstractContextManager[SetSchedulerCount]],
     ) -> None:
         self._phases, self._model, self._mode = phases, layout.model, mode
         self._layout, self._rewound = layout, rewound
@@ -136,11 +138,13 @@ class OptimizerContainer:
         self._scheduler_progress, self._note = scheduler_progress, event_buffer.note
         self.optimizers: list[Optimizer] = []
         self.by_phase: list[list[Optimizer]] = []  # Others keep this list, so it is never replaced.
-        self.continued: list[int] = []  # The indices of the optimizers whose class is as saved.
+        self.resumed_indices: list[
+            int
+        ] = []  # The indices of the optimizers whose class is as saved.
         # The loaded state, until `ParameterStates` is loaded too.
         self.saved: Mapping[str, Any] = {}
         self.build()
-        if any(each.turned for each in self._schedulers):
+        if any(each.flipped_plateau_count for each in self._schedulers):
             self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
 
     @property
@@ -150,12 +154,12 @@ class OptimizerContainer:
         return 0.0 if rate is None else defer_scalar(rate)
 
     @property
-    def names(self) -> dict[int, str]:
+    def parameter_names(self) -> dict[int, str]:
         """Return the name of each of the model's parameters, by the parameter's id."""
         return {id(parameter): name for name, parameter in self._model.named_parameters()}
 
     @property
-    def modal(self) -> list[Any]:
+    def with_eval_mode(self) -> list[Any]:
         """Return the optimizers with an eval mode, in which they swap in other weights."""
         return [optimizer for optimizer in self.optimizers if _has_modes(optimizer)]
 
@@ -164,19 +168,19 @@ class OptimizerContainer:
         """Return whether any scheduler steps on a metric, as `ReduceLROnPlateau` does."""
         return any(schedulers.plateaus for schedulers in self._schedulers)
 
-    def scheduled(self) -> Iterator[tuple[int, Any, Optimizer]]:
+    def counting_schedulers(self) -> Iterator[tuple[int, Any, Optimizer]]:
         """Yield the phase, the scheduler and the optimizer for each scheduler that counts steps."""
         for phase, schedules in enumerate(self._schedulers):
             for number, optimizer in enumerate(self.by_phase[phase]):
-                if schedules.driven[number]:
-                    yield phase, schedules.each[number], optimizer
+                if schedules.is_counting[number]:
+                    yield phase, schedules.schedulers[number], optimizer
 
     def step_schedulers(self) -> None:
         """Step the schedulers that are due. After an error, a retry skips phases that stepped."""
         for phase, schedules in enumerate(self._schedulers):
             if (
                 progress := self._scheduler_progress(phase)
-            ).owed and schedules.steps <= progress.done:
+            ).is_pending and schedules.steps <= progress.done:
                 schedules.step()
 
     def step_plateaus(self, value: float) -> None:
@@ -184,7 +188,7 @@ class OptimizerContainer:
         for schedules in self._schedulers:
             schedules.step_plateaus(value)
 
-    def described(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """Return the optimizers' and schedulers' settings as built, for the run's record."""
         described: dict[str, Any] = {}
         as_built = iter(self._built_settings)
@@ -192,16 +196,18 @@ class OptimizerContainer:
             self._phases, self.by_phase, self._schedulers, strict=True
         ):
             for number, (optimizer, scheduler) in enumerate(
-                zip(phase_optimizers, schedules.each, strict=True)
+                zip(phase_optimizers, schedules.schedulers, strict=True)
             ):
                 prefix, suffix = phase.name and f"{phase.name}.", str(number + 1) if number else ""
-                described |= of_optimizer(f"{prefix}optimizer{suffix}", optimizer, next(as_built))
-                described |= of_scheduler(f"{prefix}scheduler{suffix}", scheduler)
+                described |= describe_optimizer(
+                    f"{prefix}optimizer{suffix}", optimizer, next(as_built)
+                )
+                described |= describe_scheduler(f"{prefix}scheduler{suffix}", scheduler)
         return described
 
     def is_separable(self) -> bool:
         """Return whether the optimizers' parameters can be divided among ranks, as ZeRO-1 needs."""
-        return not self.modal and shardability.is_separable(
+        return not self.with_eval_mode and shardability.is_separable(
             self.optimizers, self._build_all, self._model
         )
 
@@ -221,16 +227,16 @@ class OptimizerContainer:
 
         Afterwards the weights are restored bit for bit, which `train` alone would not do.
         """
-        parameters = [parameter.detach() for parameter in optimized(self.modal)]
+        parameters = [parameter.detach() for parameter in optimized_parameters(self.with_eval_mode)]
         raw = [parameter.clone() for parameter in parameters]
         with contextlib.ExitStack() as undo:
             if parameters:
                 undo.callback(torch._foreach_copy_, parameters, raw)
-            for optimizer in self.modal:
-                before = _copy_settings(optimizer), state_dict.scalars(optimizer)
+            for optimizer in self.with_eval_mode:
+                before = _copy_settings(optimizer), state_dict.scalar_attributes(optimizer)
                 optimizer.eval()
                 same = _are_equal(
-                    before, (_copy_settings(optimizer), state_dict.scalars(optimizer))
+                    before, (_copy_settings(optimizer), state_dict.scalar_attributes(optimizer))
                 )
                 # Otherwise the user had already switched to eval mode.
                 if not (same and all(map(torch.equal, parameters, raw))):
@@ -238,18 +244,21 @@ class OptimizerContainer:
             yield
 
     @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
+    def during_on_start(self) -> Iterator[None]:
         """Wrap `on_start`, so that it changes no group a second time."""
         with contextlib.ExitStack() as stack:
             for groups in self.groups:
-                stack.enter_context(groups.starting())
+                stack.enter_context(groups.during_on_start())
             yield
 
     def state_dict(self) -> dict[str, Any]:
         """Return the settings, groups and schedulers, without any per-parameter state."""
-        names = self.names
+        names = self.parameter_names
         parts = [
-            {path: state_dict.split(layer, names)[1:] for path, layer in uncovered(item).items()}
+            {
+                path: state_dict.split_state(layer, names)[1:]
+                for path, layer in separately_saved(item).items()
+            }
             for item in self.optimizers
         ]
         return {
@@ -262,7 +271,11 @@ class OptimizerContainer:
             "loose": [layers[""][0] for layers in parts],
             "parts": parts,
             "scalars": [
-                {k: v for k, v in state_dict.scalars(item).items() if built.get(k, ...) != v}
+                {
+                    k: v
+                    for k, v in state_dict.scalar_attributes(item).items()
+                    if built.get(k, ...) != v
+                }
                 for item, built in zip(self.optimizers, self._scalars, strict=True)
             ],
             "groups": [item.state_dict(names) for item in self.groups],
@@ -287,7 +300,7 @@ class OptimizerContainer:
         for phase, (schedules, record) in enumerate(pairs):
             with self._rewound(phase) as go_to:
                 schedules.move_to(self._scheduler_progress(phase).done, record, same, go_to)
-        self.continued, self.saved = [], saved
+        self.resumed_indices, self.saved = [], saved
         rates = [(each["overridden"], driven) for each in records for driven in each["driven"]]
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
@@ -298,8 +311,8 @@ class OptimizerContainer:
                 continue
             groups, settings = saved["groups"][number], saved["current"][number]
             if continues:
-                self.continued.append(number)
-                state_dict.set_scalars(optimizer, saved["scalars"][number])
+                self.resumed_indices.append(number)
+                state_dict.set_scalar_attributes(optimizer, saved["scalars"][number])
                 current = dict(zip(groups["origins"], settings, strict=False))
                 for change in self._load_settings(number, saved, current, *rates[number]):
                     self._note(change)
@@ -309,7 +322,7 @@ class OptimizerContainer:
                 )
             self.groups[number].restore(groups, settings)
         for schedules, record in pairs:
-            schedules.resumed(record)
+            schedules.finish_resume(record)
 
     def _build_all(self) -> list[Any]:
         """Build a new set of all phases' optimizers, for a trial."""
@@ -332,19 +345,23 @@ class OptimizerContainer:
         """
         self.optimizers.clear()
         self.by_phase.clear()
-        with self._layout.lent():
+        with self._layout.unsharded():
             self.by_phase += map(self._build_for_phase, self._phases)
         self.optimizers += [
             optimizer for phase_optimizers in self.by_phase for optimizer in phase_optimizers
         ]
         self._layout.sync_shards()
         for layer in (
-            layer for built in self.optimizers for layer in state_dict.layers(built).values()
+            layer
+            for built in self.optimizers
+            for layer in state_dict.nested_optimizers(built).values()
         ):
             optimizer_state = getattr(layer, "state", {})  # Some make their state up front.
-            for parameter in list(filter(self._layout.splits, optimizer_state)):
-                optimizer_state[parameter] = self._layout.cut(parameter, optimizer_state[parameter])
-        if not self.names.keys() >= set(map(id, optimized(self.optimizers))):
+            for parameter in list(filter(self._layout.is_parameter_sharded, optimizer_state)):
+                optimizer_state[parameter] = self._layout.take_shard(
+                    parameter, optimizer_state[parameter]
+                )
+        if not self.parameter_names.keys() >= set(map(id, optimized_parameters(self.optimizers))):
             raise ConfigError(
                 "The optimizer holds a tensor that is not a parameter of the model, and so would "
                 "not be saved. Build it from the model it is given, and register every trained "
@@ -352,7 +369,7 @@ class OptimizerContainer:
             )
         self._built_settings = self._copy_settings()
         self.groups = [ParamGroupTracker(built, self._model) for built in self.optimizers]
-        self._scalars = list(map(state_dict.scalars, self.optimizers))
+        self._scalars = list(map(state_dict.scalar_attributes, self.optimizers))
         self._schedulers = list(map(self._build_schedulers, range(len(self._phases))))
 
     def _build_schedulers(self, phase: int) -> SchedulerContainer:
@@ -366,12 +383,12 @@ class OptimizerContainer:
             )
             if total is None and (phase, total) not in self._digests:
                 for pair in compress(
-                    zip(schedules.each, phase_optimizers, strict=True), schedules.driven
+                    zip(schedules.schedulers, phase_optimizers, strict=True), schedules.is_counting
                 ):
                     if error := error_without_total(make, *pair):
                         raise ConfigError(self._no_total) from error
         # The first ones stay, so that a rank that has trained decides as a new one does.
-        schedules.as_built = self._digests.setdefault((phase, total), schedules.as_built)
+        schedules.built_digests = self._digests.setdefault((phase, total), schedules.built_digests)
         return schedules
 
     def _load_settings(
@@ -386,10 +403,13 @@ class OptimizerContainer:
 
         `by_origin` has the saved settings of the groups that the code builds, by their index.
         """
-        schedules, place = [(each, n) for each in self._schedulers for n in range(len(each.each))][
-            number
-        ]
-        driven, plateau = schedules.driven[place], schedules.each[place] in schedules.plateaus
+        schedules, place = [
+            (each, n) for each in self._schedulers for n in range(len(each.schedulers))
+        ][number]
+        driven, plateau = (
+            schedules.is_counting[place],
+            schedules.schedulers[place] in schedules.plateaus,
+        )
         changes = []
         groups = self.optimizers[number].param_groups
         built = zip(groups, self._built_settings[number], saved["coded"][number], strict=False)
@@ -404,9 +424,9 @@ class OptimizerContainer:
                         # The plateau scheduler's reductions stay.
                         group[key] = as_built[key] * current[key] / as_saved[key]
                 elif key == "lr":
-                    if overridden or schedules.jumped or not (driven or was_driven):
+                    if overridden or schedules.matches_saved or not (driven or was_driven):
                         group[key] = _to_device_of(current[key], as_built[key])
-                elif schedules.jumped or _are_equal(group[key], as_built[key]):
+                elif schedules.matches_saved or _are_equal(group[key], as_built[key]):
                     group[key] = current[key]  # Else a changed schedule has just set it.
             # What the optimizer itself has put in the group while it ran.
             group.update({k: v for k, v in current.items() if k not in group and k != "initial_lr"})
@@ -482,11 +502,11 @@ class ParameterStates:
     def __init__(self, container: OptimizerContainer, parallel: DataParallel) -> None:
         self._optimization, self._parallel = container, parallel
 
-    def disown(self) -> None:
+    def drop_unowned(self) -> None:
         """Drop the state that an optimizer made up front for other workers' parameters."""
         for optimizer in self._optimization.optimizers:
-            others = [p for p in optimized([optimizer]) if not self._parallel.owns(p)]
-            for layer in state_dict.layers(optimizer).values():
+            others = [p for p in optimized_parameters([optimizer]) if not self._parallel.owns(p)]
+            for layer in state_dict.nested_optimizers(optimizer).values():
                 for parameter in others:
                     getattr(layer, "state", {}).pop(parameter, None)
 
@@ -494,37 +514,44 @@ class ParameterStates:
         """Return the states that this rank saves, also of parameters that have left their group."""
         with contextlib.ExitStack() as stack:
             for optimizer in self._optimization.optimizers:
-                optimizer_state, names = getattr(optimizer, "state", {}), self._optimization.names
+                optimizer_state, names = (
+                    getattr(optimizer, "state", {}),
+                    self._optimization.parameter_names,
+                )
                 stack.enter_context(
-                    including(optimizer, [p for p in optimizer_state if id(p) in names])
+                    temporary_group(optimizer, [p for p in optimizer_state if id(p) in names])
                 )
             return self._collect_states()
 
     def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
         """Load the states of this rank's parameters. The container must be loaded first."""
-        self.disown()
+        self.drop_unowned()
         container = self._optimization
         states = {(number, plain_name(name)): state for (number, name), state in states.items()}
-        named = list(self._parallel.sharding.model.named_parameters())
+        named = list(self._parallel.layout.model.named_parameters())
         with contextlib.ExitStack() as stack:
             # Else a parameter that is in no group is one that the code has dropped.
-            for number in (n for n in container.continued if container.groups[n].is_edited):
+            for number in (n for n in container.resumed_indices if container.groups[n].is_edited):
                 saved = [
                     parameter for name, parameter in named if (number, plain_name(name)) in states
                 ]
-                stack.enter_context(including(container.optimizers[number], saved))
+                stack.enter_context(temporary_group(container.optimizers[number], saved))
             self._load(states)
 
     def _collect_states(self) -> dict[tuple[int, str], Any]:
         """Collect the states of the grouped parameters that this rank saves."""
         collected: dict[tuple[int, str], Any] = {}
-        names = self._optimization.names
+        names = self._optimization.parameter_names
         for number, optimizer in enumerate(self._optimization.optimizers):
-            for path, layer in state_dict.uncovered(optimizer).items():
-                owned = {names.get(id(p)): p for p in optimized([layer]) if self._parallel.saves(p)}
-                states = state_dict.split(layer, names)[0].items() if owned else ()
+            for path, layer in state_dict.separately_saved(optimizer).items():
+                owned = {
+                    names.get(id(p)): p
+                    for p in optimized_parameters([layer])
+                    if self._parallel.saves(p)
+                }
+                states = state_dict.split_state(layer, names)[0].items() if owned else ()
                 collected |= {
-                    (number, path + name): self._parallel.sharding.marked(owned[name], state)
+                    (number, path + name): self._parallel.layout.wrap_shards(owned[name], state)
                     for name, state in states
                     if name in owned
                 }
@@ -532,18 +559,20 @@ class ParameterStates:
 
     def _load(self, states: Mapping[tuple[int, str], Any]) -> None:
         """Load each optimizer whose class is unchanged with this rank's shards of the states."""
-        container, names = self._optimization, self._optimization.names
+        container, names = self._optimization, self._optimization.parameter_names
         saved, container.saved = container.saved, {}
         dtypes = {plain_name(name): dtype for name, dtype in saved["dtypes"].items()}
-        for number in container.continued:
+        for number in container.resumed_indices:
             parts = saved["parts"][number]
-            for path, layer in state_dict.uncovered(container.optimizers[number]).items():
+            for path, layer in state_dict.separately_saved(container.optimizers[number]).items():
                 owned, same_type = {}, set()
-                for parameter in filter(self._parallel.owns, optimized([layer])):
+                for parameter in filter(self._parallel.owns, optimized_parameters([layer])):
                     name = names.get(id(parameter), "")
                     if (key := (number, plain_name(path + name))) in states:
-                        owned[name] = all_read(self._parallel.sharding.cut(parameter, states[key]))
+                        owned[name] = materialize_all(
+                            self._parallel.layout.take_shard(parameter, states[key])
+                        )
                     if dtypes.get(plain_name(name), "torch.float32") == str(parameter.dtype):
                         same_type.add(name)
                 loose, other_entries = parts.get(path, ({}, {}))
-                state_dict.load(layer, names, owned, loose, other_entries, same_type)
+                state_dict.load_state(layer, names, owned, loose, other_entries, same_type)

@@ -114,7 +114,7 @@ class MovingAverage(SwappableWeights):
             _copy_into(targets, self._raw)
             self.is_applied, self._raw = False, {}
 
-    def rows(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
+    def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
         """Return a parameter's averaged or raw shard, or None if the model holds that one."""
         if averaged == self.is_applied:
             return None

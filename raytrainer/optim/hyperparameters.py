@@ -14,7 +14,9 @@ import torch
 from raytrainer.tracking.events import Hyperparameters
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
-Reading = dict[str, list[Number]]  # By name, a number for each group. Some may be on the device.
+HyperparameterReading = dict[
+    str, list[Number]
+]  # By name, a number for each group. Some may be on the device.
 
 _IGNORED = frozenset({"params", "param_names", "initial_lr"})
 _IMMUTABLE = frozenset({float, int, bool, str, type(None)})
@@ -26,10 +28,12 @@ class HyperparameterTracker:
 
     def __init__(self) -> None:
         self.last: Hyperparameters = {}  # Replaced at each change, so that steps can share one.
-        self._cache: dict[str, tuple[list[Any], Reading]] = {}  # By phase, with the groups' values.
-        self._added: Reading | None = None
+        self._cache: dict[
+            str, tuple[list[Any], HyperparameterReading]
+        ] = {}  # By phase, with the groups' values.
+        self._added: HyperparameterReading | None = None
 
-    def read(self, optimizers: Sequence[Any], phase: str) -> Reading:
+    def read(self, optimizers: Sequence[Any], phase: str) -> HyperparameterReading:
         """Return one phase's hyperparameters. Groups that have not changed are not read again."""
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         values = [value for group in groups for value in {**group, **_WITHOUT_IGNORED}.values()]
@@ -42,7 +46,7 @@ class HyperparameterTracker:
             self._cache[phase] = values, reading
         return reading
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: HyperparameterReading) -> None:
         """Record what `read` returned, once the step that it was read for is committed."""
         if reading is self._added:
             return
@@ -59,9 +63,9 @@ def _is_immutable(value: Any) -> bool:
     return _IMMUTABLE.issuperset(map(type, value if type(value) is tuple else [value]))
 
 
-def _read(optimizers: Sequence[Any], phase: str) -> Reading:
+def _read(optimizers: Sequence[Any], phase: str) -> HyperparameterReading:
     """Return the numbers in each group. A group that lacks one has NaN in its place."""
-    reading: Reading = {}
+    reading: HyperparameterReading = {}
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
         for index, group in enumerate(groups):
@@ -72,7 +76,9 @@ def _read(optimizers: Sequence[Any], phase: str) -> Reading:
     return reading
 
 
-def write(optimizers: Sequence[Any], phase: str, recorded: Mapping[str, Sequence[float]]) -> bool:
+def set_hyperparameters(
+    optimizers: Sequence[Any], phase: str, recorded: Mapping[str, Sequence[float]]
+) -> bool:
     """Set recorded values on optimizers of the same classes. Return whether any was known."""
     known = False
     for number, optimizer in enumerate(optimizers):

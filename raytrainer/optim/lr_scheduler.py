@@ -22,13 +22,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from raytrainer.control.early_stopping import Row
 from raytrainer.errors import ConfigError
-from raytrainer.optim.scheduler_digest import SchedulerDigest, digest_of
+from raytrainer.optim.scheduler_digest import SchedulerDigest, digest_scheduler
 from raytrainer.progress import Progress
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
-GoTo = Callable[[int], None]  # Takes a scheduler's count. It is built at 0.
-SOME_TOTAL = 10**6  # Stands in for an unknown total, to see whether a scheduler needs it.
+SetSchedulerCount = Callable[[int], None]  # Takes a scheduler's count. It is built at 0.
+PLACEHOLDER_TOTAL = 10**6  # Stands in for an unknown total, to see whether a scheduler needs it.
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 _COUNT = re.compile(r"\w*(epoch|step|iter|iteration|update|count|counter)s?(num|no|idx)?|batches")
 _METRIC = re.compile(r"\w*(metric|loss|losse|score|acc|accuracy|accuracie)s?(val|value)?|error")
@@ -43,9 +43,9 @@ class SchedulerContext(Protocol):
 
 
 @contextlib.contextmanager
-def rewound(
+def rewind_context(
     context: SchedulerContext, progress: Progress, rows: Sequence[Row], every: int | None, last: int
-) -> Iterator[GoTo]:
+) -> Iterator[SetSchedulerCount]:
     """Yield a function that sets the context's epoch, step and history for a scheduler's count.
 
     `every` is the number of steps between two counts, or None for a scheduler that counts epochs.
@@ -96,7 +96,7 @@ class GroupSettings:
             {k: v for k, v in g.items() if k != "lr" and v is not was.get(k)} for g, was in pairs
         ]
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         """Restore the optimizers' groups and their settings from the copy."""
         for optimizer, groups in self._copies:
             optimizer.param_groups[:] = [group for group, _ in groups]
@@ -124,23 +124,31 @@ class SchedulerContainer:
         no_total: str,
     ) -> None:
         self._no_total = no_total if total is None else ""
-        self.each: list[Any] = [
+        self.schedulers: list[Any] = [
             make and self._make(make, optimizer, total) for optimizer in optimizers
         ]
-        for scheduler in self.each:
+        for scheduler in self.schedulers:
             if scheduler is not None and not hasattr(scheduler, "step"):
                 validation.refuse(
                     "what `scheduler` returned", scheduler, "return a torch scheduler"
                 )
-        self.plateaus = [s for s in self.each if s is not None and _step_argument(s) == "metric"]
-        self.driven = [s is not None and s not in self.plateaus for s in self.each]
-        self.turned = [_set_plateau_mode(plateau, mode) for plateau in self.plateaus].count(True)
+        self.plateaus = [
+            s for s in self.schedulers if s is not None and _step_argument(s) == "metric"
+        ]
+        self.is_counting = [s is not None and s not in self.plateaus for s in self.schedulers]
+        self.flipped_plateau_count = [
+            _set_plateau_mode(plateau, mode) for plateau in self.plateaus
+        ].count(True)
         self._built = copy.deepcopy(list(map(_plain_attributes, self.plateaus)))
-        self._counting = [s for s, driven in zip(self.each, self.driven, strict=True) if driven]
-        self._steppers = list(map(step_to, self._counting))
-        self._optimizers = [o for o, driven in zip(optimizers, self.driven, strict=True) if driven]
+        self._counting = [
+            s for s, driven in zip(self.schedulers, self.is_counting, strict=True) if driven
+        ]
+        self._steppers = list(map(make_stepper, self._counting))
+        self._optimizers = [
+            o for o, driven in zip(optimizers, self.is_counting, strict=True) if driven
+        ]
         self._plateau_optimizers = [
-            o for o, s in zip(optimizers, self.each, strict=True) if s in self.plateaus
+            o for o, s in zip(optimizers, self.schedulers, strict=True) if s in self.plateaus
         ]
         self._scheduled = self._rates()
         self._overridden = False  # The user's code has changed a rate that a scheduler set.
@@ -151,9 +159,9 @@ class SchedulerContainer:
         self._built_attributes = copy.deepcopy(
             [] if plain else list(map(_plain_attributes, self._counting))
         )
-        self.as_built = self._digests()
+        self.built_digests = self._digests()
         self.steps = 0
-        self.jumped = False  # `move_to` found the schedule to be the saved one.
+        self.matches_saved = False  # `move_to` found the schedule to be the saved one.
         # The states and the settings before the last step.
         self._before: tuple[list[Any], GroupSettings] | None = None
         # The saved record of the last step, until the next step.
@@ -170,7 +178,7 @@ class SchedulerContainer:
         try:
             self._step_to(self.steps + 1)
         except BaseException:
-            settings.put_back()
+            settings.restore()
             raise
         self._before = None if states is None else (states, settings)
         self.steps, self._scheduled = self.steps + 1, self._rates()
@@ -183,7 +191,7 @@ class SchedulerContainer:
             for plateau in self.plateaus:
                 plateau.step(value)
         except BaseException:
-            settings.put_back()
+            settings.restore()
             for plateau, attributes in zip(self.plateaus, before, strict=True):
                 vars(plateau).update(attributes)
             raise
@@ -191,7 +199,7 @@ class SchedulerContainer:
     def state_dict(self) -> dict[str, Any]:
         """Return the schedulers' states, and the digests that show whether they were edited."""
         return {
-            "driven": self.driven,
+            "driven": self.is_counting,
             "overridden": self._overridden
             or _rates_differ(*self._to_compare)
             or _rates_differ(self._rates(), self._scheduled),
@@ -207,13 +215,13 @@ class SchedulerContainer:
             # A script's own values may change as it trains, and a notebook resumes with those.
             "digests": [
                 [*built, now.code]
-                for built, now in zip(self.as_built, self._digests(), strict=True)
+                for built, now in zip(self.built_digests, self._digests(), strict=True)
             ],
             "schedulers": self._states_to_save(),
         }
 
     def move_to(
-        self, steps: int, saved: Mapping[str, Any], same_settings: bool, go_to: GoTo
+        self, steps: int, saved: Mapping[str, Any], same_settings: bool, go_to: SetSchedulerCount
     ) -> None:
         """Bring newly built schedulers to `steps`, from their saved state or by stepping them."""
         with warnings.catch_warnings():
@@ -229,7 +237,7 @@ class SchedulerContainer:
             finite = {k: v for k, v in counters.items() if v not in (math.inf, -math.inf)}
             _set_attributes(plateau, copy.deepcopy(finite))
 
-    def resumed(self, saved: Mapping[str, Any]) -> None:
+    def finish_resume(self, saved: Mapping[str, Any]) -> None:
         """Finish a resume, once the optimizers have their learning rates back."""
         self._overridden, self._scheduled = saved["overridden"], self._rates()
         self._to_compare = self._scheduled, self._scheduled
@@ -240,7 +248,7 @@ class SchedulerContainer:
             for step in self._steppers:
                 step(number)
         except TypeError as error:
-            if self._no_total and is_about_none(error):
+            if self._no_total and is_none_type_error(error):
                 raise ConfigError(f"{self._no_total} It raised: {error}") from error
             raise
 
@@ -255,13 +263,13 @@ class SchedulerContainer:
 
     def _digests(self) -> list[SchedulerDigest]:
         """Return the current digest of each counting scheduler."""
-        return list(map(digest_of, self._counting, self._optimizers))
+        return list(map(digest_scheduler, self._counting, self._optimizers))
 
     def _is_unedited(self, saved: Sequence[Sequence[str]]) -> bool:
         """Return whether the schedulers' settings and code match the saved digests."""
-        return len(saved) == len(self.as_built) and all(
+        return len(saved) == len(self.built_digests) and all(
             digest.attributes == attributes and digest.code in codes
-            for digest, (attributes, *codes) in zip(self.as_built, saved, strict=True)
+            for digest, (attributes, *codes) in zip(self.built_digests, saved, strict=True)
         )
 
     def _states_to_save(self) -> list[dict[str, Any]]:
@@ -280,7 +288,7 @@ class SchedulerContainer:
             for scheduler, as_built in zip(self._counting, built, strict=True)
         ]
 
-    def _restore(self, steps: int, saved: Mapping[str, Any], go_to: GoTo) -> None:
+    def _restore(self, steps: int, saved: Mapping[str, Any], go_to: SetSchedulerCount) -> None:
         """Load the saved states. If a scheduler has none, step through the past first."""
         if not all("state" in each for each in saved["schedulers"]):
             with contextlib.suppress(Exception):  # What it read back then may be gone.
@@ -292,10 +300,10 @@ class SchedulerContainer:
                 scheduler.load_state_dict(entry["state"])
             else:
                 _set_attributes(scheduler, entry["attributes"])
-        self.steps, self.jumped = steps, True
+        self.steps, self.matches_saved = steps, True
         self._before, self._saved_move = None, saved["last_move"]
 
-    def _step_through(self, steps: int, go_to: GoTo) -> None:
+    def _step_through(self, steps: int, go_to: SetSchedulerCount) -> None:
         """Step the schedulers `steps` times from the start, each time in that step's context."""
         for number in range(1, steps):
             go_to(number)
@@ -320,11 +328,11 @@ class SchedulerContainer:
             group["lr"] = rate
         self.steps = steps - 1
         self.step()
-        self.jumped = self._last_move() == move
-        if self.jumped:
+        self.matches_saved = self._last_move() == move
+        if self.matches_saved:
             return True
         self._load(self._start[1])
-        fresh.put_back()
+        fresh.restore()
         return False
 
     def _last_move(self) -> dict[str, Any] | None:
@@ -354,7 +362,7 @@ class SchedulerContainer:
         return [defer_scalar(group["lr"]) for group in self._groups()]
 
 
-def is_about_none(error: BaseException | None) -> bool:
+def is_none_type_error(error: BaseException | None) -> bool:
     """Return whether an error is a `TypeError` that a None value caused."""
     return isinstance(error, TypeError) and "NoneType" in str(error)
 
@@ -362,7 +370,7 @@ def is_about_none(error: BaseException | None) -> bool:
 def _builds_with_total(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
     """Return whether a scheduler can be built when it is given a `total`."""
     try:
-        make(optimizer, SOME_TOTAL)
+        make(optimizer, PLACEHOLDER_TOTAL)
     except Exception:
         return False
     return True
@@ -389,7 +397,7 @@ def _copy_group(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return group, settings_copy
 
 
-def step_to(scheduler: Any) -> Callable[[int], None]:
+def make_stepper(scheduler: Any) -> Callable[[int], None]:
     """Return a function that steps a scheduler which takes no metric, given the new count."""
     if _step_argument(scheduler) is None:
         return lambda number: scheduler.step()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import plain_name
 
@@ -36,7 +36,7 @@ class GroupMembership:
         """Return the ids of each group's parameters at the time of the copy."""
         return [list(map(id, members_by_key)) for members_by_key in self.parameters]
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         """Restore the optimizer's groups and their parameters from the copy."""
         self._optimizer.param_groups[:] = self.groups
         for group, lists in zip(self.groups, self._lists, strict=True):
@@ -122,19 +122,19 @@ class ParamGroupTracker:
         self._ignore_repeated_adds()
 
     @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
+    def during_on_start(self) -> Iterator[None]:
         """Wrap `on_start`, which runs again at each resume and must not repeat its changes."""
         restored, self._restored = self._restored, None
         before = GroupMembership(self._optimizer)
         # A hook that has set up the groups gets them as it did then, and the saved ones win.
         repeats = restored is not None and self._set_in_on_start and self.is_edited
         if repeats:
-            self._built.put_back()
+            self._built.restore()
         try:
             yield
         finally:
             if repeats:
-                before.put_back()
+                before.restore()
             elif GroupMembership(self._optimizer).ids != before.ids:
                 self._set_in_on_start |= restored is None
                 if restored is not None:
@@ -144,7 +144,7 @@ class ParamGroupTracker:
         self, members: dict[str, torch.Tensor], settings: Any, labelled: bool, edited: Any
     ) -> Group | None:
         """Add a group. Unless they were `edited`, the groups in the code keep their parameters."""
-        taken = set(map(id, optimized([self._optimizer])))
+        taken = set(map(id, optimized_parameters([self._optimizer])))
         new = {name: parameter for name, parameter in members.items() if id(parameter) not in taken}
         if not (new or edited):
             return None
@@ -159,11 +159,11 @@ class ParamGroupTracker:
         """Patch `add_param_group` to ignore a group whose parameters were restored already."""
         optimizer, add = self._optimizer, getattr(self._optimizer, "add_param_group", None)
         built = {each for ids in self._built.ids for each in ids}
-        restored = set(map(id, optimized([optimizer]))) - built
+        restored = set(map(id, optimized_parameters([optimizer]))) - built
 
         def add_once(group: Group) -> None:
             given = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
-            present = restored.intersection(map(id, optimized([optimizer])))
+            present = restored.intersection(map(id, optimized_parameters([optimizer])))
             if add and not present.issuperset(id(p[1] if type(p) is tuple else p) for p in given):
                 add(group | {"params": given})
 
@@ -200,12 +200,12 @@ def _set_members(group: Group, members: Mapping[str, torch.Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def including(optimizer: Any, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+def temporary_group(optimizer: Any, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
     """Temporarily add a group for those of `parameters` that are in no group.
 
     A parameter that is taken out of its group keeps its state, which counts if it is put back.
     """
-    members = set(map(id, optimized([optimizer])))
+    members = set(map(id, optimized_parameters([optimizer])))
     outside = [parameter for parameter in parameters if id(parameter) not in members]
     if outside:
         optimizer.param_groups.append({**getattr(optimizer, "defaults", {}), "params": outside})

@@ -32,7 +32,7 @@ class SchedulerDigest(NamedTuple):
     code: str  # Covers the user's functions in it, and the values that they name.
 
 
-def digest_of(scheduler: Any, optimizer: Any) -> SchedulerDigest:
+def digest_scheduler(scheduler: Any, optimizer: Any) -> SchedulerDigest:
     """Hash a scheduler.
 
     Comments and line numbers do not count. Nor does what the run restores by itself: the model,

@@ -19,7 +19,12 @@ from torch import nn
 from torch.optim.lr_scheduler import CyclicLR
 
 from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_code
-from raytrainer.optim.lr_scheduler import SOME_TOTAL, GroupSettings, is_about_none, step_to
+from raytrainer.optim.lr_scheduler import (
+    PLACEHOLDER_TOTAL,
+    GroupSettings,
+    is_none_type_error,
+    make_stepper,
+)
 from raytrainer.utils.pytree import SCALARS
 from raytrainer.utils.seeding import preserve_rng_state
 
@@ -29,7 +34,7 @@ _ASSUMED_EPOCH_STEPS = 10  # The steps that an epoch of unknown length is taken 
 _NEGLIGIBLE = 0.009  # A fraction of the peak rate. Two cuts by a tenth stay above it.
 
 
-def why_meant_for_epochs(
+def epoch_schedule_warning(
     scheduler: Any, optimizer: Any, steps: int | None, epochs: int | None
 ) -> str | None:
     """Return a warning if the schedule does not suit a run of so many steps and epochs."""
@@ -82,18 +87,18 @@ def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception 
         return None
     settings = GroupSettings([optimizer])
     try:
-        return None if _first_error(make(optimizer, SOME_TOTAL), optimizer) else error
+        return None if _first_error(make(optimizer, PLACEHOLDER_TOTAL), optimizer) else error
     except Exception:
         return None
     finally:
-        settings.put_back()
+        settings.restore()
 
 
 def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
     """Take a few steps at each of a series of counts, and return an error that a None causes."""
     try:
         with _isolated_copy(scheduler, optimizer) as (clone, _, parts):
-            advance = step_to(clone)
+            advance = make_stepper(clone)
             before = [(vars(each), dict(vars(each))) for each in parts]
             advance(1)
             counters = [
@@ -108,7 +113,7 @@ def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
                 for number in range(count + 1, count + 4):
                     advance(number)
     except Exception as error:
-        return error if is_about_none(error) else None
+        return error if is_none_type_error(error) else None
     return None
 
 
@@ -119,7 +124,7 @@ def _dry_run(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
     """
     rates: list[float] = []
     with contextlib.suppress(Exception), _isolated_copy(scheduler, optimizer) as (clone, groups, _):
-        advance = step_to(clone)
+        advance = make_stepper(clone)
         for number in range(steps):
             if number:
                 advance(number)
@@ -157,7 +162,7 @@ def _isolated_copy(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, l
 def _restore_if_changed(settings: GroupSettings, optimizer: Any) -> None:
     """Restore an optimizer's group settings if a dry run has changed them."""
     if any(settings.changes()) or settings.rates != GroupSettings([optimizer]).rates:
-        settings.put_back()
+        settings.restore()
 
 
 class _SchedulerCopier:

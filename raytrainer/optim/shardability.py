@@ -105,8 +105,10 @@ def _run_shard_trial(
             for optimizer in built:
                 optimizer.step()
         names = {id(parameter): name for name, parameter in model.named_parameters()}
-        layers = (layer for item in built for layer in state_dict.uncovered(item).values())
-        data, tensors = nested_state.pack([state_dict.split(layer, names)[0] for layer in layers])
+        layers = (layer for item in built for layer in state_dict.separately_saved(item).values())
+        data, tensors = nested_state.pack(
+            [state_dict.split_state(layer, names)[0] for layer in layers]
+        )
         shared = digest([data, _shared_state(built, names)], 8)
         return [*(p.detach().clone() for p in tried), *tensors.values()], shared
 
@@ -124,13 +126,13 @@ def _trial_parameters(built: Sequence[Any]) -> list[nn.Parameter]:
     ]
 
 
-def _shared_state(built: Sequence[Any], names: state_dict.Names) -> list[Any]:
+def _shared_state(built: Sequence[Any], names: state_dict.ParameterNames) -> list[Any]:
     """Return the optimizers' state that belongs to no single parameter."""
     return [
         [
             [{**group, "params": None} for group in item.param_groups],
-            state_dict.scalars(item),
-            state_dict.split(item, names)[1:],
+            state_dict.scalar_attributes(item),
+            state_dict.split_state(item, names)[1:],
         ]
         for item in built
     ]

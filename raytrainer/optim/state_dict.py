@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.utils import validation
 from raytrainer.utils.pytree import SCALARS
 
-Names = Mapping[int, str]  # Each parameter's name, by its id.
+ParameterNames = Mapping[int, str]  # Each parameter's name, by its id.
 
 _REQUIRED_ATTRIBUTES = ("step", "param_groups", "state_dict", "load_state_dict")
 _MASTER_WEIGHTS_KEY = "raytrainer.copies"
@@ -43,21 +43,24 @@ def check_optimizer(optimizer: Any) -> None:
         )
 
 
-def layers(optimizer: Any) -> dict[str, Any]:
+def nested_optimizers(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer under `""`, and the optimizers that it wraps under their paths."""
     by_path = {"": optimizer}
     for name, value in vars(optimizer).items():
         items = enumerate(value if type(value) in (list, tuple) else [value])
         for index, inner in value.items() if type(value) is dict else items:
             if isinstance(inner, Optimizer) and inner is not optimizer:
-                by_path |= {f"{name}.{index}/{path}": each for path, each in layers(inner).items()}
+                by_path |= {
+                    f"{name}.{index}/{path}": each
+                    for path, each in nested_optimizers(inner).items()
+                }
     return by_path
 
 
-def uncovered(optimizer: Any) -> dict[str, Any]:
+def separately_saved(optimizer: Any) -> dict[str, Any]:
     """Return the optimizer and those wrapped ones that its `state_dict` does not cover."""
     by_path: dict[str, Any] = {}
-    for path, layer in layers(optimizer).items():
+    for path, layer in nested_optimizers(optimizer).items():
         outer = [each for known, each in by_path.items() if path.startswith(known)]
         has_custom_state_dict = any(
             type(each).state_dict is not Optimizer.state_dict for each in outer
@@ -67,7 +70,9 @@ def uncovered(optimizer: Any) -> dict[str, Any]:
     return by_path
 
 
-def split(optimizer: Any, names: Names) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def split_state(
+    optimizer: Any, names: ParameterNames
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Split an optimizer's state dict into three dicts.
 
     They hold the states by parameter name, the other entries of `"state"`, and the remaining keys.
@@ -83,9 +88,9 @@ def split(optimizer: Any, names: Names) -> tuple[dict[str, Any], dict[str, Any],
     return named, {key: value for key, value in states.items() if isinstance(key, str)}, packed
 
 
-def load(
+def load_state(
     optimizer: Any,
-    names: Names,
+    names: ParameterNames,
     states: Mapping[str, Any],
     loose: Mapping[str, Any],
     other_entries: Mapping[str, Any],
@@ -108,25 +113,27 @@ def load(
     with _keeping_groups(optimizer):
         optimizer.load_state_dict(packed | copy.deepcopy(other_entries))
     # torch casts a state to its parameter's type, also one that is meant to be wider or an integer.
-    for layer_state in (getattr(layer, "state", {}) for layer in layers(optimizer).values()):
+    for layer_state in (
+        getattr(layer, "state", {}) for layer in nested_optimizers(optimizer).values()
+    ):
         for name, (_, parameter) in loaded.items():
             if parameter in layer_state and name in same_type:
                 layer_state[parameter] = _restore_saved_types(layer_state[parameter], states[name])
 
 
-def scalars(optimizer: Any) -> dict[str, Any]:
+def scalar_attributes(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer's scalar attributes, such as a step count that `state_dict` omits."""
     return {
         f"{path}{name}": value
-        for path, layer in layers(optimizer).items()
+        for path, layer in nested_optimizers(optimizer).items()
         for name, value in vars(layer).items()
         if type(value) in SCALARS
     }
 
 
-def set_scalars(optimizer: Any, values: Mapping[str, Any]) -> None:
+def set_scalar_attributes(optimizer: Any, values: Mapping[str, Any]) -> None:
     """Set the attributes that `scalar_attributes` returned, on the optimizers that still exist."""
-    by_path = layers(optimizer)
+    by_path = nested_optimizers(optimizer)
     for key, value in values.items():
         path, slash, name = key.rpartition("/")
         if path + slash in by_path:
@@ -139,7 +146,7 @@ def _read_state_dict(optimizer: Any) -> dict[str, Any]:
         return dict(optimizer.state_dict())
     # torch raises this for the state of a parameter that has been taken out of its group.
     except KeyError:
-        members = set(map(id, optimized([optimizer])))
+        members = set(map(id, optimized_parameters([optimizer])))
         gone = [key for key in optimizer.state if torch.is_tensor(key) and id(key) not in members]
         aside = {key: optimizer.state.pop(key) for key in gone}
         try:
@@ -148,9 +155,9 @@ def _read_state_dict(optimizer: Any) -> dict[str, Any]:
             optimizer.state.update(aside)
 
 
-def _master_weights(optimizer: Any, names: Names) -> list[torch.Tensor]:
+def _master_weights(optimizer: Any, names: ParameterNames) -> list[torch.Tensor]:
     """Return the tensors that an optimizer updates in place of the model's, as master weights."""
-    tensors = optimized([optimizer])
+    tensors = optimized_parameters([optimizer])
     return (
         []
         if any(id(tensor) in names for tensor in tensors)
@@ -159,7 +166,7 @@ def _master_weights(optimizer: Any, names: Names) -> list[torch.Tensor]:
 
 
 def _state_keys(
-    optimizer: Any, packed: Mapping[str, Any], names: Names
+    optimizer: Any, packed: Mapping[str, Any], names: ParameterNames
 ) -> dict[str, tuple[Any, torch.Tensor]] | None:
     """Return each parameter and its key in `packed["state"]`, or None for a custom format."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -182,7 +189,7 @@ def _keeping_groups(optimizer: Any) -> Iterator[None]:
 
     Loading makes new ones, which would cut a wrapper off from the optimizer that it wraps.
     """
-    all_layers = list(layers(optimizer).values())
+    all_layers = list(nested_optimizers(optimizer).values())
     groups = [(list(layer.param_groups), layer.param_groups) for layer in all_layers]
     states = [getattr(layer, "state", None) for layer in all_layers]
     settings = [(group, dict(group)) for each, _ in groups for group in each]

@@ -17,16 +17,16 @@ from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.distributed.batch_norm import scope
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.factory import fsdp_of, make_sharding, make_strategy
+from raytrainer.distributed.factory import fsdp_of, make_layout, make_strategy
 from raytrainer.distributed.mesh import Mesh
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.identity.facts import Identity
 from raytrainer.identity.learner import learner_identity, predicting_steps
 from raytrainer.integrations.huggingface import ExportFiles
 from raytrainer.learner import Output, phases_of
 from raytrainer.metrics.accumulator import MetricAccumulator, metrics_for_split
-from raytrainer.model.activation_checkpointing import recomputing
-from raytrainer.model.build import build_frozen, build_model, start_training
+from raytrainer.model.activation_checkpointing import checkpointing_activations
+from raytrainer.model.build import build_frozen, build_model, set_training_mode
 from raytrainer.model.meta_init import MetaInitializer
 from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
 from raytrainer.optim.container import OptimizerContainer
@@ -45,7 +45,7 @@ from raytrainer.storage.files import Files
 from raytrainer.text import join_names
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.train.context import Context, UserRequests, entered
+from raytrainer.train.context import Context, UserRequests, use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.errors import ErrorSync
 from raytrainer.train.evaluation import Evaluator
@@ -76,8 +76,8 @@ class Components:
         reach: Callable[[Files], Files],
         borrowed: bool,
     ) -> None:
-        self.job, self._outbox, self.borrowed = job, event_buffer, borrowed
-        config, learner, fitting = job.plan, job.learner, job.kind == "fit"
+        self.job, self._event_buffer, self.borrowed = job, event_buffer, borrowed
+        config, learner, fitting = job.config, job.learner, job.kind == "fit"
         self._is_recovering = False
         care = ResumeOptions(
             config.exact_streams,
@@ -87,37 +87,37 @@ class Components:
             accepts_changes=job.accepts_changes,
             is_borrowed=borrowed,
             is_recovering=lambda: self._is_recovering,
-            is_identified=lambda: self.described is not None and self.described.is_identified,
+            is_identified=lambda: self.description is not None and self.description.is_identified,
         )
         self.data: dict[str, Any] = {}  # The data set of each loader, by name.
-        self.feeds = {name: self.feed(name, care) for name in job.data}
-        for loader in self.feeds.values():
+        self.loaders = {name: self.build_loader(name, care) for name in job.data}
+        for loader in self.loaders.values():
             undo.callback(loader.close)
-            loader.max_steps = job.most.get(loader.name)
+            loader.max_steps = job.step_limits.get(loader.name)
         is_own_copy = isinstance(learner.model, nn.Module) and not borrowed  # The module is a copy.
         outside_parameters = (
             existing_parameters() if fsdp_of(config.strategy) and not is_own_copy else []
         )
         self.model = build_model(learner, config.seed)
         frozen = build_frozen(learner.frozen, self.model, device, undo)
-        self._describe(frozen, undo)
-        self.sharding = make_sharding(
+        self._record_identity(frozen, undo)
+        self.layout = make_layout(
             config.strategy, self.model, device, learner, set(map(id, outside_parameters))
         )
-        undo.callback(self.sharding.close)
-        self.init, self.is_placed = (
+        undo.callback(self.layout.close)
+        self.initializer, self.is_placed = (
             MetaInitializer(config.init, config.seed, reach, event_buffer.note),
             False,
         )
-        if not self.sharding.needs_group:
-            self.place(Mesh())
-        self.inbox, kind = UserRequests(), accelerator_for(device)
-        self.context = Context(self.model, device, self.inbox, event_buffer, self._averaged)
+        if not self.layout.needs_group:
+            self.place_model(Mesh())
+        self.user_requests, kind = UserRequests(), accelerator_for(device)
+        self.context = Context(self.model, device, self.user_requests, event_buffer, self._averaged)
         self.context.frozen = frozen
         self.worker_state = self._worker_state_class(self.context, event_buffer.warn)
-        self.forward = UserStep(learner, self.sharding, self.context, self.inbox)
-        undo.callback(self.forward.generators.restore)
-        self.piece_size = MicrobatchSize(
+        self.user_step = UserStep(learner, self.layout, self.context, self.user_requests)
+        undo.callback(self.user_step.generators.restore)
+        self.microbatch_size = MicrobatchSize(
             learner.micro_batch_size, config.deterministic, kind, event_buffer
         )
         has_sync_batch_norm = any(
@@ -142,27 +142,27 @@ class Components:
         self.is_as_built = True  # Nothing has been loaded into the state yet.
         self.fits_strategy = True  # Sharding the optimizers by parameter cannot change an update.
         if fitting:
-            undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
-            with entered(self.context):  # An optimizer's trial step may ask for the context.
+            undo.enter_context(checkpointing_activations(self.model, learner.grad_checkpointing))
+            with use_context(self.context):  # An optimizer's trial step may ask for the context.
                 self.state = self._build_state()
 
     def _build_state(self) -> TrainState:
         """Build the parts of a fit's state, as they are before its first step."""
-        config, learner, event_buffer = self.job.plan, self.job.learner, self._outbox
+        config, learner, event_buffer = self.job.config, self.job.learner, self._event_buffer
         model, layout, loader, phases = (
             self.model,
-            self.sharding,
-            self.feeds["train"],
+            self.layout,
+            self.loaders["train"],
             phases_of(learner),
         )
         intervals = Intervals(
             epochs=config.epochs,
             max_steps=config.max_steps,
-            validate=config.validate_every if len(self.feeds) > 1 else None,
+            validate=config.validate_every if len(self.loaders) > 1 else None,
             save=config.checkpoints.every if config.checkpoints else None,
             schedule=learner.schedule_every if any(phase.scheduler for phase in phases) else None,
         )
-        progress, history = Progress(), History(config.bests, event_buffer)
+        progress, history = Progress(), History(config.best_monitors, event_buffer)
         clock = ScheduleClock(
             progress=progress,
             pending_actions=PendingActions(intervals),
@@ -185,56 +185,58 @@ class Components:
         return TrainState(
             weights=ModelState(layout, optimizers, ema),
             callbacks=CallbackStates(config.callbacks),
-            switches=TrainableFlags(model),
+            trainable_flags=TrainableFlags(model),
             ema=ema,
-            optimization=optimizers,
+            optimizers=optimizers,
             gradients=PendingGradients(model),
             strategy=make_strategy(config.strategy),
-            feed=loader,
-            piece_size=self.piece_size,
-            position=progress,
-            agenda=clock.pending_actions,
+            loader=loader,
+            microbatch_size=self.microbatch_size,
+            progress=progress,
+            pending_actions=clock.pending_actions,
             phases=clock.phases,
             history=history,
-            tally=accumulator,
-            effects=NoOpDetector(learner, layout, optimizers.by_phase, event_buffer.warn),
+            accumulator=accumulator,
+            no_op_detector=NoOpDetector(learner, layout, optimizers.by_phase, event_buffer.warn),
             worker_state=self.worker_state,
             seed=config.seed,
             model=model,
-            sharding=layout,
+            layout=layout,
             clock=clock,
             exports=ExportFiles(model, event_buffer.note),
-            thawing=UnfreezeTracker(model, optimizers.optimizers),
+            unfreeze_tracker=UnfreezeTracker(model, optimizers.optimizers),
         )
 
     def _build_optimizers(self, clock: ScheduleClock) -> OptimizerContainer:
         """Build the optimizers, put the model in train mode, and check that they can be sharded."""
-        config = self.job.plan
+        config = self.job.config
         container = OptimizerContainer(
-            clock.phases.each,
-            self.sharding,
+            clock.phases.definitions,
+            self.layout,
             config.monitor.mode,
             clock.scheduler_progress,
-            self._outbox,
+            self._event_buffer,
             by_epoch=clock.by_epoch,
-            rewound=clock.rewound,
+            rewound=clock.rewind_context,
         )
-        trained = {id(p) for p in optimized(container.optimizers) if p.requires_grad}
-        if in_eval_mode := start_training(self.model, trained):
-            self._outbox.note(f"In eval mode, as the model was built: {join_names(in_eval_mode)}")
+        trained = {id(p) for p in optimized_parameters(container.optimizers) if p.requires_grad}
+        if in_eval_mode := set_training_mode(self.model, trained):
+            self._event_buffer.note(
+                f"In eval mode, as the model was built: {join_names(in_eval_mode)}"
+            )
         self.fits_strategy = config.strategy not in ("zero1", "main") or container.is_separable()
-        if self.sharding.needs_group:
+        if self.layout.needs_group:
             container.check_elementwise()
         return container
 
     def _build_guards(self, phase: str) -> guards.GuardChain:
         """Build the guards that may skip or redo one phase's updates."""
-        config, learner = self.job.plan, self.job.learner
+        config, learner = self.job.config, self.job.learner
         chain: list[guards.Guard] = [
             guards.SkipListGuard(config.skip_steps),
             guards.EmptyStepGuard(),
             guards.LossNormalizer(
-                (self.feeds["train"].batch_size or 1) * learner.grad_accumulation
+                (self.loaders["train"].batch_size or 1) * learner.grad_accumulation
             ),
             guards.LossScaler(learner.precision == "fp16"),
             guards.NonFiniteGuard(learner.on_nonfinite == "skip", phase),
@@ -247,74 +249,76 @@ class Components:
     def free_memory(self) -> None:
         """Free the training's tensors before a rebuild. Cycles may keep their owners alive."""
         if (state := self.state) is not None:
-            for optimizer in state.optimization.optimizers:
+            for optimizer in state.optimizers.optimizers:
                 getattr(optimizer, "state", {}).clear()
             self.model.zero_grad()
             state.ema.averages.clear()
 
-    def _describe(self, frozen: dict[str, nn.Module], undo: contextlib.ExitStack) -> None:
+    def _record_identity(self, frozen: dict[str, nn.Module], undo: contextlib.ExitStack) -> None:
         """Record the learner's identity, before sharding and restoring change the model."""
         job = self.job
-        self.as_built: Identity = {}
-        self.described: JobDescription | None = None
-        if job.resuming is None:
+        self.initial_identity: Identity = {}
+        self.description: JobDescription | None = None
+        if job.resume_info is None:
             return
         if job.kind != "fit":
             steps = predicting_steps(job.learner)
-            self.as_built = learner_identity(job.learner, steps, self.model, frozen)
+            self.initial_identity = learner_identity(job.learner, steps, self.model, frozen)
             return
-        self.described = JobDescription(job, self.model, frozen, self.feeds, self.data)
+        self.description = JobDescription(job, self.model, frozen, self.loaders, self.data)
         if self.borrowed:
-            undo.callback(self.described.remember)
+            undo.callback(self.description.remember_final_identity)
 
-    def feed(self, name: str, care: ResumeOptions) -> StepLoader:
+    def build_loader(self, name: str, resume_options: ResumeOptions) -> StepLoader:
         """Build the named data set, and return a loader for it."""
         job = self.job
         training = job.kind == "fit" and name == "train"
-        self.data[name] = build_data(name, job.data[name], job.plan.seed)
-        return make_loader(name, self.data[name], job.plan.seed, training, care)
+        self.data[name] = build_data(name, job.data[name], job.config.seed)
+        return make_loader(name, self.data[name], job.config.seed, training, resume_options)
 
-    def place(self, mesh: Mesh) -> None:
+    def place_model(self, mesh: Mesh) -> None:
         """Move the model to its device, sharding it if needed, before its weights are loaded.
 
         Every rank must call this. A second call does nothing.
         """
         if not self.is_placed:
             self.is_placed = True
-            self.init.place(self.sharding, mesh)
+            self.initializer.place(self.layout, mesh)
 
-    def seat(self, mesh: Mesh) -> ErrorSync:
+    def assign_rank(self, mesh: Mesh) -> ErrorSync:
         """Take this worker's rank in a new generation, and return the generation's `ErrorSync`."""
         self.context.rank, self.context.world_size = mesh.world.rank, mesh.world.size
-        self.forward.data_size = mesh.data.size
-        return ErrorSync(mesh, self.sharding, self.context, self.inbox, self.lockstep)
+        self.user_step.data_size = mesh.data.size
+        return ErrorSync(mesh, self.layout, self.context, self.user_requests, self.lockstep)
 
-    def connect_feeds(self, mesh: Mesh, error_sync: ErrorSync, is_recovering: bool = False) -> None:
+    def connect_loaders(
+        self, mesh: Mesh, error_sync: ErrorSync, is_recovering: bool = False
+    ) -> None:
         """Tell each loader its data-parallel rank, and how to broadcast a result from rank 0."""
         self._is_recovering = is_recovering
-        for loader in self.feeds.values():
+        for loader in self.loaders.values():
             loader.connect(mesh.data.rank, mesh.data.size, error_sync.broadcast_result)
 
-    def batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
+    def build_batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
         """Return the BatchNorm handler: global if statistics span the step batch, else local."""
         if not self._pooled_layers:
             return scope.LocalBatchNorm()
-        return self.global_batch_norm(
+        return self.build_global_batch_norm(
             layers=self._pooled_layers,
             parallel=parallel,
-            feed=self.feeds["train"],
+            loader=self.loaders["train"],
             batches=self.job.learner.grad_accumulation,
-            deterministic=self.job.plan.deterministic,
-            may_split=lambda: self.piece_size.most is not None,
-            outbox=self._outbox,
+            deterministic=self.job.config.deterministic,
+            may_split=lambda: self.microbatch_size.max_samples is not None,
+            event_buffer=self._event_buffer,
         )
 
-    def global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
+    def build_global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
         """Build the handler that pools BatchNorm statistics. Subclasses may substitute theirs."""
         return scope.GlobalBatchNorm(**parts)
 
     @property
-    def probes(self) -> bool:
+    def probes_loss(self) -> bool:
         """Whether to probe if microbatch losses combine into the whole batch's loss.
 
         A step with collectives of its own is not probed.
@@ -322,39 +326,39 @@ class Components:
         shares = self.state is not None and self.state.strategy.shares_gradients
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep
 
-    def work(self, **parts: Any) -> ForwardBackward:
+    def build_forward_backward(self, **parts: Any) -> ForwardBackward:
         """Build the object that runs a step's forward and backward passes."""
-        kind = self.kind_of_work()
+        kind = self.forward_backward_class()
         options: dict[str, Any] = (
-            {"deterministic": self.job.plan.deterministic} if issubclass(kind, GradCache) else {}
+            {"deterministic": self.job.config.deterministic} if issubclass(kind, GradCache) else {}
         )
         return kind(**parts, **options)
 
-    def kind_of_work(self) -> type[ForwardBackward]:
+    def forward_backward_class(self) -> type[ForwardBackward]:
         """Return the `ForwardBackward` class that suits the learner and its loss."""
         if self.job.learner.encode is not None:
             return GradCache
-        if self.state is None or not self.probes:
+        if self.state is None or not self.probes_loss:
             return ForwardBackward
         return OutputGathering if self.state.loss_plans.needs_whole_batch else LossRescaling
 
-    def evaluator(
+    def build_evaluator(
         self, mesh: Mesh, error_sync: ErrorSync, client: ControlClient, timer: ActivityTimer
     ) -> Evaluator:
         """Build the evaluator that validates, evaluates or predicts in one generation."""
         return Evaluator(
             mesh=mesh,
-            faults=error_sync,
-            forward=self.forward,
+            error_sync=error_sync,
+            user_step=self.user_step,
             learner=self.job.learner,
-            metrics=self.job.plan.metrics,
+            metrics=self.job.config.metrics,
             sets=list(self.job.data),
-            piece_size=self.piece_size,
+            microbatch_size=self.microbatch_size,
             context=self.context,
             worker_state=self.worker_state,
-            link=client,
-            outbox=self._outbox,
-            activity=timer,
+            control_client=client,
+            event_buffer=self._event_buffer,
+            timer=timer,
             where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
             in_fit=self.job.kind == "fit",
         )

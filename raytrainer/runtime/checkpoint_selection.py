@@ -6,7 +6,12 @@ import logging
 import re
 from typing import Any
 
-from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint, locate, newest_of
+from raytrainer.checkpoint.store import (
+    CheckpointStore,
+    StoredCheckpoint,
+    locate_checkpoint,
+    open_newest_checkpoint,
+)
 from raytrainer.control.early_stopping import Monitor
 from raytrainer.errors import ConfigError
 from raytrainer.run import Run
@@ -28,7 +33,7 @@ def choose_checkpoint(
         has_init: The learner's `init` names its weights.
     """
     if given is not None and not (isinstance(given, str) and given in ("best", "last")):
-        return locate(given)
+        return locate_checkpoint(given)
     if run is None:
         if given is None:
             return None
@@ -38,7 +43,7 @@ def choose_checkpoint(
         )
     store = CheckpointStore(run)
     if store.newest() is not None:
-        return _best_checkpoint(run, monitor) if given == "best" else newest_of(run)
+        return _best_checkpoint(run, monitor) if given == "best" else open_newest_checkpoint(run)
     store.check_readable(lambda step: True)
     if given is None and is_module:  # A fit trains a module in place.
         return None

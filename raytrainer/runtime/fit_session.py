@@ -13,7 +13,7 @@ from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.early_stopping import StoppingEvaluator
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.factory import parallelism
+from raytrainer.distributed.factory import data_parallel_class
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.runtime.builder import Components
@@ -23,8 +23,8 @@ from raytrainer.runtime.state_sync import (
     CarriedState,
     ReplicaFallback,
     StateSync,
-    fallback,
-    why_go_back,
+    choose_replica,
+    rollback_reason,
 )
 from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
@@ -35,7 +35,7 @@ from raytrainer.train import loop
 from raytrainer.train.actions import ActionRunner
 from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.consistency import ConsistencyChecker
-from raytrainer.train.context import entered
+from raytrainer.train.context import use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync, RegroupError
 from raytrainer.train.errors import ErrorSync, WorkerExitError
@@ -65,8 +65,8 @@ class FitSession:
         timer: ActivityTimer,
     ) -> None:
         assert components.state is not None
-        state, config, learner = components.state, components.job.plan, components.job.learner
-        context, user_requests = components.context, components.inbox
+        state, config, learner = components.state, components.job.config, components.job.learner
+        context, user_requests = components.context, components.user_requests
         self._components, self._generation, self._mesh, self._state = (
             components,
             generation,
@@ -85,50 +85,52 @@ class FitSession:
                 "The optimizer is not shown to update each parameter on its own, so "
                 f"{config.strategy!r} could change its result. Every worker keeps all its state."
             )
-        self._parallel = parallel = parallelism(strategy, mesh.data.size)(
+        self._parallel = parallel = data_parallel_class(strategy, mesh.data.size)(
             mesh,
-            state.sharding,
-            state.optimization.by_phase,
+            state.layout,
+            state.optimizers.by_phase,
             state.strategy,
             deterministic=config.deterministic,
-            arrival=state.arrival,
+            arrival=state.gradient_order,
         )
         self._distributed_state = distributed_state = DistributedState(state, parallel)
         self._callbacks = callbacks = CallbackRunner(
             state, config, context, user_requests, error_sync, event_buffer, mesh
         )
         consistency = ConsistencyChecker(
-            state=state, parallel=parallel, faults=error_sync, outbox=event_buffer
+            state=state, parallel=parallel, error_sync=error_sync, event_buffer=event_buffer
         )
         self._state_sync = StateSync(
-            build=components,
+            components=components,
             state=state,
             distributed_state=distributed_state,
-            board=peer_rpc,
+            peer_rpc=peer_rpc,
             parallel=parallel,
-            faults=error_sync,
-            hooks=callbacks,
-            saver=checkpoint_manager,
-            outbox=event_buffer,
+            error_sync=error_sync,
+            callbacks=callbacks,
+            checkpoint_manager=checkpoint_manager,
+            event_buffer=event_buffer,
             first=generation.first,
         )
         every = config.spare_every if generation.replaceable and mesh.world.size > 1 else None
         needed = partial(_needs_replica, state, parallel)
-        self._replication_timer = ReplicationTimer(every, state.position, needed=needed)
+        self._replication_timer = ReplicationTimer(every, state.progress, needed=needed)
         lockstep = components.lockstep and mesh.world.size > 1
         make_forward_backward = partial(
-            components.work,
+            components.build_forward_backward,
             state=state,
             parallel=parallel,
-            faults=error_sync,
-            audit=consistency,
-            forward=components.forward,
-            batch_norm=components.batch_norm(parallel),
+            error_sync=error_sync,
+            consistency=consistency,
+            user_step=components.user_step,
+            batch_norm=components.build_batch_norm(parallel),
             learner=learner,
             seed=config.seed,
             lockstep=lockstep,
-            rigor=DeterministicMode(config.deterministic and not lockstep, event_buffer),
-            planner=LossPlanner(event_buffer) if components.probes else None,
+            deterministic_mode=DeterministicMode(
+                config.deterministic and not lockstep, event_buffer
+            ),
+            planner=LossPlanner(event_buffer) if components.probes_loss else None,
             event_buffer=event_buffer,
         )
         self._train_step = TrainStep(
@@ -145,54 +147,56 @@ class FitSession:
             event_buffer=event_buffer,
         )
         assert components.job.files is not None
-        run = client.reach(components.job.files)
-        self._resume_check = components.described and ResumeCheck(
-            components.described,
+        run = client.resolve_files(components.job.files)
+        self._resume_check = components.description and ResumeCheck(
+            components.description,
             state,
             run,
             BatchSplitter(mesh.data.rank, mesh.data.size),
             error_sync,
-            client.guard,
+            client.raise_if_replaced,
             event_buffer,
         )
         self._profiler = Profiler(
-            config.profile, run, context.device, timer, event_buffer, client.guard
+            config.profile, run, context.device, timer, event_buffer, client.raise_if_replaced
         )
         control_sync = ControlSync(
             state=state,
             parallel=parallel,
-            faults=error_sync,
-            hooks=callbacks,
-            saver=checkpoint_manager,
+            error_sync=error_sync,
+            callbacks=callbacks,
+            checkpoint_manager=checkpoint_manager,
             distributed_state=distributed_state,
-            spares=self._replication_timer,
-            judge=StoppingEvaluator(config.early_stopping),
-            link=client,
-            inbox=user_requests,
-            outbox=event_buffer,
-            activity=timer,
+            replication_timer=self._replication_timer,
+            early_stopping=StoppingEvaluator(config.early_stopping),
+            control_client=client,
+            user_requests=user_requests,
+            event_buffer=event_buffer,
+            timer=timer,
             profiler=self._profiler,
         )
         self._actions = ActionRunner(
             state=state,
             parallel=parallel,
-            faults=error_sync,
-            hooks=callbacks,
-            meetings=control_sync,
-            audit=consistency,
-            saver=checkpoint_manager,
+            error_sync=error_sync,
+            callbacks=callbacks,
+            control_sync=control_sync,
+            consistency=consistency,
+            checkpoint_manager=checkpoint_manager,
             distributed_state=distributed_state,
-            evaluator=components.evaluator(mesh, error_sync, client, timer),
-            valid=[loader for loader in components.feeds.values() if loader is not state.feed],
+            evaluator=components.build_evaluator(mesh, error_sync, client, timer),
+            valid_loaders=[
+                loader for loader in components.loaders.values() if loader is not state.loader
+            ],
             monitor=config.monitor,
             context=context,
-            link=client,
-            outbox=event_buffer,
-            gated=generation.gated,
+            control_client=client,
+            event_buffer=event_buffer,
+            is_gated=generation.gated,
         )
         self._training = loop.Training(state, self._train_step, self._actions, control_sync)
 
-    def take_over(self, carried: CarriedState) -> bool | ReplicaFallback:
+    def resume_from_survivors(self, carried: CarriedState) -> bool | ReplicaFallback:
         """Try to continue from the state that the surviving workers hold.
 
         Return True on success. Otherwise return what every rank must `start` from: an in-memory
@@ -208,12 +212,14 @@ class FitSession:
         in_storage = self._error_sync.broadcast_result(
             partial(self._checkpoint_manager.scan_storage, prune=begun)
         )
-        if (reason := why_go_back(rank_states, in_storage)) is None:
-            with entered(self._components.context):
-                self._state_sync.take_over(rank_states, carried, in_storage)
+        if (reason := rollback_reason(rank_states, in_storage)) is None:
+            with use_context(self._components.context):
+                self._state_sync.resume_from_survivors(rank_states, carried, in_storage)
             return True
-        replica = fallback(rank_states, in_storage)
-        loses_steps = replica is None or replica.spare.label.progress != rank_states[0].progress
+        replica = choose_replica(rank_states, in_storage)
+        loses_steps = (
+            replica is None or replica.replica.snapshot.progress != rank_states[0].progress
+        )
         if loses_steps and any(rank_state.workers for rank_state in rank_states):
             source = "in-memory replica" if replica else "checkpoint"
             self._event_buffer.note(f"{reason}: going back to the last {source}")
@@ -222,14 +228,14 @@ class FitSession:
     def start(self, replica: ReplicaFallback | None) -> None:
         """Load the state from an in-memory replica, else from a checkpoint, else initialize it."""
         job = self._components.job
-        source = None if job.start_from is None else self._client.reach(job.start_from)
+        source = None if job.start_from is None else self._client.resolve_files(job.start_from)
         if self._resume_check and self._generation.announce and replica is None:
             self._resume_check.check()
-        with entered(self._components.context):
+        with use_context(self._components.context):
             if replica is None:
                 self._state_sync.start(source, job.new_data)
             else:
-                self._state_sync.go_back(replica)
+                self._state_sync.restore_replica(replica)
 
     def run(self, carried: CarriedState) -> JobFinished:
         """Train until the run stops, and return its result.
@@ -237,37 +243,37 @@ class FitSession:
         Raises `RegroupError`, after handing the state over, if the workers are to form a new
         generation.
         """
-        state, progress = self._state, self._state.position
-        self._components.connect_feeds(self._mesh, self._error_sync, not self._generation.first)
-        state.feed.broadcast_fingerprints(self._mesh.data)
+        state, progress = self._state, self._state.progress
+        self._components.connect_loaders(self._mesh, self._error_sync, not self._generation.first)
+        state.loader.broadcast_fingerprints(self._mesh.data)
         self._mesh.world.barrier()  # All have the state, so nobody needs the handover again.
         carried.workers, carried.handover = self._mesh.world.size, None
-        with entered(self._components.context):
+        with use_context(self._components.context):
             if self._generation.first:
                 self._train_step.seek_data()
             else:  # The steps since the last checkpoint are saved if the data cannot go on.
-                self._error_sync.saving(
-                    self._train_step.seek_data, self._actions.save_as_it_stands, self._event_buffer
+                self._error_sync.run_saving_on_failure(
+                    self._train_step.seek_data, self._actions.save_if_consistent, self._event_buffer
                 )
         if self._resume_check:
             self._resume_check.record(is_starting=self._generation.announce)
         self._replication_timer.restart(0.0)
         if not self._generation.first:
-            self._replication_timer.hurry()
+            self._replication_timer.expire()
         if self._generation.announce:
             self._announce_start()
-        state.history.announce()
-        state.clock.check_units(state.optimization, self._event_buffer.warn)
-        with entered(self._components.context), self._timer("computing"):
+        state.history.report_all()
+        state.clock.check_units(state.optimizers, self._event_buffer.warn)
+        with use_context(self._components.context), self._timer("computing"):
             try:
-                stop = self._error_sync.saving(
-                    self._train, self._actions.save_as_it_stands, self._event_buffer
+                stop = self._error_sync.run_saving_on_failure(
+                    self._train, self._actions.save_if_consistent, self._event_buffer
                 )
             except RegroupError as regroup:
                 self._hand_over(carried, regroup.parting)
                 raise
             except (GroupBrokenError, WorkerExitError):
-                self._callbacks.abandon()
+                self._callbacks.resolve_locally()
                 raise
             finally:
                 self._profiler.close()
@@ -287,30 +293,32 @@ class FitSession:
 
         No worker could hold all of a sharded model, so its state passes through in-memory replicas.
         """
-        sharded = self._state.sharding.needs_group
+        sharded = self._state.layout.needs_group
         if not sharded:
             carried.handover = self._distributed_state.gather_state_dict(to_all=True)
         if parting:
-            self._actions.save_as_it_stands()
+            self._actions.save_if_consistent()
         if sharded and not self._checkpoint_manager.replicate(
-            self._distributed_state, self._client.leaving
+            self._distributed_state, self._client.is_leaving
         ):
-            self._actions.save_as_it_stands()
+            self._actions.save_if_consistent()
 
     def _final_weights(self) -> dict[str, Any] | None:
         """Return the trained weights for the caller, or None if a checkpoint will supply them.
 
         For a sharded model this is a collective that all-gathers the weights.
         """
-        components, layout = self._components, self._state.sharding
-        if not layout.is_split:
+        components, layout = self._components, self._state.layout
+        if not layout.is_sharded:
             return self._state.weights.published_state_dict()
-        size = sum(math.prod(layout.shape(p)) * p.itemsize for p in components.model.parameters())
+        size = sum(
+            math.prod(layout.full_shape(p)) * p.itemsize for p in components.model.parameters()
+        )
         # Under a launcher every worker is a caller, and may not see the storage.
         wanted = components.borrowed and (
             size <= SMALL_WEIGHTS or components.job.learner.model is components.model
         )
-        if components.job.plan.checkpoints is not None and not wanted:
+        if components.job.config.checkpoints is not None and not wanted:
             return None
         return layout.all_gather_weights(
             self._state.weights.published_state_dict(),
@@ -319,23 +327,23 @@ class FitSession:
 
     def _train(self) -> StopRequest:
         """Sync the buffers and the gradient layout across ranks, and run the training loop."""
-        self._error_sync.recall()
-        if not self._components.job.plan.deterministic:  # That mode restores the buffers itself.
+        self._error_sync.restore_earlier_failure()
+        if not self._components.job.config.deterministic:  # That mode restores the buffers itself.
             self._state.buffers.sync_constant_buffers(self._mesh.data)
         self._train_step.sync_layout()
-        return loop.run(self._training, self._components.job.plan.loop)
+        return loop.run_loop(self._training, self._components.job.config.loop)
 
     def _announce_start(self) -> None:
         """Report the run's start and settings, and warn about data that splits badly."""
-        job, loader, model = self._components.job, self._state.feed, self._state.model
+        job, loader, model = self._components.job, self._state.loader, self._state.model
         world, data = self._mesh.world, self._mesh.data
         assert job.files is not None
-        sizes = {p: math.prod(self._state.sharding.shape(p)) for p in model.parameters()}
+        sizes = {p: math.prod(self._state.layout.full_shape(p)) for p in model.parameters()}
         transport = f", {world.transport}" if world.size > 1 else ""
         started = RunStarted(
             name=job.files.name,
-            step=self._state.position.step,
-            epochs=job.plan.epochs,
+            step=self._state.progress.step,
+            epochs=job.config.epochs,
             workers=world.size,
             device=self._components.context.device.type + transport,
             batch_size=loader.batch_size,
@@ -343,9 +351,9 @@ class FitSession:
             parameters=sum(sizes.values()),
             trainable=sum(size for p, size in sizes.items() if p.requires_grad),
         )
-        self._event_buffer.announce(SettingsResolved(settings=self._state.optimization.described()))
+        self._event_buffer.announce(SettingsResolved(settings=self._state.optimizers.describe()))
         self._event_buffer.announce(started)
-        if job.plan.deterministic and loader.is_presharded:
+        if job.config.deterministic and loader.is_presharded:
             text = "This data decides its own split, so other worker counts will give other bits"
             self._event_buffer.note(text, "WARNING")
         if (
@@ -360,5 +368,5 @@ class FitSession:
 
 def _needs_replica(state: TrainState, parallel: DataParallel) -> bool:
     """Return whether a worker may hold state that only an in-memory replica would preserve."""
-    has_local_state = state.feed.is_presharded or state.worker_state.in_use
-    return parallel.spreads_state or (has_local_state and parallel.survives_loss)
+    has_local_state = state.loader.is_presharded or state.worker_state.in_use
+    return parallel.shards_optimizer_state or (has_local_state and parallel.survives_worker_loss)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from raytrainer.checkpoint.contents import contents_of
+from raytrainer.checkpoint.contents import read_contents
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.checkpoint.store import open_checkpoint
 from raytrainer.control.coordinator import StopRequest, SyncRequest
@@ -20,53 +20,53 @@ from raytrainer.identity.facts import Identity
 from raytrainer.introspection.value_state import digest
 from raytrainer.metrics.accumulator import ComputedMetrics
 from raytrainer.model import load
-from raytrainer.model.build import put
+from raytrainer.model.build import load_state
 from raytrainer.runtime.builder import Components
 from raytrainer.runtime.job import JobFinished
 from raytrainer.state.no_op_detection import NOTHING_MEASURED
 from raytrainer.tracking.events import SplitEnded
-from raytrainer.train.control_sync import RegroupError, ask
+from raytrainer.train.control_sync import RegroupError, ask_coordinator
 from raytrainer.train.errors import AgreedFailureError
 from raytrainer.train.evaluation import Evaluator, Predictions
 from raytrainer.train.prediction_writer import PredictionIdentity, PredictionWriter
 from raytrainer.utils.pytree import fingerprint, tensors_in
 
 
-def take_weights(components: Components, evaluator: Evaluator, peer_rpc: PeerRpc) -> None:
+def load_inference_weights(components: Components, evaluator: Evaluator, peer_rpc: PeerRpc) -> None:
     """Load the model's weights on every rank. This is a collective.
 
     Rank 0 reads the checkpoint and broadcasts it, unless each rank needs only its own shards.
     """
-    error_sync, mesh, layout = evaluator.faults, evaluator.mesh, components.sharding
+    error_sync, mesh, layout = evaluator.error_sync, evaluator.mesh, components.layout
     if components.job.start_from is None:
-        components.place(mesh)
-        components.init.read(layout, verify=mesh.world.rank == 0)
+        components.place_model(mesh)
+        components.initializer.read(layout, verify=mesh.world.rank == 0)
         broadcast_model(mesh, layout)
         return
-    folder = evaluator.link.reach(components.job.start_from)
-    load.offer(peer_rpc, folder)
+    folder = evaluator.control_client.resolve_files(components.job.start_from)
+    load.serve_checkpoint(peer_rpc, folder)
     about = error_sync.broadcast_result(
-        lambda: contents_of(open_checkpoint(folder), only_weights=True).about
+        lambda: read_contents(open_checkpoint(folder), only_weights=True).manifest
     )
     if layout.needs_group:
         peer_rpc.all_gather_addresses()
-    with peer_rpc.calls() as call:
+    with peer_rpc.connect() as call:
         if reads := layout.needs_group or mesh.world.rank == 0:
-            with error_sync.held():
-                contents = load.open_on_any(call, folder, about, only_weights=True)
-                weights = load.fitted(layout, contents)
+            with error_sync.capturing():
+                contents = load.open_served_checkpoint(call, folder, about, only_weights=True)
+                weights = load.matched_weights(layout, contents)
         error_sync.sync_errors()
-        components.place(mesh)
+        components.place_model(mesh)
         if about["left_out"]:
-            components.init.read(layout, verify=mesh.world.rank == 0)
+            components.initializer.read(layout, verify=mesh.world.rank == 0)
         if reads:
-            with error_sync.held():
-                load.fill(layout, weights, contents)
+            with error_sync.capturing():
+                load.load_checkpoint_weights(layout, weights, contents)
         error_sync.sync_errors()
     if not layout.needs_group:
         weights = mesh.world.broadcast_state(components.model.state_dict(), 0)
         if mesh.world.rank != 0:
-            put(components.model, weights)
+            load_state(components.model, weights)
 
 
 def infer(components: Components, evaluator: Evaluator) -> JobFinished:
@@ -74,24 +74,24 @@ def infer(components: Components, evaluator: Evaluator) -> JobFinished:
 
     Raises `RegroupError` if the workers are to form a new generation first.
     """
-    error_sync, client = evaluator.faults, evaluator.link
+    error_sync, client = evaluator.error_sync, evaluator.control_client
     values: dict[str, float] = {}
     predictions: Predictions = []
     components.context.state.clear()  # An earlier generation may have got part of the way.
-    for name, loader in components.feeds.items():
-        with evaluator.activity("computing"):
+    for name, loader in components.loaders.items():
+        with evaluator.timer("computing"):
             result = _run_pass(loader, components, evaluator)
-        requests = error_sync.sync_errors(SyncRequest(leaving=client.leaving))
+        requests = error_sync.sync_errors(SyncRequest(leaving=client.is_leaving))
         if result is None:
             decision = error_sync.broadcast_result(
-                partial(ask, client, evaluator.activity, requests)
+                partial(ask_coordinator, client, evaluator.timer, requests)
             )
             if decision.stop is None:
                 raise RegroupError(decision.save_first)
             return JobFinished(stop=decision.stop)
         if isinstance(result, ComputedMetrics):
             values |= result.values
-            evaluator.outbox.announce(
+            evaluator.event_buffer.announce(
                 SplitEnded(split=name, epoch=1, step=0, metrics=result.values)
             )
         else:
@@ -99,9 +99,9 @@ def infer(components: Components, evaluator: Evaluator) -> JobFinished:
     if (
         components.job.kind == "evaluate"
         and not values
-        and not any(error_sync.sync_errors(components.inbox.has_media))
+        and not any(error_sync.sync_errors(components.user_requests.has_media))
     ):
-        error_sync.hold(ConfigError(NOTHING_MEASURED))
+        error_sync.capture(ConfigError(NOTHING_MEASURED))
         error_sync.sync_errors()
     return JobFinished(stop=StopRequest("completed", ""), values=values, predictions=predictions)
 
@@ -116,31 +116,33 @@ def _run_pass(
         return evaluator.predict(loader)
     weights = filter(torch.is_tensor, components.model.state_dict(keep_vars=True).values())
     exact = {
-        "set of weights": digest(components.sharding.all_reduce_checksums(list(weights)), 8),
+        "set of weights": digest(components.layout.all_reduce_checksums(list(weights)), 8),
         "data length": loader.num_samples,
         "batch size": loader.batch_size,
-        "first batch": evaluator.faults.broadcast_result(partial(_first_batch_fingerprint, loader)),
+        "first batch": evaluator.error_sync.broadcast_result(
+            partial(_first_batch_fingerprint, loader)
+        ),
     }
-    assert components.job.resuming is not None
-    files = evaluator.link.reach(components.job.output)
-    job = evaluator.faults.broadcast_result(partial(_job_identity, loader, components))
+    assert components.job.resume_info is not None
+    files = evaluator.control_client.resolve_files(components.job.output)
+    job = evaluator.error_sync.broadcast_result(partial(_job_identity, loader, components))
     identity = PredictionIdentity(
-        files=files, exact=exact, job=job, if_exists=components.job.resuming.if_exists
+        files=files, exact=exact, job=job, if_exists=components.job.resume_info.if_exists
     )
     output = PredictionWriter(
         files=files,
-        feed=loader,
+        loader=loader,
         mesh=evaluator.mesh,
-        faults=evaluator.faults,
+        error_sync=evaluator.error_sync,
         identity=identity,
-        call=evaluator.link.call,
-        guard=evaluator.link.guard,
+        call=evaluator.control_client.call,
+        guard=evaluator.control_client.raise_if_replaced,
     )
     try:
         return evaluator.predict_into(loader, output)
     except AgreedFailureError as failed:
-        if isinstance(failed.failure.error(), TrainingError):
-            output.note_failure()
+        if isinstance(failed.failure.to_error(), TrainingError):
+            output.record_failure()
         raise
 
 
@@ -148,7 +150,9 @@ def _job_identity(loader: StepLoader, components: Components) -> Identity:
     """Return the facts about the learner and the data that identify a prediction job."""
     data = components.data[loader.name]
     order = {"the order": describe_order(data), "the number of batches": loader.batches_per_epoch}
-    return components.as_built | {"data": data_facts(loader, data, load_samples=True) | order}
+    return components.initial_identity | {
+        "data": data_facts(loader, data, load_samples=True) | order
+    }
 
 
 def _first_batch_fingerprint(loader: StepLoader) -> int | None:

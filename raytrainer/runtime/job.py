@@ -44,7 +44,7 @@ class Job:
     """Holds everything that a worker needs to run one `fit`, `evaluate` or `predict` call."""
 
     kind: str  # "fit", "evaluate" or "predict".
-    plan: WorkerConfig
+    config: WorkerConfig
     learner: Learner
     data: Mapping[str, Any]
     files: Files | None = None  # The run's folder.
@@ -52,13 +52,17 @@ class Job:
     output: Files | None = None  # For predictions.
     new_data: bool = False  # What that checkpoint says of its data does not apply.
     returns_weights: bool = True
-    resuming: ResumeInfo | None = None  # A scratch run has none, and its identity is not checked.
-    most: Mapping[str, int] = field(default_factory=dict)  # Step limit of an epoch, by data name.
+    resume_info: ResumeInfo | None = (
+        None  # A scratch run has none, and its identity is not checked.
+    )
+    step_limits: Mapping[str, int] = field(
+        default_factory=dict
+    )  # Step limit of an epoch, by data name.
 
     @property
     def accepts_changes(self) -> bool:
         """Whether the user has asked to continue a stored result whatever has changed."""
-        return self.resuming is not None and self.resuming.accepts_changes
+        return self.resume_info is not None and self.resume_info.accepts_changes
 
 
 @dataclass(frozen=True, kw_only=True)

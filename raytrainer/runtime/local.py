@@ -19,7 +19,7 @@ from raytrainer.control.coordinator import (
 )
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError, TrainingError
-from raytrainer.model.build import keeping_device, keeping_modes
+from raytrainer.model.build import preserving_device, preserving_modes
 from raytrainer.runtime.job import Generation, Job, JobFinished, RegroupResult
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.session import DriverSession
@@ -36,7 +36,7 @@ from raytrainer.utils.process_lock import TORCH_LOCK
 class LocalControlClient:
     """Implements `ControlClient` by calling the driver session and the recorder directly."""
 
-    leaving = False
+    is_leaving = False
     machine = ""
 
     def __init__(self, session: DriverSession, recorder: Recorder) -> None:
@@ -46,18 +46,18 @@ class LocalControlClient:
         self._coordinator = Coordinator()
 
     @property
-    def meet(self) -> bool:
+    def wants_sync(self) -> bool:
         TORCH_LOCK.pause()  # Every step asks this, so another thread need not wait for a whole run.
         return self._session.stop_request() is not None
 
     @property
-    def trace(self) -> TraceRequest | None:
+    def trace_request(self) -> TraceRequest | None:
         return self._session.trace
 
-    def alarm(self) -> None:
+    def request_sync(self) -> None:
         """Do nothing, since there is no other worker to alert."""
 
-    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+    def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         session = self._session
         while True:
             command = DriverCommand(
@@ -68,8 +68,8 @@ class LocalControlClient:
                 return decision
             time.sleep(0.01)
 
-    def guard(self) -> None:
-        self._session.check_claim()
+    def raise_if_replaced(self) -> None:
+        self._session.check_lock()
         if self.closed:
             raise CheckpointError("The run was killed")
 
@@ -79,7 +79,7 @@ class LocalControlClient:
     def report(self, paused: ev.TrialPaused) -> None:
         """Do nothing, since there is no launcher to report to."""
 
-    def reach(self, files: Files) -> Files:
+    def resolve_files(self, files: Files) -> Files:
         return files
 
 
@@ -88,7 +88,7 @@ class LocalBackend:
 
     def __init__(self, device: str | torch.device, threads: int | None, deterministic: bool):
         self._device = choose_device(device)
-        self._setup = ProcessSetup.of_driver(threads, deterministic, self._device)
+        self._setup = ProcessSetup.from_driver(threads, deterministic, self._device)
         self._recorder: Recorder | None = None
         self._timer = ActivityTimer()
         self._group = ProcessGroup()
@@ -104,13 +104,13 @@ class LocalBackend:
         self._session = session
         if session.folder is not None and session.folder.touched:
             recorder.activate()
-        client = self._link(session, recorder)
+        client = self._make_control_client(session, recorder)
         worker = Worker(lambda: job, self._setup, self._device, client, self._timer, borrowed=True)
         with _restoring_module(job.learner.model), self._polling_in_background(session, recorder):
             try:
                 generation = Generation(gated=self._is_gated(session))
                 outcome = worker.prepare(self._group.rank) or worker.run(generation, self._group)
-                worker.settle()
+                worker.flush()
             finally:
                 client.closed = True
                 worker.close()
@@ -118,7 +118,7 @@ class LocalBackend:
         del worker
         accelerator_for(self._device).empty_cache()
         if isinstance(outcome, WorkerFailure):
-            raise outcome.error(error)
+            raise outcome.to_error(error)
         if isinstance(outcome, RegroupResult):
             raise TrainingError(f"Another worker is gone: {outcome.cause}", None, outcome.steps + 1)
         return outcome
@@ -131,7 +131,9 @@ class LocalBackend:
             self._recorder.abandon()
         return self._recorder.close(last, hurry)
 
-    def _link(self, session: DriverSession, recorder: Recorder) -> LocalControlClient:
+    def _make_control_client(
+        self, session: DriverSession, recorder: Recorder
+    ) -> LocalControlClient:
         """Return the control client for this process's worker."""
         return LocalControlClient(session, recorder)
 
@@ -176,6 +178,6 @@ def _restoring_module(model: object) -> Iterator[None]:
     """Restore the train/eval modes and the device of the caller's module after the block."""
     with contextlib.ExitStack() as undo:
         if isinstance(model, nn.Module):
-            undo.enter_context(keeping_modes(model))
-            undo.enter_context(keeping_device(model))
+            undo.enter_context(preserving_modes(model))
+            undo.enter_context(preserving_device(model))
         yield

@@ -153,7 +153,7 @@ class TorchSettings:
 _outer_settings: list[tuple[int, TorchSettings]] = []
 
 
-def lasting_traces() -> list[Any]:
+def unrestored_torch_state() -> list[Any]:
     """Return the global torch state that `TorchSettings.applied` does not restore.
 
     Comparing two results shows whether a call's code has left hooks or modes behind.
@@ -216,7 +216,7 @@ class ProcessSetup:
     shared_memory: bool
 
     @classmethod
-    def of_driver(cls, threads: int | None, deterministic: bool, device: torch.device) -> Self:
+    def from_driver(cls, threads: int | None, deterministic: bool, device: torch.device) -> Self:
         """Capture the setup that the script and its environment have chosen."""
         settings = TorchSettings.of_script()
         if threads:
@@ -225,7 +225,7 @@ class ProcessSetup:
             settings = settings.reproducible()
         return cls(settings, shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0")
 
-    def group(
+    def make_process_group(
         self, rendezvous: Rendezvous, device: torch.device, timer: ActivityTimer
     ) -> ProcessGroup:
         """Return a process group for the rendezvous, not yet connected."""

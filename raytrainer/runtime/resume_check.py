@@ -14,7 +14,7 @@ from torch import nn
 from raytrainer.checkpoint.store import CheckpointStore, manifest_of
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import CheckpointError
 from raytrainer.identity import settings as log
 from raytrainer.identity.code import code_facts
@@ -66,8 +66,8 @@ class JobDescription:
         loaders: Mapping[str, StepLoader],
         data: Mapping[str, Any],
     ) -> None:
-        assert job.resuming is not None
-        self.job, self.resuming, self.feeds = job, job.resuming, loaders
+        assert job.resume_info is not None
+        self.job, self.resume_info, self.loaders = job, job.resume_info, loaders
         self._data = data
         steps = training_steps(job.learner, validates=len(loaders) > 1)
         self._describe_learner = partial(learner_identity, job.learner, steps, model, frozen)
@@ -77,12 +77,12 @@ class JobDescription:
             f"{p.name} scheduler's code".strip(): p.scheduler for p in phases_of(job.learner)
         }
         self.settings = (
-            dict(job.resuming.settings)
+            dict(job.resume_info.settings)
             | {"the set of trained parameters": digest(trained)}
             | {"the pretrained model": digest(pretrained_name(model))}
             | {"the order of train": describe_order(data["train"])}
             | {"the list of validation sets": digest(sorted(loaders))}
-            | code_facts(schedulers | {"loop": job.plan.loop, "backward": job.learner.backward})
+            | code_facts(schedulers | {"loop": job.config.loop, "backward": job.learner.backward})
         )
         self.streams = {
             name: first
@@ -95,25 +95,27 @@ class JobDescription:
     def identity(self) -> Identity:
         """Return all facts that need no pass over the data."""
         run = {
-            "seed": self.job.plan.seed,
-            "batch size": self.feeds["train"].batch_size,
-            "resume_from": self.resuming.source,
+            "seed": self.job.config.seed,
+            "batch size": self.loaders["train"].batch_size,
+            "resume_from": self.resume_info.source,
         }
-        data = {name: self.data_facts(name) for name in self.feeds}
+        data = {name: self.data_facts(name) for name in self.loaders}
         return {**self._learner, "run": run, **data}
 
     def data_facts(self, name: str) -> Facts:
         """Return the facts that identify the named data set."""
-        return data_facts(self.feeds[name], self._data[name], load_samples=self.resuming.is_named)
+        return data_facts(
+            self.loaders[name], self._data[name], load_samples=self.resume_info.is_named
+        )
 
-    def remember(self) -> None:
+    def remember_final_identity(self) -> None:
         """Record how a fit has left the caller's own objects, so a later fit accepts them."""
         if (run := self.trained_run) is None:
             return
-        config = self.job.plan
+        config = self.job.config
         with contextlib.suppress(RuntimeError):  # The device may have failed.
             left = self._describe_learner()
-            for name, loader in self.feeds.items():
+            for name, loader in self.loaders.items():
                 is_active = loader.source and (
                     loader.source.epoch_aware or loader.source.has_own_order
                 )
@@ -185,10 +187,12 @@ class ResumeCheck:
 
     def _read_stored(self) -> list[str]:
         """Read the stored run, and return the streams whose first batch can be compared now."""
-        description, optimization = self._description, self._state.optimization
-        self._identity, names = description.identity(), optimization.names
-        updated = sorted(plain_name(names[id(p)]) for p in optimized(optimization.optimizers))
-        self._settings = description.settings | log.setting_facts(optimization.described())
+        description, optimization = self._description, self._state.optimizers
+        self._identity, names = description.identity(), optimization.parameter_names
+        updated = sorted(
+            plain_name(names[id(p)]) for p in optimized_parameters(optimization.optimizers)
+        )
+        self._settings = description.settings | log.setting_facts(optimization.describe())
         self._settings["the set of optimized parameters"] = digest(updated)
         with wrap_storage_errors(self._run, "read"):
             self._run_info = layout.read_run(self._run)
@@ -210,7 +214,7 @@ class ResumeCheck:
         """Return whether the stored run has reached this call's limits or has stopped early."""
         if (manifest := self._manifest) is None:
             return False
-        config = self._description.job.plan
+        config = self._description.job.config
         if manifest["epochs_done"] >= (config.epochs or inf) or manifest["step"] >= (
             config.max_steps or inf
         ):
@@ -240,7 +244,7 @@ class ResumeCheck:
         if not self._is_over:  # A branch may be resumed by its name alone.
             mismatches = [item for item in mismatches if item.now != NO_SOURCE]
         gone = [name for name in stored if name.startswith("valid") and name not in self._identity]
-        if gone and len(self._description.feeds) > 1:
+        if gone and len(self._description.loaders) > 1:
             mismatches += [Difference(name, "this set", "given", "missing") for name in gone]
         return mismatches
 
@@ -251,7 +255,9 @@ class ResumeCheck:
         """
         assert self._identity is not None
         self._identity = merge_identities(self._identity, first_batches)
-        return sorted({item.part for item in self._differences()} & self._description.feeds.keys())
+        return sorted(
+            {item.part for item in self._differences()} & self._description.loaders.keys()
+        )
 
     def _decide(self, first_batches: Identity) -> bool:
         """Raise if the run is another job's. Return whether it has an identity."""
@@ -260,14 +266,14 @@ class ResumeCheck:
             item for item in self._differences() if self._is_repeatable(item, first_batches)
         ]
         self._accepted = mismatches
-        if description.resuming.accepts_changes or not self._stored:
+        if description.resume_info.accepts_changes or not self._stored:
             return bool(self._stored)
         if self._run_info.get("failed_in_code"):
             mismatches = [item for item in mismatches if item.part != CODE_PART]
         if mismatches:
             what = f"The run {name!r} belongs to another job"
             is_drawn = (
-                item.part in description.feeds or "sums" in str(item.now) for item in mismatches
+                item.part in description.loaders or "sums" in str(item.now) for item in mismatches
             )
             if all(is_drawn):
                 what += ", or this is drawn or split without a seed"
@@ -304,7 +310,7 @@ class ResumeCheck:
         """Return what this call asks for that the stored result does not have."""
         entries, config, manifest = (
             self._stored["settings"],
-            self._description.job.plan,
+            self._description.job.config,
             self._manifest,
         )
         entries = log.entries_before(entries, manifest["step"]) if manifest else entries
@@ -338,13 +344,13 @@ class ResumeCheck:
         for name in self._description.streams if self._stored else ():
             if not any(FirstBatch.NAME in fact for fact in known.get(name, ())):
                 self._unread |= {name} - {"train"}
-                self._description.feeds[name].on_first_batch = partial(
+                self._description.loaders[name].on_first_batch = partial(
                     self._record_first_batch, name
                 )
 
     def _updated_document(self, identity: Identity) -> dict[str, Any]:
         """Return the new contents of `job.json`, and log what has changed since the last call."""
-        step, stored = self._state.position.step, self._stored.get("identity", {})
+        step, stored = self._state.progress.step, self._stored.get("identity", {})
         entries = log.entries_before(self._stored.get("settings", []), step)
         changed = [
             *self._accepted,
@@ -353,7 +359,7 @@ class ResumeCheck:
         if changed and entries:
             self._event_buffer.note(f"Changed after step {step:,}: {format_differences(changed)}")
         replaced = {item.part for item in self._accepted}
-        if self._description.resuming.accepts_changes:  # Its first batch was not compared.
+        if self._description.resume_info.accepts_changes:  # Its first batch was not compared.
             replaced.add("train")
         kept_parts = {part: facts for part, facts in stored.items() if part not in replaced}
         versions = {part: digest(identity.get(part)) for part in {e.part for e in self._accepted}}

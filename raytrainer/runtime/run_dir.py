@@ -36,7 +36,7 @@ _CACHED = "lies in Ray's copy of the job's working folder, which Ray will delete
 _STOP_POLL_SECONDS = 1.0
 
 
-def check_lasting(setting: str, files: Files, loggers: Iterable[object] = ()) -> None:
+def check_durable_storage(setting: str, files: Files, loggers: Iterable[object] = ()) -> None:
     """Raise `ConfigError` if `files`, or an MLflow logger's file, is in a folder Ray deletes.
 
     `setting` is the argument that gave `files`. Call this before anything is written.
@@ -106,7 +106,7 @@ class RunDirectory:
         threading.Thread(target=self._poll_requests, name="raytrainer-stop", daemon=True).start()
 
     @property
-    def lost(self) -> str:
+    def lost_reason(self) -> str:
         """The reason why this driver may no longer write to the run, or an empty string."""
         return self._lock.lost_reason
 
@@ -117,24 +117,24 @@ class RunDirectory:
         with wrap_storage_errors(self.files, "write to"):
             self._write(status="running", reason="")
 
-    def learn(self, settings: dict[str, Any]) -> None:
+    def add_settings(self, settings: dict[str, Any]) -> None:
         """Add to the settings that `record_settings` will store."""
         known = self._pending_info.get("settings", self._document["settings"])
         self._pending_info = self._pending_info | {"settings": known | redact_all(settings)}
 
-    def describe(self) -> None:
+    def record_settings(self) -> None:
         """Store this call's settings and params. Call this once the call has trained a step."""
         pending, self._pending_info = self._pending_info, {}
         if (
             any(self._document.get(key) != value for key, value in pending.items())
-            and not self.lost
+            and not self.lost_reason
         ):
             with wrap_storage_errors(self.files, "write to"):
                 self._write(**pending)
 
     def end(self, status: str, reason: str, **more: int) -> None:
         """Store the run's final status, if this call has started it and still holds the lock."""
-        if self.touched and not self.lost:
+        if self.touched and not self.lost_reason:
             with wrap_storage_errors(self.files, "write to"):
                 self._write(status=status, reason=redact(reason)[: validation.TEXT_LENGTH], **more)
 
@@ -142,7 +142,7 @@ class RunDirectory:
         """Stop polling, remove leftover requests, and release the run's lock."""
         self._released.set()
         with contextlib.suppress(OSError, CheckpointError):
-            if self.touched and not self.lost:
+            if self.touched and not self.lost_reason:
                 _drop_requests(self.files)
                 if run_id := self.files.read_json(layout.MLFLOW).get("run_id"):
                     self._write(mlflow_run_id=run_id)

@@ -69,7 +69,7 @@ class DriverSession:
         self._logs: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
         self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
 
-    def conduct(self, backend: Backend, job: Job) -> JobFinished:
+    def run(self, backend: Backend, job: Job) -> JobFinished:
         """Run the job on `backend`, record how it ended, and return its result."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._display.close)
@@ -80,7 +80,7 @@ class DriverSession:
                     self.warn(text)
                 with copying_logs(self._copy_log):
                     finished = backend.run(job, self)
-                self.check_claim()
+                self.check_lock()
                 if finished.progress is not None:
                     self._start()  # A short run's events may have been lost with the metrics actor.
                 if (error := stop_error_of(self._interrupter)) is not None:
@@ -97,14 +97,14 @@ class DriverSession:
                         may_be_code_failure(error) and stop_error_of(self._interrupter) is None
                     )
                     self._end(backend, stop, failed_in_code=in_code)
-                self.check_claim()  # Then that is the cause of whatever else has failed.
+                self.check_lock()  # Then that is the cause of whatever else has failed.
                 if isinstance(error, TrainingError) and (suspect := self._display.live.suspect):
                     error.args = (f"{error}\n{suspect}",)
                 raise
             counts = {"steps": finished.steps, "epochs": finished.epochs} if finished.steps else {}
             idle = self._first_step == finished.steps and finished.stop.status != "interrupted"
             if self.folder is not None and finished.steps and not idle:
-                self.folder.describe()
+                self.folder.record_settings()
             self._end(backend, finished.stop, hurry=False, **counts)
         warnings = dict(self._display.live.warnings)
         if idle and self.folder is not None:
@@ -129,7 +129,7 @@ class DriverSession:
     @property
     def disowned(self) -> bool:
         """Whether the run's folder is gone or another driver's, so that nothing may be written."""
-        self._lost = self._lost or (self.folder.lost if self.folder else "")
+        self._lost = self._lost or (self.folder.lost_reason if self.folder else "")
         return bool(self._lost)
 
     @property
@@ -138,7 +138,7 @@ class DriverSession:
         return 0.2 if self.released is None else 0.02
 
     @property
-    def news_seconds(self) -> float:
+    def event_delay_seconds(self) -> float:
         """The longest time that events may be buffered before they are sent.
 
         With no core to spare, each message delays all workers.
@@ -147,12 +147,12 @@ class DriverSession:
             return 0.03
         return 0.25 if self._display.follows_steps else 1.0
 
-    def check_claim(self) -> None:
+    def check_lock(self) -> None:
         """Raise `CheckpointError` if this driver has lost the run's lock."""
         if self.disowned:
             raise CheckpointError(self._lost) from None
 
-    def say(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:
+    def log(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:
         """Show a message to the user now, and queue it for the run's log."""
         event = ev.LogLine(rank=None, level=level, text=redact(text), time=time.time(), topic=topic)
         self.show([event])
@@ -160,7 +160,7 @@ class DriverSession:
 
     def warn(self, text: str) -> None:
         """Show and log a warning, which is also kept among the run's warnings."""
-        self.say(text, "WARNING", topic=redact(text))
+        self.log(text, "WARNING", topic=redact(text))
 
     def post(self, event: ev.Event) -> None:
         """Queue an event of the driver's for the recorder."""
@@ -179,9 +179,9 @@ class DriverSession:
             elif isinstance(event, ev.StepsDone):
                 self.step = max(self.step, event.steps[-1].step)
                 if self.folder is not None:
-                    self.folder.describe()
+                    self.folder.record_settings()
             elif isinstance(event, ev.SettingsResolved) and self.folder is not None:
-                self.folder.learn(event.settings)
+                self.folder.add_settings(event.settings)
             elif isinstance(event, ev.TrialPaused) and self.on_pause is not None:
                 self.on_pause(event)
         if events:

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytrainer.checkpoint.contents import CheckpointContents, contents_of
+from raytrainer.checkpoint.contents import CheckpointContents, read_contents
 from raytrainer.checkpoint.manager import CheckpointManager
-from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
-from raytrainer.checkpoint.replication import Held, Replica, newest_spare
+from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
+from raytrainer.checkpoint.replication import HeldBuffers, Replica, find_newest_replica
 from raytrainer.checkpoint.store import open_checkpoint
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel, broadcast_model
 from raytrainer.model import load
-from raytrainer.model.build import all_read
+from raytrainer.model.build import materialize_all
 from raytrainer.optim.container import ParameterStates
 from raytrainer.runtime.builder import Components
 from raytrainer.state import checkpoint_schema
 from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import StateDict, TrainState
-from raytrainer.state.worker_state import workers_of
+from raytrainer.state.worker_state import saved_world_size
 from raytrainer.storage.files import Files
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.callbacks import CallbackRunner
@@ -36,7 +36,7 @@ class CarriedState:
 
     def progress(self, state: TrainState) -> int | None:
         """Return the progress of `state`, or None if it is unused or inconsistent."""
-        return state.position.progress if self.workers and state.whole else None
+        return state.progress.progress if self.workers and state.is_consistent else None
 
 
 class RankState(NamedTuple):
@@ -50,19 +50,19 @@ class RankState(NamedTuple):
     handed_over: bool = False
     irreplaceable: bool = False  # Each worker held something that no other did.
     saved: int = 0  # The progress of the last save that it took part in.
-    needed: Sequence[int] = ()  # See `CheckpointManager.required_saves`.
-    shelves: Held = ()  # The contents of its staging buffers.
+    required_saves: Sequence[int] = ()  # See `CheckpointManager.required_saves`.
+    staged: HeldBuffers = ()  # The contents of its staging buffers.
 
 
 class ReplicaFallback(NamedTuple):
     """Holds an in-memory replica to roll back to, and the facts on which it was chosen."""
 
-    spare: Replica
-    standings: Sequence[RankState]
+    replica: Replica
+    rank_states: Sequence[RankState]
     in_storage: int
 
 
-def why_go_back(rank_states: Sequence[RankState], in_storage: int) -> str | None:
+def rollback_reason(rank_states: Sequence[RankState], in_storage: int) -> str | None:
     """Return why training cannot continue from the survivors' state, or None if it can."""
     lead = rank_states[0]
     if lead.progress is None:
@@ -74,19 +74,21 @@ def why_go_back(rank_states: Sequence[RankState], in_storage: int) -> str | None
     return None
 
 
-def fallback(rank_states: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
+def choose_replica(rank_states: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
     """Return the in-memory replica to roll back to, or None if the storage must be used."""
-    replica = newest_spare([rank_state.shelves for rank_state in rank_states])
-    if replica is None or replica.label.progress < in_storage:
+    replica = find_newest_replica([rank_state.staged for rank_state in rank_states])
+    if replica is None or replica.snapshot.progress < in_storage:
         return None
-    skips = _skips_a_save(rank_states, in_storage, replica.label.progress)
+    skips = _skips_a_save(rank_states, in_storage, replica.snapshot.progress)
     return None if skips else ReplicaFallback(replica, rank_states, in_storage)
 
 
 def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, progress: int) -> bool:
     """Return whether continuing from `progress` would skip a required, unwritten checkpoint."""
     return any(
-        in_storage < wanted < progress for rank_state in rank_states for wanted in rank_state.needed
+        in_storage < wanted < progress
+        for rank_state in rank_states
+        for wanted in rank_state.required_saves
     )
 
 
@@ -104,33 +106,33 @@ class StateSync:
     Its public methods are collectives.
     """
 
-    build: Components
+    components: Components
     state: TrainState
     distributed_state: DistributedState
-    board: PeerRpc
+    peer_rpc: PeerRpc
     parallel: DataParallel
-    faults: ErrorSync
-    hooks: CallbackRunner
-    saver: CheckpointManager
-    outbox: EventBuffer
+    error_sync: ErrorSync
+    callbacks: CallbackRunner
+    checkpoint_manager: CheckpointManager
+    event_buffer: EventBuffer
     first: bool  # In the call's first generation only, the user chose the worker count.
 
     def all_gather_rank_states(self, carried: CarriedState) -> list[RankState]:
         """Wait for any checkpoint being written, and return every rank's `RankState`."""
-        state, checkpoint_manager = self.state, self.saver
+        state, checkpoint_manager = self.state, self.checkpoint_manager
         checkpoint_manager.wait_until_idle()
         local = RankState(
             carried.progress(state),
             carried.workers,
             carried.handover is not None,
-            self.distributed_state.has_rank_local_state or not self.parallel.survives_loss,
+            self.distributed_state.has_rank_local_state or not self.parallel.survives_worker_loss,
             checkpoint_manager.saved_progress,
             tuple(checkpoint_manager.required_saves),
             checkpoint_manager.staged,
         )
         return self.parallel.mesh.world.all_gather_object(local)
 
-    def take_over(
+    def resume_from_survivors(
         self, rank_states: Sequence[RankState], carried: CarriedState, in_storage: int
     ) -> None:
         """Continue from rank 0's state. Ranks that have that state already keep theirs."""
@@ -139,14 +141,14 @@ class StateSync:
         if lead.handed_over:
             state_dict = group.broadcast_state(carried.handover, 0)
             # In a group of another size, `on_start` must make the workers' own states again.
-            fits = workers_of(state_dict["worker_state"]) in (None, group.size)
-            if current[group.rank] and self.parallel.survives_loss and fits:
+            fits = saved_world_size(state_dict["worker_state"]) in (None, group.size)
+            if current[group.rank] and self.parallel.survives_worker_loss and fits:
                 self.distributed_state.load_rank_local_parts(state_dict)
             else:
                 self._restore(state_dict)
         else:
-            if sum(current) < lead.workers and state.position.epoch_steps:
-                state.position.partial = True
+            if sum(current) < lead.workers and state.progress.epoch_steps:
+                state.progress.partial = True
             if not all(current):
                 state_dict = self.distributed_state.gather_state_dict(
                     is_current=current[group.rank]
@@ -154,74 +156,84 @@ class StateSync:
                 state_dict = group.broadcast_state(state_dict, 0)
                 if not current[group.rank]:
                     self._restore(state_dict)
-        state.weights.base = group.broadcast_object(state.weights.base)
+        state.weights.base_signatures = group.broadcast_object(state.weights.base_signatures)
         self._reschedule_lost_save(rank_states, in_storage)
         self.distributed_state.broadcast_uncounted_parts()
 
-    def go_back(self, replica_fallback: ReplicaFallback) -> None:
+    def restore_replica(self, replica_fallback: ReplicaFallback) -> None:
         """Load an in-memory replica into a state that is as it was built."""
-        with self.saver.open_replica(replica_fallback.spare, reads=self._is_reader) as contents:
+        with self.checkpoint_manager.open_replica(
+            replica_fallback.replica, reads=self._is_reader
+        ) as contents:
             self._load(
-                contents, self.parallel.mesh.world.broadcast_object(contents and contents.about)
+                contents, self.parallel.mesh.world.broadcast_object(contents and contents.manifest)
             )
-        self._reschedule_lost_save(replica_fallback.standings, replica_fallback.in_storage)
+        self._reschedule_lost_save(replica_fallback.rank_states, replica_fallback.in_storage)
 
     def start(self, source: Files | None, new_data: bool) -> None:
         """Load the run's newest checkpoint, else `source`, else start from the model as built."""
         state, local = self.state, list[CheckpointContents]()
-        self.saver.drop_staged()
+        self.checkpoint_manager.drop_staged()
 
         def find() -> tuple[int, _StartCheckpoint | None]:
-            if (checkpoint := self.saver.open_newest()) is None and source is not None:
-                checkpoint = source, contents_of(open_checkpoint(source))
+            if (checkpoint := self.checkpoint_manager.open_newest()) is None and source is not None:
+                checkpoint = source, read_contents(open_checkpoint(source))
             if checkpoint is None:
-                return self.saver.scan_storage(), None
+                return self.checkpoint_manager.scan_storage(), None
             folder, contents = checkpoint
-            load.offer(self.board, folder)
+            load.serve_checkpoint(self.peer_rpc, folder)
             local.append(contents)
             name = None if folder is source else folder.name
-            return self.saver.scan_storage(), _StartCheckpoint(contents.about, name)
+            return self.checkpoint_manager.scan_storage(), _StartCheckpoint(contents.manifest, name)
 
-        in_storage, checkpoint = self.faults.broadcast_result(find)
-        self.saver.reset_to_stored(in_storage)
+        in_storage, checkpoint = self.error_sync.broadcast_result(find)
+        self.checkpoint_manager.reset_to_stored(in_storage)
         if checkpoint is None:
             self._start_fresh()
             return
-        if self.parallel.spreads_state:
-            self.board.all_gather_addresses()
-        with self.board.calls() as call:
+        if self.parallel.shards_optimizer_state:
+            self.peer_rpc.all_gather_addresses()
+        with self.peer_rpc.connect() as call:
             contents = local.pop() if local else self._open_contents(call, checkpoint, source)
             branch = checkpoint.folder is None
             self._load(contents, checkpoint.about, branch=branch, new_data=branch and new_data)
-        state.agenda.mark_done(PendingAction.TIMED_SAVE)
+        state.pending_actions.mark_done(PendingAction.TIMED_SAVE)
         if branch:  # These actions were pending for the other run.
-            state.agenda.mark_done(
+            state.pending_actions.mark_done(
                 PendingAction.LOOP_TURN, PendingAction.SAVE, PendingAction.REPORT
             )
 
     @property
     def _is_reader(self) -> bool:
         """Whether this rank reads the checkpoint. If all need the same data, only rank 0 does."""
-        return self.parallel.spreads_state or self.parallel.mesh.world.rank == 0
+        return self.parallel.shards_optimizer_state or self.parallel.mesh.world.rank == 0
 
     def _open_contents(
-        self, call: Call, checkpoint: _StartCheckpoint, source: Files | None
+        self, call: PeerCall, checkpoint: _StartCheckpoint, source: Files | None
     ) -> CheckpointContents | None:
         """Open the checkpoint that rank 0 has found, or return None if this rank reads nothing."""
-        folder = source if checkpoint.folder is None else self.saver.folder_named(checkpoint.folder)
+        folder = (
+            source
+            if checkpoint.folder is None
+            else self.checkpoint_manager.folder_named(checkpoint.folder)
+        )
         return (
-            load.open_on_any(call, folder, checkpoint.about) if folder and self._is_reader else None
+            load.open_served_checkpoint(call, folder, checkpoint.about)
+            if folder and self._is_reader
+            else None
         )
 
     def _start_fresh(self) -> None:
         """Initialize the model, broadcast it from rank 0, and run the `on_start` hooks."""
-        state, components = self.state, self.build
+        state, components = self.state, self.components
         self._prepare_model(needs_init=True)
-        broadcast_model(self.parallel.mesh, state.sharding)
-        if components.init.reads or state.sharding.needs_group:  # The weights have been replaced.
-            state.optimization.build()
-        ParameterStates(state.optimization, self.parallel).disown()
-        self.hooks.start()
+        broadcast_model(self.parallel.mesh, state.layout)
+        if (
+            components.initializer.reads_files or state.layout.needs_group
+        ):  # The weights have been replaced.
+            state.optimizers.build()
+        ParameterStates(state.optimizers, self.parallel).drop_unowned()
+        self.callbacks.start()
 
     def _load(
         self,
@@ -233,41 +245,43 @@ class StateSync:
     ) -> None:
         """Decode a checkpoint or replica on the ranks that read it, and restore it on all."""
         state, group, state_dict = self.state, self.parallel.mesh.world, {}
-        with self.faults.held():
+        with self.error_sync.capturing():
             if contents is not None:
-                adapts = self.build.job.accepts_changes and not branch
+                adapts = self.components.job.accepts_changes and not branch
                 state_dict = checkpoint_schema.decode(
                     state,
                     contents,
                     self.parallel.mesh.data.size,
-                    self.outbox.warn,
+                    self.event_buffer.warn,
                     branch,
                     new_data,
                     adapts,
                 )
                 if self.first:
                     checkpoint_schema.check_worker_state(
-                        state, state_dict, contents.where, group.size
+                        state, state_dict, contents.location, group.size
                     )
-        self.faults.sync_errors()
+        self.error_sync.sync_errors()
         self._prepare_model(needs_init=bool(about["left_out"]))
-        with self.faults.held():
-            checkpoint_schema.check_base(
-                state, about, contents.where if contents else "the checkpoint"
+        with self.error_sync.capturing():
+            checkpoint_schema.check_base_weights(
+                state, about, contents.location if contents else "the checkpoint"
             )
-        self.faults.sync_errors()
-        if group.size > 1 and not self.parallel.spreads_state:
-            state_dict = group.broadcast_state(all_read(state_dict), 0)
+        self.error_sync.sync_errors()
+        if group.size > 1 and not self.parallel.shards_optimizer_state:
+            state_dict = group.broadcast_state(materialize_all(state_dict), 0)
         self._restore(state_dict)
 
     def _prepare_model(self, needs_init: bool) -> None:
         """Place the model, load its `init` weights if needed, and fingerprint its frozen base."""
-        self.build.is_as_built = False
-        self.build.place(self.parallel.mesh)
+        self.components.is_as_built = False
+        self.components.place_model(self.parallel.mesh)
         if needs_init:
-            self.build.init.read(self.state.sharding, verify=self.parallel.mesh.world.rank == 0)
-        if (settings := self.build.job.plan.checkpoints) and settings.weights == "trainable":
-            self.state.weights.base = load.all_reduce_signatures(self.state.sharding)
+            self.components.initializer.read(
+                self.state.layout, verify=self.parallel.mesh.world.rank == 0
+            )
+        if (settings := self.components.job.config.checkpoints) and settings.weights == "trainable":
+            self.state.weights.base_signatures = load.all_reduce_signatures(self.state.layout)
 
     def _reschedule_lost_save(self, rank_states: Sequence[RankState], in_storage: int) -> None:
         """Reset the manager to what is in storage, and repeat a save that was not completed."""
@@ -275,13 +289,16 @@ class StateSync:
             rank_state.saved for rank_state in rank_states
         ):  # A save's writer died.
             needed = any(
-                self.state.position.progress in rank_state.needed for rank_state in rank_states
+                self.state.progress.progress in rank_state.required_saves
+                for rank_state in rank_states
             )
-            self.state.agenda.add(PendingAction.SAVE if needed else PendingAction.TIMED_SAVE)
-        self.saver.reset_to_stored(in_storage)
+            self.state.pending_actions.add(
+                PendingAction.SAVE if needed else PendingAction.TIMED_SAVE
+            )
+        self.checkpoint_manager.reset_to_stored(in_storage)
 
     def _restore(self, state_dict: StateDict) -> None:
         """Load a state dict into the training state, and run the `on_start` hooks."""
-        self.build.is_as_built = False
+        self.components.is_as_built = False
         self.distributed_state.load_state_dict(state_dict)
-        self.hooks.start()
+        self.callbacks.start()

@@ -80,7 +80,7 @@ class _StoreChannel:
         """Ask all ranks for a control sync."""
         self._store.set("alarm", "")
 
-    def listen(self) -> None:
+    def poll_alarm(self) -> None:
         """Update `alarmed` from the store."""
         self.alarmed = self._store.check(["alarm"])
 
@@ -100,20 +100,20 @@ class _TorchrunControlClient(LocalControlClient):
         self._channel, self._files, self._rank = channel, files, rank
 
     @property
-    def meet(self) -> bool:
-        return self._channel.alarmed or super().meet
+    def wants_sync(self) -> bool:
+        return self._channel.alarmed or super().wants_sync
 
     @property
-    def leaving(self) -> bool:  # type: ignore[override]
+    def is_leaving(self) -> bool:  # type: ignore[override]
         return self._session.stop_request() is not None
 
-    def alarm(self) -> None:
+    def request_sync(self) -> None:
         self._channel.alarm()
 
-    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+    def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         # A leaving worker cannot be replaced, so the run stops.
         stop = StopRequest("interrupted", "another worker was asked to stop")
-        return super().verdict(
+        return super().request_decision(
             [replace(r, stop=r.stop or stop) if r.leaving else r for r in requests]
         )
 
@@ -173,10 +173,10 @@ class TorchrunBackend(LocalBackend):
             only_gloo=not default_group.uses_nccl(),
             timeout=timedelta(seconds=stall_seconds),
         )
-        self._group = self._setup.group(rendezvous, self._device, self._timer)
+        self._group = self._setup.make_process_group(rendezvous, self._device, self._timer)
         self._group.connect()
 
-    def name(self, given: str | None) -> str:
+    def broadcast_name(self, given: str | None) -> str:
         """Return the run's name, as rank 0 has it. This is a collective.
 
         Under Ray Train, the name also stays the same after a restart of the workers.
@@ -196,12 +196,12 @@ class TorchrunBackend(LocalBackend):
         """Return Ray Train's latest checkpoint, for when rank 0 restarts on another machine."""
         return train.get_checkpoint() if (train := _ray_train()) else None
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         """Wait for all ranks, so that the run's files are complete before any script reads them."""
         with contextlib.suppress(GroupBrokenError):
             self._group.all_gather_object(None)
 
-    def leave(self) -> None:
+    def close_group(self) -> None:
         """Close this call's process group."""
         self._group.close()
 
@@ -216,7 +216,9 @@ class TorchrunBackend(LocalBackend):
         except GroupBrokenError as error:
             raise TrainingError(f"Another worker is gone: {error}") from None
 
-    def _link(self, session: DriverSession, recorder: Recorder) -> LocalControlClient:
+    def _make_control_client(
+        self, session: DriverSession, recorder: Recorder
+    ) -> LocalControlClient:
         return _TorchrunControlClient(session, recorder, self._channel, self._files, self.rank)
 
     def _is_gated(self, session: DriverSession) -> bool:
@@ -224,7 +226,7 @@ class TorchrunBackend(LocalBackend):
 
     def _tick(self, session: DriverSession, recorder: Recorder) -> None:
         with contextlib.suppress(dist.DistError):  # The store's host may have finished first.
-            self._channel.listen()
+            self._channel.poll_alarm()
             if self.rank == 0:
                 recorder.add(self._channel.receive())
         super()._tick(session, recorder)

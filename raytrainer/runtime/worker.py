@@ -13,17 +13,17 @@ from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.distributed import default_group
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
-from raytrainer.model.build import keeping_weights
+from raytrainer.model.build import preserving_weights
 from raytrainer.runtime.builder import Components
 from raytrainer.runtime.fit_session import FitSession
-from raytrainer.runtime.inference import infer, take_weights
+from raytrainer.runtime.inference import infer, load_inference_weights
 from raytrainer.runtime.job import Generation, Job, JobFinished, Outcome, RegroupResult
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.state_sync import CarriedState
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.system_stats import SystemStatsReporter
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.train.context import entered
+from raytrainer.train.context import use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import RegroupError
 from raytrainer.train.errors import AgreedFailureError, ErrorSync, WorkerExitError, WorkerFailure
@@ -37,7 +37,7 @@ class Worker:
     caller's own object, whose weights only a fit may change.
     """
 
-    build: Components
+    components: Components
     _error_sync: ErrorSync
     _checkpoint_manager: CheckpointManager | None = None
     _unreported: WorkerFailure | None = None
@@ -55,7 +55,7 @@ class Worker:
     ) -> None:
         self._load, self._setup, self._device, self._borrowed = load, setup, device, borrowed
         self._client, self._timer, self._accelerator = client, timer, accelerator_for(device)
-        self.outbox = EventBuffer(client.call, client.send)
+        self.event_buffer = EventBuffer(client.call, client.send)
         # The exception behind this worker's `WorkerFailure`.
         self.error: BaseException | None = None
         self._process_cleanup, self._components_cleanup = (
@@ -67,7 +67,7 @@ class Worker:
 
     def prepare(self, rank: int = 0) -> WorkerFailure | None:
         """Set the process up, and build the model, the data and the optimizer."""
-        self.outbox.assign_rank(rank, 0)
+        self.event_buffer.assign_rank(rank, 0)
         try:
             self._process_cleanup.enter_context(
                 self._setup.applied(self._device, self._on_loader_death)
@@ -75,21 +75,23 @@ class Worker:
             self._build()
         except (Exception, SystemExit) as error:
             self.error = error
-            return WorkerFailure.of(error, rank, 0, lost=self._accelerator.is_device_fault(error))
+            return WorkerFailure.from_error(
+                error, rank, 0, lost=self._accelerator.is_device_fault(error)
+            )
         return None
 
     def run(self, generation: Generation, group: ProcessGroup) -> Outcome:
         """Run the job for one generation, whose workers are the members of `group`."""
         mesh = Mesh(group)
-        self.outbox.assign_rank(mesh.world.rank, generation.number)
-        self._peer_rpc.seat(mesh.world, generation.number)
+        self.event_buffer.assign_rank(mesh.world.rank, generation.number)
+        self._peer_rpc.set_group(mesh.world, generation.number)
         self._assign_rank(mesh)
         try:
             group.connect()
-            if self.build.lockstep:
+            if self.components.lockstep:
                 group.become_default(self._device)
-            with self.build.sync_batch_norm():
-                return (self._fit if self.build.state else self._infer)(generation, mesh)
+            with self.components.sync_batch_norm():
+                return (self._fit if self.components.state else self._infer)(generation, mesh)
         except RegroupError as regroup:
             return replace(self._regroup_result(None), parting=regroup.parting)
         except AgreedFailureError as failed:
@@ -97,35 +99,35 @@ class Worker:
         except GroupBrokenError as error:
             return self._abort_generation(group, error)
         except (Exception, SystemExit, WorkerExitError) as error:
-            self._error_sync.hold(error)
+            self._error_sync.capture(error)
             assert self._error_sync.failure is not None
             return self._abort_generation(group, GroupBrokenError(self._error_sync.failure.summary))
         finally:
             default_group.end()
-            self.outbox.poll_report = lambda: None
+            self.event_buffer.poll_report = lambda: None
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Wait until the checkpoint being written is stored, and all events are delivered."""
         if self._checkpoint_manager is not None:
             self._checkpoint_manager.wait_until_idle()
-        self.outbox.flush(seconds=20)
+        self.event_buffer.flush(seconds=20)
 
     def close(self) -> None:
         """Release the components, and restore the process's settings."""
-        self.outbox.close()
+        self.event_buffer.close()
         with self._process_cleanup:
             self._components_cleanup.close()
 
     def _build(self) -> None:
         """Load the job and build its components, after releasing any earlier ones."""
         self._components_cleanup.close()
-        if hasattr(self, "build"):
-            self.build.free_memory()
-        self._carried, job, reach = CarriedState(), self._load(), self._client.reach
-        self.build = Components(
+        if hasattr(self, "components"):
+            self.components.free_memory()
+        self._carried, job, reach = CarriedState(), self._load(), self._client.resolve_files
+        self.components = Components(
             job,
             self._device,
-            self.outbox,
+            self.event_buffer,
             self._timer,
             self._components_cleanup,
             reach,
@@ -134,38 +136,49 @@ class Worker:
 
     def _assign_rank(self, mesh: Mesh) -> None:
         """Give the components their rank in `mesh`, and carry an unreported failure over."""
-        self._error_sync = self.build.seat(mesh)
-        self._error_sync.earlier = self._unreported
+        self._error_sync = self.components.assign_rank(mesh)
+        self._error_sync.earlier_failure = self._unreported
 
     def _fit(self, generation: Generation, mesh: Mesh) -> JobFinished:
         """Run one generation of a fit, rebuilding first if the state must be loaded anew."""
         session = self._make_fit_session(generation, mesh)
-        if (replica := session.take_over(self._carried)) is not True:
-            if not self.build.is_as_built:
+        if (replica := session.resume_from_survivors(self._carried)) is not True:
+            if not self.components.is_as_built:
                 self._build()
                 self._assign_rank(mesh)
                 session = self._make_fit_session(generation, mesh)
             session.start(replica or None)
         reporter = SystemStatsReporter(self._timer, str(self._device), self._accelerator.uuid)
-        self.outbox.poll_report = lambda: reporter.report(mesh.world.rank)
+        self.event_buffer.poll_report = lambda: reporter.report(mesh.world.rank)
         finished = session.run(self._carried)
         if last := reporter.report(mesh.world.rank, now=True):
-            self.outbox.put(last)
+            self.event_buffer.put(last)
         return finished
 
     def _make_fit_session(self, generation: Generation, mesh: Mesh) -> FitSession:
         """Return the `FitSession` of a generation. The checkpoint manager outlives it."""
-        job, client, event_buffer, timer = self.build.job, self._client, self.outbox, self._timer
+        job, client, event_buffer, timer = (
+            self.components.job,
+            self._client,
+            self.event_buffer,
+            self._timer,
+        )
         peer_rpc = self._peer_rpc
         assert job.files is not None
         if self._checkpoint_manager is None:
-            run, settings = client.reach(job.files), job.plan.checkpoints
+            run, settings = client.resolve_files(job.files), job.config.checkpoints
             self._checkpoint_manager = CheckpointManager(
-                run, settings, client.guard, peer_rpc, client.machine, event_buffer, timer
+                run,
+                settings,
+                client.raise_if_replaced,
+                peer_rpc,
+                client.machine,
+                event_buffer,
+                timer,
             )
         self._checkpoint_manager.begin_generation()
         return FitSession(
-            self.build,
+            self.components,
             generation,
             mesh,
             self._error_sync,
@@ -181,22 +194,22 @@ class Worker:
         if self._needs_rebuild:
             self._build()
             self._assign_rank(mesh)
-        components = self.build
+        components = self.components
         if (
             self._borrowed
             and components.job.learner.init is None
             and (components.job.start_from is not None or mesh.world.rank != 0)
         ):
-            self._components_cleanup.enter_context(keeping_weights(components.model))
+            self._components_cleanup.enter_context(preserving_weights(components.model))
             self._components_cleanup.callback(
-                components.sharding.close
+                components.layout.close
             )  # Unshard first, so the weights fit.
-        components.connect_feeds(mesh, self._error_sync)
-        evaluator = components.evaluator(mesh, self._error_sync, self._client, self._timer)
-        with entered(components.context):
+        components.connect_loaders(mesh, self._error_sync)
+        evaluator = components.build_evaluator(mesh, self._error_sync, self._client, self._timer)
+        with use_context(components.context):
             self._needs_rebuild = True
-            take_weights(components, evaluator, self._peer_rpc)
-            self._needs_rebuild = components.sharding.needs_group
+            load_inference_weights(components, evaluator, self._peer_rpc)
+            self._needs_rebuild = components.layout.needs_group
             return infer(components, evaluator)
 
     def _abort_generation(self, group: ProcessGroup, cause: GroupBrokenError) -> Outcome:
@@ -205,7 +218,9 @@ class Worker:
             None if (failure := self._error_sync.failure) is None or failure.echo else failure
         )
         group.abort()
-        if own_failure is not None and not (self._error_sync.broke_up and self.build.state):
+        if own_failure is not None and not (
+            self._error_sync.aborted_group and self.components.state
+        ):
             return self._record_failure(own_failure)
         try:
             with self._timer("computing"):
@@ -213,27 +228,27 @@ class Worker:
                 self._accelerator.synchronize()
         except RuntimeError as error:
             self.error = error
-            return own_failure or WorkerFailure.of(
-                error, group.rank, self.build.context.step, lost=True
+            return own_failure or WorkerFailure.from_error(
+                error, group.rank, self.components.context.step, lost=True
             )
         self._unreported = self._unreported or own_failure
         return replace(self._regroup_result(cause), failing=own_failure is not None)
 
     def _regroup_result(self, cause: GroupBrokenError | None) -> RegroupResult:
         """Describe this worker's state to the driver, which forms the next generation."""
-        state = self.build.state
+        state = self.components.state
         if self._checkpoint_manager is not None:
             # There may be no next generation to wait for the checkpoint.
             self._checkpoint_manager.wait_until_idle()
         return RegroupResult(
             progress=self._carried.progress(state) if state else None,
-            steps=state.position.step if state and self._carried.workers else 0,
+            steps=state.progress.step if state and self._carried.workers else 0,
             broken=cause is not None,
-            leaving=self._client.leaving,
+            leaving=self._client.is_leaving,
             saved=bool(
                 state
                 and self._checkpoint_manager
-                and self._checkpoint_manager.has_saved(state.position.progress)
+                and self._checkpoint_manager.has_saved(state.progress.progress)
             ),
             cause=str(cause or ""),
         )
@@ -245,7 +260,7 @@ class Worker:
 
     def _on_loader_death(self, error: Exception) -> None:
         """Fail the run at the next safe point, or at once if the worker is waiting for data."""
-        if hasattr(self, "build"):
-            self.build.inbox.fail(error)
+        if hasattr(self, "components"):
+            self.components.user_requests.fail(error)
         if self._timer.phase == "loading":  # The loader might otherwise wait forever.
             raise error

@@ -7,27 +7,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
-from raytrainer.checkpoint.contents import CheckpointContents, is_plain
+from raytrainer.checkpoint.contents import CheckpointContents, fits_safetensors
 from raytrainer.checkpoint.migrate import upgrade_manifest, upgrade_state
 from raytrainer.data.resume.loader_state import LoaderState
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
-from raytrainer.model.build import own_names, plain_name, versions
-from raytrainer.model.load import all_reduce_signatures, fitted, other_base
+from raytrainer.model.build import module_versions, name_translator, plain_name
+from raytrainer.model.load import all_reduce_signatures, base_mismatch, matched_weights
 from raytrainer.optim.container import ParameterStates
 from raytrainer.optim.ema import tensors_by_name
 from raytrainer.progress import Progress
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import TensorShard
-from raytrainer.state.stateful import VERSIONS
+from raytrainer.state.stateful import VERSIONS_KEY
 from raytrainer.state.train_state import StateDict, TrainState
-from raytrainer.state.worker_state import workers_of
+from raytrainer.state.worker_state import saved_world_size
 
 
 def data_identity(state: TrainState) -> dict[str, Any]:
     """Return the seed, data length and batch size, on which a place in the data depends."""
-    loader = state.feed
+    loader = state.loader
     return {"seed": state.seed, "data length": loader.num_samples, "batch size": loader.batch_size}
 
 
@@ -37,13 +37,13 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
     Each rank gives its shards and the optimizer states that it saves. Rank 0 gives all the rest,
     from the gathered state in `stored`.
     """
-    layout, is_rank0 = state.sharding, parallel.mesh.world.rank == 0
-    by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimization.optimizers]
-    for (index, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
+    layout, is_rank0 = state.layout, parallel.mesh.world.rank == 0
+    by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimizers.optimizers]
+    for (index, name), value in ParameterStates(state.optimizers, parallel).state_dict().items():
         by_optimizer[index][name] = value
     contents = CheckpointContents({}, {"parameter_states": by_optimizer}, {}, "")
     exports = state.exports.broadcast(parallel.mesh.world)
-    if not (is_rank0 or layout.is_split):
+    if not (is_rank0 or layout.is_sharded):
         return contents
     named = dict(state.model.named_parameters(remove_duplicate=False))
     exported = set(exports.get("adapter", {}).values())
@@ -57,15 +57,18 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
         exports = {}
 
     def select_local(values: Mapping[str, Any]) -> dict[str, Any]:
-        marked = layout.mark_all(values).items()
+        marked = layout.wrap_all_shards(values).items()
         return {
             k: v
             for k, v in marked
             if is_rank0 or (type(v) is TensorShard and parallel.saves(named[k]))
         }
 
-    names, raw = state.optimization.names, state.model.state_dict()
-    modal = [names.get(id(parameter)) for parameter in optimized(state.optimization.modal)]
+    names, raw = state.optimizers.parameter_names, state.model.state_dict()
+    modal = [
+        names.get(id(parameter))
+        for parameter in optimized_parameters(state.optimizers.with_eval_mode)
+    ]
     weights = {
         plain_name(name): value
         for name, value in select_local(state.weights.published_state_dict()).items()
@@ -79,15 +82,15 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
         "gradients": select_local(stored.get("gradients", state.gradients.state_dict())),
     }
     if is_rank0:
-        contents.state = _rest(stored) | contents.state | {"exports": exports}
-        contents.about, contents.history = (
+        contents.state = _encode_other_parts(stored) | contents.state | {"exports": exports}
+        contents.manifest, contents.history = (
             _describe_checkpoint(state, contents.weights, left_out),
-            state.history.encoded(),
+            state.history.to_json(),
         )
     return contents
 
 
-def _rest(gathered: StateDict) -> dict[str, Any]:
+def _encode_other_parts(gathered: StateDict) -> dict[str, Any]:
     """Return the gathered parts other than weights and history, under their stored keys."""
     metric_states = gathered["tally"]
     stored = {
@@ -105,7 +108,7 @@ def _describe_checkpoint(
     state: TrainState, weights: dict[str, Any], left_out: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the manifest's description of a checkpoint: step, metrics and omitted weights."""
-    progress = state.position
+    progress = state.progress
     return {
         "step": progress.step,
         "epoch": progress.last_epoch,
@@ -114,8 +117,8 @@ def _describe_checkpoint(
         "metrics": dict(state.history.row_at(progress.step)),
         "left_out": sorted(left_out),
         "left_out_sums": left_out,
-        "versions": versions(state.model),
-        "other_weights": not all(map(is_plain, weights.values())),
+        "versions": module_versions(state.model),
+        "other_weights": not all(map(fits_safetensors, weights.values())),
     }
 
 
@@ -137,12 +140,12 @@ def decode(
     Raises:
         ConfigError: This job would not continue the checkpoint exactly.
     """
-    manifest, where = upgrade_manifest(contents.about), contents.where
-    weights = fitted(state.sharding, contents)
-    stored = upgrade_state(contents.state, [phase.name for phase in state.phases.each], warn)
+    manifest, where = upgrade_manifest(contents.manifest), contents.location
+    weights = matched_weights(state.layout, contents)
+    stored = upgrade_state(contents.state, [phase.name for phase in state.phases.definitions], warn)
     if contents.history is not None:
         stored["history"] = nested_state.unpack(json.loads(contents.history), {})
-    _rename_parameters(stored, own_names(state.model))
+    _rename_parameters(stored, name_translator(state.model))
     tensors = tensors_by_name(state.model)
     raw = {id(tensors[name]): value for name, value in stored.pop("raw").items()}
     weights |= {name: raw[id(tensor)] for name, tensor in tensors.items() if id(tensor) in raw}
@@ -152,7 +155,7 @@ def decode(
     inherited = stored.pop("inherited")
     gathered: StateDict = dict(stored)
     gathered |= {
-        "weights": weights | {VERSIONS: manifest["versions"]},
+        "weights": weights | {VERSIONS_KEY: manifest["versions"]},
         "position": {field.name: guards.pop(field.name) for field in fields(Progress)},
         "guards": guards,
         "parameter_states": {(n, k): v for n, states in by_optimizer for k, v in states.items()},
@@ -166,7 +169,7 @@ def decode(
         new_data, gathered["data"] = True, data_identity(state)
     if new_data:
         _forget_data(gathered)
-    elif not state.feed.can_resume_mid_epoch(
+    elif not state.loader.can_resume_mid_epoch(
         LoaderState.from_state_dict(gathered["bookmarks"].get(0, {}))
     ):
         _restart_epoch(gathered)
@@ -174,19 +177,19 @@ def decode(
     return gathered
 
 
-def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
+def check_base_weights(state: TrainState, about: dict[str, Any], where: str) -> None:
     """Raise if the weights that a checkpoint omits differ from the model's.
 
     This is a collective.
     """
-    base = state.weights.base or all_reduce_signatures(state.sharding, about["left_out"])
-    if text := other_base(base, about, where):
+    base = state.weights.base_signatures or all_reduce_signatures(state.layout, about["left_out"])
+    if text := base_mismatch(base, about, where):
         raise ConfigError(f"Cannot resume: {text}")
 
 
 def check_worker_state(state: TrainState, saved: StateDict, where: str, workers: int) -> None:
     """Refuse to resume within an epoch if the ranks' `context().state` would be lost."""
-    progress, saved_workers = Progress(**saved["position"]), workers_of(saved["worker_state"])
+    progress, saved_workers = Progress(**saved["position"]), saved_world_size(saved["worker_state"])
     if progress.batches and not progress.trained and saved_workers not in (None, workers):
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: it holds a "
@@ -227,7 +230,7 @@ def _check_data(
                 "Put it back, or start a run under another name. With resume_from, the data and "
                 "the batch size may change at the end of an epoch, or anywhere with new_data=True."
             )
-    needs_same_workers = within_epoch and state.feed.is_presharded
+    needs_same_workers = within_epoch and state.loader.is_presharded
     if needs_same_workers and saved["workers"] != workers:
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: its Shards were "
@@ -247,13 +250,13 @@ def _unchanged_signatures(state: TrainState) -> dict[str, Any]:
 
     Each is compared with the model as built, because the user's code may change a frozen weight.
     """
-    if state.weights.base is None:
+    if state.weights.base_signatures is None:
         return {}
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
     trained = {id(parameters[name]) for name in state.ever_trained if name in parameters}
     frozen = {plain_name(name) for name, p in parameters.items() if id(p) not in trained}
     return {
         k: v
-        for k, v in all_reduce_signatures(state.sharding, frozen).items()
-        if state.weights.base.get(k) == v
+        for k, v in all_reduce_signatures(state.layout, frozen).items()
+        if state.weights.base_signatures.get(k) == v
     }

@@ -10,7 +10,7 @@ import torch
 from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.errors import ConfigError
-from raytrainer.model.build import all_read
+from raytrainer.model.build import materialize_all
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import materialize
 from raytrainer.state import checkpoint_schema
@@ -37,17 +37,17 @@ class DistributedState:
     @property
     def progress(self) -> int:
         """Return the number of changes that the run has made to the state."""
-        return self.state.position.progress
+        return self.state.progress.progress
 
     @property
     def is_sharded(self) -> bool:
         """Return whether no one rank holds all of the optimizers' state."""
-        return self.parallel.spreads_state
+        return self.parallel.shards_optimizer_state
 
     @property
     def has_rank_local_state(self) -> bool:
         """Return whether the data or the user's code keeps something that only this rank has."""
-        return self.state.feed.has_local_state or self.state.worker_state.is_irreplaceable
+        return self.state.loader.has_local_state or self.state.worker_state.is_irreplaceable
 
     def why_unstorable(self) -> str:
         """Return why this rank's state cannot be serialized, or an empty string if it can."""
@@ -60,7 +60,7 @@ class DistributedState:
 
     def gather_checkpoint_contents(self) -> CheckpointContents:
         """Return what this rank adds to a checkpoint, by reference. This is a collective."""
-        staged_by_owners = ("parameter_states", *["gradients"] * self.state.sharding.is_split)
+        staged_by_owners = ("parameter_states", *["gradients"] * self.state.layout.is_sharded)
         gathered = self.gather_state_dict(without=staged_by_owners)
         return checkpoint_schema.encode(self.state, self.parallel, gathered)
 
@@ -93,7 +93,7 @@ class DistributedState:
                 gathered[name] = {
                     k: v for states in by_rank for k, v in states.get(name, {}).items()
                 }
-        gathered["on_device"] = _list_device_tensors(gathered, self.state.sharding.device)
+        gathered["on_device"] = _list_device_tensors(gathered, self.state.layout.device)
         return gathered | {
             "data": checkpoint_schema.data_identity(self.state),
             "workers": mesh.data.size,
@@ -102,15 +102,17 @@ class DistributedState:
     def load_state_dict(self, gathered: StateDict) -> None:
         """Restore every part. Of large lazy tensors, only this rank's shards are read."""
         state, local = self.state, {}
-        state.whole = False
+        state.is_consistent = False
         for name, value in gathered.items():
             if name in _PARTS_BY_PARAMETER:
-                local[name] = state.sharding.cut_all(value)
+                local[name] = state.layout.take_all_shards(value)
             else:
-                local[name] = value if name in ("parameter_states", "history") else all_read(value)
-        local = _restore_device_tensors(local, state.sharding.device)
+                local[name] = (
+                    value if name in ("parameter_states", "history") else materialize_all(value)
+                )
+        local = _restore_device_tensors(local, state.layout.device)
         self._load_parts(local, state.named_parts(self.parallel))
-        state.whole = True
+        state.is_consistent = True
 
     def load_rank_local_parts(self, gathered: StateDict) -> None:
         """Restore only what belongs to this worker's new rank, on a worker that has the rest."""

@@ -45,25 +45,27 @@ class GuardResult:
 class Guard:
     """Checks each step's loss and gradient before the update. This is the base class."""
 
-    stored: ClassVar[tuple[str, ...]] = ()  # The attributes to save. Their names are stored keys.
+    stored_attributes: ClassVar[
+        tuple[str, ...]
+    ] = ()  # The attributes to save. Their names are stored keys.
 
     @property
-    def factor(self) -> float:
+    def loss_factor(self) -> float:
         """Return the factor that scales each loss until the gradients are all-reduced."""
         return 1.0
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         """Return an objection to the step, or None if its update may be applied."""
         raise NotImplementedError
 
-    def passed(self, gradient: ReducedGradient) -> None:
+    def record_update(self, gradient: ReducedGradient) -> None:
         """Record that a step's update was applied."""
 
 
 class EmptyStepGuard(Guard):
     """Skips a step whose total loss weight is zero."""
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         return (
             None
             if gradient.weight
@@ -74,46 +76,46 @@ class EmptyStepGuard(Guard):
 class LossNormalizer(Guard):
     """Keeps gradients in range by dividing loss weights by a power of two near a step's total."""
 
-    stored = ("ref",)
+    stored_attributes = ("ref",)
 
     def __init__(self, weight: float) -> None:
         self.ref = _power_of_two(weight)
 
     @property
-    def factor(self) -> float:
+    def loss_factor(self) -> float:
         return 1 / self.ref
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if _overflowed(gradient) and gradient.weight > 2 * self.ref:
             self.ref = _power_of_two(gradient.weight)
             return GuardResult(GuardAction.REDO)  # Too small a divisor caused the overflow.
         return None
 
-    def passed(self, gradient: ReducedGradient) -> None:
+    def record_update(self, gradient: ReducedGradient) -> None:
         self.ref = _power_of_two(gradient.weight)
 
 
 class LossScaler(Guard):
     """Implements dynamic loss scaling for fp16, and skips the steps that overflow."""
 
-    stored = ("scale", "scale_steps")
+    stored_attributes = ("scale", "scale_steps")
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self.scale, self.scale_steps = 2.0**16, 0
 
     @property
-    def factor(self) -> float:
+    def loss_factor(self) -> float:
         return self.scale if self._enabled else 1.0
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if self._enabled and _overflowed(gradient) and self.scale > _SMALLEST_SCALE:
             self.scale, self.scale_steps = self.scale / 2, 0
             text = f"Step {step} overflowed; the loss scale is {self.scale:g}"
             return GuardResult(GuardAction.SKIP, text)
         return None
 
-    def passed(self, gradient: ReducedGradient) -> None:
+    def record_update(self, gradient: ReducedGradient) -> None:
         self.scale_steps += self._enabled
         if self.scale_steps == _GROWTH_STEPS:
             self.scale, self.scale_steps = self.scale * 2, 0
@@ -122,18 +124,18 @@ class LossScaler(Guard):
 class NonFiniteGuard(Guard):
     """Skips steps with a NaN or infinite loss or gradient if allowed, and fails after too many."""
 
-    stored = ("nonfinite", "skips")
+    stored_attributes = ("nonfinite", "skips")
 
     def __init__(self, may_skip: bool, phase: str) -> None:
         self._may_skip, self._phase = may_skip, phase
         self.nonfinite = 0  # The number of consecutive steps that were not finite.
         self.skips = 0
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if math.isfinite(gradient.loss) and math.isfinite(gradient.norm):
             return None
         description = f"The {'gradient' if math.isfinite(gradient.loss) else 'loss'} is not finite"
-        hint = how_to_replay(step, self._phase)
+        hint = replay_hint(step, self._phase)
         if self._may_skip and self.nonfinite + 1 < _MAX_CONSECUTIVE_NONFINITE:
             self.nonfinite, self.skips = self.nonfinite + 1, self.skips + 1
             count = f" ({self.skips:,} so far)" if self.skips > 1 else ""
@@ -142,7 +144,7 @@ class NonFiniteGuard(Guard):
         run = f", {self.nonfinite + 1} steps in a row" if self.nonfinite else ""
         return GuardResult(GuardAction.FAIL, f"{description}{run}. {hint}")
 
-    def passed(self, gradient: ReducedGradient) -> None:
+    def record_update(self, gradient: ReducedGradient) -> None:
         self.nonfinite = 0
 
 
@@ -153,36 +155,38 @@ class GuardChain:
         self._guards = guards
 
     @property
-    def scale(self) -> float:
+    def loss_scale(self) -> float:
         """Return the product of the guards' loss factors."""
         scale = 1.0
         for guard in self._guards:
-            scale *= guard.factor
+            scale *= guard.loss_factor
         return scale
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         """Return the first guard's objection to the step, or None if there is none."""
         for guard in self._guards:
-            if objection := guard.judge(step, gradient):
+            if objection := guard.check_step(step, gradient):
                 return objection
         return None
 
-    def passed(self, gradient: ReducedGradient) -> None:
+    def record_update(self, gradient: ReducedGradient) -> None:
         """Tell every guard that a step's update was applied."""
         for guard in self._guards:
-            guard.passed(gradient)
+            guard.record_update(gradient)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the stored attributes of all guards in one dict."""
-        return {key: getattr(guard, key) for guard in self._guards for key in guard.stored}
+        return {
+            key: getattr(guard, key) for guard in self._guards for key in guard.stored_attributes
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore those of the guards' attributes that the saved state has."""
         for guard in self._guards:
-            vars(guard).update({key: state[key] for key in guard.stored if key in state})
+            vars(guard).update({key: state[key] for key in guard.stored_attributes if key in state})
 
 
-def how_to_replay(step: int, phase: str) -> str:
+def replay_hint(step: int, phase: str) -> str:
     """Return a hint that shows the call which replays a step."""
     named = f", phase={phase!r}" if phase else ""
     return f"To look into it: trainer.replay(learner, train, {step}{named})"
@@ -206,7 +210,7 @@ class SpikeGuard(Guard):
     the loss is checked, because only it is known to all.
     """
 
-    stored = ("recent", "spiked")
+    stored_attributes = ("recent", "spiked")
 
     def __init__(self, settings: SkipSpikes, phase: str, *, shared_norm: bool) -> None:
         self._sigmas, self._window, self._phase = settings.sigmas, settings.window, phase
@@ -214,16 +218,16 @@ class SpikeGuard(Guard):
         self.recent: list[tuple[float, float, bool]] = []  # Loss, norm, and whether it was skipped.
         self.spiked: list[int] = []  # The last few steps that spiked.
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if not (description := self._describe_spike(gradient)):
             return None
         self._record_step(gradient, skipped=True)
         earlier, self.spiked = self.spiked, [*self.spiked[1 - _MAX_LISTED_STEPS :], step]
         text = f"Step {step} spiked, with {description}: the update is skipped"
         text += f" (as in {_format_steps(earlier)})" if earlier else ""
-        return GuardResult(GuardAction.SKIP, f"{text}. {how_to_replay(step, self._phase)}", "spike")
+        return GuardResult(GuardAction.SKIP, f"{text}. {replay_hint(step, self._phase)}", "spike")
 
-    def passed(self, gradient: ReducedGradient) -> None:
+    def record_update(self, gradient: ReducedGradient) -> None:
         self._record_step(gradient, skipped=False)
 
     def _describe_spike(self, gradient: ReducedGradient) -> str:
@@ -254,7 +258,7 @@ class SkipListGuard(Guard):
     def __init__(self, steps: Collection[int]) -> None:
         self._steps = steps
 
-    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if step not in self._steps:
             return None
         so_far = sorted(listed for listed in self._steps if listed <= step)

@@ -50,18 +50,18 @@ class HookWatcher:
         self._large_callbacks.add(id(callback))
         return None
 
-    def switches(self) -> tuple[list[bool], list[bool]]:
+    def model_flags(self) -> tuple[list[bool], list[bool]]:
         """Return each parameter's `requires_grad` and each module's `training` flag."""
         return [p.requires_grad for p in self._parameters], [m.training for m in self._modules]
 
-    def set_switches(self, requires_grad: list[bool], modes: list[bool]) -> None:
+    def set_model_flags(self, requires_grad: list[bool], modes: list[bool]) -> None:
         """Set each parameter's `requires_grad` and each module's `training` flag."""
         for parameter, flag in zip(self._parameters, requires_grad, strict=True):
             parameter.requires_grad_(flag)
         for module, flag in zip(self._modules, modes, strict=True):
             module.training = flag
 
-    def marks(self, thorough: bool) -> list[Any]:
+    def fingerprints(self, thorough: bool) -> list[Any]:
         """Return values that differ once a parameter or a buffer has changed.
 
         Only `thorough` fingerprints detect a change that was made through `.data`.
@@ -92,9 +92,9 @@ class HookRollback:
         worker_state: WorkerState,
         thorough: bool,
     ) -> None:
-        self._restore_worker_state = worker_state.mark()
+        self._restore_worker_state = worker_state.snapshot()
         self._watcher, self._callbacks, self._thorough = watcher, callbacks, thorough
-        self._fingerprints, self._flags = watcher.marks(thorough), watcher.switches()
+        self._fingerprints, self._flags = watcher.fingerprints(thorough), watcher.model_flags()
         self._settings, self._members = (
             GroupSettings(optimizers),
             list(map(GroupMembership, optimizers)),
@@ -105,17 +105,17 @@ class HookRollback:
     def seal(self) -> None:
         """Check after the hook whether it changed any weights, which rules out a rollback."""
         self._can_roll_back = (
-            self._can_roll_back and self._watcher.marks(self._thorough) == self._fingerprints
+            self._can_roll_back and self._watcher.fingerprints(self._thorough) == self._fingerprints
         )
 
-    def apply(self) -> bool:
+    def roll_back(self) -> bool:
         """Roll the hook's changes back if possible, and return whether that was done."""
         if self._can_roll_back:
-            self._settings.put_back()
+            self._settings.restore()
             for members in self._members:
-                members.put_back()
+                members.restore()
             self._restore_worker_state()
-            self._watcher.set_switches(*self._flags)
+            self._watcher.set_model_flags(*self._flags)
             for callback, state in zip(self._callbacks, self._states, strict=True):
                 assert state is not None
                 callback.load_state_dict(nested_state.unpack(*state))

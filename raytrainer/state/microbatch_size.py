@@ -24,19 +24,21 @@ class MicrobatchSize:
         name: str = "micro_batch_size",
     ) -> None:
         self._setting_name = name
-        self.adapts = setting == "auto"
-        self.most = None if isinstance(setting, str) else setting
+        self.is_auto = setting == "auto"
+        self.max_samples = None if isinstance(setting, str) else setting
         self._deterministic, self._accelerator, self._event_buffer = (
             deterministic,
             accelerator,
             event_buffer,
         )
 
-    def cut(
+    def make_splitter(
         self, rank: int, world_size: int, batches: int = 1, min_samples: int = 1
     ) -> BatchSplitter:
         """Return the splitter that assigns this rank its microbatches under the current limit."""
-        return BatchSplitter(rank, world_size, batches, self.most, self._deterministic, min_samples)
+        return BatchSplitter(
+            rank, world_size, batches, self.max_samples, self._deterministic, min_samples
+        )
 
     def halve(self, largest: int, sliceable: bool) -> None:
         """Halve the limit after a microbatch of `largest` samples ran out of memory.
@@ -49,36 +51,39 @@ class MicrobatchSize:
             raise ConfigError(
                 f"Out of memory, and a microbatch cannot shrink: {reason}. {MEMORY_REMEDIES}"
             )
-        self.most = -(-largest // 2)
+        self.max_samples = -(-largest // 2)
         self._event_buffer.note(
-            f"Out of memory: {self._setting_name} is now {self.most}", "WARNING"
+            f"Out of memory: {self._setting_name} is now {self.max_samples}", "WARNING"
         )
         self._accelerator.empty_cache()
 
     def state_dict(self) -> int | None:
         """Return the current limit, or None if there is none."""
-        return self.most
+        return self.max_samples
 
     def load_state_dict(self, state: int | None) -> None:
         """Restore the saved limit if the setting is "auto". A fixed setting wins."""
-        self.most = state if self.adapts else self.most
+        self.max_samples = state if self.is_auto else self.max_samples
 
 
 class BatchSplitHistory:
     """Records each change of the worker count or the microbatch size, which a replay needs."""
 
     def __init__(self) -> None:
-        self.all: BatchSplits = ()
+        self.splits: BatchSplits = ()
 
     def add(self, step: int, workers: int, max_samples: int | None) -> None:
         """Record how a step was split, if that differs from the step before."""
-        if not self.all or self.all[-1][1:] != (workers, max_samples):
-            self.all = (*self.all, BatchSplit(step, int(workers), max_samples and int(max_samples)))
+        if not self.splits or self.splits[-1][1:] != (workers, max_samples):
+            self.splits = (
+                *self.splits,
+                BatchSplit(step, int(workers), max_samples and int(max_samples)),
+            )
 
     def state_dict(self) -> list[list[Any]]:
         """Return the recorded splits as plain lists."""
-        return list(map(list, self.all))
+        return list(map(list, self.splits))
 
     def load_state_dict(self, state: list[list[Any]]) -> None:
         """Replace the recorded splits with saved ones."""
-        self.all = as_batch_splits(state)
+        self.splits = as_batch_splits(state)

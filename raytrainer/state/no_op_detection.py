@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from raytrainer.distributed.data_parallel import ReducedGradient
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, phases_of, valid_step_of
 
@@ -69,14 +69,14 @@ class NoOpDetector:
 
     def inspect_loss(self, phase: int, loss: torch.Tensor) -> None:
         """Check whether a phase's first loss comes from this model. Call this before backward."""
-        if phase in self._inspected or self._layout.is_split:  # FSDP's graph has stand-ins.
+        if phase in self._inspected or self._layout.is_sharded:  # FSDP's graph has stand-ins.
             return
         self._inspected.add(phase)
         reached = _parameters_in_graph(loss)
         if reached and reached.isdisjoint(map(id, self._layout.model.parameters())):
             self._foreign_loss_phases.add(phase)
 
-    def note_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
+    def record_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
         """Record a step's effect on a phase. Raise if its gradient went to another model."""
         name = self._names[phase]
         if (before := self._effects.get(name, 0)) == StepEffect.TRAINED:
@@ -88,13 +88,13 @@ class NoOpDetector:
             text = f"{_describe_phase(name)} has not trained in {step} steps: it {_NO_GRADIENT}"
             self._warn(text, f"no gradient{name}")
 
-    def note_validation(self, measured: bool, has_listeners: bool) -> None:
+    def record_validation(self, measured: bool, has_listeners: bool) -> None:
         """Note whether a validation gave any value. Raise if no later one can."""
         self._measured = bool(self._measured) or measured
         if not (self._measured or has_listeners) and _returns_nothing(self._valid_step):
             raise ConfigError(NOTHING_MEASURED)
 
-    def check(self, rank_states: Sequence[Mapping[str, Any]]) -> None:
+    def check_run(self, rank_states: Sequence[Mapping[str, Any]]) -> None:
         """Raise if the run would end without effect. Takes every rank's `state_dict`."""
         effects = {n: max(state["phases"].get(n, 0) for state in rank_states) for n in self._names}
         best = max(effects.values())
@@ -127,7 +127,7 @@ class NoOpDetector:
 
     def _classify_step(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
         """Classify what one step of a phase has achieved."""
-        trained = [p for p in optimized(self._by_phase[phase]) if p.requires_grad]
+        trained = [p for p in optimized_parameters(self._by_phase[phase]) if p.requires_grad]
         if not (gradient.weight and trained):
             return StepEffect.LEFT_OUT
         if not (

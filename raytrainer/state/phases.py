@@ -18,11 +18,11 @@ from raytrainer.learner import Phase
 from raytrainer.metrics.accumulator import NO_MEAN, Mean, add_to_mean
 from raytrainer.optim import lr_scheduler
 from raytrainer.optim.container import OptimizerContainer, SchedulerProgress
-from raytrainer.optim.scheduler_dry_run import why_meant_for_epochs
+from raytrainer.optim.scheduler_dry_run import epoch_schedule_warning
 from raytrainer.progress import Progress
 from raytrainer.state.guards import GuardChain
 
-Sums = dict[str, tuple[float, float]]  # By a logged name: its weighted sum, and that weight.
+LoggedSums = dict[str, tuple[float, float]]  # By a logged name: its weighted sum, and that weight.
 
 
 class PhaseResult(NamedTuple):
@@ -30,8 +30,8 @@ class PhaseResult(NamedTuple):
 
     phase: int = 0
     applied: bool = False
-    total: float = math.nan  # The loss times the loss weight.
-    weight: float = 0.0
+    loss_sum: float = math.nan  # The loss times the loss weight.
+    loss_weight: float = 0.0
     norm: float = math.nan
     lr: float = math.nan
     samples: int = 0
@@ -39,7 +39,7 @@ class PhaseResult(NamedTuple):
     @property
     def loss(self) -> float:
         """Return the phase's mean loss, or NaN if its loss weight is zero."""
-        return self.total / self.weight if self.weight else math.nan
+        return self.loss_sum / self.loss_weight if self.loss_weight else math.nan
 
 
 class PhaseStates:
@@ -51,56 +51,58 @@ class PhaseStates:
     def __init__(
         self, phases: Sequence[Phase], progress: Progress, make_guards: Callable[[str], GuardChain]
     ) -> None:
-        self.each, self._progress = phases, progress
+        self.definitions, self._progress = phases, progress
         self.guards = [make_guards(phase.name) for phase in phases]
         self._named = [(index, phase.name) for index, phase in enumerate(phases) if phase.name]
-        self.done: list[PhaseResult] = []  # These and `_logged` belong to the step in progress.
-        self._logged: Sums = {}
+        self.completed: list[
+            PhaseResult
+        ] = []  # These and `_logged` belong to the step in progress.
+        self._logged: LoggedSums = {}
         self._updates: dict[str, int] = {}
         self._not_applied: list[str] = []  # The phases that the last step did not apply.
         self._losses: dict[str, Mean] = {}  # The epoch's mean loss, by phase.
 
-    def next(self, after: int | None = None) -> int | None:
+    def next_due(self, after: int | None = None) -> int | None:
         """Return the next phase that is due in this step, or None if there is none.
 
         The search starts behind the phase `after`, or else behind the last completed one.
         """
         if after is None:
-            after = self.done[-1].phase if self.done else -1
-        for index in range(after + 1, len(self.each)):
-            if not (self._progress.step + 1) % self.each[index].every:
+            after = self.completed[-1].phase if self.completed else -1
+        for index in range(after + 1, len(self.definitions)):
+            if not (self._progress.step + 1) % self.definitions[index].every:
                 return index
         return None
 
-    def updates(self, index: int) -> int:
+    def update_count(self, index: int) -> int:
         """Return how many updates a phase has applied in completed steps."""
-        phase = self.each[index]
+        phase = self.definitions[index]
         return self._updates.get(phase.name, self._progress.updates // phase.every)
 
     def was_applied(self, index: int) -> bool:
         """Return whether a phase's update was applied in the last step."""
-        return self.each[index].name not in self._not_applied
+        return self.definitions[index].name not in self._not_applied
 
-    def add(self, result: PhaseResult, logged: Sequence[Sums]) -> None:
+    def record_phase(self, result: PhaseResult, logged: Sequence[LoggedSums]) -> None:
         """Record a completed phase, and the values that the ranks logged in it."""
-        self.done.append(result)
+        self.completed.append(result)
         for name, (total, weight) in (pair for sums in logged for pair in sums.items()):
             before = self._logged.get(name, (0.0, 0.0))
             self._logged[name] = before[0] + total, before[1] + weight
 
     def end_step(self) -> dict[str, float]:
         """Close the step, and return its values to log. Call this before the progress advances."""
-        done, logged, self.done, self._logged = self.done, self._logged, [], {}
+        done, logged, self.completed, self._logged = self.completed, self._logged, [], {}
         values = {name: total / weight for name, (total, weight) in logged.items()}
         self._not_applied = []
         for index, name in self._named:
             result = next((entry for entry in done if entry.phase == index), PhaseResult())
-            self._updates[name] = self.updates(index) + result.applied
-            if result.weight:
+            self._updates[name] = self.update_count(index) + result.applied
+            if result.loss_weight:
                 values[f"{name}/loss"] = result.loss
             if result.applied:
                 self._losses[name] = add_to_mean(
-                    self._losses.get(name, NO_MEAN), result.total, result.weight
+                    self._losses.get(name, NO_MEAN), result.loss_sum, result.loss_weight
                 )
             else:
                 self._not_applied.append(name)
@@ -118,7 +120,7 @@ class PhaseStates:
     def state_dict(self) -> dict[str, Any]:
         """Return the state of all phases, without the first phase's guards."""
         return {
-            "done": list(map(tuple, self.done)),
+            "done": list(map(tuple, self.completed)),
             "logged": self._logged,
             "updates": self._updates,
             "passed_over": self._not_applied,
@@ -128,7 +130,7 @@ class PhaseStates:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the state of all phases, without the first phase's guards."""
-        self.done = [PhaseResult(*entry) for entry in state["done"]]
+        self.completed = [PhaseResult(*entry) for entry in state["done"]]
         self._logged = dict(state["logged"])
         self._updates = dict(state["updates"])
         self._not_applied = list(state["passed_over"])
@@ -164,14 +166,14 @@ class ScheduleClock:
             return SchedulerProgress(total, max(progress.epoch - pending, 0), pending)
         pending = pending and phases.was_applied(phase)
         total = progress.total_steps(intervals, self.epoch_steps)
-        total = total and max(total // phases.each[phase].every, 1)
-        return SchedulerProgress(total, max(phases.updates(phase) - pending, 0), pending)
+        total = total and max(total // phases.definitions[phase].every, 1)
+        return SchedulerProgress(total, max(phases.update_count(phase) - pending, 0), pending)
 
-    def rewound(self, phase: int) -> AbstractContextManager[lr_scheduler.GoTo]:
+    def rewind_context(self, phase: int) -> AbstractContextManager[lr_scheduler.SetSchedulerCount]:
         """Yield a function that sets the context back to an earlier step of the schedulers."""
         _, done, pending = self.scheduler_progress(phase)
-        every = None if self.by_epoch else self.phases.each[phase].every
-        return lr_scheduler.rewound(
+        every = None if self.by_epoch else self.phases.definitions[phase].every
+        return lr_scheduler.rewind_context(
             self.context, self.progress, self.history, every, done + pending
         )
 
@@ -181,7 +183,7 @@ class ScheduleClock:
         if self.progress.step or intervals.schedule != "step":
             return
         epochs = self.progress.total_epochs(intervals, self.epoch_steps)
-        for phase, scheduler, optimizer in optimizers.scheduled():
+        for phase, scheduler, optimizer in optimizers.counting_schedulers():
             steps = self.scheduler_progress(phase).total
-            if text := why_meant_for_epochs(scheduler, optimizer, steps, epochs):
+            if text := epoch_schedule_warning(scheduler, optimizer, steps, epochs):
                 warn(text)

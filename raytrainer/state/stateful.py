@@ -18,9 +18,9 @@ from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.loader_state import LoaderState
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.strategy import optimized
+from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.introspection.value_state import digest
-from raytrainer.model.build import put
+from raytrainer.model.build import load_state
 from raytrainer.optim.container import OptimizerContainer
 from raytrainer.optim.ema import MovingAverage
 from raytrainer.progress import Progress
@@ -29,7 +29,7 @@ from raytrainer.serialization.lazy_tensor import materialize
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import HistoryChanged
 
-VERSIONS = ".versions"  # No weight's name begins with a dot.
+VERSIONS_KEY = ".versions"  # No weight's name begins with a dot.
 
 
 class StateScope(Enum):
@@ -67,11 +67,11 @@ class ModelState:
             ema,
         )
         # The signatures of the weights as built, if checkpoints may leave the frozen ones out.
-        self.base: dict[str, Any] | None = None
+        self.base_signatures: dict[str, Any] | None = None
 
     def published_state_dict(self) -> dict[str, Any]:
         """Return the model's state dict with the published weights in it."""
-        modal = set(map(id, optimized(self._optimizers.modal)))
+        modal = set(map(id, optimized_parameters(self._optimizers.with_eval_mode)))
         named = self._model.named_parameters(remove_duplicate=False)
         with self._optimizers.evaluating():
             moved = {name: p.detach().clone() for name, p in named if id(p) in modal}
@@ -96,7 +96,7 @@ class ModelState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load weights. A checkpoint's have their modules' versions, and may lack frozen ones."""
         weights = dict(state)
-        put(self._model, weights, weights.pop(VERSIONS, None))
+        load_state(self._model, weights, weights.pop(VERSIONS_KEY, None))
 
 
 class UserObjectStates:
@@ -127,7 +127,7 @@ class UserObjectStates:
                     user_object.load_state_dict(copy.deepcopy(saved))
 
 
-class Names(set[str]):
+class StatefulSet(set[str]):
     """Holds a set of names that can be saved as a part of the state."""
 
     def state_dict(self) -> list[str]:
@@ -140,7 +140,7 @@ class Names(set[str]):
         self.update(state)
 
 
-class Table(dict[str, Any]):
+class StatefulDict(dict[str, Any]):
     """Holds a dict that can be saved as a part of the state."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -210,20 +210,20 @@ class PendingGradients:
         self._model = model
         self._gradients: dict[str, torch.Tensor] = {}
 
-    def keep(self) -> None:
+    def copy_to_host(self) -> None:
         """Copy all of the model's gradients to host memory, in place of any kept before."""
         named = self._model.named_parameters()
         self._gradients = {
             n: p.grad.detach().to("cpu", copy=True) for n, p in named if p.grad is not None
         }
 
-    def hold(self) -> None:
+    def keep_references(self) -> None:
         """Keep a phase's gradients by reference, before the next phase clears them."""
         self._gradients |= {
             n: p.grad for n, p in self._model.named_parameters() if p.grad is not None
         }
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         """Move the kept gradients back onto their parameters."""
         if self._gradients:
             for name, parameter in self._model.named_parameters():
@@ -256,7 +256,7 @@ class History:
         return self.rows[-1] if self.rows and self.rows[-1]["step"] == step else {}
 
     @property
-    def ends_best(self) -> bool:
+    def last_is_best(self) -> bool:
         """Return whether the last row is a new best for any of the monitors."""
         return any(monitor.cost(self.rows[-1]) < cost for monitor, cost in self._best_costs.items())
 
@@ -270,11 +270,11 @@ class History:
         self._event_buffer.announce(HistoryChanged(start=len(self.rows) - 1, rows=(dict(row),)))
         return row
 
-    def announce(self) -> None:
+    def report_all(self) -> None:
         """Report the entire history, since the run's record may be ahead of it or behind it."""
         self._event_buffer.announce(HistoryChanged(start=0, rows=tuple(map(dict, self.rows))))
 
-    def encoded(self) -> str:
+    def to_json(self) -> str:
         """Return the rows as the JSON that a checkpoint stores. Finished rows are encoded once."""
         self._encoded += map(_encode_row, self.rows[len(self._encoded) : -1])
         return f"[{', '.join([*self._encoded, *map(_encode_row, self.rows[-1:])])}]"
@@ -320,7 +320,7 @@ class CallbackStates:
         self._empty_keys = [_find_empty_keys(callback) for callback in callbacks]
         # The digest of each callback's state after the run's first `on_start`; `None` if that made
         # it.
-        self.starts = Table()
+        self.start_digests = StatefulDict()
 
     def state_dict(self) -> list[list[Any]]:
         """Return each callback's class name and state."""
@@ -336,7 +336,7 @@ class CallbackStates:
         )
         UserObjectStates(self._callbacks).load_state_dict(state, only=list(ready))
 
-    def started(self) -> None:
+    def finish_start(self) -> None:
         """Reload the saved state of each callback that `on_start` has just initialized."""
         to_reload, seen = [], []
         for number, (callback, empty_keys) in enumerate(
@@ -347,7 +347,7 @@ class CallbackStates:
             seen.append(type(callback).__name__)
             key = f"{seen[-1]} {seen.count(seen[-1])}"
             fills = empty_keys is None or any(state.get(name) is not None for name in empty_keys)
-            first_digest = self.starts.setdefault(key, None if fills else digest(state, 8))
+            first_digest = self.start_digests.setdefault(key, None if fills else digest(state, 8))
             if empty_keys is None or first_digest in (None, digest(state, 8)):
                 to_reload.append(callback)
         saved, self._saved = self._saved, []

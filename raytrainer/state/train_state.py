@@ -31,11 +31,11 @@ from raytrainer.state.stateful import (
     LastStep,
     LoaderStates,
     ModelState,
-    Names,
     PendingGradients,
     Stateful,
+    StatefulDict,
+    StatefulSet,
     StateScope,
-    Table,
     UserObjectStates,
 )
 from raytrainer.state.worker_state import WorkerState
@@ -54,74 +54,78 @@ class TrainState:
 
     # The saved parts.
     weights: ModelState
-    switches: TrainableFlags
+    trainable_flags: TrainableFlags
     ema: MovingAverage
-    optimization: OptimizerContainer
+    optimizers: OptimizerContainer
     gradients: PendingGradients
     strategy: Strategy
-    feed: StepLoader
-    piece_size: MicrobatchSize
-    position: Progress
-    agenda: PendingActions
+    loader: StepLoader
+    microbatch_size: MicrobatchSize
+    progress: Progress
+    pending_actions: PendingActions
     phases: PhaseStates
     history: History
-    tally: MetricAccumulator
-    effects: NoOpDetector
+    accumulator: MetricAccumulator
+    no_op_detector: NoOpDetector
     callbacks: CallbackStates
     worker_state: WorkerState
     last_step: LastStep = field(default_factory=LastStep)
-    cuts: BatchSplitHistory = field(default_factory=BatchSplitHistory)
+    batch_splits: BatchSplitHistory = field(default_factory=BatchSplitHistory)
     loss_plans: LossPlans = field(default_factory=LossPlans)
-    ever_trained: Names = field(default_factory=Names)
-    remembered: Table = field(default_factory=Table)  # What metrics keep between two `compute`s.
-    arrival: Table = field(default_factory=Table)  # The order in which gradients become ready.
+    ever_trained: StatefulSet = field(default_factory=StatefulSet)
+    metric_memory: StatefulDict = field(
+        default_factory=StatefulDict
+    )  # What metrics keep between two `compute`s.
+    gradient_order: StatefulDict = field(
+        default_factory=StatefulDict
+    )  # The order in which gradients become ready.
 
     # These live as long as the parts, and have nothing of their own to save.
     seed: int
     model: nn.Module
-    sharding: ModelLayout
+    layout: ModelLayout
     clock: ScheduleClock
     exports: ExportFiles
-    thawing: UnfreezeTracker
+    unfreeze_tracker: UnfreezeTracker
     hyperparameters: HyperparameterTracker = field(default_factory=HyperparameterTracker)
     # These two are set after `on_start`, which may add modules and buffers to the model.
     buffers: StepBufferTracker = field(init=False)
     hook_watcher: HookWatcher = field(init=False)
 
-    whole: bool = True  # No change has been left half made, so the parts may be saved.
+    is_consistent: bool = True  # No change has been left half made, so the parts may be saved.
 
     def named_parts(self, parallel: DataParallel) -> dict[str, tuple[Stateful, StateScope]]:
         """Return each part and its scope by its stored name, in the order in which they load."""
         replicated, sharded = StateScope.REPLICATED, StateScope.SHARDED
-        loader_states = LoaderStates(self.feed, self.position, parallel.mesh.data.rank)
+        loader_states = LoaderStates(self.loader, self.progress, parallel.mesh.data.rank)
         # The keys are stored in checkpoints, so some differ from the attributes' names.
         return {
-            "switches": (self.switches, replicated),
+            "switches": (self.trainable_flags, replicated),
             "weights": (self.weights, replicated),
             "ema": (self.ema, replicated),
-            "position": (self.position, replicated),
-            "agenda": (self.agenda, replicated),
+            "position": (self.progress, replicated),
+            "agenda": (self.pending_actions, replicated),
             "last_step": (self.last_step, replicated),
             "guards": (self.phases.guards[0], replicated),
             "phases": (self.phases, replicated),
             "history": (self.history, replicated),
-            "effects": (self.effects, replicated),
+            "effects": (self.no_op_detector, replicated),
             "ever_trained": (self.ever_trained, replicated),
-            "arrival": (self.arrival, replicated),
-            "micro": (self.piece_size, replicated),
-            "cuts": (self.cuts, replicated),
+            "arrival": (self.gradient_order, replicated),
+            "micro": (self.microbatch_size, replicated),
+            "cuts": (self.batch_splits, replicated),
             "loss_plans": (self.loss_plans, replicated),
-            "optimization": (self.optimization, replicated),
-            "parameter_states": (ParameterStates(self.optimization, parallel), sharded),
+            "optimization": (self.optimizers, replicated),
+            "parameter_states": (ParameterStates(self.optimizers, parallel), sharded),
             "gradients": (self.gradients, sharded),
             "strategy": (UserObjectStates([self.strategy]), replicated),
             "callbacks": (self.callbacks, replicated),
-            "callback_starts": (self.callbacks.starts, replicated),
-            "remembered": (self.remembered, replicated),
+            "callback_starts": (self.callbacks.start_digests, replicated),
+            "remembered": (self.metric_memory, replicated),
             "worker_state": (self.worker_state, sharded),
-            "ledger": (self.tally.aggregator, replicated),
-            "tally": (self.tally, StateScope.PER_WORKER),
-            "bookmarks": (loader_states, sharded if self.feed.is_presharded else replicated),
+            "ledger": (self.accumulator.aggregator, replicated),
+            "tally": (self.accumulator, StateScope.PER_WORKER),
+            "bookmarks": (loader_states, sharded if self.loader.is_presharded else replicated),
         }
 
     def changing(self) -> _StateChange:
@@ -139,9 +143,9 @@ class _StateChange:
         self._state = state
 
     def __enter__(self) -> None:
-        self._was_consistent, self._state.whole = self._state.whole, False
+        self._was_consistent, self._state.is_consistent = self._state.is_consistent, False
 
     def __exit__(self, error_type: object, *error: object) -> None:
         if error_type is None:
-            self._state.whole = self._was_consistent
-            self._state.position.progress += 1
+            self._state.is_consistent = self._was_consistent
+            self._state.progress.progress += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Self
 
 from raytrainer.data.loader import Microbatch
-from raytrainer.distributed.buffers import forms_of
+from raytrainer.distributed.buffers import specs_of
 from raytrainer.state.train_state import TrainState
 
 
@@ -15,10 +15,10 @@ class StepTransaction:
     def __init__(self, state: TrainState, deterministic: bool) -> None:
         self._buffers, self._accumulator, self._worker_state = (
             state.buffers,
-            state.tally,
+            state.accumulator,
             state.worker_state,
         )
-        self._restore_worker_state = state.worker_state.mark()
+        self._restore_worker_state = state.worker_state.snapshot()
         self._first_microbatch_only = deterministic  # See `after_microbatch`.
         self._buffers_before = self._buffers_after_first = state.buffers.begin()
         self._is_open = True
@@ -30,13 +30,13 @@ class StepTransaction:
         self.abort()
 
     @property
-    def reshaped(self) -> bool:
+    def has_reshaped_buffers(self) -> bool:
         """Return whether the step has changed the form of a buffer, such as its shape."""
-        return bool(self._buffers_before) and self._buffers.forms() != forms_of(
+        return bool(self._buffers_before) and self._buffers.specs() != specs_of(
             self._buffers_before
         )
 
-    def after_piece(self, microbatch: Microbatch, is_last: bool) -> None:
+    def after_microbatch(self, microbatch: Microbatch, is_last: bool) -> None:
         """In deterministic mode, keep only the first microbatch's changes to the buffers."""
         if self._first_microbatch_only and self._buffers_before:
             if microbatch.number == 0:
@@ -47,15 +47,15 @@ class StepTransaction:
         """Keep the step's changes. Raise if `context().state` holds something unstorable."""
         self._is_open = False
         self._accumulator.commit()
-        self._worker_state.check()
+        self._worker_state.check_storable()
 
-    def skip(self, *, spoilt: bool) -> None:
+    def skip(self, *, is_corrupted: bool) -> None:
         """End a step that counts without its update.
 
         The data moves on, and `context().state` moves with it, unless the step has corrupted it.
         """
         self._roll_back()
-        if spoilt:
+        if is_corrupted:
             self._restore_worker_state()
 
     def abort(self) -> None:

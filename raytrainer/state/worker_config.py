@@ -28,8 +28,10 @@ class WorkerConfig:
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]
     monitor: Monitor
-    bests: Sequence[Monitor]  # A new best in any of these is saved.
-    watched: Mapping[str, str]  # Metrics that something must produce, and the setting naming each.
+    best_monitors: Sequence[Monitor]  # A new best in any of these is saved.
+    required_metrics: Mapping[
+        str, str
+    ]  # Metrics that something must produce, and the setting naming each.
     validate_every: Every
     early_stopping: Callable[[Sequence[Row]], str | None] | None
     checkpoints: Checkpoints | None

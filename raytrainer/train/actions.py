@@ -39,23 +39,23 @@ class ActionRunner:
 
     state: TrainState
     parallel: DataParallel
-    faults: ErrorSync
-    hooks: CallbackRunner
-    meetings: ControlSync
-    audit: ConsistencyChecker
-    saver: CheckpointManager
+    error_sync: ErrorSync
+    callbacks: CallbackRunner
+    control_sync: ControlSync
+    consistency: ConsistencyChecker
+    checkpoint_manager: CheckpointManager
     distributed_state: DistributedState
     evaluator: Evaluator
-    valid: Sequence[StepLoader]
+    valid_loaders: Sequence[StepLoader]
     monitor: Monitor
     context: Context
-    link: ControlClient
-    outbox: EventBuffer
-    gated: bool
+    control_client: ControlClient
+    event_buffer: EventBuffer
+    is_gated: bool
 
-    def catch_up(self) -> None:
+    def run_automatic_actions(self) -> None:
         """Run the pending hooks, plateau schedulers, end of the epoch and early stopping."""
-        pending_actions = self.state.agenda
+        pending_actions = self.state.pending_actions
         while action := pending_actions.next_automatic(
             has_monitor_value=self.monitor.metric in self._current_row
         ):
@@ -65,17 +65,19 @@ class ActionRunner:
                 case PendingAction.END_EPOCH:
                     self._end_epoch()
                 case PendingAction.EARLY_STOPPING:
-                    self.meetings.sync_decision()
+                    self.control_sync.sync_decision()
                     pending_actions.mark_done(action)
                 case _:
-                    self.hooks.run(action)
-                    self.meetings.sync_hooks_and_errors()
+                    self.callbacks.run(action)
+                    self.control_sync.sync_hooks_and_errors()
 
-    def pass_turn(self, *, leaving: bool = False) -> None:
+    def leave_validation_point(self, *, leaving: bool = False) -> None:
         """Move past the loop's chance to validate, used or not, and run the actions after it."""
-        stopping = self.meetings.stop is not None
-        self.state.agenda.on_turn_passed(self.state.position, stopping=stopping, leaving=leaving)
-        self.catch_up()
+        stopping = self.control_sync.stop is not None
+        self.state.pending_actions.on_turn_passed(
+            self.state.progress, stopping=stopping, leaving=leaving
+        )
+        self.run_automatic_actions()
 
     def after_step(self) -> None:
         """Step the schedulers and call `on_step_end`, if that is pending.
@@ -83,14 +85,17 @@ class ActionRunner:
         The next step status or control sync commits the hook, so this does not wait for other
         ranks.
         """
-        if self.state.agenda.is_pending(PendingAction.STEP_HOOK) and not self.hooks.is_tentative:
-            self.hooks.run(PendingAction.STEP_HOOK)
+        if (
+            self.state.pending_actions.is_pending(PendingAction.STEP_HOOK)
+            and not self.callbacks.is_tentative
+        ):
+            self.callbacks.run(PendingAction.STEP_HOOK)
 
     def start_training(self) -> None:
         """Raise any rank's captured error, then announce that training steps begin."""
-        state, progress = self.state, self.state.position
-        self.meetings.sync_hooks_and_errors()
-        self.outbox.announce(
+        state, progress = self.state, self.state.progress
+        self.control_sync.sync_hooks_and_errors()
+        self.event_buffer.announce(
             ev.SplitStarted(
                 split="train",
                 epoch=progress.epoch + 1,
@@ -103,8 +108,8 @@ class ActionRunner:
 
     def end_training(self) -> None:
         """Raise any captured error, and announce the train metrics if the epoch's data is over."""
-        self.meetings.sync_hooks_and_errors()
-        if self.state.position.trained:
+        self.control_sync.sync_hooks_and_errors()
+        if self.state.progress.trained:
             self._announce_end("train", self._all_reduce_train_metrics())
 
     def validate(self) -> None:
@@ -112,51 +117,51 @@ class ActionRunner:
 
         The validation stays pending if it is interrupted.
         """
-        state, progress = self.state, self.state.position
+        state, progress = self.state, self.state.progress
         self.context.epoch, self.context.step = progress.last_epoch, progress.step
         train_values = self._all_reduce_train_metrics()
         self.sync_weights()
-        computed, roll_back_state = None, state.worker_state.mark()
+        computed, roll_back_state = None, state.worker_state.snapshot()
         try:
             with state.weights.published():
                 computed = self._evaluate_all_sets()
         finally:
             if computed is None:
                 roll_back_state()
-        source = state.feed.source
+        source = state.loader.source
         if (
             source
             and not progress.trained
-            and any(source.shares_epochs(loader.source) for loader in self.valid)
+            and any(source.shares_epochs(loader.source) for loader in self.valid_loaders)
         ):
-            with self.faults.held("in set_epoch"):
+            with self.error_sync.capturing("in set_epoch"):
                 source.set_epoch(progress.epoch)
         if computed is not None:
             with state.changing():
                 state.history.write(progress, train_values | computed.values)
-                state.remembered.update(computed.memory)
+                state.metric_memory.update(computed.memory)
                 progress.validated = progress.step
-                state.agenda.on_validated(progress)
+                state.pending_actions.on_validated(progress)
             self._announce_end("valid", computed.values)
 
     def sync_weights(self) -> None:
         """Make sure that all ranks have the same weights. This is a collective."""
-        self.parallel.sync_weights(self.state.position.step)
-        self.audit.sync_replicas_if_changed()
+        self.parallel.sync_weights(self.state.progress.step)
+        self.consistency.sync_replicas_if_changed()
 
     def check_effects(self) -> None:
         """Raise on all ranks if the run would end without having trained or measured anything."""
-        effects, stop = self.state.effects, self.meetings.stop
+        effects, stop = self.state.no_op_detector, self.control_sync.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
-            by_rank = self.faults.sync_errors(effects.state_dict())
-            with self.faults.held():
-                effects.check(by_rank)
-            self.faults.sync_errors()
+            by_rank = self.error_sync.sync_errors(effects.state_dict())
+            with self.error_sync.capturing():
+                effects.check_run(by_rank)
+            self.error_sync.sync_errors()
 
     def add_last_row(self) -> None:
         """Add a history row of train metrics if a run without validation ends within an epoch."""
-        state, progress = self.state, self.state.position
-        if not self.valid and progress.epoch_steps and not self._current_row:
+        state, progress = self.state, self.state.progress
+        if not self.valid_loaders and progress.epoch_steps and not self._current_row:
             values = self._all_reduce_train_metrics()
             with state.changing():
                 state.history.write(progress, values)
@@ -166,11 +171,11 @@ class ActionRunner:
 
         This is a collective.
         """
-        pending_actions = self.state.agenda
-        if self.saver.needs_save(self.state.position.progress):
-            self.meetings.sync_hooks_and_errors()
+        pending_actions = self.state.pending_actions
+        if self.checkpoint_manager.needs_save(self.state.progress.progress):
+            self.control_sync.sync_hooks_and_errors()
             self.sync_weights()
-            self.saver.save(
+            self.checkpoint_manager.save(
                 self.distributed_state, is_required=pending_actions.is_pending(PendingAction.SAVE)
             )
         pending_actions.mark_done(PendingAction.SAVE, PendingAction.TIMED_SAVE)
@@ -178,58 +183,58 @@ class ActionRunner:
     def save_and_wait(self) -> None:
         """Save a checkpoint, wait until it is written, and raise on all ranks if that failed."""
         self.save()
-        self.saver.wait()
-        self.meetings.sync_hooks_and_errors()
+        self.checkpoint_manager.wait()
+        self.control_sync.sync_hooks_and_errors()
 
     def store_record(self) -> None:
         """Have rank 0 store the run's record, and raise on all ranks if that fails."""
-        self.faults.broadcast_result(self.saver.store_record, "in a save")
+        self.error_sync.broadcast_result(self.checkpoint_manager.store_record, "in a save")
 
-    def report(self) -> None:
+    def report_to_sweep(self) -> None:
         """Send the last history row and its checkpoint to any sweep, and await its decision."""
-        state, progress = self.state, self.state.position
-        if self.gated and state.agenda.is_pending(PendingAction.REPORT):
+        state, progress = self.state, self.state.progress
+        if self.is_gated and state.pending_actions.is_pending(PendingAction.REPORT):
             self.save_and_wait()
             rows = rows_for_sweep(state.history.rows)
             paused = ev.TrialPaused(
-                row=dict(rows[-1]), number=len(rows), folder=self.saver.newest_folder
+                row=dict(rows[-1]), number=len(rows), folder=self.checkpoint_manager.newest_folder
             )
-            self.link.report(paused)
-            if self.meetings.stop is None and not state.agenda.is_finished(progress):
-                self.outbox.announce(paused)
-                self.outbox.flush()
-                self.meetings.sync_decision(paused_at=progress.step)
-        state.agenda.mark_done(PendingAction.REPORT)
+            self.control_client.report(paused)
+            if self.control_sync.stop is None and not state.pending_actions.is_finished(progress):
+                self.event_buffer.announce(paused)
+                self.event_buffer.flush()
+                self.control_sync.sync_decision(paused_at=progress.step)
+        state.pending_actions.mark_done(PendingAction.REPORT)
 
-    def save_as_it_stands(self) -> None:
+    def save_if_consistent(self) -> None:
         """Save after an interruption, unless a step, an update or a hook is half done on some rank.
 
         Pending actions are saved as pending. This is a collective.
         """
         state = self.state
-        self.hooks.abandon()
+        self.callbacks.resolve_locally()
         by_rank = self.parallel.mesh.world.all_gather_object(
             (
-                state.whole,
-                self.saver.needs_save(state.position.progress),
-                state.tally.has_lost_updates,
+                state.is_consistent,
+                self.checkpoint_manager.needs_save(state.progress.progress),
+                state.accumulator.has_lost_updates,
             )
         )
         is_consistent, needs_save, lost_updates = zip(*by_rank, strict=True)
-        if not all(is_consistent) or state.phases.done:
+        if not all(is_consistent) or state.phases.completed:
             what = "A step" if all(is_consistent) else "An update or a hook"
             text = f"{what} is left half done, so the state is not saved"
-            self.outbox.note(text, "WARNING")
+            self.event_buffer.note(text, "WARNING")
         elif any(needs_save):
-            state.position.partial |= any(lost_updates)
+            state.progress.partial |= any(lost_updates)
             self.sync_weights()
-            self.saver.save(self.distributed_state, is_required=False)
-        self.saver.wait()
+            self.checkpoint_manager.save(self.distributed_state, is_required=False)
+        self.checkpoint_manager.wait()
 
     @property
     def _current_row(self) -> Row:
         """Return the history row of the current step, which is empty if there is none."""
-        return self.state.history.row_at(self.state.position.step)
+        return self.state.history.row_at(self.state.progress.step)
 
     def _evaluate_all_sets(self) -> ComputedMetrics | None:
         """Return the metrics of all validation sets, or None if an evaluation pass was interrupted.
@@ -237,14 +242,14 @@ class ActionRunner:
         The first set's metrics also appear directly under `valid/`.
         """
         state, values, memory = self.state, dict[str, float](), dict[str, Any]()
-        for loader in self.valid:
+        for loader in self.valid_loaders:
             if (
                 computed := self.evaluator.measure(
-                    loader, state.clock.total_steps, state.remembered
+                    loader, state.clock.total_steps, state.metric_memory
                 )
             ) is None:
                 return None
-            if loader is self.valid[0]:
+            if loader is self.valid_loaders[0]:
                 values = {
                     f"valid{k.removeprefix(loader.name)}": v for k, v in computed.values.items()
                 }
@@ -252,33 +257,33 @@ class ActionRunner:
                 values = {k: v for k, v in values.items() if not validation_set_of(k, sets)}
             values |= computed.values
             memory |= computed.memory
-        for loader in self.valid:
+        for loader in self.valid_loaders:
             loader.end_eval_pass()
         return ComputedMetrics(values, memory)
 
     def _step_plateaus(self) -> None:
         """Step the `ReduceLROnPlateau` schedulers with the monitored metric."""
-        state, optimization = self.state, self.state.optimization
-        with self.faults.held("in the scheduler"):
+        state, optimization = self.state, self.state.optimizers
+        with self.error_sync.capturing("in the scheduler"):
             optimization.step_plateaus(self._current_row[self.monitor.metric])
-            state.agenda.mark_done(PendingAction.PLATEAU)
-            state.position.progress += optimization.has_plateaus
+            state.pending_actions.mark_done(PendingAction.PLATEAU)
+            state.progress.progress += optimization.has_plateaus
         if optimization.has_plateaus:
-            self.meetings.sync_hooks_and_errors()
+            self.control_sync.sync_hooks_and_errors()
 
     def _end_epoch(self) -> None:
         """Write the epoch's train metrics to the history, and move on to the next epoch."""
-        state, progress = self.state, self.state.position
-        self.meetings.sync_hooks_and_errors()
+        state, progress = self.state, self.state.progress
+        self.control_sync.sync_hooks_and_errors()
         values = self._all_reduce_train_metrics()
         with state.changing():
             row = state.history.write(progress, values)
             progress.epoch, progress.learnt_steps = progress.epoch + 1, progress.epoch_steps
             progress.restart_epoch()
             state.phases.restart_epoch()
-            state.tally.reset()
-            state.agenda.on_epoch_ended(progress)
-        self.outbox.announce(
+            state.accumulator.reset()
+            state.pending_actions.on_epoch_ended(progress)
+        self.event_buffer.announce(
             ev.EpochEnded(epoch=progress.epoch, step=progress.step, metrics=dict(row))
         )
 
@@ -287,11 +292,11 @@ class ActionRunner:
 
         The result is kept until the next step, so that losing a worker cannot lose a part of it.
         """
-        state, progress = self.state, self.state.position
+        state, progress = self.state, self.state.progress
         if (values := state.last_step.train_values) is None:
-            mesh, remembered = self.parallel.mesh, state.remembered
+            mesh, remembered = self.parallel.mesh, state.metric_memory
             values, memory, objects = all_reduce_metrics(
-                mesh, self.faults, state.tally, "train", remembered
+                mesh, self.error_sync, state.accumulator, "train", remembered
             )
             partial: Row = {"partial": list(objects)} if progress.partial and objects else {}
             loss = {} if (mean := progress.mean_loss()) is None else {"train/loss": mean}
@@ -299,13 +304,13 @@ class ActionRunner:
                 state.last_step.train_values = values = (
                     loss | state.phases.mean_losses() | values | partial
                 )
-                state.remembered.update(memory)
+                state.metric_memory.update(memory)
         return values
 
     def _announce_end(self, split: str, values: Row) -> None:
         """Announce that a split has ended, with its metrics."""
-        progress = self.state.position
+        progress = self.state.progress
         event = ev.SplitEnded(
             split=split, epoch=progress.last_epoch, step=progress.step, metrics=dict(values)
         )
-        self.outbox.announce(event)
+        self.event_buffer.announce(event)

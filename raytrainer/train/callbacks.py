@@ -127,12 +127,12 @@ class HookOutcome(NamedTuple):
 class _TentativeHook:
     """Holds a hook call that is not yet known to have returned on all ranks."""
 
-    duty: PendingAction
+    action: PendingAction
     failed: bool = True
-    undo: HookRollback | None = None
+    rollback: HookRollback | None = None
     logged: list[tuple[str, Any]] = field(default_factory=list)
     # Each rank's numbers that were on its host, if those were all-gathered.
-    everyones: Sequence[HookOutcome] = ()
+    outcomes_by_rank: Sequence[HookOutcome] = ()
 
 
 def _outcome_on_host(tentative: _TentativeHook) -> HookOutcome:
@@ -156,35 +156,39 @@ class CallbackRunner:
         mesh: Mesh,
     ) -> None:
         self._state, self._config, self._error_sync, self._mesh = state, config, error_sync, mesh
-        self._context, self._user_requests, self._outbox = context, user_requests, event_buffer
+        self._context, self._user_requests, self._event_buffer = (
+            context,
+            user_requests,
+            event_buffer,
+        )
         self._tentative: _TentativeHook | None = None
         self._ranks_differ = False  # The ranks have logged different numbers in `on_step_end`.
 
     def start(self) -> None:
         """Call `on_start`, once the process group exists and any saved state has been restored."""
         state, context = self._state, self._context
-        optimizers = state.optimization.optimizers
+        optimizers = state.optimizers.optimizers
         context.optimizer = list(optimizers) if len(optimizers) > 1 else optimizers[0]
         context.history = state.history.rows
-        context.epoch, context.step = state.position.epoch + 1, state.position.step
-        context.batch_index = state.position.batches
-        with state.thawing.watching(besides=state.switches.trained_when_saved()):
-            with self._error_sync.held("in on_start"):
-                with state.optimization.starting(), state.sharding.lent():
+        context.epoch, context.step = state.progress.epoch + 1, state.progress.step
+        context.batch_index = state.progress.batches
+        with state.unfreeze_tracker.watching(besides=state.trainable_flags.trained_when_saved()):
+            with self._error_sync.capturing("in on_start"):
+                with state.optimizers.during_on_start(), state.layout.unsharded():
                     for callback in self._config.callbacks:
                         callback.on_start(context)
-                state.callbacks.started()
-                state.worker_state.started()
+                state.callbacks.finish_start()
+                state.worker_state.finish_start()
                 self._check_storable()
             self._error_sync.sync_shards()
-            state.switches.settle()
+            state.trainable_flags.apply_saved()
         self._track_model()
 
     def _check_storable(self) -> None:
         """Refuse a state that a checkpoint cannot hold, before any step is spent on it."""
         if self._config.checkpoints is not None:
             nested_state.pack(self._state.model.state_dict(), "model.state_dict()")
-            nested_state.pack(self._state.optimization.state_dict(), "the optimizer's state")
+            nested_state.pack(self._state.optimizers.state_dict(), "the optimizer's state")
             nested_state.pack(self._state.strategy.state_dict(), "strategy.state_dict()")
 
     def _track_model(self) -> None:
@@ -192,18 +196,18 @@ class CallbackRunner:
         state = self._state
 
         def mark_inconsistent() -> None:
-            state.whole = False
+            state.is_consistent = False
 
         state.buffers = StepBufferTracker(state.model, on_lost=mark_inconsistent)
         state.hook_watcher = HookWatcher(state.model, BufferTracker(state.model))
-        state.thawing.survey()
+        state.unfreeze_tracker.refresh()
 
     def run(self, action: PendingAction) -> None:
         """Step the schedulers if that is pending, then call the action's hook tentatively.
 
         This is a collective only if the model is sharded or the ranks log different numbers.
         """
-        state, context, progress = self._state, self._context, self._state.position
+        state, context, progress = self._state, self._context, self._state.progress
         context.epoch, context.step, context.split = (
             progress.last_epoch,
             progress.step,
@@ -212,38 +216,38 @@ class CallbackRunner:
         context.batch_index, last = max(progress.batches - 1, 0), state.last_step
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._tentative = tentative = _TentativeHook(action)
-        state.gradients.put_back()
-        if state.agenda.is_pending(PendingAction.SCHEDULE):
-            with self._error_sync.held("in the scheduler"):
-                state.optimization.step_schedulers()
-                state.agenda.mark_done(PendingAction.SCHEDULE)
+        state.gradients.restore()
+        if state.pending_actions.is_pending(PendingAction.SCHEDULE):
+            with self._error_sync.capturing("in the scheduler"):
+                state.optimizers.step_schedulers()
+                state.pending_actions.mark_done(PendingAction.SCHEDULE)
                 progress.progress += 1
         try:
-            if not state.agenda.is_pending(PendingAction.SCHEDULE):
-                with self._error_sync.held(
+            if not state.pending_actions.is_pending(PendingAction.SCHEDULE):
+                with self._error_sync.capturing(
                     "" if action is PendingAction.STEP_HOOK else f"in {action}"
                 ):
                     if self._config.callbacks or action is not PendingAction.STEP_HOOK:
-                        self._call(tentative)
+                        self._call_hook(tentative)
                     tentative.failed = False
         finally:
-            if tentative.undo is not None:
-                tentative.undo.seal()
+            if tentative.rollback is not None:
+                tentative.rollback.seal()
             if (
                 tentative.failed
                 and action is PendingAction.STEP_HOOK
-                and not state.sharding.is_split
+                and not state.layout.is_sharded
             ):
-                state.gradients.keep()  # The step status's all-reduce would overwrite them.
-        if self._config.callbacks and state.sharding.is_split:
+                state.gradients.copy_to_host()  # The step status's all-reduce would overwrite them.
+        if self._config.callbacks and state.layout.is_sharded:
             self._error_sync.sync_shards()
             if action is PendingAction.STEP_HOOK and any(
                 self._mesh.world.all_gather_object(tentative.failed)
             ):
-                state.gradients.keep()  # Each rank has only its shard of them.
+                state.gradients.copy_to_host()  # Each rank has only its shard of them.
         if action is PendingAction.STEP_HOOK and self._ranks_differ:
             # Otherwise a rank that is lost before the next step status would lose its numbers.
-            tentative.everyones = self._mesh.world.all_gather_object_fast(
+            tentative.outcomes_by_rank = self._mesh.world.all_gather_object_fast(
                 _outcome_on_host(tentative)
             )
 
@@ -265,7 +269,7 @@ class CallbackRunner:
         notes = [(name, float(value)) for name, value in tentative.logged]
         return HookOutcome(tentative.failed, notes, self._user_requests.has_media)
 
-    def settle(self, outcomes: Sequence[HookOutcome] = ()) -> None:
+    def commit_or_roll_back(self, outcomes: Sequence[HookOutcome] = ()) -> None:
         """Commit the tentative hook and record what it logged, or roll it back if any rank failed.
 
         Pass every rank's `outcome`, or none after a step status in which no rank had failed.
@@ -277,34 +281,34 @@ class CallbackRunner:
             self._roll_back(tentative)
             return
         with self._state.changing():
-            if tentative.duty in _SPLIT_OF_HOOK:
-                self._complete_row(_SPLIT_OF_HOOK[tentative.duty], outcomes)
+            if tentative.action in _SPLIT_OF_HOOK:
+                self._complete_row(_SPLIT_OF_HOOK[tentative.action], outcomes)
             else:
                 self._ranks_differ |= any(each.notes != outcomes[0].notes for each in outcomes)
                 if values := self._mean_logged(outcomes):
                     for name, value in values.items():  # All steps have the same weight.
-                        self._state.tally.aggregator.add_number(name, value, 1.0)
-                    step = self._state.position.step
-                    self._outbox.record_values(StepValues(step, True, time.time(), values))
-            self._state.agenda.mark_done(tentative.duty)
+                        self._state.accumulator.aggregator.add_number(name, value, 1.0)
+                    step = self._state.progress.step
+                    self._event_buffer.record_values(StepValues(step, True, time.time(), values))
+            self._state.pending_actions.mark_done(tentative.action)
 
-    def abandon(self) -> None:
+    def resolve_locally(self) -> None:
         """Resolve the tentative hook without the other ranks, from which no outcome will come.
 
         An `on_step_end` that has returned is committed. Any other hook is rolled back.
         """
         if (tentative := self._tentative) is not None:
-            failed = tentative.failed or tentative.duty in _SPLIT_OF_HOOK
-            accumulator, unread = self._state.tally, defaultdict(list)
+            failed = tentative.failed or tentative.action in _SPLIT_OF_HOOK
+            accumulator, unread = self._state.accumulator, defaultdict(list)
             for name, value in () if failed else tentative.logged:
                 if isinstance(value, DeferredScalar):
                     unread[accumulator.redacted_name(name)].append(value)
             for name, values in unread.items():
                 accumulator.aggregator.add_deferred(name, values)
-            self.settle(
+            self.commit_or_roll_back(
                 [
                     HookOutcome(failed, outcome.notes)
-                    for outcome in tentative.everyones or [_outcome_on_host(tentative)]
+                    for outcome in tentative.outcomes_by_rank or [_outcome_on_host(tentative)]
                 ]
             )
 
@@ -320,45 +324,47 @@ class CallbackRunner:
             for hook in (PendingAction.STEP_HOOK, *_SPLIT_OF_HOOK)
         }
 
-    def _call(self, tentative: _TentativeHook) -> None:
+    def _call_hook(self, tentative: _TentativeHook) -> None:
         """Seed the generators, prepare a rollback, and call one hook of every callback."""
-        state, context, hook = self._state, self._context, tentative.duty
+        state, context, hook = self._state, self._context, tentative.action
         in_step = hook is PendingAction.STEP_HOOK
         # Seed even without callbacks, because a custom loop's own code draws from this seed.
         reseed(
             self._config.seed, "callbacks" if in_step else hook, context.step, device=context.device
         )
         if self._callbacks_by_hook[hook]:
-            tentative.undo = HookRollback(
+            tentative.rollback = HookRollback(
                 state.hook_watcher,
-                state.optimization.optimizers,
+                state.optimizers.optimizers,
                 self._callbacks_by_hook[hook],
                 state.worker_state,
                 thorough=not in_step,
             )
         self._user_requests.take_logged()  # Discard stale numbers, such as a left-out microbatch's.
         unfreezing = (
-            state.thawing.watching() if self._callbacks_by_hook[hook] else contextlib.nullcontext()
+            state.unfreeze_tracker.watching()
+            if self._callbacks_by_hook[hook]
+            else contextlib.nullcontext()
         )
-        with self._error_sync.confirming(), unfreezing, state.sharding.lent():
+        with self._error_sync.confirming_collectives(), unfreezing, state.layout.unsharded():
             for callback in self._config.callbacks:
                 getattr(callback, hook)(context)
         tentative.logged = self._user_requests.take_logged()
         for name, _ in tentative.logged:
-            state.tally.register_name(name)
+            state.accumulator.register_name(name)
 
     def _roll_back(self, tentative: _TentativeHook) -> None:
         """Undo a hook's changes, and mark the state as inconsistent if that is impossible."""
-        if tentative.undo is not None:
-            was_consistent, self._state.whole = self._state.whole, False
-            with self._error_sync.held("in load_state_dict"):
-                self._state.whole = tentative.undo.apply() and was_consistent
+        if tentative.rollback is not None:
+            was_consistent, self._state.is_consistent = self._state.is_consistent, False
+            with self._error_sync.capturing("in load_state_dict"):
+                self._state.is_consistent = tentative.rollback.roll_back() and was_consistent
 
     def _mean_logged(self, outcomes: Sequence[HookOutcome]) -> dict[str, float]:
         """Return the mean over all ranks of each number that a hook has logged."""
         values = defaultdict(list)
         for name, value in (note for outcome in outcomes for note in outcome.notes):
-            values[self._state.tally.redacted_name(name)].append(value)
+            values[self._state.accumulator.redacted_name(name)].append(value)
         return {name: statistics.mean(numbers) for name, numbers in values.items()}
 
     def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
@@ -368,20 +374,22 @@ class CallbackRunner:
         """
         state, config = self._state, self._config
         if values := self._mean_logged(outcomes):
-            state.history.write(state.position, {f"{split}/{k}": v for k, v in values.items()})
-        if state.history.ends_best:
-            state.agenda.add(PendingAction.SAVE)
+            state.history.write(state.progress, {f"{split}/{k}": v for k, v in values.items()})
+        if state.history.last_is_best:
+            state.pending_actions.add(PendingAction.SAVE)
         if split == "valid":
             has_numbers = any(name.startswith("valid/") for name in state.history.names)
             measured = has_numbers or any(outcome.has_media for outcome in outcomes)
-            with self._error_sync.held("in validation"):
-                state.effects.note_validation(
+            with self._error_sync.capturing("in validation"):
+                state.no_op_detector.record_validation(
                     measured, bool(self._callbacks_by_hook[PendingAction.VALIDATION_HOOK])
                 )
-        watched = dict(config.watched)
-        if state.optimization.has_plateaus:
+        watched = dict(config.required_metrics)
+        if state.optimizers.has_plateaus:
             watched.setdefault(config.monitor.metric, "monitor, for ReduceLROnPlateau,")
         for metric, setting in watched.items():
-            validated = metric.startswith("valid/") and state.agenda.intervals.validate is not None
+            validated = (
+                metric.startswith("valid/") and state.pending_actions.intervals.validate is not None
+            )
             if metric not in state.history.names and validated == (split == "valid"):
-                self._error_sync.hold(unknown_metric_error(setting, metric, state.history.names))
+                self._error_sync.capture(unknown_metric_error(setting, metric, state.history.names))

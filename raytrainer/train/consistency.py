@@ -35,8 +35,8 @@ class ConsistencyChecker:
 
     state: TrainState
     parallel: DataParallel
-    faults: ErrorSync
-    outbox: EventBuffer
+    error_sync: ErrorSync
+    event_buffer: EventBuffer
 
     def __post_init__(self) -> None:
         self._compared_at = -1  # The progress at which the replicas last agreed.
@@ -49,12 +49,12 @@ class ConsistencyChecker:
 
         The schedule follows the run's steps, so a resumed run repairs where an unbroken one would.
         """
-        done = self.state.position.step
+        done = self.state.progress.step
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
-    def see(self, step_batch: StepBatch | None) -> None:
+    def observe_batch(self, step_batch: StepBatch | None) -> None:
         """Describe the step batch for `sync_batch_check`, before the step can change it."""
-        progress, self._evidence = self.state.position, None
+        progress, self._evidence = self.state.progress, None
         self._generation_start = (
             progress.step if self._generation_start is None else self._generation_start
         )
@@ -64,7 +64,7 @@ class ConsistencyChecker:
             self.is_due
             or min(progress.batches, progress.step - self._generation_start) < _FIRST_STEPS
         ):
-            with self.faults.held():
+            with self.error_sync.capturing():
                 self._evidence = step_batch.evidence()
 
     def all_gather_fingerprints(self) -> None:
@@ -72,10 +72,10 @@ class ConsistencyChecker:
 
         This is a collective in the first steps of each epoch and of each generation.
         """
-        progress, group = self.state.position, self.parallel.mesh.data
+        progress, group = self.state.progress, self.parallel.mesh.data
         steps = min(progress.epoch_steps, progress.step - (self._generation_start or 0))
         if steps < _FINGERPRINTED_STEPS and group.size > 1:
-            self.state.feed.all_gather_fingerprints(progress.epoch, group)
+            self.state.loader.all_gather_fingerprints(progress.epoch, group)
 
     def sync_batch_check(self) -> None:
         """Raise if the loader gives the ranks different samples. This is a collective when due."""
@@ -83,22 +83,22 @@ class ConsistencyChecker:
             return
         by_rank, source = (
             self.parallel.mesh.data.all_gather_object(self._evidence),
-            self.state.feed.source,
+            self.state.loader.source,
         )
         if source is not None and not rank_agreement.is_identical(by_rank):
-            with self.faults.held():
+            with self.error_sync.capturing():
                 rank_agreement.check_same_samples(by_rank, source)
-            self.faults.sync_errors()
-            self.outbox.warn(_OTHER_CONTENTS.format(source.name), "contents")
+            self.error_sync.sync_errors()
+            self.event_buffer.warn(_OTHER_CONTENTS.format(source.name), "contents")
 
     def sync_replicas_if_changed(self) -> None:
         """Compare the ranks' parameters, unless the run has not moved since the last comparison.
 
         Call this before the weights are validated, saved or returned.
         """
-        if self._compared_at != self.state.position.progress:
+        if self._compared_at != self.state.progress.progress:
             self.sync_replicas()
-            self._compared_at = self.state.position.progress
+            self._compared_at = self.state.progress.progress
 
     def sync_replicas(self) -> None:
         """Compare the ranks' parameters.
@@ -108,20 +108,22 @@ class ConsistencyChecker:
         group, strategy = self.parallel.mesh.data, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return
-        splits = self.state.sharding.splits
+        splits = self.state.layout.is_parameter_sharded
         replicated = [(name, p) for name, p in self.state.model.named_parameters() if not splits(p)]
         if (drift := replica_check.sync_parameters(group, replicated)) is None:
             return
         what = f"The workers' copies of {drift.name} differ by {drift.gap:.2g}"
         if drift.healed:
-            self.outbox.warn(f"{what}, as rounding would. All have taken worker 0's.", "drift")
+            self.event_buffer.warn(
+                f"{what}, as rounding would. All have taken worker 0's.", "drift"
+            )
             return
-        self.state.whole = False
-        self.faults.hold(
+        self.state.is_consistent = False
+        self.error_sync.capture(
             ConfigError(
                 f"{what}. Something other than the optimizer changes it, on each worker in its own "
                 "way: a forward pass such as Embedding(max_norm=...), an optimizer that the step "
                 "itself steps, or a callback. Make that change alike on all workers, or use one."
             )
         )
-        self.faults.sync_errors()
+        self.error_sync.sync_errors()

@@ -19,7 +19,7 @@ from raytrainer.control.early_stopping import Row
 from raytrainer.errors import ConfigError
 from raytrainer.media import Histogram, Image, to_media_event
 from raytrainer.metrics.accumulator import check_metric_name
-from raytrainer.model.build import keeping_modes
+from raytrainer.model.build import preserving_modes
 from raytrainer.redaction import redact_name
 from raytrainer.tracking.events import TextLogged
 from raytrainer.utils import validation
@@ -92,7 +92,11 @@ class Context:
         self.optimizer: Any = None
         self.history: list[Row] = []
         self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
-        self._user_requests, self._outbox, self._average = user_requests, event_buffer, average
+        self._user_requests, self._event_buffer, self._average = (
+            user_requests,
+            event_buffer,
+            average,
+        )
         self._is_muted = False
         self._media_step, self._media_names = 0, set[str]()
 
@@ -120,9 +124,11 @@ class Context:
                     f"{validation.TEXT_LENGTH:,}. Log a part of it, or write it to a file."
                 )
             name = redact_name(name)
-            self._outbox.put(TextLogged(name=name, text=value, step=self.step, rank=self.rank))
+            self._event_buffer.put(
+                TextLogged(name=name, text=value, step=self.step, rank=self.rank)
+            )
         elif isinstance(value, Image | Histogram):
-            self._outbox.log_media(to_media_event(value, redact_name(name), self.step))
+            self._event_buffer.log_media(to_media_event(value, redact_name(name), self.step))
         elif isinstance(value, torch.Tensor) and value.numel() == 1:
             self._user_requests.logged.append((name, defer_scalar(value)))
         elif isinstance(value, numbers.Real | np.bool_):
@@ -134,7 +140,7 @@ class Context:
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Give the model the EMA's weights and put it in eval mode inside a `with` block."""
-        with keeping_modes(self.model), self._average():
+        with preserving_modes(self.model), self._average():
             self.model.eval()
             yield
 
@@ -231,7 +237,7 @@ def context() -> Context:
 
 
 @contextlib.contextmanager
-def entered(current: Context) -> Iterator[None]:
+def use_context(current: Context) -> Iterator[None]:
     """Make `context()` return `current` for the length of a `with` block."""
     token = _current.set(current)
     _active.append(current)

@@ -18,24 +18,24 @@ class ControlClient(Protocol):
     machine: str  # Equal on the workers that would be lost together.
 
     @property
-    def meet(self) -> bool:
+    def wants_sync(self) -> bool:
         """Return whether the coordinator wants a control sync. Reading this never blocks."""
 
     @property
-    def leaving(self) -> bool:
+    def is_leaving(self) -> bool:
         """Return whether this worker has been told that its machine is going away."""
 
     @property
-    def trace(self) -> TraceRequest | None:
+    def trace_request(self) -> TraceRequest | None:
         """Return the latest request for a profiler trace that the driver has received."""
 
-    def alarm(self) -> None:
+    def request_sync(self) -> None:
         """Ask all workers to interrupt what they are doing and join a control sync."""
 
-    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+    def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         """Send the ranks' requests to the coordinator, and return its decision for all of them."""
 
-    def guard(self) -> None:
+    def raise_if_replaced(self) -> None:
         """Raise if this worker has been replaced, and so may write nothing more."""
 
     def send(self, delivery: EventBatch) -> str | None:
@@ -44,5 +44,5 @@ class ControlClient(Protocol):
     def report(self, paused: TrialPaused) -> None:
         """Hand a history row and its checkpoint to a launcher. Every worker calls this."""
 
-    def reach(self, files: Files) -> Files:
+    def resolve_files(self, files: Files) -> Files:
         """Return a folder of the driver's in a form that this worker can access."""

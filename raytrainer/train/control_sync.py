@@ -44,31 +44,33 @@ class ControlSync:
 
     state: TrainState
     parallel: DataParallel
-    faults: ErrorSync
-    hooks: CallbackRunner
-    saver: CheckpointManager
+    error_sync: ErrorSync
+    callbacks: CallbackRunner
+    checkpoint_manager: CheckpointManager
     distributed_state: DistributedState
-    spares: ReplicationTimer
-    judge: StoppingEvaluator
-    link: ControlClient
-    inbox: UserRequests
-    outbox: EventBuffer
-    activity: ActivityTimer
+    replication_timer: ReplicationTimer
+    early_stopping: StoppingEvaluator
+    control_client: ControlClient
+    user_requests: UserRequests
+    event_buffer: EventBuffer
+    timer: ActivityTimer
     profiler: Profiler
     stop: StopRequest | None = None  # The stop that was decided, once there is one.
 
-    def wanted(self) -> bool:
+    def is_wanted(self) -> bool:
         """Return whether this rank should ask for a control sync in its next step status."""
-        if self.link.meet or self.link.leaving:
+        if self.control_client.wants_sync or self.control_client.is_leaving:
             return True
         if self.parallel.mesh.world.rank != 0:
             return False
-        if self.outbox.is_full:  # The metrics actor is away, and no step may be lost.
-            with self.activity("waiting"):
-                self.outbox.flush()
-        has_expired = self.state.agenda.timer_expired
-        failed = self.saver.error or self.saver.cut_short
-        replica_due = self.spares.is_due(ahead=1, busy=self.saver.is_writing)
+        if self.event_buffer.is_full:  # The metrics actor is away, and no step may be lost.
+            with self.timer("waiting"):
+                self.event_buffer.flush()
+        has_expired = self.state.pending_actions.timer_expired
+        failed = self.checkpoint_manager.error or self.checkpoint_manager.interruption
+        replica_due = self.replication_timer.is_due(
+            ahead=1, busy=self.checkpoint_manager.is_writing
+        )
         return (
             has_expired(PendingAction.TIMED_SAVE)
             or has_expired(PendingAction.VALIDATE)
@@ -81,14 +83,16 @@ class ControlSync:
         Everything that a loop can call begins with this collective. A rank whose loop has raised
         therefore finds the others here, whichever call they have reached.
         """
-        self.saver.raise_if_cut_short()
-        if self.saver.error is not None:
-            self.faults.hold(self.saver.error, "in a save")
-        with self.faults.held("in a metric"):
-            self.state.tally.flush()
-        by_rank = self.faults.sync_errors(
-            (request, self.hooks.outcome, self.state.worker_state.is_empty),
-            hear=lambda by_rank: self.hooks.settle([outcome for _, outcome, _ in by_rank]),
+        self.checkpoint_manager.raise_if_interrupted()
+        if self.checkpoint_manager.error is not None:
+            self.error_sync.capture(self.checkpoint_manager.error, "in a save")
+        with self.error_sync.capturing("in a metric"):
+            self.state.accumulator.flush()
+        by_rank = self.error_sync.sync_errors(
+            (request, self.callbacks.outcome, self.state.worker_state.is_empty),
+            on_values=lambda by_rank: self.callbacks.commit_or_roll_back(
+                [outcome for _, outcome, _ in by_rank]
+            ),
         )
         self.state.worker_state.in_use |= not all(empty for *_, empty in by_rank)
         return [request for request, *_ in by_rank]
@@ -99,61 +103,66 @@ class ControlSync:
         Timers count only if `timed` is set. `paused_at` is the step at which a trial waits for its
         sweep. Raises `RegroupError` if the decision is to form a new group.
         """
-        pending_actions = self.state.agenda
+        pending_actions = self.state.pending_actions
         timed = timed and self.parallel.mesh.world.rank == 0
         local_request = SyncRequest(
-            stop=self.inbox.stop,
+            stop=self.user_requests.stop,
             save=timed and pending_actions.timer_expired(PendingAction.TIMED_SAVE),
             validate=timed and pending_actions.timer_expired(PendingAction.VALIDATE),
-            replicate=timed and self.spares.is_due(busy=self.saver.is_writing),
-            leaving=self.link.leaving,
+            replicate=timed
+            and self.replication_timer.is_due(busy=self.checkpoint_manager.is_writing),
+            leaving=self.control_client.is_leaving,
             paused_at=paused_at,
             trace=self._new_trace_request() if timed else None,
         )
         requests = [
             request for request in self.sync_hooks_and_errors(local_request) if request is not None
         ]
-        decision = self.faults.broadcast_result(lambda: self._decide(requests), "in early_stopping")
+        decision = self.error_sync.broadcast_result(
+            lambda: self._decide(requests), "in early_stopping"
+        )
         if decision.stop is not None:
-            self.stop = self.inbox.stop = decision.stop  # The next generation asks for it again.
+            self.stop = self.user_requests.stop = (
+                decision.stop
+            )  # The next generation asks for it again.
         if decision.save:
             pending_actions.on_timer(PendingAction.TIMED_SAVE)
         if decision.validate:
             pending_actions.on_timer(PendingAction.VALIDATE)
         if decision.regroup:
-            self.parallel.sync_weights(self.state.position.step)
+            self.parallel.sync_weights(self.state.progress.step)
             raise RegroupError(decision.save_first)
         if decision.replicate:
             self._sync_replica()
         if (trace := requests[0].trace) is not None:
-            self.profiler.serve(trace, self.state.position.step)
+            self.profiler.accept_request(trace, self.state.progress.step)
 
     def _new_trace_request(self) -> TraceRequest | None:
         """Return the request for a profiler trace, unless the profiler has accepted it already."""
-        request = self.link.trace
-        return None if request == self.profiler.served else request
+        request = self.control_client.trace_request
+        return None if request == self.profiler.accepted_request else request
 
     def _sync_replica(self) -> None:
         """Make an in-memory replica if any rank holds what no other does. This is a collective."""
         began, state, world = time.monotonic(), self.distributed_state, self.parallel.mesh.world
         if state.is_sharded or any(world.all_gather_object(state.has_rank_local_state)):
-            self.saver.replicate(state)
-        self.spares.restart(time.monotonic() - began)
+            self.checkpoint_manager.replicate(state)
+        self.replication_timer.restart(time.monotonic() - began)
 
     def _decide(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         """On rank 0, check for early stopping and then ask the coordinator for its decision."""
         checks_early_stopping = (
-            self.state.agenda.next_automatic(has_monitor_value=False)
+            self.state.pending_actions.next_automatic(has_monitor_value=False)
             is PendingAction.EARLY_STOPPING
         )
-        if checks_early_stopping and (reason := self.judge(self.state.history.rows)):
+        if checks_early_stopping and (reason := self.early_stopping(self.state.history.rows)):
             requests = [*requests, SyncRequest(stop=StopRequest("early_stopped", reason))]
-        return ask(self.link, self.activity, requests)
+        return ask_coordinator(self.control_client, self.timer, requests)
 
 
-def ask(
+def ask_coordinator(
     control_client: ControlClient, timer: ActivityTimer, requests: Sequence[SyncRequest]
 ) -> SyncDecision:
     """Send the distinct requests to the coordinator, and return its decision."""
     with timer("waiting"):
-        return control_client.verdict(list(dict.fromkeys(requests)))
+        return control_client.request_decision(list(dict.fromkeys(requests)))

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from raytrainer.distributed.batch_norm.scope import is_batch_norm
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.losses.tracer import ScalarTracer, exclude_from_compile
-from raytrainer.model.build import keeping_trained
+from raytrainer.model.build import preserving_requires_grad
 from raytrainer.train.context import Context
 from raytrainer.utils.pytree import tensors_in
 
@@ -62,11 +62,13 @@ class DryRun:
         weights = [] if self._sharded else [p for root in roots.values() for p in root.parameters()]
         owned = (*weights, *(tensor for root in roots.values() for tensor in root.buffers()))
         dense = [tensor for tensor in owned if tensor.layout == torch.strided]
-        self._data = [(tensor, tensor.data) for tensor in dense if isinstance(tensor, nn.Parameter)]
+        self._parameter_data = [
+            (tensor, tensor.data) for tensor in dense if isinstance(tensor, nn.Parameter)
+        ]
         self._unwritten = {tensor.untyped_storage().data_ptr(): tensor.data for tensor in dense}
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(keeping_trained(model))
+        self._undo.enter_context(preserving_requires_grad(model))
         self._undo.enter_context(context._muted())
         return self
 
@@ -81,7 +83,7 @@ class DryRun:
                 self.buffers[name] = now.to("cpu", copy=True)
         for slots, before in self._buffer_dicts:
             slots.update(before)
-        for parameter, data in self._data:
+        for parameter, data in self._parameter_data:
             parameter.data = data
         for tensor, values in self._written:
             tensor.copy_(values)
@@ -141,7 +143,7 @@ exclude_from_compile(_FixedStatistics)
 
 
 @contextlib.contextmanager
-def running_statistics(model: nn.Module) -> Iterator[None]:
+def use_running_statistics(model: nn.Module) -> Iterator[None]:
     """Make each BatchNorm layer use fixed statistics for the length of a `with` block.
 
     A layer that computes its statistics without torch's batch norm function is not affected.

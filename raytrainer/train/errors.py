@@ -65,10 +65,10 @@ class WorkerFailure:
     echo: bool = False
     where: str = ""  # Such as "in validation". Without it, in the step.
     lost: bool = False  # The device is to blame, so this worker is replaced.
-    second: bool = False  # It is to be reported only if no other worker has failed.
+    is_secondary: bool = False  # It is to be reported only if no other worker has failed.
 
     @classmethod
-    def of(
+    def from_error(
         cls, error: BaseException, rank: int, step: int, where: str = "", *, lost: bool = False
     ) -> Self:
         """Describe an exception, without its secrets or the library's leading frames."""
@@ -89,7 +89,7 @@ class WorkerFailure:
             rank, step, summary, trace, pickled, is_echo and not lost, where, lost, is_secondary
         )
 
-    def error(self, original: BaseException | None = None) -> BaseException:
+    def to_error(self, original: BaseException | None = None) -> BaseException:
         """Return the exception that `fit` raises for this failure.
 
         Pass the `original` exception if it was raised in this process.
@@ -121,7 +121,7 @@ class AgreedFailureError(BaseException):
 
     def __init__(self, failures: list[WorkerFailure]) -> None:
         self.failure = min(
-            failures, key=lambda failure: (failure.echo, failure.second, failure.rank)
+            failures, key=lambda failure: (failure.echo, failure.is_secondary, failure.rank)
         )
 
 
@@ -145,7 +145,7 @@ def _drop_our_frames(error: BaseException) -> None:
         error.__traceback__ = trace
 
 
-def is_torchs(error: BaseException) -> bool:
+def is_torch_input_error(error: BaseException) -> bool:
     """Return whether torch has rejected its input, as BatchNorm rejects a single sample."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     inside = frame.f_globals.get("__name__", "").startswith("torch.")
@@ -190,17 +190,19 @@ class ErrorSync:
         self._lockstep = lockstep and mesh.world.size > 1
         self._failure: WorkerFailure | None = None
         self.error: BaseException | None = None  # The exception behind `failure`.
-        self.broke_up = False  # The others can learn of `failure` only in a new group.
-        self.earlier: WorkerFailure | None = None  # The failure that aborted the last group.
+        self.aborted_group = False  # The others can learn of `failure` only in a new group.
+        self.earlier_failure: WorkerFailure | None = (
+            None  # The failure that aborted the last group.
+        )
 
     @property
     def failure(self) -> WorkerFailure | None:
         """Return the failure that this rank has captured, if any."""
         if self._user_requests.error is not None:
-            self.hold(self._user_requests.error)
+            self.capture(self._user_requests.error)
         return self._failure
 
-    def hold(self, error: BaseException, where: str = "", rank: int | None = None) -> None:
+    def capture(self, error: BaseException, where: str = "", rank: int | None = None) -> None:
         """Record an error for the next sync, unless one is recorded already.
 
         `where` names the activity, such as "in validation". `rank` blames another worker.
@@ -208,30 +210,32 @@ class ErrorSync:
         if self._failure is None:
             self.error, blamed = error, self._world.rank if rank is None else rank
             lost = accelerator_for(self._context.device).is_device_fault(error)
-            self._failure = WorkerFailure.of(error, blamed, self._context.step, where, lost=lost)
+            self._failure = WorkerFailure.from_error(
+                error, blamed, self._context.step, where, lost=lost
+            )
             if not lost and self._world.may_be_corrupt():
                 self._failure = replace(self._failure, echo=True)
 
-    def recall(self) -> None:
+    def restore_earlier_failure(self) -> None:
         """Adopt the failure that aborted the last group.
 
         Call this once the ranks are able to save.
         """
-        self._failure = self.earlier or self._failure
+        self._failure = self.earlier_failure or self._failure
 
     @contextlib.contextmanager
-    def confirming(self) -> Iterator[None]:
+    def confirming_collectives(self) -> Iterator[None]:
         """Confirm after a block that any NCCL collectives of the user's in it have completed.
 
         Use it around user code that no step status follows, since that would show it otherwise.
         """
-        before = default_group.nccl_collectives() if self._lockstep else None
+        before = default_group.nccl_collective_count() if self._lockstep else None
         yield
-        if before is not None and before != default_group.nccl_collectives():
+        if before is not None and before != default_group.nccl_collective_count():
             self._world.unconfirmed = True
             self._world.confirm_collectives()
 
-    def held(self, where: str = "") -> ErrorCapture:
+    def capturing(self, where: str = "") -> ErrorCapture:
         """Return a context manager that captures an error instead of raising it.
 
         Use it only around code that this rank can leave without missing a collective.
@@ -239,7 +243,7 @@ class ErrorSync:
         return ErrorCapture(self, where)
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
+    def exiting_on_error(self) -> Iterator[None]:
         """Make this worker exit if the library's own code raises inside the block.
 
         The other ranks may then be in any collective, so the back end has those with a consistent
@@ -248,7 +252,7 @@ class ErrorSync:
         try:
             yield
         except (Exception, SystemExit) as error:
-            self.hold(error)
+            self.capture(error)
             if self._world.size == 1:
                 self.sync_errors()
             raise WorkerExitError from error
@@ -261,10 +265,10 @@ class ErrorSync:
         try:
             self._layout.sync_shards()
         except ConfigError as error:
-            self.hold(error)
+            self.capture(error)
 
     def sync_errors(
-        self, value: Any = None, hear: Callable[[list[Any]], None] | None = None
+        self, value: Any = None, on_values: Callable[[list[Any]], None] | None = None
     ) -> list[Any]:
         """All-gather `value` into a list, or raise on all ranks if any has captured an error.
 
@@ -273,8 +277,8 @@ class ErrorSync:
         self.sync_shards()
         by_rank = self._world.all_gather_object((self.failure, value))
         values = [value for _, value in by_rank]
-        if hear is not None:
-            hear(values)
+        if on_values is not None:
+            on_values(values)
         if failures := [failure for failure, _ in by_rank if failure]:
             failed = AgreedFailureError(failures)
             broken = failed.failure.echo or any(failure.lost for failure in failures)
@@ -288,12 +292,12 @@ class ErrorSync:
             try:
                 result = [work()]
             except (Exception, SystemExit) as error:
-                self.hold(error, where)
+                self.capture(error, where)
         if not (result := self._world.broadcast_object(result)):
             self.sync_errors()
         return result[0]  # type: ignore[no-any-return]
 
-    def saving(
+    def run_saving_on_failure(
         self, work: Callable[[], T], save: Callable[[], None], event_buffer: EventBuffer
     ) -> T:
         """Run `work`. If the ranks agree on a failure in it, call `save` and then re-raise.
@@ -324,7 +328,7 @@ class ErrorSync:
                 return False
             self._lockstep = False
             if default_group.uses_nccl():  # Only aborting the group frees ranks that wait in NCCL.
-                self.broke_up = True
+                self.aborted_group = True
                 self._world.abort()
             else:
                 default_group.end()
@@ -343,5 +347,5 @@ class ErrorCapture:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         if not isinstance(error, Exception | SystemExit):
             return False
-        self._error_sync.hold(error, self._where)
+        self._error_sync.capture(error, self._where)
         return self._error_sync._unblock_other_ranks()

@@ -35,8 +35,8 @@ from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.train import grad_cache
 from raytrainer.train.errors import ErrorSync, is_out_of_memory
 from raytrainer.train.loss_probe import LossProbe
-from raytrainer.train.predictions import joined_origins, unknown_order
-from raytrainer.train.prefetch import moved
+from raytrainer.train.predictions import joined_origins, unknown_order_error
+from raytrainer.train.prefetch import move_microbatch
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.device import CopyStream
 from raytrainer.utils.seeding import Key
@@ -53,7 +53,7 @@ class EvalForward:
     def begin(self) -> None:
         """Prepare for a sequence of batches."""
 
-    def take(
+    def run_batch(
         self,
         number: int,
         step_batch: StepBatch | None,
@@ -83,15 +83,15 @@ class EncodedEvalForward(EvalForward):
 
     encode: StepFunction
     group: ProcessGroup
-    faults: ErrorSync
-    forward: UserStep
-    tally: MetricAccumulator | None
+    error_sync: ErrorSync
+    user_step: UserStep
+    accumulator: MetricAccumulator | None
     device: torch.device
 
     def begin(self) -> None:
         self._has_ended = False
 
-    def take(
+    def run_batch(
         self,
         number: int,
         step_batch: StepBatch | None,
@@ -103,38 +103,43 @@ class EncodedEvalForward(EvalForward):
         """Encode this rank's microbatches, all-gather the rows, and visit them on the leader."""
         encodings, origins = [], []
         for microbatch in microbatches:
-            encoded = grad_cache.encoded(self.forward, self.encode, microbatch)
-            if self.tally is None:
+            encoded = grad_cache.encode_microbatch(self.user_step, self.encode, microbatch)
+            if self.accumulator is None:
                 origins.append(_origins_of(microbatch, encoded))
             if encoded:
                 encodings.append(encoded)
-                if self.tally is not None:
-                    self.forward.count_logged(self.tally, float(microbatch.samples))
+                if self.accumulator is not None:
+                    self.user_step.record_logged(self.accumulator, float(microbatch.samples))
         local_rows = [item.rows for item in encodings]
         batch = grad_cache.all_gather_rows(
-            self.group, self.faults, local_rows, self.faults.sync_shards, stop, bool(step_batch)
+            self.group,
+            self.error_sync,
+            local_rows,
+            self.error_sync.sync_shards,
+            stop,
+            bool(step_batch),
         )
-        self._has_ended = batch.stopped or not batch.more
+        self._has_ended = batch.stopped or not batch.has_more
         if self._has_ended:
-            return batch.stopped, batch.more
+            return batch.stopped, batch.has_more
         origin = None
-        if self.tally is None:  # Predictions need to know their samples.
+        if self.accumulator is None:  # Predictions need to know their samples.
             origin = joined_origins(
                 [item for part in self.group.all_gather_object(origins) for item in part]
             )
         if batch.leader == self.group.rank:
-            self.forward.generators.reseed(*key, device=self.device)
-            joined = grad_cache.as_one_piece(encodings[0], batch.joined(self.device))
+            self.user_step.generators.reseed(*key, device=self.device)
+            joined = grad_cache.as_one_microbatch(encodings[0], batch.concatenate(self.device))
             self.visit(number, joined._replace(origin=origin))
         elif origin is not None and batch.leader is None and self.group.rank == 0:
             self.visit(number, Microbatch(0, 0, None, origin=origin))
-        return batch.stopped, batch.more
+        return batch.stopped, batch.has_more
 
     def end(self) -> None:
         """Join the other ranks' next all-gather and stop them, if this rank has left early."""
         if not self._has_ended:
             grad_cache.all_gather_rows(
-                self.group, self.faults, [], self.faults.sync_shards, stop=True
+                self.group, self.error_sync, [], self.error_sync.sync_shards, stop=True
             )
 
 
@@ -144,7 +149,7 @@ def _origins_of(
     """Return the origins of the rows that `encode` has made of a microbatch."""
     origins: SampleOrigins = replace(microbatch.origin, single=None)
     if origins.alone:
-        raise unknown_order("encode")
+        raise unknown_order_error("encode")
     if encoded is None:
         return replace(origins, order=())
     return (
@@ -159,13 +164,13 @@ class WholeBatchEvalForward(EvalForward):
     """Computes each batch's exact loss on one rank, without collectives, in one pass."""
 
     step: StepFunction
-    feed: StepLoader
-    forward: UserStep
-    tally: MetricAccumulator
-    aside: MetricAccumulator  # For what a step logs that returns None.
+    loader: StepLoader
+    user_step: UserStep
+    accumulator: MetricAccumulator
+    log_only_accumulator: MetricAccumulator  # For what a step logs that returns None.
     plan: LossPlan = field(default_factory=LossPlan)
 
-    def take(
+    def run_batch(
         self,
         number: int,
         step_batch: StepBatch | None,
@@ -176,16 +181,16 @@ class WholeBatchEvalForward(EvalForward):
     ) -> tuple[bool, bool]:
         """Evaluate one batch, by combining microbatch losses or else by gathering outputs."""
         if stop or step_batch is None or len(step_batch.microbatches) < 2 or not step_batch.lengths:
-            return super().take(number, step_batch, microbatches, key, stop=stop)
-        seed = partial(self.forward.generators.reseed, *key, device=self.forward.context.device)
+            return super().run_batch(number, step_batch, microbatches, key, stop=stop)
+        seed = partial(self.user_step.generators.reseed, *key, device=self.user_step.context.device)
         probe = partial(self._make_probe, step_batch, seed)
-        self.tally.flush_committed()  # A rollback must forget only this batch.
+        self.accumulator.flush_committed()  # A rollback must forget only this batch.
         if self.plan.method == LossMethod.GATHER or not self._try_rescaling(
             number, microbatches, probe
         ):
-            self.tally.rollback()
+            self.accumulator.rollback()
             self._run_gathered(number, step_batch, seed, probe)
-        self.tally.commit()
+        self.accumulator.commit()
         return stop, True
 
     def _try_rescaling(
@@ -202,16 +207,16 @@ class WholeBatchEvalForward(EvalForward):
         num_outputs, returned, only_logs = 0, set[bool](), False
         for microbatch in microbatches:
             try:
-                output, traced = self.forward.traced(self.step, microbatch, ScalarTracer())
+                output, traced = self.user_step.call_traced(self.step, microbatch, ScalarTracer())
             except (RuntimeError, ValueError, IndexError) as error:
                 if is_out_of_memory(error):
                     raise
                 return False  # It may need the whole batch. Any other error comes again.
             returned.add(output is not None and not (traced and traced.is_empty))
-            logged = self.forward.take_logged()
+            logged = self.user_step.take_logged()
             if output is None:
-                _add_logged(self.aside, logged, float(microbatch.samples))
-                self.aside.commit()
+                _add_logged(self.log_only_accumulator, logged, float(microbatch.samples))
+                self.log_only_accumulator.commit()
                 only_logs |= bool(logged)
                 continue
             weight = float(microbatch.samples if output.weight is None else output.weight)
@@ -220,9 +225,9 @@ class WholeBatchEvalForward(EvalForward):
                     return False
                 measured.append((microbatch, traced, logged))
             else:
-                _add_logged(self.tally, logged, weight)
+                _add_logged(self.accumulator, logged, weight)
             if weight:
-                self.forward.feed(self.tally, output, weight, microbatch, number)
+                self.user_step.record_output(self.accumulator, output, weight, microbatch, number)
                 num_outputs += 1
         if False in returned and (True in returned or not only_logs):
             # Only the whole batch can tell whether it is left out.
@@ -265,12 +270,12 @@ class WholeBatchEvalForward(EvalForward):
             if (weight := batch.microbatch_weight(microbatch.number)) and batch.formula is not None:
                 nodes: list[ScalarNode] = batch.formula.match(traced) or []
                 batch_value = batch.evaluate(nodes)
-                self.tally.set_batch_loss(batch_value.number(), num_outputs)
-                self.tally.add_number("loss", batch_value.number(), weight)
+                self.accumulator.set_batch_loss(batch_value.number(), num_outputs)
+                self.accumulator.add_number("loss", batch_value.number(), weight)
                 for name, value, log_weight in batch.weighted_logs(
                     microbatch.number, logged, batch_value
                 ):
-                    self.tally.add_number(name, value, log_weight)
+                    self.accumulator.add_number(name, value, log_weight)
         return True
 
     def _run_gathered(
@@ -303,23 +308,23 @@ class WholeBatchEvalForward(EvalForward):
 
         seed()
         length = step_batch.lengths[0]
-        batch = self.feed.reload_samples(step_batch, 0, 0, length)(0, length)
-        batch = moved(batch, CopyStream(self.forward.context.device).move)
-        step = self.forward.splitting(self.step, batch.samples, split)
-        output, weight = self.forward.weighed(step, batch)
-        self.forward.count(self.tally, output, weight, batch, number)
+        batch = self.loader.reload_samples(step_batch, 0, 0, length)(0, length)
+        batch = move_microbatch(batch, CopyStream(self.user_step.context.device).move)
+        step = self.user_step.with_intercepted_calls(self.step, batch.samples, split)
+        output, weight = self.user_step.call_weighted(step, batch)
+        self.user_step.record_validation(self.accumulator, output, weight, batch, number)
 
     def _make_probe(
         self, step_batch: StepBatch, seed: Callable[..., None], microbatch: Microbatch
     ) -> LossProbe:
         """Return a probe that experiments on samples of this batch."""
         return LossProbe(
-            forward=self.forward,
-            context=self.forward.context,
+            user_step=self.user_step,
+            context=self.user_step.context,
             step=self.step,
             seed=seed,
             subsets=partial(
-                probe_candidates, self.feed, step_batch, microbatch, microbatch.samples, True
+                probe_candidates, self.loader, step_batch, microbatch, microbatch.samples, True
             ),
         )
 

@@ -30,7 +30,7 @@ from raytrainer.metrics.accumulator import (
     MetricMemory,
     ValidationSetMetrics,
 )
-from raytrainer.model.build import keeping_modes, keeping_trained
+from raytrainer.model.build import preserving_modes, preserving_requires_grad
 from raytrainer.state.microbatch_size import MicrobatchSize
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -91,9 +91,9 @@ def all_reduce_metrics(
 class _EvalPass:
     """Holds how far one rank has got in an evaluation pass."""
 
-    windows: int = 0
-    whole: bool = False
-    paused: bool = False  # The rank has reached the end of a segment of written predictions.
+    batches: int = 0
+    is_complete: bool = False
+    is_paused: bool = False  # The rank has reached the end of a segment of written predictions.
     fingerprint: int = 0
     evidence: rank_agreement.BatchEvidence | None = None  # It describes the first batch.
     too_large: int = 0  # The samples in a microbatch that did not fit in memory.
@@ -107,26 +107,26 @@ class Evaluator:
     """
 
     mesh: Mesh
-    faults: ErrorSync
-    forward: UserStep
+    error_sync: ErrorSync
+    user_step: UserStep
     learner: Learner
     metrics: Mapping[str, Any]
     sets: Sequence[str]  # The names of the job's data.
-    piece_size: MicrobatchSize
+    microbatch_size: MicrobatchSize
     context: Context
     worker_state: WorkerState
-    link: ControlClient
-    outbox: EventBuffer
-    activity: ActivityTimer
+    control_client: ControlClient
+    event_buffer: EventBuffer
+    timer: ActivityTimer
     where: str
     in_fit: bool
 
     def __post_init__(self) -> None:
         self._has_state, accelerator = False, accelerator_for(self.context.device)
-        self._indices: SampleIndexer | None = None  # Only for predictions.
+        self._indexer: SampleIndexer | None = None  # Only for predictions.
         self._metrics = ValidationSetMetrics(self.metrics, self.sets)
         self._whole_batch_microbatch_size = MicrobatchSize(
-            "auto", False, accelerator, self.outbox, "a validation's microbatch size"
+            "auto", False, accelerator, self.event_buffer, "a validation's microbatch size"
         )
 
     def measure(
@@ -148,32 +148,32 @@ class Evaluator:
             log_only_accumulator.reset()
 
         def visit(batch_number: int, microbatch: Microbatch) -> None:
-            output, weight = self.forward.weighed(step, microbatch)
-            self.forward.count(accumulator, output, weight, microbatch, batch_number)
+            output, weight = self.user_step.call_weighted(step, microbatch)
+            self.user_step.record_validation(accumulator, output, weight, microbatch, batch_number)
             accumulator.commit()
             if not weight and output.weight is None:
-                self.forward.count_logged(log_only_accumulator, float(microbatch.samples))
+                self.user_step.record_logged(log_only_accumulator, float(microbatch.samples))
                 log_only_accumulator.commit()
 
         eval_forward, roll_back_state = (
             self._choose_eval_forward(visit, accumulator),
-            self.worker_state.mark(),
+            self.worker_state.snapshot(),
         )
         if self._uses_whole_batches(loader):
             eval_forward = WholeBatchEvalForward(
                 visit,
                 step=step,
-                feed=loader,
-                forward=self.forward,
-                tally=accumulator,
-                aside=log_only_accumulator,
+                loader=loader,
+                user_step=self.user_step,
+                accumulator=accumulator,
+                log_only_accumulator=log_only_accumulator,
             )
         if not self._run_pass(loader, eval_forward, start_over, run_total):
             return None
-        with self.faults.held(self.where):
+        with self.error_sync.capturing(self.where):
             accumulator.flush()
             log_only_accumulator.flush()
-        is_stateful = any(self.faults.sync_errors(not self.worker_state.is_empty))
+        is_stateful = any(self.error_sync.sync_errors(not self.worker_state.is_empty))
         if (
             is_stateful
             and isinstance(eval_forward, WholeBatchEvalForward)
@@ -182,7 +182,7 @@ class Evaluator:
             self._has_state = True
             roll_back_state()
             return self.measure(loader, run_total, memory)
-        merge = partial(all_reduce_metrics, self.mesh, self.faults)
+        merge = partial(all_reduce_metrics, self.mesh, self.error_sync)
         computed = merge(accumulator, loader.name, memory or {})
         # A step that returns None for every batch leaves none out: it only logs.
         return computed if computed.values else merge(log_only_accumulator, loader.name, {})
@@ -207,7 +207,7 @@ class Evaluator:
 
         if not self._run_pass(loader, self._choose_eval_forward(visit), predictions.clear, None):
             return None
-        if not self.faults.broadcast_result(indices.is_shuffled, self.where):
+        if not self.error_sync.broadcast_result(indices.is_shuffled, self.where):
             return [(place, predicted._replace(keys=None)) for place, predicted in predictions]
         return predictions
 
@@ -216,18 +216,18 @@ class Evaluator:
         indices, predictor = self._make_predictor(loader, stored=True)
 
         def visit(batch_number: int, microbatch: Microbatch) -> None:
-            if batch_number >= output.done:
+            if batch_number >= output.batches_done:
                 output.add(batch_number, microbatch, predictor(microbatch))
             else:
                 output.recheck(batch_number, microbatch)
 
-        self.faults.broadcast_result(indices.check)
+        self.error_sync.broadcast_result(indices.check)
         if output.open(by_position=indices.indices_are_positions):
             if not self._run_pass(
                 loader, self._choose_eval_forward(visit), output.start_over, None, output
             ):
                 return None
-            output.end_leg()
+            output.end_segment()
             output.finish()
         return []
 
@@ -235,16 +235,16 @@ class Evaluator:
         self, loader: StepLoader, *, stored: bool
     ) -> tuple[SampleIndexer, IndexedPredictor]:
         """Return the indexer and the predictor that match each predicted row to its sample."""
-        self._indices = SampleIndexer(loader, stored)
+        self._indexer = SampleIndexer(loader, stored)
         in_lockstep = self.learner.lockstep and self.mesh.world.size > 1
-        return self._indices, IndexedPredictor(
+        return self._indexer, IndexedPredictor(
             self._predict_microbatch, self.context, stored, in_lockstep
         )
 
     def _predict_microbatch(self, microbatch: Microbatch) -> Any:
         """Call the step on a microbatch, and return its predictions on the CPU, if any."""
         step = self.learner.predict_step or valid_step_of(self.learner)
-        if (output := self.forward.call(step, microbatch)) is None:
+        if (output := self.user_step.call(step, microbatch)) is None:
             return None
         if self.learner.predict_step is None and not isinstance(output, Output):
             wrapped = from_model_output(output, microbatch.batch)
@@ -272,8 +272,8 @@ class Evaluator:
             visit,
             encode,
             self.mesh.data,
-            self.faults,
-            self.forward,
+            self.error_sync,
+            self.user_step,
             accumulator,
             self.context.device,
         )
@@ -295,13 +295,15 @@ class Evaluator:
         return (
             self._whole_batch_microbatch_size
             if whole and self.learner.micro_batch_size is None
-            else self.piece_size
+            else self.microbatch_size
         )
 
     def _make_splitter(self, eval_forward: EvalForward) -> BatchSplitter:
         """Return the splitter that picks this rank's microbatches in a pass."""
-        splitter = self._size_for(eval_forward).cut(self.mesh.data.rank, self.mesh.data.size)
-        if self._indices is not None:
+        splitter = self._size_for(eval_forward).make_splitter(
+            self.mesh.data.rank, self.mesh.data.size
+        )
+        if self._indexer is not None:
             return replace(splitter, with_indices=True, with_origins=True)
         return replace(splitter, round_robin=isinstance(eval_forward, WholeBatchEvalForward))
 
@@ -320,13 +322,13 @@ class Evaluator:
         """
         self.context.split = loader.name.removeprefix("valid/") if self.in_fit else loader.name
         event_fields = {"epoch": self.context.epoch, "step": self.context.step}
-        roll_back_state = self.worker_state.mark()
+        roll_back_state = self.worker_state.snapshot()
         while True:
             eval_pass = _EvalPass(writer.start if writer else 0)
-            self.outbox.announce(
+            self.event_buffer.announce(
                 SplitStarted(
                     split=loader.name,
-                    done=eval_pass.windows,
+                    done=eval_pass.batches,
                     total=loader.batches_per_epoch,
                     run_total=run_total,
                     **event_fields,
@@ -335,25 +337,25 @@ class Evaluator:
             passes = self._run_segments(loader, eval_forward, eval_pass, writer)
             if not (largest := max(rank_pass.too_large for rank_pass in passes)):
                 break
-            with self.faults.held(self.where):
+            with self.error_sync.capturing(self.where):
                 self._size_for(eval_forward).halve(largest, loader.sliceable)
-            self.faults.sync_errors()
+            self.error_sync.sync_errors()
             start_over()
             roll_back_state()
-        if not all(rank_pass.whole for rank_pass in passes):
+        if not all(rank_pass.is_complete for rank_pass in passes):
             return False
         evidence = [rank_pass.evidence for rank_pass in passes if rank_pass.evidence]
         if loader.source and not rank_agreement.is_identical(evidence):
-            with self.faults.held(self.where):
+            with self.error_sync.capturing(self.where):
                 rank_agreement.check_same_samples(evidence, loader.source)
-            self.faults.sync_errors()
-        if not any(rank_pass.windows for rank_pass in passes):
-            self.faults.hold(empty_data_error(loader.name), self.where)
+            self.error_sync.sync_errors()
+        if not any(rank_pass.batches for rank_pass in passes):
+            self.error_sync.capture(empty_data_error(loader.name), self.where)
         elif not loader.is_presharded and len({rank_pass.fingerprint for rank_pass in passes}) > 1:
-            self.faults.hold(data_mismatch_error(loader.name), self.where)
+            self.error_sync.capture(data_mismatch_error(loader.name), self.where)
         else:
             return True
-        self.faults.sync_errors()
+        self.error_sync.sync_errors()
         return False
 
     def _run_segments(
@@ -366,17 +368,17 @@ class Evaluator:
         """Make one attempt at the pass, segment by segment, and return each rank's progress."""
         splitter = self._make_splitter(eval_forward)
         prefetcher = BatchPrefetcher(
-            partial(loader.open_limited, 0, eval_pass.windows, splitter),
+            partial(loader.open_limited, 0, eval_pass.batches, splitter),
             self.context.device,
-            self.activity,
+            self.timer,
         )
         while True:
             self._try_segment(loader, eval_forward, eval_pass, prefetcher, writer)
-            passes: list[_EvalPass] = self.faults.sync_errors(eval_pass)
-            all_arrived = all(rank_pass.whole or rank_pass.paused for rank_pass in passes)
-            if not (writer and all_arrived and any(rank_pass.paused for rank_pass in passes)):
+            passes: list[_EvalPass] = self.error_sync.sync_errors(eval_pass)
+            all_arrived = all(rank_pass.is_complete or rank_pass.is_paused for rank_pass in passes)
+            if not (writer and all_arrived and any(rank_pass.is_paused for rank_pass in passes)):
                 return passes
-            writer.end_leg()
+            writer.end_segment()
 
     def _try_segment(
         self,
@@ -390,19 +392,26 @@ class Evaluator:
 
         Capture any error that smaller microbatches cannot avoid.
         """
-        eval_pass.paused, model = False, self.context.model
+        eval_pass.is_paused, model = False, self.context.model
         eval_forward.begin()
-        phased = keeping_trained(model) if self.learner.phases else contextlib.nullcontext()
-        with self.faults.held(self.where), keeping_modes(model), phased, torch.no_grad():
+        phased = (
+            preserving_requires_grad(model) if self.learner.phases else contextlib.nullcontext()
+        )
+        with (
+            self.error_sync.capturing(self.where),
+            preserving_modes(model),
+            phased,
+            torch.no_grad(),
+        ):
             model.eval()
             try:
                 self._visit_batches(loader, eval_forward, eval_pass, prefetcher, writer)
             except Exception as error:
-                adapts = self._size_for(eval_forward).adapts and not self.learner.lockstep
+                adapts = self._size_for(eval_forward).is_auto and not self.learner.lockstep
                 if not (adapts and eval_pass.too_large and is_out_of_memory(error)):
                     raise
-        if self.faults.failure:
-            self.link.alarm()
+        if self.error_sync.failure:
+            self.control_client.request_sync()
         eval_forward.end()
 
     def _visit_batches(
@@ -417,21 +426,21 @@ class Evaluator:
         splitter, announced_at = self._make_splitter(eval_forward), time.monotonic()
         in_lockstep = self.learner.lockstep and self.mesh.world.size > 1
         if in_lockstep:
-            lockstep.check_feed(loader, splitter)
+            lockstep.check_loader(loader, splitter)
         end = writer.start + writer.length if writer else math.inf
-        while eval_pass.windows < end:
+        while eval_pass.batches < end:
             step_batch: StepBatch | None = prefetcher.current()
             if writer and step_batch:
-                writer.see(eval_pass.windows, step_batch)
-            self.context.batch_index = eval_pass.windows
-            leave = self.link.meet or self.link.leaving
+                writer.observe_batch(eval_pass.batches, step_batch)
+            self.context.batch_index = eval_pass.batches
+            leave = self.control_client.wants_sync or self.control_client.is_leaving
             if in_lockstep:
                 leave = lockstep.sync_microbatch_counts(
                     self.mesh.world,
                     loader.name,
                     leave,
                     step_batch.microbatches if step_batch else [],
-                    self.outbox,
+                    self.event_buffer,
                 )
             self.mesh.world.raise_if_aborted()
             microbatches = (
@@ -440,35 +449,35 @@ class Evaluator:
                 else iter(())
             )
             stops = leave and (in_lockstep or step_batch is not None)
-            key = (*loader.key, "batch", eval_pass.windows)
+            key = (*loader.key, "batch", eval_pass.batches)
             if step_batch and step_batch.evidence and not eval_pass.evidence:
                 eval_pass.evidence = step_batch.evidence()
             eval_pass.too_large = (
                 max((p.samples for p in step_batch.microbatches), default=0) if step_batch else 0
             )
-            stops, more = eval_forward.take(
-                eval_pass.windows, step_batch, microbatches, key, stop=stops
+            stops, more = eval_forward.run_batch(
+                eval_pass.batches, step_batch, microbatches, key, stop=stops
             )
             eval_pass.too_large = 0
-            self.forward.generators.restore()
+            self.user_step.generators.restore()
             if stops or not more:
-                eval_pass.whole = not stops
+                eval_pass.is_complete = not stops
                 if leave and step_batch is not None:
-                    self.link.alarm()
+                    self.control_client.request_sync()
                 return
             if step_batch is None:  # Another worker's data goes on.
-                eval_pass.windows += 1
+                eval_pass.batches += 1
                 continue
             prefetcher.load_ahead()
             prefetcher.advance()
-            eval_pass.windows, eval_pass.fingerprint = (
-                eval_pass.windows + 1,
+            eval_pass.batches, eval_pass.fingerprint = (
+                eval_pass.batches + 1,
                 derive_seed(eval_pass.fingerprint, step_batch.fingerprint),
             )
             if time.monotonic() - announced_at > _PROGRESS_SECONDS:
                 announced_at = time.monotonic()
-                self.outbox.announce(BatchesDone(done=eval_pass.windows))
-        eval_pass.paused = True
+                self.event_buffer.announce(BatchesDone(done=eval_pass.batches))
+        eval_pass.is_paused = True
 
     def _seeded_microbatches(
         self,
@@ -480,8 +489,8 @@ class Evaluator:
         """Yield a batch's microbatches on the device, and seed the generators before each."""
         for index in range(len(step_batch.microbatches)):
             microbatch = prefetcher.on_device(step_batch.microbatches, index)
-            if self._indices is not None:
-                microbatch = self._indices.with_origins(eval_pass.windows, step_batch, microbatch)
-            key = (*loader.key, "step", eval_pass.windows, microbatch.number)
-            self.forward.generators.reseed(*key, device=self.context.device)
+            if self._indexer is not None:
+                microbatch = self._indexer.with_origins(eval_pass.batches, step_batch, microbatch)
+            key = (*loader.key, "step", eval_pass.batches, microbatch.number)
+            self.user_step.generators.reseed(*key, device=self.context.device)
             yield microbatch

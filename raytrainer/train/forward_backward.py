@@ -24,13 +24,13 @@ from raytrainer.distributed.step_status import StepStatus
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.losses.plan import LossPlan
-from raytrainer.state.phases import Sums
+from raytrainer.state.phases import LoggedSums
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train import lockstep
 from raytrainer.train.consistency import ConsistencyChecker
-from raytrainer.train.errors import ErrorSync, is_out_of_memory, is_torchs
+from raytrainer.train.errors import ErrorSync, is_out_of_memory, is_torch_input_error
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
 from raytrainer.utils.pytree import copy_batch
@@ -53,7 +53,7 @@ class DeterministicMode:
     def __init__(self, wanted: bool, event_buffer: EventBuffer) -> None:
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         self._is_strict = wanted and lenient and torch.are_deterministic_algorithms_enabled()
-        self._outbox = event_buffer
+        self._event_buffer = event_buffer
 
     def __enter__(self) -> None:
         if self._is_strict:
@@ -63,13 +63,13 @@ class DeterministicMode:
         if self._is_strict:
             torch.use_deterministic_algorithms(True, warn_only=True)
 
-    def relents(self, error: Exception) -> bool:
+    def relax_after(self, error: Exception) -> bool:
         """Leave the strict mode and return True, if `error` is about a nondeterministic kernel."""
         if not self._is_strict or "use_deterministic_algorithms(True)" not in str(error):
             return False
         self._is_strict = False
         what = str(error).partition(", but ")[0]
-        self._outbox.warn(f"{what}, so two runs may differ in their last bits.", "kernels")
+        self._event_buffer.warn(f"{what}, so two runs may differ in their last bits.", "kernels")
         return True
 
 
@@ -116,33 +116,33 @@ class ForwardBackward:
 
     state: TrainState
     parallel: DataParallel
-    faults: ErrorSync
-    audit: ConsistencyChecker
-    forward: UserStep
+    error_sync: ErrorSync
+    consistency: ConsistencyChecker
+    user_step: UserStep
     batch_norm: LocalBatchNorm
     learner: Learner
     seed: int
     lockstep: bool
-    rigor: DeterministicMode
+    deterministic_mode: DeterministicMode
     planner: LossPlanner | None  # None if each microbatch has a loss of its own.
     event_buffer: EventBuffer
-    least: int = 1  # The fewest samples that a microbatch may have.
-    window: StepBatch | None = None
+    min_samples: int = 1  # The fewest samples that a microbatch may have.
+    step_batch: StepBatch | None = None
     is_replanning: bool = False
-    exchanges: bool = False
+    exchanges_reductions: bool = False
     was_probed: bool = False
     weighs_by_count: bool = False
 
     def __post_init__(self) -> None:
-        self.waits = False  # Read each loss weight before its backward pass.
+        self.waits_for_weights = False  # Read each loss weight before its backward pass.
         self._mismatch: MismatchReport | None = None
         self.begin(0)
 
     def begin(self, phase: int) -> None:
         """Reset the flags, counts and logged numbers for a new attempt at a phase."""
-        self.phase, self.phase_name = phase, self.state.phases.each[phase].name
-        self.step: StepFunction = self.state.phases.each[phase].step
-        self.flags = self.samples = self.largest = 0
+        self.phase, self.phase_name = phase, self.state.phases.definitions[phase].name
+        self.step: StepFunction = self.state.phases.definitions[phase].step
+        self.flags = self.samples = self.largest_microbatch = 0
         self.logged: list[Logged] = []
         self._at_batch_start: tuple[int, BufferTracker, list[torch.Tensor]] | None = None
 
@@ -157,20 +157,20 @@ class ForwardBackward:
 
         If the attempt must be dropped, `flags` says why, or an error has been captured.
         """
-        self.window = step_batch
+        self.step_batch = step_batch
         if self.planner is not None:
             self.planner.prepare(self, microbatches, fetch)
         if self.lockstep:
             microbatches = self._sync_microbatch_counts(microbatches)
-        with self.normalising(microbatches):
+        with self.syncing_batch_norm(microbatches):
             self.run(microbatches, fetch, transaction)
         self.is_replanning = False
-        self.forward.generators.restore()
+        self.user_step.generators.restore()
 
     def mark_complete(self) -> None:
         """Log the loss plan if it is new, once every rank has done its part of the phase."""
         if self.planner is not None:
-            self.planner.describe(self)
+            self.planner.log_method(self)
 
     def give_up(self, flag: int) -> None:
         """Have all ranks drop this attempt, for the reason that a step status flag names."""
@@ -182,21 +182,21 @@ class ForwardBackward:
 
     def avoid_shortcuts(self) -> None:
         """Read each loss weight before its backward pass, at the cost of waiting for the device."""
-        self.waits = True
+        self.waits_for_weights = True
 
     def avoid_single_samples(self) -> None:
         """Split batches into microbatches of at least two samples, after torch has refused one."""
-        self.least = 2
+        self.min_samples = 2
 
     def allow_single_samples(self) -> None:
         """Undo `avoid_single_samples`, which holds for only one step."""
-        self.least = 1
+        self.min_samples = 1
 
     def _sync_microbatch_counts(self, microbatches: list[Microbatch]) -> list[Microbatch]:
         """Under lockstep, return no microbatches unless all ranks go on, with equally many."""
         filled = [microbatch for microbatch in microbatches if microbatch.samples]
-        world, name = self.parallel.mesh.world, self.state.feed.name
-        with self.faults.held():
+        world, name = self.parallel.mesh.world, self.state.loader.name
+        with self.error_sync.capturing():
             if not lockstep.sync_microbatch_counts(
                 world, name, self.is_stopped, filled, self.event_buffer
             ):
@@ -206,7 +206,7 @@ class ForwardBackward:
     @property
     def is_stopped(self) -> bool:
         """Return whether this rank has given the attempt up or captured an error."""
-        return bool(self.flags or self.faults.failure)
+        return bool(self.flags or self.error_sync.failure)
 
     @property
     def plan(self) -> LossPlan:
@@ -216,23 +216,25 @@ class ForwardBackward:
     @property
     def reuses_data(self) -> bool:
         """Return whether a later phase of this step will get the same tensors."""
-        return self.state.phases.next(after=self.phase) is not None
+        return self.state.phases.next_due(after=self.phase) is not None
 
-    def cut(self) -> BatchSplitter:
+    def make_splitter(self) -> BatchSplitter:
         """Return the splitter that divides this step's batches into this rank's microbatches."""
         data, batches = self.parallel.mesh.data, self.learner.grad_accumulation
-        return self.state.piece_size.cut(data.rank, data.size, batches, self.least)
+        return self.state.microbatch_size.make_splitter(
+            data.rank, data.size, batches, self.min_samples
+        )
 
     def is_split(self, microbatch: Microbatch) -> bool:
         """Return whether a microbatch is only a part of its global batch."""
-        if (step_batch := self.window) is None or not microbatch.samples:
+        if (step_batch := self.step_batch) is None or not microbatch.samples:
             return False
         if step_batch.per_rank:
             others = (
                 other.batch_index == microbatch.batch_index and other.number != microbatch.number
                 for other in step_batch.microbatches
             )
-            return self.forward.data_size > 1 or any(others)
+            return self.user_step.data_size > 1 or any(others)
         return (
             bool(step_batch.lengths)
             and microbatch.samples < step_batch.lengths[microbatch.batch_index]
@@ -251,14 +253,14 @@ class ForwardBackward:
         def learn(index: int) -> None:
             if self.is_stopped:
                 return
-            with self.trying(microbatch := microbatches[index]):
+            with self.attempting(microbatch := microbatches[index]):
                 self._begin_microbatch(microbatch)
                 last = microbatch is microbatches[-1]
-                counts = self._learn_from(
-                    self.fetched(fetch, microbatches, index, needs_copy), last
+                counts = self._train_microbatch(
+                    self.fetch_microbatch(fetch, microbatches, index, needs_copy), last
                 )
-                self.parallel.end_piece(microbatch, counts=counts)
-                transaction.after_piece(microbatch, last)
+                self.parallel.end_microbatch(microbatch, counts=counts)
+                transaction.after_microbatch(microbatch, last)
 
         self.batch_norm.for_each(microbatches, learn)
 
@@ -267,7 +269,7 @@ class ForwardBackward:
         self._sync_passes()
         return self.parallel.mesh.data.all_gather_object_fast(value)
 
-    def normalising(
+    def syncing_batch_norm(
         self, microbatches: list[Microbatch]
     ) -> contextlib.AbstractContextManager[None]:
         """Return a context in which BatchNorm sees the global batch.
@@ -276,7 +278,7 @@ class ForwardBackward:
         """
         return self.batch_norm.step(microbatches, lambda: self.is_stopped)
 
-    def report(
+    def report_mismatch(
         self, kind: LossMismatch, microbatch: Microbatch | None, gives_weight: bool = False
     ) -> None:
         """Give the attempt up, so that the planner can resolve a loss mismatch first."""
@@ -292,21 +294,21 @@ class ForwardBackward:
     def report_by_samples(self, status: StepStatus) -> None:
         """Rescale metrics that were weighted by counts to what one process would have reported."""
         if self.weighs_by_count and status.weight:
-            (formula,), accumulator = self.plan.formulas, self.state.tally
+            (formula,), accumulator = self.plan.formulas, self.state.accumulator
             accumulator.scale_weights(
                 [*formula.logged, *formula.logged_means], status.samples / status.weight
             )
             accumulator.set_batch_loss(status.loss / status.weight, self.samples)
 
-    def logged_sums(self) -> Sums:
+    def logged_sums(self) -> LoggedSums:
         """Return the weighted sum and the total weight of each number logged in this attempt."""
-        sums: Sums = {}
+        sums: LoggedSums = {}
         for name, value, weight in self.logged:
-            total, before = sums.get(name := self.state.tally.redacted_name(name), (0.0, 0.0))
+            total, before = sums.get(name := self.state.accumulator.redacted_name(name), (0.0, 0.0))
             sums[name] = total + float(value) * float(weight), before + float(weight)
         return sums
 
-    def fetched(
+    def fetch_microbatch(
         self, fetch: Fetch, microbatches: list[Microbatch], index: int, needs_copy: bool
     ) -> Microbatch:
         """Return a microbatch on the device, and set the context's `batch_index` for it.
@@ -314,14 +316,14 @@ class ForwardBackward:
         With `needs_copy` its data is copied, since the user's code may change it in place.
         """
         microbatch = fetch(microbatches, index)
-        self.forward.context.batch_index = self.state.position.batches + microbatch.batch_index
+        self.user_step.context.batch_index = self.state.progress.batches + microbatch.batch_index
         return microbatch._replace(batch=copy_batch(microbatch.batch)) if needs_copy else microbatch
 
     def reseed(self, *key: int | str) -> None:
         """Seed the random generators from the run's seed, the step, the phase and `key`."""
-        step, device = self.state.position.step, self.state.sharding.device
+        step, device = self.state.progress.step, self.state.layout.device
         key = (self.seed, "step", step, *key, *phase_key(self.phase))
-        self.forward.generators.reseed(*key, device=device)
+        self.user_step.generators.reseed(*key, device=device)
 
     def _begin_microbatch(self, microbatch: Microbatch) -> None:
         """Seed a microbatch, and reset the buffers to their values at the start of its batch."""
@@ -334,12 +336,12 @@ class ForwardBackward:
                 self._at_batch_start[1].restore(self._at_batch_start[2])
 
     @contextlib.contextmanager
-    def trying(self, microbatch: Microbatch) -> Iterator[None]:
+    def attempting(self, microbatch: Microbatch) -> Iterator[None]:
         """Turn an error that another attempt can avoid into a status flag; capture others."""
-        self.largest = max(self.largest, microbatch.samples)
-        with self.faults.held():
+        self.largest_microbatch = max(self.largest_microbatch, microbatch.samples)
+        with self.error_sync.capturing():
             try:
-                with self.rigor:
+                with self.deterministic_mode:
                     yield
             except Exception as error:
                 if self.lockstep or not (remedy := self._retry_flag(error, microbatch)):
@@ -348,24 +350,26 @@ class ForwardBackward:
 
     def _retry_flag(self, error: Exception, microbatch: Microbatch) -> int:
         """Return the status flag with which another attempt can avoid an error, or 0."""
-        if self.rigor.relents(error):
-            return flags.AGAIN
-        if self.state.piece_size.adapts and is_out_of_memory(error):
+        if self.deterministic_mode.relax_after(error):
+            return flags.RETRY
+        if self.state.microbatch_size.is_auto and is_out_of_memory(error):
             return flags.OUT_OF_MEMORY
-        is_single_sample = microbatch.samples == self.least == 1 and self.state.feed.sliceable
-        return flags.TOO_SMALL if is_single_sample and is_torchs(error) else 0
+        is_single_sample = (
+            microbatch.samples == self.min_samples == 1 and self.state.loader.sliceable
+        )
+        return flags.TOO_SMALL if is_single_sample and is_torch_input_error(error) else 0
 
-    def _learn_from(self, microbatch: Microbatch, last: bool) -> bool:
+    def _train_microbatch(self, microbatch: Microbatch, last: bool) -> bool:
         """Run one microbatch's forward and backward pass. Return False if it is left out."""
-        return self._learn_from_step(self.step, microbatch, last)
+        return self._train_with_step(self.step, microbatch, last)
 
-    def _learn_from_step(self, step: StepFunction, microbatch: Microbatch, last: bool) -> bool:
+    def _train_with_step(self, step: StepFunction, microbatch: Microbatch, last: bool) -> bool:
         """Call `step` on a microbatch and backpropagate its loss.
 
         Return False if it is left out.
         """
-        with self.parallel.forwarding():
-            output, weight = self.forward(step, microbatch, waits=self.waits)
+        with self.parallel.forward_context():
+            output, weight = self.user_step(step, microbatch, waits=self.waits_for_weights)
         self._sync_left_out(left_out=not weight)
         if not weight:
             return self._leave_out(last)
@@ -379,13 +383,13 @@ class ForwardBackward:
         Always returns False, which tells the caller that the microbatch does not count.
         """
         if (zero := self.batch_norm.zero_loss()) is not None:
-            self.parallel.carry(zero, last=last, run=torch.Tensor.backward)
+            self.parallel.backward_scaled(zero, last=last, run=torch.Tensor.backward)
         return False
 
     def _sync_passes(self) -> None:
         """Join the collectives that the other ranks' passes still need, until all are here."""
         self.batch_norm.sync_statistics()
-        self.state.sharding.barrier()
+        self.state.layout.barrier()
 
     def _check_loss(self, loss: Any) -> None:
         """Raise a `ConfigError` if the step's loss cannot be backpropagated."""
@@ -408,15 +412,15 @@ class ForwardBackward:
 
         Unless `logged` is given, the numbers that the step has logged get the loss weight.
         """
-        scale = self.state.phases.guards[self.phase].scale
-        self.state.effects.inspect_loss(self.phase, output.loss)
+        scale = self.state.phases.guards[self.phase].loss_scale
+        self.state.no_op_detector.inspect_loss(self.phase, output.loss)
         self.parallel.backward(
             output.loss, weight, scale=scale, last=last, run=self.learner.backward
         )
-        self._note_logged(weight, logged)
+        self._record_logged(weight, logged)
         if self.phase == 0:
             metric_weight = float(microbatch.samples) if self.weighs_by_count else weight
-            self.forward.feed(self.state.tally, output, metric_weight, microbatch)
+            self.user_step.record_output(self.state.accumulator, output, metric_weight, microbatch)
         self.samples += microbatch.samples
 
     def _sync_left_out(self, *, left_out: bool) -> None:
@@ -425,10 +429,10 @@ class ForwardBackward:
             self.batch_norm.sync_statistics()
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
-    def _note_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
+    def _record_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
         """Add logged numbers to the metrics. By default they are the last call's, with `weight`."""
         if logged is None:
-            logged = [(name, value, weight) for name, value in self.forward.take_logged()]
+            logged = [(name, value, weight) for name, value in self.user_step.take_logged()]
         for entry in logged:
-            self.state.tally.add_number(*entry)
+            self.state.accumulator.add_number(*entry)
         self.logged += logged

@@ -47,7 +47,7 @@ _ALL_TRAINED = (
 class EncodedMicrobatch(NamedTuple):
     """Holds what `encode` returned for a microbatch, both as it was nested and as rows by path."""
 
-    piece: Microbatch
+    microbatch: Microbatch
     nest: Any
     rows: Rows
 
@@ -56,20 +56,20 @@ class GatheredEncodings(NamedTuple):
     """Holds all ranks' encoded rows of one batch."""
 
     stopped: bool  # Some worker will not go on.
-    more: bool  # Some worker had a batch.
-    held: list[list[Rows]]  # Each rank's rows, by microbatch.
+    has_more: bool  # Some worker had a batch.
+    rows_by_rank: list[list[Rows]]  # Each rank's rows, by microbatch.
 
     @property
     def leader(self) -> int | None:
         """Return the rank that has the batch's first microbatch, or None if no rank has any."""
-        return next((rank for rank, rank_rows in enumerate(self.held) if rank_rows), None)
+        return next((rank for rank, rank_rows in enumerate(self.rows_by_rank) if rank_rows), None)
 
-    def joined(self, device: torch.device, shared: Collection[str] = ()) -> Rows:
+    def concatenate(self, device: torch.device, shared: Collection[str] = ()) -> Rows:
         """Concatenate all ranks' rows.
 
         The first microbatch gives the tensors at the `shared` paths.
         """
-        microbatches = [rows for part in self.held for rows in part]
+        microbatches = [rows for part in self.rows_by_rank for rows in part]
         forms = [
             {k: (tuple(t.shape[1:]), t.dtype) for k, t in rows.items() if k not in shared}
             for rows in microbatches
@@ -86,21 +86,21 @@ class GatheredEncodings(NamedTuple):
         ]
         return model_calls.concatenate_rows(moved, shared)
 
-    def dealt(self, joined: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
+    def split_for_rank(self, joined: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
         """Split values for the concatenated rows, and return one rank's, by microbatch."""
-        microbatches = [rows for part in self.held for rows in part]
+        microbatches = [rows for part in self.rows_by_rank for rows in part]
         parts = {
             path: [value]
             if path in shared
             else value.split([len(rows[path]) for rows in microbatches])
             for path, value in joined.items()
         }
-        first = sum(map(len, self.held[:rank]))
-        part = range(first, first + len(self.held[rank]))
+        first = sum(map(len, self.rows_by_rank[:rank]))
+        part = range(first, first + len(self.rows_by_rank[rank]))
         return [{path: value[n] for path, value in parts.items() if n < len(value)} for n in part]
 
 
-def encoded(
+def encode_microbatch(
     user_step: UserStep, encode: StepFunction, microbatch: Microbatch
 ) -> EncodedMicrobatch | None:
     """Call `encode` on a microbatch and check its rows. Return None if it is left out."""
@@ -137,15 +137,15 @@ def all_gather_rows(
 ) -> GatheredEncodings:
     """All-gather each rank's rows. `serve` first finishes what the other ranks' passes need."""
     outgoing: list[Rows] = []
-    with error_sync.held():
-        outgoing = [] if stop else [sendable(group, rows) for rows in local_rows]
+    with error_sync.capturing():
+        outgoing = [] if stop else [to_sendable(group, rows) for rows in local_rows]
     serve()
     by_rank = group.all_gather_object((stop or error_sync.failure is not None, more, outgoing))
     stops, mores, rows_by_rank = zip(*by_rank, strict=True)
     return GatheredEncodings(any(stops), any(mores), list(rows_by_rank))
 
 
-def sendable(group: ProcessGroup, rows: Rows) -> Rows:
+def to_sendable(group: ProcessGroup, rows: Rows) -> Rows:
     """Detach rows, and copy them to the CPU if there are other ranks to send them to."""
     rows = {path: tensor.detach() for path, tensor in rows.items()}
     return rows if group.size == 1 else {k: t.to("cpu", copy=True) for k, t in rows.items()}
@@ -158,14 +158,14 @@ def as_leaves(rows: Rows) -> Rows:
 
 def gradients_of(group: ProcessGroup, leaves: Rows) -> Rows:
     """Return the gradients that these leaf tensors have collected, ready to be sent."""
-    return sendable(group, {path: t.grad for path, t in leaves.items() if t.grad is not None})
+    return to_sendable(group, {path: t.grad for path, t in leaves.items() if t.grad is not None})
 
 
-def as_one_piece(first: EncodedMicrobatch, rows: Rows) -> Microbatch:
+def as_one_microbatch(first: EncodedMicrobatch, rows: Rows) -> Microbatch:
     """Wrap a whole batch's rows as one microbatch, nested as `encode` nested the `first`."""
     tensors = map(rows.__getitem__, first.rows)
     batch = map_tensors(first.nest, lambda _: next(tensors))
-    return first.piece._replace(samples=_row_count(rows), batch=batch, is_count_exact=True)
+    return first.microbatch._replace(samples=_row_count(rows), batch=batch, is_count_exact=True)
 
 
 def _row_count(rows: Rows) -> int:
@@ -199,10 +199,10 @@ class SplitCall:
         buffers: The model's buffers before each of those calls, if it must be repeated.
     """
 
-    first: Callable[[int], Rows | None]
-    again: Callable[[int], Rows | None]
+    compute: Callable[[int], Rows | None]
+    recompute: Callable[[int], Rows | None]
     shared: Collection[str] = ()
-    own: dict[int, Rows] = field(default_factory=dict)
+    local_rows: dict[int, Rows] = field(default_factory=dict)
     buffers: dict[int, list[torch.Tensor]] = field(default_factory=dict)
     gathered: GatheredEncodings = field(init=False)
 
@@ -228,7 +228,7 @@ class GradCache(ForwardBackward):
         )
         by_rank = self.parallel.mesh.data.all_gather_object(None if self.is_stopped else counts)
         batches = [] if None in by_rank else sorted(set().union(*by_rank))  # type: ignore[arg-type]
-        with self.faults.held():
+        with self.error_sync.capturing():
             for batch in batches if self.lockstep else ():
                 lockstep.check_counts(
                     "train",
@@ -239,38 +239,42 @@ class GradCache(ForwardBackward):
             of_batch = [
                 microbatch for microbatch in microbatches if microbatch.batch_index == batch
             ]
-            if not self._learn_from_batch(of_batch, last=batch == batches[-1]):
+            if not self._train_batch(of_batch, last=batch == batches[-1]):
                 return
 
     def _begin_batches(self) -> None:
         """Remember the model's buffers before the step's first batch."""
-        self.waits, self._buffers = True, BufferTracker(self.state.model)
+        self.waits_for_weights, self._buffers = True, BufferTracker(self.state.model)
         # Under `deterministic`, every batch starts from these, and only the first's changes stay.
         self._initial_buffers = self._final_buffers = (
             self._buffers.copy() if self.deterministic else []
         )
 
-    def _learn_from_batch(self, microbatches: list[Microbatch], last: bool) -> bool:
+    def _train_batch(self, microbatches: list[Microbatch], last: bool) -> bool:
         """Run one batch's forward and backward passes. Return on all ranks whether to go on."""
-        self._twice = len(microbatches) > 1 or self.deterministic or self.state.sharding.is_split
+        self._recomputes = (
+            len(microbatches) > 1 or self.deterministic or self.state.layout.is_sharded
+        )
         self._calls: list[SplitCall] = []
         self._buffers.restore(self._initial_buffers)
         if (result := self._forward(microbatches)) is None:
             return False
         leader, gradients = result
-        self.faults.sync_shards()
+        self.error_sync.sync_shards()
         gradients = (
             None if leader is None else self.parallel.mesh.data.broadcast_object(gradients, leader)
         )
-        if self._twice and (
+        if self._recomputes and (
             not self.deterministic or (microbatches and microbatches[0].number == 0)
         ):
             self._final_buffers = self._buffers.copy()
         gradients_by_call = [
             dict(
                 zip(
-                    call.own,
-                    call.gathered.dealt(call_gradients, self.parallel.mesh.data.rank, call.shared),
+                    call.local_rows,
+                    call.gathered.split_for_rank(
+                        call_gradients, self.parallel.mesh.data.rank, call.shared
+                    ),
                     strict=True,
                 )
             )
@@ -283,13 +287,13 @@ class GradCache(ForwardBackward):
 
         def carry(index: int) -> None:
             if not self.is_stopped:
-                with self.trying(microbatches[index]):
+                with self.attempting(microbatches[index]):
                     self._backpropagate_rows(index, gradients_by_call, last and index == final)
-                    self.parallel.end_piece(microbatches[index], counts=counts)
+                    self.parallel.end_microbatch(microbatches[index], counts=counts)
 
         self.batch_norm.for_each(microbatches, carry)
         self.batch_norm.sync_statistics()
-        if self._twice:
+        if self._recomputes:
             self._buffers.restore(self._final_buffers)
         return True
 
@@ -309,26 +313,28 @@ class GradCache(ForwardBackward):
             if encoding is None:
                 return None
             encodings[index] = encoding
-            self._note_logged(float(microbatches[index].samples))
+            self._record_logged(float(microbatches[index].samples))
             return encoding.rows
 
         def again(index: int) -> Rows | None:
             return (encoding := self._encode(microbatches, index)) and encoding.rows
 
-        batch = self._split(SplitCall(encode, again), microbatches).gathered
+        batch = self._run_split_call(SplitCall(encode, again), microbatches).gathered
         if batch.stopped:
             return None
         if batch.leader == self.parallel.mesh.data.rank:
             with (
-                self.trying((leading := encodings[min(encodings)]).piece._replace(samples=0)),
+                self.attempting(
+                    (leading := encodings[min(encodings)]).microbatch._replace(samples=0)
+                ),
                 self.batch_norm.local(),
             ):
                 return batch.leader, self._step_on_rows(
-                    leading, batch.joined(self.state.sharding.device)
+                    leading, batch.concatenate(self.state.layout.device)
                 )
         return batch.leader, None
 
-    def _split(self, call: SplitCall, microbatches: list[Microbatch]) -> SplitCall:
+    def _run_split_call(self, call: SplitCall, microbatches: list[Microbatch]) -> SplitCall:
         """Run a call on this rank's microbatches, and all-gather the rows.
 
         Under `deterministic` the first microbatch comes last, and so leaves its buffers.
@@ -338,23 +344,23 @@ class GradCache(ForwardBackward):
             if self.deterministic
             else BufferTracker(self.state.model, self.plan.call_buffers)
         )
-        start, keeps_graph = repeated.copy(), torch.is_grad_enabled() and not self._twice
+        start, keeps_graph = repeated.copy(), torch.is_grad_enabled() and not self._recomputes
 
         def run(turn: int) -> None:
             index = len(microbatches) - 1 - turn if self.deterministic else turn
             if self.is_stopped:
                 return
-            with self.trying(microbatches[index]), torch.set_grad_enabled(keeps_graph):
+            with self.attempting(microbatches[index]), torch.set_grad_enabled(keeps_graph):
                 if turn:
                     repeated.restore(start)
-                if self._twice:
+                if self._recomputes:
                     call.buffers[index] = start if self.deterministic else self.state.buffers.copy()
-                if (rows := call.first(index)) is not None:
-                    call.own[index] = rows
+                if (rows := call.compute(index)) is not None:
+                    call.local_rows[index] = rows
 
         self.batch_norm.for_each(microbatches, run)
-        call.own = dict(sorted(call.own.items()))
-        call.gathered = self._all_gather_rows(list(call.own.values()), more=True)
+        call.local_rows = dict(sorted(call.local_rows.items()))
+        call.gathered = self._all_gather_rows(list(call.local_rows.values()), more=True)
         self._calls.append(call)
         return call
 
@@ -362,7 +368,7 @@ class GradCache(ForwardBackward):
         """All-gather this rank's rows, along with whether it has stopped."""
         return all_gather_rows(
             self.parallel.mesh.data,
-            self.faults,
+            self.error_sync,
             local_rows,
             self._sync_passes,
             self.is_stopped,
@@ -372,12 +378,12 @@ class GradCache(ForwardBackward):
     def _encode(self, microbatches: list[Microbatch], index: int) -> EncodedMicrobatch | None:
         """Seed the microbatch with this index and encode it. Return None if it is left out."""
         assert self.learner.encode is not None
-        microbatch = self.fetched(
+        microbatch = self.fetch_microbatch(
             self._fetch, microbatches, index, self.reuses_data or not torch.is_grad_enabled()
         )
         self.reseed(microbatch.number)
-        with self.parallel.forwarding():
-            return encoded(self.forward, self.learner.encode, microbatch)
+        with self.parallel.forward_context():
+            return encode_microbatch(self.user_step, self.learner.encode, microbatch)
 
     def _step_on_rows(self, first: EncodedMicrobatch, joined: Rows) -> list[Rows] | None:
         """Run the step on the whole batch's rows.
@@ -385,10 +391,10 @@ class GradCache(ForwardBackward):
         Return their gradients, or None if it is left out.
         """
         leaves = as_leaves(joined)
-        self.reseed("batch", first.piece.batch_index)
-        batch = as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})
+        self.reseed("batch", first.microbatch.batch_index)
+        batch = as_one_microbatch(first, {path: leaf.clone() for path, leaf in leaves.items()})
         try:
-            if not self._learn_from(batch, last=False):
+            if not self._train_microbatch(batch, last=False):
                 return None
         except RuntimeError as error:
             if re.search("requires.grad|differentiable", str(error)):
@@ -403,14 +409,20 @@ class GradCache(ForwardBackward):
         products = []
         for call, by_index in zip(self._calls, gradients_by_call, strict=False):
             if gradients := by_index.get(index):
-                rows = self._recompute_rows(call, index) if self._twice else call.own[index]
+                rows = (
+                    self._recompute_rows(call, index)
+                    if self._recomputes
+                    else call.local_rows[index]
+                )
                 products += [
                     (tensor * gradients[path].to(tensor.device).conj()).real.sum().float()
                     for path, tensor in rows.items()
                     if path in gradients and tensor.requires_grad
                 ]
         if products:
-            self.parallel.carry(torch.stack(products).sum(), last=last, run=self.learner.backward)
+            self.parallel.backward_scaled(
+                torch.stack(products).sum(), last=last, run=self.learner.backward
+            )
 
     def _recompute_rows(self, call: SplitCall, index: int) -> Rows:
         """Recompute a microbatch's rows with a graph.
@@ -419,11 +431,11 @@ class GradCache(ForwardBackward):
         """
         self.state.buffers.restore(call.buffers[index])
         culprit = "The model" if self.learner.encode is None else "encode"
-        if (again := call.again(index)) is None:
+        if (again := call.recompute(index)) is None:
             raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
-        if self.audit.is_due:
+        if self.consistency.is_due:
             tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
-            for path, tensor in call.own[index].items():
+            for path, tensor in call.local_rows[index].items():
                 one, other = tensor.double(), again[path].detach().double()
                 if (one - other).norm() > tolerance * one.norm():
                     raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")

@@ -19,7 +19,7 @@ from raytrainer.tracking.event_buffer import EventBuffer
 _MAX_MICROBATCHES = 1 << 24
 
 
-def check_feed(loader: StepLoader, splitter: BatchSplitter) -> None:
+def check_loader(loader: StepLoader, splitter: BatchSplitter) -> None:
     """Raise before the first step if a known batch gives the ranks unequal microbatch counts."""
     for lengths in loader.known_batch_lengths(splitter):
         counts = [
@@ -80,7 +80,7 @@ def check_counts(name: str, counts: Sequence[int]) -> None:
     """Raise a `ConfigError` unless all ranks have the same number of microbatches."""
     if len(set(counts)) > 1:
         raise ConfigError(
-            f"lockstep needs equally many pieces on every worker, but a step of {name} gives "
+            f"lockstep needs equally many microbatches on every worker, but a step of {name} gives "
             f"them {list(counts)}. Set drop_last=True with a batch size that every worker gets "
             "a share of, or give all Shards the same length."
         )

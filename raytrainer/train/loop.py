@@ -50,7 +50,11 @@ class Training:
         actions: ActionRunner,
         control_sync: ControlSync,
     ):
-        self._state, self._progress, self._pending_actions = state, state.position, state.agenda
+        self._state, self._progress, self._pending_actions = (
+            state,
+            state.progress,
+            state.pending_actions,
+        )
         self._train_step, self._actions, self._control_sync = train_step, actions, control_sync
         self._asked_should_stop = False  # The loop's last call was `should_stop`.
 
@@ -63,18 +67,18 @@ class Training:
         )
         with self._library_call():
             if not pending_actions.is_pending(PendingAction.LOOP_TURN):
-                actions.pass_turn()
-                actions.report()
+                actions.leave_validation_point()
+                actions.report_to_sweep()
             if not (pending_actions.is_pending(PendingAction.LOOP_TURN) or self._is_over):
                 actions.start_training()
                 self._train_step.restart_clock()
                 while not (
                     pending_actions.is_pending(PendingAction.LOOP_TURN) or control_sync.stop
                 ):
-                    control_sync.profiler.before(self._progress.step + 1)
-                    needs_sync = self._train_step.train_step(control_sync.wanted())
+                    control_sync.profiler.before_step(self._progress.step + 1)
+                    needs_sync = self._train_step.train_step(control_sync.is_wanted())
                     actions.after_step()
-                    control_sync.profiler.after(self._progress.step)
+                    control_sync.profiler.after_step(self._progress.step)
                     if needs_sync:
                         control_sync.sync_decision(timed=True)
                 actions.end_training()
@@ -99,7 +103,7 @@ class Training:
                 control_sync.sync_decision()  # A stop that was asked for meanwhile comes first.
                 if not control_sync.stop:
                     self._actions.validate()
-            self._actions.pass_turn()
+            self._actions.leave_validation_point()
 
     def save(self, *, force: bool = False) -> None:
         """Save a checkpoint if `checkpoints` calls for it. It is written in the background.
@@ -110,10 +114,10 @@ class Training:
         with self._library_call():
             if force:
                 self._pending_actions.add(PendingAction.SAVE)
-            self._actions.pass_turn()
+            self._actions.leave_validation_point()
             if self._pending_actions.is_pending(PendingAction.SAVE, PendingAction.TIMED_SAVE):
                 self._actions.save()
-            self._actions.report()
+            self._actions.report_to_sweep()
 
     def should_stop(self) -> bool:
         """Return whether a limit is reached or a stop was decided. Asking changes no result."""
@@ -166,46 +170,54 @@ class Training:
         """
         if self._asked_should_stop and self._progress.trained:
             with self._library_call():
-                self._actions.pass_turn()
+                self._actions.leave_validation_point()
 
     @contextlib.contextmanager
     def _library_call(self) -> Iterator[None]:
         """Suspend what applies only to the user's loop code while a library call runs."""
         self._asked_should_stop = False
         state = self._state
-        with self._actions.faults.alone(), state.sharding.lent(False), state.thawing.paused():
+        with (
+            self._actions.error_sync.exiting_on_error(),
+            state.layout.unsharded(False),
+            state.unfreeze_tracker.paused(),
+        ):
             yield
 
 
-def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequest:
+def run_loop(training: Training, loop: Callable[[Training], None] | None) -> StopRequest:
     """Finish any pending actions, run the loop, save the run, and return why it has ended."""
     pending_actions, progress, actions = (
         training._pending_actions,
         training._progress,
         training._actions,
     )
-    with actions.faults.alone():
-        actions.meetings.sync_hooks_and_errors()
-        if training._state.phases.done:  # A worker was lost between two phases.
+    with actions.error_sync.exiting_on_error():
+        actions.control_sync.sync_hooks_and_errors()
+        if training._state.phases.completed:  # A worker was lost between two phases.
             training._train_step.restart_clock()
             training._train_step.train_step(wants_sync=False)
             actions.after_step()
-            actions.meetings.sync_hooks_and_errors()
+            actions.control_sync.sync_hooks_and_errors()
         pending_actions.on_loop_entered(progress)
-        actions.catch_up()
+        actions.run_automatic_actions()
         if not pending_actions.is_pending(PendingAction.LOOP_TURN):
             training.save()
         state = training._state
-        unfreezing = state.thawing.watching() if loop else contextlib.nullcontext()
-        with actions.faults.held("in the loop"), unfreezing, state.sharding.lent(loop is not None):
+        unfreezing = state.unfreeze_tracker.watching() if loop else contextlib.nullcontext()
+        with (
+            actions.error_sync.capturing("in the loop"),
+            unfreezing,
+            state.layout.unsharded(loop is not None),
+        ):
             (loop or built_in_loop)(training)
-        actions.meetings.sync_decision()
-        actions.pass_turn(leaving=True)
+        actions.control_sync.sync_decision()
+        actions.leave_validation_point(leaving=True)
         actions.check_effects()
         if limit := pending_actions.intervals.reached_limit(progress):
             actions.add_last_row()
         actions.sync_weights()
         actions.save_and_wait()
         actions.store_record()
-        actions.report()
-    return actions.meetings.stop or StopRequest("completed", limit or "the loop returned")
+        actions.report_to_sweep()
+    return actions.control_sync.stop or StopRequest("completed", limit or "the loop returned")

@@ -15,9 +15,9 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.data.probe_samples import ProbeSamples, probe_candidates
 from raytrainer.distributed import step_status as flags
 from raytrainer.losses.plan import LossMethod, LossPlan
-from raytrainer.model.build import keeping_trained
+from raytrainer.model.build import preserving_requires_grad
 from raytrainer.tracking.event_buffer import EventBuffer
-from raytrainer.train.dry_run import DryRun, running_statistics
+from raytrainer.train.dry_run import DryRun, use_running_statistics
 from raytrainer.train.errors import is_out_of_memory
 from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismatch, MismatchReport
 from raytrainer.train.loss_probe import LossProbe
@@ -42,7 +42,7 @@ class LossPlanner:
     Every rank must make the same calls.
     """
 
-    outbox: EventBuffer
+    event_buffer: EventBuffer
     _last_probed_step: dict[int, int] = field(default_factory=dict)  # By phase.
     _mismatches: list[MismatchReport] = field(default_factory=list)  # In the step in progress.
     _attempt: tuple[int, int] = (-1, -1)
@@ -57,29 +57,34 @@ class LossPlanner:
 
         Only then is this a collective.
         """
-        step, phase = passes.state.position.step, passes.phase
+        step, phase = passes.state.progress.step, passes.phase
         if (step, phase) != self._attempt:
             self._attempt, self._mismatches, self._exchanges_reductions = (step, phase), [], False
         if passes.is_replanning or self._is_due(passes):
             was_gathering = passes.state.loss_plans.needs_whole_batch
             self._undescribed.add(phase)
-            self._plan(passes, microbatches, fetch)
+            self._replan(passes, microbatches, fetch)
             if passes.state.loss_plans.needs_whole_batch != was_gathering:
                 passes.give_up(flags.REPLAN)  # The next attempt loads whole batches.
-        passes.exchanges, passes.was_probed = (
+        passes.exchanges_reductions, passes.was_probed = (
             self._exchanges_reductions,
             self._last_probed_step.get(phase) == step,
         )
 
     def _is_due(self, passes: ForwardBackward) -> bool:
         """Return whether a probe is due: in a generation's first step, then ever more rarely."""
-        step, every = passes.state.position.step, passes.state.phases.each[passes.phase].every
+        step, every = (
+            passes.state.progress.step,
+            passes.state.phases.definitions[passes.phase].every,
+        )
         if (last := self._last_probed_step.get(passes.phase)) == step:
             return False
         number = (step + 1) // every
         return last is None or number in _EARLY_STEPS or not number % _PERIOD
 
-    def _plan(self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch) -> None:
+    def _replan(
+        self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch
+    ) -> None:
         """All-gather the ranks' mismatches, and resolve the first or run a scheduled probe."""
         split = (
             [] if passes.is_stopped else [p.number for p in microbatches if passes.probe_size(p)]
@@ -96,9 +101,9 @@ class LossPlanner:
         ]
         if mismatches:
             mismatch, rank = min(mismatches)
-            self._answer(passes, microbatches, fetch, mismatch, rank)
+            self._resolve_mismatch(passes, microbatches, fetch, mismatch, rank)
         elif self._is_due(passes):
-            self._last_probed_step[passes.phase] = passes.state.position.step
+            self._last_probed_step[passes.phase] = passes.state.progress.step
             firsts = [
                 (o.microbatch, rank)
                 for rank, o in offer_by_rank.items()
@@ -107,7 +112,7 @@ class LossPlanner:
             if firsts:
                 self._probe(passes, microbatches, fetch, *min(firsts), None)
 
-    def _answer(
+    def _resolve_mismatch(
         self,
         passes: ForwardBackward,
         microbatches: list[Microbatch],
@@ -125,7 +130,7 @@ class LossPlanner:
             may_count = not mismatch.gives_weight and passes.learner.grad_accumulation == 1
             plan.method = plan.method_for_uneven_counts(may_count)
         elif mismatch.kind is LossMismatch.GRAPH:
-            self._last_probed_step[passes.phase] = passes.state.position.step
+            self._last_probed_step[passes.phase] = passes.state.progress.step
             self._probe(passes, microbatches, fetch, mismatch.microbatch, rank, None)
         else:
             self._probe(passes, microbatches, fetch, mismatch.microbatch, rank, mismatch)
@@ -146,13 +151,19 @@ class LossPlanner:
         )
         if group.rank == rank and index is not None:
             # Between dry runs a sharded model may hold gathered tensors in its parameters' places.
-            with passes.trying(microbatches[index]), keeping_trained(passes.forward.context.model):
+            with (
+                passes.attempting(microbatches[index]),
+                preserving_requires_grad(passes.user_step.context.model),
+            ):
                 plan = LossPlan.from_state_dict(copy.deepcopy(passes.plan.state_dict()))
                 doubt = self._run_probe(
-                    passes, plan, passes.fetched(fetch, microbatches, index, True), mismatch
+                    passes,
+                    plan,
+                    passes.fetch_microbatch(fetch, microbatches, index, True),
+                    mismatch,
                 )
                 result = plan.state_dict(), doubt
-        passes.faults.sync_shards()
+        passes.error_sync.sync_shards()
         passes.parallel.begin(passes.phase)  # The step may call backward() itself.
         if (result := group.broadcast_object(result, rank)) is None:
             passes.give_up(flags.REPLAN)
@@ -161,7 +172,7 @@ class LossPlanner:
         passes.state.loss_plans[passes.phase_name] = LossPlan.from_state_dict(result[0])
         if result[1] is not None:
             text = f"{UNVERIFIED}: {result[1]}. It is taken for the mean or sum that it looks like."
-            self.outbox.warn(text, "unverified")
+            self.event_buffer.warn(text, "unverified")
 
     def _run_probe(
         self,
@@ -171,15 +182,18 @@ class LossPlanner:
         mismatch: MismatchReport | None,
     ) -> str | None:
         """Update `plan` by probing a microbatch. Return why it could not be verified, or None."""
-        state, user_step, step_batch = passes.state, passes.forward, passes.window
+        state, user_step, step_batch = passes.state, passes.user_step, passes.step_batch
         assert step_batch is not None
-        size, is_limit = passes.probe_size(microbatch), state.piece_size.most is not None
+        size, is_limit = (
+            passes.probe_size(microbatch),
+            state.microbatch_size.max_samples is not None,
+        )
         probe = LossProbe(
-            forward=user_step,
+            user_step=user_step,
             context=user_step.context,
             step=passes.learner.encode or passes.step,
             seed=partial(passes.reseed, microbatch.number),
-            subsets=partial(probe_candidates, state.feed, step_batch, microbatch, size, is_limit),
+            subsets=partial(probe_candidates, state.loader, step_batch, microbatch, size, is_limit),
             origin=microbatch.origin,
         )
         repeated = self._mismatches.count(mismatch) > 1 if mismatch else False
@@ -200,7 +214,7 @@ class LossPlanner:
         mismatch: MismatchReport | None,
     ) -> str | None:
         """Trace the microbatch as training computes it, and find a formula for its loss."""
-        user_step, step_batch = passes.forward, passes.window
+        user_step, step_batch = passes.user_step, passes.step_batch
 
         def needs_whole_batch() -> bool:
             if step_batch is None or not step_batch.lengths:
@@ -208,7 +222,7 @@ class LossPlanner:
             length = step_batch.lengths[microbatch.batch_index]
             batch = ProbeSamples(
                 length,
-                passes.state.feed.reload_samples(step_batch, microbatch.batch_index, 0, length),
+                passes.state.loader.reload_samples(step_batch, microbatch.batch_index, 0, length),
             )
             return probe.needs_whole_batch(
                 plan, batch, microbatch.start, microbatch.start + microbatch.samples
@@ -216,7 +230,7 @@ class LossPlanner:
 
         passes.reseed(microbatch.number)
         fixed_statistics = (
-            running_statistics(user_step.context.model)
+            use_running_statistics(user_step.context.model)
             if microbatch.samples == 1
             else nullcontext()
         )
@@ -224,10 +238,10 @@ class LossPlanner:
             with (
                 fixed_statistics,
                 DryRun(user_step.context, user_step.is_sharded) as dry_run,
-                passes.parallel.forwarding(),
+                passes.parallel.forward_context(),
             ):
                 copied = microbatch._replace(batch=copy_batch(microbatch.batch))
-                output, real = user_step.traced(passes.step, copied, dry_run.tracer)
+                output, real = user_step.call_traced(passes.step, copied, dry_run.tracer)
         except Exception as error:
             # It may have the batch size written into it, as in torch.arange(BATCH_SIZE).
             if is_out_of_memory(error) or microbatch.samples == 1 or not needs_whole_batch():
@@ -242,7 +256,7 @@ class LossPlanner:
             plan.formulas[known[0]].graph_op = ""  # That alone did not identify it.
         return probe.update(plan, real, refit=mismatch is not None)
 
-    def describe(self, passes: ForwardBackward) -> None:
+    def log_method(self, passes: ForwardBackward) -> None:
         """Log how the phase's microbatch losses are combined, if that is new or has changed."""
         if passes.phase not in self._undescribed:
             return
@@ -251,4 +265,4 @@ class LossPlanner:
         if self._described.get(name) != plan.method and (plan.formulas or plan.calls is not None):
             self._described[name] = plan.method
             text = f"The loss{f' of the phase {name!r}' if name else ''} {plan.describe()}"
-            self.outbox.note(text, "INFO" if plan.method == LossMethod.WEIGHT else "NOTE")
+            self.event_buffer.note(text, "INFO" if plan.method == LossMethod.WEIGHT else "NOTE")

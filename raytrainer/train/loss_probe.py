@@ -33,10 +33,10 @@ from raytrainer.losses.plan import LossMethod, LossPlan
 from raytrainer.losses.probe_noise import ConstantDraws, RoundingNoise
 from raytrainer.text import join_names
 from raytrainer.train.context import Context
-from raytrainer.train.dry_run import DryRun, running_statistics
+from raytrainer.train.dry_run import DryRun, use_running_statistics
 from raytrainer.train.errors import is_out_of_memory
 from raytrainer.train.model_call_check import ModelCallCheck
-from raytrainer.train.prefetch import moved
+from raytrainer.train.prefetch import move_microbatch
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.device import CopyStream
 
@@ -77,7 +77,7 @@ class LossProbe:
         subsets: Returns the samples to try.
     """
 
-    forward: UserStep
+    user_step: UserStep
     context: Context
     step: StepFunction
     seed: Callable[..., None]
@@ -85,7 +85,7 @@ class LossProbe:
     origin: Any = None
 
     def __post_init__(self) -> None:
-        self._sharded, self._draws = self.forward.is_sharded, ConstantDraws()
+        self._sharded, self._draws = self.user_step.is_sharded, ConstantDraws()
         self._used_noise = self._pools_samples = self._is_square = False
         parameters = list(self.context.model.parameters())
         self._trained = [] if self._sharded else _smallest_parameters(parameters)
@@ -201,15 +201,15 @@ class LossProbe:
                     joined = model_calls.concatenate_rows(parts)
                 except Exception:  # The training itself says what is wrong with rows like these.
                     continue
-                check = self._check()
+                check = self._make_call_check()
                 has_rows = all(
                     whole[k].shape == t.shape and len(t) == subset.size for k, t in joined.items()
                 )
-                repeats = check.differing(whole, [again], ()) is None
+                repeats = check.find_differing_path(whole, [again], ()) is None
                 if (
                     has_rows
                     and repeats
-                    and (path := check.differing(whole, [joined], ())) is not None
+                    and (path := check.find_differing_path(whole, [joined], ())) is not None
                 ):
                     raise ConfigError(
                         f"The output{path} of encode for a batch is not that of its parts, joined. "
@@ -230,7 +230,7 @@ class LossProbe:
     ) -> None:
         """Add a formula to the plan in place of `old`, choosing its weighting if it is new."""
         if old is None or new.terms != old.terms:
-            new = with_weighting(new, real, may_skip_tracing=not self.forward.is_compiled)
+            new = with_weighting(new, real, may_skip_tracing=not self.user_step.is_compiled)
         plan.add(new, replacing=old)
 
     def _fit_formula(
@@ -246,7 +246,7 @@ class LossProbe:
         for start, stop in subset.parts:
             with contextlib.suppress(_LeftOutError):
                 parts.append(self._run(subset, start, stop))
-        if not parts or self._check().sample_dependent(
+        if not parts or self._make_call_check().find_sample_dependent_buffer(
             whole.buffers, [part.buffers for part in parts]
         ):
             return None
@@ -290,7 +290,7 @@ class LossProbe:
 
         Else return an error.
         """
-        whole, check = self._run(subset, 0, subset.size), self._check(unsplit)
+        whole, check = self._run(subset, 0, subset.size), self._make_call_check(unsplit)
         expected = self._sample_gradient(whole.traced.loss)
         try:
             split_loss = self._run(subset, 0, subset.size, split=check.compare).traced
@@ -317,7 +317,7 @@ class LossProbe:
             if whole.attributes
             else ""
         )
-        if not calls and (mixing := check.mixing(failed)):
+        if not calls and (mixing := check.describe_mixing(failed)):
             return _unsplittable_error(mixing + state)
         if check.unsplittable and not calls and (lost := subset.describe_lost_elements()):
             return _unsplittable_error(lost)
@@ -391,7 +391,7 @@ class LossProbe:
         """Return the tensors that `encode` gives for a range of the samples, in a dry run."""
         microbatch, step = self._make_microbatch(subset, start, stop, key), self._in_full_precision
         with self._dry_run() as dry_run, dry_run.tracer:
-            rows = model_calls.tensors_by_path(self.forward.call(step, microbatch))
+            rows = model_calls.tensors_by_path(self.user_step.call(step, microbatch))
         return {path: tensor.detach() for path, tensor in rows.items()}
 
     def _in_full_precision(self, model: Any, batch: Any) -> Any:
@@ -423,10 +423,12 @@ class LossProbe:
             # Parts have other shapes than a recurrent model's hidden state, so each starts afresh.
             self.context.state, self.context.batch_index = {}, 0
             wrapped = (
-                step if split is None else self.forward.splitting(step, microbatch.samples, split)
+                step
+                if split is None
+                else self.user_step.with_intercepted_calls(step, microbatch.samples, split)
             )
-            _, traced = self.forward.traced(wrapped, microbatch, dry_run.tracer)
-            logged = {name: float(value) for name, value in self.forward.take_logged()}
+            _, traced = self.user_step.call_traced(wrapped, microbatch, dry_run.tracer)
+            logged = {name: float(value) for name, value in self.user_step.take_logged()}
         if traced is None or traced.is_empty:
             raise _LeftOutError
         return _ProbeRun(
@@ -438,9 +440,9 @@ class LossProbe:
         self._draws.remaining_draws = _CONSTANT_DRAWS
         microbatch = subset.collate(start, stop)._replace(origin=self.origin)
         self.seed(*[key] * key)
-        return moved(microbatch, CopyStream(self.context.device).move)
+        return move_microbatch(microbatch, CopyStream(self.context.device).move)
 
-    def _check(self, unsplit: Collection[str] = ()) -> ModelCallCheck:
+    def _make_call_check(self, unsplit: Collection[str] = ()) -> ModelCallCheck:
         """Return a check of the model's calls, which leaves the `unsplit` modules' calls whole."""
         return ModelCallCheck(self.context.model, self._dry_run, self._tensor_tolerance, unsplit)
 
@@ -454,7 +456,7 @@ class LossProbe:
         with contextlib.ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # Else each new size would be compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(running_statistics(self.context.model))
+            stack.enter_context(use_running_statistics(self.context.model))
             stack.enter_context(self._draws)
             yield
 

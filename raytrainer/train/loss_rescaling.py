@@ -55,7 +55,7 @@ class LossRescaling(ForwardBackward):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._is_on_cpu = self.forward.context.device.type == "cpu"  # Reading a count is free.
+        self._is_on_cpu = self.user_step.context.device.type == "cpu"  # Reading a count is free.
 
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
@@ -64,7 +64,7 @@ class LossRescaling(ForwardBackward):
         plan = self.plan
         if plan is not self._checked_plan or self.is_replanning:
             self._checked_plan, self._plain_mean = plan, None
-        method = LossMethod.RESCALE if self.exchanges else plan.method
+        method = LossMethod.RESCALE if self.exchanges_reductions else plan.method
         self.weighs_by_count = method == LossMethod.COUNT
         if method != LossMethod.RESCALE:
             super().run(microbatches, fetch, transaction)
@@ -78,10 +78,10 @@ class LossRescaling(ForwardBackward):
             ):
                 return
 
-    def _learn_from(self, microbatch: Microbatch, last: bool) -> bool:
+    def _train_microbatch(self, microbatch: Microbatch, last: bool) -> bool:
         """Weight the microbatch's loss, which needs no exchange, and check that this is enough."""
         if not self.is_split(microbatch):
-            return super()._learn_from(microbatch, last)
+            return super()._train_microbatch(microbatch, last)
         tracer = ScalarTracer() if not self._plain_mean and self.plan.needs_tracer else None
         output, weight, graph_size = self._call(microbatch, tracer)
         signature = None
@@ -110,7 +110,9 @@ class LossRescaling(ForwardBackward):
             if traced.weight is not None and not float(traced.weight):
                 return self._leave_out(last)
             is_empty = traced.root.number() == 0  # The exchange traces it, and looks closer.
-            self.report(LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, microbatch)
+            self.report_mismatch(
+                LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, microbatch
+            )
             return False
         if not self._has_known_graph(microbatch, graph_size):
             return False
@@ -121,23 +123,23 @@ class LossRescaling(ForwardBackward):
         )
         by_count = plan.method == LossMethod.COUNT and bool(counts)
         if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
-            self.report(
+            self.report_mismatch(
                 LossMismatch.COUNTS, microbatch
             )  # A resume has changed the step or the learner.
             return False
         weight = counts[0] if by_count else default_weight
-        waits = self.waits or self.is_replanning
+        waits = self.waits_for_weights or self.is_replanning
         if not waits and any(isinstance(item, DeferredScalar) for item in (weight, *counts)):
             self.parallel.assume(lambda: _find_mismatch(formula, counts, weight, by_count) is None)
         elif mismatch := _find_mismatch(formula, counts, weight, by_count):
-            self.report(mismatch, microbatch, gives_weight=traced.weight is not None)
+            self.report_mismatch(mismatch, microbatch, gives_weight=traced.weight is not None)
             return False
         elif not (weight := float(weight)):
             return self._leave_out(last)
         like_loss = formula.logged.keys() | formula.logged_means.keys()
         logged = [
             (n, v, weight if n in like_loss else default_weight)
-            for n, v in self.forward.take_logged()
+            for n, v in self.user_step.take_logged()
         ]
         self.add_gradient(microbatch, output, weight, last, logged)
         return True
@@ -161,33 +163,33 @@ class LossRescaling(ForwardBackward):
         def forward(index: int) -> None:
             if self.is_stopped or not self.is_split(microbatch := microbatches[index]):
                 return
-            with self.trying(microbatch):
+            with self.attempting(microbatch):
                 self.reseed(microbatch.number)
-                microbatch = self.fetched(
+                microbatch = self.fetch_microbatch(
                     fetch, microbatches, index, self.reuses_data or not keeps_graph
                 )
                 if keeps_graph:
                     result = graphs[index] = self._trace(microbatch, ScalarTracer())
                 else:
-                    with DryRun(self.forward.context, self.forward.is_sharded) as dry:
+                    with DryRun(self.user_step.context, self.user_step.is_sharded) as dry:
                         result = self._trace(microbatch, dry.tracer)
-                logged[index] = self.forward.take_logged()
+                logged[index] = self.user_step.take_logged()
                 reports.extend(self._build_reports(microbatch, result))
 
         def backward(index: int) -> None:
             if self.is_stopped:
                 return
             microbatch, last = microbatches[index], is_last and index == len(microbatches) - 1
-            with self.trying(microbatch):
+            with self.attempting(microbatch):
                 counts, is_split = (
                     bool(batch.microbatch_weight(microbatch.number)),
                     self.is_split(microbatch),
                 )
                 if index not in graphs and (counts or not is_split):
                     self._begin_microbatch(microbatch)
-                    microbatch = self.fetched(fetch, microbatches, index, self.reuses_data)
+                    microbatch = self.fetch_microbatch(fetch, microbatches, index, self.reuses_data)
                 if not is_split:
-                    counts = self._learn_from(microbatch, last)
+                    counts = self._train_microbatch(microbatch, last)
                 elif counts:
                     result = graphs.pop(index, None) or self._trace(microbatch, ScalarTracer())
                     self._backward_rescaled(
@@ -195,8 +197,8 @@ class LossRescaling(ForwardBackward):
                     )
                 else:
                     self._leave_out(last)
-                self.parallel.end_piece(microbatch, counts=counts)
-                transaction.after_piece(microbatch, last)
+                self.parallel.end_microbatch(microbatch, counts=counts)
+                transaction.after_microbatch(microbatch, last)
 
         logged: dict[int, list[tuple[str, Number]]] = {}
         self.batch_norm.for_each(microbatches, forward)
@@ -207,7 +209,9 @@ class LossRescaling(ForwardBackward):
             self.plan, [item for rank_reports in reports_by_rank for item in rank_reports or ()]
         )
         if not batch.is_consistent:
-            self.report(LossMismatch.MICROBATCHES, microbatches[0] if microbatches else None)
+            self.report_mismatch(
+                LossMismatch.MICROBATCHES, microbatches[0] if microbatches else None
+            )
             return False
         self.batch_norm.for_each(microbatches, backward)
         return True
@@ -220,7 +224,7 @@ class LossRescaling(ForwardBackward):
         try:
             report = traced and build_loss_report(self.plan, microbatch.number, traced)
         except UnknownLossError:
-            self.report(LossMismatch.STRUCTURE, microbatch)
+            self.report_mismatch(LossMismatch.STRUCTURE, microbatch)
             return []
         if report and report.formula is None:
             graph_size = _LEFT_OUT
@@ -264,10 +268,10 @@ class LossRescaling(ForwardBackward):
         self, microbatch: Microbatch, tracer: ScalarTracer | None
     ) -> tuple[Output | None, Number, int]:
         """Call the step. Return its output, its loss weight and the size of its autograd graph."""
-        waits = self.waits or self.is_replanning
-        with self.parallel.forwarding():
+        waits = self.waits_for_weights or self.is_replanning
+        with self.parallel.forward_context():
             before = _get_sequence_nr()
-            output, weight = self.forward.under(tracer, self.step, microbatch, waits)
+            output, weight = self.user_step.call_under_tracer(tracer, self.step, microbatch, waits)
         return output, weight, _LEFT_OUT if output is None else _get_sequence_nr() - before
 
     def _loss_of(
@@ -280,7 +284,7 @@ class LossRescaling(ForwardBackward):
         """Return a step's output with its traced loss, which must have a gradient if it counts."""
         if output is None:
             return Output(), None
-        traced = self.forward.loss_of(output, weight, microbatch, tracer)
+        traced = self.user_step.loss_of(output, weight, microbatch, tracer)
         if output.weight is None or (traced.weight if traced else float(output.weight)):
             self._check_loss(output.loss)
         return output, traced
@@ -294,10 +298,10 @@ class LossRescaling(ForwardBackward):
         if graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
             if graph_size == _LEFT_OUT:  # No scheduled probe tries that.
                 known.add(_LEFT_OUT)
-                self.report(LossMismatch.GRAPH, microbatch)
+                self.report_mismatch(LossMismatch.GRAPH, microbatch)
                 return False
             if known - {_LEFT_OUT} and not self.was_probed:
-                self.report(LossMismatch.GRAPH, microbatch)
+                self.report_mismatch(LossMismatch.GRAPH, microbatch)
                 return False
             known.add(graph_size)
         return True

@@ -83,7 +83,7 @@ class ModelCallCheck:
             with self.dry_run() as part_run, part_run.tracer:
                 parts.append(model_calls.tensors_by_path(call.run_slice(start, stop, shared)))
             buffers.append(part_run.buffers)
-        if buffer := self.sample_dependent(whole_run.buffers, buffers):
+        if buffer := self.find_sample_dependent_buffer(whole_run.buffers, buffers):
             self.reasons[name, None] = (
                 f"The forward pass changes the buffer {buffer} according to the samples that it "
                 "sees, and each microbatch sees only some. Keep a hidden state in "
@@ -91,7 +91,7 @@ class ModelCallCheck:
             )
             return None
         for path, whole in expected.items():
-            if self.differing({path: whole}, parts, shared) is None:
+            if self.find_differing_path({path: whole}, parts, shared) is None:
                 continue
             if _has_same_layout(whole, [part[path] for part in parts], path in shared):
                 self.reasons.setdefault(
@@ -113,7 +113,7 @@ class ModelCallCheck:
                 tensor.register_hook(partial(self._on_gradient, name, path))
         return model_calls.replace_tensors(output, rows)
 
-    def mixing(self, names: Collection[str]) -> str | None:
+    def describe_mixing(self, names: Collection[str]) -> str | None:
         """Explain how one of these modules mixes samples in a buffer or a used output."""
         for (name, path), reason in self.reasons.items():
             if name in names and (path is None or not self.used or (name, path) in self.used):
@@ -130,7 +130,9 @@ class ModelCallCheck:
             self.is_differentiated = True
             raise RuntimeError("The step takes a gradient through a gathered output")
 
-    def differing(self, whole: Tensors, parts: list[Tensors], shared: Sequence[str]) -> str | None:
+    def find_differing_path(
+        self, whole: Tensors, parts: list[Tensors], shared: Sequence[str]
+    ) -> str | None:
         """Return the path of a tensor that is not the concatenation of its parts, if there is one.
 
         A tensor at a `shared` path must instead equal each of its parts.
@@ -143,7 +145,7 @@ class ModelCallCheck:
                 return path
         return None
 
-    def sample_dependent(self, whole: Tensors, parts: Sequence[Tensors]) -> str | None:
+    def find_sample_dependent_buffer(self, whole: Tensors, parts: Sequence[Tensors]) -> str | None:
         """Name a buffer that the parts change differently from the unsplit call, if any."""
         before = dict(self.model.named_buffers(remove_duplicate=False))
         for name in sorted(set(whole).union(*parts)):

@@ -46,16 +46,16 @@ class OutputGathering(GradCache):
     """
 
     def probe_size(self, microbatch: Microbatch) -> int:
-        if self.window is None or self.window.per_rank:
+        if self.step_batch is None or self.step_batch.per_rank:
             return super().probe_size(microbatch)
         first = (
-            self.cut().first_microbatch_size(microbatch.samples)
-            if self.window.lengths
+            self.make_splitter().first_microbatch_size(microbatch.samples)
+            if self.step_batch.lengths
             else microbatch.samples
         )
         return first if first < microbatch.samples else 0
 
-    def normalising(
+    def syncing_batch_norm(
         self, microbatches: list[Microbatch]
     ) -> contextlib.AbstractContextManager[None]:
         """Return an empty context, since `run` syncs BatchNorm once it knows the microbatches."""
@@ -69,17 +69,19 @@ class OutputGathering(GradCache):
         if not (batches := self._all_gather_batches(microbatches, fetch)):
             return
         local = self.microbatches_of(batches)
-        with super().normalising(local):
+        with super().syncing_batch_norm(local):
             for self._batch in batches:
                 of_batch = [item for item in local if item.batch_index == self._batch.batch_index]
-                if not self._learn_from_batch(of_batch, last=self._batch is batches[-1]):
+                if not self._train_batch(of_batch, last=self._batch is batches[-1]):
                     return
 
     def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
         """Return this rank's microbatches of whole batches, with offsets and without data."""
         return [
             batches[index]._replace(number=number, samples=stop - start, batch=None, start=start)
-            for number, index, start, stop in self.cut().spans([item.samples for item in batches])
+            for number, index, start, stop in self.make_splitter().spans(
+                [item.samples for item in batches]
+            )
         ]
 
     def _all_gather_batches(self, microbatches: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
@@ -88,15 +90,17 @@ class OutputGathering(GradCache):
         This is a collective.
         """
         per_rank, local = (
-            self.state.feed.is_presharded or bool(self.window and self.window.per_rank),
+            self.state.loader.is_presharded or bool(self.step_batch and self.step_batch.per_rank),
             [],
         )
         for index, microbatch in enumerate(microbatches):
             if microbatch.samples and not self.is_stopped:
-                with self.trying(microbatch._replace(samples=0)):
+                with self.attempting(microbatch._replace(samples=0)):
                     again = self.reuses_data
                     local.append(
-                        microbatch if per_rank else self.fetched(fetch, microbatches, index, again)
+                        microbatch
+                        if per_rank
+                        else self.fetch_microbatch(fetch, microbatches, index, again)
                     )
         by_rank = self.all_gather(None if self.is_stopped else local if per_rank else [])
         if None in by_rank or not per_rank:
@@ -105,7 +109,7 @@ class OutputGathering(GradCache):
             [microbatch for rank_parts in by_rank for microbatch in rank_parts or ()],
             [],
         )
-        with self.faults.held():  # All ranks fail alike.
+        with self.error_sync.capturing():  # All ranks fail alike.
             for batch_index in sorted({microbatch.batch_index for microbatch in parts}):
                 batches.append(
                     self._concatenate_parts(
@@ -129,7 +133,7 @@ class OutputGathering(GradCache):
                 f"they cannot be: {error} Pad them to one shape, or reduce each sample to a row in "
                 f"Learner(encode=...). {LOCAL_SCOPE}"
             ) from None
-        device = self.state.sharding.device
+        device = self.state.layout.device
         batch = map_tensors(batch, lambda tensor: tensor.to(device))
         return parts[0]._replace(samples=sum(part.samples for part in parts), batch=batch)
 
@@ -147,13 +151,13 @@ class OutputGathering(GradCache):
         )
         if microbatches and not self.is_stopped:
             try:
-                with self.trying(self._batch._replace(samples=0)):
+                with self.attempting(self._batch._replace(samples=0)):
                     gradients = self._run_step(microbatches, is_leader)
             except _StoppedError:
                 stopped = True
         while not stopped:  # A rank without a microbatch only takes part in the exchanges.
             exchanged = self._all_gather_rows([], more=False)
-            if exchanged.stopped or not exchanged.more:
+            if exchanged.stopped or not exchanged.has_more:
                 stopped = exchanged.stopped
                 break
         if stopped:
@@ -179,13 +183,13 @@ class OutputGathering(GradCache):
             self.reseed("batch", self._batch.batch_index, len(leaves))
             return output
 
-        step = self.forward.splitting(self.step, self._batch.samples, split)
+        step = self.user_step.with_intercepted_calls(self.step, self._batch.samples, split)
         self.reseed("batch", self._batch.batch_index)
         with self.batch_norm.local():
             if not is_leader:
-                self.forward.call(step, self._batch)
+                self.user_step.call(step, self._batch)
                 return None
-            if not self._learn_from_step(step, self._batch, last=False):
+            if not self._train_with_step(step, self._batch, last=False):
                 return None
         for call, call_leaves in zip(self._calls, leaves, strict=True):
             for path, leaf in call_leaves.items():
@@ -205,8 +209,8 @@ class OutputGathering(GradCache):
         The tensors that will collect the outputs' gradients are appended to `leaves`.
         """
         number, outputs = len(self._calls), list[Any]()
-        settings = _settings_of_call(self.state.model, self.state.sharding.device)
-        arguments = map_tensors(call.arguments, torch.clone) if self._twice else call.arguments
+        settings = _settings_of_call(self.state.model, self.state.layout.device)
+        arguments = map_tensors(call.arguments, torch.clone) if self._recomputes else call.arguments
         call = ModelCall(call.name, call.function, arguments, call.samples, call.rows)
 
         def part(index: int) -> Rows:
@@ -220,14 +224,17 @@ class OutputGathering(GradCache):
             return model_calls.tensors_by_path(output)
 
         def again(index: int) -> Rows:
-            return self.forward.call(lambda *_: part(index), microbatches[index]._replace(batch=()))  # type: ignore[no-any-return]
+            rows: Rows = self.user_step.call(
+                lambda *_: part(index), microbatches[index]._replace(batch=())
+            )
+            return rows
 
         trains = torch.is_grad_enabled() and not call.name.startswith("frozen[")
         with self.batch_norm.pooled():
-            split = self._split(SplitCall(part, again, shared), microbatches)
+            split = self._run_split_call(SplitCall(part, again, shared), microbatches)
         if split.gathered.stopped:
             raise _StoppedError
-        joined = split.gathered.joined(self.state.sharding.device, shared)
+        joined = split.gathered.concatenate(self.state.layout.device, shared)
         lengths = {len(tensor) for path, tensor in joined.items() if path not in shared}
         if lengths - {call.samples * call.rows}:
             raise ConfigError(_DIVERGED)

@@ -62,14 +62,14 @@ class PredictionIdentity:
         """Raise a `ConfigError` if the folder's progress record is that of another job."""
         stored = progress.get("identity", {})
         if other := [k for k, v in self.exact.items() if not is_same_fingerprint(stored.get(k), v)]:
-            raise self.refusal(f"another {key}" for key in other)
+            raise self.mismatch_error(f"another {key}" for key in other)
         differing = list(differences(progress.get("job", {}), self.job))
         if any(each.part != CODE_PART for each in differing):
-            raise self.refusal(differing)
+            raise self.mismatch_error(differing)
         if differing and self.if_exists != "resume" and not progress.get("failed_in_code"):
-            raise self.refusal(differing, "keep the rows that it has")
+            raise self.mismatch_error(differing, "keep the rows that it has")
 
-    def refusal(self, differing: Iterable[object], resume: str | None = None) -> ConfigError:
+    def mismatch_error(self, differing: Iterable[object], resume: str | None = None) -> ConfigError:
         """Return the error which says that the folder holds another job's predictions."""
         return mismatch_error(
             f"output: {self.files} holds another job's predictions", differing, resume
@@ -88,7 +88,7 @@ class StreamDigest:
     value: int = 0
     _seen: dict[int, int] = field(default_factory=dict)
 
-    def see(self, number: int, step_batch: StepBatch) -> None:
+    def observe(self, number: int, step_batch: StepBatch) -> None:
         """Fingerprint a batch, replacing any earlier fingerprint under its number."""
         contents = (
             [microbatch.batch for microbatch in step_batch.microbatches]
@@ -97,7 +97,7 @@ class StreamDigest:
         )
         self._seen[number] = fingerprint([list(step_batch.lengths), contents])
 
-    def settle(self) -> list[int]:
+    def commit(self) -> list[int]:
         """Add the newly observed batches, and return the count and the fingerprint."""
         for number in sorted(self._seen):
             self.batches, self.value = number + 1, derive_seed(self.value, self._seen.pop(number))
@@ -132,21 +132,22 @@ class PredictionWriter:
     """
 
     files: Files
-    feed: StepLoader
+    loader: StepLoader
     mesh: Mesh
-    faults: ErrorSync
+    error_sync: ErrorSync
     identity: PredictionIdentity
     call: str
     guard: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.start, self.length = 0, 1  # The next segment's first batch, and its batch count.
-        self._is_stream, self._first = self.identity.exact["first batch"] is None, 0
-        self._digest = StreamDigest(self.feed.is_presharded)
+        self._is_stream, self._first_fingerprint = self.identity.exact["first batch"] is None, 0
+        self._digest = StreamDigest(self.loader.is_presharded)
         self._record: dict[str, Any] = {
             "identity": self.identity.exact,
             "windows": 0,  # The number of batches that are done.
-            "counts": [0] * (self.mesh.data.size if self.feed.is_presharded else 1),  # Of samples.
+            "counts": [0]
+            * (self.mesh.data.size if self.loader.is_presharded else 1),  # Of samples.
             "firsts": None,  # The fingerprints of the first batch.
             "read": None,  # Each `StreamDigest` of the batches that are done.
             "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
@@ -161,7 +162,7 @@ class PredictionWriter:
         self._segment_began = time.monotonic()
 
     @property
-    def done(self) -> int:
+    def batches_done(self) -> int:
         """Return the number of batches whose predictions are stored."""
         return int(self._record["windows"])
 
@@ -170,7 +171,7 @@ class PredictionWriter:
 
         Unless the data's indices are `by_position`, an older folder's rows must be rechecked.
         """
-        self._record = self.faults.broadcast_result(self._claim_folder)
+        self._record = self.error_sync.broadcast_result(self._claim_folder)
         with self._syncing_storage_errors("read"):
             if self.files.read_json(layout.PREDICTIONS).get("mark") != self._record["mark"]:
                 raise ConfigError(
@@ -179,28 +180,30 @@ class PredictionWriter:
                 )
         self._rechecks = "index" not in self._record and not by_position
         compares = self._is_stream or self._rechecks
-        self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
+        self.start, self.length = (
+            (0, max(self.batches_done, 1)) if compares else (self.batches_done, 1)
+        )
         return compares or not self._record["complete"]
 
-    def see(self, number: int, step_batch: StepBatch) -> None:
+    def observe_batch(self, number: int, step_batch: StepBatch) -> None:
         """Fingerprint a stream's next batch. Raise if a complete folder ends before that batch."""
         if not self._is_stream:
             return
-        counter, read = self.mesh.data.rank * self.feed.is_presharded, self._record.get("read")
+        counter, read = self.mesh.data.rank * self.loader.is_presharded, self._record.get("read")
         if self._record["complete"] and read and number >= read[counter][0]:
-            raise self.identity.refusal(
+            raise self.identity.mismatch_error(
                 [f"the data had {read[counter][0]:,} batches, and has more"]
             )
-        if self.feed.is_presharded or self.mesh.data.rank == 0:
-            self._digest.see(number, step_batch)
+        if self.loader.is_presharded or self.mesh.data.rank == 0:
+            self._digest.observe(number, step_batch)
         if number == 0:
             contents = [
                 [microbatch.batch, tensors_in(microbatch.batch)]
                 for microbatch in step_batch.microbatches
             ]
             shared = [step_batch.fingerprint, step_batch.content_fingerprint]
-            self._first = (
-                fingerprint(contents) if self.feed.is_presharded else combine_fingerprints(shared)
+            self._first_fingerprint = (
+                fingerprint(contents) if self.loader.is_presharded else combine_fingerprints(shared)
             )
 
     def add(
@@ -234,7 +237,7 @@ class PredictionWriter:
         """Discard the predictions of the segment in progress."""
         self._pending_rows, self._rechecked = [], []
 
-    def end_leg(self) -> None:
+    def end_segment(self) -> None:
         """Write the segment's rows, record the progress, and size the next.
 
         This is a collective.
@@ -246,8 +249,8 @@ class PredictionWriter:
         local = (
             [(rows.place, rows.predicted.loaded) for rows in self._pending_rows],
             list({table.schema: None for table in tables}),
-            self._first,
-            self._digest.settle(),
+            self._first_fingerprint,
+            self._digest.commit(),
             _SEGMENT_BYTES / max(sum(table.nbytes for table in tables), 1),
             _SEGMENT_SECONDS / max(time.monotonic() - self._segment_began, 1e-9),
         )
@@ -268,7 +271,7 @@ class PredictionWriter:
                 for rank, rank_items in enumerate(microbatches)
                 for place, samples in rank_items
             ):
-                counter = rank if self.feed.is_presharded else 0
+                counter = rank if self.loader.is_presharded else 0
                 places[place, rank] = counts[counter]
                 counts[counter] += samples
             if tables:
@@ -277,28 +280,28 @@ class PredictionWriter:
                     for rows in self._pending_rows
                     if rows.table is not None and len(rows.table)
                 ]
-                draft = "_" if self.feed.is_presharded else ""
+                draft = "_" if self.loader.is_presharded else ""
                 name = f"{draft}part-{self.start:012d}-{self.mesh.data.rank:05d}.parquet"
                 self._write(name, np.concatenate(index), tables, schema)
-        wrote, self.start = self.start >= self.done, self.start + self.length
+        wrote, self.start = self.start >= self.batches_done, self.start + self.length
         self.length = max(int(self.length * min(2, *map(min, headrooms))), 1) if wrote else 1
         self._pending_rows, self._segment_began = [], time.monotonic()
         if wrote and not record["complete"]:
             record["windows"] = self.start
-            self.faults.broadcast_result(self._write_record)
+            self.error_sync.broadcast_result(self._write_record)
 
     def finish(self) -> None:
         """Give draft files their final indices, add late columns to early files, and finish."""
         record = self._record
         if record["complete"]:
             return
-        parts = self.faults.broadcast_result(lambda: [part[0] for part in self._parts()])
+        parts = self.error_sync.broadcast_result(lambda: [part[0] for part in self._list_parts()])
         with self._syncing_storage_errors("write to"):
             for part in filter(
                 None, map(_PART.fullmatch, parts[self.mesh.world.rank :: self.mesh.world.size])
             ):
                 draft = part[0].startswith("_")
-                if draft or (not self.feed.is_presharded and int(part[1]) < record["settled"]):
+                if draft or (not self.loader.is_presharded and int(part[1]) < record["settled"]):
                     table = pq.read_table(pa.BufferReader(self.files.read(part[0])))
                     index = table["index"].to_numpy()
                     if draft:
@@ -306,9 +309,9 @@ class PredictionWriter:
                     rest = [table.drop_columns("index")]
                     self._write(part[0].lstrip("_"), index, rest, self._widen_schema([]))
         record["complete"] = True
-        self.faults.broadcast_result(self._write_record)
+        self.error_sync.broadcast_result(self._write_record)
 
-    def note_failure(self) -> None:
+    def record_failure(self) -> None:
         """Record that the user's code has raised, so that fixed code may continue later."""
         if self.mesh.world.rank == 0:
             with contextlib.suppress(CheckpointError), wrap_storage_errors(self.files, "write to"):
@@ -332,10 +335,12 @@ class PredictionWriter:
                 self.identity.check(before)
             same_split = len(before.get("counts", ())) == len(self._record["counts"])
             # Earlier versions left drafts of RayData, in an order that cannot be found again.
-            has_drafts = any(part[0].startswith("_") for part in self._parts())
-            can_continue = same_split and (self.feed.is_presharded or not has_drafts)
+            has_drafts = any(part[0].startswith("_") for part in self._list_parts())
+            can_continue = same_split and (self.loader.is_presharded or not has_drafts)
             if before.get("complete") and before["call"] != self.call and not can_continue:
-                raise self.identity.refusal(["the data was split for another number of workers"])
+                raise self.identity.mismatch_error(
+                    ["the data was split for another number of workers"]
+                )
             if before.get("complete") or can_continue:
                 self._record = before
             self._record = self._record | {"call": self.call, "job": self.identity.job}
@@ -343,17 +348,19 @@ class PredictionWriter:
             if "mark" not in self._record:  # Else nothing is written until the data has matched.
                 self._record["mark"] = uuid.uuid4().hex
                 self._write_record()
-            for part in self._parts():
-                if int(part[1]) >= self.done:
+            for part in self._list_parts():
+                if int(part[1]) >= self.batches_done:
                     self.files.remove(part[0])
         return self._record
 
     def _check_same_stream(self, firsts: list[int], read: list[list[int]]) -> None:
         """Raise a `ConfigError` if the stream's batches differ from those predicted before."""
         if not all(map(is_same_fingerprint, self._record["firsts"] or (), firsts)):
-            raise self.identity.refusal(["another first batch"])
+            raise self.identity.mismatch_error(["another first batch"])
         if self._record.get("read") not in (None, read):
-            raise self.identity.refusal(["the data has other or fewer batches after its first"])
+            raise self.identity.mismatch_error(
+                ["the data has other or fewer batches after its first"]
+            )
         self._record["firsts"] = firsts
 
     def _check_counted(self, microbatches: list[Any]) -> None:
@@ -361,7 +368,9 @@ class PredictionWriter:
         count = 0
         for _, first, samples, in_order in sorted(microbatches, key=lambda each: each[0]):
             if not in_order or first not in (None, count):
-                raise self.identity.refusal(["an earlier raytrainer gave them other indices"])
+                raise self.identity.mismatch_error(
+                    ["an earlier raytrainer gave them other indices"]
+                )
             count += samples
         self._record["index"], self._rechecks, self._rechecked = "sample", False, []
 
@@ -387,11 +396,11 @@ class PredictionWriter:
         with wrap_storage_errors(self.files, "write to"):
             self.guard()
             self.files.write_json(layout.PREDICTIONS, self._record)
-            for part in self._parts() if self._record["complete"] else ():
+            for part in self._list_parts() if self._record["complete"] else ():
                 if part[0].startswith("_"):
                     self.files.remove(part[0])
 
-    def _parts(self) -> list[re.Match[str]]:
+    def _list_parts(self) -> list[re.Match[str]]:
         """Return the folder's Parquet files as matches, which hold the first batch and the rank."""
         return list(filter(None, map(_PART.fullmatch, self.files.list_names())))
 
@@ -404,6 +413,6 @@ class PredictionWriter:
     @contextlib.contextmanager
     def _syncing_storage_errors(self, what: str) -> Iterator[None]:
         """Run a block of storage operations on every rank, and raise on all if any has failed."""
-        with self.faults.held("in predict"), wrap_storage_errors(self.files, what):
+        with self.error_sync.capturing("in predict"), wrap_storage_errors(self.files, what):
             yield
-        self.faults.sync_errors()
+        self.error_sync.sync_errors()

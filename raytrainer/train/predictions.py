@@ -15,7 +15,7 @@ from raytrainer.data.sample_count import is_stacked, slice_batch
 from raytrainer.data.sample_matching import SampleOrigins
 from raytrainer.errors import ConfigError
 from raytrainer.train.context import Context
-from raytrainer.train.prefetch import moved
+from raytrainer.train.prefetch import move_microbatch
 from raytrainer.utils.device import CopyStream
 from raytrainer.utils.pytree import concatenate_batches, tensors_in
 
@@ -91,7 +91,7 @@ class IndexedPredictor:
         """Predict each sample alone. `together` is what the whole microbatch gave."""
         origins: SampleOrigins = microbatch.origin
         if self.fixed_calls:
-            raise unknown_order("lockstep")
+            raise unknown_order_error("lockstep")
         parts, samples = [], []
         for position, batch in zip(origins.order, origins.alone, strict=True):
             single = microbatch._replace(samples=1, batch=batch, origin=SampleOrigins.unchanged(1))
@@ -106,7 +106,7 @@ class IndexedPredictor:
 
     def _on_device(self, microbatch: Microbatch) -> Microbatch:
         """Return a microbatch with its tensors on this rank's device."""
-        return moved(microbatch, CopyStream(self.context.device).move)
+        return move_microbatch(microbatch, CopyStream(self.context.device).move)
 
     def _predict_normalized(self, microbatch: Microbatch) -> Any:
         """Predict a microbatch, with heads in tuples and samples in lists and arrays."""
@@ -186,7 +186,7 @@ class IndexedPredictor:
         )
 
 
-def unknown_order(feature: str) -> ConfigError:
+def unknown_order_error(feature: str) -> ConfigError:
     """Return the error for rows whose samples are unknown and cannot be predicted one by one."""
     return ConfigError(
         "predict cannot tell which sample each row of a batch belongs to, since the collate_fn "

@@ -90,9 +90,9 @@ class BatchPrefetcher:
         Return it with a function that awaits the copy.
         """
         assert self._copy_stream is not None
-        return microbatch, self._copy_stream.prefetch(partial(moved, microbatch))
+        return microbatch, self._copy_stream.prefetch(partial(move_microbatch, microbatch))
 
 
-def moved(microbatch: Microbatch, move: Move) -> Microbatch:
+def move_microbatch(microbatch: Microbatch, move: Move) -> Microbatch:
     """Return a microbatch with `move` applied to each of its tensors."""
     return microbatch._replace(batch=map_tensors(microbatch.batch, move, move))

@@ -38,27 +38,27 @@ class Profiler:
         event_buffer: EventBuffer,
         guard: Callable[[], None],
     ) -> None:
-        self.served: TraceRequest | None = None
+        self.accepted_request: TraceRequest | None = None
         self._ranges = [steps] if steps else []
         self._run, self._device, self._guard = run, device, guard
-        self._timer, self._outbox = timer, event_buffer
+        self._timer, self._event_buffer = timer, event_buffer
         self._trace: _Trace | None = None
 
-    def serve(self, request: TraceRequest, done: int) -> None:
+    def accept_request(self, request: TraceRequest, done: int) -> None:
         """Schedule a requested trace for the steps that follow step `done`."""
-        self.served = request
+        self.accepted_request = request
         self._ranges.append(range(done + 1, done + 1 + request.steps))
-        if self._outbox.rank == 0:
+        if self._event_buffer.rank == 0:
             self._warn_on_error(lambda: self._run.remove(layout.PROFILE_REQUEST))
 
-    def before(self, step: int) -> None:
+    def before_step(self, step: int) -> None:
         """Start or continue the trace, if this step is one of those chosen."""
         if self._ranges and self._is_chosen(step):
             self._warn_on_error(lambda: self._begin(step))
             if self._trace is None:  # One warning is enough.
                 self._ranges = [steps for steps in self._ranges if step not in steps]
 
-    def after(self, done: int) -> None:
+    def after_step(self, done: int) -> None:
         """Store the trace in progress, unless the next step is chosen too."""
         if self._trace is not None:
             self._trace.last = done
@@ -82,17 +82,17 @@ class Profiler:
 
     def _store(self, trace: _Trace) -> None:
         """Stop a trace, write it to the run's folder, and tell the user where it is."""
-        rank, steps = self._outbox.rank, f"{trace.first}-{max(trace.last, trace.first)}"
+        rank, steps = self._event_buffer.rank, f"{trace.first}-{max(trace.last, trace.first)}"
         name = f"{layout.PROFILES}/steps-{steps}-worker-{rank}.json"
         self._run.write(name, trace.end(rank), guard=self._guard)
-        self._outbox.note(f"The traces of steps {steps} are in {self._run / layout.PROFILES}")
+        self._event_buffer.note(f"The traces of steps {steps} are in {self._run / layout.PROFILES}")
 
     def _warn_on_error(self, work: Callable[[], None]) -> None:
         """Run `work`, and log a warning instead of raising if it fails."""
         try:
             work()
         except Exception as error:
-            self._outbox.log(
+            self._event_buffer.log(
                 "WARNING", f"{PROFILE_FAILED_PREFIX} at {time.strftime('%X')}: {error}"
             )
 

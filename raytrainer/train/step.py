@@ -22,7 +22,7 @@ from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.errors import ConfigError
 from raytrainer.state.guards import GuardAction, GuardResult
-from raytrainer.state.phases import PhaseResult, Sums
+from raytrainer.state.phases import LoggedSums, PhaseResult
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.state.worker_config import WorkerConfig
@@ -65,11 +65,11 @@ def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
         return StepDecision.TOO_SMALL
     if status.flags & flags.REPLAN:
         return StepDecision.REPLAN
-    if status.flags & flags.AGAIN:
+    if status.flags & flags.RETRY:
         return StepDecision.AGAIN
-    if same_data and not status.agreed:
+    if same_data and not status.has_same_data:
         return StepDecision.DISAGREEMENT
-    return StepDecision.COMPLETE if status.flags & flags.DATA else StepDecision.NO_DATA
+    return StepDecision.COMPLETE if status.flags & flags.HAS_DATA else StepDecision.NO_DATA
 
 
 @dataclass(kw_only=True)
@@ -106,37 +106,39 @@ class TrainStep:
         it. Once a phase is done, only an error keeps the other phases from following.
         """
         status = self._run_phase(wants_sync)
-        while self.state.phases.done and not status.halted:
-            status = self._run_phase(status.wants_meeting)
-        return status.wants_meeting
+        while self.state.phases.completed and not status.halted:
+            status = self._run_phase(status.wants_control_sync)
+        return status.wants_control_sync
 
     def _run_phase(self, wants_sync: bool) -> StepStatus:
         """Make one attempt at the phase that is due, and return all ranks' status of it."""
         state, parallel = self.state, self.parallel
-        phase = state.phases.next() or 0
+        phase = state.phases.next_due() or 0
         with StepTransaction(state, self.config.deterministic) as transaction:
             # Forward and backward. A rank whose code has raised goes on, with a flag in its status.
             rank_status = self._forward_backward(phase, transaction, wants_sync)
 
             # These may lie on the device. Asked for here, they come with the step's one wait.
-            lr, optimizers = state.optimization.lr, state.optimization.by_phase[phase]
-            hyperparameters = state.hyperparameters.read(optimizers, state.phases.each[phase].name)
+            lr, optimizers = state.optimizers.lr, state.optimizers.by_phase[phase]
+            hyperparameters = state.hyperparameters.read(
+                optimizers, state.phases.definitions[phase].name
+            )
 
             # Reduce. Every rank gets here, whatever became of its microbatches.
             status = parallel.all_reduce_status(rank_status, state.buffers)
             state.worker_state.in_use |= bool(status.flags & flags.STATEFUL)
             logged = () if status.halted else self._sync_logged(status)
-            decision = decide(status, same_data=not state.feed.is_presharded)
+            decision = decide(status, same_data=not state.loader.is_presharded)
             if decision is not StepDecision.COMPLETE:
                 self._drop_attempt(phase, decision)
                 return status
             self._passes.mark_complete()
             state.hyperparameters.add(hyperparameters)
             self.consistency.all_gather_fingerprints()
-            gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].scale)
+            gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].loss_scale)
 
             # Update, unless a guard objects to the loss or the gradient.
-            objection = state.phases.guards[phase].judge(state.position.step + 1, gradient)
+            objection = state.phases.guards[phase].check_step(state.progress.step + 1, gradient)
             result = self._note_result(phase, status, gradient, float(lr), objection is None)
             if objection is None:
                 self._update(status, gradient, result, logged, transaction)
@@ -157,26 +159,26 @@ class TrainStep:
         if self._passes.flags & flags.REPLAN:  # As the last attempt has left them.
             self._follow_loss_plans()
         state, passes, context = self.state, self._passes, self.context
-        progress = state.position
+        progress = state.progress
         context.epoch, context.step, context.split = progress.epoch + 1, progress.step + 1, "train"
         self.parallel.begin(phase)
         passes.begin(phase)
         self._step_batch = step_batch = self._read_step_batch()
-        self.consistency.see(step_batch)
+        self.consistency.observe_batch(step_batch)
         is_computed = context.step not in self.config.skip_steps
         microbatches = step_batch.microbatches if step_batch and is_computed else []
         passes.forward_backward(step_batch, microbatches, self._prefetcher.on_device, transaction)
         self._prefetcher.load_ahead()
         self.error_sync.sync_shards()
 
-        raised = passes.flags | (flags.RESHAPED if transaction.reshaped else 0)
+        raised = passes.flags | (flags.RESHAPED if transaction.has_reshaped_buffers else 0)
         if step_batch is not None:
-            raised |= flags.DATA | (flags.LAST if step_batch.is_last else 0)
+            raised |= flags.HAS_DATA | (flags.ENDS_EPOCH if step_batch.is_last else 0)
         if self.error_sync.failure:
             raised |= flags.HALT
         elif wants_sync or self.user_requests.stop:
-            raised |= flags.MEET
-        if passes.logged or self.callbacks.has_logged or state.tally.has_report:
+            raised |= flags.CONTROL_SYNC
+        if passes.logged or self.callbacks.has_logged or state.accumulator.has_report:
             raised |= flags.LOGGED
         if not state.worker_state.is_empty:
             raised |= flags.STATEFUL
@@ -188,12 +190,12 @@ class TrainStep:
         gathers = self.state.loss_plans.needs_whole_batch
         if self._passes.planner is not None and gathers != self._gathers_outputs:
             self._gathers_outputs = gathers
-            self._passes = self.make_forward_backward(least=self._passes.least)
+            self._passes = self.make_forward_backward(min_samples=self._passes.min_samples)
             self.close_data()
 
     # Reduce.
 
-    def _sync_logged(self, status: StepStatus) -> Sequence[Sums]:
+    def _sync_logged(self, status: StepStatus) -> Sequence[LoggedSums]:
         """Return what each rank's microbatches have logged, which is all-gathered if any has.
 
         The status has also shown that the last step's hook returned on all ranks, so commit that.
@@ -204,12 +206,12 @@ class TrainStep:
             local = (
                 self.callbacks.outcome,
                 self._passes.logged_sums(),
-                self.state.tally.take_report(),
+                self.state.accumulator.take_report(),
             )
             by_rank = self.parallel.mesh.data.all_gather_object_fast(local)
             hook_outcomes, logged, metric_reports = zip(*by_rank, strict=True)
-            self.state.tally.receive_reports(metric_reports)
-        self.callbacks.settle(hook_outcomes)
+            self.state.accumulator.receive_reports(metric_reports)
+        self.callbacks.commit_or_roll_back(hook_outcomes)
         return logged
 
     def _drop_attempt(self, phase: int, decision: StepDecision) -> None:
@@ -231,27 +233,29 @@ class TrainStep:
                 self._passes.avoid_shortcuts()
                 self.close_data()
             case StepDecision.DISAGREEMENT:
-                self.error_sync.hold(data_mismatch_error(self.state.feed.name))
+                self.error_sync.capture(data_mismatch_error(self.state.loader.name))
 
     def sync_layout(self) -> None:
         """Lay the gradient buckets out for the trained parameters. This is a collective."""
-        if self._passes.largest:  # Only another rank asked for it, so this one has run its step.
+        if (
+            self._passes.largest_microbatch
+        ):  # Only another rank asked for it, so this one has run its step.
             self.close_data()
         try:
             self.state.ever_trained.update(self.parallel.sync_layout())
             if self._passes.lockstep:
-                lockstep.check_feed(self.state.feed, self._splitter())
+                lockstep.check_loader(self.state.loader, self._splitter())
         except ConfigError as error:  # All ranks raise it alike.
-            self.error_sync.hold(error)
+            self.error_sync.capture(error)
             self.error_sync.sync_errors()
 
     def _shrink_microbatches(self, phase: int) -> None:
         """Halve the microbatch size after some rank ran out of memory. This is a collective."""
         self.parallel.begin(phase)  # This frees the gradients.
-        largest = max(self.parallel.mesh.world.all_gather_object(self._passes.largest))
+        largest = max(self.parallel.mesh.world.all_gather_object(self._passes.largest_microbatch))
         self.close_data()
-        with self.error_sync.held():
-            self.state.piece_size.halve(largest, self.state.feed.sliceable)
+        with self.error_sync.capturing():
+            self.state.microbatch_size.halve(largest, self.state.loader.sliceable)
 
     # Update.
 
@@ -259,9 +263,11 @@ class TrainStep:
         self, phase: int, status: StepStatus, gradient: ReducedGradient, lr: float, applies: bool
     ) -> PhaseResult:
         """Show the phase to the no-op detector, and return its numbers as they are reported."""
-        with self.error_sync.held():
-            self.state.effects.note_step(phase, self.state.position.step + 1, gradient, applies)
-        total, loss_weight = gradient.total, gradient.weight
+        with self.error_sync.capturing():
+            self.state.no_op_detector.record_step(
+                phase, self.state.progress.step + 1, gradient, applies
+            )
+        total, loss_weight = gradient.weighted_loss, gradient.weight
         if self._passes.weighs_by_count and status.weight:  # As on one worker, report by samples.
             total, loss_weight = gradient.loss * status.samples, float(status.samples)
         return PhaseResult(phase, applies, total, loss_weight, gradient.norm, lr, status.samples)
@@ -271,21 +277,21 @@ class TrainStep:
         status: StepStatus,
         gradient: ReducedGradient,
         result: PhaseResult,
-        logged: Sequence[Sums],
+        logged: Sequence[LoggedSums],
         transaction: StepTransaction,
     ) -> None:
         """Clip the gradient, step the phase's optimizers, and commit the transaction."""
-        state, phase, step = self.state, result.phase, self.state.position.step
+        state, phase, step = self.state, result.phase, self.state.progress.step
         self.consistency.sync_batch_check()
         if self.consistency.is_due:  # An owner's update would hide what the step did to weights.
             self.consistency.sync_replicas()
         self.parallel.broadcast_buffers(state.buffers, status)
         with state.changing():
             reseed_torch(state.seed, "update", step, *phase_key(phase), device=self.context.device)
-            self.parallel.update(gradient, state.phases.each[phase].clip_norm, step + 1)
-            state.phases.guards[phase].passed(gradient)
+            self.parallel.update(gradient, state.phases.definitions[phase].clip_norm, step + 1)
+            state.phases.guards[phase].record_update(gradient)
             self._end_phase(status, result, logged)
-        with self.error_sync.held():
+        with self.error_sync.capturing():
             transaction.commit()
 
     def _skip_update(
@@ -294,20 +300,22 @@ class TrainStep:
         status: StepStatus,
         gradient: ReducedGradient,
         result: PhaseResult,
-        logged: Sequence[Sums],
+        logged: Sequence[LoggedSums],
         transaction: StepTransaction,
     ) -> None:
         """Count the phase without its update, and tell the user why."""
         text = self._describe(objection, result.phase)
         if objection.topic:
             self.event_buffer.warn(
-                text, objection.topic + self.state.phases.each[result.phase].name
+                text, objection.topic + self.state.phases.definitions[result.phase].name
             )
         else:
             self.event_buffer.note(text, "INFO")
         with self.state.changing():
             # The buffers are rolled back first, because the EMA reads them.
-            transaction.skip(spoilt=bool(gradient.weight) and not math.isfinite(gradient.loss))
+            transaction.skip(
+                is_corrupted=bool(gradient.weight) and not math.isfinite(gradient.loss)
+            )
             self.parallel.skip(gradient)
             self._end_phase(status, result, logged)
 
@@ -315,39 +323,41 @@ class TrainStep:
         """Capture a guard's error, and blame the first rank whose loss is not finite."""
         ranks = (
             rank
-            for rank, rank_status in enumerate(status.ballots)
+            for rank, rank_status in enumerate(status.rank_statuses)
             if not math.isfinite(rank_status.loss)
         )
         error = FloatingPointError(self._describe(objection, phase))
-        self.error_sync.hold(error, rank=next(ranks, 0))
+        self.error_sync.capture(error, rank=next(ranks, 0))
 
     def _describe(self, objection: GuardResult, phase: int) -> str:
         """Return a guard's message, with the phase's name if it has one."""
-        name = self.state.phases.each[phase].name
+        name = self.state.phases.definitions[phase].name
         return f"In the phase {name!r}: {objection.text}" if name else objection.text
 
-    def _end_phase(self, status: StepStatus, result: PhaseResult, logged: Sequence[Sums]) -> None:
+    def _end_phase(
+        self, status: StepStatus, result: PhaseResult, logged: Sequence[LoggedSums]
+    ) -> None:
         """Count the phase as done, and with the last phase the step."""
         phases = self.state.phases
-        phases.add(result, logged)
-        if len(phases.each) > 1:
-            self.state.gradients.hold()
-        if phases.next() is None:
-            self._end_step(phases.done, ends_epoch=bool(status.flags & flags.LAST))
+        phases.record_phase(result, logged)
+        if len(phases.definitions) > 1:
+            self.state.gradients.keep_references()
+        if phases.next_due() is None:
+            self._end_step(phases.completed, ends_epoch=bool(status.flags & flags.ENDS_EPOCH))
 
     def _end_step(self, results: Sequence[PhaseResult], ends_epoch: bool) -> None:
         """Update the EMA, move the progress and the data on, and report the step.
 
         The step's loss and norm are those of the learner's first phase, or NaN if that was not due.
         """
-        state, progress, values = self.state, self.state.position, self.state.phases.end_step()
+        state, progress, values = self.state, self.state.progress, self.state.phases.end_step()
         first = results[0] if results[0].phase == 0 else PhaseResult()
         applied = [result.applied for result in results]
         if any(applied):
             state.ema.update(progress.updates)
             progress.updates += 1
         if first.applied:
-            progress.add_loss(first.total, first.weight)
+            progress.add_loss(first.loss_sum, first.loss_weight)
         self._advance_data()
         progress.step, progress.epoch_steps = progress.step + 1, progress.epoch_steps + 1
         if ends_epoch:
@@ -355,15 +365,17 @@ class TrainStep:
             self.close_data()
         loss, skipped, (*_, loss_weight, _, lr, samples) = first.loss, not all(applied), results[0]
         state.last_step.record(loss, first.norm, skipped)
-        state.agenda.on_step(progress, applied=any(applied))
+        state.pending_actions.on_step(progress, applied=any(applied))
 
         began, self._step_began, now = self._step_began, time.perf_counter(), time.time()
         step, epoch, speed = progress.step, progress.epoch + 1, samples / (self._step_began - began)
         row = StepRecord(
             step, epoch, now, loss, lr, first.norm, samples, speed, skipped, loss_weight
         )
-        state.cuts.add(step, self.parallel.mesh.data.size, state.piece_size.most)
-        self.event_buffer.record_step(row, state.cuts.all, state.hyperparameters.last)
+        state.batch_splits.add(
+            step, self.parallel.mesh.data.size, state.microbatch_size.max_samples
+        )
+        self.event_buffer.record_step(row, state.batch_splits.splits, state.hyperparameters.last)
         if values:
             self.event_buffer.record_values(StepValues(step, False, now, values))
 
@@ -374,12 +386,12 @@ class TrainStep:
 
         Call it before the run counts as started, so that other data leaves no trace.
         """
-        loader, progress = self.state.feed, self.state.position
+        loader, progress = self.state.loader, self.state.progress
         self._follow_loss_plans()
         start = 0 if progress.trained else progress.batches
         has_moved = start or (progress.step and loader.source)
-        if has_moved and not self.state.agenda.intervals.reached_limit(progress):
-            with self.error_sync.held():
+        if has_moved and not self.state.pending_actions.intervals.reached_limit(progress):
+            with self.error_sync.capturing():
                 loader.seek(progress.epoch + progress.trained, start, self._splitter())
             self.error_sync.sync_errors()
 
@@ -393,15 +405,15 @@ class TrainStep:
 
     def _open_data(self) -> Iterator[StepBatch]:
         """Return an iterator over the epoch's remaining step batches."""
-        progress = self.state.position
-        return self.state.feed.open_limited(progress.epoch, progress.batches, self._splitter())
+        progress = self.state.progress
+        return self.state.loader.open_limited(progress.epoch, progress.batches, self._splitter())
 
     def _splitter(self) -> BatchSplitter:
         """Return the splitter that picks this rank's microbatches.
 
         It loads nothing for `skip_steps`.
         """
-        splitter, progress = self._passes.cut(), self.state.position
+        splitter, progress = self._passes.make_splitter(), self.state.progress
         steps_ahead = (step - progress.step - 1 for step in self.config.skip_steps)
         unused = frozenset(
             progress.batches + ahead * splitter.batches_per_step for ahead in steps_ahead
@@ -410,7 +422,7 @@ class TrainStep:
 
     def _read_step_batch(self) -> StepBatch | None:
         """Return the step's data, or None if there is none or this rank gives the attempt up."""
-        if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.done):
+        if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.completed):
             self._passes.give_up(flags.HALT)
         elif not self.parallel.is_laid_out:
             self._passes.give_up(flags.RELAYOUT)
@@ -418,27 +430,27 @@ class TrainStep:
             try:
                 return self._prefetcher.current()
             except Exception as error:
-                self.error_sync.hold(error)  # No rank is in the user's own collectives yet.
+                self.error_sync.capture(error)  # No rank is in the user's own collectives yet.
         return None
 
     def _advance_data(self) -> None:
         """Move the progress and the loader past the step batch that has just been used."""
         step_batch, self._step_batch = self._step_batch, None
         batches = step_batch.num_batches if step_batch else self._passes.learner.grad_accumulation
-        self.state.position.batches += batches
-        self.state.feed.advance(batches)
+        self.state.progress.batches += batches
+        self.state.loader.advance(batches)
         self._prefetcher.advance()
-        if self._passes.least > 1:
+        if self._passes.min_samples > 1:
             self._passes.allow_single_samples()
             self.close_data()
 
     def _end_data(self) -> None:
         """End the epoch's training, or fail if the data had no batch at all."""
-        self.state.phases.done.clear()  # Data that was opened anew between two phases may be empty.
-        if self.state.position.epoch_steps == 0:
-            self.error_sync.hold(empty_data_error(self.state.feed.name))
+        self.state.phases.completed.clear()  # Data that was opened anew between two phases may be empty.
+        if self.state.progress.epoch_steps == 0:
+            self.error_sync.capture(empty_data_error(self.state.loader.name))
             return
         with self.state.changing():
-            self.state.position.trained = True
-            self.state.agenda.add(PendingAction.LOOP_TURN)
+            self.state.progress.trained = True
+            self.state.pending_actions.add(PendingAction.LOOP_TURN)
         self.close_data()

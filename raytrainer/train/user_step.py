@@ -31,7 +31,7 @@ from raytrainer.utils.pytree import map_tensors
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def before_replay(model: nn.Module) -> None:
+def protect_gradients_from_replay(model: nn.Module) -> None:
     """Copy gradients out of CUDA graphs' memory, which each replay overwrites.
 
     Call this before each microbatch. It does nothing unless torch has imported its CUDA graphs.
@@ -61,7 +61,7 @@ class SampleCountResolver:
             Any, Counts
         ] = {}  # Of each split, without the lengths ruled out since.
 
-    def of(self, batch: Any, output: Output, split: str | None) -> int:
+    def resolve(self, batch: Any, output: Output, split: str | None) -> int:
         """Return the number of samples in a batch, or raise if that is ambiguous."""
         counts = possible_counts(batch)
         for rows in (output.targets, output.preds):
@@ -97,7 +97,7 @@ class UserStep:
     def __init__(
         self, learner: Learner, layout: ModelLayout, context: Context, user_requests: UserRequests
     ) -> None:
-        self._layout, self._run = layout, layout.run
+        self._layout, self._run = layout, layout.run_step
         self.context, self._user_requests, model = context, user_requests, context.model
         self.data_size = 1  # The number of ranks that split each batch.
         self._autocast_dtype = _AUTOCAST_DTYPES.get(learner.precision)
@@ -116,7 +116,7 @@ class UserStep:
     @property
     def is_sharded(self) -> bool:
         """Return whether the model's parameters are sharded over the ranks."""
-        return self._layout.is_split
+        return self._layout.is_sharded
 
     def call(self, step: StepFunction, microbatch: Microbatch) -> Any:
         """Call a step function on a microbatch, and return its result unchecked."""
@@ -125,13 +125,13 @@ class UserStep:
             microbatch.batch is None and not microbatch.samples
         ):  # Its `collate_fn` has dropped them all.
             return None
-        before_replay(self.context.model)
+        protect_gradients_from_replay(self.context.model)
         if self._autocast_dtype is None:
             return self._run(step, self._model, microbatch.batch)
         with torch.autocast(self.context.device.type, self._autocast_dtype):
             return self._run(step, self._model, microbatch.batch)
 
-    def weighed(self, step: StepFunction, microbatch: Microbatch) -> tuple[Output, float]:
+    def call_weighted(self, step: StepFunction, microbatch: Microbatch) -> tuple[Output, float]:
         """Call the step. Return its output and its loss weight, which is 0 if it is left out."""
         output, weight = self(step, microbatch, waits=True)
         return output, float(weight)
@@ -146,7 +146,7 @@ class UserStep:
         output, weight = self._check_output(self.call(step, microbatch), microbatch, waits)
         return output or Output(), weight
 
-    def traced(
+    def call_traced(
         self,
         step: StepFunction,
         microbatch: Microbatch,
@@ -158,10 +158,10 @@ class UserStep:
 
         Return its output and its traced loss, each if it has one.
         """
-        output, weight = self.under(tracer, step, microbatch, waits)
+        output, weight = self.call_under_tracer(tracer, step, microbatch, waits)
         return output, None if output is None else self.loss_of(output, weight, microbatch, tracer)
 
-    def under(
+    def call_under_tracer(
         self, tracer: ScalarTracer | None, step: StepFunction, microbatch: Microbatch, waits: bool
     ) -> tuple[Output | None, Number]:
         """Call the step under `tracer`, if there is one. Return its output and its loss weight."""
@@ -189,7 +189,7 @@ class UserStep:
         )
         return TracedLoss(output.loss, tracer, samples, given, labels)
 
-    def splitting(
+    def with_intercepted_calls(
         self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]
     ) -> StepFunction:
         """Wrap a step so that `handle` makes its calls of the model and of frozen modules."""
@@ -205,7 +205,7 @@ class UserStep:
         """Return the numbers that the last call has logged."""
         return self._user_requests.take_logged()
 
-    def count(
+    def record_validation(
         self,
         accumulator: MetricAccumulator,
         output: Output,
@@ -217,8 +217,8 @@ class UserStep:
         if weight:
             if output.loss is not None:
                 accumulator.add_number("loss", output.loss, weight)
-            self.count_logged(accumulator, weight)
-            self.feed(accumulator, output, weight, microbatch, batch_number)
+            self.record_logged(accumulator, weight)
+            self.record_output(accumulator, output, weight, microbatch, batch_number)
 
     def _check_output(
         self, output: Any, microbatch: Microbatch, waits: bool
@@ -233,7 +233,7 @@ class UserStep:
             output = from_model_output(output, microbatch.batch) or Output(output)
         loss, given = output.loss, microbatch.samples if output.weight is None else output.weight
         if output.weight is None and not microbatch.is_count_exact:
-            given = self._sample_counts.of(microbatch.batch, output, self.context.split)
+            given = self._sample_counts.resolve(microbatch.batch, output, self.context.split)
         # Any other loss is an error, unless the microbatch is left out.
         waits = waits or not (torch.is_tensor(loss) and loss.requires_grad and loss.numel() == 1)
         weight = _check_loss_weight(given, waits)
@@ -250,12 +250,12 @@ class UserStep:
                 )
         return output, weight
 
-    def count_logged(self, accumulator: MetricAccumulator, weight: Number) -> None:
+    def record_logged(self, accumulator: MetricAccumulator, weight: Number) -> None:
         """Add the numbers that the last call of the step has logged to the metrics."""
         for name, value in self.take_logged():
             accumulator.add_number(name, value, weight)
 
-    def feed(
+    def record_output(
         self,
         accumulator: MetricAccumulator,
         output: Output,

@@ -91,7 +91,7 @@ def check_data(files: Files, spec: TrialSpec, own_ray: bool) -> None:
     trial = next((f for f in folders if f.exists(layout.JOB) and f.exists("params.pkl")), None)
     if trial is None:
         return
-    import_paths = ImportPaths.here(with_sources=not own_ray)
+    import_paths = ImportPaths.capture(with_sources=not own_ray)
     on_this_node = NodeAffinitySchedulingStrategy(import_paths.node, soft=False)
     options: Any = {
         "num_cpus": 0,
@@ -117,7 +117,7 @@ def _data_differences(payload: PickledJob, config: bytes, stored: Identity) -> l
 
     A difference counts only if a second call of `build` reproduces it.
     """
-    spec: TrialSpec = payload.open()[0]
+    spec: TrialSpec = payload.load()[0]
     describe = partial(_data_identity, spec, config, stored["run"]["seed"])
     changes = list(differences(stored, describe()))
     again = describe() if changes else {}

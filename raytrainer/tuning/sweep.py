@@ -16,7 +16,7 @@ from typing import Any
 from ray import tune
 from ray.tune.search.sample import Domain
 
-from raytrainer.config import TrainerConfig, monitor_of
+from raytrainer.config import TrainerConfig, resolve_monitor
 from raytrainer.control.signals import SignalHandler, interrupter_scope, stop_error_of
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.loggers.mlflow.config import MLflow
@@ -24,7 +24,7 @@ from raytrainer.loggers.mlflow.destination import MLflowDestination, resolve_des
 from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import list_runs
 from raytrainer.runtime.ray import connection, resources, worker_reuse
-from raytrainer.runtime.run_dir import check_lasting
+from raytrainer.runtime.run_dir import check_durable_storage
 from raytrainer.runtime.run_repair import set_aside
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
@@ -79,7 +79,7 @@ def sweep(
     spec.pack()  # Raises before anything starts if the spec cannot be pickled.
     type_names = {"scheduler": type(scheduler).__name__, "search": type(search).__name__}
     description = describe_sweep(spec, original_space, samples=samples, **type_names)
-    monitor = monitor_of(trainer)
+    monitor = resolve_monitor(trainer)
     config = tune.TuneConfig(
         metric=monitor.metric,
         mode=monitor.mode,
@@ -98,7 +98,7 @@ def sweep(
         if needs_check and check_sweep(files, about, description):
             template = replace(template, if_exists="resume")  # Trials accept the fixed code.
         stack.callback(signals.install)
-        if worker_cache := stack.enter_context(worker_reuse.borrowed()):
+        if worker_cache := stack.enter_context(worker_reuse.borrow_cache()):
             worker_cache.close()  # The trials would wait for its placement group.
         ray_connection = stack.enter_context(
             connection.RayConnection(
@@ -107,7 +107,7 @@ def sweep(
         )
         if needs_check:
             ray_connection.connect(needs_disk=not files.in_object_store)
-            check_data(files, spec, ray_connection.own)
+            check_data(files, spec, ray_connection.is_private)
         if about | description != about:
             with wrap_storage_errors(files, "write to"):
                 files.write_json(layout.SWEEP, about | description)
@@ -118,7 +118,7 @@ def sweep(
         ray_connection.connect(needs_disk=not files.in_object_store)
         signals.install()
         spec = replace(spec, template=template)
-        trial = make_trainable(spec, spec.pack(), ray_connection.own)
+        trial = make_trainable(spec, spec.pack(), ray_connection.is_private)
         trial.default_resource_request({})  # Raises if a trial can never fit on the cluster.
         stack.enter_context(_tune_environment(sweep_monitor, trainer))
         stack.enter_context(secrets.guard_tune_files(files, config))
@@ -170,7 +170,7 @@ def _trial_template(
     validation.check_callable("settings", settings_fn, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.generate_name("sweep"))
-    check_lasting("storage_path", storage, trainer.loggers)
+    check_durable_storage("storage_path", storage, trainer.loggers)
     apply_if_exists(storage, files.name, trainer.if_exists)
     loggers = [
         resolve_destination(logger, storage) if isinstance(logger, MLflow) else logger
@@ -216,7 +216,7 @@ def _with_own_metric(algorithm: Any, trainer: TrainerConfig) -> Any:
     if not metric and not mode:
         return algorithm
     base: Any = type(algorithm)
-    fallback = None if mode else monitor_of(trainer, metric).mode
+    fallback = None if mode else resolve_monitor(trainer, metric).mode
 
     def set_search_properties(
         self: Any, default_metric: Any, _: Any, *rest: Any, **more: Any

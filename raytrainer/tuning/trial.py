@@ -31,7 +31,7 @@ from raytrainer.checkpoint.store import (
     files_of,
     open_checkpoint,
 )
-from raytrainer.config import TrainerConfig, fit_job, resuming
+from raytrainer.config import TrainerConfig, make_fit_job, make_resume_info
 from raytrainer.control.early_stopping import rows_for_sweep, unknown_metric_error
 from raytrainer.control.signals import Interrupter
 from raytrainer.errors import ConfigError
@@ -98,7 +98,7 @@ class Trial(tune.Trainable):
         """Stop any current run and prepare for a new trial's config, keeping the workers."""
         self._stop_fit()
         # Opened anew for each trial, so that none sees what another did to these objects.
-        spec: TrialSpec = self._payload.open()[0]
+        spec: TrialSpec = self._payload.load()[0]
         template, self._build, self._settings_fn = spec.template, spec.build, spec.settings_fn
         for logger in template.loggers:  # This process is the run's driver.
             os.environ.update(logger.environment if isinstance(logger, MLflowDestination) else {})
@@ -144,7 +144,7 @@ class Trial(tune.Trainable):
         if not source.exists(MANIFEST):
             fix = "Tune pauses or copies this trial, which takes a checkpoint: leave saving on"
             validation.refuse("checkpoints", None, fix)
-        if source.read_json(_OWNER_FILE).get("trial") == self.trial_id and store.whole():
+        if source.read_json(_OWNER_FILE).get("trial") == self.trial_id and store.latest_per_step():
             return  # The run's own newest checkpoint is that one, or a later one.
         # Another trial's state replaces this one's. Tune may delete its copy at any time.
         self._files.remove(_INHERITED_FOLDER)
@@ -195,11 +195,13 @@ class Trial(tune.Trainable):
             raise unknown_metric_error(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]
             )
-        job = fit_job(settings, learner, train, valid, self._newest_checkpoint())
-        watched = {settings.monitor: "monitor", **job.plan.watched}
-        plan = replace(job.plan, watched=watched)
+        job = make_fit_job(settings, learner, train, valid, self._newest_checkpoint())
+        watched = {settings.monitor: "monitor", **job.config.required_metrics}
+        plan = replace(job.config, required_metrics=watched)
         job = replace(
-            job, plan=plan, resuming=replace(resuming(settings, learner, None), source=None)
+            job,
+            config=plan,
+            resume_info=replace(make_resume_info(settings, learner, None), source=None),
         )
         return StepwiseFit(settings, job, self._pool)
 
@@ -212,7 +214,7 @@ class Trial(tune.Trainable):
         if self._fit is not None:
             self._fit.stop("stopped by Tune")
             self._fit = None
-            if CheckpointStore(self._files).whole():
+            if CheckpointStore(self._files).latest_per_step():
                 self._files.remove(_INHERITED_FOLDER)
 
     def _newest_checkpoint(self) -> StoredCheckpoint | None:
@@ -307,17 +309,17 @@ def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bo
     class RaytrainerTrial(Trial):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            with worker_reuse.borrowed() as worker_cache:
+            with worker_reuse.borrow_cache() as worker_cache:
                 # The user's own Tuner would wait for the cached workers' placement group.
                 if worker_cache is not None:
                     worker_cache.end_pool()
             resource_spec = resolve(workers or 1, device, own_ray)
-            if resource_spec.doubt not in shown_warnings:
-                shown_warnings.add(resource_spec.doubt)
-                logging.getLogger("raytrainer").warning(resource_spec.doubt)
+            if resource_spec.warning not in shown_warnings:
+                shown_warnings.add(resource_spec.warning)
+                logging.getLogger("raytrainer").warning(resource_spec.warning)
             return _resource_request(resource_spec, in_driver=workers == 0, pinned=pinned)
 
-    payload = PickledJob(ImportPaths.here(with_sources=not own_ray), *packed)
+    payload = PickledJob(ImportPaths.capture(with_sources=not own_ray), *packed)
     trainable = guard_trainable(RaytrainerTrial, storage)
     return tune.with_parameters(trainable, payload=payload)  # type: ignore[no-any-return]
 
@@ -335,9 +337,9 @@ def _resource_request(
     With `in_driver` the driver itself trains. With `pinned` the driver stays on this node, where
     the files are.
     """
-    bundles = [dict(spec.resources) for _ in range(spec.least)]
-    labels = [spec.labels_of(number) for number in range(spec.least)]
-    here = nodes.here()
+    bundles = [dict(spec.resources) for _ in range(spec.min_workers)]
+    labels = [spec.labels_of(number) for number in range(spec.min_workers)]
+    here = nodes.current_node()
     head = {f"node:{here['NodeManagerAddress']}": 0.001} if pinned else {}
     if in_driver or (pinned and _driver_shares_bundle(spec, here["NodeID"])):
         bundles[0] |= head
@@ -356,7 +358,7 @@ def _driver_shares_bundle(spec: ResourceSpec, here: str) -> bool:
     A strict strategy also applies to a bundle of the driver's own, which may leave too few nodes.
     """
     alive, labels = nodes.alive(), nodes.labels()
-    selectors = [spec.labels_of(number) for number in range(spec.least)]
+    selectors = [spec.labels_of(number) for number in range(spec.min_workers)]
     others = {
         node: capacity
         for node, capacity in alive.items()
@@ -364,20 +366,24 @@ def _driver_shares_bundle(spec: ResourceSpec, here: str) -> bool:
     }
     this_node = [alive[here]] if resources.matches(selectors[0], labels[here]) else []
     if spec.strategy == "STRICT_PACK":
-        return resources.room(spec, this_node) >= spec.least
-    too_few = resources.room(spec, list(others.values())) < spec.least
-    return spec.strategy == "STRICT_SPREAD" and too_few and resources.room(spec, this_node) > 0
+        return resources.worker_capacity(spec, this_node) >= spec.min_workers
+    too_few = resources.worker_capacity(spec, list(others.values())) < spec.min_workers
+    return (
+        spec.strategy == "STRICT_SPREAD"
+        and too_few
+        and resources.worker_capacity(spec, this_node) > 0
+    )
 
 
 def _reserved_resources(workers: Any, device: str, group: PlacementGroup) -> ResourceSpec:
     """Return the resources of a trial's workers, which take its placement group's last bundles."""
-    spec = resources.choose(workers or 1, device, [], own=False)
-    if len(group.bundle_specs) < spec.least:
+    spec = resources.choose_spec(workers or 1, device, [], is_private=False)
+    if len(group.bundle_specs) < spec.min_workers:
         raise ConfigError(
-            f"A trial has {len(group.bundle_specs)} bundles for {spec.least} workers. The "
+            f"A trial has {len(group.bundle_specs)} bundles for {spec.min_workers} workers. The "
             "trainable declares its own resources: set `workers` instead of tune.with_resources."
         )
-    return replace(spec, most=spec.least, resources=group.bundle_specs[-1])
+    return replace(spec, max_workers=spec.min_workers, resources=group.bundle_specs[-1])
 
 
 def _copy_checkpoint(source: Files, target: Files) -> None:

@@ -187,10 +187,10 @@ def _import_and_patch(undo):
 def test_what_cannot_be_put_back_is_noticed(change, monkeypatch):
     monkeypatch.setattr("raytrainer.runtime.ray.side_effects._INFRASTRUCTURE", {"raytrainer"})
     leftovers = SideEffectDetector()
-    assert not leftovers.found()
+    assert not leftovers.has_side_effects()
     with contextlib.ExitStack() as undo:
         change(undo)
-        assert leftovers.found()
+        assert leftovers.has_side_effects()
 
 
 def test_a_worker_that_died_while_idle_is_replaced_and_is_no_failure(ask, trainer):

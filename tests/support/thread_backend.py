@@ -64,10 +64,12 @@ class ThreadBackend:
         self._driver = None
 
     def run(self, job, session):
-        least, most = resources.bounds(self._settings.workers)
+        least, most = resources.worker_bounds(self._settings.workers)
         spec = resources.ResourceSpec(least, most, {"CPU": 1.0}, threads=1)
         load = _job_loader(job)
-        setup = ProcessSetup.of_driver(self._settings.threads or 1, job.plan.deterministic, _CPU)
+        setup = ProcessSetup.from_driver(
+            self._settings.threads or 1, job.config.deterministic, _CPU
+        )
         self._driver = driver = ThreadDriverClient(session)
         with contextlib.ExitStack() as stack:
             # torch's settings and the log level are not swapped. With the driver's equal to the
@@ -92,29 +94,29 @@ class ThreadDriverClient(DriverClient):
     def __init__(self, session):
         self.session = session
         self.coordinator, self.recorder = Coordinator(), Recorder(session.recording)
-        self.orders, self.health = DriverCommand(session.recording.call), []
+        self.command, self.health = DriverCommand(session.recording.call), []
         self.groups = {}  # Each group that is in use, with the number of its generation.
         if session.folder is not None and session.folder.touched:
             self.recorder.activate()
-        self.direct()
+        self.send_command()
 
     @property
     def has_news(self):
         """Whether the session wants something that the coordinator has not been told."""
-        return self._wanted() != self.orders
+        return self._wanted() != self.command
 
-    def direct(self, **changes):
-        self.orders = replace(self.orders, **changes)
-        self.coordinator.set_command(self.orders)
+    def send_command(self, **changes):
+        self.command = replace(self.command, **changes)
+        self.coordinator.set_command(self.command)
         for group, generation in self.groups.items():
             if self.coordinator.heartbeat_reply(generation).abort:
                 group.abort()
 
     def tick(self):
-        self.session.check_claim()
+        self.session.check_lock()
         self.recorder.add(self.session.take_posted())
         self.session.show(self.recorder.drain())
-        self.direct(**vars(self._wanted()))
+        self.send_command(**vars(self._wanted()))
 
     def catch_up(self):
         self.tick()
@@ -126,8 +128,8 @@ class ThreadDriverClient(DriverClient):
 
     def _wanted(self):
         session = self.session
-        stop = self.orders.stop or session.stop_request()
-        return replace(self.orders, stop=stop, released=session.released, trace=session.trace)
+        stop = self.command.stop or session.stop_request()
+        return replace(self.command, stop=stop, released=session.released, trace=session.trace)
 
 
 class ThreadControlClient(LocalControlClient):
@@ -136,33 +138,35 @@ class ThreadControlClient(LocalControlClient):
     machine = _NODE
 
     def __init__(self, worker_id, driver, process):
-        self.call, self.generation = driver.orders.call, 0
+        self.call, self.generation = driver.command.call, 0
         self._id, self._driver, self._process = worker_id, driver, process
 
     @property
-    def meet(self):
+    def wants_sync(self):
         self._process.wait(lambda: True)  # A lone worker has no collective in which to give way.
         return self._reply_unless_aborted().wants_sync
 
     @property
-    def leaving(self):
+    def is_leaving(self):
         return self._process.got_sigterm
 
     @property
-    def trace(self):
+    def trace_request(self):
         return self._driver.coordinator.heartbeat_reply(self.generation).trace
 
-    def alarm(self):
-        self._driver.coordinator.record_heartbeat(Heartbeat(self._id, self.generation, urgent_sync=True))
+    def request_sync(self):
+        self._driver.coordinator.record_heartbeat(
+            Heartbeat(self._id, self.generation, urgent_sync=True)
+        )
 
-    def verdict(self, requests):
+    def request_decision(self, requests):
         for seconds in itertools.chain([0.0], itertools.repeat(_TICK_SECONDS)):
             self._process.wait(lambda: False, seconds)
             self._reply_unless_aborted()
             if decision := self._driver.coordinator.decide(self.generation, requests):
                 return decision
 
-    def guard(self):
+    def raise_if_replaced(self):
         self._process.stop_if_dead()
         if not self._driver.coordinator.may_write(self._id, self.generation):
             raise CheckpointError("This worker has been replaced, and may write nothing")
@@ -192,9 +196,9 @@ class ThreadWorker:
         with self._capturing_output():
             failure = worker.prepare(rank)
         if failure is not None:
-            worker.settle()
+            worker.flush()
             return failure
-        train = worker.build.feeds.get("train")
+        train = worker.components.loaders.get("train")
         return WorkerInfo(_NODE, 1, train is not None and train.is_presharded)
 
     def train(self, assignment):
@@ -203,12 +207,12 @@ class ThreadWorker:
         world = ThreadWorld(assignment.size, self._shared_memory)
         group = self._pool.worlds.setdefault(number, world).group(assignment.rank, self._activity)
         groups[group] = number
-        self._pool.driver.direct()  # The generation may have been aborted already.
+        self._pool.driver.send_command()  # The generation may have been aborted already.
         with self._activity("starting"), self._capturing_output(), contextlib.closing(group):
             outcome = worker.run(assignment.generation, group)
         del groups[group]
-        if isinstance(outcome, JobFinished | WorkerFailure) or self._client.leaving:
-            worker.settle()
+        if isinstance(outcome, JobFinished | WorkerFailure) or self._client.is_leaving:
+            worker.flush()
         if isinstance(outcome, JobFinished) and assignment.rank != 0:
             outcome = replace(outcome, history=[], weights=None)
         elif isinstance(outcome, JobFinished) and outcome.weights is not None:
@@ -222,7 +226,7 @@ class ThreadWorker:
 
     @contextlib.contextmanager
     def _capturing_output(self):
-        sink = self._worker.outbox.log
+        sink = self._worker.event_buffer.log
         with capturing_prints(sink), copying_logs(sink):
             yield
 
@@ -261,7 +265,7 @@ class ThreadActor:
 
     def _serve(self):
         process, driver = self.process, self._pool.driver
-        process.wait(lambda: self.is_awaited or not driver.orders.aborted)
+        process.wait(lambda: self.is_awaited or not driver.command.aborted)
         worker = ThreadWorker(self._id, self._pool)
         try:
             while process.wait(lambda: bool(self._calls)):
@@ -292,12 +296,12 @@ class ThreadActorPool(ActorPool):
         self.scheduler, self.driver = scheduler, driver
         self.worlds = {}  # By the number of their generation.
         self.generations = itertools.count(1)
-        self.node, self.rooms, self.store_address = _NODE, _FixedPlacement(), ("", 0)
+        self.node, self.placement, self.store_address = _NODE, _FixedPlacement(), ("", 0)
         self.slots = [_PlacedSlot(None, bundle) for bundle in range(count)]
         for slot in self.slots:
-            self.fill(slot)
+            self.start_worker(slot)
 
-    def fill(self, slot):
+    def start_worker(self, slot):
         if slot.actor is not None:
             slot.actor.process.kill()
         slot.worker = f"{slot.bundle}-{uuid.uuid4().hex[:6]}"
@@ -340,11 +344,11 @@ class ThreadWorkerGroup(WorkerGroup):
 
 def _job_loader(job):
     """Return a function that gives a new copy of the job, as a Ray worker would receive it."""
-    stream, arrays = job_pickling.pack(replace(job, data={}), job.data, backend._parts(job))
+    stream, arrays = job_pickling.pack(replace(job, data={}), job.data, backend._named_parts(job))
 
     def load():
         buffers = [array.copy() for array in arrays]
-        reader = job_pickling._Untracking(io.BytesIO(stream), buffers=buffers)
+        reader = job_pickling._FreshClassUnpickler(io.BytesIO(stream), buffers=buffers)
         return replace(reader.load(), data=reader.load())
 
     return load
@@ -359,12 +363,12 @@ def _without_ray():
         start_server(server, *arguments)
         current_process().on_death.append(server.close)
 
-    no_trace = SimpleNamespace(hear=lambda seconds: "")
+    no_trace = SimpleNamespace(poll=lambda seconds: "")
     with (
         mock.patch.object(nodes, "alive", return_value={_NODE: {"CPU": 1.0}}),
         mock.patch.object(nodes, "draining", set),
         mock.patch.object(controller, "CrashTrace", return_value=no_trace),
-        mock.patch.object(controller, "_free", return_value=""),
+        mock.patch.object(controller, "_describe_free_resources", return_value=""),
         mock.patch.object(PeerServer, "__init__", start_mortal_server),
     ):
         yield

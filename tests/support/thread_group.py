@@ -93,7 +93,7 @@ class ThreadProcessGroup(TorchProcessGroup):
         super().__init__(rendezvous, torch.device("cpu"), activity, world.shared_memory)
 
     start_all_reduce = _checked("start_all_reduce")
-    reduce_shared = _checked("reduce_shared")
+    all_reduce_shared = _checked("all_reduce_shared")
     broadcast_from_owners = _checked("broadcast_from_owners")
     all_gather = _checked("all_gather")
     reduce_scatter = _checked("reduce_scatter")

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from raytrainer.config import TrainerConfig, fit_job
+from raytrainer.config import TrainerConfig, make_fit_job
 from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_code
 from raytrainer.launch import Launch
 from raytrainer.learner import Learner
 from raytrainer.model.build import build_model
 from raytrainer.result import Result
-from raytrainer.runtime.ray.job_pickling import copier
+from raytrainer.runtime.ray.job_pickling import make_copier
 from raytrainer.train.context import Callback, Context
 
 _VALIDATED_BATCHES = 3
@@ -69,7 +69,9 @@ class Sandbox:
             progress="none",
         )
         named = {"learner": original.learner, **original.code, **original.data}
-        self._make_copies = copier((original.learner, original.code), original.data, named, storage)
+        self._make_copies = make_copier(
+            (original.learner, original.code), original.data, named, storage
+        )
         self._run_count, self.batch_scope = 0, original.learner.batch_scope
         datasets = (getattr(value, "dataset", value) for value in original.data.values())
         steps = (phase.step for phase in original.learner.phases)
@@ -141,7 +143,7 @@ class Sandbox:
             inputs.settings, callbacks=all_callbacks, **{"name": str(self._run_count), **changes}
         )
         valid_sets = {k.removeprefix("valid/"): v for k, v in inputs.data.items() if "/" in k}
-        job = fit_job(
+        job = make_fit_job(
             settings,
             inputs.learner,
             inputs.data["train"],
@@ -150,6 +152,6 @@ class Sandbox:
         )
         valid_limits = {name: _VALIDATED_BATCHES for name in job.data if name != "train"}
         with Launch(settings) as launch:
-            result = launch.fit(replace(job, most={**valid_limits, **step_limits}))
+            result = launch.fit(replace(job, step_limits={**valid_limits, **step_limits}))
         self.warnings |= dict.fromkeys(result.warnings)
         return result

@@ -42,7 +42,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
     def __post_init__(self) -> None:
         super().__post_init__()
         # In the current step, these buffers carry over from each rank to the next.
-        self.chained_buffers = BufferTracker.at([])
+        self.chained_buffers = BufferTracker.from_slots([])
 
     def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
         """Call `run` with each microbatch's index on its rank's thread, and sum the gradients.
@@ -89,7 +89,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         """Do nothing, since `for_each` returns only once all ranks are done."""
 
     @property
-    def _ranks(self) -> int:
+    def _world_size(self) -> int:
         return self.workers()
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
@@ -99,13 +99,13 @@ class InterleavedBatchNorm(GlobalBatchNorm):
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
         """Pool statistics during the enclosed passes, with one exchange for each rank's thread."""
-        self._round_robin = _RoundRobin(self._ranks, self._preserving_rank_state)
-        groups = [_ThreadGroup(self._round_robin, rank) for rank in range(self._ranks)]
+        self._round_robin = _RoundRobin(self._world_size, self._preserving_rank_state)
+        groups = [_ThreadGroup(self._round_robin, rank) for rank in range(self._world_size)]
         self._exchanges = [StatisticsExchange(group, lambda: None, self.layers) for group in groups]
         for exchange in self._exchanges:
             exchange.reset(is_stopped)
         try:
-            with self._global():
+            with self._global_mode():
                 yield
         finally:
             for exchange in self._exchanges:
@@ -118,7 +118,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         try:
             yield
         finally:
-            self.chained_buffers = BufferTracker.at([])
+            self.chained_buffers = BufferTracker.from_slots([])
 
     @contextlib.contextmanager
     def _preserving_rank_state(self) -> Iterator[None]:

@@ -58,7 +58,7 @@ class ReplayUserStep(UserStep):
 class ReplayForwardBackward(ForwardBackward):
     """Computes all ranks' microbatches of each step, and stops the loop at the step to replay."""
 
-    forward: ReplayUserStep
+    user_step: ReplayUserStep
     all_ranks_loader: AllRanksLoader
     record: RecordedStep
     target_phase: int  # The index of the phase to stop at, in the recorded step.
@@ -66,17 +66,17 @@ class ReplayForwardBackward(ForwardBackward):
 
     def begin(self, phase: int) -> None:
         super().begin(phase)
-        self._is_target = (self.state.position.step + 1, phase) == (
+        self._is_target = (self.state.progress.step + 1, phase) == (
             self.record.step,
             self.target_phase,
         )
-        self.waits = True
+        self.waits_for_weights = True
         # Each microbatch that was not left out, with its loss and its loss weight.
         self.losses: list[tuple[Microbatch, float, float]] = []
 
-    def cut(self) -> BatchSplitter:
+    def make_splitter(self) -> BatchSplitter:
         """Return a splitter that gives the microbatches of all the ranks that took this step."""
-        return self.all_ranks_loader.make_all_ranks_splitter(super().cut())
+        return self.all_ranks_loader.make_all_ranks_splitter(super().make_splitter())
 
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
@@ -86,7 +86,7 @@ class ReplayForwardBackward(ForwardBackward):
         Any earlier step gets its recorded hyperparameters for the update that follows.
         """
         if self.all_ranks_loader.is_stale:
-            self.flags |= flags.AGAIN  # The retry reopens the data with the new split.
+            self.flags |= flags.RETRY  # The retry reopens the data with the new split.
             return
         copies = list(_copy_microbatches(microbatches, fetch)) if self._is_target else []
         self.compute(microbatches, fetch, transaction)
@@ -103,16 +103,18 @@ class ReplayForwardBackward(ForwardBackward):
         rank that contributed a loss.
         """
         self.losses, buffers = [], self.state.buffers
-        workers = self.record.batch_split(self.state.position.step + 1).workers
-        context().world_size = self.forward.data_size = workers
-        self.forward.rank_states.switch_to(0)
-        self.forward.rank_states.begin_step(workers)
+        workers = self.record.batch_split(self.state.progress.step + 1).workers
+        context().world_size = self.user_step.data_size = workers
+        self.user_step.rank_states.switch_to(0)
+        self.user_step.rank_states.begin_step(workers)
         by_rank = [
             list(share)
             for _, share in groupby(microbatches, lambda microbatch: microbatch.origin.rank)
         ]
         are_ranks_coupled = (
-            self.batch_norm.is_global or self.exchanges or self.plan.method > LossMethod.COUNT
+            self.batch_norm.is_global
+            or self.exchanges_reductions
+            or self.plan.method > LossMethod.COUNT
         )
         if len(by_rank) < 2 or not self.isolates_ranks or are_ranks_coupled:
             super().run(microbatches, fetch, transaction)
@@ -132,15 +134,15 @@ class ReplayForwardBackward(ForwardBackward):
             for parameter, gradient in sums.items():
                 parameter.grad = gradient
         context().rank = 0
-        self.forward.rank_states.end_step()
+        self.user_step.rank_states.end_step()
 
-    def fetched(
+    def fetch_microbatch(
         self, fetch: Fetch, microbatches: list[Microbatch], index: int, needs_copy: bool
     ) -> Microbatch:
         """Switch to the state of a microbatch's rank, and return the microbatch on the device."""
         # The switch must come before a dry run copies the state.
-        self.forward.rank_states.switch_to(microbatches[index].origin.rank)
-        return super().fetched(fetch, microbatches, index, needs_copy)
+        self.user_step.rank_states.switch_to(microbatches[index].origin.rank)
+        return super().fetch_microbatch(fetch, microbatches, index, needs_copy)
 
     def add_gradient(
         self, microbatch: Microbatch, output: Output, weight: Number, *rest: Any
@@ -153,7 +155,9 @@ class ReplayForwardBackward(ForwardBackward):
         """Restore the buffers, except running statistics that go on from rank to rank."""
         norm = self.batch_norm
         chained = (
-            norm.chained_buffers if isinstance(norm, InterleavedBatchNorm) else BufferTracker.at([])
+            norm.chained_buffers
+            if isinstance(norm, InterleavedBatchNorm)
+            else BufferTracker.from_slots([])
         )
         statistics = chained.copy()
         self.state.buffers.restore(copies)
@@ -164,10 +168,10 @@ class ReplayForwardBackward(ForwardBackward):
 
         The caller's schedule may differ, if the run has since been extended or given another rate.
         """
-        state, first_phase = self.state, self.state.phases.each[0]
-        step, optimizers = state.position.step + 1, state.optimization.by_phase[self.phase]
+        state, first_phase = self.state, self.state.phases.definitions[0]
+        step, optimizers = state.progress.step + 1, state.optimizers.by_phase[self.phase]
         recorded = self.record.hyperparameters(step, has_first_phase=not step % first_phase.every)
-        was_applied = hyperparameters.write(optimizers, self.phase_name, recorded)
+        was_applied = hyperparameters.set_hyperparameters(optimizers, self.phase_name, recorded)
         if not (was_applied or self.phase) and first_phase.scheduler is not None:
             self._apply_recorded_lr(self.record.lr(step))
 
@@ -176,7 +180,7 @@ class ReplayForwardBackward(ForwardBackward):
 
         This serves stored runs that recorded only the first group's learning rate.
         """
-        optimization = self.state.optimization
+        optimization = self.state.optimizers
         groups = [
             group for optimizer in optimization.by_phase[0] for group in optimizer.param_groups
         ]
@@ -218,7 +222,7 @@ class ReplayOutputGathering(ReplayForwardBackward, OutputGathering):
         lengths = [batch.samples for batch in batches]
         step_batch = StepBatch(super().microbatches_of(batches), len(batches), lengths=lengths)
         return (
-            self.all_ranks_loader.make_all_ranks_splitter(self.cut())
+            self.all_ranks_loader.make_all_ranks_splitter(self.make_splitter())
             .label_origins(step_batch)
             .microbatches
         )

@@ -7,13 +7,13 @@ from typing import Any
 
 from raytrainer.serialization import nested_state
 from raytrainer.state.worker_state import (
-    Entries,
     StateOwner,
     Values,
     WorkerState,
-    common,
-    copy_of,
-    workers_of,
+    WorkerStateEntries,
+    common_state,
+    copy_state,
+    saved_world_size,
 )
 from raytrainer.utils.pytree import fingerprint
 
@@ -25,17 +25,17 @@ class RankStates(WorkerState):
     Their changes to it, such as clearing it at an epoch's end, are then applied to the other ranks.
     """
 
-    def __init__(self, holder: StateOwner, warn: Callable[[str, str], None]) -> None:
-        super().__init__(holder, warn)
+    def __init__(self, context: StateOwner, warn: Callable[[str, str], None]) -> None:
+        super().__init__(context, warn)
         self._rank, self._workers = 0, 0  # No worker count is known until a load or a step.
         self._inactive: dict[int, Values] = {}  # The states that are not in the context, by rank.
         self._last_fingerprints: dict[Any, int] = {}  # Of rank 0's state after the last step.
         self._initial: Values = {}  # What `on_start` has put there.
 
-    def started(self) -> None:
+    def finish_start(self) -> None:
         """Remember what `on_start` put in the state, for use after a change of worker count."""
-        self._initial = copy_of(self._changed_items())
-        super().started()
+        self._initial = copy_state(self._changed_items())
+        super().finish_start()
 
     def begin_step(self, workers: int) -> None:
         """Apply to all ranks the changes made to rank 0's state since the last step.
@@ -44,63 +44,65 @@ class RankStates(WorkerState):
         common, or else from the initial state.
         """
         if self._workers not in (0, workers):
-            changed, rank0_state = self._changed_items(), self._holder.state
+            changed, rank0_state = self._changed_items(), self._context.state
             removed = self._last_fingerprints.keys() - rank0_state.keys()
             others = (self._inactive.get(rank, {}) for rank in range(1, self._workers))
             states = [
                 {k: v for k, v in state.items() if k not in removed} | changed for state in others
             ]
-            self._put(common([rank0_state, *states]) or copy_of(self._initial))
+            self._replace_contents(
+                common_state([rank0_state, *states]) or copy_state(self._initial)
+            )
             self._inactive = {}
-        self._workers, rank0_state = workers, self._holder.state
+        self._workers, rank0_state = workers, self._context.state
         changed = self._changed_items()
         for rank in range(1, workers):
             if (state := self._inactive.get(rank)) is None:
-                self._inactive[rank] = copy_of(rank0_state)
+                self._inactive[rank] = copy_state(rank0_state)
                 continue
             for key in self._last_fingerprints.keys() - rank0_state.keys():
                 state.pop(key, None)
-            state.update(copy_of(changed))
+            state.update(copy_state(changed))
 
     def switch_to(self, rank: int) -> None:
         """Set the current rank's state aside, and put that of `rank` in the context."""
         if rank != self._rank:
-            self._inactive[self._rank], self._rank = dict(self._holder.state), rank
-            self._put(self._inactive.pop(rank, {}))
+            self._inactive[self._rank], self._rank = dict(self._context.state), rank
+            self._replace_contents(self._inactive.pop(rank, {}))
 
     def end_step(self) -> None:
         """Switch back to rank 0, and fingerprint its state to detect changes between steps."""
         self.switch_to(0)
-        self._last_fingerprints = _fingerprint_items(self._holder.state)
+        self._last_fingerprints = _fingerprint_items(self._context.state)
 
-    def mark(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         """Copy all ranks' states, and return a function that restores them."""
         restore_rank0, last_fingerprints, workers = (
-            super().mark(),
+            super().snapshot(),
             self._last_fingerprints,
             self._workers,
         )
-        inactive = copy_of(self._inactive)
+        inactive = copy_state(self._inactive)
 
         def restore() -> None:
             restore_rank0()
-            self._inactive, self._last_fingerprints = copy_of(inactive), last_fingerprints
+            self._inactive, self._last_fingerprints = copy_state(inactive), last_fingerprints
             self._rank, self._workers = 0, workers
 
         return restore
 
-    def load_state_dict(self, entries: Entries) -> None:
+    def load_state_dict(self, entries: WorkerStateEntries) -> None:
         """Load every rank's state from a checkpoint's entries, and put rank 0's in the context."""
-        self._workers = workers_of(entries) or 0
+        self._workers = saved_world_size(entries) or 0
         self._inactive = {rank: {} for rank in range(self._workers)}
-        self._inactive |= {rank: self._values_of(entry) for rank, entry in entries.items()}
+        self._inactive |= {rank: self._load_entry(entry) for rank, entry in entries.items()}
         self._loaded = self._inactive.pop(0, None)
-        self._put(copy_of(self._loaded or {}))
-        self._last_fingerprints = _fingerprint_items(self._holder.state)
+        self._replace_contents(copy_state(self._loaded or {}))
+        self._last_fingerprints = _fingerprint_items(self._context.state)
 
     def _changed_items(self) -> Values:
         """Return the items of rank 0's state that were set since the last step or load."""
-        rank0_state = self._holder.state
+        rank0_state = self._context.state
         return {
             k: rank0_state[k]
             for k, current in _fingerprint_items(rank0_state).items()

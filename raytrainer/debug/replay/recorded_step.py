@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from raytrainer.checkpoint.contents import CheckpointContents, contents_of
-from raytrainer.checkpoint.store import files_of, is_damage, locate
-from raytrainer.config import TrainerConfig, recorded
+from raytrainer.checkpoint.contents import CheckpointContents, read_contents
+from raytrainer.checkpoint.store import files_of, is_damage, locate_checkpoint
+from raytrainer.config import TrainerConfig, run_metadata
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.learner import Learner, phases_of
 from raytrainer.redaction import redact_all
@@ -140,7 +140,7 @@ class RecordedStep:
             if checkpoint.step >= self.step:
                 continue
             try:
-                contents = contents_of(checkpoint)
+                contents = read_contents(checkpoint)
             except CheckpointError as error:
                 if is_damage(error):
                     continue
@@ -186,8 +186,8 @@ class RecordedStep:
         if branch is None:
             return None
         try:
-            source = locate(branch["from"])
-            contents = contents_of(source)
+            source = locate_checkpoint(branch["from"])
+            contents = read_contents(source)
         except (CheckpointError, ConfigError, OSError) as error:
             raise CheckpointError(
                 f"The run {name!r} has no checkpoint before step {self.step:,}, and the one that "
@@ -211,7 +211,7 @@ class FidelityChecker:
         self._record, self._phase, self._first_step = record, phase, start.step + 1 if start else 1
         self._tolerance, self._skipped_steps = _TOLERANCES[learner.precision], settings.skip_steps
         self._known_causes = record.describe_changed_settings(
-            recorded(settings, learner, train)["settings"]
+            run_metadata(settings, learner, train)["settings"]
         )
         if start is None and isinstance(learner.model, nn.Module):
             self._known_causes.append(

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from raytrainer.checkpoint.store import manifest_of
-from raytrainer.config import TrainerConfig, fit_job
+from raytrainer.config import TrainerConfig, make_fit_job
 from raytrainer.control.pending_actions import Every
 from raytrainer.data.factory import check_data
 from raytrainer.data.loader import Microbatch
@@ -112,20 +112,20 @@ class Replay:
             microbatch._replace(batch=batch)
             for microbatch, batch in zip(self._microbatches, batches, strict=True)
         ]
-        forward_backward.faults = self._worker.reset_rank()
-        deterministic = self._worker.job.plan.deterministic
+        forward_backward.error_sync = self._worker.reset_rank()
+        deterministic = self._worker.job.config.deterministic
         with self._worker.user_code_context(), StepTransaction(state, deterministic) as transaction:
             parallel.begin(forward_backward.target_phase)
             forward_backward.begin(forward_backward.target_phase)
-            with forward_backward.normalising(microbatches):
+            with forward_backward.syncing_batch_norm(microbatches):
                 forward_backward.compute(microbatches, list.__getitem__, transaction)
-            forward_backward.faults.sync_errors()
+            forward_backward.error_sync.sync_errors()
             status = parallel.all_reduce_status(
                 RankStatus(samples=forward_backward.samples), state.buffers
             )
             parallel.skip(
                 parallel.all_reduce_gradients(
-                    status, state.phases.guards[forward_backward.target_phase].scale
+                    status, state.phases.guards[forward_backward.target_phase].loss_scale
                 )
             )
         self.loss = self._collect_losses()
@@ -167,12 +167,14 @@ def replay(
     checker = FidelityChecker(
         settings, learner, train, record, start, phases_of(learner)[target_phase].name
     )
-    setup = ProcessSetup.of_driver(settings.threads, settings.deterministic, device)
+    setup = ProcessSetup.from_driver(settings.threads, settings.deterministic, device)
     validates_by_time = settings.validate_every.seconds is not None and "valid" in job.data
     try:
         with restoring_data_state(train), contextlib.ExitStack() as undo:
-            learner_copy, callbacks = copy_user_objects(job.learner, job.plan.callbacks, undo)
-            job = replace(job, learner=learner_copy, plan=replace(job.plan, callbacks=callbacks))
+            learner_copy, callbacks = copy_user_objects(job.learner, job.config.callbacks, undo)
+            job = replace(
+                job, learner=learner_copy, config=replace(job.config, callbacks=callbacks)
+            )
             worker = ReplayWorker(
                 job,
                 record,
@@ -223,22 +225,22 @@ def _make_job(
     has_validated = any(
         name.startswith("valid/") for row in record.history.values() for name in row
     )
-    job = fit_job(settings, learner, train, Shards(lambda shard: ()), None)
+    job = make_fit_job(settings, learner, train, Shards(lambda shard: ()), None)
     # If so, `ReplayWorker` takes the validation steps from the record.
     validates_by_time = settings.validate_every.seconds is not None
     config = replace(
-        job.plan,
-        strategy=job.plan.strategy if isinstance(job.plan.strategy, Strategy) else "ddp",
-        validate_every=Every(epochs=1) if validates_by_time else job.plan.validate_every,
+        job.config,
+        strategy=job.config.strategy if isinstance(job.config.strategy, Strategy) else "ddp",
+        validate_every=Every(epochs=1) if validates_by_time else job.config.validate_every,
         early_stopping=None,
-        watched={},
-        skip_steps=job.plan.skip_steps - {record.step},
+        required_metrics={},
+        skip_steps=job.config.skip_steps - {record.step},
         profile=None,
     )
     branch = start if start and start.is_branch else None
     return replace(
         job,
-        plan=config,
+        config=config,
         learner=replace(learner, micro_batch_size=None),  # The record has each step's size.
         data=job.data if has_validated else {"train": train},
         files=folder_of(record.run),

@@ -33,7 +33,7 @@ from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.accumulator import ComputedMetrics
-from raytrainer.model.build import all_read
+from raytrainer.model.build import materialize_all
 from raytrainer.runtime.builder import Components
 from raytrainer.runtime.fit_session import FitSession
 from raytrainer.runtime.job import Generation, Job
@@ -44,7 +44,7 @@ from raytrainer.tracking import events as ev
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.recorder import EventBatch
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.train.context import entered
+from raytrainer.train.context import use_context
 from raytrainer.train.errors import AgreedFailureError, ErrorSync, WorkerExitError
 from raytrainer.train.evaluation import Evaluator
 from raytrainer.train.forward_backward import ForwardBackward
@@ -61,9 +61,9 @@ class ReplayWorker(Components):
 
     call = "replay"
     machine = ""
-    meet = False
-    leaving = False
-    trace = None
+    wants_sync = False
+    is_leaving = False
+    trace_request = None
     _worker_state_class = RankStates
 
     def __init__(
@@ -91,20 +91,20 @@ class ReplayWorker(Components):
                     event_buffer,
                     self._timer,
                     self._model_resources,
-                    self.reach,
+                    self.resolve_files,
                     borrowed=True,
                 )
         except BaseException:
             event_buffer.close()
             raise
         assert self.state is not None
-        self.forward = ReplayUserStep(job.learner, self.sharding, self.context, self.inbox)
-        self._model_resources.callback(self.forward.generators.restore)
-        self.forward.rank_states = cast(RankStates, self.worker_state)
+        self.user_step = ReplayUserStep(job.learner, self.layout, self.context, self.user_requests)
+        self._model_resources.callback(self.user_step.generators.restore)
+        self.user_step.rank_states = cast(RankStates, self.worker_state)
         if validates_by_time:
             steps = frozenset(step for step in record.history if self._recorded_validation(step))
-            self.state.agenda.intervals = _RecordedIntervals(
-                **vars(self.state.agenda.intervals), steps=steps
+            self.state.pending_actions.intervals = _RecordedIntervals(
+                **vars(self.state.pending_actions.intervals), steps=steps
             )
 
     def run_to_step(self) -> StepReachedError:
@@ -112,7 +112,7 @@ class ReplayWorker(Components):
 
         Raises `ConfigError` if the run cannot be replayed in one process, or ends before the step.
         """
-        job, start, mesh, event_buffer = self.job, self._start, Mesh(), self._outbox
+        job, start, mesh, event_buffer = self.job, self._start, Mesh(), self._event_buffer
         assert job.files is not None
         with contextlib.ExitStack() as undo:
             undo.callback(event_buffer.close)
@@ -121,7 +121,7 @@ class ReplayWorker(Components):
             undo.callback(self._train_loader.close)
             undo.callback((peer_rpc := PeerRpc()).close)
             self._check_replayable()
-            peer_rpc.seat(mesh.world, 0)
+            peer_rpc.set_group(mesh.world, 0)
             checkpoint_manager = _ReplayCheckpointManager(
                 start, job.files, peer_rpc, event_buffer, self._timer
             )
@@ -153,16 +153,16 @@ class ReplayWorker(Components):
 
         The user's code sees the world size that the recorded run had.
         """
-        self._error_sync = self.seat(Mesh())
-        self.context.world_size = self.forward.data_size = self._batch_split().workers
+        self._error_sync = self.assign_rank(Mesh())
+        self.context.world_size = self.user_step.data_size = self._batch_split().workers
         return self._error_sync
 
     @contextlib.contextmanager
     def user_code_context(self) -> Iterator[None]:
         """Set up the process for the user's code, and raise that code's errors as `fit` does."""
         with contextlib.ExitStack() as undo:
-            undo.enter_context(self._setup.applied(self._device, self.inbox.fail))
-            undo.enter_context(entered(self.context))
+            undo.enter_context(self._setup.applied(self._device, self.user_requests.fail))
+            undo.enter_context(use_context(self.context))
             undo.enter_context(self.sync_batch_norm())
             if self.lockstep and not dist.is_initialized():
                 ProcessGroup().become_default(self._device)
@@ -171,13 +171,13 @@ class ReplayWorker(Components):
                 yield
             except (AgreedFailureError, WorkerExitError):
                 assert self._error_sync.failure is not None
-                raise self._error_sync.failure.error(
+                raise self._error_sync.failure.to_error(
                     self._error_sync.error
                 ) from self._error_sync.error
 
-    def feed(self, name: str, resume_options: ResumeOptions) -> StepLoader:
+    def build_loader(self, name: str, resume_options: ResumeOptions) -> StepLoader:
         """Build the loader of a data set. The training loader yields all ranks' microbatches."""
-        first_loader, data = super().feed(name, resume_options), self.job.data[name]
+        first_loader, data = super().build_loader(name, resume_options), self.job.data[name]
         if name != "train":
             return first_loader
         make_copies: Callable[[], tuple[Any, Any]] | None = None
@@ -186,15 +186,15 @@ class ReplayWorker(Components):
             # Each worker had its own copy of the data. Under a launcher, Ray may be missing, or
             # the data may not pickle.
             with contextlib.suppress(ConfigError, ImportError):
-                from raytrainer.runtime.ray.job_pickling import copier
+                from raytrainer.runtime.ray.job_pickling import make_copier
 
-                make_copies = copier(None, data, {name: data}, folder)
+                make_copies = make_copier(None, data, {name: data}, folder)
 
         def make_rank_loader() -> StepLoader:
             return make_loader(
                 name,
                 make_copies()[1] if make_copies else data,
-                self.job.plan.seed,
+                self.job.config.seed,
                 True,
                 resume_options,
             )
@@ -202,48 +202,51 @@ class ReplayWorker(Components):
         # The stored key "bookmarks" holds the loader states, by rank.
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
         self._train_loader = AllRanksLoader(
-            first_loader, make_rank_loader, self._batch_split, all_read(saved.get("bookmarks", {}))
+            first_loader,
+            make_rank_loader,
+            self._batch_split,
+            materialize_all(saved.get("bookmarks", {})),
         )
         return self._train_loader
 
-    def global_batch_norm(self, **parts: Any) -> InterleavedBatchNorm:
+    def build_global_batch_norm(self, **parts: Any) -> InterleavedBatchNorm:
         """Build the BatchNorm handler that pools statistics over the ranks within this process."""
-        parts["feed"] = self._train_loader.first_loader
+        parts["loader"] = self._train_loader.first_loader
         return InterleavedBatchNorm(
             **parts,
             workers=lambda: self._batch_split().workers,
             context=self.context,
-            user_requests=self.inbox,
+            user_requests=self.user_requests,
             rank_states=cast(RankStates, self.worker_state),
         )
 
-    def work(self, **parts: Any) -> ForwardBackward:
+    def build_forward_backward(self, **parts: Any) -> ForwardBackward:
         """Build the object that runs all ranks' forward and backward passes in turn."""
         replay_parts: dict[str, Any] = {
             "all_ranks_loader": self._train_loader,
             "record": self._record,
             "target_phase": self._phase,
         }
-        is_grad_cache = issubclass(self.kind_of_work(), GradCache)
-        return super().work(
+        is_grad_cache = issubclass(self.forward_backward_class(), GradCache)
+        return super().build_forward_backward(
             **parts,
             **replay_parts,
-            isolates_ranks=not (is_grad_cache or self.job.plan.deterministic),
+            isolates_ranks=not (is_grad_cache or self.job.config.deterministic),
         )
 
-    def kind_of_work(self) -> type[ForwardBackward]:
+    def forward_backward_class(self) -> type[ForwardBackward]:
         """Return the replay's subclass of the `ForwardBackward` class that the run used."""
-        return REPLAY_CLASSES[super().kind_of_work()]
+        return REPLAY_CLASSES[super().forward_backward_class()]
 
-    def evaluator(self, *arguments: Any, **options: Any) -> Evaluator:
+    def build_evaluator(self, *arguments: Any, **options: Any) -> Evaluator:
         """Return a stand-in that gives schedulers and callbacks the recorded validation metrics."""
         return cast(
             Evaluator, _RecordedEvaluator(lambda: self._recorded_validation(self.context.step))
         )
 
-    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+    def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         """Decide a control sync: grant a requested save, and discard any request to stop."""
-        self.inbox.stop = None
+        self.user_requests.stop = None
         return SyncDecision(save=any(request.save for request in requests))
 
     def send(self, delivery: EventBatch) -> str:
@@ -252,14 +255,14 @@ class ReplayWorker(Components):
             self._on_events(delivery.events)
         return self.call
 
-    def reach(self, files: Files) -> Files:
+    def resolve_files(self, files: Files) -> Files:
         """Return the folder unchanged, since the replay runs in the driver's process."""
         return files
 
-    def alarm(self) -> None:
+    def request_sync(self) -> None:
         """Ignore a request for a control sync, since there is no other worker to interrupt."""
 
-    def guard(self) -> None:
+    def raise_if_replaced(self) -> None:
         """Always raise, so that a replay never writes to the run's folder."""
         raise ConfigError("A replay stores nothing")
 
@@ -269,7 +272,7 @@ class ReplayWorker(Components):
     def _batch_split(self) -> ev.BatchSplit:
         """Return how the recorded run split the batches of the step in progress."""
         assert self.state is not None
-        return self._record.batch_split(self.state.position.step + 1)
+        return self._record.batch_split(self.state.progress.step + 1)
 
     def _recorded_validation(self, step: int) -> dict[str, Any]:
         """Return the validation metrics that the run recorded at a step, if any."""

@@ -15,7 +15,7 @@ from raytrainer.distributed.batch_norm.protocol import (
     GlobalStatistics,
     LocalStatistics,
     StatisticsExchange,
-    track,
+    update_running_stats,
 )
 
 
@@ -49,7 +49,7 @@ def global_batch_norm(
     if pooled is None or (pooled.total < 2 and not exchange.is_abandoned):
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     if running_mean is not None and running_var is not None:
-        track(running_mean, running_var, pooled, momentum)
+        update_running_stats(running_mean, running_var, pooled, momentum)
     # The copy unshards a parameter that FSDP would only unshard on access.
     weight, bias = (
         tensor

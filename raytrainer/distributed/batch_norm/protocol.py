@@ -237,7 +237,7 @@ class StatisticsExchange:
         """Update the running statistics of a layer that only other ranks have called."""
         layer = self._layers[pooled.layer]
         if layer.running_mean is not None:
-            track(layer.running_mean, layer.running_var, pooled, momentum)
+            update_running_stats(layer.running_mean, layer.running_var, pooled, momentum)
         if layer.num_batches_tracked is not None:
             layer.num_batches_tracked.add_(1)
         if layer.momentum is None and waiting is not None and waiting.momentum:
@@ -245,7 +245,7 @@ class StatisticsExchange:
             waiting.momentum = 1 / (1 / waiting.momentum + 1)
 
 
-def track(
+def update_running_stats(
     mean: torch.Tensor, variance: torch.Tensor, pooled: GlobalStatistics, momentum: float
 ) -> None:
     """Update running statistics as torch does: with the unbiased variance, unseen by autograd."""

@@ -25,7 +25,7 @@ class RunningStatistics:
         self._layers = [
             layer for layer in layers if all(layer._buffers.get(n) is not None for n in _NAMES)
         ]
-        self.buffers = BufferTracker.at(
+        self.buffers = BufferTracker.from_slots(
             [(layer._buffers, n) for layer in self._layers for n in _NAMES]
         )
         self._before = self.buffers.copy()

@@ -88,11 +88,11 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     layers: Mapping[str, nn.Module]
     parallel: DataParallel
-    feed: StepLoader
+    loader: StepLoader
     batches: int  # The number of batches in a step.
     deterministic: bool
     may_split: Callable[[], bool]
-    outbox: EventBuffer
+    event_buffer: EventBuffer
 
     def __post_init__(self) -> None:
         self._numbers = {layer: number for number, layer in enumerate(self.layers.values())}
@@ -107,9 +107,9 @@ class GlobalBatchNorm(LocalBatchNorm):
         if self.deterministic or self._any_share_is_split(microbatches):
             self._note_local_statistics()
             yield
-        elif self._ranks == 1:
+        elif self._world_size == 1:
             yield
-        elif self.feed.is_presharded or self.feed.sliceable:
+        elif self.loader.is_presharded or self.loader.sliceable:
             with self._pooling(is_stopped):
                 yield
         else:
@@ -137,14 +137,14 @@ class GlobalBatchNorm(LocalBatchNorm):
         return torch.stack(handles).sum() if handles else None
 
     @property
-    def _ranks(self) -> int:
+    def _world_size(self) -> int:
         """Return the number of data-parallel ranks."""
         return self.parallel.mesh.data.size
 
     def _sync_exchange(self) -> StatisticsExchange:
         """Return the statistics exchange. The first call creates it, and is a collective."""
         if not self._has_exchange:
-            group, barrier = self.parallel.mesh.data, self.parallel.sharding.barrier
+            group, barrier = self.parallel.mesh.data, self.parallel.layout.barrier
             self._exchange, self._has_exchange = (
                 StatisticsExchange(group, barrier, self.layers),
                 True,
@@ -156,14 +156,14 @@ class GlobalBatchNorm(LocalBatchNorm):
         if not self.may_split():
             return False
         is_split = len({microbatch.batch_index for microbatch in microbatches}) < len(microbatches)
-        return is_split if self._ranks == 1 else self._sync_exchange().all_reduce_any(is_split)
+        return is_split if self._world_size == 1 else self._sync_exchange().all_reduce_any(is_split)
 
     def _note_local_statistics(self) -> None:
         """Tell the user, once, that BatchNorm uses each microbatch's own statistics."""
         if not self._has_explained and any(map(_uses_batch, self._numbers)):
             self._has_explained = True
             why = "deterministic=True" if self.deterministic else "micro_batch_size splits a batch"
-            self.outbox.note(
+            self.event_buffer.note(
                 f"Since {why}, BatchNorm normalises each microbatch with its own statistics, and "
                 "not with those of the whole batch"
             )
@@ -172,16 +172,16 @@ class GlobalBatchNorm(LocalBatchNorm):
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
         """Pool statistics during the enclosed passes, and then serve the ranks that still run."""
         self._sync_exchange().reset(is_stopped)
-        self.parallel.sharding.side_outputs = self._exchange.handles
+        self.parallel.layout.side_outputs = self._exchange.handles
         try:
-            with self._global():
+            with self._global_mode():
                 yield
             self._exchange.sync_finished()
         finally:
             self._exchange.handles.clear()
 
     @contextlib.contextmanager
-    def _global(self) -> Iterator[None]:
+    def _global_mode(self) -> Iterator[None]:
         """Reroute the layers, and keep gradient buckets and autograd threads from interleaving."""
         self.is_global = self.parallel.defers_buckets = True
         try:
@@ -196,7 +196,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         """Combine the ranks' running statistics after the enclosed passes."""
         running = RunningStatistics(self._numbers)
         yield
-        self.parallel.sharding.barrier()
+        self.parallel.layout.barrier()
         running.all_gather(self.parallel.mesh.data)
 
     @contextlib.contextmanager

@@ -43,6 +43,6 @@ class FSDP:
         validation.check_choice("FSDP.reshard", self.reshard, (False, True))
         validation.check_choice("FSDP.offload", self.offload, (False, True))
 
-    def _copies(self, workers: int) -> int:
+    def _replicas_for(self, workers: int) -> int:
         """Return the largest number of replicas, up to `replicas`, that divides `workers`."""
         return max(count for count in range(1, self.replicas + 1) if not workers % count)

@@ -13,40 +13,44 @@ from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.fsdp.model import ShardedModel
 from raytrainer.distributed.grad_all_reduce import GradReducer
 from raytrainer.distributed.step_status import RankStatus, StepStatus
-from raytrainer.distributed.strategy import Peers, optimized
+from raytrainer.distributed.strategy import Peers, optimized_parameters
 from raytrainer.utils.deferred_scalar import Number
 
 
 class FullyShardedDataParallel(DataParallel):
     """Trains a sharded model, whose backward passes reduce-scatter the gradients to the shards."""
 
-    sharding: ShardedModel
-    spreads_state = True
+    layout: ShardedModel
+    shards_optimizer_state = True
     may_overlap = False  # The backward pass has collectives of its own, in no fixed order.
     # The phases whose optimizer state has been found shardable.
     _checked_phases: frozenset[int] = frozenset()
 
     @property
-    def survives_loss(self) -> bool:
+    def survives_worker_loss(self) -> bool:
         return False
 
     def saves(self, parameter: torch.Tensor) -> bool:
-        if self.sharding.splits(parameter):
+        if self.layout.is_parameter_sharded(parameter):
             return self.mesh.replicate.rank == 0
         return super().saves(parameter)
 
     def run_backward(self, backward: Callable[[], Any], last: bool, is_plain: bool) -> None:
-        if not self.sharding.is_split:
+        if not self.layout.is_sharded:
             super().run_backward(backward, last, is_plain)
             return
-        with self.sharding.backward(without=self.phase_gradients.foreign):
+        with self.layout.backward(without=self.phase_gradients.foreign):
             super().run_backward(backward, last, is_plain)
 
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        replicated = super().make_reducer([p for p in trained if not self.sharding.splits(p)])
-        if not self.sharding.is_split:
+        replicated = super().make_reducer(
+            [p for p in trained if not self.layout.is_parameter_sharded(p)]
+        )
+        if not self.layout.is_sharded:
             return replicated
-        return _ShardReducer([p for p in trained if self.sharding.splits(p)], self, replicated)
+        return _ShardReducer(
+            [p for p in trained if self.layout.is_parameter_sharded(p)], self, replicated
+        )
 
     def apply_gradients(self, peers: Peers) -> None:
         super().apply_gradients(peers)
@@ -54,8 +58,10 @@ class FullyShardedDataParallel(DataParallel):
         if self.phase not in self._checked_phases:
             self._checked_phases |= {self.phase}
             for optimizer in peers.optimizers:
-                for parameter in optimized([optimizer]):
-                    self.sharding.marked(parameter, getattr(optimizer, "state", {}).get(parameter))
+                for parameter in optimized_parameters([optimizer]):
+                    self.layout.wrap_shards(
+                        parameter, getattr(optimizer, "state", {}).get(parameter)
+                    )
 
 
 class _ShardReducer(GradReducer):
@@ -71,11 +77,11 @@ class _ShardReducer(GradReducer):
         replicated: GradReducer,
     ) -> None:
         super().__init__(parameters, parallel.mesh.data)
-        self._layout, self._replicated = parallel.sharding, replicated
+        self._layout, self._replicated = parallel.layout, replicated
 
     @property
-    def is_kept(self) -> bool:
-        return self._replicated.is_kept
+    def has_retained_gradients(self) -> bool:
+        return self._replicated.has_retained_gradients
 
     def begin(self) -> None:
         super().begin()
@@ -83,7 +89,7 @@ class _ShardReducer(GradReducer):
 
     def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
         self._replicated.start_all_reduce(rank_status)
-        self._layout.wait()
+        self._layout.wait_for_device()
         return None
 
     def all_reduce_status(
@@ -101,7 +107,7 @@ class _ShardReducer(GradReducer):
                 if any(used) and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
             replicate.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
-            self._layout.wait()  # The all-gather of the norm then confirms this all-reduce.
+            self._layout.wait_for_device()  # The all-gather of the norm then confirms this all-reduce.
         self.tensors = [p.grad for p in self.parameters if p.grad is not None]
 
     def all_reduce_norm(self) -> float:
@@ -113,8 +119,8 @@ class _ShardReducer(GradReducer):
         super().scale(factor)
         self._replicated.scale(factor)
 
-    def copy_out(self) -> None:
-        self._replicated.copy_out()
+    def clone_gradients(self) -> None:
+        self._replicated.clone_gradients()
 
     def close(self) -> None:
         super().close()

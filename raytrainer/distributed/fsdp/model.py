@@ -23,7 +23,13 @@ from raytrainer.distributed.fsdp.negotiation import CollectiveNegotiator
 from raytrainer.distributed.fsdp.parameter_shard import ParameterShard, all_gather_parameter
 from raytrainer.distributed.fsdp.unshard_on_access import ParameterUnsharder
 from raytrainer.distributed.mesh import Mesh
-from raytrainer.distributed.model_layout import Classes, ModelLayout, blocks_of, hollow, is_hollow
+from raytrainer.distributed.model_layout import (
+    Classes,
+    ModelLayout,
+    blocks_of,
+    is_placeholder,
+    placeholder,
+)
 from raytrainer.errors import ConfigError
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
@@ -71,13 +77,13 @@ class ShardedModel(ModelLayout):
         self._changes: list[tuple[ParameterShard, Number]] = []  # See `FSDPContext.changes`.
 
     def place(self, mesh: Mesh) -> None:
-        self.mesh, replicas = mesh, self._settings._copies(mesh.data.size)
+        self.mesh, replicas = mesh, self._settings._replicas_for(mesh.data.size)
         self._offload = self._settings.offload and not accelerator_for(self.device).on_host
         if mesh.data.size == replicas and not self._offload:
             super().place(mesh)
             return
         replica_check.sync_tensors(
-            mesh.data, [p for p in self.model.parameters() if not is_hollow(p)]
+            mesh.data, [p for p in self.model.parameters() if not is_placeholder(p)]
         )
         mesh.connect_fsdp_groups(replicas)
         self._make_shards()
@@ -92,15 +98,19 @@ class ShardedModel(ModelLayout):
         for block in self._units:
             if block is not None:
                 self._wrap(block)
-        self.is_split = bool(shards)
+        self.is_sharded = bool(shards)
 
-    def splits(self, parameter: torch.Tensor) -> bool:
+    def is_parameter_sharded(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._shards
 
-    def shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
-        return self._shards[id(tensor)].shape if self.splits(tensor) else super().shape(tensor)
+    def full_shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        return (
+            self._shards[id(tensor)].shape
+            if self.is_parameter_sharded(tensor)
+            else super().full_shape(tensor)
+        )
 
-    def marked(self, parameter: torch.Tensor | None, value: Any) -> Any:
+    def wrap_shards(self, parameter: torch.Tensor | None, value: Any) -> Any:
         def mark(tensor: torch.Tensor) -> Any:
             if tensor.ndim and tensor.shape != shard.data.shape:
                 raise ConfigError(
@@ -114,7 +124,7 @@ class ShardedModel(ModelLayout):
         shard = self._shards[id(parameter)]
         return nested_state.map_state_tensors(value, mark)
 
-    def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
+    def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
         def take(tensor: torch.Tensor | LazyTensor) -> Any:
             if tuple(tensor.shape) != shard.shape:
                 return tensor
@@ -129,13 +139,18 @@ class ShardedModel(ModelLayout):
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
     ) -> list[int]:
-        shards = [self._shards[id(p)] for p in parameters if self.splits(p)]
+        shards = [self._shards[id(p)] for p in parameters if self.is_parameter_sharded(p)]
         local = ((s.data.to(dtype or s.data.dtype), s.rows.start) for s in shards)
         sharded_sums = iter(replica_check.all_reduce_checksums(self.mesh.shard, local))
         rest = iter(
-            super().all_reduce_checksums([p for p in parameters if not self.splits(p)], dtype)
+            super().all_reduce_checksums(
+                [p for p in parameters if not self.is_parameter_sharded(p)], dtype
+            )
         )
-        return [next(sharded_sums if self.splits(parameter) else rest) for parameter in parameters]
+        return [
+            next(sharded_sums if self.is_parameter_sharded(parameter) else rest)
+            for parameter in parameters
+        ]
 
     def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
         named, gathered = dict(self.model.named_parameters(remove_duplicate=False)), {}
@@ -147,15 +162,15 @@ class ShardedModel(ModelLayout):
         self.mesh.shard.confirm_collectives()
         return gathered
 
-    def lent(self, on: bool = True) -> AbstractContextManager[None]:
-        return self._unsharding(on) if self._shards else super().lent(on)
+    def unsharded(self, on: bool = True) -> AbstractContextManager[None]:
+        return self._unsharding(on) if self._shards else super().unsharded(on)
 
     def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
         return self._swapping(swap) if self._shards else super().swapping(swap)
 
-    def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
+    def run_step(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
         if not self._shards:
-            return super().run(step, compiled, batch)
+            return super().run_step(step, compiled, batch)
         self._reset_units()
         self._passes += 1
         self._negotiator.sync_pass()
@@ -170,9 +185,9 @@ class ShardedModel(ModelLayout):
         """Enclose a backward pass, dropping the gradients of the parameters in `without`."""
         self._passes, unwanted = 0, set(map(id, without))
         for key, shard in self._shards.items():
-            shard.is_summed = key not in unwanted
+            shard.is_reduced = key not in unwanted
         for unit in self._units.values():
-            unit.follow_switches()  # The step may have frozen some for a while.
+            unit.copy_requires_grad()  # The step may have frozen some for a while.
         try:
             with self._in_step():
                 yield
@@ -181,7 +196,7 @@ class ShardedModel(ModelLayout):
                 unit.is_broken = True
             raise
         for unit in self._units.values():
-            unit.reduce_the_rest()
+            unit.reduce_scatter_remaining()
 
     def sync_shards(self) -> None:
         if not self._shards:
@@ -189,7 +204,7 @@ class ShardedModel(ModelLayout):
         self._reset_units()
         self._negotiator.sync_end()
         for unit in self._units.values():
-            unit.hand_in_gradients()
+            unit.collect_gradients()
         for shard in self._shards.values():
             if shard.gradient is not None:
                 before = shard.parameter.grad
@@ -207,7 +222,7 @@ class ShardedModel(ModelLayout):
         if self._shards:
             self._negotiator.barrier()
 
-    def wait(self) -> None:
+    def wait_for_device(self) -> None:
         """Wait for the device, and raise if the group was aborted, since results may be garbage."""
         accelerator_for(self.device).synchronize()
         self.mesh.data.mark_device_synchronized()
@@ -226,7 +241,7 @@ class ShardedModel(ModelLayout):
             for key, parameter in module._parameters.items():
                 slots[id(parameter)].append((module, key))
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        for block, parameters in assign(self.model, self._blocks).items():
+        for block, parameters in assign_to_blocks(self.model, self._blocks).items():
             for parameter in parameters:
                 shard = ParameterShard(
                     names[id(parameter)], parameter, len(self._shards), self.mesh.shard
@@ -234,8 +249,10 @@ class ShardedModel(ModelLayout):
                 self._shards[id(parameter)] = shard
                 self._shards_by_block.setdefault(block, {})[shard] = slots[id(parameter)]
                 is_borrowed = id(parameter) in self._borrowed_ids
-                final_data = shard.data if is_borrowed else hollow(shard.shape, parameter.dtype)
-                self._undo.callback(shard.hold, final_data)
+                final_data = (
+                    shard.data if is_borrowed else placeholder(shard.shape, parameter.dtype)
+                )
+                self._undo.callback(shard.set_data, final_data)
                 self._undo.callback(setattr, parameter, "grad", None)
 
     def _make_units(self) -> None:
@@ -253,7 +270,7 @@ class ShardedModel(ModelLayout):
         for block, slots in self._shards_by_block.items():
             reshard = self._settings.reshard and block is not None
             self._units[block] = units.FSDPUnit(block, slots, context, reshard)
-        self._root, self._passes = units.tie(list(self._units.values()), context), 0
+        self._root, self._passes = units.join_under_root(list(self._units.values()), context), 0
 
     def _wrap(self, block: Any) -> None:
         """Route a block's calls through its unit, around its hooks as `nn.Module.compile` does."""
@@ -263,7 +280,7 @@ class ShardedModel(ModelLayout):
             inner = torch.compile(inner, **self._compile_options)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._unsharder.settle()
+            self._unsharder.write_back()
             unit = self._units[block]
             output = unit.run(inner, *args, **kwargs)
             if not (torch.is_grad_enabled() and self._unsharder.in_step):
@@ -276,7 +293,7 @@ class ShardedModel(ModelLayout):
     def _unsharding(self, on: bool) -> Iterator[None]:
         """Turn unsharding on access on or off within the context, and reshard all units on exit."""
         self._reset_units()
-        with self._unsharder.lending(on):
+        with self._unsharder.unsharding(on):
             try:
                 yield
             finally:
@@ -299,7 +316,7 @@ class ShardedModel(ModelLayout):
         """Unshard parameters on access, for the forward or backward pass of a step."""
         self._unsharder.in_step = True
         try:
-            with self._unsharder.lending(True):
+            with self._unsharder.unsharding(True):
                 yield
         finally:
             self._unsharder.in_step = False
@@ -311,9 +328,9 @@ class ShardedModel(ModelLayout):
         has_too_many_passes = self._passes > _MAX_PASSES_WITHOUT_BACKWARD
         if has_too_many_passes or any(unit.is_broken for unit in self._units.values()):
             accelerator_for(self.device).synchronize()
-            with self._unsharder.lending(False):
+            with self._unsharder.unsharding(False):
                 for unit in self._units.values():
-                    unit.hand_in_gradients()
+                    unit.collect_gradients()
                     unit.free()
                 self._make_units()
             gc.collect()
@@ -329,7 +346,9 @@ def choose_blocks(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
     return blocks or _top_level_layers(model)
 
 
-def assign(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Module | None, list[nn.Parameter]]:
+def assign_to_blocks(
+    model: nn.Module, blocks: list[nn.Module]
+) -> dict[nn.Module | None, list[nn.Parameter]]:
     """Group the shardable parameters by block. `None` has those in no block or in several."""
     inside = {id(module) for block in blocks for module in block.modules()}
     owners: dict[int, set[nn.Module | None]] = defaultdict(set)

@@ -28,7 +28,7 @@ class CollectiveKind(IntEnum):
 
     WEIGHTS = 0
     GRADIENTS = 1  # All-gather the last step's gradients, for a hook.
-    SUM = 2
+    REDUCE_SCATTER = 2
     AVERAGES = 3
     CHANGE = 4  # Write to a shard, once no rank reads it.
     PAUSE = 5  # Keep the ranks' passes aligned.
@@ -59,7 +59,7 @@ class CollectiveNegotiator:
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
         self._unconfirmed = False  # A collective may have been cut short on some device.
         # Whether gradients were reduce-scattered since the last `sync_end`.
-        self.has_summed = False
+        self.has_reduced = False
         self._trim = HeapTrimmer(self._accelerator.on_host)
 
     def sync_request(
@@ -72,7 +72,7 @@ class CollectiveNegotiator:
             else kind
         )
         local = CollectiveRequest(kind, tuple(shard.number for shard in shards))
-        self.has_summed |= kind is CollectiveKind.SUM
+        self.has_reduced |= kind is CollectiveKind.REDUCE_SCATTER
         return self._run_requests(self._all_gather_requests(local), local, perform)[0]
 
     def sync_pass(self) -> None:
@@ -95,7 +95,7 @@ class CollectiveNegotiator:
     def sync_end(self) -> None:
         """Serve other ranks' requests until all are done, and confirm the collectives so far."""
         self._sync_until(local := CollectiveRequest(CollectiveKind.END))
-        self.has_summed = False
+        self.has_reduced = False
         if self._unconfirmed:  # A rank whose group was aborted meanwhile does not join this round.
             self._accelerator.synchronize()
             self._group.mark_device_synchronized()
@@ -149,7 +149,7 @@ class CollectiveNegotiator:
     def _serve(self, request: CollectiveRequest) -> None:
         """Join another rank's collective, contributing this rank's shards or zero gradients."""
         shards = [self._shards[number] for number in request.numbers]
-        if request.kind is CollectiveKind.SUM:
+        if request.kind is CollectiveKind.REDUCE_SCATTER:
             collectives.reduce_scatter_gradients(self._group, shards, (), self._device)
         else:
             rows = [self._requested_shard(shard, request.kind) for shard in shards]
@@ -158,12 +158,14 @@ class CollectiveNegotiator:
     def _requested_shard(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
         """Return the shard that a request asks for: raw weights, averaged weights or gradients."""
         if kind is CollectiveKind.GRADIENTS:
-            return held(shard, kind)
-        other = self._averages.rows(shard.parameter, averaged=kind is CollectiveKind.AVERAGES)
+            return local_shard(shard, kind)
+        other = self._averages.inactive_shard(
+            shard.parameter, averaged=kind is CollectiveKind.AVERAGES
+        )
         return shard.data if other is None else other.to(shard.data.dtype)
 
 
-def held(shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
+def local_shard(shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
     """Return this rank's shard of a parameter's weights, or of its gradient."""
     if kind is CollectiveKind.WEIGHTS:
         return shard.data

@@ -26,14 +26,16 @@ class ParameterShard:
         self.rows = slice(
             *(min(chunk_rows * rank, self.shape[0]) for rank in (group.rank, group.rank + 1))
         )
-        self.room = chunk_rows * math.prod(self.shape[1:])  # The shard's size in a collective.
+        self.padded_numel = chunk_rows * math.prod(
+            self.shape[1:]
+        )  # The shard's size in a collective.
         # A plain tensor, even while the parameter unshards on access.
         self.data = parameter.detach()
         # Reduced gradient that is not in `parameter.grad` yet.
         self.gradient: torch.Tensor | None = None
-        self.is_summed = True  # If false, the current backward pass drops its gradient.
+        self.is_reduced = True  # If false, the current backward pass drops its gradient.
 
-    def hold(self, rows: torch.Tensor) -> None:
+    def set_data(self, rows: torch.Tensor) -> None:
         """Make `rows` the parameter's data."""
         self.parameter.data = rows
         self.data = self.parameter.detach()
@@ -51,7 +53,7 @@ def all_gather_shards(
     device: torch.device,
 ) -> torch.Tensor:
     """All-gather `rows` of these shards into a flat tensor, by rank. `None` stands for zeros."""
-    sizes = [shard.room for shard in shards]
+    sizes = [shard.padded_numel for shard in shards]
     flat = torch.empty(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
     for region, local in zip(flat[group.rank].zero_().split(sizes), rows, strict=True):
         if local is not None:
@@ -76,7 +78,7 @@ def reduce_scatter_gradients(
     device: torch.device,
 ) -> None:
     """Sum the ranks' unsharded gradients into the shards. A rank without any adds zeros."""
-    sizes = [shard.room for shard in shards]
+    sizes = [shard.padded_numel for shard in shards]
     flat = torch.zeros(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
     for regions, gradient in zip(flat.split(sizes, 1), gradients, strict=False):
         for region, chunk in zip(

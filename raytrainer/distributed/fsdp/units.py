@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from raytrainer.distributed.fsdp import parameter_shard as collectives
 from raytrainer.distributed.fsdp.negotiation import CollectiveKind, CollectiveNegotiator
 from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
-from raytrainer.distributed.fsdp.unshard_on_access import UnshardOnAccess, whole
+from raytrainer.distributed.fsdp.unshard_on_access import UnshardOnAccess, unshard
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
@@ -116,7 +116,7 @@ class FSDPUnit(nn.Module):
         for shard, sharded in zip(slots_by_shard, self._dtensors, strict=True):
             is_unsharded = shard.data.shape == shard.shape
             rows = sharded._local_tensor.view(-1, *shard.shape[1:])
-            shard.hold(rows.copy_(shard.data[shard.rows] if is_unsharded else shard.data))
+            shard.set_data(rows.copy_(shard.data[shard.rows] if is_unsharded else shard.data))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Mirror in the user's model each parameter that torch unshards or reshards."""
@@ -133,7 +133,7 @@ class FSDPUnit(nn.Module):
             if (current := module._parameters[key]) is original or current is gathered:
                 module._parameters[key] = value if self.is_gathered else original
 
-    def follow_switches(self) -> None:
+    def copy_requires_grad(self) -> None:
         """Copy each user parameter's `requires_grad` to its sharded and unsharded tensors."""
         with torch._C.DisableTorchFunctionSubclass():
             for index, (shard, sharded) in enumerate(
@@ -146,7 +146,7 @@ class FSDPUnit(nn.Module):
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `call` with this unit's parameters unsharded in the user's model."""
-        self.follow_switches()
+        self.copy_requires_grad()
         positional, outputs = list(args), []
         # torch learns from the inputs' gradients that the block's backward pass is over. It is
         # shown only the tensors, since it would copy a list that the block is meant to fill.
@@ -176,13 +176,13 @@ class FSDPUnit(nn.Module):
         """Run the block, and return the tensors whose backward pass needs it unsharded."""
         return inside(inputs)
 
-    def reduce_the_rest(self) -> None:
+    def reduce_scatter_remaining(self) -> None:
         """Reduce-scatter the gradients that torch missed, or that came after it had reduced."""
         if late := [i for i in sorted(self._arrived) if self._unsharded[i].grad is not None]:
             shards, (group, negotiator, device, *_) = [self._shards[i] for i in late], self._context
             gradients: list[Any] = [self._unsharded[index].grad.to_dense() for index in late]  # type: ignore[union-attr]
             negotiator.sync_request(
-                CollectiveKind.SUM,
+                CollectiveKind.REDUCE_SCATTER,
                 shards,
                 lambda: collectives.reduce_scatter_gradients(group, shards, gradients, device),
             )
@@ -190,7 +190,7 @@ class FSDPUnit(nn.Module):
                 self._unsharded[index].grad = None
         self._arrived.clear()
 
-    def hand_in_gradients(self) -> None:
+    def collect_gradients(self) -> None:
         """Move the gradients that torch has reduced from its `DTensor`s to the shards."""
         for shard, sharded in zip(self._shards, self._dtensors, strict=True):
             if (gradient := sharded.grad) is not None:
@@ -225,7 +225,7 @@ class FSDPUnit(nn.Module):
 
     def _on_gradient(self, index: int, gathered: torch.Tensor) -> None:
         """Record that a parameter has a gradient to reduce, or drop it if it is not wanted."""
-        if not self._shards[index].is_summed:
+        if not self._shards[index].is_reduced:
             gathered.grad = None
         elif gathered.grad is not None:
             self._arrived.add(index)
@@ -240,9 +240,9 @@ class FSDPUnit(nn.Module):
         """Reduce-scatter the gradients that have arrived, as torch has packed them."""
         shards = [self._shards[index] for index in sorted(self._arrived)]
         self._arrived.clear()
-        assert output.numel() == sum(shard.room for shard in shards)
+        assert output.numel() == sum(shard.padded_numel for shard in shards)
         self._context.negotiator.sync_request(
-            CollectiveKind.SUM,
+            CollectiveKind.REDUCE_SCATTER,
             shards,
             lambda: self._context.group.reduce_scatter(output, gradients),
         )
@@ -292,11 +292,11 @@ class FSDPUnit(nn.Module):
     def _copy_if_aliased(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return an output in a form that stays valid after the unit is resharded."""
         if type(tensor) is UnshardOnAccess:
-            return whole(tensor)
+            return unshard(tensor)
         return tensor.clone() if self._aliases_parameter(tensor) else tensor
 
 
-def tie(units: Sequence[FSDPUnit], context: FSDPContext) -> nn.Module:
+def join_under_root(units: Sequence[FSDPUnit], context: FSDPContext) -> nn.Module:
     """Put the units under one FSDP root, so that they share streams and a prefetch order."""
     root: Any = _Root(units)
     fully_shard(root, mesh=_StandaloneDeviceMesh(context))

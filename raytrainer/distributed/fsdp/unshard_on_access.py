@@ -17,9 +17,13 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from raytrainer.distributed.fsdp import parameter_shard as collectives
-from raytrainer.distributed.fsdp.negotiation import CollectiveKind, CollectiveNegotiator, held
+from raytrainer.distributed.fsdp.negotiation import (
+    CollectiveKind,
+    CollectiveNegotiator,
+    local_shard,
+)
 from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
-from raytrainer.distributed.model_layout import RankMismatchError, hollow
+from raytrainer.distributed.model_layout import RankMismatchError, placeholder
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.replica_check import checksums
 from raytrainer.errors import ConfigError
@@ -62,7 +66,7 @@ class UnshardOnAccess(nn.Parameter):
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if name in _METADATA_ATTRIBUTES:
-                return func(unsharder.form(shard), *args[1:], **kwargs)
+                return func(unsharder.placeholder_for(shard), *args[1:], **kwargs)
             if name in _HOOKS:
                 raise ConfigError(
                     f"Under FSDP, a hook on {shard.name} must be there when the model is built"
@@ -72,7 +76,7 @@ class UnshardOnAccess(nn.Parameter):
                 return (
                     unsharder.put(shard, kind, args[1]) if args[1:] else unsharder.get(shard, kind)
                 )
-        unsharded_args, kwargs = tree_map_only(cls, whole, (args, kwargs))
+        unsharded_args, kwargs = tree_map_only(cls, unshard, (args, kwargs))
         result = func(*unsharded_args, **kwargs)
         return args[0] if args and result is unsharded_args[0] else result
 
@@ -82,13 +86,13 @@ class UnshardOnAccess(nn.Parameter):
 
     def full_tensor(self) -> torch.Tensor:
         """Return the unsharded parameter, as `DTensor.full_tensor` does."""
-        return whole(self)
+        return unshard(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))  # type: ignore[no-any-return]
 
 
-def whole(parameter: torch.Tensor) -> torch.Tensor:
+def unshard(parameter: torch.Tensor) -> torch.Tensor:
     """All-gather an `UnshardOnAccess` parameter, so that its gradient flows back to the shards."""
     unsharder, shard = UnshardOnAccess.unsharders[id(parameter)]
     data = unsharder.get(shard, CollectiveKind.WEIGHTS)
@@ -96,7 +100,7 @@ def whole(parameter: torch.Tensor) -> torch.Tensor:
     if not (parameter.requires_grad and torch.is_grad_enabled()):
         return data
     data.requires_grad_().register_post_accumulate_grad_hook(
-        lambda tensor: unsharder.sum(shard, tensor)
+        lambda tensor: unsharder.reduce_scatter_gradient(shard, tensor)
     )
     return data
 
@@ -144,7 +148,7 @@ class ParameterUnsharder:
         self.in_step = False  # Inside a step, gradients are only partly reduced.
 
     @contextlib.contextmanager
-    def lending(self, on: bool) -> Iterator[None]:
+    def unsharding(self, on: bool) -> Iterator[None]:
         """Turn unsharding on access on or off within the context."""
         before = self._is_enabled
         try:
@@ -160,20 +164,20 @@ class ParameterUnsharder:
             raise
         self._switch(before)
 
-    def form(self, shard: ParameterShard) -> torch.Tensor:
+    def placeholder_for(self, shard: ParameterShard) -> torch.Tensor:
         """Return a tensor without memory that has the parameter's full shape, dtype and device."""
         if shard not in self._placeholders:
-            self._placeholders[shard] = hollow(shard.shape, shard.data.dtype, self._device)
+            self._placeholders[shard] = placeholder(shard.shape, shard.data.dtype, self._device)
         return self._placeholders[shard]
 
     def get(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
         """Return the unsharded weights or gradient of a parameter, all-gathering them if needed."""
-        if kind is CollectiveKind.GRADIENTS and (self.in_step or self._negotiator.has_summed):
+        if kind is CollectiveKind.GRADIENTS and (self.in_step or self._negotiator.has_reduced):
             raise ConfigError(
                 f"Under FSDP no worker has a gradient of {shard.name} of its own. Read the summed "
                 "one in a callback's on_step_end."
             )
-        if held(shard, kind) is None:
+        if local_shard(shard, kind) is None:
             return None
         self._write_back_where(
             lambda copy: copy.tensor._version != copy.version or not copy.is_in_use
@@ -197,27 +201,27 @@ class ParameterUnsharder:
         if value is not None and (target := self.get(shard, kind)) is not None:
             target.copy_(value.detach())
 
-    def sum(self, shard: ParameterShard, tensor: torch.Tensor) -> None:
+    def reduce_scatter_gradient(self, shard: ParameterShard, tensor: torch.Tensor) -> None:
         """Reduce-scatter the gradient from one use of an unsharded parameter."""
         gradient, tensor.grad = tensor.grad, None
-        if gradient is not None and shard.is_summed:
+        if gradient is not None and shard.is_reduced:
             dense = [gradient.to_dense()]
             self._negotiator.sync_request(
-                CollectiveKind.SUM,
+                CollectiveKind.REDUCE_SCATTER,
                 [shard],
                 lambda: collectives.reduce_scatter_gradients(
                     self._group, [shard], dense, self._device
                 ),
             )
 
-    def settle(self) -> None:
+    def write_back(self) -> None:
         """Write all changes to unsharded copies back to the shards, before those are read."""
         if self._copies:
             self._write_back_where(lambda copy: True)
 
     def _all_gather(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor:
         """All-gather a parameter's weights or gradient, through the negotiator."""
-        rows = held(shard, kind)
+        rows = local_shard(shard, kind)
         with torch.inference_mode(False), torch.no_grad():
             return self._negotiator.sync_request(
                 kind,
@@ -232,7 +236,7 @@ class ParameterUnsharder:
             copy.record_state()
             if not copy.is_in_use:
                 del self._copies[shard, kind]
-            if copy.checksum != before and (rows := held(shard, kind)) is not None:
+            if copy.checksum != before and (rows := local_shard(shard, kind)) is not None:
                 if not self._negotiator.sync_change(shard, copy.checksum):
                     self._copies.clear()
                     raise RankMismatchError(
@@ -256,7 +260,7 @@ class ParameterUnsharder:
             else:
                 del UnshardOnAccess.unsharders[id(shard.parameter)]
         if not on:
-            self.settle()
+            self.write_back()
         self._copies = {
             (shard, kind): copy
             for (shard, kind), copy in self._copies.items()

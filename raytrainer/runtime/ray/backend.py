@@ -58,15 +58,15 @@ class RayBackend:
     def run(self, job: Job, session: DriverSession) -> JobFinished:
         """Pickle the job, connect to Ray, start the workers, and supervise them to the end."""
         # Packing comes first: what cannot be pickled is refused before any worker starts.
-        packed = pack(replace(job, data={}), job.data, _parts(job))
+        packed = pack(replace(job, data={}), job.data, _named_parts(job))
         recording = pack(session.recording, None, {"loggers": session.recording.loggers})
         folders = filter(None, (job.files, job.start_from, job.output))
         self._connection.connect(needs_disk=not all(folder.in_object_store for folder in folders))
         session.signals.install()
         pool, spec = self._open_pool(session)
-        origin = ImportPaths.here(with_sources=not self._connection.own)
+        origin = ImportPaths.capture(with_sources=not self._connection.is_private)
         anew = isinstance(self._shared_workers, WorkerCache)
-        origin = replace(origin, environment=self._connection.unseen_environment(), anew=anew)
+        origin = replace(origin, environment=self._connection.environment_changes(), anew=anew)
         stall = self._recovery.stall_seconds
         self._driver_client = DriverClient(
             pool, session, PickledJob(replace(origin, sources={}), *recording), stall
@@ -74,13 +74,13 @@ class RayBackend:
         payload = ray.put(PickledJob(origin, *packed))
         del packed
         worker_group = WorkerGroup(
-            pool, spec.most, payload, self._make_worker_args(job, session, pool, spec)
+            pool, spec.max_workers, payload, self._make_worker_args(job, session, pool, spec)
         )
         controller = Controller(
             pool, spec, worker_group, self._driver_client, session, self._recovery
         )
         if self._shared_workers is not None:
-            self._worker_cleanup.callback(controller.dismiss)
+            self._worker_cleanup.callback(controller.release_workers)
         return controller.run()
 
     def close(self, last: Sequence[Event], hurry: bool) -> Sequence[Event]:
@@ -92,7 +92,7 @@ class RayBackend:
     def _open_pool(self, session: DriverSession) -> tuple[ActorPool, ResourceSpec]:
         """Return a shared or new actor pool, and the call's resource spec."""
         if isinstance(self._shared_workers, ActorPool):
-            pool, spec = self._shared_workers, self._shared_workers.shape
+            pool, spec = self._shared_workers, self._shared_workers.spec
         elif self._shared_workers is not None:
             pool = self._shared_workers.pool(spec := self._resolve(session))
         else:
@@ -103,15 +103,19 @@ class RayBackend:
 
     def _resolve(self, session: DriverSession) -> ResourceSpec:
         """Return the resource spec for this cluster, and warn if it may be unintended."""
-        spec = nodes.resolve(self._request.workers, self._request.device, self._connection.own)
-        if spec.doubt:
-            session.warn(spec.doubt)
-        if not self._connection.own:
+        spec = nodes.resolve(
+            self._request.workers, self._request.device, self._connection.is_private
+        )
+        if spec.warning:
+            session.warn(spec.warning)
+        if not self._connection.is_private:
             return spec
         if 0 < spec.gpu < 1:
-            session.say(f"{spec.most} workers share {torch.cuda.device_count()} GPUs, over Gloo")
-        elif spec.most > usable_cores():
-            session.say(f"{spec.most} workers share {usable_cores()} cores")
+            session.log(
+                f"{spec.max_workers} workers share {torch.cuda.device_count()} GPUs, over Gloo"
+            )
+        elif spec.max_workers > usable_cores():
+            session.log(f"{spec.max_workers} workers share {usable_cores()} cores")
         return replace(spec, cpus=self._request.cpus)
 
     def _make_worker_args(
@@ -126,18 +130,18 @@ class RayBackend:
                 pool.coordinator,
                 pool.metrics,
                 pool.node,
-                heartbeat_interval(spec.most, stall),
+                heartbeat_interval(spec.max_workers, stall),
                 stall,
             ),
-            ProcessSetup.of_driver(spec.threads or 1, job.plan.deterministic, device),
+            ProcessSetup.from_driver(spec.threads or 1, job.config.deterministic, device),
             log_level=min(logging.getLogger().getEffectiveLevel(), logging.INFO),
-            step_seconds=session.news_seconds,
+            step_seconds=session.event_delay_seconds,
             wants_weights=isinstance(job.learner.model, torch.nn.Module)
-            or not job.plan.checkpoints,
+            or not job.config.checkpoints,
         )
 
 
-def _parts(job: Job) -> dict[str, Any]:
+def _named_parts(job: Job) -> dict[str, Any]:
     """Return the job's parts under the user's names for them, for pickling errors."""
     learner = learner_fields(job.learner)
-    return {**learner, **vars(job.plan), **job.data, "storage_filesystem": job.files}
+    return {**learner, **vars(job.config), **job.data, "storage_filesystem": job.files}

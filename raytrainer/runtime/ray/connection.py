@@ -113,7 +113,7 @@ class RayConnection:
             raise ConfigError(
                 "Workers need Ray, which is not installed. Install it, or use workers=0."
             )
-        self.own = False  # Whether entering has started a private Ray.
+        self.is_private = False  # Whether entering has started a private Ray.
         self.cpus = cpus
         self._job: object = None  # The Ray node and job, once connected.
         self._environment: dict[str, str] = {}  # The environment at the time of connecting.
@@ -123,9 +123,9 @@ class RayConnection:
 
     def __enter__(self) -> Self:
         with self._lock:
-            if RayConnection._first is None or RayConnection._first.was_left:
-                self.own = not cluster_is_running()
-                if self.own:
+            if RayConnection._first is None or RayConnection._first.was_shut_down:
+                self.is_private = not cluster_is_running()
+                if self.is_private:
                     self._start_head()
                 RayConnection._first = self
             self._shared = RayConnection._first
@@ -145,16 +145,16 @@ class RayConnection:
     @property
     def is_connected(self) -> bool:
         """Whether `connect` has been called, and that connection is still open."""
-        return self._job is not None and not self.was_left
+        return self._job is not None and not self.was_shut_down
 
     @property
-    def was_left(self) -> bool:
+    def was_shut_down(self) -> bool:
         """Whether the user's code has called `ray.shutdown` since `connect`."""
         return self._job not in (None, _job())
 
-    def unseen_environment(self) -> dict[str, str | None]:
+    def environment_changes(self) -> dict[str, str | None]:
         """Return the variables that have changed since a private Ray copied the environment."""
-        changed = os.environ.items() ^ self._environment.items() if self.own else ()
+        changed = os.environ.items() ^ self._environment.items() if self.is_private else ()
         return {name: os.environ.get(name) for name, _ in changed}
 
     def connect(self, *, needs_disk: bool = True) -> None:
@@ -174,7 +174,7 @@ class RayConnection:
         if needs_disk and ray.util.client.ray.is_connected():
             from raytrainer.runtime.ray import nodes
 
-            node = nodes.here()
+            node = nodes.current_node()
             named = node["NodeManagerHostname"] == socket.gethostname()
             if not (named and is_own_address(node["NodeManagerAddress"])):
                 raise ConfigError(_FROM_AFAR)
@@ -187,10 +187,10 @@ class RayConnection:
         is_client = address.startswith("ray://")
         if needs_disk and is_client and not is_own_address(urlsplit(address).hostname or ""):
             raise ConfigError(_FROM_AFAR)
-        if self.own:
+        if self.is_private:
             address = self._head_address()
             self._keep_private()
-        self._undo.callback(lambda: self.was_left or ray.shutdown())
+        self._undo.callback(lambda: self.was_shut_down or ray.shutdown())
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:

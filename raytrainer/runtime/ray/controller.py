@@ -26,8 +26,8 @@ from raytrainer.runtime.ray.worker_group import (
     ActorPool,
     WorkerGroup,
     WorkerHandle,
-    fair_threads,
     in_rank_order,
+    threads_per_worker,
 )
 from raytrainer.runtime.session import DriverSession
 from raytrainer.tracking.events import WorkersChanged
@@ -58,7 +58,7 @@ class Controller:
         self._pool, self._spec, self._worker_group = pool, spec, worker_group
         self._driver_client, self._session, self._recovery = driver_client, session, recovery
         self._drain_handler = DrainHandler(pool, worker_group)
-        self._min_workers = spec.least
+        self._min_workers = spec.min_workers
         self._regroup_reason = ""  # Why the workers were asked to save and regroup.
         self._is_size_fixed = (
             False  # The data is split for a number of workers, which must not change.
@@ -90,17 +90,17 @@ class Controller:
                 self._driver_client.catch_up()
                 predictions = [part for result in results for part in result.predictions]
                 return self._result_or_raise(replace(results[0], predictions=predictions))
-            change = self._review_generation(members, results, hang_detector.jam)
-        assert self._driver_client.orders.stop is not None
-        return self._result_or_raise(JobFinished(stop=self._driver_client.orders.stop))
+            change = self._review_generation(members, results, hang_detector.group_stall_reason)
+        assert self._driver_client.command.stop is not None
+        return self._result_or_raise(JobFinished(stop=self._driver_client.command.stop))
 
-    def dismiss(self) -> None:
+    def release_workers(self) -> None:
         """Leave the pool's workers idle and ready for another call, replacing busy ones."""
         for member in self._worker_group.members:
             if member.call is None:
                 member.slot.actor.finish.remote()
             else:
-                self._pool.fill(member.slot)
+                self._pool.start_worker(member.slot)
         for slot in self._pool.slots:
             slot.inherited = True
 
@@ -118,7 +118,7 @@ class Controller:
         worker_group, began, has_logged = self._worker_group, time.monotonic(), False
         while True:
             self._driver_client.tick()
-            self._drain_handler.tend()
+            self._drain_handler.move_workers()
             ready, waited = worker_group.ready, time.monotonic() - began
             enough = len(ready) >= self._min_workers
             with_state = [member for member in ready if member.progress is not None]
@@ -127,7 +127,7 @@ class Controller:
             # If no worker has state yet, wait for all whose resources are reserved.
             if enough and (with_state or not any(m.slot.placed for m in worker_group.starting)):
                 break
-            if self._driver_client.orders.stop is not None:
+            if self._driver_client.command.stop is not None:
                 ready = [] if self._is_size_fixed else with_state
                 break
             if waited > self._recovery.start_seconds:
@@ -135,15 +135,17 @@ class Controller:
                     break
                 self._give_up(
                     f"Only {len(ready)} of the {self._spec} were ready after "
-                    f"start_seconds={self._recovery.start_seconds:g}. {_free(self._spec)}"
+                    f"start_seconds={self._recovery.start_seconds:g}. {_describe_free_resources(self._spec)}"
                 )
             elif waited > _QUIET_WAIT_SECONDS and not has_logged:
                 has_logged = not all(member.slot.placed for member in worker_group.starting)
                 if has_logged:
-                    self._session.say(f"Waiting for room for {self._spec}. {_free(self._spec)}")
+                    self._session.log(
+                        f"Waiting for room for {self._spec}. {_describe_free_resources(self._spec)}"
+                    )
             if self._admit(self._tick_seconds, enough) and enough:
                 break
-        if ready and not self._is_size_fixed and ready[0].place.own_split:
+        if ready and not self._is_size_fixed and ready[0].info.is_presharded:
             self._is_size_fixed, self._min_workers = True, len(ready)
         ordered = in_rank_order(ready, self._pool.node) if ready else []
         return ordered[: self._min_workers] if self._is_size_fixed else ordered
@@ -157,7 +159,7 @@ class Controller:
         for member, failure in failures.items():
             if isinstance(failure, WorkerFailure) and not failure.lost:
                 if self._fatal_error is None:  # The other workers will report the same error.
-                    self._fail_after_save(failure.error())
+                    self._fail_after_save(failure.to_error())
                 continue
             if isinstance(failure, WorkerFailure):
                 reason = f"A worker's device failed while starting: {_first_line(failure)}"
@@ -165,7 +167,7 @@ class Controller:
                 self._crash_traces.append(CrashTrace(member.worker, None))
                 reason = f"A worker died while starting: {_death_cause(failure)}"
             if enough:
-                self._session.say(f"{reason}. The run goes on without it.", "WARNING")
+                self._session.log(f"{reason}. The run goes on without it.", "WARNING")
             else:
                 self._count_failure(reason, None)
         self._report_crashes()
@@ -173,11 +175,11 @@ class Controller:
 
     def _report_crashes(self, seconds: float = 0.0) -> None:
         """Show the crash traces that have arrived, waiting up to `seconds` for each."""
-        while self._crash_traces and (text := self._crash_traces[0].hear(seconds)) is not None:
+        while self._crash_traces and (text := self._crash_traces[0].poll(seconds)) is not None:
             del self._crash_traces[0]
             self._crash = text
             if text:
-                self._session.say(f"A worker crashed: {text}", "WARNING")
+                self._session.log(f"A worker crashed: {text}", "WARNING")
 
     def _run_generation(
         self, members: list[WorkerHandle], hang_detector: HangDetector, first: bool
@@ -193,7 +195,7 @@ class Controller:
                     result = WorkerLost(
                         f"Worker {members.index(member)} died ({_death_cause(result)})"
                     )
-                    self._crash_traces.append(CrashTrace(member.worker, member.place.node))
+                    self._crash_traces.append(CrashTrace(member.worker, member.info.node))
                 elif isinstance(result, WorkerFailure) and result.lost:
                     result = WorkerLost(
                         f"Worker {result.rank} lost its device ({_first_line(result)})"
@@ -204,19 +206,20 @@ class Controller:
                     deadline = deadline or time.monotonic() + self._recovery.stall_seconds
             ranks = {m.worker: rank for rank, m in enumerate(members) if m not in outcomes}
             outcomes |= {
-                members[rank]: WorkerLost(why) for rank, why in hang_detector.find(ranks).items()
+                members[rank]: WorkerLost(why)
+                for rank, why in hang_detector.find_stalled(ranks).items()
             }
             if deadline is not None and time.monotonic() > deadline:
                 return {member: outcomes.get(member, WorkerLost("")) for member in members}
             self._handle_losses(outcomes)
             driver_client.tick()
             self._admit(0, enough=True)
-            if not outcomes and (why := self._drain_handler.tend(members)):
+            if not outcomes and (why := self._drain_handler.move_workers(members)):
                 self._regroup_reason = why
-                driver_client.direct(regroup=True, save_first=True)
+                driver_client.send_command(regroup=True, save_first=True)
             growing = len(self._worker_group.ready) > len(members) and not self._is_size_fixed
-            if growing and not outcomes and not driver_client.orders.regroup:
-                driver_client.direct(regroup=True)
+            if growing and not outcomes and not driver_client.command.regroup:
+                driver_client.send_command(regroup=True)
         return outcomes
 
     def _assign_ranks(self, members: Sequence[WorkerHandle], first: bool) -> None:
@@ -224,7 +227,7 @@ class Controller:
         number, session = next(self._pool.generations), self._session
         workers = frozenset(member.worker for member in members)
         self._regroup_reason = ""
-        self._driver_client.direct(
+        self._driver_client.send_command(
             generation=number, members=workers, aborted=False, regroup=False, save_first=False
         )
         cpus = {node: resources.get("CPU", 0) for node, resources in nodes.alive().items()}
@@ -236,7 +239,7 @@ class Controller:
             replaceable=True,
         )
         usable = {node: self._spec.cpus or count for node, count in cpus.items()}
-        threads = self._spec.threads or fair_threads(members, usable)
+        threads = self._spec.threads or threads_per_worker(members, usable)
         store = self._pool.store_address
         for rank, member in enumerate(members):
             assignment = RankAssignment(generation, rank, len(members), store, threads)
@@ -244,13 +247,13 @@ class Controller:
 
     def _handle_losses(self, outcomes: dict[WorkerHandle, Any]) -> None:
         """Abort a broken generation, revoke lost workers' right to write, and replace them."""
-        command = self._driver_client.orders
+        command = self._driver_client.command
         lost = {m.worker for m, result in outcomes.items() if isinstance(result, WorkerLost)}
         broken = any(
             isinstance(r, WorkerFailure) or getattr(r, "broken", False) for r in outcomes.values()
         )
         if lost & command.members or (broken and not command.aborted):
-            self._driver_client.direct(aborted=True, members=command.members - lost)
+            self._driver_client.send_command(aborted=True, members=command.members - lost)
         for member in outcomes:
             if member.worker in lost and member in self._worker_group.members:
                 self._worker_group.replace(member)
@@ -260,7 +263,7 @@ class Controller:
     ) -> str:
         """Record the members' progress after a generation, and return why it ended."""
         reasons, culprit, step = [], None, self._session.step
-        self._drain_handler.parted(results)
+        self._drain_handler.on_generation_end(results)
         for rank, (member, result) in enumerate(zip(members, results, strict=True)):
             if isinstance(result, WorkerLost):
                 reasons.append(result.reason)
@@ -319,8 +322,8 @@ class Controller:
             member.call is not None for member in outcomes if member in self._worker_group.members
         )
         if busy or all(result.progress is None for result in unaware.values()):
-            raise self._fatal_error or failure.error()
-        self._fail_after_save(failure.error())
+            raise self._fatal_error or failure.to_error()
+        self._fail_after_save(failure.to_error())
         for member, result in outcomes.items():
             if member in unaware:
                 member.progress = result.progress
@@ -335,10 +338,10 @@ class Controller:
         if self._fatal_error is not None:
             raise self._fatal_error
         self._fatal_error = error
-        self._driver_client.direct(stop=StopRequest("interrupted", str(error)))
+        self._driver_client.send_command(stop=StopRequest("interrupted", str(error)))
 
 
-def _free(spec: ResourceSpec) -> str:
+def _describe_free_resources(spec: ResourceSpec) -> str:
     """Describe how much of each resource that the workers need is free in the cluster."""
     with contextlib.suppress(RayError):
         free, total = ray.available_resources(), ray.cluster_resources()

@@ -19,7 +19,7 @@ from raytrainer.runtime.ray import nodes
 _FRAMES = 8
 
 
-def prepare(worker: str) -> None:
+def enable(worker: str) -> None:
     """Make this worker write its stack to a file among Ray's logs if it crashes."""
     with contextlib.suppress(OSError, LookupError):
         descriptor = os.open(_path(worker), os.O_WRONLY | os.O_CREAT, 0o600)
@@ -37,7 +37,7 @@ class CrashTrace:
             on_node = NodeAffinitySchedulingStrategy(node, soft=False)
             self._call = _task.options(scheduling_strategy=on_node).remote(worker)
 
-    def hear(self, seconds: float = 0.0) -> str | None:
+    def poll(self, seconds: float = 0.0) -> str | None:
         """Return the trace, or None if it has not arrived within `seconds`.
 
         The trace is empty if the worker left none, as after SIGKILL.
@@ -56,7 +56,7 @@ def _path(worker: str) -> Path:
 
     It is derived from the raylet's socket, which older versions of Ray report too.
     """
-    return Path(nodes.here()["RayletSocketName"]).parent.parent / f"logs/crash-{worker}.txt"
+    return Path(nodes.current_node()["RayletSocketName"]).parent.parent / f"logs/crash-{worker}.txt"
 
 
 def _read(worker: str) -> str:

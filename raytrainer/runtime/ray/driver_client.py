@@ -32,7 +32,7 @@ class DriverClient:
     ):
         self._pool, self._session, self._recording = pool, session, recording
         self._stall_seconds = stall_seconds
-        self.orders = DriverCommand(session.recording.call, next(pool.generations))
+        self.command = DriverCommand(session.recording.call, next(pool.generations))
         self.health: list[WorkerHealth] = []
         self._command_call: Any = None
         self._command_time = 0.0
@@ -40,34 +40,34 @@ class DriverClient:
         self._exchange_time = 0.0
         self._posted: list[Event] = []
         self._open_call: Any = self._open()
-        self.direct()
+        self.send_command()
 
-    def direct(self, **changes: Any) -> None:
+    def send_command(self, **changes: Any) -> None:
         """Apply `changes` to the driver command, and send it to the coordinator."""
-        self.orders, self.health = replace(self.orders, **changes), []
+        self.command, self.health = replace(self.command, **changes), []
         self._command_time = time.monotonic()
         self._command_call = self._pool.coordinator.set_command.remote(
-            self.orders, self._stall_seconds / 2
+            self.command, self._stall_seconds / 2
         )
 
     def tick(self) -> None:
         """Send what is due to both actors, and handle the replies that have arrived."""
         session, now = self._session, time.monotonic()
-        session.check_claim()
-        stop = self.orders.stop or session.stop_request()
-        wanted = replace(self.orders, stop=stop, released=session.released, trace=session.trace)
-        if wanted != self.orders:
-            self.direct(**vars(wanted))
+        session.check_lock()
+        stop = self.command.stop or session.stop_request()
+        wanted = replace(self.command, stop=stop, released=session.released, trace=session.trace)
+        if wanted != self.command:
+            self.send_command(**vars(wanted))
         elif self._command_call is None:
             if now - self._command_time > min(self._stall_seconds / 4, 2.0):
-                self.direct()  # Repeat it, since the coordinator may have been restarted.
+                self.send_command()  # Repeat it, since the coordinator may have been restarted.
         elif _is_done(self._command_call):
             self.health, self._command_call = _result(self._command_call, "coordinator"), None
         if self._open_call is not None and _is_done(self._open_call):
             self._open_call = _result(self._open_call, "metrics actor")
         if self._exchange_call is not None and _is_done(self._exchange_call):
             self._receive()
-        if self._exchange_call is None and now - self._exchange_time > self._period:
+        if self._exchange_call is None and now - self._exchange_time > self._exchange_interval:
             self._posted += session.take_posted()
             self._exchange_call = self._pool.metrics.exchange.remote(self._posted)
             self._exchange_time = now
@@ -82,7 +82,7 @@ class DriverClient:
 
     def close(self, last: Sequence[Event], hurry: bool) -> list[Event]:
         """Revoke all workers' right to write, close the recording, and return unshown events."""
-        self.direct(members=frozenset(), aborted=True)
+        self.send_command(members=frozenset(), aborted=True)
         unseen: list[Event] = []
         if self._session.disowned:
             self._pool.metrics.abandon.remote()
@@ -112,14 +112,18 @@ class DriverClient:
 
     def _open(self) -> Any:
         """Ask the metrics actor to open this call's recording, and return the pending call."""
-        call, started = self.orders.call, self._session.started
+        call, started = self.command.call, self._session.started
         return self._pool.metrics.open.remote(call, self._recording, self._active, started)
 
     @property
-    def _period(self) -> float:
+    def _exchange_interval(self) -> float:
         """The seconds between requests for events. It is short until the first step is done."""
         session = self._session
-        return session.news_seconds if session.step else min(session.news_seconds, _START_SECONDS)
+        return (
+            session.event_delay_seconds
+            if session.step
+            else min(session.event_delay_seconds, _START_SECONDS)
+        )
 
     @property
     def _active(self) -> bool:

@@ -27,12 +27,12 @@ class HangDetector:
         self._recovery, self._driver_client, self._session = recovery, driver_client, session
         self._peers_may_block_until = math.inf if gpus else 0.0
         self._quiet_until = 0.0
-        self.jam = ""  # Set if the group was aborted because all workers were stuck.
+        self.group_stall_reason = ""  # Set if the group was aborted because all workers were stuck.
 
-    def find(self, ranks: Mapping[str, int]) -> dict[int, str]:
+    def find_stalled(self, ranks: Mapping[str, int]) -> dict[int, str]:
         """Return the reason for replacing each stalled rank, among the busy workers in `ranks`."""
         now, stall = time.monotonic(), self._recovery.stall_seconds
-        if self._driver_client.orders.aborted:
+        if self._driver_client.command.aborted:
             self._peers_may_block_until = min(
                 self._peers_may_block_until, now + min(stall, _GRACE_SECONDS)
             )
@@ -55,14 +55,20 @@ class HangDetector:
             self._quiet_until = now + stall
         all_heard = len(health) == len(ranks)
         if (
-            not (reasons or self._driver_client.orders.aborted)
+            not (reasons or self._driver_client.command.aborted)
             and all_heard
             and all_workers_stuck(self._recovery, health)
         ):
             seconds = min(report.heartbeat.seconds for report in health)
-            self.jam = f"The workers stalled: none has made progress for {seconds:.0f} s"
-            self._warn(f"{self.jam}. A kernel or a link between them may hang.", health, ranks)
-            self._driver_client.direct(aborted=True)
+            self.group_stall_reason = (
+                f"The workers stalled: none has made progress for {seconds:.0f} s"
+            )
+            self._warn(
+                f"{self.group_stall_reason}. A kernel or a link between them may hang.",
+                health,
+                ranks,
+            )
+            self._driver_client.send_command(aborted=True)
         return reasons
 
     def _warn(self, text: str, health: Sequence[WorkerHealth], ranks: Mapping[str, int]) -> None:
@@ -71,4 +77,4 @@ class HangDetector:
         stacks = [
             f"Worker {ranks[heartbeat.worker]}:\n{heartbeat.stacks}" for heartbeat in heartbeats[:3]
         ]
-        self._session.say("\n".join([text, *stacks]), "WARNING")
+        self._session.log("\n".join([text, *stacks]), "WARNING")

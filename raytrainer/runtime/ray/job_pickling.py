@@ -46,7 +46,7 @@ _target_device: ContextVar[Any] = ContextVar("landing", default=None)
 
 
 @contextlib.contextmanager
-def landing_on(device: Any) -> Iterator[None]:
+def unpickling_to(device: Any) -> Iterator[None]:
     """Make GPU tensors and devices that are unpickled in the block go to `device`."""
     token = _target_device.set(device)
     try:
@@ -55,7 +55,7 @@ def landing_on(device: Any) -> Iterator[None]:
         _target_device.reset(token)
 
 
-def reduced(value: Any) -> Any:
+def reduce_torch_object(value: Any) -> Any:
     """Return a `reducer_override` tuple for a value that plain pickling gets wrong, or None."""
     if isinstance(value, ModuleType):  # Such as torch.backends.cudnn, a module of its own class.
         name = value.__name__
@@ -101,7 +101,7 @@ class _Reduced:
     @classmethod
     def of(cls, value: Any) -> Any:
         """Wrap `value` if it needs special pickling, else return it unchanged."""
-        return cls(parts) if (parts := reduced(value)) else value
+        return cls(parts) if (parts := reduce_torch_object(value)) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.parts
@@ -144,7 +144,7 @@ class ImportPaths:
     anew: bool = False  # Whether an actor must forget the modules of other calls.
 
     @classmethod
-    def here(cls, *, with_sources: bool) -> ImportPaths:
+    def capture(cls, *, with_sources: bool) -> ImportPaths:
         """Capture this process's paths and, with `with_sources`, the user's source files."""
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
         path = [os.path.abspath(entry) for entry in sys.path]
@@ -186,14 +186,14 @@ class PickledJob:
     def __post_init__(self) -> None:
         object.__setattr__(self, "secrets", secrets_to_send(self.stream))
 
-    def open(self, device: Any = None) -> tuple[Any, Any]:
+    def load(self, device: Any = None) -> tuple[Any, Any]:
         """Unpickle the code and the data, putting what was on a GPU of the driver on `device`."""
         self.origin.adopt()
         register_secrets(self.secrets)
         # torch warns about each batch made from an array that it must not write to.
         warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
         reader = pickle.Unpickler(io.BytesIO(self.stream), buffers=self.arrays)
-        with landing_on(device):
+        with unpickling_to(device):
             return reader.load(), reader.load()
 
 
@@ -228,7 +228,7 @@ def pack(
     return stream.getvalue(), arrays
 
 
-def copier(
+def make_copier(
     code: Any, data: Any, named: Mapping[str, Any], folder: str
 ) -> Callable[[], tuple[Any, Any]]:
     """Return a function that copies `code` and `data` as a worker would receive them.
@@ -242,13 +242,13 @@ def copier(
 
     def copies() -> tuple[Any, Any]:
         buffers = [np.memmap(path, mode="c") for path in paths]
-        reader = _Untracking(io.BytesIO(stream), buffers=buffers)
+        reader = _FreshClassUnpickler(io.BytesIO(stream), buffers=buffers)
         return reader.load(), reader.load()
 
     return copies
 
 
-class _Untracking(pickle.Unpickler):
+class _FreshClassUnpickler(pickle.Unpickler):
     """Unpickles a script's classes as new classes.
 
     cloudpickle would find the original class again, and overwrite its methods with copies.
@@ -268,7 +268,7 @@ class _JobPickler(cloudpickle.CloudPickler):
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
-        if (result := reduced(value)) is not None:
+        if (result := reduce_torch_object(value)) is not None:
             return result
         if self.sharing and torch and type(value) is torch.Tensor:
             # torch would pickle a view's whole storage, once for every view.

@@ -23,7 +23,7 @@ class DrainHandler:
         self._asked: set[str] = set()  # Workers, and the driver's node, that caused a regrouping.
         self._handed_over = self._saved = False  # What the last generation did with its state.
 
-    def parted(self, results: Sequence[Any]) -> None:
+    def on_generation_end(self, results: Sequence[Any]) -> None:
         """Record whether the generation that just ended handed over or saved its state."""
         self._handed_over = all(isinstance(r, RegroupResult) and not r.broken for r in results)
         self._saved = self._handed_over and all(result.saved for result in results)
@@ -31,7 +31,7 @@ class DrainHandler:
         if not (self._handed_over and all(result.parting for result in results)):
             self._asked.clear()  # The generation ended before it got the request.
 
-    def tend(self, active: Sequence[WorkerHandle] = ()) -> str:
+    def move_workers(self, active: Sequence[WorkerHandle] = ()) -> str:
         """Move the workers that can go now, and return why the `active` ones should regroup.
 
         The reason is empty if they need not.
@@ -40,7 +40,7 @@ class DrainHandler:
         if ready == self._ready and now - self._last_check < _CHECK_SECONDS:
             return ""
         self._last_check, self._ready, draining = now, ready, nodes.draining()
-        slots = self._pool.rooms.misplaced(draining)
+        slots = self._pool.placement.misplaced(draining)
         movers = [member for member in self._worker_group.members if member.slot in slots]
         staying = (member for member in self._worker_group.members if member not in movers)
         state_is_safe = self._saved or (
@@ -51,7 +51,7 @@ class DrainHandler:
         else:
             movable = [member for member in movers if state_is_safe or member.progress is None]
         if movable:
-            self._pool.rooms.move([member.slot for member in movable], draining)
+            self._pool.placement.move([member.slot for member in movable], draining)
             for member in movable:
                 self._worker_group.replace(member)
         return self._regroup_reason(active, movers, draining) if active else ""
@@ -68,7 +68,7 @@ class DrainHandler:
         """
         reasons = {
             member.worker: f"Worker {rank}'s node is draining"
-            if member.place.node in draining
+            if member.info.node in draining
             else f"Worker {rank} moves to the bundle that is reserved for it"
             for rank, member in enumerate(active)
             if member in movers

@@ -39,27 +39,27 @@ def draining() -> set[str]:
     return set()
 
 
-def resolve(workers: Any, device: str, own: bool) -> ResourceSpec:
+def resolve(workers: Any, device: str, is_private: bool) -> ResourceSpec:
     """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it."""
     nodes = alive()
-    spec = shapes.plan(
+    spec = shapes.plan_resources(
         workers,
         device,
         list(nodes.values()),
-        [] if own else _addable_nodes(nodes),
-        own,
+        [] if is_private else _addable_nodes(nodes),
+        is_private,
     )
     open_choice = device == "auto" and not shapes.is_scaling_config(workers)
-    if open_choice and not (spec.gpu or spec.doubt) and torch.cuda.device_count():
+    if open_choice and not (spec.gpu or spec.warning) and torch.cuda.device_count():
         doubt = (
             "This run is on CPUs: torch finds a GPU here, but Ray was started without any. Start "
             'it with --num-gpus, or pass device="cpu" if that is meant.'
         )
-        return replace(spec, doubt=doubt)
+        return replace(spec, warning=doubt)
     return spec
 
 
-def here() -> Any:
+def current_node() -> Any:
     """Return Ray's description of this process's node."""
     node_id = ray.get_runtime_context().get_node_id()
     return next(node for node in ray.nodes() if node["NodeID"] == node_id)
@@ -90,7 +90,7 @@ def _addable_nodes(nodes: dict[str, Resources]) -> list[Resources] | None:
         with open(path) as file:
             return list(os.environ), file.read()
 
-    addable = shapes.growth(len(nodes), *look())
+    addable = shapes.addable_nodes(len(nodes), *look())
     heads = [node for node, resources in nodes.items() if _HEAD in resources]
     if addable != [] or heads in ([], [ray.get_runtime_context().get_node_id()]):
         return addable
@@ -99,4 +99,4 @@ def _addable_nodes(nodes: dict[str, Resources]) -> list[Resources] | None:
         seen = ray.get(task.remote(), timeout=_HEAD_SECONDS)
     except RayError:
         return None
-    return shapes.growth(len(nodes), *seen)
+    return shapes.addable_nodes(len(nodes), *seen)

@@ -47,13 +47,15 @@ class PlacementGroups:
         self._spec = spec
         self._groups: list[PlacementGroup] = []
         if reserved is not None:
-            bundles = range(len(reserved.bundle_specs))[-spec.least :]
+            bundles = range(len(reserved.bundle_specs))[-spec.min_workers :]
             self.slots = [WorkerSlot(reserved, bundle) for bundle in bundles]
         else:
             # The minimum number of workers is reserved at once, so two runs cannot deadlock.
-            core = self._reserve(range(spec.least))
-            self.slots = [WorkerSlot(core, bundle) for bundle in range(spec.least)]
-            self.slots += [WorkerSlot(self._reserve([n]), 0) for n in range(spec.least, spec.most)]
+            core = self._reserve(range(spec.min_workers))
+            self.slots = [WorkerSlot(core, bundle) for bundle in range(spec.min_workers)]
+            self.slots += [
+                WorkerSlot(self._reserve([n]), 0) for n in range(spec.min_workers, spec.max_workers)
+            ]
 
     def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
         """Return the slots to `move`: off a draining node, for a strict strategy, or back home."""
@@ -86,7 +88,7 @@ class PlacementGroups:
             else:
                 leaving.append(self.slots.index(slot))
         slot_nodes = [None if number in leaving else node for number, node in enumerate(slot_nodes)]
-        packed = [n for n in leaving if n < spec.least and spec.strategy == "STRICT_PACK"]
+        packed = [n for n in leaving if n < spec.min_workers and spec.strategy == "STRICT_PACK"]
         for numbers in filter(None, [packed, *([n] for n in leaving if n not in packed)]):
             wanted = wanted_nodes(spec.strategy, slot_nodes, numbers[0], draining)
             group = self._reserve(numbers, wanted)

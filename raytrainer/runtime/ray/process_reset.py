@@ -26,7 +26,7 @@ class ProcessSnapshot:
         if modules:
             self._forget_modules()
 
-    def spoilt(self, error: BaseException | None) -> bool:
+    def is_reimport_error(self, error: BaseException | None) -> bool:
         """Return whether `error` may come from a module that cannot be imported twice."""
         frames = traceback.walk_tb(error.__traceback__ if error else None)
         return self._forgot and any(frame.f_code.co_name == "<module>" for frame, _ in frames)

@@ -85,7 +85,7 @@ class RemoteDriverFiles(Files):
 _task: Any = ray.remote(num_cpus=0)(_operate)
 
 
-def reach(files: Files, node: str) -> Files:
+def reachable_files(files: Files, node: str) -> Files:
     """Return a `Files` through which this process can access the files of a driver on `node`."""
     if files.in_object_store or ray.get_runtime_context().get_node_id() == node:
         return files

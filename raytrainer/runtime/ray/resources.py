@@ -17,13 +17,13 @@ Resources = Mapping[str, float]
 class ResourceSpec:
     """Holds a run's minimum and maximum worker counts, resources and placement strategy."""
 
-    least: int
-    most: int
+    min_workers: int
+    max_workers: int
     resources: Resources  # The resources of one worker.
     strategy: str = "PACK"
     threads: int | None = None  # Known where the CPUs were asked for by number.
     labels: Sequence[dict[str, str]] = field(default=())  # One selector for each worker.
-    doubt: str = ""  # A warning, if the user may have meant other resources.
+    warning: str = ""  # A warning, if the user may have meant other resources.
     cpus: int | None = None  # The CPUs that the workers share, if not all of their machine's.
 
     @property
@@ -37,7 +37,7 @@ class ResourceSpec:
 
     def __str__(self) -> str:
         entry = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
-        return f"{self.least} worker{'s' * (self.least != 1)} with {entry} each"
+        return f"{self.min_workers} worker{'s' * (self.min_workers != 1)} with {entry} each"
 
 
 def is_scaling_config(value: Any) -> bool:
@@ -45,7 +45,7 @@ def is_scaling_config(value: Any) -> bool:
     return hasattr(value, "num_workers") and hasattr(value, "resources_per_worker")
 
 
-def bounds(workers: Any) -> tuple[int, int]:
+def worker_bounds(workers: Any) -> tuple[int, int]:
     """Validate the `workers` setting, and return its minimum and maximum counts."""
     count = workers.num_workers if is_scaling_config(workers) else workers
     min_workers, max_workers = count if isinstance(count, tuple) else (count, count)
@@ -57,15 +57,15 @@ def bounds(workers: Any) -> tuple[int, int]:
 def cpus_needed(workers: Any) -> int:
     """Return the CPUs that the largest number of workers would reserve."""
     given = (workers.resources_per_worker or {}) if is_scaling_config(workers) else {}
-    return math.ceil(bounds(workers)[1] * float(given.get("CPU", 1)))
+    return math.ceil(worker_bounds(workers)[1] * float(given.get("CPU", 1)))
 
 
-def plan(
+def plan_resources(
     workers: Any,
     device: str,
     alive: Sequence[Resources],
     addable: Sequence[Resources] | None,
-    own: bool,
+    is_private: bool,
 ) -> ResourceSpec:
     """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it.
 
@@ -74,9 +74,9 @@ def plan(
     possible = [*alive, *(addable or [])]
     if workers is None and device != "cpu" and _count_gpus(possible) and not _count_gpus(alive):
         workers = 1  # A default should not start every machine that the account allows.
-    spec = choose(workers, device, alive if workers is None else possible, own)
+    spec = choose_spec(workers, device, alive if workers is None else possible, is_private)
     if addable is not None:
-        check_room(spec, possible)
+        check_capacity(spec, possible)
     if addable is not None or spec.gpu or device != "auto" or is_scaling_config(workers):
         return spec
     doubt = (
@@ -85,17 +85,19 @@ def plan(
     )
     if not any(node.get("CPU") for node in alive):
         raise ConfigError(f"{doubt} to wait for CPUs, of which it has none either.")
-    return replace(spec, doubt=f"This run is on CPUs. {doubt} if that is meant.")
+    return replace(spec, warning=f"This run is on CPUs. {doubt} if that is meant.")
 
 
-def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> ResourceSpec:
+def choose_spec(
+    workers: Any, device: str, nodes: Sequence[Resources], is_private: bool
+) -> ResourceSpec:
     """Turn the `workers` and `device` settings into a resource spec.
 
     `nodes` holds the resources of the machines that exist or can be added.
     """
     gpus = _count_gpus(nodes) if device != "cpu" else 0
     if is_scaling_config(workers):
-        min_workers, max_workers = bounds(workers)
+        min_workers, max_workers = worker_bounds(workers)
         given = dict(workers.resources_per_worker or {})
         resources = {"CPU": 1.0, "GPU": float(workers.use_gpu or device == "cuda"), **given}
         if resources["GPU"] and device == "cpu":
@@ -118,11 +120,11 @@ def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> 
     count = workers or gpus or max(sum(node.get("CPU", 0) >= 1 for node in nodes), 1)
     if not gpus and device != "cuda":
         return ResourceSpec(count, count, {"CPU": 1.0}, "SPREAD" if workers is None else "PACK")
-    sharing = math.ceil(count / gpus) if own and gpus else 1
+    sharing = math.ceil(count / gpus) if is_private and gpus else 1
     return ResourceSpec(count, count, {"CPU": 1.0, "GPU": math.floor(1e4 / sharing) / 1e4})
 
 
-def room(spec: ResourceSpec, nodes: Sequence[Resources]) -> int:
+def worker_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> int:
     """Return how many workers of this spec fit on `nodes`."""
     entry = [
         min(int(node.get(name, 0) / amount + 1e-6) for name, amount in spec.resources.items())
@@ -144,9 +146,9 @@ def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     return all(holds(*entry) for entry in selector.items())
 
 
-def check_room(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
+def check_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
     """Raise `ConfigError` if `nodes` cannot fit the minimum number of workers."""
-    if (fit := room(spec, nodes)) < spec.least:
+    if (fit := worker_capacity(spec, nodes)) < spec.min_workers:
         totals = (f"{sum(n.get(name, 0) for n in nodes):g} {name}" for name in spec.resources)
         how = f" under {spec.strategy}" if spec.strategy.startswith("STRICT") else ""
         raise ConfigError(
@@ -183,7 +185,9 @@ def wanted_nodes(
     return others[0] if strategy == "STRICT_PACK" else f"!in({','.join(sorted(others))})"
 
 
-def growth(alive: int, variables: Collection[str], file: str | None) -> list[Resources] | None:
+def addable_nodes(
+    alive: int, variables: Collection[str], file: str | None
+) -> list[Resources] | None:
     """Return the machines that an autoscaler can still add, or None if it does not say.
 
     `variables` are the names in the head's environment, and `file` the text of the cluster's,

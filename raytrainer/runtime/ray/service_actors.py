@@ -103,9 +103,9 @@ class MetricsActor:
         self.abandon()
         self._snapshot.restore(modules=payload.origin.anew)
         try:
-            recording = payload.open()[0]
+            recording = payload.load()[0]
         except Exception as error:
-            if self._snapshot.spoilt(error):
+            if self._snapshot.is_reimport_error(error):
                 signal.raise_signal(signal.SIGKILL)  # Ray repeats this call in a new process.
             raise
         os.environ.update(recording.environment)

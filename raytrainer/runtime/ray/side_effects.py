@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrainer.runtime.process_setup import lasting_traces
+from raytrainer.runtime.process_setup import unrestored_torch_state
 from raytrainer.utils.machine import is_user_file
 
 # These change their own attributes as they work.
@@ -37,7 +37,7 @@ class SideEffectDetector:
         self._namespaces: list[tuple[Mapping[str, Any], dict[str, Any]]] = []
         self._watch_new_modules()
 
-    def found(self) -> bool:
+    def has_side_effects(self) -> bool:
         """Return whether a call has left something that could change the next call's result."""
         if _settings() != self._settings or _users_thread_runs():
             return True
@@ -64,7 +64,7 @@ def _settings() -> list[Any]:
     errors = [
         entry for entry in warnings.filters if entry[0] == "error" and entry[1:4:2] == (None,) * 2
     ]
-    return [lasting_traces(), np.geterr(), errors, logging.root.manager.disable]
+    return [unrestored_torch_state(), np.geterr(), errors, logging.root.manager.disable]
 
 
 def _namespaces(name: str, module: Any) -> Iterator[Mapping[str, Any]]:

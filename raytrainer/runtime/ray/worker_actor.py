@@ -16,7 +16,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from raytrainer.checkpoint.contents import is_plain
+from raytrainer.checkpoint.contents import fits_safetensors
 from raytrainer.distributed import nccl
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.errors import ConfigError
@@ -42,7 +42,7 @@ _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides w
 class WorkerArgs:
     """Holds what a worker needs for one call, besides the job."""
 
-    contacts: ServiceHandles
+    services: ServiceHandles
     setup: ProcessSetup
     log_level: int
     step_seconds: float  # How long the event buffer may hold back step events.
@@ -55,7 +55,7 @@ class WorkerInfo:
 
     node: str
     cores: int
-    own_split: bool  # The training data is presharded, so the worker count must not change.
+    is_presharded: bool  # The training data is presharded, so the worker count must not change.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class TrainWorker:
         gpus = ray.get_gpu_ids()
         self._gpu = str(gpus[0]) if gpus else None
         machine.keep_freed_memory()
-        crash_trace.prepare(worker)
+        crash_trace.enable(worker)
         signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
 
     def prepare(
@@ -95,38 +95,40 @@ class TrainWorker:
         """
         self.finish()
         self._anew = payload.origin.anew
-        if self._has_served and self._side_effects.found():
+        if self._has_served and self._side_effects.has_side_effects():
             return None
         self._has_served = True
         self._worker_args, self._timer = worker_args, ActivityTimer()
-        self._client = RayControlClient(self._id, worker_args.contacts, self._timer, self._leaving)
+        self._client = RayControlClient(self._id, worker_args.services, self._timer, self._leaving)
         self._set_environment()
 
         def load() -> Job:
-            job, data = payload.open(self._device)
+            job, data = payload.load(self._device)
             return replace(job, data=data)  # type: ignore[no-any-return]
 
         try:
             self._device = self._choose_device()
         except Exception as error:
-            return WorkerFailure.of(
+            return WorkerFailure.from_error(
                 error, slot_index, 0, lost=isinstance(error, torch.AcceleratorError)
             )
         self._worker = worker = Worker(
             load, worker_args.setup, self._device, self._client, self._timer
         )
-        worker.outbox.step_delay_seconds = worker_args.step_seconds
+        worker.event_buffer.step_delay_seconds = worker_args.step_seconds
         with self._capturing_output(worker):
             failure = worker.prepare(slot_index)
         if failure is not None:
-            if self._snapshot.spoilt(worker.error):
+            if self._snapshot.is_reimport_error(worker.error):
                 return None
-            worker.settle()
+            worker.flush()
             return failure
         gc.collect()
         gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
         own_split = any(
-            loader.is_presharded for name, loader in worker.build.feeds.items() if name == "train"
+            loader.is_presharded
+            for name, loader in worker.components.loaders.items()
+            if name == "train"
         )
         node = ray.get_runtime_context().get_node_id()
         return WorkerInfo(node, machine.usable_cores(), own_split)
@@ -136,18 +138,20 @@ class TrainWorker:
         worker = self._worker
         assert worker is not None
         torch.set_num_threads(assignment.threads)
-        group = self._worker_args.setup.group(
+        group = self._worker_args.setup.make_process_group(
             self._rendezvous(assignment), self._device, self._timer
         )
         with self._timer("starting"), self._capturing_output(worker):
-            stop_heartbeats = self._client.listen(assignment.generation.number, group.abort)
+            stop_heartbeats = self._client.start_heartbeats(
+                assignment.generation.number, group.abort
+            )
             try:
                 outcome = worker.run(assignment.generation, group)
             finally:
                 group.close()
                 stop_heartbeats.set()
         if isinstance(outcome, JobFinished | WorkerFailure) or self._leaving.is_set():
-            worker.settle()
+            worker.flush()
         return (
             self._trim_result(outcome, assignment.rank)
             if isinstance(outcome, JobFinished)
@@ -172,7 +176,7 @@ class TrainWorker:
         if interface := machine.interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        os.environ.update(nccl.SURVIVING)
+        os.environ.update(nccl.FAULT_TOLERANT_ENV)
 
     def _choose_device(self) -> torch.device:
         """Select and return the GPU that Ray has assigned, or the CPU if there is none."""
@@ -207,7 +211,7 @@ class TrainWorker:
     def _capturing_output(self, worker: Worker) -> Iterator[None]:
         """Send prints and log records to the worker's event buffer during the block."""
         with (
-            self._relay.relaying_to(worker.outbox.log) as sink,
+            self._relay.relaying_to(worker.event_buffer.log) as sink,
             capturing_prints(sink),
             copying_logs(sink, self._worker_args.log_level),
         ):
@@ -218,7 +222,7 @@ class TrainWorker:
         if rank != 0 or finished.weights is None:
             return replace(finished, history=[] if rank else finished.history, weights=None)
         weights = finished.weights
-        size = sum(value.nbytes for value in weights.values() if is_plain(value))
+        size = sum(value.nbytes for value in weights.values() if fits_safetensors(value))
         if size > SMALL_WEIGHTS and not self._worker_args.wants_weights:
             return replace(finished, weights=None)
         return replace(finished, weights=PortableTensors(on_cpu(weights)))

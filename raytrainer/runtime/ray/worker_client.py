@@ -22,7 +22,7 @@ from raytrainer.control.coordinator import (
 )
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.errors import CheckpointError
-from raytrainer.runtime.ray.remote_fs import reach
+from raytrainer.runtime.ray.remote_fs import reachable_files
 from raytrainer.storage.files import Files
 from raytrainer.tracking.events import TrialPaused
 from raytrainer.tracking.recorder import EventBatch
@@ -37,7 +37,7 @@ class ServiceHandles:
     coordinator: Any
     metrics: Any
     driver_node: str
-    beat_seconds: float
+    heartbeat_seconds: float
     stall_seconds: float
 
 
@@ -62,20 +62,20 @@ class RayControlClient:
         self._reply = HeartbeatReply()
 
     @property
-    def meet(self) -> bool:
+    def wants_sync(self) -> bool:
         if self._reply.abort:
             raise GroupBrokenError("The group was aborted")
         return self._reply.wants_sync
 
     @property
-    def leaving(self) -> bool:
+    def is_leaving(self) -> bool:
         return self._leaving.is_set()
 
     @property
-    def trace(self) -> TraceRequest | None:
+    def trace_request(self) -> TraceRequest | None:
         return self._reply.trace
 
-    def listen(self, generation: int, abort: Callable[[], None]) -> threading.Event:
+    def start_heartbeats(self, generation: int, abort: Callable[[], None]) -> threading.Event:
         """Send heartbeats on a thread until the returned event is set.
 
         The thread calls `abort` if the coordinator aborts the generation.
@@ -84,7 +84,7 @@ class RayControlClient:
         done = threading.Event()
 
         def send_heartbeats() -> None:
-            reply, seconds = HeartbeatReply(), self._services.beat_seconds
+            reply, seconds = HeartbeatReply(), self._services.heartbeat_seconds
             while not done.is_set():
                 try:
                     reply = ray.get(
@@ -102,11 +102,11 @@ class RayControlClient:
         threading.Thread(target=send_heartbeats, name="raytrainer-beat", daemon=True).start()
         return done
 
-    def alarm(self) -> None:
+    def request_sync(self) -> None:
         heartbeat = Heartbeat(self._worker, self._generation, urgent_sync=True)
         self._services.coordinator.record_heartbeat.remote(heartbeat, HeartbeatReply(), 0)
 
-    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+    def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         while not self._reply.abort:
             decision = self._call_actor(
                 self._services.coordinator.decide, self._generation, requests
@@ -115,7 +115,7 @@ class RayControlClient:
                 return decision
         raise GroupBrokenError("The group was aborted")
 
-    def guard(self) -> None:
+    def raise_if_replaced(self) -> None:
         may_write = self._services.coordinator.may_write
         while (allowed := self._call_actor(may_write, self._worker, self._generation)) is None:
             time.sleep(0.1)
@@ -129,8 +129,8 @@ class RayControlClient:
     def report(self, paused: TrialPaused) -> None:
         """Do nothing, since the driver reports to Tune."""
 
-    def reach(self, files: Files) -> Files:
-        return reach(files, self._services.driver_node)
+    def resolve_files(self, files: Files) -> Files:
+        return reachable_files(files, self._services.driver_node)
 
     def _call_actor(self, method: Any, *arguments: Any) -> Any:
         """Call an actor's method, and return its result, or None if the actor is unavailable."""

@@ -41,47 +41,49 @@ class ActorPool:
     """
 
     def __init__(self, spec: ResourceSpec, reserved: PlacementGroup | None = None) -> None:
-        self.shape = spec
+        self.spec = spec
         self.generations = itertools.count(1)
-        self.rooms = PlacementGroups(spec, reserved)
-        self.slots = self.rooms.slots
+        self.placement = PlacementGroups(spec, reserved)
+        self.slots = self.placement.slots
         self.node = ray.get_runtime_context().get_node_id()
         self.metrics = self._start_service(MetricsActor)  # First: a new MLflow file takes longest.
         for slot in self.slots:
-            self.fill(slot)
+            self.start_worker(slot)
         self.coordinator = self._start_service(StepCoordinator, max_concurrency=100_000)
         self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
 
-    def serves(self, spec: ResourceSpec) -> bool:
+    def can_serve(self, spec: ResourceSpec) -> bool:
         """Return whether this pool's first slots suit `spec` as well as a new pool would."""
-        pool_spec, count = self.shape, spec.most
+        pool_spec, count = self.spec, spec.max_workers
         wanted = spec.resources, spec.strategy, list(spec.labels)
-        if count > pool_spec.most or wanted != (
+        if count > pool_spec.max_workers or wanted != (
             pool_spec.resources,
             pool_spec.strategy,
             list(pool_spec.labels[:count]),
         ):
             return False
-        return spec.least == pool_spec.least or all(slot.placed for slot in self.slots[:count])
+        return spec.min_workers == pool_spec.min_workers or all(
+            slot.placed for slot in self.slots[:count]
+        )
 
-    def fill(self, slot: WorkerSlot) -> None:
+    def start_worker(self, slot: WorkerSlot) -> None:
         """Start a worker in `slot`, killing the one that was there."""
         if slot.actor is not None:
             ray.kill(slot.actor)
-        options: dict[str, Any] = {"num_gpus": self.shape.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
+        options: dict[str, Any] = {"num_gpus": self.spec.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
         slot.worker, slot.inherited = uuid.uuid4().hex, False
         actor: Any = ray.remote(TrainWorker)
         slot.actor = actor.options(
             num_cpus=0,  # The bundle reserves them.
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
-            **(options if self.shape.gpu else {}),
+            **(options if self.spec.gpu else {}),
         ).remote(slot.worker)
 
     def end_workers(self) -> None:
         """Kill the workers and free their resources. The loggers' actor keeps running."""
         for slot in self.slots:
             ray.kill(slot.actor)
-        self.rooms.release()
+        self.placement.release()
 
     def close(self) -> None:
         """Kill all actors, wait briefly until they are gone, and close the store."""
@@ -129,7 +131,7 @@ class WorkerHandle:
     progress: int | None = None  # How advanced its state is, if it has any.
 
     @property
-    def place(self) -> WorkerInfo:
+    def info(self) -> WorkerInfo:
         """The description that the worker returned when it became ready."""
         assert self.ready is not None
         return self.ready
@@ -154,7 +156,7 @@ class WorkerGroup:
 
     def replace(self, member: WorkerHandle) -> None:
         """Kill a worker, and start another in its slot."""
-        self._pool.fill(member.slot)
+        self._pool.start_worker(member.slot)
         self.members[self.members.index(member)] = self._prepare_worker(member.slot)
 
     def drop(self, member: WorkerHandle) -> None:
@@ -207,16 +209,16 @@ def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[Wor
     """Sort workers by rank: the most advanced first, as the source of state, then by node."""
     first = max(
         members,
-        key=lambda m: (-1 if m.progress is None else m.progress, m.place.node == driver_node),
+        key=lambda m: (-1 if m.progress is None else m.progress, m.info.node == driver_node),
     )
-    nodes = list(dict.fromkeys(member.place.node for member in (first, *members)))
-    return sorted(members, key=lambda m: (m is not first, nodes.index(m.place.node)))
+    nodes = list(dict.fromkeys(member.info.node for member in (first, *members)))
+    return sorted(members, key=lambda m: (m is not first, nodes.index(m.info.node)))
 
 
-def fair_threads(members: Sequence[WorkerHandle], cpus: dict[str, float]) -> int:
+def threads_per_worker(members: Sequence[WorkerHandle], cpus: dict[str, float]) -> int:
     """Return one thread count for all workers, since a kernel's bits can depend on it."""
-    sharing = Counter(member.place.node for member in members)
+    sharing = Counter(member.info.node for member in members)
     return min(
-        max(int(min(m.place.cores, cpus.get(m.place.node, 1))) // sharing[m.place.node], 1)
+        max(int(min(m.info.cores, cpus.get(m.info.node, 1))) // sharing[m.info.node], 1)
         for m in members
     )

@@ -33,7 +33,9 @@ class WorkerCache:
     def owns_ray(self) -> bool:
         """Whether the cache has started a private Ray that is still in use."""
         return (
-            self._connection is not None and self._connection.own and not self._connection.was_left
+            self._connection is not None
+            and self._connection.is_private
+            and not self._connection.was_shut_down
         )
 
     @contextlib.contextmanager
@@ -54,7 +56,7 @@ class WorkerCache:
     def ray(self, cpus: int) -> connection.RayConnection:
         """Return the cached Ray connection, replacing it if it is closed or has too few CPUs."""
         if (existing := self._connection) and (
-            not existing.is_connected or (existing.own and existing.cpus < cpus)
+            not existing.is_connected or (existing.is_private and existing.cpus < cpus)
         ):
             self.close()
         if self._connection is None:
@@ -67,7 +69,7 @@ class WorkerCache:
         """Return the cached actor pool, replacing it if it does not suit `spec`."""
         from raytrainer.runtime.ray.worker_group import ActorPool
 
-        if self._pool is None or not self._pool.serves(spec):
+        if self._pool is None or not self._pool.can_serve(spec):
             self.end_pool()
             self._pool = ActorPool(spec)
         return self._pool
@@ -105,7 +107,7 @@ def keep_workers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed() -> Iterator[WorkerCache | None]:
+def borrow_cache() -> Iterator[WorkerCache | None]:
     """Enclose a call on Ray, and yield the worker cache if there is one and it is free."""
     with _hold_cache(begin=False) as cache, cache.borrowed() if cache else _uncached_call() as free:
         yield free

@@ -184,13 +184,16 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
     stop = helpers.At(2, lambda context: context.stop("enough"))
     path, events = fit(trainer, name="r", callbacks=[stop]).path, helpers.Events()
     victim, struck = psutil.Process(pid_of(pool.metrics)), tmp_path / "struck"
-    period, catch_up = driver_client.DriverClient._period, driver_client.DriverClient.catch_up
+    period, catch_up = (
+        driver_client.DriverClient._exchange_interval,
+        driver_client.DriverClient.catch_up,
+    )
     monkeypatch.setattr(driver_client.DriverClient, "_period", math.inf)  # It asks for no news.
 
     def strike():
         victim.kill()
         helpers.assert_all_end([victim])
-        driver_client.DriverClient._period = period
+        driver_client.DriverClient._exchange_interval = period
         struck.touch()
 
     def strike_after_a_save():

@@ -349,9 +349,9 @@ def test_a_change_to_a_large_buffer_is_seen_also_if_it_is_regular(change):
     model.table[-1] = 2
     buffers = StepBufferTracker(model, pytest.fail)
     buffers.sync_constant_buffers(ProcessGroup())
-    assert not float(buffers.stirred())
+    assert not float(buffers.has_constant_changed())
     change(model.table.data)
-    assert float(buffers.stirred())
+    assert float(buffers.has_constant_changed())
 
 
 def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):

@@ -185,7 +185,7 @@ def test_an_autoscaler_is_seen_from_off_the_head(nodes, tmp_path):
 
     def plan():
         os.environ["HOME"] = "/nowhere"
-        return str(resolve(2, "auto", own=False))
+        return str(resolve(2, "auto", is_private=False))
 
     nodes.add_node(num_cpus=1)
     file = Path("~/ray_bootstrap_config.yaml").expanduser()

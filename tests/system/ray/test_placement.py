@@ -10,7 +10,7 @@ from ray.train import ScalingConfig
 
 import raytrainer as rt
 from raytrainer.control.coordinator import Coordinator, DriverCommand
-from raytrainer.runtime.ray.resources import choose
+from raytrainer.runtime.ray.resources import choose_spec
 from raytrainer.utils.device import device_for_gpu_id
 
 TWO_NODES = """
@@ -73,7 +73,7 @@ def test_rays_name_for_a_gpu_leads_to_its_place_among_the_visible(
 
 def test_only_a_private_ray_lets_workers_share_a_gpu():
     nodes = [{"CPU": 8, "GPU": 2}]
-    assert [choose(4, "auto", nodes, own).gpu for own in (True, False)] == [0.5, 1]
+    assert [choose_spec(4, "auto", nodes, own).gpu for own in (True, False)] == [0.5, 1]
 
 
 def test_a_busy_cluster_is_waited_for_and_the_wait_is_explained(cluster, warm_workers, tmp_path):

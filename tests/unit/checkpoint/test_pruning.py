@@ -132,7 +132,7 @@ def test_a_sharded_result_keeps_its_model_through_later_fits(fit):
 
 
 def test_large_weights_are_held_open_and_not_read(fit):
-    pinned = PinnedWeights(rt.open_run(fit(1).path).checkpoint(), most_bytes=0)
+    pinned = PinnedWeights(rt.open_run(fit(1).path).checkpoint(), max_bytes=0)
     copy = pickle.loads(pickle.dumps(pinned))
     fit(4)
     helpers.assert_close({k: v.read() for k, v in pinned.contents().weights.items()}, after(1))
@@ -243,7 +243,9 @@ def test_a_checkpoint_with_one_checksum_for_each_weight(trainer):
     manifest = json.loads((path / "manifest.json").read_text())
     del manifest["sha256"]
     manifest["left_out_sums"] = {k: v[:2] for k, v in manifest["left_out_sums"].items()}
-    (path / "manifest.json").write_text(json.dumps(manifest | {"sha256": store._seal(manifest)}))
+    (path / "manifest.json").write_text(
+        json.dumps(manifest | {"sha256": store._hash_manifest(manifest)})
+    )
     helpers.assert_close(rt.load_weights(adapted(), path), after(1, model=adapted))
     with pytest.raises(rt.ConfigError, match="convert it after loading"):
         rt.load_weights(adapted(0, torch.bfloat16), path)

@@ -9,7 +9,7 @@ from raytrainer.checkpoint.replication import (
     ReplicaNeed,
     ReplicationTimer,
     choose_holders,
-    shortage,
+    find_memory_shortage,
 )
 
 
@@ -32,9 +32,9 @@ def test_a_holder_stays_and_is_on_another_machine(machines, holders):
 
 def test_a_machine_needs_room_for_its_own_shelves_and_its_wards():
     needs = [ReplicaNeed("a", 30, 100), ReplicaNeed("a", 30, 100), ReplicaNeed("b", 10, 80)]
-    assert shortage(needs, [2, 2, 0]) == (70, 80)
-    needs[2] = needs[2]._replace(held=70)
-    assert shortage(needs, [2, 2, 0]) is None
+    assert find_memory_shortage(needs, [2, 2, 0]) == (70, 80)
+    needs[2] = needs[2]._replace(reclaimable=70)
+    assert find_memory_shortage(needs, [2, 2, 0]) is None
 
 
 def test_the_timer_leaves_the_training_sixty_times_what_a_copy_takes():

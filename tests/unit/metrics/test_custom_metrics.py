@@ -12,7 +12,7 @@ from torchmetrics.segmentation import MeanIoU
 from torchmetrics.text import WordInfoPreserved
 
 import raytrainer as rt
-from raytrainer.config import monitor_of
+from raytrainer.config import resolve_monitor
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -98,7 +98,7 @@ def test_attributes_that_are_only_noted_or_never_used_are_not_refused(trainer):
     [(WordInfoPreserved, "max"), (DaviesBouldinScore, "min"), (SpectralDistortionIndex, "min")],
 )
 def test_the_best_is_the_best_where_torchmetrics_has_it_wrong(trainer, metric, mode):
-    assert monitor_of(trainer(metrics={"m": metric()}, monitor="valid/m")).mode == mode
+    assert resolve_monitor(trainer(metrics={"m": metric()}, monitor="valid/m")).mode == mode
 
 
 class Largest(tm.Metric):

@@ -239,7 +239,7 @@ def test_a_checkpoint_without_outputs_goes_on_with_its_means(trainer, tmp_path, 
         means = {"max": (Fraction(64), Fraction(32)), "counted": (Fraction(3), Fraction(2))}
         return state | {"shares": [{"means": means, "objects": {}}]}
 
-    current, data = checkpoint_schema._rest, rare_positives()
+    current, data = checkpoint_schema._encode_other_parts, rare_positives()
     settings = {"name": "r", "epochs": 2, "metrics": {"max": lambda output: output.preds.max()}}
     arguments = helpers.learner(step=scored), in_batches(*data)
     with monkeypatch.context() as patch:

@@ -8,7 +8,7 @@ import torch
 from torch.optim import lr_scheduler as lr
 
 import raytrainer as rt
-from raytrainer.optim.scheduler_digest import digest_of
+from raytrainer.optim.scheduler_digest import digest_scheduler
 
 SCHEDULES = {
     "one cycle": lambda o, total: lr.OneCycleLR(o, 0.02, total_steps=total),
@@ -376,6 +376,6 @@ def test_a_schedulers_digest_does_not_depend_on_what_the_process_has_imported(mo
     optimizer = helpers.sgd(helpers.linear())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n and rt.context().loss)
     monkeypatch.setattr(rt, "context", rt.context)
-    used = digest_of(scheduler, optimizer)
+    used = digest_scheduler(scheduler, optimizer)
     monkeypatch.delitem(vars(rt), "context")  # As in a new worker: the package imports lazily.
-    assert digest_of(scheduler, optimizer) == used
+    assert digest_scheduler(scheduler, optimizer) == used

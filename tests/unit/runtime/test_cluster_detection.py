@@ -23,11 +23,11 @@ KUBERAY = ["RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"]
 def test_a_cluster_that_may_have_gpus_at_zero_is_never_taken_for_cpus_in_silence(
     cluster, tmp_path, monkeypatch
 ):
-    more = resources.growth(1, KUBERAY, "")
+    more = resources.addable_nodes(1, KUBERAY, "")
     with pytest.raises(rt.ConfigError, match=r'no GPU now.*device="cuda"'):
-        resources.plan(4, "auto", [{"memory": 1}], more, own=False)
-    assert resources.plan(4, "cuda", [{"memory": 1}], more, own=False).gpu == 1
-    assert resources.plan(4, "cpu", [{"memory": 1}], more, own=False).doubt == ""
+        resources.plan_resources(4, "auto", [{"memory": 1}], more, is_private=False)
+    assert resources.plan_resources(4, "cuda", [{"memory": 1}], more, is_private=False).gpu == 1
+    assert resources.plan_resources(4, "cpu", [{"memory": 1}], more, is_private=False).warning == ""
     for name in KUBERAY:
         monkeypatch.setenv(name, "1")
     own = rt.Trainer(workers=1, storage_path=tmp_path, loggers=[], progress="none")
@@ -122,7 +122,7 @@ def test_the_autoscalers_file_is_found_by_its_command_line(cluster, tmp_path, mo
         "print(flush=True); input()", *options, cwd=tmp_path, stdin=subprocess.PIPE
     ) as monitor:
         monitor.stdout.readline()
-        assert nodes.resolve(2, "auto", own=False).gpu == 1
+        assert nodes.resolve(2, "auto", is_private=False).gpu == 1
 
 
 def test_a_selector_is_read_as_ray_reads_it():

@@ -20,7 +20,7 @@ def written(name):
 
 def growth(name, alive):
     """By the file as `ray up` leaves it on the head."""
-    return resources.growth(alive, [], json.dumps(prepare_config(written(name))))
+    return resources.addable_nodes(alive, [], json.dumps(prepare_config(written(name))))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -72,13 +72,16 @@ def test_on_aws_the_gpu_machines_are_spot_and_the_drivers_is_not():
 def test_a_lone_aws_head_plans_for_the_gpus_that_it_can_start():
     head, more = [{"memory": 1e9}], growth("examples/aws.yaml", alive=1)
 
-    assert resources.plan(4, "auto", head, more, own=False).resources == {"CPU": 1, "GPU": 1}
+    assert resources.plan_resources(4, "auto", head, more, is_private=False).resources == {
+        "CPU": 1,
+        "GPU": 1,
+    }
     assert (
-        str(resources.plan(None, "auto", head, more, own=False))
+        str(resources.plan_resources(None, "auto", head, more, is_private=False))
         == "1 worker with 1 CPU, 1 GPU each"
     )
     with pytest.raises(rt.ConfigError, match=r"5 workers .* 16 CPU and 4 GPU in all, which hold 4"):
-        resources.plan(5, "auto", head, more, own=False)
+        resources.plan_resources(5, "auto", head, more, is_private=False)
 
 
 def test_owned_machines_are_waited_for_until_all_have_joined():
