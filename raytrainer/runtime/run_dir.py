@@ -1,4 +1,4 @@
-"""Manages a run's folder for the driver: its lock, its `run.json`, and requests from outside."""
+"""Manages a run's folder for the driver: its lock, `run.json`, `job.json` and outside requests."""
 
 from __future__ import annotations
 
@@ -15,17 +15,20 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import pyarrow.fs as pafs
 
+from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.control.coordinator import TraceRequest
 from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.identity.facts import are_valid_facts
+from raytrainer.identity.settings import is_valid_log
 from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import resolve_destination
 from raytrainer.redaction import redact, redact_all
-from raytrainer.runtime.job_repair import repair_identity
-from raytrainer.runtime.run_repair import repair
+from raytrainer.runtime.run_repair import find_damage, repair, set_aside
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
 from raytrainer.storage.lock import acquire_run_lock
@@ -34,6 +37,44 @@ from raytrainer.utils.machine import is_in_ray_cache
 
 _CACHED = "lies in Ray's copy of the job's working folder, which Ray will delete"
 _STOP_POLL_SECONDS = 1.0
+
+
+def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
+    """Set a damaged `job.json` aside, and return what to tell the user.
+
+    Raises:
+        ConfigError: The run has a result, which may be another job's, and the user has not asked
+            to go on whatever has changed.
+    """
+    if not (error := find_damage(partial(_read_identity, run))):
+        return []
+    if not accepts_changes and (CheckpointStore(run).folders() or _has_steps(run)):
+        raise ConfigError(
+            f"{error}. Without it, nothing shows that the run {run.name!r} is this job's. If it "
+            'is, pass if_exists="resume". Otherwise choose a new name, or pass if_exists="restart".'
+        )
+    note = f"{error}. {set_aside(run, layout.JOB)}. The run is taken to be this job's."
+    run.remove(layout.JOB)
+    return [note]
+
+
+def _read_identity(run: Files) -> None:
+    """Read the run's `job.json`, if any, and raise `DamagedError` if it is malformed."""
+    if run.exists(layout.JOB):
+        document = run.read_json(layout.JOB)
+        if (type(document.get("identity")), type(document.get("settings"))) != (dict, list):
+            raise DamagedError(f"{run / layout.JOB} is damaged: it lacks an identity or settings")
+        parts = document["identity"].values()
+        if not (all(map(are_valid_facts, parts)) and is_valid_log(document["settings"])):
+            raise DamagedError(f"{run / layout.JOB} is damaged: a value is of the wrong kind")
+
+
+def _has_steps(run: Files) -> bool:
+    """Return whether `run.json` is readable and records at least one step."""
+    try:
+        return bool(layout.read_run(run).get("steps"))
+    except DamagedError:
+        return False
 
 
 def check_durable_storage(setting: str, files: Files, loggers: Iterable[object] = ()) -> None:
