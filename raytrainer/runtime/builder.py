@@ -35,6 +35,7 @@ from raytrainer.progress import Progress
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.resume_check import JobDescription
 from raytrainer.state import guards
+from raytrainer.state.loss_scaler import LossScaler
 from raytrainer.state.microbatch_size import MicrobatchSize
 from raytrainer.state.no_op_detection import NoOpDetector
 from raytrainer.state.phases import PhaseStates, ScheduleClock
@@ -238,7 +239,7 @@ class Components:
             guards.LossNormalizer(
                 (self.loaders["train"].batch_size or 1) * learner.grad_accumulation
             ),
-            guards.LossScaler(learner.precision == "fp16"),
+            LossScaler(learner.precision == "fp16"),
             guards.NonFiniteGuard(learner.on_nonfinite == "skip", phase),
         ]
         if learner.on_spike is not None:

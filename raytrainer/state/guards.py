@@ -15,8 +15,6 @@ from raytrainer.distributed.data_parallel import ReducedGradient
 from raytrainer.learner import SkipSpikes
 
 _MAX_CONSECUTIVE_NONFINITE = 10
-_GROWTH_STEPS = 2000
-_SMALLEST_SCALE = 2.0**-14
 _EMPTY_STEP_WARNING = (
     "Steps were skipped, since `step` returned None or weight=0 for all of their samples. If that "
     "is not meant, check that it returns its loss."
@@ -86,39 +84,13 @@ class LossNormalizer(Guard):
         return 1 / self.ref
 
     def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        if _overflowed(gradient) and gradient.weight > 2 * self.ref:
+        if has_overflowed(gradient) and gradient.weight > 2 * self.ref:
             self.ref = _power_of_two(gradient.weight)
             return GuardResult(GuardAction.REDO)  # Too small a divisor caused the overflow.
         return None
 
     def record_update(self, gradient: ReducedGradient) -> None:
         self.ref = _power_of_two(gradient.weight)
-
-
-class LossScaler(Guard):
-    """Implements dynamic loss scaling for fp16, and skips the steps that overflow."""
-
-    stored_attributes = ("scale", "scale_steps")
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self.scale, self.scale_steps = 2.0**16, 0
-
-    @property
-    def loss_factor(self) -> float:
-        return self.scale if self._enabled else 1.0
-
-    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        if self._enabled and _overflowed(gradient) and self.scale > _SMALLEST_SCALE:
-            self.scale, self.scale_steps = self.scale / 2, 0
-            text = f"Step {step} overflowed; the loss scale is {self.scale:g}"
-            return GuardResult(GuardAction.SKIP, text)
-        return None
-
-    def record_update(self, gradient: ReducedGradient) -> None:
-        self.scale_steps += self._enabled
-        if self.scale_steps == _GROWTH_STEPS:
-            self.scale, self.scale_steps = self.scale * 2, 0
 
 
 class NonFiniteGuard(Guard):
@@ -192,7 +164,7 @@ def replay_hint(step: int, phase: str) -> str:
     return f"To look into it: trainer.replay(learner, train, {step}{named})"
 
 
-def _overflowed(gradient: ReducedGradient) -> bool:
+def has_overflowed(gradient: ReducedGradient) -> bool:
     """Return whether the gradient is not finite although the loss is."""
     return not math.isfinite(gradient.norm) and math.isfinite(gradient.loss)
 
