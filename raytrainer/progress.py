@@ -18,12 +18,12 @@ _MAX_BUFFERED_LOSSES = 64
 class Progress:
     """Tracks how far a run has come. It is equal on all ranks, and its field names are stored."""
 
-    progress: int = 0  # Goes up with every change to the run's state.
+    progress: int = 0  # This counts all changes to the state, and so tells which copy is newer.
     step: int = 0
     epoch: int = 0  # The number of finished epochs.
     batches: int = 0  # This field and the next four describe the epoch in progress.
     epoch_steps: int = 0
-    trained: bool = False  # The epoch's data has run out; it ends once it has been validated.
+    trained: bool = False  # The epoch's data has run out. The epoch ends after its validation.
     loss: Mean = NO_MEAN
     partial: bool = False  # Some of the metrics' state is lost, as when a worker dies.
     learnt_steps: int | None = None  # The number of steps that the last epoch had.

@@ -1,1 +1,1 @@
-"""Build the user's model, load its weights and track which parts of it are trained."""
+"""Builds the user's model, loads its weights and tracks which parts of it are trained."""

@@ -1,4 +1,4 @@
-"""Builds the user's model, loads state dicts into it, and restores its state after a call."""
+"""Builds the user's model, loads state dicts into it, and restores its modes and weights."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def plain_name(name: str) -> str:
 
 
 def name_translator(model: nn.Module) -> Callable[[str], str]:
-    """Return a function from a stored name to this model's, whichever parts either compiled."""
+    """Return a function from a saved weight's name to this model's, whichever was compiled."""
     names = (*model.state_dict(), *(n for n, _ in model.named_parameters(remove_duplicate=False)))
     by_plain_name = {plain_name(name): name for name in names}
     return lambda name: by_plain_name.get(plain_name(name), name)
@@ -116,7 +116,7 @@ def materialize_all(value: Any) -> Any:
         has_lazy = any(
             isinstance(tensor, LazyTensor) for tensor in nested_state.pack(value)[1].values()
         )
-    except ConfigError:  # Then it has come from no checkpoint.
+    except ConfigError:  # An unstorable value cannot have come from a checkpoint.
         return value
     return nested_state.map_state_tensors(value, materialize) if has_lazy else value
 
@@ -145,7 +145,7 @@ def check_weights_fit(
 
 
 def set_training_mode(model: nn.Module, trained: Collection[int]) -> list[str]:
-    """Call `model.train()`, but keep deliberate eval-mode submodules, and return their names.
+    """Call `model.train()`, but leave submodules that the user put in eval mode, and name them.
 
     Those are eval-mode children of a training parent that are leaves or have no `trained` id.
     """
@@ -180,7 +180,7 @@ def preserving_modes(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        model.train(modes[0][1])  # For the models that do more in `train` than set a flag.
+        model.train(modes[0][1])  # Some models do more in `train` than set a flag.
         for module, training in modes:
             module.training = training
 
@@ -192,7 +192,7 @@ def preserving_device(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(torch.AcceleratorError):  # The call's own error says more.
+        with contextlib.suppress(torch.AcceleratorError):  # The block's own error says more.
             model.to(device)
 
 

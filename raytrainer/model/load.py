@@ -50,7 +50,7 @@ def all_reduce_signatures(
 def base_mismatch(
     signatures: Mapping[str, Any], manifest: Mapping[str, Any], where: str
 ) -> str | None:
-    """Describe how the model's base weights differ from those left out, or return None.
+    """Describe any difference between the model's frozen weights and those a checkpoint omits.
 
     A weight of another dtype is the same if converting one of the two gives the other.
     """
@@ -101,7 +101,7 @@ def matched_weights(layout: ModelLayout, contents: CheckpointContents) -> dict[s
 def load_checkpoint_weights(
     layout: ModelLayout, weights: dict[str, Any], contents: CheckpointContents
 ) -> None:
-    """Load the weights, or raise a `ConfigError` if they were trained on another base."""
+    """Load a checkpoint's weights, or raise if the frozen ones that it omits differ here."""
     manifest = contents.manifest
     if text := base_mismatch(
         all_reduce_signatures(layout, manifest["left_out"]), manifest, contents.location

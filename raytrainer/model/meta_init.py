@@ -1,4 +1,4 @@
-"""Implements `Learner.init`, which fills a model built without weights once it is placed."""
+"""Implements `Learner.init`, which fills in the weights of a model built on the meta device."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class MetaInitializer:
         return isinstance(self.source, Files)
 
     def place(self, model_layout: ModelLayout, mesh: Mesh) -> None:
-        """Place the model, and run the init function if there is one.
+        """Move or shard the model onto its devices, and run the init function if there is one.
 
         It runs even when resuming, since it may fill what no checkpoint holds.
         """
@@ -80,7 +80,10 @@ class MetaInitializer:
             self._fill_and_check(model_layout, self.source)
 
     def read(self, model_layout: ModelLayout, verify: bool = True) -> None:
-        """Load the initial weights from the files, if any. Skip it if a checkpoint has them all."""
+        """Load the initial weights from `Learner.init`'s files, if it names any.
+
+        A caller that resumes from a checkpoint with all the weights need not call this.
+        """
         if not isinstance(files := self.source, Files):
             return
         with wrap_storage_errors(files, "read"):
@@ -115,9 +118,9 @@ def _open_weights(files: Files, verify: bool) -> dict[str, Any]:
     if layout.RUN in names or MANIFEST in names:
         return _open_checkpoint_weights(files, verify)
     indices = [name for name in names if name.endswith(f"{_SUFFIX}.index.json")]
-    singles = [name for name in names if name.endswith(_SUFFIX)]
+    weight_files = [name for name in names if name.endswith(_SUFFIX)]
     candidates = (
-        [name for name in (f"model{_SUFFIX}", INDEX) if name in names] or indices or singles
+        [name for name in (f"model{_SUFFIX}", INDEX) if name in names] or indices or weight_files
     )
     if len(candidates) != 1 and candidates[:1] != [f"model{_SUFFIX}"]:
         problem = (
@@ -173,9 +176,8 @@ def _match_names(
             problems += [] if is_optional else [f"it has no {names[0]}"]
             continue
         weights[names[0]] = value = stored[matches[0]]
-        if torch.is_tensor(target := current[names[0]]) and model_layout.full_shape(
-            target
-        ) != tuple(value.shape):
+        target = current[names[0]]
+        if torch.is_tensor(target) and model_layout.full_shape(target) != tuple(value.shape):
             shapes = f"{model_layout.full_shape(target)} here and {tuple(value.shape)} there"
             problems.append(f"{names[0]} has shape {shapes}")
     if problems:

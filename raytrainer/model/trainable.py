@@ -76,7 +76,7 @@ class UnfreezeTracker:
         self.refresh()
         self._before: tuple[set[int], set[int]] | None = None  # Set only while watching.
         self._in_eval: list[nn.Module] = []
-        # By a module's id, the last mode that `train` was given.
+        # This maps a module's id to the last mode that its `train` was given.
         self._requested_modes: dict[int, bool] = {}
 
     def refresh(self) -> None:
@@ -85,7 +85,10 @@ class UnfreezeTracker:
 
     @contextlib.contextmanager
     def watching(self, *, besides: Collection[int] = ()) -> Iterator[None]:
-        """Watch user code for unfreezing. Parameter ids in `besides` count as unfrozen before."""
+        """After the block, put the submodules that it has unfrozen into training mode.
+
+        Parameter ids in `besides` count as unfrozen before it.
+        """
         self._begin(besides)
         try:
             yield
@@ -94,7 +97,7 @@ class UnfreezeTracker:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Suspend watching while the user's loop calls library code."""
+        """Suspend `watching` inside the block, in which the user's loop calls library code."""
         was_watching = self._before is not None
         self._end()
         try:
@@ -107,10 +110,8 @@ class UnfreezeTracker:
         """Record which parameters are trained, and intercept `train` on eval-mode modules."""
         self._in_eval = [module for module in self._modules if not module.training]
         requiring_grad, trained = self._trainable_ids() if self._in_eval else (set(), set())
-        self._before, self._requested_modes = (
-            (requiring_grad.union(besides), trained.union(besides)),
-            {},
-        )
+        self._before = (requiring_grad.union(besides), trained.union(besides))
+        self._requested_modes = {}
         for module in self._in_eval:
             vars(module).setdefault("train", _RecordingTrain(module, self._requested_modes))
 
@@ -136,7 +137,7 @@ class UnfreezeTracker:
         )
 
     def _enter_training_mode(self, unfrozen: set[int], trained_before: set[int]) -> None:
-        """Switch on the modules of unfrozen parameters, and their bare children such as dropout."""
+        """Call `train` on newly unfrozen modules and their parameterless children, like dropout."""
         switched: dict[int, nn.Module] = {}
         for module in self._in_eval:
             parameter_ids = set(map(id, module.parameters()))

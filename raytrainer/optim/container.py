@@ -1,6 +1,8 @@
 """Builds a learner's optimizers and schedulers, and saves and restores their state.
 
 Where a saved setting differs from the one in the code, the code's wins.
+
+A phase is one of a step's optimizer updates, and has its own optimizers and schedulers.
 """
 
 from __future__ import annotations
@@ -128,7 +130,7 @@ class OptimizerContainer:
     ) -> None:
         self._phases, self._model, self._mode = phases, layout.model, mode
         self._layout, self._rewound = layout, rewound
-        self._no_total = _NO_TOTAL.format(
+        self._no_total_message = _NO_TOTAL.format(
             unit="epochs" if by_epoch else "steps",
             setting="epochs" if by_epoch else "max_steps",
             or_else=', or max_steps with schedule_every="step"' if by_epoch else "",
@@ -138,13 +140,12 @@ class OptimizerContainer:
         self._scheduler_progress, self._note = scheduler_progress, event_buffer.note
         self.optimizers: list[Optimizer] = []
         self.by_phase: list[list[Optimizer]] = []  # Others keep this list, so it is never replaced.
-        self.resumed_indices: list[
-            int
-        ] = []  # The indices of the optimizers whose class is as saved.
+        # The indices of the optimizers whose class is as saved.
+        self.resumed_indices: list[int] = []
         # The loaded state, until `ParameterStates` is loaded too.
         self.saved: Mapping[str, Any] = {}
         self.build()
-        if any(each.flipped_plateau_count for each in self._schedulers):
+        if any(schedulers.flipped_plateau_count for schedulers in self._schedulers):
             self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
 
     @property
@@ -170,33 +171,32 @@ class OptimizerContainer:
 
     def counting_schedulers(self) -> Iterator[tuple[int, Any, Optimizer]]:
         """Yield the phase, the scheduler and the optimizer for each scheduler that counts steps."""
-        for phase, schedules in enumerate(self._schedulers):
+        for phase, phase_schedulers in enumerate(self._schedulers):
             for number, optimizer in enumerate(self.by_phase[phase]):
-                if schedules.is_counting[number]:
-                    yield phase, schedules.schedulers[number], optimizer
+                if phase_schedulers.is_counting[number]:
+                    yield phase, phase_schedulers.schedulers[number], optimizer
 
     def step_schedulers(self) -> None:
         """Step the schedulers that are due. After an error, a retry skips phases that stepped."""
-        for phase, schedules in enumerate(self._schedulers):
-            if (
-                progress := self._scheduler_progress(phase)
-            ).is_pending and schedules.steps <= progress.done:
-                schedules.step()
+        for phase, phase_schedulers in enumerate(self._schedulers):
+            progress = self._scheduler_progress(phase)
+            if progress.is_pending and phase_schedulers.steps <= progress.done:
+                phase_schedulers.step()
 
     def step_plateaus(self, value: float) -> None:
         """Give the monitored metric's value to every plateau scheduler."""
-        for schedules in self._schedulers:
-            schedules.step_plateaus(value)
+        for phase_schedulers in self._schedulers:
+            phase_schedulers.step_plateaus(value)
 
     def describe(self) -> dict[str, Any]:
         """Return the optimizers' and schedulers' settings as built, for the run's record."""
         described: dict[str, Any] = {}
         as_built = iter(self._built_settings)
-        for phase, phase_optimizers, schedules in zip(
+        for phase, phase_optimizers, phase_schedulers in zip(
             self._phases, self.by_phase, self._schedulers, strict=True
         ):
             for number, (optimizer, scheduler) in enumerate(
-                zip(phase_optimizers, schedules.schedulers, strict=True)
+                zip(phase_optimizers, phase_schedulers.schedulers, strict=True)
             ):
                 prefix, suffix = phase.name and f"{phase.name}.", str(number + 1) if number else ""
                 described |= describe_optimizer(
@@ -245,7 +245,7 @@ class OptimizerContainer:
 
     @contextlib.contextmanager
     def during_on_start(self) -> Iterator[None]:
-        """Wrap `on_start`, so that it changes no group a second time."""
+        """Wrap the `on_start` hook, so that a resume does not repeat its `param_groups` edits."""
         with contextlib.ExitStack() as stack:
             for groups in self.groups:
                 stack.enter_context(groups.during_on_start())
@@ -293,15 +293,15 @@ class OptimizerContainer:
         """
         self.build()
         records = [saved, *saved["later_phases"], *[_NO_SCHEDULE] * len(self._phases)]
-        pairs, same = (
-            list(zip(self._schedulers, records, strict=False)),
-            _are_equal(self._built_settings, saved["coded"]),
-        )
-        for phase, (schedules, record) in enumerate(pairs):
+        pairs = list(zip(self._schedulers, records, strict=False))
+        same_settings = _are_equal(self._built_settings, saved["coded"])
+        for phase, (phase_schedulers, record) in enumerate(pairs):
             with self._rewound(phase) as go_to:
-                schedules.move_to(self._scheduler_progress(phase).done, record, same, go_to)
+                phase_schedulers.move_to(
+                    self._scheduler_progress(phase).done, record, same_settings, go_to
+                )
         self.resumed_indices, self.saved = [], saved
-        rates = [(each["overridden"], driven) for each in records for driven in each["driven"]]
+        rates = [(entry["overridden"], driven) for entry in records for driven in entry["driven"]]
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
             continues = saved["kinds"][number : number + 1] == [kind]
@@ -321,11 +321,11 @@ class OptimizerContainer:
                     self._built_settings[number], saved["coded"][number], settings
                 )
             self.groups[number].restore(groups, settings)
-        for schedules, record in pairs:
-            schedules.finish_resume(record)
+        for phase_schedulers, record in pairs:
+            phase_schedulers.finish_resume(record)
 
     def _build_all(self) -> list[Any]:
-        """Build a new set of all phases' optimizers, for a trial."""
+        """Build a throwaway set of all optimizers, to test whether they can be sharded."""
         return [optimizer for phase in self._phases for optimizer in self._build_for_phase(phase)]
 
     def _build_for_phase(self, phase: Phase) -> list[Any]:
@@ -378,18 +378,21 @@ class OptimizerContainer:
         total = self._scheduler_progress(phase).total
         with self._rewound(phase) as go_to:
             go_to(0)
-            schedules = SchedulerContainer(
-                phase_optimizers, make, total, self._mode, self._no_total
+            phase_schedulers = SchedulerContainer(
+                phase_optimizers, make, total, self._mode, self._no_total_message
             )
             if total is None and (phase, total) not in self._digests:
                 for pair in compress(
-                    zip(schedules.schedulers, phase_optimizers, strict=True), schedules.is_counting
+                    zip(phase_schedulers.schedulers, phase_optimizers, strict=True),
+                    phase_schedulers.is_counting,
                 ):
                     if error := error_without_total(make, *pair):
-                        raise ConfigError(self._no_total) from error
+                        raise ConfigError(self._no_total_message) from error
         # The first ones stay, so that a rank that has trained decides as a new one does.
-        schedules.built_digests = self._digests.setdefault((phase, total), schedules.built_digests)
-        return schedules
+        phase_schedulers.built_digests = self._digests.setdefault(
+            (phase, total), phase_schedulers.built_digests
+        )
+        return phase_schedulers
 
     def _load_settings(
         self,
@@ -403,13 +406,13 @@ class OptimizerContainer:
 
         `by_origin` has the saved settings of the groups that the code builds, by their index.
         """
-        schedules, place = [
-            (each, n) for each in self._schedulers for n in range(len(each.schedulers))
+        phase_schedulers, place = [
+            (schedulers, n)
+            for schedulers in self._schedulers
+            for n in range(len(schedulers.schedulers))
         ][number]
-        driven, plateau = (
-            schedules.is_counting[place],
-            schedules.schedulers[place] in schedules.plateaus,
-        )
+        driven = phase_schedulers.is_counting[place]
+        plateau = phase_schedulers.schedulers[place] in phase_schedulers.plateaus
         changes = []
         groups = self.optimizers[number].param_groups
         built = zip(groups, self._built_settings[number], saved["coded"][number], strict=False)
@@ -424,11 +427,11 @@ class OptimizerContainer:
                         # The plateau scheduler's reductions stay.
                         group[key] = as_built[key] * current[key] / as_saved[key]
                 elif key == "lr":
-                    if overridden or schedules.matches_saved or not (driven or was_driven):
+                    if overridden or phase_schedulers.matches_saved or not (driven or was_driven):
                         group[key] = _to_device_of(current[key], as_built[key])
-                elif schedules.matches_saved or _are_equal(group[key], as_built[key]):
-                    group[key] = current[key]  # Else a changed schedule has just set it.
-            # What the optimizer itself has put in the group while it ran.
+                elif phase_schedulers.matches_saved or _are_equal(group[key], as_built[key]):
+                    group[key] = current[key]  # No changed schedule has set it.
+            # Restore the keys that the optimizer itself added to the group while it ran.
             group.update({k: v for k, v in current.items() if k not in group and k != "initial_lr"})
         return sorted(set(changes))
 
@@ -456,7 +459,7 @@ def _rescale_rates(
     saved_settings: Sequence[Mapping[str, Any]],
     settings: Sequence[Mapping[str, Any]],
 ) -> list[dict[str, Any]]:
-    """For an optimizer of another class, keep only each group's rate relative to the first's."""
+    """Return saved learning rates, scaled to the base rate of an optimizer of another class."""
     new, old = as_built[0].get("lr"), saved_settings[0].get("lr")
     return [
         {"lr": group_settings["lr"] * (new / old)}
@@ -500,11 +503,11 @@ class ParameterStates:
     """
 
     def __init__(self, container: OptimizerContainer, parallel: DataParallel) -> None:
-        self._optimization, self._parallel = container, parallel
+        self._container, self._parallel = container, parallel
 
     def drop_unowned(self) -> None:
         """Drop the state that an optimizer made up front for other workers' parameters."""
-        for optimizer in self._optimization.optimizers:
+        for optimizer in self._container.optimizers:
             others = [p for p in optimized_parameters([optimizer]) if not self._parallel.owns(p)]
             for layer in state_dict.nested_optimizers(optimizer).values():
                 for parameter in others:
@@ -513,11 +516,9 @@ class ParameterStates:
     def state_dict(self) -> dict[tuple[int, str], Any]:
         """Return the states that this rank saves, also of parameters that have left their group."""
         with contextlib.ExitStack() as stack:
-            for optimizer in self._optimization.optimizers:
-                optimizer_state, names = (
-                    getattr(optimizer, "state", {}),
-                    self._optimization.parameter_names,
-                )
+            for optimizer in self._container.optimizers:
+                optimizer_state = getattr(optimizer, "state", {})
+                names = self._container.parameter_names
                 stack.enter_context(
                     temporary_group(optimizer, [p for p in optimizer_state if id(p) in names])
                 )
@@ -526,11 +527,11 @@ class ParameterStates:
     def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
         """Load the states of this rank's parameters. The container must be loaded first."""
         self.drop_unowned()
-        container = self._optimization
+        container = self._container
         states = {(number, plain_name(name)): state for (number, name), state in states.items()}
         named = list(self._parallel.layout.model.named_parameters())
         with contextlib.ExitStack() as stack:
-            # Else a parameter that is in no group is one that the code has dropped.
+            # Unless the groups were edited, a parameter in no group is one that the code dropped.
             for number in (n for n in container.resumed_indices if container.groups[n].is_edited):
                 saved = [
                     parameter for name, parameter in named if (number, plain_name(name)) in states
@@ -539,10 +540,10 @@ class ParameterStates:
             self._load(states)
 
     def _collect_states(self) -> dict[tuple[int, str], Any]:
-        """Collect the states of the grouped parameters that this rank saves."""
+        """Return the optimizer state of each parameter in `param_groups` that this rank saves."""
         collected: dict[tuple[int, str], Any] = {}
-        names = self._optimization.parameter_names
-        for number, optimizer in enumerate(self._optimization.optimizers):
+        names = self._container.parameter_names
+        for number, optimizer in enumerate(self._container.optimizers):
             for path, layer in state_dict.separately_saved(optimizer).items():
                 owned = {
                     names.get(id(p)): p
@@ -559,7 +560,7 @@ class ParameterStates:
 
     def _load(self, states: Mapping[tuple[int, str], Any]) -> None:
         """Load each optimizer whose class is unchanged with this rank's shards of the states."""
-        container, names = self._optimization, self._optimization.parameter_names
+        container, names = self._container, self._container.parameter_names
         saved, container.saved = container.saved, {}
         dtypes = {plain_name(name): dtype for name, dtype in saved["dtypes"].items()}
         for number in container.resumed_indices:

@@ -115,7 +115,7 @@ class MovingAverage(SwappableWeights):
             self.is_applied, self._raw = False, {}
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return a parameter's averaged or raw shard, or None if the model holds that one."""
+        """Return a parameter's EMA (if `averaged`) or raw shard, or None if it is in the model."""
         if averaged == self.is_applied:
             return None
         return (self.averages if averaged else self._raw).get(self._names.get(id(parameter), ""))

@@ -14,9 +14,8 @@ import torch
 from raytrainer.tracking.events import Hyperparameters
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
-HyperparameterReading = dict[
-    str, list[Number]
-]  # By name, a number for each group. Some may be on the device.
+# Each name maps to a number for each group. Some may be on the device.
+HyperparameterReading = dict[str, list[Number]]
 
 _IGNORED = frozenset({"params", "param_names", "initial_lr"})
 _IMMUTABLE = frozenset({float, int, bool, str, type(None)})
@@ -28,9 +27,8 @@ class HyperparameterTracker:
 
     def __init__(self) -> None:
         self.last: Hyperparameters = {}  # Replaced at each change, so that steps can share one.
-        self._cache: dict[
-            str, tuple[list[Any], HyperparameterReading]
-        ] = {}  # By phase, with the groups' values.
+        # Each phase maps to its groups' values and the reading that was made of them.
+        self._cache: dict[str, tuple[list[Any], HyperparameterReading]] = {}
         self._added: HyperparameterReading | None = None
 
     def read(self, optimizers: Sequence[Any], phase: str) -> HyperparameterReading:
@@ -79,7 +77,7 @@ def _read(optimizers: Sequence[Any], phase: str) -> HyperparameterReading:
 def set_hyperparameters(
     optimizers: Sequence[Any], phase: str, recorded: Mapping[str, Sequence[float]]
 ) -> bool:
-    """Set recorded values on optimizers of the same classes. Return whether any was known."""
+    """Set recorded hyperparameters in the `param_groups`, and return whether any applied."""
     known = False
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups

@@ -1,6 +1,9 @@
 """Steps the learning rate schedulers, and brings rebuilt ones back to where a run stood.
 
 A scheduler that is stepped through its past sees the `context()` of each of those steps.
+
+A counting scheduler follows the number of steps or epochs, and a plateau scheduler follows a
+metric. `total` is the run's length in a scheduler's steps.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ class SchedulerContext(Protocol):
 def rewind_context(
     context: SchedulerContext, progress: Progress, rows: Sequence[Row], every: int | None, last: int
 ) -> Iterator[SetSchedulerCount]:
-    """Yield a function that sets the context's epoch, step and history for a scheduler's count.
+    """Yield a function that sets `context()` to how it was at a given step of a scheduler.
 
     `every` is the number of steps between two counts, or None for a scheduler that counts epochs.
     `last` is the count that belongs to the current step.
@@ -93,7 +96,8 @@ class GroupSettings:
         """Return each group's settings that were set since the copy, other than `lr`."""
         pairs = (pair for _, groups in self._copies for pair in groups)
         return [
-            {k: v for k, v in g.items() if k != "lr" and v is not was.get(k)} for g, was in pairs
+            {k: v for k, v in g.items() if k != "lr" and v is not before.get(k)}
+            for g, before in pairs
         ]
 
     def restore(self) -> None:
@@ -168,7 +172,7 @@ class SchedulerContainer:
         self._saved_move: dict[str, Any] | None = None
 
     def step(self) -> None:
-        """Step the counting schedulers. If one raises, the rates are restored for a retry."""
+        """Step all but the plateau schedulers. If one raises, restore the rates for a retry."""
         if not self._counting:
             return
         self._overridden |= _rates_differ(*self._to_compare)
@@ -289,8 +293,8 @@ class SchedulerContainer:
         ]
 
     def _restore(self, steps: int, saved: Mapping[str, Any], go_to: SetSchedulerCount) -> None:
-        """Load the saved states. If a scheduler has none, step through the past first."""
-        if not all("state" in each for each in saved["schedulers"]):
+        """Load the schedulers' saved states. If one has no `state_dict`, replay its steps first."""
+        if not all("state" in record for record in saved["schedulers"]):
             with contextlib.suppress(Exception):  # What it read back then may be gone.
                 self._step_through(steps, go_to)
         for scheduler, entry in zip(
@@ -314,7 +318,7 @@ class SchedulerContainer:
             self.step()
 
     def _redo_last_step(self, steps: int, move: Mapping[str, Any] | None) -> bool:
-        """Redo only the last step from the state before it, and return whether it ends as saved.
+        """Redo the schedulers' last saved step, and return whether it gives the saved result.
 
         The comparison detects an edited function, which no state shows. A mismatch is rolled back.
         """
@@ -336,7 +340,7 @@ class SchedulerContainer:
         return False
 
     def _last_move(self) -> dict[str, Any] | None:
-        """Return the states and rates around the last step, or None if they cannot be stored."""
+        """Return the schedulers' states and rates before and after their last step, if storable."""
         if self._before is None:
             return None
         states, settings = self._before
@@ -419,9 +423,9 @@ def _step_argument(scheduler: Any) -> str | None:
     if not needed:
         return None
     meaning = _classify_argument(needed[0]) if len(needed) == 1 else None
-    measures = any(isinstance(each, ReduceLROnPlateau) for each in vars(scheduler).values())
+    measures = any(isinstance(inner, ReduceLROnPlateau) for inner in vars(scheduler).values())
     if meaning is None or (measures and meaning == "count"):
-        call = f"{type(scheduler).__name__}.step({', '.join(each.name for each in needed)})"
+        call = f"{type(scheduler).__name__}.step({', '.join(p.name for p in needed)})"
         fix = "use one whose step takes nothing, the epoch or step, or a metric"
         validation.refuse("scheduler", call, fix)
     return meaning

@@ -48,7 +48,7 @@ class GroupMembership:
 
 
 class ParamGroupTracker:
-    """Follows one optimizer's groups from the moment that it is built.
+    """Saves and restores the changes that user code makes to one optimizer's `param_groups`.
 
     The user's code may call `add_param_group`. It may also *edit* the groups: change a group's
     `params`, or remove, replace or reorder groups.
@@ -72,16 +72,16 @@ class ParamGroupTracker:
         if edited := self.is_edited:
             places = {id(group): index for index, group in enumerate(built.groups)}
             origins = [places.get(id(group)) for group in current.groups]
-        else:  # By position, since the optimizer's own `load_state_dict` makes new dicts.
+        else:  # Match by position, since the optimizer's `load_state_dict` makes new dicts.
             origins = [n if n < len(built.groups) else None for n in range(len(current.groups))]
         listed = zip(current.ids, origins, strict=True)
         return {
             "origins": origins,
             "members": [
-                [names.get(each) for each in ids] if edited or origin is None else None
+                [names.get(id_) for id_ in ids] if edited or origin is None else None
                 for ids, origin in listed
             ],
-            "built": [[names.get(each) for each in ids] for ids in built.ids] if edited else None,
+            "built": [[names.get(id_) for id_ in ids] for ids in built.ids] if edited else None,
             "set_in_on_start": self._set_in_on_start,
         }
 
@@ -100,7 +100,10 @@ class ParamGroupTracker:
             added = [index for index, origin in enumerate(saved["origins"]) if origin is None]
             sources = [*[None] * len(built.groups), *added]
         elif [list(map(id, find(names).values())) for names in saved["built"]] == built.ids:
-            groups = [None if each is None else built.groups[each] for each in saved["origins"]]
+            groups = [
+                None if built_index is None else built.groups[built_index]
+                for built_index in saved["origins"]
+            ]
             sources = list(range(len(groups)))
             optimizer.param_groups[:] = [group for group in groups if group is not None]
             for group, names in zip(groups, saved["members"], strict=True):
@@ -123,7 +126,7 @@ class ParamGroupTracker:
 
     @contextlib.contextmanager
     def during_on_start(self) -> Iterator[None]:
-        """Wrap `on_start`, which runs again at each resume and must not repeat its changes."""
+        """Wrap the `on_start` hook, so that a resume does not repeat its `param_groups` edits."""
         restored, self._restored = self._restored, None
         before = GroupMembership(self._optimizer)
         # A hook that has set up the groups gets them as it did then, and the saved ones win.
@@ -143,7 +146,10 @@ class ParamGroupTracker:
     def _add_group(
         self, members: dict[str, torch.Tensor], settings: Any, labelled: bool, edited: Any
     ) -> Group | None:
-        """Add a group. Unless they were `edited`, the groups in the code keep their parameters."""
+        """Add a saved parameter group to the optimizer, and return it, or None if it is not needed.
+
+        Unless the groups were `edited`, those that the code builds keep their parameters.
+        """
         taken = set(map(id, optimized_parameters([self._optimizer])))
         new = {name: parameter for name, parameter in members.items() if id(parameter) not in taken}
         if not (new or edited):
@@ -158,7 +164,7 @@ class ParamGroupTracker:
     def _ignore_repeated_adds(self) -> None:
         """Patch `add_param_group` to ignore a group whose parameters were restored already."""
         optimizer, add = self._optimizer, getattr(self._optimizer, "add_param_group", None)
-        built = {each for ids in self._built.ids for each in ids}
+        built = {id_ for ids in self._built.ids for id_ in ids}
         restored = set(map(id, optimized_parameters([optimizer]))) - built
 
         def add_once(group: Group) -> None:
@@ -181,15 +187,15 @@ class ParamGroupTracker:
         }
         for group in list(groups):
             by_id = {id(p): p for p in group["params"]}
-            kept = [
+            remaining = [
                 p
                 for key, p in by_id.items()
                 if key not in in_restored_group or restored_group_ids[key] == id(group)
             ]
-            if len(kept) < len(group["params"]):
-                group["params"][:] = kept
-                if not kept:
-                    groups[:] = [each for each in groups if each is not group]
+            if len(remaining) < len(group["params"]):
+                group["params"][:] = remaining
+                if not remaining:
+                    groups[:] = [other for other in groups if other is not group]
 
 
 def _set_members(group: Group, members: Mapping[str, torch.Tensor]) -> None:

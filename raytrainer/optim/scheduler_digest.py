@@ -40,7 +40,7 @@ def digest_scheduler(scheduler: Any, optimizer: Any) -> SchedulerDigest:
     """
     hashes = hashlib.sha256(), hashlib.sha256()
     excluded = (optimizer, optimizer.param_groups, *optimizer.param_groups)
-    seen = {id(each): each for each in excluded}
+    seen = {id(item): item for item in excluded}
     queue: deque[tuple[Any, Collection[str], int, bool]] = deque([(scheduler, (), 0, False)])
     for _ in range(_MAX_VALUES):
         if not queue:
@@ -52,7 +52,7 @@ def digest_scheduler(scheduler: Any, optimizer: Any) -> SchedulerDigest:
         if enters and (parts := list(_children(value, names))):
             seen[id(value)] = value
             queue += ((part, used, depth + 1, in_code) for part, used in parts)
-    return SchedulerDigest(*(each.hexdigest()[:16] for each in hashes))
+    return SchedulerDigest(*(item.hexdigest()[:16] for item in hashes))
 
 
 def _is_user_source(file: str) -> bool:
@@ -70,7 +70,7 @@ def _is_restored_by_run(value: Any) -> bool:
 
 
 def _own_bytes(value: Any) -> bytes:
-    """Return the bytes that stand for a value itself in the hash, without its children."""
+    """Return the bytes to hash for a value, without those of the values that it contains."""
     if value is None or isinstance(value, int | float | str | bytes | range | np.generic):
         return ascii(value).encode()
     if isinstance(value, CodeType):
@@ -116,9 +116,9 @@ def _children(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collect
             parts = [vars(value)[name] for name in sorted(names) if name in vars(value)]
     elif isinstance(attributes := getattr(value, "__dict__", None), dict):
         methods = _user_methods(type(value))
-        names = set(names).union(*(_names_in_code(each.__code__) for each in methods))
+        names = set(names).union(*(_names_in_code(member.__code__) for member in methods))
         # `_last_lr` is a result, not a setting.
-        settings = {key: each for key, each in attributes.items() if key != "_last_lr"}
+        settings = {key: member for key, member in attributes.items() if key != "_last_lr"}
         is_scheduler = hasattr(type(value), "step")
         parts = [*_entries(settings, () if is_scheduler else names), *methods, type(value)]
     return ((part, names) for part in parts)
@@ -127,13 +127,14 @@ def _children(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collect
 def _entries(mapping: Mapping[Any, Any], names: Collection[str]) -> list[Any]:
     """Return a mapping's keys and values: only those that the code names, if it names any."""
     keys = [key for key in mapping if key in names] or list(islice(mapping, _SAMPLED))
-    return [each for key in keys for each in (key, mapping[key])]
+    return [item for key in keys for item in (key, mapping[key])]
 
 
 def _names_in_code(code: CodeType) -> set[str]:
     """Return the names and string constants in a code object and in those nested in it."""
-    inner = (_names_in_code(each) for each in code.co_consts if isinstance(each, CodeType))
-    return {*code.co_names, *(each for each in code.co_consts if type(each) is str)}.union(*inner)
+    inner = (_names_in_code(const) for const in code.co_consts if isinstance(const, CodeType))
+    strings = (const for const in code.co_consts if type(const) is str)
+    return {*code.co_names, *strings}.union(*inner)
 
 
 def _closure(function: Any) -> Iterator[Any]:
@@ -147,5 +148,5 @@ def _closure(function: Any) -> Iterator[Any]:
 
 def _user_methods(kind: type) -> list[Any]:
     """Return the methods of a class and its bases that the user has written."""
-    members = (each for base in kind.__mro__ for _, each in sorted(vars(base).items()))
+    members = (member for base in kind.__mro__ for _, member in sorted(vars(base).items()))
     return [f for f in members if inspect.isfunction(f) and _is_user_source(f.__code__.co_filename)]

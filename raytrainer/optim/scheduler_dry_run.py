@@ -82,7 +82,7 @@ def _find_symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) 
 
 
 def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception | None:
-    """Return the error that a scheduler will raise some day because its `total` is None."""
+    """Return the error that a scheduler would raise later because `total` is None, if any."""
     if (error := _first_error(scheduler, optimizer)) is None:
         return None
     settings = GroupSettings([optimizer])
@@ -95,17 +95,17 @@ def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception 
 
 
 def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
-    """Take a few steps at each of a series of counts, and return an error that a None causes."""
+    """Step a scheduler's copy at ever later counts, and return any `TypeError` about None."""
     try:
         with _isolated_copy(scheduler, optimizer) as (clone, _, parts):
             advance = make_stepper(clone)
-            before = [(vars(each), dict(vars(each))) for each in parts]
+            before = [(vars(part), dict(vars(part))) for part in parts]
             advance(1)
             counters = [
                 (attributes, name)
-                for attributes, was in before
+                for attributes, old in before
                 for name, value in attributes.items()
-                if type(value) is int and type(was.get(name)) is int and value == was[name] + 1
+                if type(value) is int and type(old.get(name)) is int and value == old[name] + 1
             ]
             for count in _FAR_COUNTS:
                 for attributes, name in counters:
@@ -143,8 +143,8 @@ def _isolated_copy(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, l
         clone, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
         # The user's functions are shared with the copy, so what they change is put back.
         roots = {
-            str(n): each
-            for n, each in enumerate([*copier.shared, *collect_user_code(copier.copied)])
+            str(n): root
+            for n, root in enumerate([*copier.shared, *collect_user_code(copier.copied)])
         }
         before, settings = CodeSnapshot(roots, [optimizer]), GroupSettings([optimizer])
         if before.references_training:
@@ -175,9 +175,12 @@ class _SchedulerCopier:
         self.shared: list[Callable[..., Any]] = []
         self.copied: list[Any] = []
         groups: list[dict[str, Any]] = [
-            {key: value.clone() if torch.is_tensor(value) else value for key, value in each.items()}
+            {
+                key: value.clone() if torch.is_tensor(value) else value
+                for key, value in group.items()
+            }
             | {"params": []}
-            for each in optimizer.param_groups
+            for group in optimizer.param_groups
         ]
         stand_in = SimpleNamespace(param_groups=groups, defaults={}, step=lambda: None)
         self._clones = dict(zip(map(id, optimizer.param_groups), groups, strict=True))

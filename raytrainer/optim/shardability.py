@@ -61,7 +61,7 @@ def _is_stock_optimizer(optimizer: Any) -> bool:
 def _run_parameter_trial(
     build: Callable[[], list[Any]], model: nn.Module, parameters: list[nn.Parameter], stride: int
 ) -> list[int]:
-    """Step new optimizers with a gradient on every `stride`th parameter.
+    """Step throwaway optimizers with a gradient on only every `stride`th parameter.
 
     Return digests of all that must not depend on the parameters without a gradient.
     """
@@ -84,7 +84,7 @@ def _run_parameter_trial(
 def _run_shard_trial(
     build: Callable[[], list[Any]], model: nn.Module, parameters: list[nn.Parameter], skip: int
 ) -> tuple[list[torch.Tensor], int]:
-    """Step new optimizers on parameters without their first `skip` rows.
+    """Step throwaway optimizers on parameters without their first `skip` rows, as on a shard.
 
     Return the parameters and their state tensors, and a digest of all other state.
     """
@@ -98,9 +98,8 @@ def _run_shard_trial(
         tried = _trial_parameters(built := build())
         for step in range(_STEPS):
             for parameter in tried:
-                parameter.grad = parameter.detach() + offsets[id(parameter)].to(parameter) * (
-                    -2
-                ) ** (step % 3)
+                offset = offsets[id(parameter)].to(parameter) * (-2) ** (step % 3)
+                parameter.grad = parameter.detach() + offset
             torch.default_generator.manual_seed(step)
             for optimizer in built:
                 optimizer.step()

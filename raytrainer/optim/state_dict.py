@@ -51,8 +51,8 @@ def nested_optimizers(optimizer: Any) -> dict[str, Any]:
         for index, inner in value.items() if type(value) is dict else items:
             if isinstance(inner, Optimizer) and inner is not optimizer:
                 by_path |= {
-                    f"{name}.{index}/{path}": each
-                    for path, each in nested_optimizers(inner).items()
+                    f"{name}.{index}/{path}": layer
+                    for path, layer in nested_optimizers(inner).items()
                 }
     return by_path
 
@@ -61,11 +61,11 @@ def separately_saved(optimizer: Any) -> dict[str, Any]:
     """Return the optimizer and those wrapped ones that its `state_dict` does not cover."""
     by_path: dict[str, Any] = {}
     for path, layer in nested_optimizers(optimizer).items():
-        outer = [each for known, each in by_path.items() if path.startswith(known)]
+        outer = [wrapper for known, wrapper in by_path.items() if path.startswith(known)]
         has_custom_state_dict = any(
-            type(each).state_dict is not Optimizer.state_dict for each in outer
+            type(wrapper).state_dict is not Optimizer.state_dict for wrapper in outer
         )
-        if not has_custom_state_dict and not any(each.state is layer.state for each in outer):
+        if not has_custom_state_dict and not any(wrapper.state is layer.state for wrapper in outer):
             by_path[path] = layer
     return by_path
 
@@ -73,7 +73,7 @@ def separately_saved(optimizer: Any) -> dict[str, Any]:
 def split_state(
     optimizer: Any, names: ParameterNames
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Split an optimizer's state dict into three dicts.
+    """Split an optimizer's state dict into per-parameter state, other state and the rest.
 
     They hold the states by parameter name, the other entries of `"state"`, and the remaining keys.
     """
@@ -96,7 +96,7 @@ def load_state(
     other_entries: Mapping[str, Any],
     same_type: Collection[str],
 ) -> None:
-    """Load the three dicts from `split_state`. The optimizer takes over the tensors in `states`.
+    """Load into an optimizer what `split_state` returned. It takes over the tensors in `states`.
 
     `same_type` names the parameters whose dtype is still as saved.
     """
@@ -192,7 +192,7 @@ def _keeping_groups(optimizer: Any) -> Iterator[None]:
     all_layers = list(nested_optimizers(optimizer).values())
     groups = [(list(layer.param_groups), layer.param_groups) for layer in all_layers]
     states = [getattr(layer, "state", None) for layer in all_layers]
-    settings = [(group, dict(group)) for each, _ in groups for group in each]
+    settings = [(group, dict(group)) for layer_groups, _ in groups for group in layer_groups]
     yield
     for layer, (members, holder), state in zip(all_layers, groups, states, strict=True):
         holder[:] = members

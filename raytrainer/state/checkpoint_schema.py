@@ -57,15 +57,15 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
         exports = {}
 
     def select_local(values: Mapping[str, Any]) -> dict[str, Any]:
-        marked = layout.wrap_all_shards(values).items()
+        wrapped = layout.wrap_all_shards(values).items()
         return {
             k: v
-            for k, v in marked
+            for k, v in wrapped
             if is_rank0 or (type(v) is TensorShard and parallel.saves(named[k]))
         }
 
     names, raw = state.optimizers.parameter_names, state.model.state_dict()
-    modal = [
+    eval_mode_names = [
         names.get(id(parameter))
         for parameter in optimized_parameters(state.optimizers.with_eval_mode)
     ]
@@ -76,17 +76,15 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
     contents.weights = {name: value for name, value in weights.items() if name not in left_out}
     contents.state |= {
         "raw": select_local(
-            {name: raw[name] for name in (*state.ema.averages, *modal) if name in raw}
+            {name: raw[name] for name in (*state.ema.averages, *eval_mode_names) if name in raw}
         ),
         "ema": select_local(state.ema.averages),
         "gradients": select_local(stored.get("gradients", state.gradients.state_dict())),
     }
     if is_rank0:
         contents.state = _encode_other_parts(stored) | contents.state | {"exports": exports}
-        contents.manifest, contents.history = (
-            _describe_checkpoint(state, contents.weights, left_out),
-            state.history.to_json(),
-        )
+        contents.manifest = _describe_checkpoint(state, contents.weights, left_out)
+        contents.history = state.history.to_json()
     return contents
 
 
@@ -177,13 +175,15 @@ def decode(
     return gathered
 
 
-def check_base_weights(state: TrainState, about: dict[str, Any], where: str) -> None:
-    """Raise if the weights that a checkpoint omits differ from the model's.
+def check_base_weights(state: TrainState, manifest: dict[str, Any], where: str) -> None:
+    """Raise if the frozen weights that a checkpoint omits differ from the model's.
 
     This is a collective.
     """
-    base = state.weights.base_signatures or all_reduce_signatures(state.layout, about["left_out"])
-    if text := base_mismatch(base, about, where):
+    base = state.weights.base_signatures or all_reduce_signatures(
+        state.layout, manifest["left_out"]
+    )
+    if text := base_mismatch(base, manifest, where):
         raise ConfigError(f"Cannot resume: {text}")
 
 

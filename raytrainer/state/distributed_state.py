@@ -1,4 +1,4 @@
-"""Gathers the parts of `TrainState` from one generation's ranks, and restores them on each."""
+"""Gathers the parts of `TrainState` from all ranks, and restores them on any set of ranks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PARTS_BY_PARAMETER = ("weights", "ema", "gradients")
 
 @dataclass(frozen=True)
 class DistributedState:
-    """Treats all ranks' `TrainState`s as one state, which any other set of ranks can take on.
+    """Gathers all ranks' `TrainState`s into one state, and loads that on any set of ranks.
 
     It implements `Checkpointable` for the `CheckpointManager`.
     """
@@ -115,11 +115,17 @@ class DistributedState:
         state.is_consistent = True
 
     def load_rank_local_parts(self, gathered: StateDict) -> None:
-        """Restore only what belongs to this worker's new rank, on a worker that has the rest."""
+        """Restore only this rank's metrics, loader state and `context().state`.
+
+        Use it on a worker that has a new rank, and has the rest of the state already.
+        """
         self._load_parts(gathered, ("tally", "bookmarks", "worker_state"))
 
     def broadcast_uncounted_parts(self) -> None:
-        """Give all ranks rank 0's state of the parts in which equal progress allows differences."""
+        """Broadcast rank 0's pending actions, guards and other parts that change uncounted.
+
+        They change without raising the progress counter, so equal counters do not make them equal.
+        """
         parts = self.state.named_parts(self.parallel)
         local = {name: parts[name][0].state_dict() for name in _UNCOUNTED_PARTS}
         self._load_parts(self.parallel.mesh.world.broadcast_object(local), _UNCOUNTED_PARTS)
@@ -148,7 +154,7 @@ def _list_device_tensors(gathered: StateDict, device: torch.device) -> dict[str,
 
 
 def _restore_device_tensors(gathered: StateDict, device: torch.device) -> StateDict:
-    """Return the state with those tensors on `device` again. Storage and peers give the host's."""
+    """Move the user's tensors that were on the device when saved back to it, in a new dict."""
     placed = {**gathered, "weights": dict(gathered["weights"])}
     for key, names in gathered["on_device"].items():
         if key in (holder := placed if key in _USER_PARTS else placed["weights"]):

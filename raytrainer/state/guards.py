@@ -1,6 +1,8 @@
 """Decides whether each step's update is applied, skipped or redone, or the run fails.
 
 Guards judge a step by its loss and its gradient norm, which are equal on all ranks.
+
+The guard for fp16 loss scaling is in `loss_scaler.py`.
 """
 
 from __future__ import annotations
@@ -43,13 +45,12 @@ class GuardResult:
 class Guard:
     """Checks each step's loss and gradient before the update. This is the base class."""
 
-    stored_attributes: ClassVar[
-        tuple[str, ...]
-    ] = ()  # The attributes to save. Their names are stored keys.
+    # The attributes to save. Their names are stored keys.
+    stored_attributes: ClassVar[tuple[str, ...]] = ()
 
     @property
     def loss_factor(self) -> float:
-        """Return the factor that scales each loss until the gradients are all-reduced."""
+        """Return 1. Guards that scale each loss before its backward pass override this."""
         return 1.0
 
     def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
@@ -57,7 +58,7 @@ class Guard:
         raise NotImplementedError
 
     def record_update(self, gradient: ReducedGradient) -> None:
-        """Record that a step's update was applied."""
+        """Do nothing. Guards with state override this to learn of each update that was applied."""
 
 
 class EmptyStepGuard(Guard):
@@ -77,7 +78,7 @@ class LossNormalizer(Guard):
     stored_attributes = ("ref",)
 
     def __init__(self, weight: float) -> None:
-        self.ref = _power_of_two(weight)
+        self.ref = _power_of_two(weight)  # It divides each loss weight. Its name is stored.
 
     @property
     def loss_factor(self) -> float:
@@ -159,7 +160,7 @@ class GuardChain:
 
 
 def replay_hint(step: int, phase: str) -> str:
-    """Return a hint that shows the call which replays a step."""
+    """Return a hint that shows the `trainer.replay` call which reproduces a step."""
     named = f", phase={phase!r}" if phase else ""
     return f"To look into it: trainer.replay(learner, train, {step}{named})"
 
@@ -218,7 +219,11 @@ class SpikeGuard(Guard):
         return ""
 
     def _record_step(self, gradient: ReducedGradient, *, skipped: bool) -> None:
-        """Add a step to the window, and accept a new level after too many skips."""
+        """Add a step's loss and gradient norm to the window of recent steps.
+
+        Once a quarter of the window has been skipped, the skipped steps count toward the mean too,
+        so that a lasting rise in the loss or the norm stops being a spike.
+        """
         self.recent = [*self.recent[1 - self._window :], (gradient.loss, gradient.norm, skipped)]
         if skipped and sum(row[2] for row in self.recent) >= max(self._window // 4, 2):
             self.recent = [(loss, norm, False) for loss, norm, _ in self.recent]

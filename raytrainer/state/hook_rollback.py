@@ -1,4 +1,4 @@
-"""Rolls back what a hook has changed, so that running it again does not apply it twice."""
+"""Rolls back a callback hook's changes, so that running it again does not apply them twice."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _CHECKSUM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class HookWatcher:
-    """Snapshots what a hook can change, cheaply enough to do so in every step."""
+    """Snapshots what a callback hook can change, cheaply enough to do so in every step."""
 
     def __init__(self, model: nn.Module, buffers: BufferTracker) -> None:
         self._modules, self._buffers = list(model.modules()), buffers
@@ -95,10 +95,8 @@ class HookRollback:
         self._restore_worker_state = worker_state.snapshot()
         self._watcher, self._callbacks, self._thorough = watcher, callbacks, thorough
         self._fingerprints, self._flags = watcher.fingerprints(thorough), watcher.model_flags()
-        self._settings, self._members = (
-            GroupSettings(optimizers),
-            list(map(GroupMembership, optimizers)),
-        )
+        self._settings = GroupSettings(optimizers)
+        self._members = list(map(GroupMembership, optimizers))
         self._states = [watcher.copy_state(callback, thorough) for callback in callbacks]
         self._can_roll_back = None not in self._states
 

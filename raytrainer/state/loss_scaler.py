@@ -10,7 +10,11 @@ _SMALLEST_SCALE = 2.0**-14
 
 
 class LossScaler(Guard):
-    """Implements dynamic loss scaling for fp16, and skips the steps that overflow."""
+    """Scales fp16 losses so that gradients do not underflow, and skips the steps that overflow.
+
+    An overflow halves the scale, and a long run of updates doubles it. Unless `enabled`, this guard
+    does nothing.
+    """
 
     stored_attributes = ("scale", "scale_steps")
 

@@ -26,11 +26,9 @@ class MicrobatchSize:
         self._setting_name = name
         self.is_auto = setting == "auto"
         self.max_samples = None if isinstance(setting, str) else setting
-        self._deterministic, self._accelerator, self._event_buffer = (
-            deterministic,
-            accelerator,
-            event_buffer,
-        )
+        self._deterministic = deterministic
+        self._accelerator = accelerator
+        self._event_buffer = event_buffer
 
     def make_splitter(
         self, rank: int, world_size: int, batches: int = 1, min_samples: int = 1

@@ -1,4 +1,7 @@
-"""Notes whether a run has trained and measured anything, and refuses one that has not."""
+"""Notes whether a run has trained and measured anything, and refuses one that has not.
+
+A phase is one of a step's optimizer updates.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +64,7 @@ class NoOpDetector:
         self._valid_step, self._layout = valid_step_of(learner), layout
         self._by_phase, self._warn = by_phase, warn
         self._scales_loss = learner.precision == "fp16"  # Its first gradients overflow by design.
-        self._effects: dict[str, int] = {}  # By the phase's name.
+        self._effects: dict[str, int] = {}  # Each phase's name maps to its best effect.
         self._measured: bool | None = None  # None until the first validation.
         self._inspected: set[int] = set()  # The phases whose first loss has been inspected.
         # The phases whose loss came from another model.
@@ -77,7 +80,10 @@ class NoOpDetector:
             self._foreign_loss_phases.add(phase)
 
     def record_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
-        """Record a step's effect on a phase. Raise if its gradient went to another model."""
+        """Record whether one optimizer update trained anything, and warn after many that did not.
+
+        Raise if its loss came from another model.
+        """
         name = self._names[phase]
         if (before := self._effects.get(name, 0)) == StepEffect.TRAINED:
             return
@@ -95,7 +101,10 @@ class NoOpDetector:
             raise ConfigError(NOTHING_MEASURED)
 
     def check_run(self, rank_states: Sequence[Mapping[str, Any]]) -> None:
-        """Raise if the run would end without effect. Takes every rank's `state_dict`."""
+        """Raise if the run has trained nothing, or its validations have measured nothing.
+
+        `rank_states` holds every rank's `state_dict`.
+        """
         effects = {n: max(state["phases"].get(n, 0) for state in rank_states) for n in self._names}
         best = max(effects.values())
         for name, effect in effects.items():

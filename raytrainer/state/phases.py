@@ -22,11 +22,11 @@ from raytrainer.optim.scheduler_dry_run import epoch_schedule_warning
 from raytrainer.progress import Progress
 from raytrainer.state.guards import GuardChain
 
-LoggedSums = dict[str, tuple[float, float]]  # By a logged name: its weighted sum, and that weight.
+LoggedSums = dict[str, tuple[float, float]]  # Each name maps to a weighted sum and its weight.
 
 
 class PhaseResult(NamedTuple):
-    """Holds the outcome of one phase of one step, over all ranks. It is stored as a tuple."""
+    """Holds one optimizer update's loss, norm and rate over all ranks. It is stored as a tuple."""
 
     phase: int = 0
     applied: bool = False
@@ -43,7 +43,7 @@ class PhaseResult(NamedTuple):
 
 
 class PhaseStates:
-    """Tracks which phases of the step are done, and each phase's guards, updates and losses.
+    """Tracks a step's phases (optimizer updates): which are done, and their guards and losses.
 
     The first phase's guards are saved as a part of their own, as in a run without phases.
     """
@@ -54,9 +54,8 @@ class PhaseStates:
         self.definitions, self._progress = phases, progress
         self.guards = [make_guards(phase.name) for phase in phases]
         self._named = [(index, phase.name) for index, phase in enumerate(phases) if phase.name]
-        self.completed: list[
-            PhaseResult
-        ] = []  # These and `_logged` belong to the step in progress.
+        # These and `_logged` belong to the step in progress.
+        self.completed: list[PhaseResult] = []
         self._logged: LoggedSums = {}
         self._updates: dict[str, int] = {}
         self._not_applied: list[str] = []  # The phases that the last step did not apply.
@@ -114,7 +113,7 @@ class PhaseStates:
         return {f"train/{name}/loss": float(total / weight) for name, (total, weight) in losses}
 
     def restart_epoch(self) -> None:
-        """Reset the phases' mean losses for a new epoch."""
+        """Reset each named optimizer phase's mean loss for a new epoch."""
         self._losses = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,7 +169,7 @@ class ScheduleClock:
         return SchedulerProgress(total, max(phases.update_count(phase) - pending, 0), pending)
 
     def rewind_context(self, phase: int) -> AbstractContextManager[lr_scheduler.SetSchedulerCount]:
-        """Yield a function that sets the context back to an earlier step of the schedulers."""
+        """Return a context manager whose function rewinds `context()` to a past scheduler step."""
         _, done, pending = self.scheduler_progress(phase)
         every = None if self.by_epoch else self.phases.definitions[phase].every
         return lr_scheduler.rewind_context(

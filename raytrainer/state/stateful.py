@@ -51,7 +51,7 @@ class Stateful(Protocol):
 
 
 class ModelState:
-    """Saves and loads the model's raw weights, and derives the published ones from them.
+    """Saves and loads the model's raw weights, and derives those that are validated and exported.
 
     The published weights are those that are validated, exported and returned. They differ from the
     raw ones under an EMA, and under an optimizer that has an eval mode.
@@ -60,31 +60,32 @@ class ModelState:
     def __init__(
         self, layout: ModelLayout, optimizers: OptimizerContainer, ema: MovingAverage
     ) -> None:
-        self._layout, self._model, self._optimizers, self._ema = (
-            layout,
-            layout.model,
-            optimizers,
-            ema,
-        )
+        self._layout = layout
+        self._model = layout.model
+        self._optimizers = optimizers
+        self._ema = ema
         # The signatures of the weights as built, if checkpoints may leave the frozen ones out.
         self.base_signatures: dict[str, Any] | None = None
 
     def published_state_dict(self) -> dict[str, Any]:
-        """Return the model's state dict with the published weights in it."""
-        modal = set(map(id, optimized_parameters(self._optimizers.with_eval_mode)))
+        """Return the state dict to validate or export, with EMA or eval-mode weights in it."""
+        eval_mode_ids = set(map(id, optimized_parameters(self._optimizers.with_eval_mode)))
         named = self._model.named_parameters(remove_duplicate=False)
         with self._optimizers.evaluating():
-            moved = {name: p.detach().clone() for name, p in named if id(p) in modal}
+            moved = {name: p.detach().clone() for name, p in named if id(p) in eval_mode_ids}
         return self._ema.averaged({k: moved.get(k, v) for k, v in self._model.state_dict().items()})
 
     @contextlib.contextmanager
     def published(self) -> Iterator[None]:
-        """Put the published weights into the model until the context ends. All ranks enter it."""
+        """Put the EMA's or the optimizers' eval-mode weights into the model inside the block.
+
+        All ranks enter it.
+        """
         with self._optimizers.evaluating(), self._ema.applied():
             yield
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Put the EMA's weights into the model for the user's code, which any one rank may do."""
+        """Return a context in which the model has the EMA's weights. Any one rank may enter it."""
         if self._ema.is_applied or not self._ema.averages:
             return contextlib.nullcontext()
         return self._layout.swapping(self._ema.applied())
@@ -154,14 +155,12 @@ class StatefulDict(dict[str, Any]):
 
 
 class LoaderStates:
-    """Saves and restores the train loader's state: by rank if presharded, else under rank 0."""
+    """Saves and restores the train loader's state, per rank if each rank reads its own data."""
 
     def __init__(self, loader: StepLoader, progress: Progress, rank: int) -> None:
-        self._loader, self._progress, self._rank = (
-            loader,
-            progress,
-            rank if loader.is_presharded else 0,
-        )
+        self._loader = loader
+        self._progress = progress
+        self._rank = rank if loader.is_presharded else 0
 
     def state_dict(self) -> dict[int, Any]:
         """Return this rank's loader state, keyed by the rank that it is saved under."""

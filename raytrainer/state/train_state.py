@@ -45,7 +45,7 @@ StateDict = dict[str, Any]  # Each part's state, by the part's name.
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TrainState:
-    """Holds a run's stateful parts, through any number of generations.
+    """Holds a run's model, optimizers, progress and other state, across changes of workers.
 
     `runtime/builder.py` builds the parts, and `DistributedState` saves, restores and hands them
     over. To add state, list a part in `named_parts`, and give it a value for older checkpoints in
@@ -73,12 +73,10 @@ class TrainState:
     batch_splits: BatchSplitHistory = field(default_factory=BatchSplitHistory)
     loss_plans: LossPlans = field(default_factory=LossPlans)
     ever_trained: StatefulSet = field(default_factory=StatefulSet)
-    metric_memory: StatefulDict = field(
-        default_factory=StatefulDict
-    )  # What metrics keep between two `compute`s.
-    gradient_order: StatefulDict = field(
-        default_factory=StatefulDict
-    )  # The order in which gradients become ready.
+    # What metrics keep between two `compute`s.
+    metric_memory: StatefulDict = field(default_factory=StatefulDict)
+    # The order in which gradients become ready.
+    gradient_order: StatefulDict = field(default_factory=StatefulDict)
 
     # These live as long as the parts, and have nothing of their own to save.
     seed: int
@@ -129,7 +127,7 @@ class TrainState:
         }
 
     def changing(self) -> _StateChange:
-        """Enclose a change that cannot be rolled back, and count it in the progress.
+        """Return a context for a change of state that cannot be rolled back, and count the change.
 
         If the change raises, the state stays marked as inconsistent.
         """

@@ -10,14 +10,12 @@ from raytrainer.state.train_state import TrainState
 
 
 class StepTransaction:
-    """Encloses one attempt at a step. Leaving it without a commit rolls its changes back."""
+    """Rolls back a step's changes to buffers, metrics and `context().state` unless committed."""
 
     def __init__(self, state: TrainState, deterministic: bool) -> None:
-        self._buffers, self._accumulator, self._worker_state = (
-            state.buffers,
-            state.accumulator,
-            state.worker_state,
-        )
+        self._buffers = state.buffers
+        self._accumulator = state.accumulator
+        self._worker_state = state.worker_state
         self._restore_worker_state = state.worker_state.snapshot()
         self._first_microbatch_only = deterministic  # See `after_microbatch`.
         self._buffers_before = self._buffers_after_first = state.buffers.begin()
@@ -50,7 +48,7 @@ class StepTransaction:
         self._worker_state.check_storable()
 
     def skip(self, *, is_corrupted: bool) -> None:
-        """End a step that counts without its update.
+        """Roll back the buffers and metrics of a step whose update is skipped.
 
         The data moves on, and `context().state` moves with it, unless the step has corrupted it.
         """

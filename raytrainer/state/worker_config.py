@@ -22,16 +22,15 @@ class WorkerConfig:
     seed: int
     deterministic: bool
     exact_streams: bool = True
-    spare_every: Every | None = None
+    spare_every: Every | None = None  # It says how often an in-memory replica is made.
     init: Files | Callable[[Any], Any] | None = None
     strategy: Choice
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]
     monitor: Monitor
     best_monitors: Sequence[Monitor]  # A new best in any of these is saved.
-    required_metrics: Mapping[
-        str, str
-    ]  # Metrics that something must produce, and the setting naming each.
+    # Metrics that something must produce, and the setting naming each.
+    required_metrics: Mapping[str, str]
     validate_every: Every
     early_stopping: Callable[[Sequence[Row]], str | None] | None
     checkpoints: Checkpoints | None

@@ -12,7 +12,8 @@ from raytrainer.serialization import nested_state
 from raytrainer.utils import validation
 
 Values = dict[Any, Any]
-WorkerStateEntries = dict[int, dict[str, Any]]  # By rank. A rank whose state is empty has no entry.
+# The keys are ranks. A rank whose state is empty has no entry.
+WorkerStateEntries = dict[int, dict[str, Any]]
 
 _NAME = "context().state"
 
@@ -48,13 +49,13 @@ class WorkerState:
 
     @property
     def is_irreplaceable(self) -> bool:
-        """Return whether a lost worker may have taken a state with it."""
+        """Return whether any rank is known to use `context().state`, which dies with a worker."""
         return self.in_use or not self.is_empty
 
     def snapshot(self) -> Callable[[], None]:
-        """Copy the state before the user's code runs, and return a function that puts it back.
+        """Copy `context().state`, and return a function that puts the copy back.
 
-        This never raises. If the state cannot be copied, `check` does.
+        This never raises. If the state cannot be copied, `check_storable` does.
         """
         if self._unclaimed:
             self._drop_unclaimed()
@@ -66,18 +67,18 @@ class WorkerState:
         return lambda: self._replace_contents(copy_state(before))
 
     def check_storable(self) -> None:
-        """Raise if the state has held something that a checkpoint cannot."""
+        """Raise if a snapshot found something in `context().state` that cannot be saved."""
         if self._copy_error is not None:
             raise self._copy_error
 
     def finish_start(self) -> None:
-        """Reapply a loaded state after `on_start`, so that it wins over one that the hook made."""
+        """Reapply a loaded `context().state` after `on_start`, over any that the hook set."""
         if self._loaded is not None:
             self._replace_contents(self._loaded)
         self._loaded = None
 
     def state_dict(self) -> WorkerStateEntries:
-        """Return this rank's entry, or the unclaimed entries of a group of another size."""
+        """Return this rank's `context().state` by rank, or loaded ones of another world size."""
         if self._unclaimed or self.is_empty:
             return self._unclaimed
         data, tensors = nested_state.pack(self._context.state, _NAME)
@@ -126,14 +127,14 @@ class WorkerState:
 
 
 def saved_world_size(entries: WorkerStateEntries) -> int | None:
-    """Return the size of the group that had these states, or None if all were empty."""
+    """Return the world size at which these `context().state`s were saved, or None if empty."""
     return next((entry["workers"] for entry in entries.values()), None)
 
 
 def common_state(states: Sequence[Values]) -> Values | None:
-    """Return the state that several ranks have alike, such as a counter, if it fits any rank.
+    """Return the `context().state` that all ranks have alike, such as a counter, or None.
 
-    A tensor with dimensions may have a row for each of a rank's samples, and so does not.
+    A tensor with dimensions may have a row for each of a rank's samples, so it rules one out.
     """
     if len(states) < 2:
         return None
@@ -145,7 +146,7 @@ def common_state(states: Sequence[Values]) -> Values | None:
 
 
 def copy_state(values: Values) -> Values:
-    """Copy a state as a checkpoint would give it back, with its tensors detached."""
+    """Copy a `context().state` as a checkpoint would give it back, with its tensors detached."""
     validation.check_instance(_NAME, values, dict, "a dict")
     if not values:
         return {}

@@ -1,1 +1,1 @@
-"""The training and evaluation loops. Read `loop.py` first, then `step.py`."""
+"""Runs the training and evaluation loops on each worker. Read `loop.py`, then `step.py`."""

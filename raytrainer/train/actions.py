@@ -2,6 +2,9 @@
 
 Each action finishes its collectives before it changes the state, and is marked done with that
 change. A lost worker therefore leaves an action either done or still pending.
+
+A control sync is the collective in which all ranks get the coordinator's decision, such as to stop.
+A step status is the record that the ranks all-reduce with each step's gradients.
 """
 
 from __future__ import annotations
@@ -72,7 +75,10 @@ class ActionRunner:
                     self.control_sync.sync_hooks_and_errors()
 
     def leave_validation_point(self, *, leaving: bool = False) -> None:
-        """Move past the loop's chance to validate, used or not, and run the actions after it."""
+        """Mark the loop's chance to validate as passed, and run the pending hooks and epoch end.
+
+        `leaving` says that the loop has returned.
+        """
         stopping = self.control_sync.stop is not None
         self.state.pending_actions.on_turn_passed(
             self.state.progress, stopping=stopping, leaving=leaving
@@ -150,12 +156,12 @@ class ActionRunner:
         self.consistency.sync_replicas_if_changed()
 
     def check_effects(self) -> None:
-        """Raise on all ranks if the run would end without having trained or measured anything."""
-        effects, stop = self.state.no_op_detector, self.control_sync.stop
+        """Raise on all ranks if the run ends with no parameter trained or an empty validation."""
+        detector, stop = self.state.no_op_detector, self.control_sync.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
-            by_rank = self.error_sync.sync_errors(effects.state_dict())
+            by_rank = self.error_sync.sync_errors(detector.state_dict())
             with self.error_sync.capturing():
-                effects.check_run(by_rank)
+                detector.check_run(by_rank)
             self.error_sync.sync_errors()
 
     def add_last_row(self) -> None:
@@ -191,7 +197,7 @@ class ActionRunner:
         self.error_sync.broadcast_result(self.checkpoint_manager.store_record, "in a save")
 
     def report_to_sweep(self) -> None:
-        """Send the last history row and its checkpoint to any sweep, and await its decision."""
+        """In a sweep, save, report the last history row, and wait to be continued or stopped."""
         state, progress = self.state, self.state.progress
         if self.is_gated and state.pending_actions.is_pending(PendingAction.REPORT):
             self.save_and_wait()
@@ -222,8 +228,8 @@ class ActionRunner:
         )
         is_consistent, needs_save, lost_updates = zip(*by_rank, strict=True)
         if not all(is_consistent) or state.phases.completed:
-            what = "A step" if all(is_consistent) else "An update or a hook"
-            text = f"{what} is left half done, so the state is not saved"
+            subject = "A step" if all(is_consistent) else "An update or a hook"
+            text = f"{subject} is left half done, so the state is not saved"
             self.event_buffer.note(text, "WARNING")
         elif any(needs_save):
             state.progress.partial |= any(lost_updates)
@@ -243,11 +249,8 @@ class ActionRunner:
         """
         state, values, memory = self.state, dict[str, float](), dict[str, Any]()
         for loader in self.valid_loaders:
-            if (
-                computed := self.evaluator.measure(
-                    loader, state.clock.total_steps, state.metric_memory
-                )
-            ) is None:
+            computed = self.evaluator.measure(loader, state.clock.total_steps, state.metric_memory)
+            if computed is None:
                 return None
             if loader is self.valid_loaders[0]:
                 values = {
@@ -263,12 +266,12 @@ class ActionRunner:
 
     def _step_plateaus(self) -> None:
         """Step the `ReduceLROnPlateau` schedulers with the monitored metric."""
-        state, optimization = self.state, self.state.optimizers
+        state, optimizers = self.state, self.state.optimizers
         with self.error_sync.capturing("in the scheduler"):
-            optimization.step_plateaus(self._current_row[self.monitor.metric])
+            optimizers.step_plateaus(self._current_row[self.monitor.metric])
             state.pending_actions.mark_done(PendingAction.PLATEAU)
-            state.progress.progress += optimization.has_plateaus
-        if optimization.has_plateaus:
+            state.progress.progress += optimizers.has_plateaus
+        if optimizers.has_plateaus:
             self.control_sync.sync_hooks_and_errors()
 
     def _end_epoch(self) -> None:

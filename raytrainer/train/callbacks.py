@@ -2,6 +2,9 @@
 
 A hook is tentative until the ranks know that it has returned on all of them. If it raises on any
 rank, or a worker is lost with what it has logged, the others roll it back and it stays pending.
+
+The ranks learn the outcome from the next step status (the record all-reduced with the gradients) or
+control sync (the collective that fetches the coordinator's decision).
 """
 
 from __future__ import annotations
@@ -41,10 +44,11 @@ _EVENTS = "fit|train|training|epoch|step|batch|val|valid|validation|backward|upd
 _FOREIGN_HOOK_NAME = re.compile(
     f"(before|after|pre|post)(_({_EVENTS}))+|(({_EVENTS})_)+(start|begin|end)"
 )
+# The split under which each hook's numbers are logged.
 _SPLIT_OF_HOOK = {
     PendingAction.VALIDATION_HOOK: "valid",
     PendingAction.EPOCH_HOOK: "train",
-}  # The split under which each hook's numbers are logged.
+}
 
 
 def check_hook_names(callbacks: Sequence[Any], callers: Collection[Any]) -> None:
@@ -81,7 +85,7 @@ def _looks_like_a_hook(name: str, method: Any) -> bool:
 
 
 def _is_mentioned(name: str, words: Collection[str]) -> bool:
-    """Return whether `words` holds a method's name, or a prefix of it such as `on_`."""
+    """Return whether a method's name, or a prefix such as `on_`, is among the code's `words`."""
     return name in words or any(
         w.startswith("on_") and w.endswith("_") and name.startswith(w) for w in words
     )
@@ -111,7 +115,7 @@ def _words_in_code(value: Any) -> Iterator[str]:
 
 
 class HookOutcome(NamedTuple):
-    """Holds what one rank tells the others about its tentative hook.
+    """Holds whether a callback hook raised on one rank, and what it logged there.
 
     Attributes:
         notes: The names and numbers that the hook has logged.
@@ -136,7 +140,10 @@ class _TentativeHook:
 
 
 def _outcome_on_host(tentative: _TentativeHook) -> HookOutcome:
-    """Return the logged numbers that need no device, which may be broken or busy."""
+    """Return a hook's outcome without the logged numbers that are still on the device.
+
+    The device may be broken or busy, so they are not read.
+    """
     return HookOutcome(
         notes=[note for note in tentative.logged if not isinstance(note[1], DeferredScalar)]
     )
@@ -156,11 +163,9 @@ class CallbackRunner:
         mesh: Mesh,
     ) -> None:
         self._state, self._config, self._error_sync, self._mesh = state, config, error_sync, mesh
-        self._context, self._user_requests, self._event_buffer = (
-            context,
-            user_requests,
-            event_buffer,
-        )
+        self._context = context
+        self._user_requests = user_requests
+        self._event_buffer = event_buffer
         self._tentative: _TentativeHook | None = None
         self._ranks_differ = False  # The ranks have logged different numbers in `on_step_end`.
 
@@ -192,7 +197,7 @@ class CallbackRunner:
             nested_state.pack(self._state.strategy.state_dict(), "strategy.state_dict()")
 
     def _track_model(self) -> None:
-        """List the model's buffers and modules, to which `on_start` may have added."""
+        """Rebuild the trackers of the model's buffers and modules, which `on_start` may change."""
         state = self._state
 
         def mark_inconsistent() -> None:
@@ -203,16 +208,16 @@ class CallbackRunner:
         state.unfreeze_tracker.refresh()
 
     def run(self, action: PendingAction) -> None:
-        """Step the schedulers if that is pending, then call the action's hook tentatively.
+        """Step the schedulers if that is pending, then call one hook of every callback.
+
+        The hook stays tentative, and so can be rolled back, until `commit_or_roll_back`.
 
         This is a collective only if the model is sharded or the ranks log different numbers.
         """
         state, context, progress = self._state, self._context, self._state.progress
-        context.epoch, context.step, context.split = (
-            progress.last_epoch,
-            progress.step,
-            _SPLIT_OF_HOOK.get(action, "train"),
-        )
+        context.epoch = progress.last_epoch
+        context.step = progress.step
+        context.split = _SPLIT_OF_HOOK.get(action, "train")
         context.batch_index, last = max(progress.batches - 1, 0), state.last_step
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._tentative = tentative = _TentativeHook(action)
@@ -258,19 +263,22 @@ class CallbackRunner:
 
     @property
     def has_logged(self) -> bool:
-        """Return whether the tentative hook has logged any number."""
+        """Return whether the hook that awaits its commit has logged any number."""
         return self._tentative is not None and bool(self._tentative.logged)
 
     @property
     def outcome(self) -> HookOutcome:
-        """Return this rank's result of the tentative hook. Reading it may wait for the device."""
+        """Return whether the uncommitted hook raised on this rank, and what it logged.
+
+        Reading the logged numbers may wait for the device.
+        """
         if (tentative := self._tentative) is None:
             return HookOutcome()
         notes = [(name, float(value)) for name, value in tentative.logged]
         return HookOutcome(tentative.failed, notes, self._user_requests.has_media)
 
     def commit_or_roll_back(self, outcomes: Sequence[HookOutcome] = ()) -> None:
-        """Commit the tentative hook and record what it logged, or roll it back if any rank failed.
+        """Commit the last hook and record what it logged, or roll it back if any rank failed.
 
         Pass every rank's `outcome`, or none after a step status in which no rank had failed.
         """
@@ -284,16 +292,17 @@ class CallbackRunner:
             if tentative.action in _SPLIT_OF_HOOK:
                 self._complete_row(_SPLIT_OF_HOOK[tentative.action], outcomes)
             else:
-                self._ranks_differ |= any(each.notes != outcomes[0].notes for each in outcomes)
+                self._ranks_differ |= any(other.notes != outcomes[0].notes for other in outcomes)
                 if values := self._mean_logged(outcomes):
                     for name, value in values.items():  # All steps have the same weight.
                         self._state.accumulator.aggregator.add_number(name, value, 1.0)
                     step = self._state.progress.step
-                    self._event_buffer.record_values(StepValues(step, True, time.time(), values))
+                    step_values = StepValues(step, late=True, time=time.time(), values=values)
+                    self._event_buffer.record_values(step_values)
             self._state.pending_actions.mark_done(tentative.action)
 
     def resolve_locally(self) -> None:
-        """Resolve the tentative hook without the other ranks, from which no outcome will come.
+        """Commit or roll back the last hook on this rank alone, when the others cannot answer.
 
         An `on_step_end` that has returned is committed. Any other hook is rolled back.
         """
@@ -327,10 +336,13 @@ class CallbackRunner:
     def _call_hook(self, tentative: _TentativeHook) -> None:
         """Seed the generators, prepare a rollback, and call one hook of every callback."""
         state, context, hook = self._state, self._context, tentative.action
-        in_step = hook is PendingAction.STEP_HOOK
+        is_step_hook = hook is PendingAction.STEP_HOOK
         # Seed even without callbacks, because a custom loop's own code draws from this seed.
         reseed(
-            self._config.seed, "callbacks" if in_step else hook, context.step, device=context.device
+            self._config.seed,
+            "callbacks" if is_step_hook else hook,
+            context.step,
+            device=context.device,
         )
         if self._callbacks_by_hook[hook]:
             tentative.rollback = HookRollback(
@@ -338,7 +350,7 @@ class CallbackRunner:
                 state.optimizers.optimizers,
                 self._callbacks_by_hook[hook],
                 state.worker_state,
-                thorough=not in_step,
+                thorough=not is_step_hook,
             )
         self._user_requests.take_logged()  # Discard stale numbers, such as a left-out microbatch's.
         unfreezing = (

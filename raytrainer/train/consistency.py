@@ -1,6 +1,9 @@
 """Checks that the ranks read the same batches and hold the same weights.
 
 The checks run in the first steps, then rarely, and before each validation and save.
+
+A step batch is all the data of one step. A generation is the set of workers between two changes of
+membership.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from raytrainer.train.errors import ErrorSync
 _FIRST_STEPS = 8
 _FINGERPRINTED_STEPS = 4
 _PERIOD = 512
-_OTHER_CONTENTS = (
+_DIFFERENT_BATCHES_WARNING = (
     "The workers get different batches from {}'s own __iter__. They hold the same samples, but the "
     "run is not repeatable. Take the augmentation's randomness from torch, NumPy or random, "
     "outside any thread."
@@ -39,13 +42,15 @@ class ConsistencyChecker:
     event_buffer: EventBuffer
 
     def __post_init__(self) -> None:
-        self._compared_at = -1  # The progress at which the replicas last agreed.
+        self._compared_at = -1  # The state's change count when the replicas last agreed.
         self._generation_start: int | None = None  # The step at which this generation began.
         self._evidence: rank_agreement.BatchEvidence | None = None
 
     @property
     def is_due(self) -> bool:
-        """Return whether this step is checked: the first ones, powers of two, then periodically.
+        """Return whether the ranks' batches and weights are compared in this step.
+
+        That holds in the first steps, at powers of two, and then periodically.
 
         The schedule follows the run's steps, so a resumed run repairs where an unbroken one would.
         """
@@ -53,7 +58,7 @@ class ConsistencyChecker:
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
     def observe_batch(self, step_batch: StepBatch | None) -> None:
-        """Describe the step batch for `sync_batch_check`, before the step can change it."""
+        """Fingerprint this step's samples for `sync_batch_check`, before the step changes them."""
         progress, self._evidence = self.state.progress, None
         self._generation_start = (
             progress.step if self._generation_start is None else self._generation_start
@@ -81,15 +86,13 @@ class ConsistencyChecker:
         """Raise if the loader gives the ranks different samples. This is a collective when due."""
         if self._evidence is None:
             return
-        by_rank, source = (
-            self.parallel.mesh.data.all_gather_object(self._evidence),
-            self.state.loader.source,
-        )
+        by_rank = self.parallel.mesh.data.all_gather_object(self._evidence)
+        source = self.state.loader.source
         if source is not None and not rank_agreement.is_identical(by_rank):
             with self.error_sync.capturing():
                 rank_agreement.check_same_samples(by_rank, source)
             self.error_sync.sync_errors()
-            self.event_buffer.warn(_OTHER_CONTENTS.format(source.name), "contents")
+            self.event_buffer.warn(_DIFFERENT_BATCHES_WARNING.format(source.name), "contents")
 
     def sync_replicas_if_changed(self) -> None:
         """Compare the ranks' parameters, unless the run has not moved since the last comparison.
@@ -101,27 +104,29 @@ class ConsistencyChecker:
             self._compared_at = self.state.progress.progress
 
     def sync_replicas(self) -> None:
-        """Compare the ranks' parameters.
+        """Compare the ranks' parameters, and copy rank 0's over any rounding differences.
 
-        Repair a rounding difference, and raise on all for more.
+        A larger difference raises on all ranks. This is a collective.
         """
         group, strategy = self.parallel.mesh.data, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return
-        splits = self.state.layout.is_parameter_sharded
-        replicated = [(name, p) for name, p in self.state.model.named_parameters() if not splits(p)]
+        is_sharded = self.state.layout.is_parameter_sharded
+        replicated = [
+            (name, p) for name, p in self.state.model.named_parameters() if not is_sharded(p)
+        ]
         if (drift := replica_check.sync_parameters(group, replicated)) is None:
             return
-        what = f"The workers' copies of {drift.name} differ by {drift.gap:.2g}"
+        text = f"The workers' copies of {drift.name} differ by {drift.gap:.2g}"
         if drift.healed:
             self.event_buffer.warn(
-                f"{what}, as rounding would. All have taken worker 0's.", "drift"
+                f"{text}, as rounding would. All have taken worker 0's.", "drift"
             )
             return
         self.state.is_consistent = False
         self.error_sync.capture(
             ConfigError(
-                f"{what}. Something other than the optimizer changes it, on each worker in its own "
+                f"{text}. Something other than the optimizer changes it, on each worker in its own "
                 "way: a forward pass such as Embedding(max_norm=...), an optimizer that the step "
                 "itself steps, or a callback. Make that change alike on all workers, or use one."
             )

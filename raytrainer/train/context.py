@@ -92,11 +92,9 @@ class Context:
         self.optimizer: Any = None
         self.history: list[Row] = []
         self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
-        self._user_requests, self._event_buffer, self._average = (
-            user_requests,
-            event_buffer,
-            average,
-        )
+        self._user_requests = user_requests
+        self._event_buffer = event_buffer
+        self._average = average
         self._is_muted = False
         self._media_step, self._media_names = 0, set[str]()
 
@@ -154,7 +152,7 @@ class Context:
         self._user_requests.stop = self._user_requests.stop or stop
 
     def _count_media_name(self, name: str) -> None:
-        """Raise a `ConfigError` if one step logs texts and pictures under too many names."""
+        """Record a text's or picture's name, and raise if one step has used too many names."""
         if self._media_step != self.step:
             self._media_step, self._media_names = self.step, set()
         self._media_names.add(name)
@@ -166,7 +164,7 @@ class Context:
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:
-        """Drop logged texts and pictures, and undo stop requests and changes to `state`."""
+        """Within the block, drop logged media; after it, undo stop requests and `state` changes."""
         saved = self.state, self.batch_index, self._user_requests.stop, self._is_muted
         self.state, self._is_muted = copy_batch(self.state), True
         try:
@@ -182,28 +180,28 @@ class Callback:
     """
 
     def on_start(self, context: Context) -> None:
-        """Run before this worker's first step, and after any saved state was loaded.
+        """Override this to run code before a worker's first step, after any resume.
 
         Args:
             context: The run as this worker sees it.
         """
 
     def on_step_end(self, context: Context) -> None:
-        """Run after each update, with the step's gradients still in place.
+        """Override this to run code after each update, while the gradients are still in place.
 
         Args:
             context: The run as this worker sees it.
         """
 
     def on_validation_end(self, context: Context) -> None:
-        """Run after each validation, whose metrics are in `context.history[-1]`.
+        """Override this to run code after each validation. See `context.history[-1]`.
 
         Args:
             context: The run as this worker sees it.
         """
 
     def on_epoch_end(self, context: Context) -> None:
-        """Run at the end of each epoch, after its validation and before it is saved.
+        """Override this to run code after each epoch's validation, before the epoch is saved.
 
         Args:
             context: The run as this worker sees it.
@@ -214,7 +212,9 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore the callback's state, on a resume or when a hook is rolled back.
+        """Override this to restore the callback on a resume or a rollback of a hook.
+
+        By default it does nothing.
 
         Args:
             state: What `state_dict` returned.
@@ -222,7 +222,7 @@ class Callback:
 
 
 _current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("context", default=None)
-_active: list[Context] = []  # For threads that we did not start, such as autograd's on a GPU.
+_active: list[Context] = []  # This serves other threads, such as autograd's on a GPU.
 
 
 def context() -> Context:

@@ -1,4 +1,8 @@
-"""Defines the interface through which a worker's training reaches its back end."""
+"""Defines the interface through which a worker reaches the coordinator and the metrics actor.
+
+A control sync is the collective in which all ranks get one decision from the coordinator. A
+launcher is a framework that starts the workers, such as Ray Train.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ class ControlClient(Protocol):
 
     @property
     def wants_sync(self) -> bool:
-        """Return whether the coordinator wants a control sync. Reading this never blocks."""
+        """Return whether the coordinator wants all ranks to fetch a decision. This never blocks."""
 
     @property
     def is_leaving(self) -> bool:
@@ -30,7 +34,7 @@ class ControlClient(Protocol):
         """Return the latest request for a profiler trace that the driver has received."""
 
     def request_sync(self) -> None:
-        """Ask all workers to interrupt what they are doing and join a control sync."""
+        """Ask all workers to pause and fetch the coordinator's decision together."""
 
     def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         """Send the ranks' requests to the coordinator, and return its decision for all of them."""
@@ -42,7 +46,7 @@ class ControlClient(Protocol):
         """Send a batch of events to the metrics actor, and return its acknowledgement."""
 
     def report(self, paused: TrialPaused) -> None:
-        """Hand a history row and its checkpoint to a launcher. Every worker calls this."""
+        """Report a history row and its checkpoint to any launcher. Every worker calls this."""
 
     def resolve_files(self, files: Files) -> Files:
         """Return a folder of the driver's in a form that this worker can access."""

@@ -1,7 +1,8 @@
 """Runs the control sync, in which all ranks get one decision from the coordinator at the same step.
 
-The ranks pool their requests, and rank 0 asks for all. A control sync is therefore one actor call
-at any size, and no restart of the coordinator can give two ranks different answers.
+The ranks pool their requests, and rank 0 asks for all. A control sync is therefore one RPC at any
+size, and no restart of the coordinator can give two ranks different answers. A rank asks for a
+control sync with a flag in the step status, which is all-reduced with each step's gradients.
 """
 
 from __future__ import annotations
@@ -58,7 +59,11 @@ class ControlSync:
     stop: StopRequest | None = None  # The stop that was decided, once there is one.
 
     def is_wanted(self) -> bool:
-        """Return whether this rank should ask for a control sync in its next step status."""
+        """Return whether this rank needs a decision from the coordinator after the next step.
+
+        The reason may be the coordinator's request, a departing machine, an expired timer, a failed
+        save or a request for a trace.
+        """
         if self.control_client.wants_sync or self.control_client.is_leaving:
             return True
         if self.parallel.mesh.world.rank != 0:
@@ -78,7 +83,7 @@ class ControlSync:
         )
 
     def sync_hooks_and_errors(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
-        """Commit the tentative hook, raise if any rank has failed, and return all ranks' requests.
+        """Commit the last hook, raise if any rank has failed, and return all ranks' requests.
 
         Everything that a loop can call begins with this collective. A rank whose loop has raised
         therefore finds the others here, whichever call they have reached.
@@ -122,9 +127,8 @@ class ControlSync:
             lambda: self._decide(requests), "in early_stopping"
         )
         if decision.stop is not None:
-            self.stop = self.user_requests.stop = (
-                decision.stop
-            )  # The next generation asks for it again.
+            # The next generation asks for it again.
+            self.stop = self.user_requests.stop = decision.stop
         if decision.save:
             pending_actions.on_timer(PendingAction.TIMED_SAVE)
         if decision.validate:
@@ -143,7 +147,10 @@ class ControlSync:
         return None if request == self.profiler.accepted_request else request
 
     def _sync_replica(self) -> None:
-        """Make an in-memory replica if any rank holds what no other does. This is a collective."""
+        """Replicate the state in other workers' memory if some of it exists on only one rank.
+
+        This is a collective.
+        """
         began, state, world = time.monotonic(), self.distributed_state, self.parallel.mesh.world
         if state.is_sharded or any(world.all_gather_object(state.has_rank_local_state)):
             self.checkpoint_manager.replicate(state)

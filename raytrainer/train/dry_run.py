@@ -1,4 +1,4 @@
-"""Lets the user's step be called for information only, by undoing what it changes."""
+"""Runs the user's step as a dry run, by undoing its changes to the model and the context."""
 
 from __future__ import annotations
 
@@ -78,9 +78,11 @@ class DryRun:
         named = self._context.model.named_parameters() if written and not self._sharded else ()
         self.changed_weights = [n for n, p in named if p.requires_grad and p.data_ptr() in written]
         self.buffers = self._small_buffers.changed_since(self._small_buffer_values)
-        for name, now in BufferTracker(self._context.model, self._large_buffers).by_name().items():
-            if now.data_ptr() in written or now.data_ptr() != self._large_buffers[name].data_ptr():
-                self.buffers[name] = now.to("cpu", copy=True)
+        large_buffers = BufferTracker(self._context.model, self._large_buffers).by_name()
+        for name, buffer in large_buffers.items():
+            address = buffer.data_ptr()
+            if address in written or address != self._large_buffers[name].data_ptr():
+                self.buffers[name] = buffer.to("cpu", copy=True)
         for slots, before in self._buffer_dicts:
             slots.update(before)
         for parameter, data in self._parameter_data:
@@ -97,9 +99,8 @@ class DryRun:
         """Copy a parameter or a buffer just before the first write to its storage."""
         if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided:
             with contextlib.suppress(RuntimeError):  # Under vmap a tensor has no storage.
-                if (
-                    original := self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)
-                ) is not None:
+                original = self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)
+                if original is not None:
                     self._written.append((original, original.clone()))
 
     def _restore_attributes(
@@ -113,8 +114,8 @@ class DryRun:
             if name in _STANDARD_ATTRIBUTES or before.get(name) is value:
                 continue
             tensors = tensors_in(value, 0, scalars=True)
-            data = tensors and not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
-            if data or name == "training" or type(value) in (int, float):
+            holds_data = tensors and not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
+            if holds_data or name == "training" or type(value) in (int, float):
                 self.attributes += [f"{path}.{name}"] * (name != "training")
                 if name in before:
                     current[name] = before[name]
@@ -123,7 +124,7 @@ class DryRun:
 
 
 class _FixedStatistics(TorchFunctionMode):
-    """Turns a layer's call of the batch norm function into one that uses no batch's statistics."""
+    """Makes torch's batch norm functions use running statistics, or mean 0 and variance 1."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.batch_norm:

@@ -3,6 +3,9 @@
 A rank whose code raises must not leave the others waiting in a collective. It captures the error,
 and goes on to the next step status or `sync_errors`. There all ranks agree on the failure to
 report, save if they can, and raise together.
+
+The step status is the record that the ranks all-reduce with each step's gradients. A generation is
+the set of workers between two changes of membership.
 """
 
 from __future__ import annotations
@@ -63,7 +66,7 @@ class WorkerFailure:
     pickled: bytes | None
     # The step's own collective or its stream lost a peer, so another worker has failed first.
     echo: bool = False
-    where: str = ""  # Such as "in validation". Without it, in the step.
+    where: str = ""  # It names the activity, such as "in validation", or is empty in a step.
     lost: bool = False  # The device is to blame, so this worker is replaced.
     is_secondary: bool = False  # It is to be reported only if no other worker has failed.
 
@@ -117,7 +120,7 @@ class WorkerFailure:
 
 
 class AgreedFailureError(BaseException):
-    """Unwinds all ranks together, once they have agreed on the failure to report."""
+    """Unwinds all ranks together, once they have agreed on which worker's exception to report."""
 
     def __init__(self, failures: list[WorkerFailure]) -> None:
         self.failure = min(
@@ -126,7 +129,10 @@ class AgreedFailureError(BaseException):
 
 
 def traceback_of(error: BaseException) -> str:
-    """Return the traceback behind an error of a call, from the process that raised it."""
+    """Return the original traceback of an error from `fit`, `evaluate` or `predict`, as text.
+
+    If the error was raised in another process, this is that process's traceback.
+    """
     cause = error.__cause__ if isinstance(error, TrainingError) and error.__cause__ else error
     if isinstance(cause.__cause__, WorkerTraceback):
         return str(cause.__cause__).partition("\n\n")[2].rstrip()
@@ -172,7 +178,7 @@ class WorkerExitError(BaseException):
 
 
 class ErrorSync:
-    """Captures this rank's first error of a generation, and raises it on all ranks together.
+    """Captures this rank's first exception, and later raises it on all ranks together.
 
     With `lockstep`, other ranks may be waiting for this one in the user's own collectives.
     """
@@ -191,9 +197,8 @@ class ErrorSync:
         self._failure: WorkerFailure | None = None
         self.error: BaseException | None = None  # The exception behind `failure`.
         self.aborted_group = False  # The others can learn of `failure` only in a new group.
-        self.earlier_failure: WorkerFailure | None = (
-            None  # The failure that aborted the last group.
-        )
+        # This is the failure that aborted the last process group.
+        self.earlier_failure: WorkerFailure | None = None
 
     @property
     def failure(self) -> WorkerFailure | None:
@@ -203,7 +208,7 @@ class ErrorSync:
         return self._failure
 
     def capture(self, error: BaseException, where: str = "", rank: int | None = None) -> None:
-        """Record an error for the next sync, unless one is recorded already.
+        """Record an error for the next `sync_errors` to raise, unless one is recorded already.
 
         `where` names the activity, such as "in validation". `rank` blames another worker.
         """
@@ -217,7 +222,7 @@ class ErrorSync:
                 self._failure = replace(self._failure, echo=True)
 
     def restore_earlier_failure(self) -> None:
-        """Adopt the failure that aborted the last group.
+        """Capture again the failure that aborted the previous process group, if there is one.
 
         Call this once the ranks are able to save.
         """
@@ -225,7 +230,7 @@ class ErrorSync:
 
     @contextlib.contextmanager
     def confirming_collectives(self) -> Iterator[None]:
-        """Confirm after a block that any NCCL collectives of the user's in it have completed.
+        """After the block, check that any NCCL collectives that user code ran in it succeeded.
 
         Use it around user code that no step status follows, since that would show it otherwise.
         """
@@ -244,7 +249,10 @@ class ErrorSync:
 
     @contextlib.contextmanager
     def exiting_on_error(self) -> Iterator[None]:
-        """Make this worker exit if the library's own code raises inside the block.
+        """Turn an exception in the block into `WorkerExitError`, which ends this worker.
+
+        A lone worker raises it through `sync_errors` instead. Use this around the library's own
+        code.
 
         The other ranks may then be in any collective, so the back end has those with a consistent
         state save without this one.
@@ -258,7 +266,7 @@ class ErrorSync:
             raise WorkerExitError from error
 
     def sync_shards(self) -> None:
-        """Serve this rank's parameter shards until no other rank's code needs them.
+        """Under FSDP, join other ranks' parameter all-gathers until none needs another.
 
         Call this after the user's code, and before any other collective.
         """

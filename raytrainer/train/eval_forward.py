@@ -1,4 +1,7 @@
-"""Passes each evaluation batch's microbatches to the step, in one of three ways.
+"""Passes each evaluation batch's microbatches to the user's step, in one of three ways.
+
+A step batch is the data of one step. A probe is the experiment that tests how microbatch losses
+combine (`loss_probe.py`).
 
 `EvalForward` visits them one by one. `EncodedEvalForward` joins the rows of `Learner.encode`.
 `WholeBatchEvalForward` gives a batch's exact loss when it is split on the one rank that has it.
@@ -51,7 +54,7 @@ class EvalForward:
     visit: Visit
 
     def begin(self) -> None:
-        """Prepare for a sequence of batches."""
+        """Do nothing. Subclasses override this to prepare for a sequence of batches."""
 
     def run_batch(
         self,
@@ -62,7 +65,7 @@ class EvalForward:
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        """Visit one batch's microbatches.
+        """Evaluate one batch, by calling `visit` on each of this rank's microbatches.
 
         Return whether this rank stops, and whether data is left.
         """
@@ -71,14 +74,14 @@ class EvalForward:
         return stop, step_batch is not None
 
     def end(self) -> None:
-        """Clean up after a sequence of batches, however it has ended."""
+        """Do nothing. Subclasses override this to clean up after a sequence of batches."""
 
 
 @dataclass
 class EncodedEvalForward(EvalForward):
-    """Encodes the microbatches on all ranks, and runs the step on the joined rows on one.
+    """Runs `Learner.encode` on all ranks, and the step on the whole batch's rows on one rank.
 
-    That is the rank with the batch's first microbatch. All ranks stop at the same all-gather.
+    That rank, the leader, has the batch's first microbatch. All ranks stop at the same all-gather.
     """
 
     encode: StepFunction
@@ -100,7 +103,7 @@ class EncodedEvalForward(EvalForward):
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        """Encode this rank's microbatches, all-gather the rows, and visit them on the leader."""
+        """Encode this rank's microbatches, all-gather the rows, and evaluate them on one rank."""
         encodings, origins = [], []
         for microbatch in microbatches:
             encoded = grad_cache.encode_microbatch(self.user_step, self.encode, microbatch)
@@ -116,8 +119,8 @@ class EncodedEvalForward(EvalForward):
             self.error_sync,
             local_rows,
             self.error_sync.sync_shards,
-            stop,
-            bool(step_batch),
+            stop=stop,
+            more=bool(step_batch),
         )
         self._has_ended = batch.stopped or not batch.has_more
         if self._has_ended:
@@ -146,7 +149,7 @@ class EncodedEvalForward(EvalForward):
 def _origins_of(
     microbatch: Microbatch, encoded: grad_cache.EncodedMicrobatch | None
 ) -> SampleOrigins:
-    """Return the origins of the rows that `encode` has made of a microbatch."""
+    """Return which samples the rows belong to that `encode` has made of a microbatch."""
     origins: SampleOrigins = replace(microbatch.origin, single=None)
     if origins.alone:
         raise unknown_order_error("encode")
@@ -167,7 +170,7 @@ class WholeBatchEvalForward(EvalForward):
     loader: StepLoader
     user_step: UserStep
     accumulator: MetricAccumulator
-    log_only_accumulator: MetricAccumulator  # For what a step logs that returns None.
+    log_only_accumulator: MetricAccumulator  # It takes the logs of steps that return None.
     plan: LossPlan = field(default_factory=LossPlan)
 
     def run_batch(
@@ -244,9 +247,9 @@ class WholeBatchEvalForward(EvalForward):
         )
 
     def _ensure_formula(self, traced: TracedLoss, probe: Callable[[], LossProbe]) -> bool:
-        """Probe a loss that matches no known formula, and return whether rescaling can work."""
-        counts = not traced.is_empty and (traced.weight is None or traced.weight)
-        if counts and self.plan.match(traced) is None:
+        """Return whether microbatch losses can be combined, after probing an unfamiliar loss."""
+        is_counted = not traced.is_empty and (traced.weight is None or traced.weight)
+        if is_counted and self.plan.match(traced) is None:
             try:
                 probe().update(self.plan, traced)
             except ConfigError:  # The whole batch at once is right in any case.
@@ -261,18 +264,19 @@ class WholeBatchEvalForward(EvalForward):
     ) -> bool:
         """Record the batch's loss and logged numbers.
 
-        Return False if its microbatches' losses clash.
+        Return False if its microbatches' losses do not share one formula.
         """
-        batch = BatchLoss(self.plan, reports)
-        if not batch.is_consistent:
+        batch_loss = BatchLoss(self.plan, reports)
+        if not batch_loss.is_consistent:
             return False
         for microbatch, traced, logged in measured:
-            if (weight := batch.microbatch_weight(microbatch.number)) and batch.formula is not None:
-                nodes: list[ScalarNode] = batch.formula.match(traced) or []
-                batch_value = batch.evaluate(nodes)
+            weight = batch_loss.microbatch_weight(microbatch.number)
+            if weight and batch_loss.formula is not None:
+                nodes: list[ScalarNode] = batch_loss.formula.match(traced) or []
+                batch_value = batch_loss.evaluate(nodes)
                 self.accumulator.set_batch_loss(batch_value.number(), num_outputs)
                 self.accumulator.add_number("loss", batch_value.number(), weight)
-                for name, value, log_weight in batch.weighted_logs(
+                for name, value, log_weight in batch_loss.weighted_logs(
                     microbatch.number, logged, batch_value
                 ):
                     self.accumulator.add_number(name, value, log_weight)
@@ -289,10 +293,8 @@ class WholeBatchEvalForward(EvalForward):
         if self.plan.calls is None:
             with contextlib.suppress(ConfigError):
                 probe(step_batch.microbatches[0]).update_calls(self.plan, needed=False)
-        calls, size = (
-            self.plan.calls or {},
-            max(microbatch.samples for microbatch in step_batch.microbatches),
-        )
+        calls = self.plan.calls or {}
+        size = max(microbatch.samples for microbatch in step_batch.microbatches)
 
         def split(call: ModelCall) -> Any:
             if (shared := calls.get(call.name)) is None:
@@ -317,14 +319,19 @@ class WholeBatchEvalForward(EvalForward):
     def _make_probe(
         self, step_batch: StepBatch, seed: Callable[..., None], microbatch: Microbatch
     ) -> LossProbe:
-        """Return a probe that experiments on samples of this batch."""
+        """Return a `LossProbe` that tests on this batch's samples how microbatch losses combine."""
         return LossProbe(
             user_step=self.user_step,
             context=self.user_step.context,
             step=self.step,
             seed=seed,
             subsets=partial(
-                probe_candidates, self.loader, step_batch, microbatch, microbatch.samples, True
+                probe_candidates,
+                self.loader,
+                step_batch,
+                microbatch,
+                microbatch.samples,
+                is_limit=True,
             ),
         )
 

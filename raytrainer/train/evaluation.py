@@ -1,6 +1,10 @@
 """Runs evaluation passes, which visit each sample once to compute metrics or predictions.
 
 The ranks usually work independently, and synchronize only at the end of a pass.
+
+A segment is the run of batches between two writes of predictions, or else the whole pass. A control
+sync is the collective in which all ranks get the coordinator's decision. Presharded data gives each
+rank its own batches.
 """
 
 from __future__ import annotations
@@ -77,9 +81,9 @@ def all_reduce_metrics(
             state = group.broadcast_state(local_state, rank, is_root)
             if is_root:
                 aggregator.merge(state)
-    own_shares = accumulator.state_dict()
+    local_shares = accumulator.state_dict()
     shares_by_rank = [
-        group.broadcast_state(own_shares, rank, is_root) for rank in range(group.size)
+        group.broadcast_state(local_shares, rank, is_root) for rank in range(group.size)
     ]
     shares = (share for rank_shares in shares_by_rank for share in rank_shares)
     return error_sync.broadcast_result(
@@ -123,24 +127,29 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._has_state, accelerator = False, accelerator_for(self.context.device)
-        self._indexer: SampleIndexer | None = None  # Only for predictions.
+        self._indexer: SampleIndexer | None = None  # Only a prediction pass has one.
         self._metrics = ValidationSetMetrics(self.metrics, self.sets)
         self._whole_batch_microbatch_size = MicrobatchSize(
-            "auto", False, accelerator, self.event_buffer, "a validation's microbatch size"
+            "auto",
+            deterministic=False,
+            accelerator=accelerator,
+            event_buffer=self.event_buffer,
+            name="a validation's microbatch size",
         )
 
     def measure(
         self, loader: StepLoader, run_total: int | None = None, memory: MetricMemory | None = None
     ) -> ComputedMetrics | None:
         """Return the metrics over a loader on every rank, or None if the pass was interrupted."""
-        metrics, local = self._metrics.for_set(loader.name), self.learner.batch_scope == "local"
+        metrics = self._metrics.for_set(loader.name)
+        is_local_scope = self.learner.batch_scope == "local"
         accumulator = MetricAccumulator(
-            metrics, self.context.device, Output, replicated=False, plain_means=local
+            metrics, self.context.device, Output, replicated=False, plain_means=is_local_scope
         )
         step = valid_step_of(self.learner)
         # This collects the numbers that were logged by calls of the step that returned None.
         log_only_accumulator = MetricAccumulator(
-            {}, self.context.device, Output, replicated=False, plain_means=local
+            {}, self.context.device, Output, replicated=False, plain_means=is_local_scope
         )
 
         def start_over() -> None:
@@ -155,10 +164,8 @@ class Evaluator:
                 self.user_step.record_logged(log_only_accumulator, float(microbatch.samples))
                 log_only_accumulator.commit()
 
-        eval_forward, roll_back_state = (
-            self._choose_eval_forward(visit, accumulator),
-            self.worker_state.snapshot(),
-        )
+        eval_forward = self._choose_eval_forward(visit, accumulator)
+        roll_back_state = self.worker_state.snapshot()
         if self._uses_whole_batches(loader):
             eval_forward = WholeBatchEvalForward(
                 visit,
@@ -194,16 +201,8 @@ class Evaluator:
 
         def visit(batch_number: int, microbatch: Microbatch) -> None:
             if (predicted := predictor(microbatch)).preds is not None:
-                predictions.append(
-                    (
-                        (
-                            self.mesh.data.rank * loader.is_presharded,
-                            batch_number,
-                            microbatch.number,
-                        ),
-                        predicted,
-                    )
-                )
+                shard = self.mesh.data.rank * loader.is_presharded
+                predictions.append(((shard, batch_number, microbatch.number), predicted))
 
         if not self._run_pass(loader, self._choose_eval_forward(visit), predictions.clear, None):
             return None
@@ -248,7 +247,8 @@ class Evaluator:
             return None
         if self.learner.predict_step is None and not isinstance(output, Output):
             wrapped = from_model_output(output, microbatch.batch)
-            if wrapped and getattr(wrapped.loss, "ndim", None) == 0:  # Else it is a prediction too.
+            # An output without a scalar loss is itself the prediction.
+            if wrapped and getattr(wrapped.loss, "ndim", None) == 0:
                 output = wrapped
         preds = output.preds if isinstance(output, Output) else output
         is_scalar = torch.is_tensor(preds) and preds.ndim == 0
@@ -264,7 +264,10 @@ class Evaluator:
     def _choose_eval_forward(
         self, visit: Visit, accumulator: MetricAccumulator | None = None
     ) -> EvalForward:
-        """Choose how microbatches reach the step. A user's `predict_step` bypasses `encode`."""
+        """Return the `EvalForward` for a pass, which runs `Learner.encode` first if there is one.
+
+        A user's `predict_step` bypasses `encode`.
+        """
         encode = self.learner.encode
         if encode is None or (accumulator is None and self.learner.predict_step is not None):
             return EvalForward(visit)
@@ -291,10 +294,12 @@ class Evaluator:
 
         A whole batch is more than a rank's share in training, so it gets a size that can shrink.
         """
-        whole = isinstance(eval_forward, WholeBatchEvalForward) and self.mesh.data.size > 1
+        gets_whole_batches = (
+            isinstance(eval_forward, WholeBatchEvalForward) and self.mesh.data.size > 1
+        )
         return (
             self._whole_batch_microbatch_size
-            if whole and self.learner.micro_batch_size is None
+            if gets_whole_batches and self.learner.micro_batch_size is None
             else self.microbatch_size
         )
 
@@ -315,7 +320,7 @@ class Evaluator:
         run_total: int | None,
         writer: PredictionWriter | None = None,
     ) -> bool:
-        """Visit this rank's microbatches, and return on all ranks whether every rank has finished.
+        """Evaluate this rank's share of a loader, and return whether every rank has finished.
 
         After running out of memory, the pass starts over with smaller microbatches. With a
         `writer`, the ranks also sync after each segment, and starting over goes back only that far.
@@ -365,7 +370,7 @@ class Evaluator:
         eval_pass: _EvalPass,
         writer: PredictionWriter | None,
     ) -> list[_EvalPass]:
-        """Make one attempt at the pass, segment by segment, and return each rank's progress."""
+        """Read the data once, writing any predictions at intervals. Return all ranks' progress."""
         splitter = self._make_splitter(eval_forward)
         prefetcher = BatchPrefetcher(
             partial(loader.open_limited, 0, eval_pass.batches, splitter),
@@ -388,27 +393,27 @@ class Evaluator:
         prefetcher: BatchPrefetcher,
         writer: PredictionWriter | None,
     ) -> None:
-        """Run one segment in eval mode.
+        """Evaluate batches in eval mode until the data ends or predictions are due to be written.
 
         Capture any error that smaller microbatches cannot avoid.
         """
         eval_pass.is_paused, model = False, self.context.model
         eval_forward.begin()
-        phased = (
+        preserving_flags = (
             preserving_requires_grad(model) if self.learner.phases else contextlib.nullcontext()
         )
         with (
             self.error_sync.capturing(self.where),
             preserving_modes(model),
-            phased,
+            preserving_flags,
             torch.no_grad(),
         ):
             model.eval()
             try:
                 self._visit_batches(loader, eval_forward, eval_pass, prefetcher, writer)
             except Exception as error:
-                adapts = self._size_for(eval_forward).is_auto and not self.learner.lockstep
-                if not (adapts and eval_pass.too_large and is_out_of_memory(error)):
+                can_shrink = self._size_for(eval_forward).is_auto and not self.learner.lockstep
+                if not (can_shrink and eval_pass.too_large and is_out_of_memory(error)):
                     raise
         if self.error_sync.failure:
             self.control_client.request_sync()
@@ -422,7 +427,7 @@ class Evaluator:
         prefetcher: BatchPrefetcher,
         writer: PredictionWriter | None,
     ) -> None:
-        """Visit batches until the data or the segment ends, or a control sync is wanted."""
+        """Evaluate batches until the data ends, a write is due, or the coordinator interrupts."""
         splitter, announced_at = self._make_splitter(eval_forward), time.monotonic()
         in_lockstep = self.learner.lockstep and self.mesh.world.size > 1
         if in_lockstep:
@@ -433,36 +438,36 @@ class Evaluator:
             if writer and step_batch:
                 writer.observe_batch(eval_pass.batches, step_batch)
             self.context.batch_index = eval_pass.batches
-            leave = self.control_client.wants_sync or self.control_client.is_leaving
+            is_interrupted = self.control_client.wants_sync or self.control_client.is_leaving
             if in_lockstep:
-                leave = lockstep.sync_microbatch_counts(
+                is_interrupted = lockstep.sync_microbatch_counts(
                     self.mesh.world,
                     loader.name,
-                    leave,
+                    is_interrupted,
                     step_batch.microbatches if step_batch else [],
                     self.event_buffer,
                 )
             self.mesh.world.raise_if_aborted()
             microbatches = (
                 self._seeded_microbatches(loader, step_batch, eval_pass, prefetcher)
-                if step_batch and not leave
+                if step_batch and not is_interrupted
                 else iter(())
             )
-            stops = leave and (in_lockstep or step_batch is not None)
+            stops = is_interrupted and (in_lockstep or step_batch is not None)
             key = (*loader.key, "batch", eval_pass.batches)
             if step_batch and step_batch.evidence and not eval_pass.evidence:
                 eval_pass.evidence = step_batch.evidence()
             eval_pass.too_large = (
                 max((p.samples for p in step_batch.microbatches), default=0) if step_batch else 0
             )
-            stops, more = eval_forward.run_batch(
+            stops, has_more = eval_forward.run_batch(
                 eval_pass.batches, step_batch, microbatches, key, stop=stops
             )
             eval_pass.too_large = 0
             self.user_step.generators.restore()
-            if stops or not more:
+            if stops or not has_more:
                 eval_pass.is_complete = not stops
-                if leave and step_batch is not None:
+                if is_interrupted and step_batch is not None:
                     self.control_client.request_sync()
                 return
             if step_batch is None:  # Another worker's data goes on.
@@ -470,10 +475,8 @@ class Evaluator:
                 continue
             prefetcher.load_ahead()
             prefetcher.advance()
-            eval_pass.batches, eval_pass.fingerprint = (
-                eval_pass.batches + 1,
-                derive_seed(eval_pass.fingerprint, step_batch.fingerprint),
-            )
+            eval_pass.batches += 1
+            eval_pass.fingerprint = derive_seed(eval_pass.fingerprint, step_batch.fingerprint)
             if time.monotonic() - announced_at > _PROGRESS_SECONDS:
                 announced_at = time.monotonic()
                 self.event_buffer.announce(BatchesDone(done=eval_pass.batches))
@@ -486,7 +489,7 @@ class Evaluator:
         eval_pass: _EvalPass,
         prefetcher: BatchPrefetcher,
     ) -> Iterator[Microbatch]:
-        """Yield a batch's microbatches on the device, and seed the generators before each."""
+        """Yield a batch's microbatches on the device, seeding the random generators for each."""
         for index in range(len(step_batch.microbatches)):
             microbatch = prefetcher.on_device(step_batch.microbatches, index)
             if self._indexer is not None:

@@ -1,4 +1,9 @@
-"""Runs one rank's forward and backward passes over its microbatches, in one attempt at a phase.
+"""Runs the forward and backward passes over one rank's microbatches, for one optimizer update.
+
+A phase is one of a step's optimizer updates; most steps have one. An attempt is one try at a phase,
+which the ranks drop and repeat if one of them sets a flag in the step status, the record that is
+all-reduced with the gradients. A probe is the experiment that tests how microbatch losses combine,
+and the loss plan is its result.
 
 `ForwardBackward` gives each microbatch a loss of its own. Its subclasses `LossRescaling`,
 `GradCache` and `OutputGathering` are the three ways to get the global batch's loss instead.
@@ -84,17 +89,17 @@ class LossMismatch(IntEnum):
 
 
 class MismatchReport(NamedTuple):
-    """Says which microbatch's loss did not fit the plan, how, and whether it gave a loss weight."""
+    """Says which microbatch's loss did not fit the `LossPlan`, and in what way."""
 
     microbatch: int
     kind: LossMismatch
-    gives_weight: bool
+    gives_weight: bool  # The step has returned a loss weight of its own.
 
 
 def phase_key(phase: int) -> tuple[int, ...]:
-    """Return a phase's part of a seed key.
+    """Return what a phase adds to the values from which a step's random seed is derived.
 
-    The first phase draws as a learner without phases does.
+    The first phase adds nothing, so it gets the same random numbers as a learner without phases.
     """
     return (phase,) if phase else ()
 
@@ -139,7 +144,7 @@ class ForwardBackward:
         self.begin(0)
 
     def begin(self, phase: int) -> None:
-        """Reset the flags, counts and logged numbers for a new attempt at a phase."""
+        """Reset the flags, sample counts and logged numbers before one update's forward passes."""
         self.phase, self.phase_name = phase, self.state.phases.definitions[phase].name
         self.step: StepFunction = self.state.phases.definitions[phase].step
         self.flags = self.samples = self.largest_microbatch = 0
@@ -168,20 +173,20 @@ class ForwardBackward:
         self.user_step.generators.restore()
 
     def mark_complete(self) -> None:
-        """Log the loss plan if it is new, once every rank has done its part of the phase."""
+        """Log how microbatch losses are combined, if that is new, once all ranks have succeeded."""
         if self.planner is not None:
             self.planner.log_method(self)
 
     def give_up(self, flag: int) -> None:
-        """Have all ranks drop this attempt, for the reason that a step status flag names."""
+        """Set a step status flag that makes all ranks discard this step's gradients so far."""
         self.flags |= flag
 
     def request_replan(self) -> None:
-        """Have the next attempt begin by answering the loss mismatch that ended this one."""
+        """Have the repeated step first update its loss plan, which a microbatch did not fit."""
         self.is_replanning = True
 
     def avoid_shortcuts(self) -> None:
-        """Read each loss weight before its backward pass, at the cost of waiting for the device."""
+        """From here on, wait for the device and read each loss weight before its backward pass."""
         self.waits_for_weights = True
 
     def avoid_single_samples(self) -> None:
@@ -189,11 +194,14 @@ class ForwardBackward:
         self.min_samples = 2
 
     def allow_single_samples(self) -> None:
-        """Undo `avoid_single_samples`, which holds for only one step."""
+        """Allow microbatches of one sample again, once the step that refused one is done."""
         self.min_samples = 1
 
     def _sync_microbatch_counts(self, microbatches: list[Microbatch]) -> list[Microbatch]:
-        """Under lockstep, return no microbatches unless all ranks go on, with equally many."""
+        """Return the nonempty microbatches, or none if a rank has stopped or has another count.
+
+        This is a collective, which only `lockstep` needs.
+        """
         filled = [microbatch for microbatch in microbatches if microbatch.samples]
         world, name = self.parallel.mesh.world, self.state.loader.name
         with self.error_sync.capturing():
@@ -205,7 +213,7 @@ class ForwardBackward:
 
     @property
     def is_stopped(self) -> bool:
-        """Return whether this rank has given the attempt up or captured an error."""
+        """Return whether this rank has set a flag to discard the step, or captured an error."""
         return bool(self.flags or self.error_sync.failure)
 
     @property
@@ -215,7 +223,7 @@ class ForwardBackward:
 
     @property
     def reuses_data(self) -> bool:
-        """Return whether a later phase of this step will get the same tensors."""
+        """Return whether a later optimizer update of this step will get the same input tensors."""
         return self.state.phases.next_due(after=self.phase) is not None
 
     def make_splitter(self) -> BatchSplitter:
@@ -241,28 +249,28 @@ class ForwardBackward:
         )
 
     def probe_size(self, microbatch: Microbatch) -> int:
-        """Return the microbatch size to probe with, or 0 if the batch is not split."""
+        """Return the microbatch size for `LossProbe` to test, or 0 if the batch is not split."""
         return microbatch.samples if self.is_split(microbatch) else 0
 
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Run the forward and backward pass of each microbatch, until the attempt is given up."""
+        """Run each microbatch's forward and backward pass, stopping at an error or a retry flag."""
         needs_copy = self.reuses_data
 
-        def learn(index: int) -> None:
+        def train_one(index: int) -> None:
             if self.is_stopped:
                 return
             with self.attempting(microbatch := microbatches[index]):
                 self._begin_microbatch(microbatch)
                 last = microbatch is microbatches[-1]
-                counts = self._train_microbatch(
+                is_counted = self._train_microbatch(
                     self.fetch_microbatch(fetch, microbatches, index, needs_copy), last
                 )
-                self.parallel.end_microbatch(microbatch, counts=counts)
+                self.parallel.end_microbatch(microbatch, counts=is_counted)
                 transaction.after_microbatch(microbatch, last)
 
-        self.batch_norm.for_each(microbatches, learn)
+        self.batch_norm.for_each(microbatches, train_one)
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. It may be called between a forward and a backward pass."""
@@ -272,27 +280,30 @@ class ForwardBackward:
     def syncing_batch_norm(
         self, microbatches: list[Microbatch]
     ) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which BatchNorm sees the global batch.
+        """Return the context for the step's passes, in which BatchNorm may sync over the ranks.
 
-        Both its ends are collectives.
+        Entering and leaving the context are collectives.
         """
         return self.batch_norm.step(microbatches, lambda: self.is_stopped)
 
     def report_mismatch(
         self, kind: LossMismatch, microbatch: Microbatch | None, gives_weight: bool = False
     ) -> None:
-        """Give the attempt up, so that the planner can resolve a loss mismatch first."""
+        """Record that a microbatch's loss does not fit the loss plan, and have the step redone."""
         self.flags |= flags.REPLAN
         if microbatch is not None:
             self._mismatch = MismatchReport(microbatch.number, kind, gives_weight)
 
     def take_mismatch(self) -> MismatchReport | None:
-        """Return the mismatch that ended the last attempt, if this one replans, and forget it."""
+        """Return and forget the reported loss mismatch, or None if no replan was requested."""
         mismatch, self._mismatch = self._mismatch, None
         return mismatch if self.is_replanning else None
 
     def report_by_samples(self, status: StepStatus) -> None:
-        """Rescale metrics that were weighted by counts to what one process would have reported."""
+        """Reweight metrics by samples where the loss was weighted by a count, such as of tokens.
+
+        They then equal what one process would have reported.
+        """
         if self.weighs_by_count and status.weight:
             (formula,), accumulator = self.plan.formulas, self.state.accumulator
             accumulator.scale_weights(
@@ -301,7 +312,7 @@ class ForwardBackward:
             accumulator.set_batch_loss(status.loss / status.weight, self.samples)
 
     def logged_sums(self) -> LoggedSums:
-        """Return the weighted sum and the total weight of each number logged in this attempt."""
+        """Return the weighted sum and total weight of each number that the microbatches logged."""
         sums: LoggedSums = {}
         for name, value, weight in self.logged:
             total, before = sums.get(name := self.state.accumulator.redacted_name(name), (0.0, 0.0))
@@ -333,11 +344,16 @@ class ForwardBackward:
                 buffers = BufferTracker(self.state.model, names)
                 self._at_batch_start = microbatch.batch_index, buffers, buffers.copy()
             else:
-                self._at_batch_start[1].restore(self._at_batch_start[2])
+                _, buffers, values = self._at_batch_start
+                buffers.restore(values)
 
     @contextlib.contextmanager
     def attempting(self, microbatch: Microbatch) -> Iterator[None]:
-        """Turn an error that another attempt can avoid into a status flag; capture others."""
+        """Wrap one microbatch's forward or backward pass, and handle any error that it raises.
+
+        An error that repeating the step can avoid, such as running out of memory, sets a step
+        status flag. Any other is captured by `ErrorSync`.
+        """
         self.largest_microbatch = max(self.largest_microbatch, microbatch.samples)
         with self.error_sync.capturing():
             try:
@@ -349,7 +365,7 @@ class ForwardBackward:
                 self.flags |= remedy
 
     def _retry_flag(self, error: Exception, microbatch: Microbatch) -> int:
-        """Return the status flag with which another attempt can avoid an error, or 0."""
+        """Return the step status flag that repeats the step so as to avoid an error, or 0."""
         if self.deterministic_mode.relax_after(error):
             return flags.RETRY
         if self.state.microbatch_size.is_auto and is_out_of_memory(error):
@@ -387,14 +403,14 @@ class ForwardBackward:
         return False
 
     def _sync_passes(self) -> None:
-        """Join the collectives that the other ranks' passes still need, until all are here."""
+        """Join the BatchNorm and FSDP collectives of slower ranks, until all ranks arrive here."""
         self.batch_norm.sync_statistics()
         self.state.layout.barrier()
 
     def _check_loss(self, loss: Any) -> None:
         """Raise a `ConfigError` if the step's loss cannot be backpropagated."""
-        own_backward = self.learner.backward is not torch.Tensor.backward
-        if not torch.is_tensor(loss) or not (loss.requires_grad or own_backward):
+        has_custom_backward = self.learner.backward is not torch.Tensor.backward
+        if not torch.is_tensor(loss) or not (loss.requires_grad or has_custom_backward):
             raise ConfigError(
                 "The step's loss has no gradient. Return the tensor that the model's trained "
                 "parameters led to, without .item(), .detach() or no_grad."
@@ -430,7 +446,7 @@ class ForwardBackward:
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _record_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
-        """Add logged numbers to the metrics. By default they are the last call's, with `weight`."""
+        """Add `logged` to the metrics, or else what the user's step just logged, with `weight`."""
         if logged is None:
             logged = [(name, value, weight) for name, value in self.user_step.take_logged()]
         for entry in logged:

@@ -87,7 +87,7 @@ class GatheredEncodings(NamedTuple):
         return model_calls.concatenate_rows(moved, shared)
 
     def split_for_rank(self, joined: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
-        """Split values for the concatenated rows, and return one rank's, by microbatch."""
+        """Split tensors over the whole batch, such as gradients, into one rank's microbatches."""
         microbatches = [rows for part in self.rows_by_rank for rows in part]
         parts = {
             path: [value]
@@ -114,14 +114,14 @@ def encode_microbatch(
         raise ConfigError(
             "encode returned no tensor. Return one or more, with a row for each sample."
         )
-    wanted = (
+    length = (
         (microbatch.samples,) if microbatch.is_count_exact else next(iter(rows.values())).shape[:1]
     )
     for tensor in rows.values():
-        if not tensor.ndim or tensor.shape[:1] != wanted:
+        if not tensor.ndim or tensor.shape[:1] != length:
             raise ConfigError(
                 f"encode gives a tensor of shape {tuple(tensor.shape)} for "
-                f"{wanted[0] if wanted else microbatch.samples} samples. Each must have one row "
+                f"{length[0] if length else microbatch.samples} samples. Each must have one row "
                 "for each sample. Use anything else, such as a temperature, in the step."
             )
     return EncodedMicrobatch(microbatch._replace(batch=None), nest, rows)
@@ -135,14 +135,17 @@ def all_gather_rows(
     stop: bool,
     more: bool = True,
 ) -> GatheredEncodings:
-    """All-gather each rank's rows. `serve` first finishes what the other ranks' passes need."""
+    """All-gather each rank's encoded rows, and whether it stops or has more data.
+
+    `serve` is called first, to join the collectives that other ranks' forward passes still need.
+    """
     outgoing: list[Rows] = []
     with error_sync.capturing():
         outgoing = [] if stop else [to_sendable(group, rows) for rows in local_rows]
     serve()
     by_rank = group.all_gather_object((stop or error_sync.failure is not None, more, outgoing))
-    stops, mores, rows_by_rank = zip(*by_rank, strict=True)
-    return GatheredEncodings(any(stops), any(mores), list(rows_by_rank))
+    stops, has_more, rows_by_rank = zip(*by_rank, strict=True)
+    return GatheredEncodings(any(stops), any(has_more), list(rows_by_rank))
 
 
 def to_sendable(group: ProcessGroup, rows: Rows) -> Rows:
@@ -152,7 +155,7 @@ def to_sendable(group: ProcessGroup, rows: Rows) -> Rows:
 
 
 def as_leaves(rows: Rows) -> Rows:
-    """Let the rows that can have a gradient collect one."""
+    """Make the floating-point and complex tensors require a gradient, and return all of them."""
     return {k: t.requires_grad_(t.is_floating_point() or t.is_complex()) for k, t in rows.items()}
 
 
@@ -236,10 +239,10 @@ class GradCache(ForwardBackward):
                 )
         self._begin_batches()
         for batch in batches:
-            of_batch = [
+            batch_microbatches = [
                 microbatch for microbatch in microbatches if microbatch.batch_index == batch
             ]
-            if not self._train_batch(of_batch, last=batch == batches[-1]):
+            if not self._train_batch(batch_microbatches, last=batch == batches[-1]):
                 return
 
     def _begin_batches(self) -> None:
@@ -280,18 +283,18 @@ class GradCache(ForwardBackward):
             )
             for call, call_gradients in zip(self._calls, gradients or (), strict=False)
         ]
-        counts = gradients is not None and bool(microbatches)
-        final = max(
+        is_counted = gradients is not None and bool(microbatches)
+        last_index = max(
             (index for call_gradients in gradients_by_call for index in call_gradients), default=-1
         )
 
-        def carry(index: int) -> None:
+        def backward(index: int) -> None:
             if not self.is_stopped:
                 with self.attempting(microbatches[index]):
-                    self._backpropagate_rows(index, gradients_by_call, last and index == final)
-                    self.parallel.end_microbatch(microbatches[index], counts=counts)
+                    self._backpropagate_rows(index, gradients_by_call, last and index == last_index)
+                    self.parallel.end_microbatch(microbatches[index], counts=is_counted)
 
-        self.batch_norm.for_each(microbatches, carry)
+        self.batch_norm.for_each(microbatches, backward)
         self.batch_norm.sync_statistics()
         if self._recomputes:
             self._buffers.restore(self._final_buffers)
@@ -300,7 +303,7 @@ class GradCache(ForwardBackward):
     def _forward(
         self, microbatches: list[Microbatch]
     ) -> tuple[int | None, list[Rows] | None] | None:
-        """Run the batch's split calls and its step. This is a collective.
+        """Encode a batch's microbatches, and run the step on all rows. This is a collective.
 
         Returns the rank that has run the step, and on that rank the gradients of each call's
         joined rows, unless the step has left the batch out. Returns None on all if any has stopped.
@@ -316,26 +319,22 @@ class GradCache(ForwardBackward):
             self._record_logged(float(microbatches[index].samples))
             return encoding.rows
 
-        def again(index: int) -> Rows | None:
+        def encode_again(index: int) -> Rows | None:
             return (encoding := self._encode(microbatches, index)) and encoding.rows
 
-        batch = self._run_split_call(SplitCall(encode, again), microbatches).gathered
+        batch = self._run_split_call(SplitCall(encode, encode_again), microbatches).gathered
         if batch.stopped:
             return None
         if batch.leader == self.parallel.mesh.data.rank:
-            with (
-                self.attempting(
-                    (leading := encodings[min(encodings)]).microbatch._replace(samples=0)
-                ),
-                self.batch_norm.local(),
-            ):
+            leading = encodings[min(encodings)]
+            with self.attempting(leading.microbatch._replace(samples=0)), self.batch_norm.local():
                 return batch.leader, self._step_on_rows(
                     leading, batch.concatenate(self.state.layout.device)
                 )
         return batch.leader, None
 
     def _run_split_call(self, call: SplitCall, microbatches: list[Microbatch]) -> SplitCall:
-        """Run a call on this rank's microbatches, and all-gather the rows.
+        """Compute a `SplitCall` on this rank's microbatches, and all-gather the resulting rows.
 
         Under `deterministic` the first microbatch comes last, and so leaves its buffers.
         """
@@ -371,8 +370,8 @@ class GradCache(ForwardBackward):
             self.error_sync,
             local_rows,
             self._sync_passes,
-            self.is_stopped,
-            more,
+            stop=self.is_stopped,
+            more=more,
         )
 
     def _encode(self, microbatches: list[Microbatch], index: int) -> EncodedMicrobatch | None:
@@ -405,7 +404,7 @@ class GradCache(ForwardBackward):
     def _backpropagate_rows(
         self, index: int, gradients_by_call: list[dict[int, Rows]], last: bool
     ) -> None:
-        """Backpropagate one microbatch's row gradients through the calls that gave them."""
+        """Backpropagate the gradients of one microbatch's encoded rows into the model."""
         products = []
         for call, by_index in zip(self._calls, gradients_by_call, strict=False):
             if gradients := by_index.get(index):
@@ -427,19 +426,19 @@ class GradCache(ForwardBackward):
     def _recompute_rows(self, call: SplitCall, index: int) -> Rows:
         """Recompute a microbatch's rows with a graph.
 
-        Raise a `ConfigError` if a check finds others.
+        Raise a `ConfigError` if they are found to differ from the first computation's.
         """
         self.state.buffers.restore(call.buffers[index])
         culprit = "The model" if self.learner.encode is None else "encode"
-        if (again := call.recompute(index)) is None:
+        if (recomputed := call.recompute(index)) is None:
             raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
         if self.consistency.is_due:
             tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
             for path, tensor in call.local_rows[index].items():
-                one, other = tensor.double(), again[path].detach().double()
-                if (one - other).norm() > tolerance * one.norm():
+                before, after = tensor.double(), recomputed[path].detach().double()
+                if (before - after).norm() > tolerance * before.norm():
                     raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
-        return again
+        return recomputed
 
     def _sync_left_out(self, *, left_out: bool) -> None:
         """Do nothing, because only one rank runs the step."""

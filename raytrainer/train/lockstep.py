@@ -35,7 +35,7 @@ def sync_microbatch_counts(
     microbatches: Sequence[Microbatch],
     event_buffer: EventBuffer,
 ) -> bool:
-    """Check before a step batch that all ranks have equally many microbatches.
+    """Raise unless all ranks have equally many microbatches in this step. This is a collective.
 
     Returns whether any rank has passed `halt`, in which case all halt.
     """

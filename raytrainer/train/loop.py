@@ -1,4 +1,4 @@
-"""Defines `Training`, whose four calls make up both the built-in loop and a user's own loop."""
+"""Defines `Training`, whose four methods make up both the built-in loop and a user's own loop."""
 
 from __future__ import annotations
 
@@ -50,21 +50,17 @@ class Training:
         actions: ActionRunner,
         control_sync: ControlSync,
     ):
-        self._state, self._progress, self._pending_actions = (
-            state,
-            state.progress,
-            state.pending_actions,
-        )
+        self._state = state
+        self._progress = state.progress
+        self._pending_actions = state.pending_actions
         self._train_step, self._actions, self._control_sync = train_step, actions, control_sync
         self._asked_should_stop = False  # The loop's last call was `should_stop`.
 
     def train(self) -> None:
         """Take steps until the epoch ends, a validation or a save is due, or the run stops."""
-        pending_actions, actions, control_sync = (
-            self._pending_actions,
-            self._actions,
-            self._control_sync,
-        )
+        pending_actions = self._pending_actions
+        actions = self._actions
+        control_sync = self._control_sync
         with self._library_call():
             if not pending_actions.is_pending(PendingAction.LOOP_TURN):
                 actions.leave_validation_point()
@@ -174,12 +170,15 @@ class Training:
 
     @contextlib.contextmanager
     def _library_call(self) -> Iterator[None]:
-        """Suspend what applies only to the user's loop code while a library call runs."""
+        """Wrap a `Training` method: reshard the model, and stop watching for unfrozen parameters.
+
+        An error inside the block ends this worker.
+        """
         self._asked_should_stop = False
         state = self._state
         with (
             self._actions.error_sync.exiting_on_error(),
-            state.layout.unsharded(False),
+            state.layout.unsharded(on=False),
             state.unfreeze_tracker.paused(),
         ):
             yield
@@ -187,11 +186,9 @@ class Training:
 
 def run_loop(training: Training, loop: Callable[[Training], None] | None) -> StopRequest:
     """Finish any pending actions, run the loop, save the run, and return why it has ended."""
-    pending_actions, progress, actions = (
-        training._pending_actions,
-        training._progress,
-        training._actions,
-    )
+    pending_actions = training._pending_actions
+    progress = training._progress
+    actions = training._actions
     with actions.error_sync.exiting_on_error():
         actions.control_sync.sync_hooks_and_errors()
         if training._state.phases.completed:  # A worker was lost between two phases.
@@ -208,7 +205,7 @@ def run_loop(training: Training, loop: Callable[[Training], None] | None) -> Sto
         with (
             actions.error_sync.capturing("in the loop"),
             unfreezing,
-            state.layout.unsharded(loop is not None),
+            state.layout.unsharded(on=loop is not None),
         ):
             (loop or built_in_loop)(training)
         actions.control_sync.sync_decision()

@@ -1,6 +1,9 @@
 """Decides when to probe the user's step, and gives all ranks the resulting loss plan.
 
 The probe (`loss_probe.py`) is the experiment that finds how microbatch losses combine.
+
+The loss plan records its result for one phase, which is one of a step's optimizer updates. A
+generation is the set of workers between two changes of membership.
 """
 
 from __future__ import annotations
@@ -23,13 +26,13 @@ from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismat
 from raytrainer.train.loss_probe import LossProbe
 from raytrainer.utils.pytree import copy_batch
 
-_EARLY_STEPS = frozenset({2, 8, 32, 128, 512})  # By step 2, no layer is still at zero.
+_EARLY_STEPS = frozenset({2, 8, 32, 128, 512})  # No layer is still at zero in step 2.
 _PERIOD = 2048
 UNVERIFIED = "The step's result on microbatches could not be compared with that on a whole batch"
 
 
 class _PlanningOffer(NamedTuple):
-    """Holds the number of a rank's first split microbatch, and its last loss mismatch."""
+    """Holds what a rank can probe: its first partial microbatch, and its last loss mismatch."""
 
     microbatch: int | None
     mismatch: MismatchReport | None
@@ -37,23 +40,24 @@ class _PlanningOffer(NamedTuple):
 
 @dataclass
 class LossPlanner:
-    """Keeps each phase's loss plan valid for one generation.
+    """Keeps the plans for combining microbatch losses valid, by probing the step when needed.
 
     Every rank must make the same calls.
     """
 
     event_buffer: EventBuffer
-    _last_probed_step: dict[int, int] = field(default_factory=dict)  # By phase.
-    _mismatches: list[MismatchReport] = field(default_factory=list)  # In the step in progress.
+    _last_probed_step: dict[int, int] = field(default_factory=dict)  # Keyed by phase.
+    _mismatches: list[MismatchReport] = field(default_factory=list)  # They are this step's.
     _attempt: tuple[int, int] = (-1, -1)
-    _described: dict[str, LossMethod] = field(default_factory=dict)
-    _undescribed: set[int] = field(default_factory=set)  # The phases whose plan may have changed.
+    _logged_methods: dict[str, LossMethod] = field(default_factory=dict)
+    # The plans of these phases may have changed since they were logged.
+    _unlogged_phases: set[int] = field(default_factory=set)
     _exchanges_reductions: bool = False
 
     def prepare(
         self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch
     ) -> None:
-        """Update the loss plan before an attempt at a phase, if a probe is due or was requested.
+        """Update the loss plan before the forward passes, if a probe is due or was requested.
 
         Only then is this a collective.
         """
@@ -62,21 +66,17 @@ class LossPlanner:
             self._attempt, self._mismatches, self._exchanges_reductions = (step, phase), [], False
         if passes.is_replanning or self._is_due(passes):
             was_gathering = passes.state.loss_plans.needs_whole_batch
-            self._undescribed.add(phase)
+            self._unlogged_phases.add(phase)
             self._replan(passes, microbatches, fetch)
             if passes.state.loss_plans.needs_whole_batch != was_gathering:
                 passes.give_up(flags.REPLAN)  # The next attempt loads whole batches.
-        passes.exchanges_reductions, passes.was_probed = (
-            self._exchanges_reductions,
-            self._last_probed_step.get(phase) == step,
-        )
+        passes.exchanges_reductions = self._exchanges_reductions
+        passes.was_probed = self._last_probed_step.get(phase) == step
 
     def _is_due(self, passes: ForwardBackward) -> bool:
-        """Return whether a probe is due: in a generation's first step, then ever more rarely."""
-        step, every = (
-            passes.state.progress.step,
-            passes.state.phases.definitions[passes.phase].every,
-        )
+        """Return whether to run `LossProbe`: in new workers' first step, then ever more rarely."""
+        step = passes.state.progress.step
+        every = passes.state.phases.definitions[passes.phase].every
         if (last := self._last_probed_step.get(passes.phase)) == step:
             return False
         number = (step + 1) // every
@@ -85,7 +85,7 @@ class LossPlanner:
     def _replan(
         self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch
     ) -> None:
-        """All-gather the ranks' mismatches, and resolve the first or run a scheduled probe."""
+        """All-gather which losses did not fit the plan, and resolve the first or probe if due."""
         split = (
             [] if passes.is_stopped else [p.number for p in microbatches if passes.probe_size(p)]
         )
@@ -120,7 +120,7 @@ class LossPlanner:
         mismatch: MismatchReport,
         rank: int,
     ) -> None:
-        """Resolve a loss mismatch, by changing the method or by probing the microbatch again."""
+        """Adapt the loss plan to a microbatch that did not fit, by a new method or a new probe."""
         plan = passes.plan
         self._mismatches.append(mismatch)
         if mismatch.kind is LossMismatch.EMPTY:
@@ -144,7 +144,7 @@ class LossPlanner:
         rank: int,
         mismatch: MismatchReport | None,
     ) -> None:
-        """Probe on the rank that has this microbatch, and broadcast the new plan."""
+        """Run `LossProbe` on the rank that has this microbatch, and broadcast the new loss plan."""
         group, result = passes.parallel.mesh.data, None
         index = next(
             (n for n, microbatch in enumerate(microbatches) if microbatch.number == number), None
@@ -159,7 +159,7 @@ class LossPlanner:
                 doubt = self._run_probe(
                     passes,
                     plan,
-                    passes.fetch_microbatch(fetch, microbatches, index, True),
+                    passes.fetch_microbatch(fetch, microbatches, index, needs_copy=True),
                     mismatch,
                 )
                 result = plan.state_dict(), doubt
@@ -169,9 +169,10 @@ class LossPlanner:
             passes.give_up(flags.REPLAN)
             self._last_probed_step.pop(passes.phase, None)
             return
-        passes.state.loss_plans[passes.phase_name] = LossPlan.from_state_dict(result[0])
-        if result[1] is not None:
-            text = f"{UNVERIFIED}: {result[1]}. It is taken for the mean or sum that it looks like."
+        plan_state, doubt = result
+        passes.state.loss_plans[passes.phase_name] = LossPlan.from_state_dict(plan_state)
+        if doubt is not None:
+            text = f"{UNVERIFIED}: {doubt}. It is taken for the mean or sum that it looks like."
             self.event_buffer.warn(text, "unverified")
 
     def _run_probe(
@@ -184,10 +185,8 @@ class LossPlanner:
         """Update `plan` by probing a microbatch. Return why it could not be verified, or None."""
         state, user_step, step_batch = passes.state, passes.user_step, passes.step_batch
         assert step_batch is not None
-        size, is_limit = (
-            passes.probe_size(microbatch),
-            state.microbatch_size.max_samples is not None,
-        )
+        size = passes.probe_size(microbatch)
+        is_limit = state.microbatch_size.max_samples is not None
         probe = LossProbe(
             user_step=user_step,
             context=user_step.context,
@@ -202,10 +201,10 @@ class LossPlanner:
         elif state.loss_plans.needs_whole_batch or repeated:
             probe.update_calls(plan, needed=repeated or plan.method == LossMethod.GATHER)
         else:
-            return self._fit(passes, plan, probe, microbatch, mismatch)
+            return self._trace_and_fit(passes, plan, probe, microbatch, mismatch)
         return None
 
-    def _fit(
+    def _trace_and_fit(
         self,
         passes: ForwardBackward,
         plan: LossPlan,
@@ -241,28 +240,29 @@ class LossPlanner:
                 passes.parallel.forward_context(),
             ):
                 copied = microbatch._replace(batch=copy_batch(microbatch.batch))
-                output, real = user_step.call_traced(passes.step, copied, dry_run.tracer)
+                output, traced = user_step.call_traced(passes.step, copied, dry_run.tracer)
         except Exception as error:
             # It may have the batch size written into it, as in torch.arange(BATCH_SIZE).
             if is_out_of_memory(error) or microbatch.samples == 1 or not needs_whole_batch():
                 raise
             return None
-        if output is None or (real is not None and real.is_empty):
+        if output is None or (traced is not None and traced.is_empty):
             # It may judge the whole batch, as when it drops a short one.
             needs_whole_batch()
-        if real is None or real.is_empty or (real.weight is not None and not real.weight):
+        if traced is None or traced.is_empty or (traced.weight is not None and not traced.weight):
             return None
-        if mismatch and (known := plan.match(real)):
+        if mismatch and (known := plan.match(traced)):
             plan.formulas[known[0]].graph_op = ""  # That alone did not identify it.
-        return probe.update(plan, real, refit=mismatch is not None)
+        return probe.update(plan, traced, refit=mismatch is not None)
 
     def log_method(self, passes: ForwardBackward) -> None:
         """Log how the phase's microbatch losses are combined, if that is new or has changed."""
-        if passes.phase not in self._undescribed:
+        if passes.phase not in self._unlogged_phases:
             return
-        self._undescribed.remove(passes.phase)
+        self._unlogged_phases.remove(passes.phase)
         plan, name = passes.plan, passes.phase_name
-        if self._described.get(name) != plan.method and (plan.formulas or plan.calls is not None):
-            self._described[name] = plan.method
+        is_planned = plan.formulas or plan.calls is not None
+        if is_planned and self._logged_methods.get(name) != plan.method:
+            self._logged_methods[name] = plan.method
             text = f"The loss{f' of the phase {name!r}' if name else ''} {plan.describe()}"
             self.event_buffer.note(text, "INFO" if plan.method == LossMethod.WEIGHT else "NOTE")

@@ -1,7 +1,8 @@
 """Finds by experiment how a step's result on a batch follows from its results on microbatches.
 
 The probe runs the step on a few samples, and again on two uneven parts of them. It holds random
-draws and BatchNorm's statistics constant, runs in full precision, and leaves no trace.
+numbers and BatchNorm's statistics constant, runs in full precision, and leaves no trace. A formula
+says how the parts' losses combine. Where none does, the model's outputs are gathered instead.
 """
 
 from __future__ import annotations
@@ -48,8 +49,8 @@ UNREPEATABLE = "the step gives another loss each time that it sees the same samp
 _UNTRIED = "Its microbatches' losses differ in form, and no part of a batch could be tried."
 _GRADIENT_TOLERANCE = 0.02  # The values are compared closely. Rounding can flip a ReLU here.
 _CONSTANT_DRAWS = 20_000
-_MIN_COMPARED_ELEMENTS = 1 << 18  # Elements.
-_GRADIENT_ELEMENTS = 1024  # So many of each parameter's are compared.
+_MIN_COMPARED_ELEMENTS = 1 << 18
+_GRADIENT_ELEMENTS = 1024  # About this many of each parameter's gradient elements are compared.
 
 
 class _ProbeRun(NamedTuple):
@@ -89,14 +90,14 @@ class LossProbe:
         self._used_noise = self._pools_samples = self._is_square = False
         parameters = list(self.context.model.parameters())
         self._trained = [] if self._sharded else _smallest_parameters(parameters)
-        half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
-        self._tolerance = 2e-3 if half else 4e-6
+        is_half_precision = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
+        self._tolerance = 2e-3 if is_half_precision else 4e-6
         self._tensor_tolerance = (
-            0.1 if half else 1e-3 if self.context.device.type == "cpu" else 1e-2
+            0.1 if is_half_precision else 1e-3 if self.context.device.type == "cpu" else 1e-2
         )
 
     def update(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
-        """Make the plan hold for a loss like `real`, or raise a `ConfigError`.
+        """Record in the plan how microbatch losses like `real` combine, or raise a `ConfigError`.
 
         Returns why the plan could not be verified, if it could not. With `refit`, a formula that
         has this loss's structure is known to be wrong.
@@ -104,7 +105,7 @@ class LossProbe:
         match = plan.match(real)
         known = None if match is None else plan.formulas[match[0]]
         doubt: str | None = "its batches arrive collated, in a form that cannot be sliced"
-        failed: dict[int, ProbeSamples] = {}  # By the dimension along which the samples were taken.
+        failed: dict[int, ProbeSamples] = {}  # The key is the dimension that was sliced.
         # The step has run on these subsets, which are not of a microbatch's size.
         ran: list[ProbeSamples] = []
         with self._controlled_conditions():
@@ -157,7 +158,7 @@ class LossProbe:
         return None if known is not None and known.verified else doubt
 
     def update_calls(self, plan: LossPlan, needed: bool) -> None:
-        """Record in the plan which model calls can be split by rows.
+        """Record in the plan which of the step's calls of the model can be split by samples.
 
         Raises a `ConfigError` if splitting is `needed` and cannot work.
         """
@@ -181,10 +182,8 @@ class LossProbe:
             try:
                 self._run(batch, start, stop)
             except _LeftOutError:
-                batch, whole = (
-                    batch._replace(boundaries=(start, stop)),
-                    self._run(batch, 0, batch.size),
-                )
+                whole = self._run(batch, 0, batch.size)
+                batch = batch._replace(boundaries=(start, stop))
                 if self._fit_formula(LossPlan(), None, whole.traced, batch, whole) is None:
                     return self._try_gathering(plan, batch) is None
             except (RuntimeError, ValueError, IndexError):
@@ -219,7 +218,10 @@ class LossProbe:
                 return
 
     def _each_subset(self) -> Iterator[ProbeSamples]:
-        """Yield the samples to try, loaded with real random draws since they may be cached."""
+        """Yield the sets of samples to probe with, loaded with real random numbers.
+
+        The constant ones must not reach the dataset, which may cache its samples.
+        """
         self._draws.remaining_draws = 0
         for subset in self.subsets():
             yield subset
@@ -288,7 +290,7 @@ class LossProbe:
     ) -> ConfigError | None:
         """Plan to gather outputs if the step works with its model calls split.
 
-        Else return an error.
+        Return None in that case, and otherwise the error that explains why it does not.
         """
         whole, check = self._run(subset, 0, subset.size), self._make_call_check(unsplit)
         expected = self._sample_gradient(whole.traced.loss)
@@ -311,14 +313,14 @@ class LossProbe:
         # An output that differs does no harm while the step does not use it.
         failed = check.unsplittable | (set() if agrees else check.doubtful)
         calls = {name: paths for name, paths in check.split.items() if name not in failed}
-        state = (
+        state_hint = (
             f" The forward pass also sets {join_names(whole.attributes)}: keep what goes on from "
             "batch to batch in rt.context().state."
             if whole.attributes
             else ""
         )
         if not calls and (mixing := check.describe_mixing(failed)):
-            return _unsplittable_error(mixing + state)
+            return _unsplittable_error(mixing + state_hint)
         if check.unsplittable and not calls and (lost := subset.describe_lost_elements()):
             return _unsplittable_error(lost)
         if check.is_differentiated:
@@ -328,7 +330,7 @@ class LossProbe:
         if not agrees:
             return _unsplittable_error(
                 "Its loss relates the samples through a tensor that the model does not return, "
-                f"such as one from a hook or an attribute. Have the model return it.{state}"
+                f"such as one from a hook or an attribute. Have the model return it.{state_hint}"
             )
         plan.method, plan.calls = LossMethod.GATHER, calls
         plan.call_buffers = sorted(set(check.call_buffers))
@@ -382,7 +384,7 @@ class LossProbe:
         return False
 
     def _is_repeatable(self, subset: ProbeSamples) -> bool:
-        """Return whether the loss is free of state and of random draws that are not fixed."""
+        """Return whether the step gives the same loss on the same samples under two seeds."""
         first, second = (self._run(subset, 0, subset.size, key=key) for key in (0, 1))
         left, right = (run.traced.root.number() for run in (first, second))
         return not abs(left - right) > self._tolerance * abs(left)
@@ -411,7 +413,7 @@ class LossProbe:
     ) -> _ProbeRun:
         """Trace the step on a range of the samples, in a dry run.
 
-        Raise `_LeftOutError` without a loss.
+        Raise `_LeftOutError` if the step gives no loss.
         """
         microbatch = self._make_microbatch(subset, start, stop, key)
 
@@ -452,9 +454,9 @@ class LossProbe:
 
     @contextlib.contextmanager
     def _controlled_conditions(self) -> Iterator[None]:
-        """Turn compilation off, and hold BatchNorm statistics and random draws constant."""
+        """Within the block, run eagerly, with constant BatchNorm statistics and random numbers."""
         with contextlib.ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # Else each new size would be compiled.
+            if "torch._dynamo" in sys.modules:  # Otherwise each new size would be compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(use_running_statistics(self.context.model))
             stack.enter_context(self._draws)
@@ -490,7 +492,7 @@ def _unsplittable_error(reason: str) -> ConfigError:
 
 
 def _describe_inner_gradient(changed: list[str]) -> str:
-    """Explain that the step mixes samples through a gradient that it takes itself."""
+    """Return the message for a step that mixes samples through a gradient that it takes itself."""
     text = "Its loss relates the samples through a gradient that it takes of the model's outputs."
     if changed:
         text += f" It also updates weights itself, so that copies of {join_names(changed)} differ."

@@ -1,4 +1,8 @@
-"""Gives the global batch's gradient by scaling each microbatch's loss, or each term of it."""
+"""Gives the global batch's gradient by scaling each microbatch's loss, or each term of it.
+
+The `LossPlan` says how. It comes from the probe, the experiment in `loss_probe.py`. A reduction is
+a sum or a mean inside the loss.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismat
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 
 _LEFT_OUT = -1  # Stands for the size of the graph when the step returns None or an early 0.
-_MAX_GRAPH_SIZES = 8  # Beyond that the size follows the data, as in a loop over tokens.
+_MAX_GRAPH_SIZES = 8  # With more, the size follows the data, as in a loop over tokens.
 _UNREPEATED = (
     "The step computes its loss in another way when it sees the same microbatch again. Keep its "
     'state in buffers or in rt.context().state, or pass Learner(batch_scope="local").'
@@ -60,7 +64,7 @@ class LossRescaling(ForwardBackward):
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Run the microbatches, with an all-gather of their reductions if the plan needs one."""
+        """Run the microbatches' passes, all-gathering their losses' sums and counts if needed."""
         plan = self.plan
         if plan is not self._checked_plan or self.is_replanning:
             self._checked_plan, self._plain_mean = plan, None
@@ -70,16 +74,22 @@ class LossRescaling(ForwardBackward):
             super().run(microbatches, fetch, transaction)
             return
         for batch in range(self.learner.grad_accumulation):
-            of_batch = [
+            batch_microbatches = [
                 microbatch for microbatch in microbatches if microbatch.batch_index == batch
             ]
             if not self._rescale_batch(
-                of_batch, bool(of_batch) and of_batch[-1] is microbatches[-1], fetch, transaction
+                batch_microbatches,
+                bool(batch_microbatches) and batch_microbatches[-1] is microbatches[-1],
+                fetch,
+                transaction,
             ):
                 return
 
     def _train_microbatch(self, microbatch: Microbatch, last: bool) -> bool:
-        """Weight the microbatch's loss, which needs no exchange, and check that this is enough."""
+        """Run one microbatch's passes with a loss weight that needs no communication.
+
+        Report a mismatch if the loss needs more. Return whether the microbatch counts.
+        """
         if not self.is_split(microbatch):
             return super()._train_microbatch(microbatch, last)
         tracer = ScalarTracer() if not self._plain_mean and self.plan.needs_tracer else None
@@ -91,10 +101,10 @@ class LossRescaling(ForwardBackward):
                 self.add_gradient(microbatch, output, weight, last)
                 return True
         result = _TracedForward(*self._loss_of(microbatch, output, weight, tracer), graph_size)
-        counts = self._check_and_backward(microbatch, result, last)
-        if counts and self.plan.method == LossMethod.WEIGHT:
+        is_counted = self._check_and_backward(microbatch, result, last)
+        if is_counted and self.plan.method == LossMethod.WEIGHT:
             self._plain_mean = signature
-        return counts
+        return is_counted
 
     def _check_and_backward(
         self, microbatch: Microbatch, result: _TracedForward, last: bool
@@ -123,9 +133,8 @@ class LossRescaling(ForwardBackward):
         )
         by_count = plan.method == LossMethod.COUNT and bool(counts)
         if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
-            self.report_mismatch(
-                LossMismatch.COUNTS, microbatch
-            )  # A resume has changed the step or the learner.
+            # A resume has changed the step or the learner.
+            self.report_mismatch(LossMismatch.COUNTS, microbatch)
             return False
         weight = counts[0] if by_count else default_weight
         waits = self.waits_for_weights or self.is_replanning
@@ -151,7 +160,7 @@ class LossRescaling(ForwardBackward):
         fetch: Fetch,
         transaction: StepTransaction,
     ) -> bool:
-        """Run all forward passes, all-gather their reductions, then run the backward passes.
+        """Run a batch's forward passes, all-gather the losses' sums and counts, then backpropagate.
 
         With several microbatches on this rank, each forward pass runs twice, so that only one
         graph exists at a time. It is a collective, and returns on all ranks whether to go on.
@@ -171,8 +180,8 @@ class LossRescaling(ForwardBackward):
                 if keeps_graph:
                     result = graphs[index] = self._trace(microbatch, ScalarTracer())
                 else:
-                    with DryRun(self.user_step.context, self.user_step.is_sharded) as dry:
-                        result = self._trace(microbatch, dry.tracer)
+                    with DryRun(self.user_step.context, self.user_step.is_sharded) as dry_run:
+                        result = self._trace(microbatch, dry_run.tracer)
                 logged[index] = self.user_step.take_logged()
                 reports.extend(self._build_reports(microbatch, result))
 
@@ -181,23 +190,21 @@ class LossRescaling(ForwardBackward):
                 return
             microbatch, last = microbatches[index], is_last and index == len(microbatches) - 1
             with self.attempting(microbatch):
-                counts, is_split = (
-                    bool(batch.microbatch_weight(microbatch.number)),
-                    self.is_split(microbatch),
-                )
-                if index not in graphs and (counts or not is_split):
+                is_counted = bool(batch_loss.microbatch_weight(microbatch.number))
+                is_split = self.is_split(microbatch)
+                if index not in graphs and (is_counted or not is_split):
                     self._begin_microbatch(microbatch)
                     microbatch = self.fetch_microbatch(fetch, microbatches, index, self.reuses_data)
                 if not is_split:
-                    counts = self._train_microbatch(microbatch, last)
-                elif counts:
+                    is_counted = self._train_microbatch(microbatch, last)
+                elif is_counted:
                     result = graphs.pop(index, None) or self._trace(microbatch, ScalarTracer())
                     self._backward_rescaled(
-                        batch, microbatch, result.output, result.loss, logged[index], last
+                        batch_loss, microbatch, result.output, result.loss, logged[index], last
                     )
                 else:
                     self._leave_out(last)
-                self.parallel.end_microbatch(microbatch, counts=counts)
+                self.parallel.end_microbatch(microbatch, counts=is_counted)
                 transaction.after_microbatch(microbatch, last)
 
         logged: dict[int, list[tuple[str, Number]]] = {}
@@ -205,10 +212,10 @@ class LossRescaling(ForwardBackward):
         reports_by_rank = self.all_gather(None if self.is_stopped else reports)
         if None in reports_by_rank:
             return False
-        batch = BatchLoss(
+        batch_loss = BatchLoss(
             self.plan, [item for rank_reports in reports_by_rank for item in rank_reports or ()]
         )
-        if not batch.is_consistent:
+        if not batch_loss.is_consistent:
             self.report_mismatch(
                 LossMismatch.MICROBATCHES, microbatches[0] if microbatches else None
             )
@@ -219,7 +226,7 @@ class LossRescaling(ForwardBackward):
     def _build_reports(
         self, microbatch: Microbatch, result: _TracedForward
     ) -> list[MicrobatchLossReport]:
-        """Return the microbatch's loss report in a list, which is empty if no report fits."""
+        """Return a microbatch's loss sums and counts to all-gather, in a list of at most one."""
         _, traced, graph_size = result
         try:
             report = traced and build_loss_report(self.plan, microbatch.number, traced)
@@ -233,7 +240,7 @@ class LossRescaling(ForwardBackward):
 
     def _backward_rescaled(
         self,
-        batch: BatchLoss,
+        batch_loss: BatchLoss,
         microbatch: Microbatch,
         output: Output,
         traced: TracedLoss | None,
@@ -241,22 +248,24 @@ class LossRescaling(ForwardBackward):
         last: bool,
     ) -> None:
         """Backpropagate a microbatch's share of the global batch's loss."""
-        weight = batch.microbatch_weight(microbatch.number)
-        if batch.formula is None:  # Every microbatch has returned a loss of 0 early.
+        weight = batch_loss.microbatch_weight(microbatch.number)
+        if batch_loss.formula is None:  # Every microbatch has returned a loss of 0 early.
             self.add_gradient(
                 microbatch, output, weight, last, [(*item, weight) for item in logged]
             )
             return
-        if traced is None or (nodes := batch.formula.match(traced)) is None:
+        if traced is None or (nodes := batch_loss.formula.match(traced)) is None:
             raise ConfigError(_UNREPEATED)
-        batch_value = batch.evaluate(nodes)
-        output = replace(output, loss=batch.rescaled_loss(microbatch.number, nodes, batch_value))
+        batch_value = batch_loss.evaluate(nodes)
+        output = replace(
+            output, loss=batch_loss.rescaled_loss(microbatch.number, nodes, batch_value)
+        )
         self.add_gradient(
             microbatch,
             output,
             weight,
             last,
-            list(batch.weighted_logs(microbatch.number, logged, batch_value)),
+            list(batch_loss.weighted_logs(microbatch.number, logged, batch_value)),
         )
 
     def _trace(self, microbatch: Microbatch, tracer: ScalarTracer | None) -> _TracedForward:

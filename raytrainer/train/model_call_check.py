@@ -51,7 +51,7 @@ class ModelCallCheck:
     call_buffers: list[str] = field(default_factory=list)
 
     def compare(self, call: ModelCall) -> Any:
-        """Record whether a call's parts join into its unsplit output.
+        """Record whether a model call gives the same output on parts of its batch as on all of it.
 
         Return an output for the step.
         """
@@ -59,20 +59,20 @@ class ModelCallCheck:
             try:
                 if (output := self._run_in_parts(call)) is not None:
                     return output
-            except Exception as error:  # As for a packed sequence, or the edges of a graph.
+            except Exception as error:  # A packed sequence or a graph's edges cannot be sliced.
                 if is_out_of_memory(error):
                     raise
             self.unsplittable.add(call.name)
         return call.run_unsplit()
 
     def _run_in_parts(self, call: ModelCall) -> Any:
-        """Run a call unsplit and in two parts, and record what differs.
+        """Run a model call on its whole batch and on two parts of it, and record what differs.
 
         Returns the parts' joined output, or None if a buffer depends on the samples.
         """
         name, spans = call.name, uneven_parts(call.samples)
         inputs = model_calls.tensors_by_path(call.arguments).values()
-        self.is_square |= any(each.shape[:2] == (call.samples,) * 2 for each in inputs)
+        self.is_square |= any(value.shape[:2] == (call.samples,) * 2 for value in inputs)
         with self.dry_run() as whole_run, whole_run.tracer:
             output = call.run_slice(0, call.samples, ())
         shared, expected = call.shared_paths(output), model_calls.tensors_by_path(output)
@@ -105,7 +105,7 @@ class ModelCallCheck:
             self.doubtful.add(name)
         self.split[name] = sorted({*self.split.get(name, ()), *shared})
         self.call_buffers += whole_run.buffers
-        # As on a rank, only one part leaves its buffers and attributes behind.
+        # Only one part leaves its buffers and attributes behind, as in training.
         output = call.run_slice(*spans[-1], shared)
         rows = model_calls.concatenate_rows([parts[0], model_calls.tensors_by_path(output)], shared)
         for path, tensor in rows.items():

@@ -1,7 +1,8 @@
 """Runs the step on the global batch, and splits only its calls of the model over the ranks.
 
 This is gradient caching (`grad_cache.py`) with each of those calls as the encoder. Every rank that
-has a microbatch runs the step, to get the calls' inputs. Only the leader's run counts.
+has a microbatch runs the step, to get the calls' inputs. Only the run of the leader, the rank
+with the first microbatch, counts.
 """
 
 from __future__ import annotations
@@ -35,7 +36,10 @@ _NOW_USED = (
 
 
 class _StoppedError(BaseException):
-    """Unwinds the user's step once some rank has stopped. It passes `except Exception`."""
+    """Unwinds the user's step once a rank has failed or asked for a retry.
+
+    It is a `BaseException`, so that a user's `except Exception` does not catch it.
+    """
 
 
 @dataclass(kw_only=True)
@@ -58,7 +62,7 @@ class OutputGathering(GradCache):
     def syncing_batch_norm(
         self, microbatches: list[Microbatch]
     ) -> contextlib.AbstractContextManager[None]:
-        """Return an empty context, since `run` syncs BatchNorm once it knows the microbatches."""
+        """Return a no-op context, since `run` syncs BatchNorm once it knows the microbatches."""
         return contextlib.nullcontext()
 
     def run(
@@ -71,8 +75,10 @@ class OutputGathering(GradCache):
         local = self.microbatches_of(batches)
         with super().syncing_batch_norm(local):
             for self._batch in batches:
-                of_batch = [item for item in local if item.batch_index == self._batch.batch_index]
-                if not self._train_batch(of_batch, last=self._batch is batches[-1]):
+                batch_microbatches = [
+                    item for item in local if item.batch_index == self._batch.batch_index
+                ]
+                if not self._train_batch(batch_microbatches, last=self._batch is batches[-1]):
                     return
 
     def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
@@ -89,37 +95,28 @@ class OutputGathering(GradCache):
 
         This is a collective.
         """
-        per_rank, local = (
-            self.state.loader.is_presharded or bool(self.step_batch and self.step_batch.per_rank),
-            [],
+        per_rank = self.state.loader.is_presharded or bool(
+            self.step_batch and self.step_batch.per_rank
         )
+        local = []
         for index, microbatch in enumerate(microbatches):
             if microbatch.samples and not self.is_stopped:
                 with self.attempting(microbatch._replace(samples=0)):
-                    again = self.reuses_data
+                    needs_copy = self.reuses_data
                     local.append(
                         microbatch
                         if per_rank
-                        else self.fetch_microbatch(fetch, microbatches, index, again)
+                        else self.fetch_microbatch(fetch, microbatches, index, needs_copy)
                     )
         by_rank = self.all_gather(None if self.is_stopped else local if per_rank else [])
         if None in by_rank or not per_rank:
             return [] if None in by_rank else local
-        parts, batches = (
-            [microbatch for rank_parts in by_rank for microbatch in rank_parts or ()],
-            [],
-        )
+        parts = [microbatch for rank_parts in by_rank for microbatch in rank_parts or ()]
+        batches = []
         with self.error_sync.capturing():  # All ranks fail alike.
             for batch_index in sorted({microbatch.batch_index for microbatch in parts}):
-                batches.append(
-                    self._concatenate_parts(
-                        [
-                            microbatch
-                            for microbatch in parts
-                            if microbatch.batch_index == batch_index
-                        ]
-                    )
-                )
+                batch_parts = [part for part in parts if part.batch_index == batch_index]
+                batches.append(self._concatenate_parts(batch_parts))
             return batches
         return []
 
@@ -140,15 +137,13 @@ class OutputGathering(GradCache):
     def _forward(
         self, microbatches: list[Microbatch]
     ) -> tuple[int | None, list[Rows] | None] | None:
-        """Run the step with its model calls split. Return the leader and the outputs' gradients.
+        """Run the step with its model calls split. Return the leading rank and output gradients.
 
         This is a collective. It returns None on all ranks if any has stopped.
         """
-        is_leader, gradients, stopped = (
-            bool(microbatches) and microbatches[0].start == 0,
-            None,
-            False,
-        )
+        is_leader = bool(microbatches) and microbatches[0].start == 0
+        gradients = None
+        stopped = False
         if microbatches and not self.is_stopped:
             try:
                 with self.attempting(self._batch._replace(samples=0)):
@@ -213,7 +208,7 @@ class OutputGathering(GradCache):
         arguments = map_tensors(call.arguments, torch.clone) if self._recomputes else call.arguments
         call = ModelCall(call.name, call.function, arguments, call.samples, call.rows)
 
-        def part(index: int) -> Rows:
+        def compute(index: int) -> Rows:
             microbatch = microbatches[index]
             self.reseed(microbatch.number, *[number] * bool(number))
             with settings():
@@ -223,15 +218,15 @@ class OutputGathering(GradCache):
             outputs[:] = [output]
             return model_calls.tensors_by_path(output)
 
-        def again(index: int) -> Rows:
+        def recompute(index: int) -> Rows:
             rows: Rows = self.user_step.call(
-                lambda *_: part(index), microbatches[index]._replace(batch=())
+                lambda *_: compute(index), microbatches[index]._replace(batch=())
             )
             return rows
 
         trains = torch.is_grad_enabled() and not call.name.startswith("frozen[")
         with self.batch_norm.pooled():
-            split = self._run_split_call(SplitCall(part, again, shared), microbatches)
+            split = self._run_split_call(SplitCall(compute, recompute, shared), microbatches)
         if split.gathered.stopped:
             raise _StoppedError
         joined = split.gathered.concatenate(self.state.layout.device, shared)
@@ -247,7 +242,7 @@ class OutputGathering(GradCache):
 def _settings_of_call(
     model: torch.nn.Module, device: torch.device
 ) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Return a context that repeats the modes and the autocast that the step has set just now."""
+    """Return a factory of contexts that reapply the current train/eval modes and autocast."""
     modes = [(module, module.training) for module in model.modules()]
     casts, dtype = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
 

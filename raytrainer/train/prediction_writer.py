@@ -1,8 +1,9 @@
 """Writes the predictions of `predict(output=...)` as Parquet files, and resumes such a folder.
 
-Each rank writes its own predictions, one segment of the pass at a time. After each segment, rank 0
-records how far all have got. A later call checks that the folder is the same job's, and removes
-what lies beyond that record.
+Each rank writes its own predictions, one segment (a run of consecutive batches) at a time. After
+each segment, rank 0 records how far all have got. A later `predict` call checks that the folder is
+the same job's, and removes what lies beyond that record. Presharded data gives each rank its own
+batches.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ _SEGMENT_BYTES = 64 << 20
 
 @dataclass(kw_only=True)
 class PredictionIdentity:
-    """Holds what a folder's predictions depend on, to tell whether a call may continue them.
+    """Holds what a folder's predictions depend on, to tell whether `predict` may resume them.
 
     Attributes:
         exact: The fingerprints that every release has stored, such as of the weights.
@@ -64,7 +65,7 @@ class PredictionIdentity:
         if other := [k for k, v in self.exact.items() if not is_same_fingerprint(stored.get(k), v)]:
             raise self.mismatch_error(f"another {key}" for key in other)
         differing = list(differences(progress.get("job", {}), self.job))
-        if any(each.part != CODE_PART for each in differing):
+        if any(difference.part != CODE_PART for difference in differing):
             raise self.mismatch_error(differing)
         if differing and self.if_exists != "resume" and not progress.get("failed_in_code"):
             raise self.mismatch_error(differing, "keep the rows that it has")
@@ -120,7 +121,7 @@ class _PendingRows(NamedTuple):
 
 @dataclass(kw_only=True)
 class PredictionWriter:
-    """Writes each rank's predictions to a folder in segments, from which a later call can resume.
+    """Writes each rank's predictions to a folder at intervals, so that `predict` can resume.
 
     Every rank must make the same calls, except of `add`.
 
@@ -146,8 +147,8 @@ class PredictionWriter:
         self._record: dict[str, Any] = {
             "identity": self.identity.exact,
             "windows": 0,  # The number of batches that are done.
-            "counts": [0]
-            * (self.mesh.data.size if self.loader.is_presharded else 1),  # Of samples.
+            # This counts the samples that are done, for each rank if the data is presharded.
+            "counts": [0] * (self.mesh.data.size if self.loader.is_presharded else 1),
             "firsts": None,  # The fingerprints of the first batch.
             "read": None,  # Each `StreamDigest` of the batches that are done.
             "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
@@ -209,7 +210,7 @@ class PredictionWriter:
     def add(
         self, batch_number: int, microbatch: Microbatch, predicted: MicrobatchPredictions
     ) -> None:
-        """Keep a microbatch's rows until the segment ends.
+        """Buffer a microbatch's predictions until `end_segment` writes them.
 
         Samples without rows keep their indices.
         """
@@ -220,7 +221,7 @@ class PredictionWriter:
         self._pending_rows.append(rows)
 
     def recheck(self, batch_number: int, microbatch: Microbatch) -> None:
-        """Record a microbatch that an older version has predicted, to verify its indices."""
+        """Record the indices of a microbatch that an older version predicted, to verify them."""
         if self._rechecks:
             origins, positions = microbatch.origin, list(range(microbatch.origin.loaded))
             keys = list(origins.keys or ())
@@ -234,11 +235,11 @@ class PredictionWriter:
             )
 
     def start_over(self) -> None:
-        """Discard the predictions of the segment in progress."""
+        """Discard the buffered predictions that have not been written yet."""
         self._pending_rows, self._rechecked = [], []
 
     def end_segment(self) -> None:
-        """Write the segment's rows, record the progress, and size the next.
+        """Write the buffered predictions, record the progress, and choose when to write next.
 
         This is a collective.
         """
@@ -291,7 +292,7 @@ class PredictionWriter:
             self.error_sync.broadcast_result(self._write_record)
 
     def finish(self) -> None:
-        """Give draft files their final indices, add late columns to early files, and finish."""
+        """Fix files with provisional indices or missing columns, and mark the folder complete."""
         record = self._record
         if record["complete"]:
             return
@@ -345,7 +346,8 @@ class PredictionWriter:
                 self._record = before
             self._record = self._record | {"call": self.call, "job": self.identity.job}
             self._record.pop("failed_in_code", None)
-            if "mark" not in self._record:  # Else nothing is written until the data has matched.
+            # "mark" is a random id of the folder. With one, nothing is written until data matches.
+            if "mark" not in self._record:
                 self._record["mark"] = uuid.uuid4().hex
                 self._write_record()
             for part in self._list_parts():
@@ -364,9 +366,9 @@ class PredictionWriter:
         self._record["firsts"] = firsts
 
     def _check_counted(self, microbatches: list[Any]) -> None:
-        """Raise a `ConfigError` unless counting these microbatches' rows gave the right indices."""
+        """Raise unless an older version's indices, which counted rows, match these samples."""
         count = 0
-        for _, first, samples, in_order in sorted(microbatches, key=lambda each: each[0]):
+        for _, first, samples, in_order in sorted(microbatches, key=lambda entry: entry[0]):
             if not in_order or first not in (None, count):
                 raise self.identity.mismatch_error(
                     ["an earlier raytrainer gave them other indices"]
@@ -411,8 +413,8 @@ class PredictionWriter:
         self.files.write(name, memoryview(sink.getvalue()), guard=self.guard)
 
     @contextlib.contextmanager
-    def _syncing_storage_errors(self, what: str) -> Iterator[None]:
+    def _syncing_storage_errors(self, verb: str) -> Iterator[None]:
         """Run a block of storage operations on every rank, and raise on all if any has failed."""
-        with self.error_sync.capturing("in predict"), wrap_storage_errors(self.files, what):
+        with self.error_sync.capturing("in predict"), wrap_storage_errors(self.files, verb):
             yield
         self.error_sync.sync_errors()

@@ -1,4 +1,7 @@
-"""Matches each row of a step's predictions to its sample, and joins the microbatches' rows."""
+"""Matches each row of a step's predictions to its sample, and joins the microbatches' rows.
+
+A head is one of several outputs of a model, such as an item of a tuple or a dict.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class MultiHeadOutput(tuple[Any, ...]):
-    """Marks a list that has an item for each head. A plain list has an item for each sample."""
+    """Marks a list with an item for each model output. A plain list has one for each sample."""
 
 
 class MicrobatchPredictions(NamedTuple):
@@ -59,7 +62,7 @@ class IndexedPredictor:
 
     def __post_init__(self) -> None:
         self._by_sample: dict[Path, bool] = {}  # Whether a part's length follows the batch's.
-        self._dimensions: dict[Path, int] = {}  # Of each array, for several samples.
+        self._dimensions: dict[Path, int] = {}  # It has each array's ndim for several samples.
 
     def __call__(self, microbatch: Microbatch) -> MicrobatchPredictions:
         """Predict a microbatch, and return its rows in the order of the loaded samples."""
@@ -109,7 +112,7 @@ class IndexedPredictor:
         return move_microbatch(microbatch, CopyStream(self.context.device).move)
 
     def _predict_normalized(self, microbatch: Microbatch) -> Any:
-        """Predict a microbatch, with heads in tuples and samples in lists and arrays."""
+        """Predict a microbatch, with model outputs in tuples, and samples in lists and arrays."""
 
         def normalized(value: Any, path: Path) -> Any:
             if isinstance(value, _ARRAYS):
@@ -121,7 +124,7 @@ class IndexedPredictor:
                 if (
                     square
                     and microbatch.samples > 1
-                    and not self._length_follows_samples(microbatch, path, True)
+                    and not self._length_follows_samples(microbatch, path, default=True)
                 ):
                     raise ConfigError(
                         "The first dimension of the step's predictions does not count the samples. "
@@ -140,7 +143,7 @@ class IndexedPredictor:
         return normalized(self.predict(microbatch), ())
 
     def _has_samples(self, microbatch: Microbatch, value: Sequence[Any], path: Path) -> bool:
-        """Return whether a list or tuple has an item for each sample, and not for each head."""
+        """Return whether a list or tuple has an item for each sample, not for each model output."""
         if path in self._by_sample:
             return self._by_sample[path]
         origins: SampleOrigins = microbatch.origin
@@ -160,7 +163,7 @@ class IndexedPredictor:
         if as_heads or (as_samples and len(value) > 1 and isinstance(value, list)):
             self._by_sample[path] = as_samples
         if isinstance(value, tuple) and as_samples:  # It may hold heads of several lengths.
-            return self._length_follows_samples(microbatch, path, False)
+            return self._length_follows_samples(microbatch, path, default=False)
         return isinstance(value, list) and not as_heads
 
     def _length_follows_samples(
@@ -196,7 +199,7 @@ def unknown_order_error(feature: str) -> ConfigError:
 
 
 def joined_origins(parts: Sequence[SampleOrigins]) -> SampleOrigins:
-    """Return the origins of consecutive microbatches whose rows have been concatenated."""
+    """Return which samples the rows belong to, for consecutive microbatches concatenated."""
     order: list[int] = []
     starts = np.cumsum([0, *(part.loaded for part in parts)]).tolist()
     for start, part in zip(starts, parts, strict=False):
@@ -216,7 +219,7 @@ def concatenate(parts: Sequence[MicrobatchPredictions]) -> Any:
 
 
 def count_rows(preds: Any) -> int | None:
-    """Return the number of rows, if all heads have the same."""
+    """Return the number of rows in predictions, or None if their outputs differ in length."""
     lengths = {len(head) for head in _heads(preds) if _has_rows(head)}
     return lengths.pop() if len(lengths) == 1 else None
 
@@ -231,7 +234,7 @@ def _row_count_error(rows: int | None, samples: int) -> ConfigError:
 
 
 def _resized(microbatch: Microbatch) -> Iterator[Microbatch]:
-    """Yield microbatches of another size that the step may take."""
+    """Yield smaller and larger variants of a microbatch, to see which output lengths change."""
     if microbatch.samples > 1 and microbatch.origin.single is not None:
         yield microbatch._replace(samples=1, batch=microbatch.origin.single)
     with contextlib.suppress(Exception):
@@ -262,7 +265,7 @@ def _get_at_path(value: Any, path: Path) -> Any:
 
 
 def _length(value: Any) -> int | None:
-    """Return the number of rows that a value would have as a head."""
+    """Return the number of rows in a list, tuple, array or dict of those, or None."""
     if isinstance(value, Mapping):
         lengths = set(map(_length, value.values()))
         return lengths.pop() if len(lengths) == 1 else None
@@ -270,7 +273,7 @@ def _length(value: Any) -> int | None:
 
 
 def _has_rows(head: Any) -> bool:
-    """Return whether a head is a list, or an array with at least one dimension."""
+    """Return whether a value is a list, or an array with at least one dimension."""
     return isinstance(head, list) or (isinstance(head, _ARRAYS) and head.ndim > 0)
 
 
@@ -299,7 +302,7 @@ def _as_returned(preds: Any) -> Any:
 
 
 def _reorder_rows(preds: Any, rows: np.ndarray) -> Any:
-    """Reorder the rows of every head that has as many as `rows`."""
+    """Reorder by the indices in `rows` every list or array in `preds` that has that length."""
     if isinstance(preds, dict):
         return {key: _reorder_rows(item, rows) for key, item in preds.items()}
     if isinstance(preds, tuple):
@@ -310,7 +313,7 @@ def _reorder_rows(preds: Any, rows: np.ndarray) -> Any:
 
 
 def _join_parts(parts: Sequence[Any], by_sample: bool = True) -> Any:
-    """Concatenate several microbatches' predictions, head by head.
+    """Concatenate several microbatches' predictions, separately for each model output.
 
     Arrays whose rows differ in shape become a list of rows, and a missing head's rows are None.
     """

@@ -1,4 +1,7 @@
-"""Reads step batches, and copies the next microbatch to the device while this one is computed."""
+"""Reads step batches, and copies the next microbatch to the device while this one is computed.
+
+A step batch is all the data of one step, as this rank's microbatches.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from raytrainer.utils.pytree import map_tensors
 
 
 class BatchPrefetcher:
-    """Keeps a step batch until its step is committed, and one microbatch ahead on the device."""
+    """Holds a step's data until the step commits, and prefetches one microbatch to the device."""
 
     def __init__(
         self,
@@ -22,11 +25,9 @@ class BatchPrefetcher:
         device: torch.device,
         timer: ActivityTimer,
     ) -> None:
-        self._open, self._copy_stream, self._timer = (
-            open_,
-            accelerator_for(device).new_copy_stream(),
-            timer,
-        )
+        self._open = open_
+        self._copy_stream = accelerator_for(device).new_copy_stream()
+        self._timer = timer
         self._step_batches: Iterator[StepBatch] | None = None
         self._loaded: list[StepBatch | Exception | None] = []
         self._in_flight: tuple[Microbatch, Callable[[], Microbatch]] | None = None
@@ -34,7 +35,7 @@ class BatchPrefetcher:
     def current(self) -> StepBatch | None:
         """Return the current step batch, or None once the data has ended.
 
-        Raise its loading error.
+        If loading it has failed, raise that error.
         """
         if not self._loaded:
             self._load()

@@ -20,7 +20,7 @@ from raytrainer.storage.files import Files
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
 
-Marks = list[tuple[int, str]]  # When each span began, in nanoseconds, and its name.
+SpanStarts = list[tuple[int, str]]  # When each span began, in nanoseconds, and its name.
 
 
 class Profiler:
@@ -107,13 +107,13 @@ class _Trace:
         kinds = {ProfilerActivity.CPU} if device.type == "cpu" else supported_activities()
         self._profile = profile(activities=kinds, acc_events=True)
         self._profile.start()
-        self._steps: Marks = []
-        self._timer, self._phases = timer, [(time.time_ns(), timer.phase)]
-        timer.switch_log = self._phases
+        self._steps: SpanStarts = []
+        self._timer, self._activities = timer, [(time.time_ns(), timer.phase)]
+        timer.switch_log = self._activities
 
     def mark(self, step: int) -> None:
         """Record the time at which a step begins, unless the step is being retried."""
-        if not self._steps or self._steps[-1][1] != f"step {step}":  # Else it is tried again.
+        if not self._steps or self._steps[-1][1] != f"step {step}":  # A retry adds nothing.
             self._steps.append((time.time_ns(), f"step {step}"))
 
     def end(self, rank: int) -> bytes:
@@ -123,24 +123,26 @@ class _Trace:
         with tempfile.TemporaryDirectory() as folder:
             self._profile.export_chrome_trace(str(path := Path(folder, "trace.json")))
             trace = json.loads(path.read_text(errors="replace"))
-        phases = [
+        activities = [
             (began, "waiting" if name in COLLECTIVE_PHASES else name)
-            for began, name in self._phases
+            for began, name in self._activities
         ]
-        for track, (title, marks) in enumerate([("steps", self._steps), ("activity", phases)], 1):
+        for track, (title, starts) in enumerate(
+            [("steps", self._steps), ("activity", activities)], 1
+        ):
             place = {"pid": os.getpid(), "tid": -track % 2**31}
             label = {"name": f"worker {rank}: {title}"}
             trace["traceEvents"] += [
                 {"ph": "M", "name": "thread_name", "args": label, **place},
-                *(span | place for span in _spans(marks, ended, trace["baseTimeNanoseconds"])),
+                *(span | place for span in _spans(starts, ended, trace["baseTimeNanoseconds"])),
             ]
         return json.dumps(trace).encode()
 
 
-def _spans(marks: Marks, ended: int, base: int) -> list[dict[str, Any]]:
+def _spans(starts: SpanStarts, ended: int, base: int) -> list[dict[str, Any]]:
     """Turn start times into trace events, in whole microseconds so that none overlaps the next."""
-    times = [(began - base) // 1000 for began in (*(began for began, _ in marks), ended)]
+    times = [(began - base) // 1000 for began in (*(began for began, _ in starts), ended)]
     return [
         {"ph": "X", "cat": "raytrainer", "name": name, "ts": start, "dur": end - start}
-        for (_, name), start, end in zip(marks, times, times[1:], strict=False)
+        for (_, name), start, end in zip(starts, times, times[1:], strict=False)
     ]

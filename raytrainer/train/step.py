@@ -1,8 +1,12 @@
 """Runs one training step: forward and backward over the microbatches, all-reduce, update.
 
-A step has one phase for each optimizer update in it, and usually just one. Each attempt at a phase
-is a transaction: all ranks commit it, or it leaves no trace. The ranks all-reduce a small status
-along with the gradients, and decide from that alone, so they all take the same branch.
+A step has one phase for each optimizer update in it, and usually just one. Each attempt (one try at
+a phase) is a transaction: all ranks commit it, or it leaves no trace. The ranks all-reduce a small
+step status of flags and sums along with the gradients, and decide from that alone, so they all take
+the same branch.
+
+A step batch is all the data of one step. A control sync is the collective in which all ranks get
+the coordinator's decision, such as to stop or save.
 """
 
 from __future__ import annotations
@@ -40,7 +44,7 @@ from raytrainer.utils.seeding import reseed_torch
 
 
 class StepDecision(Enum):
-    """Says what all ranks do with an attempt at a phase. Only `COMPLETE` keeps it."""
+    """Says whether all ranks keep the gradients just computed (`COMPLETE`), or why they do not."""
 
     COMPLETE = auto()  # Every rank has done its part.
     HALT = auto()  # A rank has failed, or was asked to stop before it began.
@@ -54,7 +58,10 @@ class StepDecision(Enum):
 
 
 def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
-    """Return what follows from a step status. `same_data` says that all ranks read one loader."""
+    """Return whether to keep a step's gradients, or why not, from the all-reduced status flags.
+
+    `same_data` says that all ranks read one loader.
+    """
     if status.flags & flags.HALT:
         return StepDecision.HALT
     if status.flags & flags.RELAYOUT:
@@ -74,7 +81,7 @@ def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
 
 @dataclass(kw_only=True)
 class TrainStep:
-    """Runs the training steps of one generation of workers. Every rank must make the same calls."""
+    """Runs the training steps while the set of workers is fixed. All ranks make the same calls."""
 
     state: TrainState
     parallel: DataParallel
@@ -100,7 +107,7 @@ class TrainStep:
         self._step_began = time.perf_counter()
 
     def train_step(self, wants_sync: bool) -> bool:
-        """Try one step, and return whether a control sync must come before the next.
+        """Try one training step, and return whether the ranks must then consult the coordinator.
 
         This is a collective. If the attempt at the first phase is dropped, the next call repeats
         it. Once a phase is done, only an error keeps the other phases from following.
@@ -111,7 +118,10 @@ class TrainStep:
         return status.wants_control_sync
 
     def _run_phase(self, wants_sync: bool) -> StepStatus:
-        """Make one attempt at the phase that is due, and return all ranks' status of it."""
+        """Run forward, backward, all-reduce and update once, for the step's next optimizer phase.
+
+        Return the all-reduced status. If the gradients are dropped, the phase stays due.
+        """
         state, parallel = self.state, self.parallel
         phase = state.phases.next_due() or 0
         with StepTransaction(state, self.config.deterministic) as transaction:
@@ -156,7 +166,7 @@ class TrainStep:
         self, phase: int, transaction: StepTransaction, wants_sync: bool
     ) -> RankStatus:
         """Accumulate this rank's gradients, and return its status. Users' errors are captured."""
-        if self._passes.flags & flags.REPLAN:  # As the last attempt has left them.
+        if self._passes.flags & flags.REPLAN:  # These are the last attempt's flags.
             self._follow_loss_plans()
         state, passes, context = self.state, self._passes, self.context
         progress = state.progress
@@ -171,19 +181,19 @@ class TrainStep:
         self._prefetcher.load_ahead()
         self.error_sync.sync_shards()
 
-        raised = passes.flags | (flags.RESHAPED if transaction.has_reshaped_buffers else 0)
+        rank_flags = passes.flags | (flags.RESHAPED if transaction.has_reshaped_buffers else 0)
         if step_batch is not None:
-            raised |= flags.HAS_DATA | (flags.ENDS_EPOCH if step_batch.is_last else 0)
+            rank_flags |= flags.HAS_DATA | (flags.ENDS_EPOCH if step_batch.is_last else 0)
         if self.error_sync.failure:
-            raised |= flags.HALT
+            rank_flags |= flags.HALT
         elif wants_sync or self.user_requests.stop:
-            raised |= flags.CONTROL_SYNC
+            rank_flags |= flags.CONTROL_SYNC
         if passes.logged or self.callbacks.has_logged or state.accumulator.has_report:
-            raised |= flags.LOGGED
+            rank_flags |= flags.LOGGED
         if not state.worker_state.is_empty:
-            raised |= flags.STATEFUL
+            rank_flags |= flags.STATEFUL
         fingerprint = step_batch.fingerprint if step_batch else 0
-        return RankStatus(raised, samples=passes.samples, fingerprint=fingerprint)
+        return RankStatus(rank_flags, samples=passes.samples, fingerprint=fingerprint)
 
     def _follow_loss_plans(self) -> None:
         """Switch to or from gathering the model's outputs, as the loss plans require."""
@@ -215,7 +225,7 @@ class TrainStep:
         return logged
 
     def _drop_attempt(self, phase: int, decision: StepDecision) -> None:
-        """Handle a dropped attempt: prepare a retry, end the epoch, or capture an error."""
+        """After the ranks drop a step's gradients, prepare a retry, end the epoch, or fail."""
         match decision:
             case StepDecision.NO_DATA:
                 self._end_data()
@@ -237,9 +247,8 @@ class TrainStep:
 
     def sync_layout(self) -> None:
         """Lay the gradient buckets out for the trained parameters. This is a collective."""
-        if (
-            self._passes.largest_microbatch
-        ):  # Only another rank asked for it, so this one has run its step.
+        # If only another rank asked for the layout, this one has already used its data.
+        if self._passes.largest_microbatch:
             self.close_data()
         try:
             self.state.ever_trained.update(self.parallel.sync_layout())
@@ -262,13 +271,13 @@ class TrainStep:
     def _note_result(
         self, phase: int, status: StepStatus, gradient: ReducedGradient, lr: float, applies: bool
     ) -> PhaseResult:
-        """Show the phase to the no-op detector, and return its numbers as they are reported."""
+        """Tell the `NoOpDetector` whether an update trains, and return its loss, norm and rate."""
         with self.error_sync.capturing():
             self.state.no_op_detector.record_step(
                 phase, self.state.progress.step + 1, gradient, applies
             )
         total, loss_weight = gradient.weighted_loss, gradient.weight
-        if self._passes.weighs_by_count and status.weight:  # As on one worker, report by samples.
+        if self._passes.weighs_by_count and status.weight:  # Report by samples, as one worker does.
             total, loss_weight = gradient.loss * status.samples, float(status.samples)
         return PhaseResult(phase, applies, total, loss_weight, gradient.norm, lr, status.samples)
 
@@ -303,7 +312,7 @@ class TrainStep:
         logged: Sequence[LoggedSums],
         transaction: StepTransaction,
     ) -> None:
-        """Count the phase without its update, and tell the user why."""
+        """Skip an optimizer update that a guard objects to, count it, and tell the user why."""
         text = self._describe(objection, result.phase)
         if objection.topic:
             self.event_buffer.warn(
@@ -337,7 +346,7 @@ class TrainStep:
     def _end_phase(
         self, status: StepStatus, result: PhaseResult, logged: Sequence[LoggedSums]
     ) -> None:
-        """Count the phase as done, and with the last phase the step."""
+        """Record one optimizer update's result, and end the step if no other update is due."""
         phases = self.state.phases
         phases.record_phase(result, logged)
         if len(phases.definitions) > 1:
@@ -377,7 +386,7 @@ class TrainStep:
         )
         self.event_buffer.record_step(row, state.batch_splits.splits, state.hyperparameters.last)
         if values:
-            self.event_buffer.record_values(StepValues(step, False, now, values))
+            self.event_buffer.record_values(StepValues(step, late=False, time=now, values=values))
 
     # The training data.
 
@@ -396,7 +405,7 @@ class TrainStep:
             self.error_sync.sync_errors()
 
     def close_data(self) -> None:
-        """Drop what has been read. The next attempt opens the data again, at the progress.
+        """Drop the prefetched batches, so that the loader reopens at the run's current batch.
 
         A step that is redone needs this, since it may have changed its microbatches in place.
         """
@@ -421,7 +430,7 @@ class TrainStep:
         return replace(splitter, skipped_steps=unused, unsplit=self._gathers_outputs)
 
     def _read_step_batch(self) -> StepBatch | None:
-        """Return the step's data, or None if there is none or this rank gives the attempt up."""
+        """Return the step's data, or None at the epoch's end or if this rank cannot run it."""
         if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.completed):
             self._passes.give_up(flags.HALT)
         elif not self.parallel.is_laid_out:
@@ -446,7 +455,8 @@ class TrainStep:
 
     def _end_data(self) -> None:
         """End the epoch's training, or fail if the data had no batch at all."""
-        self.state.phases.completed.clear()  # Data that was opened anew between two phases may be empty.
+        # Data that was reopened between two phases may be empty.
+        self.state.phases.completed.clear()
         if self.state.progress.epoch_steps == 0:
             self.error_sync.capture(empty_data_error(self.state.loader.name))
             return

@@ -32,7 +32,7 @@ _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def protect_gradients_from_replay(model: nn.Module) -> None:
-    """Copy gradients out of CUDA graphs' memory, which each replay overwrites.
+    """Copy gradients out of CUDA graphs' memory, which the graphs' next replay overwrites.
 
     Call this before each microbatch. It does nothing unless torch has imported its CUDA graphs.
     """
@@ -57,9 +57,8 @@ class SampleCountResolver:
     """
 
     def __init__(self) -> None:
-        self._first_counts: dict[
-            Any, Counts
-        ] = {}  # Of each split, without the lengths ruled out since.
+        # This has each split's first possible counts, without those ruled out since.
+        self._first_counts: dict[Any, Counts] = {}
 
     def resolve(self, batch: Any, output: Output, split: str | None) -> int:
         """Return the number of samples in a batch, or raise if that is ambiguous."""
@@ -121,9 +120,8 @@ class UserStep:
     def call(self, step: StepFunction, microbatch: Microbatch) -> Any:
         """Call a step function on a microbatch, and return its result unchecked."""
         self._user_requests.take_logged()
-        if (
-            microbatch.batch is None and not microbatch.samples
-        ):  # Its `collate_fn` has dropped them all.
+        # A `collate_fn` may have dropped all the samples.
+        if microbatch.batch is None and not microbatch.samples:
             return None
         protect_gradients_from_replay(self.context.model)
         if self._autocast_dtype is None:
@@ -177,7 +175,10 @@ class UserStep:
     def loss_of(
         self, output: Output, weight: Number, microbatch: Microbatch, tracer: ScalarTracer | None
     ) -> TracedLoss | None:
-        """Return the output's loss with the counts that it may average over, if it is a scalar."""
+        """Return a step's loss as a `TracedLoss`, with its sample and label counts, or None.
+
+        It is None if the loss is not a scalar.
+        """
         if not _is_scalar(output.loss):
             return None
         given = None if output.weight is None else weight
@@ -192,7 +193,7 @@ class UserStep:
     def with_intercepted_calls(
         self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]
     ) -> StepFunction:
-        """Wrap a step so that `handle` makes its calls of the model and of frozen modules."""
+        """Wrap a step so that its calls of the model and of frozen modules go through `handle`."""
 
         def call(model: Any, batch: Any) -> Any:
             modules = callable_modules(self.context.model, model, self.context.frozen)
@@ -202,7 +203,7 @@ class UserStep:
         return call
 
     def take_logged(self) -> list[tuple[str, Number]]:
-        """Return the numbers that the last call has logged."""
+        """Return and forget the numbers that the last call of the user's step has logged."""
         return self._user_requests.take_logged()
 
     def record_validation(
@@ -278,7 +279,7 @@ class UserStep:
                         fields, weight, microbatch.samples, place, self.data_size
                     )
             except Exception:
-                if float(weight):  # Else the step will be done again, without this microbatch.
+                if float(weight):  # With a loss weight of 0, the step is redone without it.
                     raise
 
 
