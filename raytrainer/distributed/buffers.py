@@ -36,7 +36,7 @@ class BufferTracker:
 
     def __init__(self, model: nn.Module, names: Collection[str] | None = None) -> None:
         """Track the buffers of `model`, or only those in `names` if it is given."""
-        # By name, since a module may replace a buffer instead of changing it in place.
+        # Buffers are looked up by name, since a module may replace one instead of changing it.
         slots = {
             f"{path}.{name}".lstrip("."): (module._buffers, name)
             for path, module in (model.named_modules() if names is None or names else ())
@@ -79,7 +79,11 @@ class BufferTracker:
     def changed_since(self, copies: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return by name a copy of each buffer that differs from what `copy` returned."""
         pairs = zip(self._names, self.tensors(), copies, strict=True)
-        return {name: now.clone() for name, now, before in pairs if not _is_unchanged(now, before)}
+        return {
+            name: current.clone()
+            for name, current, before in pairs
+            if not _is_unchanged(current, before)
+        }
 
     def specs(self) -> list[TensorSpec]:
         """Return the shape and dtype of each buffer."""
@@ -111,7 +115,7 @@ def _is_unchanged(left: torch.Tensor, right: torch.Tensor) -> bool:
 
 
 class StepBufferTracker(BufferTracker):
-    """Tracks the buffers that steps modify. Large constant buffers are only checksummed.
+    """Tracks the model buffers that steps modify. Large constant buffers are only checksummed.
 
     The inherited methods cover only the mutable buffers. All ranks agree on which those are.
 
@@ -124,10 +128,9 @@ class StepBufferTracker(BufferTracker):
         self._all_slots, self._on_lost = self._slots, on_lost
         self._constant = BufferTracker.from_slots([])
         self._host_copies: list[torch.Tensor] = []
-        self._versions: list[tuple[int, int]] = []  # When the copies were made.
-        self._initial_checksums = self._step_start_checksums = self._host_copy_checksums = (
-            torch.empty(0)
-        )
+        self._versions: list[tuple[int, int]] = []  # The versions when the copies were made.
+        self._initial_checksums = torch.empty(0)
+        self._step_start_checksums = self._host_copy_checksums = self._initial_checksums
 
     def sync_constant_buffers(self, group: ProcessGroup) -> None:
         """Mark as constant the large device buffers that are equal on all ranks.
@@ -142,11 +145,11 @@ class StepBufferTracker(BufferTracker):
         by_rank = group.all_gather_object(
             [checksums and fingerprint(checksums) for checksums in local]
         )
-        alike = [
+        is_equal_on_all_ranks = [
             len(set(digests)) == 1 and None not in digests
             for digests in zip(*by_rank, strict=False)
         ]
-        is_constant = dict(enumerate(alike))
+        is_constant = dict(enumerate(is_equal_on_all_ranks))
         self._slots = [slot for i, slot in enumerate(self._all_slots) if not is_constant.get(i)]
         self._constant = BufferTracker.from_slots(
             [slot for i, slot in enumerate(self._all_slots) if is_constant.get(i)]
@@ -194,18 +197,12 @@ class StepBufferTracker(BufferTracker):
         """Treat the constant buffers with these indices as mutable from here on."""
         others = [index for index in range(len(self._host_copies)) if index not in indices]
         self._slots = self._slots + self.select_constants(indices)._slots
-        self._constant, self._host_copies = (
-            self.select_constants(others),
-            [self._host_copies[i] for i in others],
-        )
-        self._initial_checksums, self._step_start_checksums = (
-            self._initial_checksums[others],
-            self._step_start_checksums[others],
-        )
-        self._host_copy_checksums, self._versions = (
-            self._host_copy_checksums[others],
-            [self._versions[i] for i in others],
-        )
+        self._constant = self.select_constants(others)
+        self._host_copies = [self._host_copies[index] for index in others]
+        self._initial_checksums = self._initial_checksums[others]
+        self._step_start_checksums = self._step_start_checksums[others]
+        self._host_copy_checksums = self._host_copy_checksums[others]
+        self._versions = [self._versions[index] for index in others]
 
     def _copy_to_host(self, checksums: torch.Tensor) -> None:
         """Copy the constant buffers to the host, and record their checksums and versions."""

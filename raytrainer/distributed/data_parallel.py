@@ -1,4 +1,9 @@
-"""Reduces and applies a step's gradients across the data-parallel ranks of one generation."""
+"""Reduces and applies a step's gradients across the data-parallel ranks.
+
+A `DataParallel` serves one generation, the set of workers between two changes of membership. A
+phase is one of the optimizer updates in a step. The step status is the outcome of a phase on every
+rank, which the ranks exchange so that all apply the update or all drop it.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +56,7 @@ class ReducedGradient(NamedTuple):
 
 @dataclass
 class PhaseGradients:
-    """Holds one phase's gradient reducer, and the facts that its buckets depend on.
+    """Holds the gradient reducer for one of a step's optimizer updates, and what it was built for.
 
     Attributes:
         reducer: All-reduces the phase's gradients.
@@ -98,7 +103,7 @@ class DataParallel:
         self.mesh, self.layout = mesh, layout
         self._model, self._phases, self._strategy = layout.model, phases, strategy
         self._deterministic, self._arrival_order = deterministic, arrival
-        # On a GPU, buffers go before the step's one device sync, which then covers them too.
+        # On a GPU, buffers are broadcast before the step's one device sync, which then covers them.
         self._broadcasts_buffers_early = not accelerator_for(layout.device).on_host
         self._by_phase = [PhaseGradients(GradReducer([], mesh.data)) for _ in phases]
         self._select_phase(0)
@@ -109,7 +114,7 @@ class DataParallel:
         self._assumptions: list[Callable[[], bool]] = []
         self._loss_totals: list[tuple[float, float]] = []
         self._norm: float | None = None
-        # The user's code has kept a gradient, and may well do so again.
+        # This is set once user code has kept a gradient, since it may well do so again.
         self._clones_gradients = False
 
     @property
@@ -118,7 +123,7 @@ class DataParallel:
         return self._strategy.replicated
 
     def owns(self, parameter: torch.Tensor) -> bool:
-        """Return whether this rank holds the optimizer state of `parameter`."""
+        """Return whether this rank holds the optimizer state of `parameter`. In DDP, all do."""
         return True
 
     def saves(self, parameter: torch.Tensor) -> bool:
@@ -127,14 +132,17 @@ class DataParallel:
 
     @property
     def is_laid_out(self) -> bool:
-        """Return whether the phase's buckets can be reused, so that `sync_layout` is not needed."""
+        """Return whether the gradient buckets can be reused without a new `sync_layout`."""
         return (
             self._trained_ids() == self.phase_gradients.trained_ids
             and not self._reducer.has_retained_gradients
         )
 
     def sync_layout(self) -> list[str]:
-        """Allocate buckets for the trained parameters, and return their names. A collective."""
+        """Allocate gradient buckets for the trained parameters, and return those parameters' names.
+
+        This is a collective.
+        """
         self.close()
         # Free the old buckets before allocating the new ones.
         self._by_phase = [PhaseGradients(GradReducer([], self.mesh.data)) for _ in self._phases]
@@ -143,7 +151,7 @@ class DataParallel:
         ]
 
     def begin(self, phase: int) -> None:
-        """Clear the gradients and losses, to start an attempt at `phase`."""
+        """Clear the gradients and losses, to start the optimizer update with index `phase`."""
         self._select_phase(phase)
         self._reducer.begin()
         self._clones_gradients |= self._reducer.has_retained_gradients
@@ -161,7 +169,7 @@ class DataParallel:
     def backward(
         self, loss: torch.Tensor, weight: Number, *, scale: float, last: bool, run: Backward
     ) -> None:
-        """Record a loss, and accumulate its gradient times the loss weight and `scale`.
+        """Record a microbatch's loss, and accumulate its gradient times loss weight and `scale`.
 
         `run` is the learner's backward function. `last` marks this rank's last microbatch.
         """
@@ -169,10 +177,10 @@ class DataParallel:
         self._microbatch_losses.append((weight, defer_scalar(loss)))
         if isinstance(weight, DeferredScalar):
             self.backward_scaled(loss * (weight.tensor * scale).to(loss), last=last, run=run)
-        elif run is torch.Tensor.backward:  # Two operations fewer than with a product.
-            self.run_backward(
-                partial(loss.backward, torch.full_like(loss, weight * scale)), last, True
-            )
+        elif run is torch.Tensor.backward:
+            # Passing the factor as the gradient takes two operations fewer than a product.
+            gradient = torch.full_like(loss, weight * scale)
+            self.run_backward(partial(loss.backward, gradient), last, is_plain=True)
         else:
             self.backward_scaled(
                 loss if weight * scale == 1 else loss * (weight * scale), last=last, run=run
@@ -180,10 +188,13 @@ class DataParallel:
 
     def backward_scaled(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
         """Accumulate the gradient of an already scaled value, without recording it as a loss."""
-        self.run_backward(partial(run, value), last, run is torch.Tensor.backward)
+        self.run_backward(partial(run, value), last, is_plain=run is torch.Tensor.backward)
 
     def assume(self, holds: Callable[[], bool]) -> None:
-        """Check `holds` after the step's wait for the device, and flag `REPLAN` if it fails."""
+        """Register a check on the loss, to be run once the step has waited for the device.
+
+        If `holds` returns False, the step is dropped with the flag `REPLAN`.
+        """
         self._assumptions.append(holds)
 
     def end_microbatch(self, microbatch: Microbatch, *, counts: bool) -> None:
@@ -259,11 +270,14 @@ class DataParallel:
             gradients.observed_order, gradients.trained_ids = {}, None
 
     def skip(self, gradient: ReducedGradient) -> None:
-        """Leave the mean gradient in place for the hooks, without applying it."""
+        """Scale the summed gradients to their mean for the hooks, but do not apply them."""
         self._scale(gradient.factor)
 
     def sync_weights(self, step: int) -> None:
-        """Give all ranks the same weights, before validating, saving or ending a generation."""
+        """Have the strategy give all ranks the same weights, which under DDP they already have.
+
+        This is a collective. It runs before validating, saving and a change of workers.
+        """
         self._strategy.agree(Peers(self.mesh.data, self._model, self._optimizers, step))
         self.mesh.data.confirm_collectives()
 
@@ -279,7 +293,7 @@ class DataParallel:
         return [optimizer for optimizers in self._phases for optimizer in optimizers]
 
     def _select_phase(self, phase: int) -> None:
-        """Make `phase` and its reducer the current ones."""
+        """Make the optimizer update with index `phase`, and its reducer, the current ones."""
         self.phase, self.phase_gradients = phase, self._by_phase[phase]
         self._reducer = self.phase_gradients.reducer
 
@@ -315,12 +329,12 @@ class DataParallel:
         backward()
 
     def _restore_foreign_parameters(self) -> None:
-        """Clear the gradients of other phases' parameters, and restore their `requires_grad`.
+        """Reset `grad` and `requires_grad` of the parameters that only other phases train.
 
         A phase may freeze them, but does so only on the ranks that have a microbatch.
         """
-        for parameter, trained in self._foreign_flags:
-            parameter.grad, parameter.requires_grad = None, trained
+        for parameter, requires_grad in self._foreign_flags:
+            parameter.grad, parameter.requires_grad = None, requires_grad
         self._foreign_flags = []
 
     def _trained_ids(self) -> list[int]:
@@ -339,10 +353,8 @@ class DataParallel:
             return DeterministicReducer(trained, self.mesh.data, _sparse_parameters(self._model))
         if self.mesh.data.size == 1:
             return GradReducer(trained, self.mesh.data)
-        order, prefix = (
-            ParameterOrder.last_to_first(len(trained)),
-            f"{self.phase}:" if self.phase else "",
-        )
+        order = ParameterOrder.last_to_first(len(trained))
+        prefix = f"{self.phase}:" if self.phase else ""
         is_large = sum(parameter.nbytes for parameter in trained) > FIRST_BUCKET_BYTES
         if self.may_overlap and self.mesh.data.overlaps and is_large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
@@ -350,21 +362,26 @@ class DataParallel:
             if self._arrival_order.keys() >= set(names):
                 order = ParameterOrder.from_arrival(names, self._arrival_order)
             else:
-                order, self.phase_gradients.unordered_names = (
-                    ParameterOrder.last_to_first(len(trained), watched=True),
-                    names,
-                )
+                order = ParameterOrder.last_to_first(len(trained), watched=True)
+                self.phase_gradients.unordered_names = names
         return BucketedReducer(trained, self.mesh.data, _sparse_parameters(self._model), order)
 
     def _all_gather_arrival(self) -> None:
-        """Adopt the longest gradient arrival order that any rank saw. This is a collective."""
+        """Agree on the order in which backward produces the gradients. This is a collective.
+
+        The ranks adopt the longest order that any of them has observed.
+        """
         longest = max(self.mesh.data.all_gather_object(self._reducer.arrivals()), key=len)
         names = self.phase_gradients.unordered_names
         positions = {names[index]: position for position, index in enumerate(longest)}
         self.phase_gradients.observed_order = dict.fromkeys(names) | positions
 
     def _with_loss(self, rank_status: RankStatus) -> RankStatus:
-        """Return the rank status with its loss and loss weight, or flagged for a retry."""
+        """Return this rank's status with its microbatches' total loss and loss weight filled in.
+
+        If an `assume` check fails or a loss weight is invalid, flag the step to be run again
+        instead.
+        """
         self._loss_totals = [
             (float(weight), float(loss) * float(weight)) for weight, loss in self._microbatch_losses
         ]
@@ -381,15 +398,18 @@ class DataParallel:
     def _broadcast_from_first(
         self, buffers: BufferTracker, status: StepStatus, reshape_flag: int = flags.RESHAPED
     ) -> None:
-        """Broadcast the buffers of the first rank with a microbatch (rank 0 if deterministic)."""
+        """Broadcast the model buffers of the first rank that had a microbatch.
+
+        A deterministic run uses those of rank 0.
+        """
         if self.mesh.data.size > 1 and status.weight and not status.flags & flags.DROPPED:
-            first = next(
+            source_rank = next(
                 rank for rank, rank_status in enumerate(status.rank_statuses) if rank_status.weight
             )
-            first = 0 if self._deterministic else first
+            source_rank = 0 if self._deterministic else source_rank
             if status.flags & reshape_flag:
-                buffers.reshape(self.mesh.data.broadcast_object(buffers.specs(), first))
-            self.mesh.data.broadcast_from_owners({first: buffers.tensors()})
+                buffers.reshape(self.mesh.data.broadcast_object(buffers.specs(), source_rank))
+            self.mesh.data.broadcast_from_owners({source_rank: buffers.tensors()})
 
     def _gradient_weight(self, status: StepStatus) -> float:
         """Return the total loss weight of the samples that this rank's gradients cover."""
@@ -417,7 +437,7 @@ class LocalGradients(DataParallel):
 
 
 def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:
-    """Broadcast rank 0's weights and buffers. Sharded ones were synced before sharding."""
+    """Broadcast rank 0's buffers and unsharded weights. FSDP syncs the others before sharding."""
     model = layout.model
     tensors = [
         *(p for p in model.parameters() if not layout.is_parameter_sharded(p)),
@@ -431,5 +451,5 @@ def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:
 
 def _sparse_parameters(model: nn.Module) -> set[int]:
     """Return the ids of the embedding weights that get sparse gradients."""
-    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    return {id(table.weight) for table in tables if table.sparse}
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return {id(embedding.weight) for embedding in embeddings if embedding.sparse}

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_is_ours = False  # The default group is one that we made, not a launcher's or the user's.
+_is_ours = False  # Whether `start` made the default group, rather than torchrun or the user.
 _end_lock = threading.Lock()
 
 
 def start(
     store: dist.Store, rank: int, size: int, backend: str, timeout: timedelta | None = None
 ) -> None:
-    """Create the default group unless one exists. Gloo waits for the other ranks; NCCL does not."""
+    """Create torch's default group, unless one exists. Only under Gloo does this wait for peers."""
     global _is_ours
     if not dist.is_initialized():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
@@ -24,7 +24,7 @@ def start(
 
 
 def end() -> None:
-    """Destroy the default group if `start` created it. Any thread may call this.
+    """Destroy torch's default group if `start` created it. Any thread may call this.
 
     A collective that is waiting on the group then raises, or under NCCL returns garbage.
     """
@@ -39,7 +39,7 @@ def end() -> None:
 
 
 def is_ours() -> bool:
-    """Return whether `start` created the default group, rather than a launcher or the user."""
+    """Return whether raytrainer created torch's default group, rather than torchrun or the user."""
     return _is_ours
 
 

@@ -34,7 +34,10 @@ NodeSpec = tuple[int, int, bool]  # A node's first microbatch, its width, and wh
 
 
 class _Node(NamedTuple):
-    """Holds the sum of `width` microbatches from `first`. `total` is None if all were left out."""
+    """Holds a subtree's sum over `width` microbatches, starting with number `first`.
+
+    `total` is None if all of them were left out.
+    """
 
     first: int
     width: int
@@ -100,13 +103,13 @@ class DeterministicReducer(GradReducer):
         if any(counts) and not any(rank_flags & flags.DROPPED for rank_flags in all_flags):
             add = partial(_sum_tree, [node for rank_specs in specs for node in rank_specs])
             sources = [(rank, n) for rank, count in enumerate(counts) for n in range(count)]
-            shared = self._sync_shared_memory(local_sums, max(counts))
+            is_shared = self._sync_shared_memory(local_sums, max(counts))
             self._used = set().union(*used)
             self.tensors = [
                 self._group.all_reduce_shared(
                     [(rank, self._shared_sums[n].flats[bucket_index]) for rank, n in sources], add
                 )
-                if shared
+                if is_shared
                 else add(self._broadcast(bucket_index, local_sums, sources))
                 for bucket_index in range(len(self._buckets))
             ]
@@ -134,13 +137,13 @@ class DeterministicReducer(GradReducer):
         self._all_reduce_unbucketed(status, self._unbucketed)
 
     def _allocate_sum(self) -> _GradientSum:
-        """Return memory for another subtree sum, from shared memory if any is free."""
-        taken = sum(bool(node.total) for node in self._nodes)
-        if taken < len(self._shared_sums):
-            return self._shared_sums[taken]
-        like = self.parameters[0] if self._buckets else torch.empty(0)
+        """Return buffers for another subtree's gradient sum, in shared memory if any is free."""
+        used_count = sum(bool(node.total) for node in self._nodes)
+        if used_count < len(self._shared_sums):
+            return self._shared_sums[used_count]
+        template = self.parameters[0] if self._buckets else torch.empty(0)
         return self._wrap_flats(
-            [like.new_zeros(bucket.numel, dtype=bucket.dtype) for bucket in self._buckets]
+            [template.new_zeros(bucket.numel, dtype=bucket.dtype) for bucket in self._buckets]
         )
 
     def _wrap_flats(self, flats: list[torch.Tensor]) -> _GradientSum:
@@ -150,8 +153,11 @@ class DeterministicReducer(GradReducer):
         )
 
     def _sync_shared_memory(self, local_sums: list[list[torch.Tensor]], max_sums: int) -> bool:
-        """Grow shared memory to `max_sums` sums, and return whether all ranks' sums are in it."""
-        while self._uses_shared_memory and (taken := len(self._shared_sums)) < max_sums:
+        """Allocate shared memory for `max_sums` gradient sums per rank. This is a collective.
+
+        Return whether all ranks' sums are in shared memory.
+        """
+        while self._uses_shared_memory and (shared_count := len(self._shared_sums)) < max_sums:
             allocated = [
                 self._group.shared_buffer(bucket.numel, bucket.dtype) for bucket in self._buckets
             ]
@@ -160,8 +166,8 @@ class DeterministicReducer(GradReducer):
             if not flats or len(flats) < len(allocated):
                 self._uses_shared_memory, self._shared_sums = False, []
                 break
-            if taken < len(local_sums):
-                torch._foreach_copy_(flats, local_sums[taken])
+            if shared_count < len(local_sums):
+                torch._foreach_copy_(flats, local_sums[shared_count])
             self._shared_sums.append(self._wrap_flats(flats))
         return self._uses_shared_memory
 
@@ -171,13 +177,13 @@ class DeterministicReducer(GradReducer):
         local_sums: list[list[torch.Tensor]],
         sources: list[tuple[int, int]],
     ) -> Iterator[torch.Tensor]:
-        """Yield every rank's sums for one bucket, broadcasting one at a time to save memory."""
-        bucket, like = self._buckets[bucket_index], self.parameters[0]
+        """Yield every rank's gradient sums for one bucket, broadcast one by one to save memory."""
+        bucket, template = self._buckets[bucket_index], self.parameters[0]
         for rank, number in sources:
             if rank == self._group.rank:
                 flat = local_sums[number].pop(0)
             else:
-                flat = like.new_empty(bucket.numel, dtype=bucket.dtype)
+                flat = template.new_empty(bucket.numel, dtype=bucket.dtype)
             self._group.broadcast(flat, rank)
             yield flat
             del flat
@@ -190,7 +196,10 @@ def _add_in_place(left: _GradientSum, right: _GradientSum) -> None:
 
 
 def _sum_tree(specs: Sequence[NodeSpec], terms: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Sum `terms` in tree order into the first of them. Each node that has a sum has one term."""
+    """Sum gradient tensors in the fixed tree's order, in place into the first of them.
+
+    `specs` describes the tree's nodes. Each node that has a sum has one tensor in `terms`.
+    """
     nodes: list[_Node] = []
     terms = iter(terms)
     for first, width, has_sum in specs:
@@ -208,7 +217,7 @@ def _are_siblings(left: _Node, right: _Node) -> bool:
 
 
 def _push(nodes: list[_Node], node: _Node, add: Callable[[Any, Any], object]) -> None:
-    """Push a node on the stack, merging it with its left siblings."""
+    """Push a tree node on the stack, adding it to its left sibling for as long as it has one."""
     while nodes and _are_siblings(nodes[-1], node):
         left = nodes.pop()
         node = _Node(left.first, 2 * left.width, _add_optional(left.total, node.total, add))

@@ -29,8 +29,8 @@ def check_strategy(choice: Any, deterministic: bool, workers: Any) -> None:
     if (fsdp := fsdp_of(choice)) is None:
         return
     if deterministic:
-        why = 'FSDP sums gradients in an order that depends on the worker count. Use "zero1"'
-        validation.refuse("deterministic", True, why)
+        reason = 'FSDP sums gradients in an order that depends on the worker count. Use "zero1"'
+        validation.refuse("deterministic", True, reason)
     if isinstance(workers, int) and workers > 1 and workers % fsdp.replicas:
         validation.refuse("FSDP.replicas", fsdp.replicas, f"it must divide the {workers} workers")
 
@@ -47,7 +47,10 @@ def make_layout(
     learner: Learner,
     borrowed_ids: Collection[int],
 ) -> ModelLayout:
-    """Build the model's layout. `borrowed_ids` are the parameters that outlive the call."""
+    """Build the object that places the model on its device, and under FSDP shards it.
+
+    `borrowed_ids` are the ids of the caller's parameters, which outlive the trainer call.
+    """
     if (fsdp := fsdp_of(choice)) is None:
         return ModelLayout(model, device)
     compile_options = (
@@ -62,7 +65,7 @@ def make_strategy(choice: Choice) -> Strategy:
 
 
 def data_parallel_class(choice: Choice, workers: int) -> Callable[..., DataParallel]:
-    """Return the constructor of the `DataParallel` for a generation of `workers` ranks."""
+    """Return the constructor of the `DataParallel` that runs a strategy on `workers` ranks."""
     if isinstance(choice, Strategy):
         return DataParallel if choice.shares_gradients or workers == 1 else LocalGradients
     if fsdp_of(choice):

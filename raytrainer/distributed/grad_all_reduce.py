@@ -2,6 +2,7 @@
 
 `GradReducer` is the interface, and serves where nothing is exchanged. `BucketedReducer` works as
 DDP does. Unbucketed gradients are those that no bucket holds: sparse ones, and ones that came late.
+The step status is every rank's outcome of the step, and travels with the gradients.
 """
 
 from __future__ import annotations
@@ -29,8 +30,8 @@ from raytrainer.distributed.step_status import RankStatus, StatusBuffer, StepSta
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 _ALIGN = 16
-# By parameter name, its gradient's position in a backward pass, or None if it came never or
-# twice. The run stores this, because a sum's last bits depend on the bucket layout.
+# Maps a parameter's name to its gradient's position in a backward pass, or to None if it came never
+# or twice. The run stores this, because a sum's last bits depend on the bucket layout.
 ArrivalOrder = Mapping[str, int | None]
 _CPU = torch.device("cpu")
 _NO_OP = contextlib.nullcontext()
@@ -44,7 +45,7 @@ class ParameterOrder(NamedTuple):
     """Holds the order, as parameter indices, in which gradients are assigned to buckets."""
 
     early: Sequence[int]  # These may be all-reduced during the backward pass.
-    late: Sequence[int]
+    late: Sequence[int]  # These are all-reduced after it.
     watched: bool  # Whether hooks record the gradients as they arrive.
 
     @classmethod
@@ -59,7 +60,7 @@ class ParameterOrder(NamedTuple):
             i: position for i, name in enumerate(names) if (position := arrival[name]) is not None
         }
         late = [index for index in range(len(names)) if index not in positions]
-        return cls(sorted(positions, key=positions.__getitem__), late, True)
+        return cls(sorted(positions, key=positions.__getitem__), late, watched=True)
 
 
 @dataclass
@@ -68,7 +69,8 @@ class Bucket:
 
     dtype: torch.dtype
     numel: int = 0
-    offsets: dict[int, int] = field(default_factory=dict)  # By the parameter's index.
+    # Maps each parameter's index to its offset in the buffer.
+    offsets: dict[int, int] = field(default_factory=dict)
     _view_specs: list[tuple[torch.Size, tuple[int, ...], int]] = field(default_factory=list)
 
     def add(self, index: int, parameter: nn.Parameter) -> None:
@@ -88,7 +90,9 @@ class Bucket:
 
 
 class GradReducer:
-    """Defines gradient reduction, and leaves gradients in place for one rank or a local strategy.
+    """Defines the interface for all-reducing gradients. This base class exchanges no gradients.
+
+    It serves a single rank, and strategies in which each rank uses its own gradients.
 
     A step calls `begin`, then `before_backward` and `after_microbatch` for each microbatch, then
     `start_all_reduce` and `all_reduce_status`. If the step is to be applied it calls
@@ -104,40 +108,49 @@ class GradReducer:
 
     @property
     def has_retained_gradients(self) -> bool:
-        """Return whether `begin` found that user code still holds gradients in reused memory.
+        """Return whether user code still holds gradients in memory that this step would overwrite.
 
-        The attempt must then be dropped, and the next one use another `GradReducer`.
+        The step must then be dropped, and run again with another `GradReducer`. This base class
+        reuses no memory, and so returns False.
         """
         return False
 
     def begin(self) -> None:
-        """Clear the gradients, to start an attempt at a step."""
+        """Clear the parameters' gradients, before a step's first microbatch."""
         self.tensors = []
         for parameter in self.parameters:
             parameter.grad = None
 
     def forward_context(self) -> AbstractContextManager[None]:
-        """Return the context in which a microbatch's forward pass must run."""
+        """Return the context for a microbatch's forward pass. In this base it is a no-op."""
         return _NO_OP
 
     def before_backward(self, last: bool, is_plain: bool) -> None:
-        """Prepare for a backward pass. `last` means that this rank has no further microbatch.
+        """Do nothing here. An override prepares to all-reduce during the coming backward pass.
 
-        Unless `is_plain`, user code in the pass may read the gradients and keep them.
+        `last` means that this rank has no further microbatch. Unless `is_plain`, user code in the
+        pass may read the gradients and keep them.
         """
 
     def after_microbatch(self, microbatch: Microbatch, counts: bool) -> None:
-        """Finish a microbatch. `counts` is false for one that was left out."""
+        """Do nothing here. An override may collect the gradients of the microbatch that has ended.
+
+        `counts` is false for a microbatch that was left out.
+        """
 
     def arrivals(self) -> list[int]:
-        """Return in order the indices of the parameters that got one gradient in the last pass."""
+        """Return parameter indices in the order that the last backward pass gave their gradients.
+
+        Only parameters that got exactly one gradient are listed. This base class records none.
+        """
         return []
 
     def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
-        """Launch the all-reduces that need not wait for the step status.
+        """Collect the gradients, and return their norm. An override also launches all-reduces.
 
-        Return the norm of all but the unbucketed gradients, or None if it is not known yet. At this
-        point the weight in `rank_status` only tells whether the rank has a microbatch that counts.
+        Those are the ones that need not wait for the step status. An override's norm leaves out the
+        unbucketed gradients, and is None if it is not known yet. At this point the loss weight in
+        `rank_status` only tells whether the rank has a microbatch that counts.
         """
         self.tensors = [_gradient_values(p) for p in self.parameters if p.grad is not None]
         return self.norm()
@@ -145,7 +158,10 @@ class GradReducer:
     def all_reduce_status(
         self, rank_status: RankStatus, totals: Sequence[tuple[float, float]]
     ) -> StepStatus:
-        """Exchange the ranks' statuses. `totals` has each microbatch's weight and weighted loss."""
+        """Exchange the ranks' outcomes of the step, and return them combined. This is a collective.
+
+        `totals` has each microbatch's loss weight and weighted loss.
+        """
         if self._group.size == 1:
             return StepStatus([rank_status])
         if self._status_exchange is None:
@@ -154,23 +170,24 @@ class GradReducer:
         status_buffer, region = self._status_exchange
         status_buffer.write(rank_status, [])
         self._group.all_reduce(region)
-        return status_buffer.read()[0]
+        status, _ = status_buffer.read()
+        return status
 
     def finish_all_reduce(self, status: StepStatus) -> None:
-        """Complete the all-reduce, and assign the summed gradients to the parameters."""
+        """Do nothing here. An override completes the all-reduce, and assigns the gradients."""
 
     def norm(self) -> Number:
-        """Return the L2 norm of `tensors`. Reading it waits for all earlier work on the device."""
+        """Return the gradients' L2 norm. Reading it waits for all earlier work on the device."""
         tensors = self.tensors
         if not tensors:
             return defer_scalar(self.parameters[0].new_zeros(()).real) if self.parameters else 0.0
         if tensors[0].is_cpu:
             return math.sqrt(sum(map(_squared_norm, tensors)))
         norms: list[torch.Tensor] = []
-        if full := [tensor for tensor in tensors if tensor.itemsize > 2]:
-            norms += torch._foreach_norm(full)
-        if half := [tensor for tensor in tensors if tensor.itemsize <= 2]:
-            norms += torch._foreach_norm(half, 2, dtype=torch.float32)
+        if wide_tensors := [tensor for tensor in tensors if tensor.itemsize > 2]:
+            norms += torch._foreach_norm(wide_tensors)
+        if half_tensors := [tensor for tensor in tensors if tensor.itemsize <= 2]:
+            norms += torch._foreach_norm(half_tensors, 2, dtype=torch.float32)
         return defer_scalar(torch.linalg.vector_norm(torch.stack(norms)))
 
     def all_reduce_norm(self) -> float:
@@ -183,7 +200,10 @@ class GradReducer:
             torch._foreach_mul_(self.tensors, factor)
 
     def clone_gradients(self) -> None:
-        """Give the parameters gradients that no later step overwrites. Call it after `scale`."""
+        """Do nothing here. An override copies the gradients out of buckets that later steps reuse.
+
+        Call it after `scale`.
+        """
 
     def close(self) -> None:
         """Clear the gradients and release the communication buffers."""
@@ -273,11 +293,12 @@ class BucketedReducer(GradReducer):
         ]
         self._use_counts: list[float] = []
         self._unbucketed: list[tuple[int, torch.Tensor]] = []
-        self._views_assigned = False  # The parameters were given views of the buckets.
+        self._views_assigned = False  # Whether the parameters were given views of the buckets.
         # Copies of the payloads, if user code has kept those views.
         self._retained: list[torch.Tensor] = []
         self._storages = [flat.untyped_storage() for flat in self._flats]
-        self._baseline_references = math.inf  # The fewest that there have been between two steps.
+        # The lowest result of `_count_references` between two steps, when user code held nothing.
+        self._baseline_references = math.inf
         self.begin()
 
     @property
@@ -302,8 +323,9 @@ class BucketedReducer(GradReducer):
         self._views_assigned = False
 
     def forward_context(self) -> AbstractContextManager[None]:
-        splits = self._group.overlaps and self._total_bytes > BUCKET_BYTES
-        return _splitting_graphs() if splits else super().forward_context()
+        """Return a context that splits compiled graphs by bucket, if all-reduces can overlap."""
+        splits_graphs = self._group.overlaps and self._total_bytes > BUCKET_BYTES
+        return _splitting_graphs() if splits_graphs else super().forward_context()
 
     def before_backward(self, last: bool, is_plain: bool) -> None:
         self._arrived, self._may_move = [], is_plain
@@ -372,12 +394,12 @@ class BucketedReducer(GradReducer):
         super().close()
 
     def _count_references(self) -> int:
-        """Count the references to the views, and the tensors and arrays that share their memory."""
+        """Count the references to the buckets' memory, to detect gradients that user code keeps."""
         aliases = sum(torch._C._storage_Use_Count(storage._cdata) for storage in self._storages)
         return aliases + sum(map(sys.getrefcount, chain.from_iterable(self._views)))
 
     def _restore_retained(self) -> None:
-        """Restore the gradients that user code holds, since even a dropped attempt all-reduces."""
+        """Restore the gradients that user code has kept, which even a dropped step overwrites."""
         if self._retained:
             torch._foreach_copy_(self._payloads, self._retained)
 
@@ -468,14 +490,14 @@ def move_to_bucket(
     bucket: Bucket, views: list[torch.Tensor], parameters: Sequence[nn.Parameter], add: bool = False
 ) -> list[int]:
     """Move a bucket's dense gradients into `views`, and return those parameters' indices."""
-    taken, targets, gradients = [], [], []
+    moved_indices, targets, gradients = [], [], []
     for index, view in zip(bucket.offsets, views, strict=True):
         gradient = parameters[index].grad
         if gradient is None or gradient.is_sparse:
             if not add:
                 view.zero_()
             continue
-        taken.append(index)
+        moved_indices.append(index)
         parameters[index].grad = None
         if gradient is not view:
             targets.append(view)
@@ -484,7 +506,7 @@ def move_to_bucket(
         torch._foreach_add_(targets, gradients)
     elif targets:
         torch._foreach_copy_(targets, gradients)
-    return taken
+    return moved_indices
 
 
 def _gradient_values(parameter: nn.Parameter) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Names the process groups of one generation by what they are used for."""
+"""Names a worker's process groups by what they are used for.
+
+They last for one generation, the set of workers between two changes of membership.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from raytrainer.distributed.process_group import ProcessGroup
 
 
 class Mesh:
-    """Gives this worker every group that it belongs to, and through them its ranks.
+    """Holds the process groups that this worker belongs to: world, data, shard and replicate.
 
     Ask for the group that you mean: `mesh.data.rank` to pick samples, `mesh.world.rank` to tell
     workers apart. Data parallelism is the only axis, so both groups have the same members.

@@ -1,4 +1,7 @@
-"""Describes how one rank holds the model's parameters, and which modules form blocks."""
+"""Describes how one rank holds the model's parameters, and which modules form blocks.
+
+A block is a module, such as a transformer layer, that is sharded or checkpointed as one unit.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +27,18 @@ class RankMismatchError(ConfigError):
 
 
 class SwappableWeights:
-    """Provides averaged weights, which some ranks may have swapped in while others have not."""
+    """Tells FSDP where a parameter's averaged (EMA) and raw weights are. This base has no average.
 
-    is_applied = False
+    Some ranks may have swapped the averaged weights in while others have not.
+    """
+
+    is_applied = False  # Whether the parameters currently hold the averaged weights.
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return the averaged or raw shard of `parameter`, or None if the parameter holds it."""
+        """Return None, which means that `parameter` itself holds the weights that are asked for.
+
+        An override returns the `averaged` or the raw shard if that one is currently swapped out.
+        """
         return None
 
 
@@ -57,7 +66,7 @@ class ModelLayout:
         self.model.to(self.device)
 
     def is_parameter_sharded(self, parameter: torch.Tensor) -> bool:
-        """Return whether this rank holds only a shard of `parameter`."""
+        """Return whether this rank holds only a shard of `parameter`: never, except under FSDP."""
         return False
 
     def full_shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
@@ -65,20 +74,26 @@ class ModelLayout:
         return tuple(tensor.shape)
 
     def wrap_shards(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        """Wrap the sharded tensors in a parameter's state, such as Adam's, as `TensorShard`s."""
+        """Return a parameter's state, such as Adam's moments, in the form that checkpoints store.
+
+        Here `value` is returned unchanged. FSDP wraps its sharded tensors as `TensorShard`s.
+        """
         return value
 
     def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        """Return this rank's shard of state that belongs to the unsharded `parameter`."""
+        """Return the part of a parameter's unsharded state that this rank keeps.
+
+        Here that is all of `value`. FSDP slices this rank's shard out of each tensor.
+        """
         return value
 
     def wrap_all_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Apply `wrap_shards` to values that are keyed by parameter name."""
+        """Mark the FSDP shards among values that are keyed by parameter name, for a checkpoint."""
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_sharded else {}
         return {name: self.wrap_shards(named.get(name), value) for name, value in values.items()}
 
     def take_all_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Apply `take_shard` to values that are keyed by parameter name."""
+        """Return this rank's part of unsharded values that are keyed by parameter name."""
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_sharded else {}
         return {name: self.take_shard(named.get(name), value) for name, value in values.items()}
 
@@ -91,11 +106,14 @@ class ModelLayout:
         )
 
     def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
-        """Unshard a state dict. This is a collective; only ranks that `keep` it get the result."""
+        """Return a state dict with unsharded tensors. Here that is a shallow copy of `weights`.
+
+        Under FSDP this is a collective, and ranks without `keep` get None for each sharded tensor.
+        """
         return dict(weights)
 
     def unsharded(self, on: bool = True) -> AbstractContextManager[None]:
-        """Return a context in which user code sees unsharded parameters.
+        """Return a context in which user code sees unsharded parameters: a no-op without FSDP.
 
         With `on=False` it shows the shards again, for library code that user code calls.
         `sync_shards` must follow.
@@ -103,7 +121,10 @@ class ModelLayout:
         return _NO_OP
 
     def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
-        """Wrap `swap`, which applies the averaged weights to the shards, for use in user code."""
+        """Return the context with which user code swaps the averaged (EMA) weights in.
+
+        Here that is `swap` itself. FSDP applies `swap` to the shards, and then unshards them again.
+        """
         return swap
 
     def run_step(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
@@ -111,17 +132,23 @@ class ModelLayout:
         return step(compiled, batch)
 
     def sync_shards(self) -> None:
-        """Serve the other ranks' shard requests until all have called this, and end the pass."""
+        """End a forward or backward pass. This does nothing unless FSDP has sharded the model.
+
+        FSDP joins the other ranks' all-gathers and reduce-scatters until all have called this.
+        """
 
     def barrier(self) -> None:
-        """Serve the other ranks' shard requests until all have called this.
+        """Wait until no rank needs this rank's FSDP shards. Without FSDP this does nothing.
 
         Call it before any collective in the middle of a forward or backward pass. Unlike
         `sync_shards`, it leaves that pass as it is.
         """
 
     def close(self) -> None:
-        """Undo any sharding hooks. Only parameters that belong to the caller keep their data."""
+        """Release the model. This does nothing here, and under FSDP removes the sharding hooks.
+
+        Of the sharded parameters, only those that belong to the caller keep their data.
+        """
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:

@@ -1,7 +1,8 @@
-"""Manages one generation's NCCL communicators, which can be aborted without ending the process.
+"""Manages a group's NCCL communicators, which can be aborted without ending the process.
 
 An aborted all-reduce returns normally, with garbage. So may the same all-reduce on a peer that has
-not heard of the abort. Only `confirm_collectives` or a step status proves that one completed.
+not heard of the abort. Only `confirm_collectives`, or the exchange of the ranks' step statuses,
+proves that one completed.
 """
 
 from __future__ import annotations
@@ -44,14 +45,14 @@ class NcclCommunicators:
         options = backend.Options(is_high_priority_stream=True)
         options._timeout = timeout
         self.backend = backend(dist.PrefixStore("nccl", store()), rank, size, options)
-        # A separate connection, since one that waits for a key blocks other calls.
+        # This is a separate connection, since one that waits for a key blocks other calls.
         self._store = store()
         self._accelerator = accelerator
         self._abort_threads: list[threading.Thread] = []
         self._abort_lock = threading.Lock()
 
     def connect(self, backend: Any) -> None:
-        """Connect `backend`. This blocks forever if a peer is lost, so use a daemon thread."""
+        """Connect an NCCL back end. Use a daemon thread: it blocks forever if a peer is lost."""
         self._accelerator.set_current()
         backend.eager_connect_single_device(self._accelerator.device)
         if self._abort_lock.locked():  # An abort misses a communicator that is still connecting.
@@ -65,13 +66,14 @@ class NcclCommunicators:
             return True
 
     def abort(self, *, notify_peers: bool) -> None:
-        """Abort both communicators, once. With `notify_peers`, record that in the store first.
+        """Abort the NCCL communicators of this group and of torch's default group, once.
 
-        Each gets a thread, since an abort waits for all kernels, including the other's.
+        With `notify_peers`, record that in the store first. Each communicator gets a thread, since
+        an abort waits for all kernels, including the other's.
         """
         if not self._abort_lock.acquire(blocking=False):
             return
-        if notify_peers:  # Before any garbage can reach a neighbour.
+        if notify_peers:  # This must happen before any garbage can reach a peer.
             with contextlib.suppress(dist.DistError):
                 self._store.set("aborted", "")
         for end in (self.backend.abort, default_group.end):

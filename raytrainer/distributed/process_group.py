@@ -1,4 +1,7 @@
-"""Defines the collectives between the ranks of one generation, and packs tensors for them."""
+"""Defines the collectives between ranks, and packs small tensors together for them.
+
+A group lasts for one generation, the set of workers between two changes of membership.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,8 @@ class GroupBrokenError(BaseException):
 class ProcessGroup:
     """Defines the collectives, and implements them for a group of one rank.
 
-    In a larger group, every rank must make the same calls in the same order.
+    With one rank most methods have nothing to do, and `TorchProcessGroup` overrides them. In a
+    larger group, every rank must make the same calls in the same order.
     """
 
     rank = 0
@@ -33,10 +37,10 @@ class ProcessGroup:
     overlaps = False  # Whether an all-reduce can run during the backward pass.
     transport = "none"
     host = "127.0.0.1"  # Where the others can reach this worker.
-    unconfirmed = False  # A collective may be unfinished on some device, or have been cut short.
+    unconfirmed = False  # Whether a collective may be unfinished or cut short on some device.
 
     def connect(self) -> None:
-        """Connect to the other ranks, and wait for them. A second call does nothing."""
+        """Connect to the other ranks, if any, and wait for them. A second call does nothing."""
 
     def become_default(self, device: torch.device) -> None:
         """Create torch's default group over these ranks, for steps that use `torch.distributed`."""
@@ -47,20 +51,24 @@ class ProcessGroup:
         return torch.zeros(numel, dtype=dtype, device=device)
 
     def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
-        """Allocate zeros in memory that all ranks share, or return None on all. A collective."""
+        """Allocate zeros in memory that all ranks share, or return None on all if there is none.
+
+        This is a collective. A group of one rank always returns None.
+        """
         return None
 
     def all_reduce_shared(
         self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
     ) -> torch.Tensor:
-        """Sum shared buffers into new memory. `add` sums a slice of each into the first slice.
+        """Sum buffers from `shared_buffer` into a new tensor. A group of one rank raises instead.
 
-        A term is a rank, and what this rank got from the same call of `shared_buffer`.
+        A term is a rank, and what this rank got from the same call of `shared_buffer`. `add` sums a
+        slice of each term into the first slice.
         """
         raise NotImplementedError
 
     def release(self, buffer: torch.Tensor) -> None:
-        """Free a tensor that `buffer` or `shared_buffer` returned."""
+        """Free the shared memory, if any, behind a tensor from `buffer` or `shared_buffer`."""
 
     def start_all_reduce(self, tensor: torch.Tensor) -> Wait:
         """Start summing `tensor` over the ranks in place, and return a function that waits."""
@@ -71,10 +79,13 @@ class ProcessGroup:
         self.start_all_reduce(tensor)()
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
-        """Overwrite `tensor` with that of rank `source`."""
+        """Overwrite `tensor` with that of rank `source`. With one rank there is nothing to do."""
 
     def broadcast_from_owners(self, by_owner: Mapping[int, Sequence[torch.Tensor]]) -> None:
-        """Broadcast each list of tensors, in place, from the rank that is its key."""
+        """Broadcast each list of tensors, in place, from the rank that is its key.
+
+        With one rank there is nothing to do.
+        """
 
     def all_reduce_coalesced(self, tensors: Sequence[torch.Tensor]) -> None:
         """All-reduce many tensors in place, packing the small ones together."""
@@ -84,7 +95,10 @@ class ProcessGroup:
             unpack(flat, pack)
 
     def all_gather(self, flat: torch.Tensor) -> None:
-        """Fill `flat` in place. It has an equal chunk per rank, and this rank's must be set."""
+        """Fill in the other ranks' chunks of `flat`, in place. With one rank there are none.
+
+        `flat` has an equal chunk for each rank, and this rank's must be set.
+        """
 
     def reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> None:
         """Write to `total` the sum of this rank's chunk of every rank's `flat`."""
@@ -117,24 +131,31 @@ class ProcessGroup:
     def mark_device_synchronized(self) -> None:
         """Record that the host has waited for its device, or raise if the group was aborted.
 
-        A host collective such as the step status must follow, and then confirms all earlier ones.
+        A host collective such as the exchange of the step status must follow, and then confirms all
+        earlier ones. A group of one rank has nothing to record.
         """
 
     def confirm_collectives(self) -> None:
-        """Return only if every collective so far has completed on every rank. A collective."""
+        """Return only if every collective so far has completed on every rank. This is a collective.
+
+        An aborted NCCL collective returns normally, with garbage. Without NCCL this does nothing.
+        """
 
     def may_be_corrupt(self) -> bool:
-        """Return whether a collective may have returned garbage without raising."""
+        """Return whether an NCCL abort may have made a collective silently return garbage."""
         return False
 
     def raise_if_aborted(self) -> None:
-        """Raise if the group has been aborted."""
+        """Raise `GroupBrokenError` if the group has been aborted, which a group of one never is."""
 
     def abort(self) -> None:
-        """Make every wait on this group raise `GroupBrokenError`. Any thread may call this."""
+        """Make every wait for other ranks raise `GroupBrokenError`. Any thread may call this.
+
+        A group of one rank never waits, and so does nothing.
+        """
 
     def close(self) -> None:
-        """Release the group's connections, without waiting for other ranks."""
+        """Release the group's connections, if it has any, without waiting for other ranks."""
 
 
 def group_into_packs(tensors: Iterable[torch.Tensor], max_bytes: int) -> list[list[torch.Tensor]]:

@@ -19,12 +19,15 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True, kw_only=True)
 class Rendezvous:
-    """Holds what one rank needs to connect to the others. Each launcher back end builds its own."""
+    """Holds what one rank needs to connect to the others: rank, world size, store and address.
+
+    The Ray runtime and the torchrun runtime each build their own.
+    """
 
     rank: int
     size: int
     store: Callable[[], dist.Store]
-    address: str | None  # For Gloo to listen on. Without one, the environment decides.
+    address: str | None  # Gloo listens here. If it is None, the environment decides.
     timeout: timedelta
     only_gloo: bool = False
 
@@ -51,10 +54,10 @@ def choose_interface(store: dist.Store, rank: int, size: int) -> None:
     store.set(f"route/{rank}", _route_to(os.environ.get("MASTER_ADDR", _LOOPBACK)))
     if "GLOO_SOCKET_IFNAME" in os.environ or not _is_loopback(socket.gethostname()):
         return
-    # On the first machine `MASTER_ADDR` may be that very name, so there a peer shows the way.
+    # On the first machine `MASTER_ADDR` may be that very name, so use a peer's address.
     routes = (store.get(f"route/{other}").decode() for other in (rank, *range(size)))
-    outside = next((route for route in routes if not _is_loopback(route)), None)
-    if outside and (interface := interface_of(_route_to(outside))):
+    remote_address = next((route for route in routes if not _is_loopback(route)), None)
+    if remote_address and (interface := interface_of(_route_to(remote_address))):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 

@@ -14,7 +14,8 @@ from raytrainer.distributed.process_group import ProcessGroup
 
 _WORD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _COLUMNS = 1021
-_TOLERANCE_ULPS = 64  # In units of the last place of a parameter's largest number.
+# A difference of this many units in the last place of a parameter's largest number is rounding.
+_TOLERANCE_ULPS = 64
 
 
 class ReplicaDrift(NamedTuple):
@@ -22,7 +23,7 @@ class ReplicaDrift(NamedTuple):
 
     name: str
     gap: float
-    healed: bool  # The gap was only rounding, so all ranks have taken rank 0's values.
+    healed: bool  # Whether the gap was only rounding, so that all ranks took rank 0's values.
 
 
 def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
@@ -48,7 +49,10 @@ def all_reduce_checksums(
 
 
 def _column_sums(tensor: torch.Tensor, first_row: int = 0) -> torch.Tensor:
-    """Sum a tensor's words into columns, aligned as if its rows began at `first_row`."""
+    """Fold a tensor's bits into `_COLUMNS` integer sums, from which its checksum is computed.
+
+    A shard gives its `first_row`, so that the shards' sums add up to those of the full tensor.
+    """
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     flat = dense.reshape(-1).contiguous()
     words = flat.as_strided(flat.shape, (1,)).view(_WORD_DTYPES.get(dense.itemsize, torch.int32))
@@ -61,7 +65,7 @@ def _column_sums(tensor: torch.Tensor, first_row: int = 0) -> torch.Tensor:
 
 @cache
 def _column_weights(device: torch.device) -> torch.Tensor:
-    """Return a fixed, odd, pseudo-random weight for each column."""
+    """Return the fixed, odd, pseudo-random factors that combine column sums into a checksum."""
     return torch.tensor([zlib.crc32(b"%d" % n) | 1 for n in range(_COLUMNS)], device=device)
 
 

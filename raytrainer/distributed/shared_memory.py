@@ -42,7 +42,7 @@ class ShmGroup:
     def __init__(self, ranks: list[int], rank: int, leaders: list[int], check: Callable[[], None]):
         self.leaders = leaders  # The lowest rank of each machine.
         self._local_rank, self._local_size = ranks.index(rank), len(ranks)
-        self._check = check
+        self._check = check  # This raises once the process group is aborted.
         self._peers: dict[int, socket.socket] = {}
         self._polls: dict[socket.socket, select.poll] = {}
         self._segments: dict[int, _Segment] = {}
@@ -54,7 +54,8 @@ class ShmGroup:
     ) -> Self | None:
         """Connect to the ranks on this machine. This is a collective over all machines.
 
-        Return None on every rank if no two can share memory.
+        Return None on every rank if no two can share memory, or if any passes `wanted=False`.
+        `check` must raise once the process group is aborted.
         """
         with contextlib.ExitStack() as stack:
             name, machine = f"\0raytrainer-{uuid.uuid4().hex}", None
@@ -87,7 +88,7 @@ class ShmGroup:
         """Allocate a zeroed shared buffer, or return None on all ranks if memory is short."""
         size, descriptor = numel * dtype.itemsize, None
         if len(self.leaders) == 1 and size * self._local_size <= _SMALL_BYTES:
-            size *= 3
+            size *= 3  # A small buffer is followed by the two slots of `_all_reduce_small`.
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 created = os.memfd_create("raytrainer-gradients")
@@ -138,7 +139,10 @@ class ShmGroup:
             self._all_reduce_by_slice(segment, across_machines)
 
     def all_reduce_terms(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
-        """Sum the given ranks' shared buffers with `add`, a slice per rank, and return a copy."""
+        """Sum the given ranks' shared buffers in the order that `add` chooses, into a new tensor.
+
+        Each rank adds up one slice. This is a collective.
+        """
         segments = [(local_rank, self._segments[tensor.data_ptr()]) for local_rank, tensor in terms]
         self._barrier()
         add([segment.slices[local_rank] for local_rank, segment in segments])
@@ -149,7 +153,10 @@ class ShmGroup:
         return total
 
     def make_staging(self, all_gather: Gather) -> ShmStaging | None:
-        """Allocate a `ShmStaging`, or return None on all if memory is short or a rank is remote."""
+        """Allocate the shared memory through which ranks exchange arbitrary CPU tensors.
+
+        This is a collective. Return None on all ranks if memory is short or a rank is remote.
+        """
         buffer = (
             self.allocate(2 * SLOT_BYTES, torch.uint8, all_gather)
             if len(self.leaders) == 1
@@ -213,8 +220,8 @@ class ShmGroup:
         try:
             while len(self._peers) < self._local_size - 1:
                 peer, _ = listener.accept()
-                login = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                if struct.unpack("3I", login)[1] != os.geteuid():
+                credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if struct.unpack("3I", credentials)[1] != os.geteuid():
                     peer.close()  # Any user of the machine can reach an abstract socket.
                     continue
                 self._peers[struct.unpack("I", peer.recv(4))[0]] = peer
@@ -290,11 +297,11 @@ class ShmStaging:
     def reduce_scatter(self, total: torch.Tensor, chunks: torch.Tensor) -> None:
         """Write to `total` the sum of this rank's row of every rank's `chunks`."""
         width = SLOT_BYTES // chunks.itemsize // len(chunks)
-        for into, part in zip(total.split(width), chunks.split(width, 1), strict=True):
+        for target, part in zip(total.split(width), chunks.split(width, 1), strict=True):
             first, second, *others = (slot[self._local_rank] for slot in self._publish(part))
-            torch.add(first, second, out=into)
+            torch.add(first, second, out=target)
             for other in others:
-                into.add_(other)
+                target.add_(other)
 
     def broadcast_from_owners(self, by_owner: Mapping[int, Sequence[torch.Tensor]]) -> None:
         """Broadcast each list of tensors from the rank that is its key. Owners send in parallel."""
@@ -302,11 +309,15 @@ class ShmStaging:
             local_rank: [tensor.contiguous() for tensor in tensors]
             for local_rank, tensors in by_owner.items()
         }
-        loads = {local_rank: _split_for_slots(tensors) for local_rank, tensors in dense.items()}
-        for turn in range(max(map(len, loads.values()), default=0)):
+        packs_by_owner = {
+            local_rank: _split_for_slots(tensors) for local_rank, tensors in dense.items()
+        }
+        for turn in range(max(map(len, packs_by_owner.values()), default=0)):
             slots, _ = self._next_slots()
             current = {
-                local_rank: load[turn] for local_rank, load in loads.items() if turn < len(load)
+                local_rank: packs[turn]
+                for local_rank, packs in packs_by_owner.items()
+                if turn < len(packs)
             }
             if tensors := current.pop(self._local_rank, None):
                 torch._foreach_copy_(_slot_views(slots[self._local_rank], tensors), tensors)
@@ -330,7 +341,7 @@ class ShmStaging:
         return [slot[_HEADER_BYTES:end] for slot, end in zip(slots, ends, strict=True)]
 
     def _next_slots(self) -> tuple[tuple[torch.Tensor, ...], list[memoryview]]:
-        """Switch to the other slot of every rank, and return those as tensors and as bytes."""
+        """Switch to the other half of each rank's double buffer, returned as tensors and bytes."""
         self._slot_sets.reverse()
         return self._slot_sets[0]
 
@@ -346,7 +357,7 @@ class ShmStaging:
 
 
 def _split_for_slots(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Flatten and group tensors into packs that each fit one slot."""
+    """Flatten tensors, and group them into lists that each fit one shared-memory slot."""
     flats: list[torch.Tensor] = []
     for tensor in tensors:
         flat = tensor if tensor.ndim == 1 else tensor.view(-1)

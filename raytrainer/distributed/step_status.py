@@ -1,4 +1,8 @@
-"""Defines the status that ranks exchange with each step's gradients, so all branch alike."""
+"""Defines the status that ranks exchange with each step's gradients, so that all branch alike.
+
+A step batch is all the data of one step. A control sync is a pause between steps, in which all
+ranks agree on whether to stop, save or regroup.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +33,10 @@ DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | RETRY | REPLAN
 
 
 class RankStatus(NamedTuple):
-    """Holds one rank's outcome of a step: flags, loss weight, loss, samples and fingerprint."""
+    """Holds one rank's outcome of a step: its flags, loss, sample count and data fingerprint."""
 
     flags: int = 0
-    weight: float = 0.0
+    weight: float = 0.0  # The total loss weight of the rank's microbatches.
     loss: float = 0.0  # The loss times the loss weight.
     samples: int = 0
     fingerprint: int = 0
@@ -43,7 +47,10 @@ _WORDS_PER_RANK = _FORMAT.size // 2
 
 
 class StepStatus:
-    """Combines all ranks' statuses of a step. Every rank computes the same one."""
+    """Combines all ranks' outcomes of a step: flags, loss, loss weight and number of samples.
+
+    Every rank computes the same one, and so takes the same branch.
+    """
 
     def __init__(self, rank_statuses: list[RankStatus]) -> None:
         self.rank_statuses = rank_statuses
@@ -61,20 +68,21 @@ class StepStatus:
 
     @property
     def wants_control_sync(self) -> bool:
-        """Return whether any rank asks for a control sync after this step."""
+        """Return whether any rank asks to pause after this step, to decide on a stop or a save."""
         return bool(self.flags & (CONTROL_SYNC | HALT))
 
     @property
     def has_same_data(self) -> bool:
         """Return whether all ranks read the same data."""
-        return (
-            len({(b.fingerprint, b.flags & (HAS_DATA | ENDS_EPOCH)) for b in self.rank_statuses})
-            == 1
-        )
+        distinct = {
+            (status.fingerprint, status.flags & (HAS_DATA | ENDS_EPOCH))
+            for status in self.rank_statuses
+        }
+        return len(distinct) == 1
 
 
 class StatusBuffer:
-    """Encodes rank statuses in a float32 region that is all-reduced with the gradients.
+    """Encodes each rank's outcome of a step in floats that are all-reduced with the gradients.
 
     Each rank writes its status into its own slot, 16 bits to a float, and zeros into the others.
     The sum then holds every status exactly. Before the slots comes, for each parameter, the number
@@ -83,7 +91,7 @@ class StatusBuffer:
 
     @staticmethod
     def length(workers: int, parameters: int) -> int:
-        """Return the number of floats that the region needs."""
+        """Return how many floats hold all ranks' statuses and each parameter's use count."""
         return parameters + workers * _WORDS_PER_RANK
 
     def __init__(self, region: torch.Tensor, rank: int, parameters: int) -> None:
@@ -103,6 +111,5 @@ class StatusBuffer:
     def read(self) -> tuple[StepStatus, list[float]]:
         """Decode the all-reduced region into the step status and each parameter's use count."""
         raw = self._slots.astype(np.uint16).tobytes()
-        return StepStatus(
-            [RankStatus(*fields) for fields in _FORMAT.iter_unpack(raw)]
-        ), self._used.tolist()
+        rank_statuses = [RankStatus(*fields) for fields in _FORMAT.iter_unpack(raw)]
+        return StepStatus(rank_statuses), self._used.tolist()

@@ -57,7 +57,7 @@ class TorchProcessGroup(ProcessGroup):
         self._aborted = threading.Event()
         self._gloo: Any = None
         self._nccl: NcclCommunicators | None = None
-        self._leaders_gloo: Any = None
+        self._leaders_gloo: Any = None  # It connects the lowest rank of each machine.
         self._shm: ShmGroup | None = None
         self._staging: ShmStaging | None = None
         self._staging_tried = False
@@ -109,7 +109,7 @@ class TorchProcessGroup(ProcessGroup):
             self._run_abortably(lambda: nccl.connect(backend))
 
     def _run_abortably(self, call: Callable[[], T]) -> T:
-        """Run on a daemon thread a call that could block forever, and raise if the group aborts."""
+        """Run a blocking function on a daemon thread, and raise if the group aborts meanwhile."""
         future: Future[T] = Future()
         done = threading.Event()
 
@@ -221,9 +221,9 @@ class TorchProcessGroup(ProcessGroup):
             return super().split_into_grid(rows)
         columns = self.size // rows
         row, column = divmod(self.rank, columns)
-        return self._connect_subgroup(f"row {row}", column, columns), self._connect_subgroup(
-            f"column {column}", row, rows
-        )
+        row_group = self._connect_subgroup(f"row {row}", column, columns)
+        column_group = self._connect_subgroup(f"column {column}", row, rows)
+        return row_group, column_group
 
     def all_gather_object(self, value: T) -> list[T]:
         data = pickle.dumps(value)
@@ -289,7 +289,8 @@ class TorchProcessGroup(ProcessGroup):
     def close(self) -> None:
         self._aborted.set()
         for subgroup in self._subgroups:
-            subgroup.abort()  # All at once, since each abort waits for the others' kernels.
+            # All are aborted before any is closed, since each abort waits for the others' kernels.
+            subgroup.abort()
         for subgroup in self._subgroups:
             subgroup.close()
         if self._nccl is not None:
@@ -310,7 +311,7 @@ class TorchProcessGroup(ProcessGroup):
         closer.start()
 
     def _sync_staging(self) -> ShmStaging | None:
-        """Return the shared memory for staged collectives, if there can be any.
+        """Return the shared memory through which CPU tensors are exchanged, if there is any.
 
         The first call allocates it, and so all ranks must make that call in the same collective.
         """
@@ -363,10 +364,10 @@ class TorchProcessGroup(ProcessGroup):
         local = tensor.view(-1)
         received = torch.empty_like(local)
         lengths = [0 if rank == backend.rank() else len(local) for rank in range(2)]
-        swapped = self._start(backend, "alltoall_base", received, local, lengths, lengths)
+        wait_for_swap = self._start(backend, "alltoall_base", received, local, lengths, lengths)
 
         def wait() -> None:
-            swapped()
+            wait_for_swap()
             local.add_(received)
 
         return wait

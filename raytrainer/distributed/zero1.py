@@ -1,4 +1,7 @@
-"""Implements the `"zero1"` and `"main"` strategies, which shard the optimizer state."""
+"""Implements the `"zero1"` and `"main"` strategies, which shard the optimizer state.
+
+`"zero1"` spreads that state over all ranks, and `"main"` keeps all of it on rank 0.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,8 @@ class Zero1(DataParallel):
 
     def __init__(self, *arguments: Any, owners: int, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._owners: dict[int, int] = {}  # By the parameter's id.
-        self._loads = [0] * owners
+        self._owners: dict[int, int] = {}  # Maps a parameter's id to its owner's rank.
+        self._loads = [0] * owners  # The number of elements that each owner updates.
 
     @property
     def survives_worker_loss(self) -> bool:
@@ -44,6 +47,7 @@ class Zero1(DataParallel):
             self._loads[owner] += parameter.numel()
 
     def apply_gradients(self, peers: Peers) -> None:
+        """Step the optimizers on this rank's own parameters, and broadcast each from its owner."""
         updated = [
             (p, p.grad) for p in optimized_parameters(self._optimizers) if p.grad is not None
         ]

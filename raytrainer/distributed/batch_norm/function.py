@@ -32,19 +32,24 @@ def global_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> torch.Tensor:
-    """Replace a call of `F.batch_norm` by `layer`, whose index in the exchange is `number`."""
+    """Compute `F.batch_norm` for `layer` with statistics that are pooled over all ranks.
+
+    This is a collective. `number` is the layer's index in `exchange`.
+    """
     pooled, is_recomputing = None, torch._C._current_graph_task_id() != -1
     if training and input.ndim > 1 and 0 < input.shape[1] <= exchange.width:
-        tracks = running_mean is not None and running_mean is layer.running_mean
+        tracks_running_stats = running_mean is not None and running_mean is layer.running_mean
         local = _local_statistics(input)
         count = input.numel() // input.shape[1]
-        share = LocalStatistics(count > 0, count, local, momentum if tracks else None)
+        contribution = LocalStatistics(
+            count > 0, count, local, momentum if tracks_running_stats else None
+        )
         pooled = (
             exchange.recall(number, local)
             if is_recomputing
-            else exchange.all_reduce_statistics(number, share)
+            else exchange.all_reduce_statistics(number, contribution)
         )
-        momentum = momentum if share.momentum is None else share.momentum
+        momentum = momentum if contribution.momentum is None else contribution.momentum
     # torch refuses a batch of one value. After another rank's failure that would mislead.
     if pooled is None or (pooled.total < 2 and not exchange.is_abandoned):
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
@@ -92,7 +97,7 @@ class _Normalize(torch.autograd.Function):
         else:
             gradients = _fused_backward(ctx, gradient)
         needed = zip(gradients, ctx.needs_input_grad, strict=False)
-        return (*(tensor if wanted else None for tensor, wanted in needed), None, None, None)
+        return (*(tensor if is_needed else None for tensor, is_needed in needed), None, None, None)
 
 
 class _AllReduce(torch.autograd.Function):
@@ -115,7 +120,10 @@ _all_reduce: Callable[..., torch.Tensor] = _AllReduce.apply
 
 
 def _fused_backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, Any, Any]:
-    """Return the gradients of the input, the weight and the bias. The last two are this rank's."""
+    """Return BatchNorm's gradients for the input, the weight and the bias, from fused kernels.
+
+    This is a collective. The last two gradients cover only this rank's samples.
+    """
     (input, weight), (mean, variance), eps = ctx.saved_tensors, ctx.moments, ctx.eps
     invstd = (variance + eps).rsqrt()
     weight = torch.ones_like(mean) if weight is None else weight

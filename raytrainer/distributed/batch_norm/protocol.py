@@ -1,8 +1,9 @@
 """Pools BatchNorm's statistics and their gradients across ranks.
 
-Each round is one all-reduce on the hosts, in which every rank states what it wants. Nearly always
-all want the same. Otherwise the earliest request goes first, and the other ranks add zeros. A rank
-that is idle, done or has failed does only that, so it needs no stand-in microbatch.
+A round is one all-reduce on the hosts, in which every rank requests the layer and direction that it
+needs next. Nearly always all request the same. Otherwise the earliest request goes first, and the
+other ranks add zeros. A rank that is idle, done or has failed does only that, so it needs no
+stand-in microbatch.
 """
 
 from __future__ import annotations
@@ -23,16 +24,21 @@ from raytrainer.errors import ConfigError
 Channels = NDArray[np.float64]  # Two rows of float64, with a column for each channel.
 
 _FORWARD, _BACKWARD = 0, 1
-# A squared mean of this many variances leaves a variance nine of its digits.
+# If the squared mean is this many times the variance, float64 keeps nine digits of the variance.
 _CANCELLATION_RATIO = 1e7
 
 
 class _Request(NamedTuple):
-    """Holds the exchange that a rank wants next. Requests sort in single-process order."""
+    """Identifies the BatchNorm call, forward or backward, that a rank needs to all-reduce next.
+
+    Requests sort in the order in which a single process would run them.
+    """
 
     batch: float
     direction: int
-    order: int = 0  # Forward, the layer's earlier calls. Backward, the forward round, negated.
+    # Going forward, this counts the layer's earlier calls. Going backward, it is the number of the
+    # forward round, negated.
+    order: int = 0
     layer: int = 0
     channels: int = 0
 
@@ -41,9 +47,9 @@ _IDLE, _FINISHED = _Request(math.inf, 0), _Request(math.inf, 1)
 
 
 class _Scalars(NamedTuple):
-    """Holds the scalars that each round all-reduces along with the per-channel values."""
+    """Holds the counts and flags that are all-reduced along with BatchNorm's per-channel values."""
 
-    total: float
+    total: float  # The sum of the ranks' `LocalStatistics.count`.
     ranks: float  # The ranks that have samples.
     tracking: float  # The ranks that update running statistics.
     momentum: float  # The sum of those ranks' momenta.
@@ -52,28 +58,34 @@ class _Scalars(NamedTuple):
 
 @dataclass
 class LocalStatistics:
-    """Holds one rank's contribution to a round. Without `values` it adds zeros."""
+    """Holds what one rank adds to a BatchNorm all-reduce. Without `values` it adds zeros."""
 
     has_samples: bool = False
-    count: int = 0  # Forward, its values for each channel. Backward, 1 if it has a gradient.
-    values: Channels | None = None  # Forward, the mean and the biased variance.
-    momentum: float | None = None  # Given if the call updates the layer's own running statistics.
+    # Going forward, this is the number of values in each channel. Going backward, it is 1 if the
+    # rank has a gradient.
+    count: int = 0
+    # These are the mean and the biased variance, or going backward their gradients' sums.
+    values: Channels | None = None
+    momentum: float | None = None  # This is set if the layer updates its running statistics.
 
 
 class GlobalStatistics(NamedTuple):
-    """Holds the result of a round, which is the same on all ranks except for `has_samples`."""
+    """Holds one BatchNorm call's statistics, or their gradients, pooled over all ranks.
+
+    All fields but `has_samples` are the same on every rank.
+    """
 
     batch: int
     layer: int
     round: int
-    ranks: int  # Those that took part with samples.
+    ranks: int  # The number of ranks that took part with samples.
     total: int  # The sum of the ranks' counts.
     values: Channels
-    has_samples: bool  # This rank took part with samples.
+    has_samples: bool  # Whether this rank took part with samples.
 
 
 class StatisticsExchange:
-    """Runs one rank's side of the BatchNorm statistics exchange. Creating it is a collective.
+    """All-reduces BatchNorm's statistics and gradients for one rank. Creating it is a collective.
 
     `barrier` returns once no rank needs a parameter's shard from this one.
     """
@@ -95,11 +107,15 @@ class StatisticsExchange:
         self.reset(lambda: False)
 
     def reset(self, is_stopped: Callable[[], bool]) -> None:
-        """Forget the last step. `is_stopped` tells whether this rank has given the step up."""
+        """Clear the last step's BatchNorm statistics, to begin a new step.
+
+        `is_stopped` tells whether this rank has dropped the new step.
+        """
         self._is_stopped = is_stopped
-        self.is_abandoned = False  # Some rank has given it up, so it will not be applied.
-        self.handles: dict[int, torch.Tensor] = {}  # By round, while its backward pass is to come.
-        self._missed: set[_Request] = set()
+        self.is_abandoned = False  # Whether some rank has dropped the step.
+        # Maps each forward round whose backward is still to come to a zero that can start it.
+        self.handles: dict[int, torch.Tensor] = {}
+        self._missed: set[_Request] = set()  # The requests to which this rank added only zeros.
         self._history: dict[int, list[tuple[Channels, GlobalStatistics]]] = defaultdict(list)
         self.select(0)
 
@@ -113,17 +129,23 @@ class StatisticsExchange:
         return bool(self._sums.total)
 
     def sync_idle(self) -> None:
-        """Join the other ranks' rounds until each has called this or `sync_finished`."""
+        """Add zeros to the BatchNorm all-reduces of other ranks, until all are idle or finished.
+
+        A rank is idle while it is in this method, and finished while it is in `sync_finished`.
+        """
         self._sync_turn(_IDLE, LocalStatistics())
 
     def sync_finished(self) -> None:
-        """Join the other ranks' rounds until each has called this."""
+        """Add zeros to the other ranks' BatchNorm all-reduces, until all have finished the step."""
         self._sync_turn(_FINISHED, LocalStatistics())
 
     def all_reduce_statistics(self, layer: int, local: LocalStatistics) -> GlobalStatistics:
-        """Return the mean and the biased variance over all ranks. It may correct the momentum."""
+        """Return a layer's mean and biased variance over all ranks. This is a collective.
+
+        `local.momentum` is corrected if other ranks have updated a cumulative average meanwhile.
+        """
         assert local.values is not None
-        if not self._calls:  # It is a new pass.
+        if not self._calls:  # This is the first layer of a new forward pass.
             self.handles.clear()
         request = _Request(self._batch, _FORWARD, self._calls[layer], layer, local.values.shape[1])
         self._calls[layer] += 1
@@ -132,12 +154,17 @@ class StatisticsExchange:
         return pooled
 
     def recall(self, layer: int, local_values: Channels) -> GlobalStatistics | None:
-        """Return the statistics of the call that activation checkpointing is repeating.
+        """Return the pooled statistics of the layer call that activation checkpointing repeats.
 
         A layer may have been called several times, and its own statistics tell which call it is.
         """
-        calls = [call for call in self._history[layer] if call[0].shape == local_values.shape]
-        calls = [call for call in calls if call[1].batch == self._batch] or calls
+        calls = [
+            (values, pooled)
+            for values, pooled in self._history[layer]
+            if values.shape == local_values.shape
+        ]
+        in_batch = [(values, pooled) for values, pooled in calls if pooled.batch == self._batch]
+        calls = in_batch or calls
         if not calls:
             return None
         _, pooled = min(calls[::-1], key=lambda call: float(np.abs(call[0] - local_values).sum()))
@@ -146,7 +173,10 @@ class StatisticsExchange:
     def all_reduce_gradients(
         self, forward: GlobalStatistics, values: Channels | None
     ) -> GlobalStatistics:
-        """Sum `values` for the backward pass of a round. `total` counts the ranks that gave any."""
+        """Sum over the ranks the per-channel gradients of the layer call that gave `forward`.
+
+        The result's `total` counts the ranks that gave any `values`.
+        """
         self.handles.pop(forward.round, None)
         request = _Request(
             forward.batch, _BACKWARD, -forward.round, forward.layer, forward.values.shape[1]
@@ -163,7 +193,7 @@ class StatisticsExchange:
         return sums
 
     def _all_reduce_request(self, request: _Request, local: LocalStatistics) -> GlobalStatistics:
-        """Run the round for `request`, or raise if the other ranks have run it already."""
+        """All-reduce one layer call's values, or raise if the other ranks already have."""
         if request in self._missed and not self.is_abandoned:
             raise ConfigError(
                 f"The workers reach the BatchNorm {self._names[request.layer]} in different "
@@ -175,7 +205,10 @@ class StatisticsExchange:
         return self._pool(request, local)
 
     def _sync_turn(self, request: _Request, local: LocalStatistics) -> None:
-        """Add zeros to the rounds before `request`, and leave its own sums in the buffer."""
+        """Join the all-reduces that other ranks request first, and then run that of `request`.
+
+        This rank adds zeros to the earlier ones. The sums for `request` are left in the buffer.
+        """
         while True:
             self._barrier()
             requests = self._all_reduce(request, local)
@@ -197,7 +230,7 @@ class StatisticsExchange:
     def _all_reduce(
         self, request: _Request, local: LocalStatistics, centre: np.ndarray | float = 0.0
     ) -> list[_Request]:
-        """Run one all-reduce, leave the sums in the buffer, and return the distinct requests."""
+        """All-reduce `local` into the buffer, and return the distinct requests of all ranks."""
         self._all.fill(0)
         self._requests[self._group.rank] = request
         self._scalars[:] = _Scalars(
@@ -209,15 +242,20 @@ class StatisticsExchange:
         )
         if local.values is not None and local.count:
             values = self._values[:, : request.channels]
-            forward = request.direction == _FORWARD
-            values[:] = _power_sums(local.values, local.count, centre) if forward else local.values
+            is_forward = request.direction == _FORWARD
+            values[:] = (
+                _power_sums(local.values, local.count, centre) if is_forward else local.values
+            )
         self._group.all_reduce(self._buffer)
         self._sums = _Scalars(*self._scalars.tolist())
         rows = set(map(tuple, self._requests.tolist()))
         return [_Request(batch, *map(int, rest)) for batch, *rest in rows]
 
     def _pool(self, request: _Request, local: LocalStatistics) -> GlobalStatistics:
-        """Turn the buffer's sums into a round's result, all-reducing again if digits cancel."""
+        """Turn the all-reduced sums in the buffer into the global statistics or gradients.
+
+        If the variance has lost digits to cancellation, all-reduce again around the mean.
+        """
         total, sums = int(self._sums.total), self._values[:, : request.channels]
         values = sums.copy() if request.direction == _BACKWARD else _moments(sums, total)
         if request.direction == _FORWARD and _cancels(values):
@@ -272,5 +310,5 @@ def _moments(sums: Channels, total: int) -> Channels:
 
 @np.errstate(all="ignore")
 def _cancels(moments: Channels) -> bool:
-    """Return whether the squares must be summed again, this time around the mean."""
+    """Return whether a mean is so large that the variance has lost its digits to cancellation."""
     return bool((moments[0] * moments[0] > _CANCELLATION_RATIO * (moments[1] + 1e-5)).any())

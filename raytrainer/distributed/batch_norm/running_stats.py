@@ -15,10 +15,10 @@ _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class RunningStatistics:
-    """Chains the ranks' updates, as if each rank had begun where the one before it ended.
+    """Combines the ranks' updates of BatchNorm's running statistics, as if they had run in turn.
 
-    An update is affine in the statistics that it starts from, so the ranks need not take turns.
-    Create this before the step's passes.
+    An update is affine in the statistics that it starts from, so the ranks can run in parallel.
+    Create this before the step's forward passes.
     """
 
     def __init__(self, layers: Iterable[Any]) -> None:
@@ -37,23 +37,25 @@ class RunningStatistics:
         tensors = self.buffers.tensors()
         lengths = [tensor.numel() for tensor in tensors]
         by_rank = group.all_gather_object_fast(_flatten(tensors))
-        before, *ranks = (
+        before, *after_by_rank = (
             np.split(flat, np.cumsum(lengths)) for flat in (_flatten(self._before), *by_rank)
         )
         chained = []
         for index, layer in enumerate(self._layers):
             span = slice(3 * index, 3 * index + 3)
-            chained += _chain(layer.momentum, before[span], [rank[span] for rank in ranks])
+            chained += _chain(
+                layer.momentum, before[span], [after[span] for after in after_by_rank]
+            )
         for tensor, values in zip(tensors, chained, strict=True):
             tensor.copy_(torch.from_numpy(values).to(tensor.dtype).view_as(tensor))
 
 
 @np.errstate(all="ignore")
-def _chain(momentum: float | None, before: list[Any], ranks: list[list[Any]]) -> list[Any]:
-    """Apply each rank's updates of one layer in turn, and return its mean, variance and count."""
+def _chain(momentum: float | None, before: list[Any], after_by_rank: list[list[Any]]) -> list[Any]:
+    """Return one layer's running mean, variance and count after each rank's updates in turn."""
     origin, initial_count = np.stack(before[:2]), before[2]
     values, count = origin, initial_count
-    for *moments, rank_count in ranks:
+    for *moments, rank_count in after_by_rank:
         if not (updates := rank_count - initial_count):
             continue
         if momentum is None:

@@ -1,4 +1,8 @@
-"""Decides for each step which samples a BatchNorm layer sees, and reroutes the layers to match."""
+"""Decides for each step which samples a BatchNorm layer sees, and reroutes the layers to match.
+
+A rank's share is its part of one batch. Rerouting replaces a layer's `forward`, so that it
+normalizes with statistics that are pooled over all ranks' shares.
+"""
 
 from __future__ import annotations
 
@@ -31,24 +35,28 @@ _GRAPH_BREAK = (
 
 
 class LocalBatchNorm:
-    """Leaves BatchNorm as torch has it. It is also the interface that a step works with."""
+    """Leaves BatchNorm to use each microbatch's own statistics, as in plain torch.
 
-    is_global = False  # In the step in progress, the ranks pool their statistics.
+    It is also the interface through which a training step drives `GlobalBatchNorm`.
+    """
+
+    is_global = False  # Whether the ranks pool their statistics in the step in progress.
 
     def step(
         self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
     ) -> AbstractContextManager[None]:
-        """Enclose this rank's passes in one attempt at a phase. Both ends are collectives.
+        """Return the context around all forward and backward passes of one optimizer update.
 
-        `is_stopped` tells whether this rank has given the attempt up.
+        Here it is a no-op. `GlobalBatchNorm` pools the statistics inside it, and there entering and
+        leaving are collectives. `is_stopped` tells whether this rank has dropped the step.
         """
         return _NO_OP
 
     def select(self, batch: int) -> None:
-        """Say which of the step's batches the next forward pass belongs to."""
+        """Do nothing here. An override records which batch the next forward pass belongs to."""
 
     def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
-        """Call `run` with each microbatch's index, after selecting its batch.
+        """Call `run` with each microbatch's index, after telling BatchNorm which batch it is from.
 
         A replay interleaves the calls of different ranks, so run all passes through this.
         """
@@ -57,31 +65,34 @@ class LocalBatchNorm:
             run(index)
 
     def sync_statistics(self) -> None:
-        """Join the other ranks' exchanges until each has called this or has left `step`.
+        """Do nothing here. An override adds zeros to the BatchNorm all-reduces of other ranks.
 
-        Call it before any other collective inside `step`, and between two forward passes over
-        one batch.
+        It does so until each rank has called this or has left `step`. Call it before any other
+        collective inside `step`, and between two forward passes over one batch.
         """
 
     def local(self) -> AbstractContextManager[None]:
-        """Enclose forward passes, and their backward passes, that use torch's own BatchNorm."""
+        """Return a context in which BatchNorm uses only this rank's samples. Here it is a no-op.
+
+        It must enclose both the forward passes and their backward passes.
+        """
         return _NO_OP
 
     def pooled(self) -> AbstractContextManager[None]:
-        """Within `local`, enclose passes that use the global batch's statistics after all."""
+        """Return a context that pools statistics again inside `local`. Here it is a no-op."""
         return _NO_OP
 
     def zero_loss(self) -> torch.Tensor | None:
-        """Return a zero to run backward from, if the last forward pass has given no loss.
+        """Return None, since with local statistics a microbatch without a loss needs no backward.
 
-        Its samples are in the statistics, so the other ranks' losses have a gradient through them.
+        `GlobalBatchNorm` may return a stand-in loss instead.
         """
         return None
 
 
 @dataclass(kw_only=True, eq=False)
 class GlobalBatchNorm(LocalBatchNorm):
-    """Makes `layers` normalize over all ranks' shares of a batch, only inside `step`.
+    """Makes BatchNorm `layers` normalize over all ranks' samples of a batch, inside `step`.
 
     `may_split` tells, alike on all ranks, whether a share may have several microbatches.
     """
@@ -104,6 +115,11 @@ class GlobalBatchNorm(LocalBatchNorm):
     def step(
         self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
     ) -> Iterator[None]:
+        """Choose local or pooled statistics for the enclosed forward and backward passes.
+
+        Entering and leaving are collectives. Statistics stay local in a deterministic run, and if
+        any rank splits its share of a batch into microbatches.
+        """
         if self.deterministic or self._any_share_is_split(microbatches):
             self._note_local_statistics()
             yield
@@ -125,12 +141,17 @@ class GlobalBatchNorm(LocalBatchNorm):
             self._exchange.sync_idle()
 
     def local(self) -> AbstractContextManager[None]:
-        return self._rerouting(False)
+        return self._rerouting(on=False)
 
     def pooled(self) -> AbstractContextManager[None]:
         return self._rerouting(self.is_global)
 
     def zero_loss(self) -> torch.Tensor | None:
+        """Return a zero to run backward from, if the last forward pass has given no loss.
+
+        Its samples are in the statistics, so the other ranks' losses have a gradient through them.
+        Return None if that pass pooled no statistics that need a gradient.
+        """
         if not self._is_rerouted:
             return None
         handles = [handle.float() for handle in self._exchange.handles.values()]
@@ -145,10 +166,8 @@ class GlobalBatchNorm(LocalBatchNorm):
         """Return the statistics exchange. The first call creates it, and is a collective."""
         if not self._has_exchange:
             group, barrier = self.parallel.mesh.data, self.parallel.layout.barrier
-            self._exchange, self._has_exchange = (
-                StatisticsExchange(group, barrier, self.layers),
-                True,
-            )
+            self._exchange = StatisticsExchange(group, barrier, self.layers)
+            self._has_exchange = True
         return self._exchange
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
@@ -162,15 +181,20 @@ class GlobalBatchNorm(LocalBatchNorm):
         """Tell the user, once, that BatchNorm uses each microbatch's own statistics."""
         if not self._has_explained and any(map(_uses_batch, self._numbers)):
             self._has_explained = True
-            why = "deterministic=True" if self.deterministic else "micro_batch_size splits a batch"
+            cause = (
+                "deterministic=True" if self.deterministic else "micro_batch_size splits a batch"
+            )
             self.event_buffer.note(
-                f"Since {why}, BatchNorm normalises each microbatch with its own statistics, and "
+                f"Since {cause}, BatchNorm normalises each microbatch with its own statistics, and "
                 "not with those of the whole batch"
             )
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
-        """Pool statistics during the enclosed passes, and then serve the ranks that still run."""
+        """Pool BatchNorm's statistics over the ranks during the enclosed passes.
+
+        On exit, add zeros to the all-reduces of the ranks that are still running.
+        """
         self._sync_exchange().reset(is_stopped)
         self.parallel.layout.side_outputs = self._exchange.handles
         try:
@@ -182,11 +206,14 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _global_mode(self) -> Iterator[None]:
-        """Reroute the layers, and keep gradient buckets and autograd threads from interleaving."""
+        """Make the layers use pooled statistics, and keep other collectives from interleaving.
+
+        Gradient buckets wait until after the backward pass, and autograd runs on one thread.
+        """
         self.is_global = self.parallel.defers_buckets = True
         try:
             # On one thread, autograd visits the layers in the same order on every rank.
-            with self._rerouting(True), torch.autograd.set_multithreading_enabled(False):
+            with self._rerouting(on=True), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             self.is_global = self.parallel.defers_buckets = False
@@ -210,7 +237,10 @@ class GlobalBatchNorm(LocalBatchNorm):
             self._reroute(before)
 
     def _reroute(self, on: bool) -> None:
-        """Shadow each layer's `forward` with an attribute, so that its class stays as it is."""
+        """Install or remove the `forward` that makes each layer use pooled statistics.
+
+        It is an instance attribute, so that the layer's class stays as it is.
+        """
         if on == self._is_rerouted:
             return
         self._is_rerouted = on

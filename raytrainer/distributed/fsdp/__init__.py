@@ -1,1 +1,1 @@
-"""Fully sharded data parallelism. Read `model.py` first."""
+"""Fully sharded data parallelism (FSDP), built on torch's `fully_shard`. Start at `model.py`."""

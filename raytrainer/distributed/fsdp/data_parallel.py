@@ -107,12 +107,13 @@ class _ShardReducer(GradReducer):
                 if any(used) and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
             replicate.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
-            self._layout.wait_for_device()  # The all-gather of the norm then confirms this all-reduce.
+            # After this wait, the all-gather of the norm confirms that the all-reduce completed.
+            self._layout.wait_for_device()
         self.tensors = [p.grad for p in self.parameters if p.grad is not None]
 
     def all_reduce_norm(self) -> float:
-        counts = self._layout.mesh.replicate.rank == 0 and self.tensors
-        squares = self._group.all_gather_object(float(self.norm()) ** 2 if counts else 0.0)
+        contributes = self._layout.mesh.replicate.rank == 0 and self.tensors
+        squares = self._group.all_gather_object(float(self.norm()) ** 2 if contributes else 0.0)
         return math.sqrt(sum(squares) + float(self._replicated.norm()) ** 2)
 
     def scale(self, factor: float) -> None:

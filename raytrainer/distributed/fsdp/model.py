@@ -1,7 +1,8 @@
 """Shards a model's parameters along their first dimension over the ranks.
 
 `units` unshards them block by block, `unshard_on_access` does so for any other use, and
-`negotiation` has the other ranks join both kinds of collective.
+`collective_order` has the other ranks join both kinds of collective. A block is a module, such as a
+transformer layer, whose parameters are all-gathered together; an `FSDPUnit` manages one block.
 """
 
 from __future__ import annotations
@@ -63,17 +64,15 @@ class ShardedModel(ModelLayout):
         borrowed_ids: Collection[int],
     ) -> None:
         super().__init__(model, device)
-        self._settings, self._compile_options, self._borrowed_ids = (
-            settings,
-            compile_options,
-            borrowed_ids,
-        )
+        self._settings = settings
+        self._compile_options = compile_options
+        self._borrowed_ids = borrowed_ids
         self._blocks = choose_blocks(model, settings.blocks)
-        self._shards: dict[int, ParameterShard] = {}  # By the parameter's id.
+        self._shards: dict[int, ParameterShard] = {}  # The keys are the parameters' ids.
         self._shards_by_block: dict[nn.Module | None, dict[ParameterShard, Any]] = {}
         self._units: dict[nn.Module | None, FSDPUnit] = {}
         self._undo = contextlib.ExitStack()
-        self._passes = 0
+        self._passes = 0  # The number of forward passes since the last backward pass.
         self._changes: list[tuple[ParameterShard, Number]] = []  # See `FSDPContext.changes`.
 
     def place(self, mesh: Mesh) -> None:
@@ -111,7 +110,7 @@ class ShardedModel(ModelLayout):
         )
 
     def wrap_shards(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        def mark(tensor: torch.Tensor) -> Any:
+        def wrap(tensor: torch.Tensor) -> Any:
             if tensor.ndim and tensor.shape != shard.data.shape:
                 raise ConfigError(
                     f"The optimizer keeps state for {shard.name} that is not a number for each of "
@@ -122,7 +121,7 @@ class ShardedModel(ModelLayout):
         if id(parameter) not in self._shards:
             return value
         shard = self._shards[id(parameter)]
-        return nested_state.map_state_tensors(value, mark)
+        return nested_state.map_state_tensors(value, wrap)
 
     def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
         def take(tensor: torch.Tensor | LazyTensor) -> Any:
@@ -142,13 +141,13 @@ class ShardedModel(ModelLayout):
         shards = [self._shards[id(p)] for p in parameters if self.is_parameter_sharded(p)]
         local = ((s.data.to(dtype or s.data.dtype), s.rows.start) for s in shards)
         sharded_sums = iter(replica_check.all_reduce_checksums(self.mesh.shard, local))
-        rest = iter(
+        replicated_sums = iter(
             super().all_reduce_checksums(
                 [p for p in parameters if not self.is_parameter_sharded(p)], dtype
             )
         )
         return [
-            next(sharded_sums if self.is_parameter_sharded(parameter) else rest)
+            next(sharded_sums if self.is_parameter_sharded(parameter) else replicated_sums)
             for parameter in parameters
         ]
 
@@ -199,6 +198,10 @@ class ShardedModel(ModelLayout):
             unit.reduce_scatter_remaining()
 
     def sync_shards(self) -> None:
+        """Join other ranks' FSDP collectives until all are done, and set the shards' gradients.
+
+        Raises `ConfigError` if the step has changed a parameter in place.
+        """
         if not self._shards:
             return
         self._reset_units()
@@ -207,8 +210,10 @@ class ShardedModel(ModelLayout):
             unit.collect_gradients()
         for shard in self._shards.values():
             if shard.gradient is not None:
-                before = shard.parameter.grad
-                shard.parameter.grad = shard.gradient if before is None else before + shard.gradient
+                previous_grad = shard.parameter.grad
+                shard.parameter.grad = (
+                    shard.gradient if previous_grad is None else previous_grad + shard.gradient
+                )
                 shard.gradient = None
         changed = [shard.name for shard, differs in self._changes if float(differs)]
         self._changes.clear()
@@ -256,8 +261,8 @@ class ShardedModel(ModelLayout):
                 self._undo.callback(setattr, parameter, "grad", None)
 
     def _make_units(self) -> None:
-        """Create an `FSDPUnit` for each block, and join them under one root."""
-        from raytrainer.distributed.fsdp import units  # torch takes a second to import its part.
+        """Create an `FSDPUnit` for each block, and join them under one FSDP root module."""
+        from raytrainer.distributed.fsdp import units  # Importing torch's FSDP takes a second.
 
         context = units.FSDPContext(
             self.mesh.shard,
@@ -273,7 +278,10 @@ class ShardedModel(ModelLayout):
         self._root, self._passes = units.join_under_root(list(self._units.values()), context), 0
 
     def _wrap(self, block: Any) -> None:
-        """Route a block's calls through its unit, around its hooks as `nn.Module.compile` does."""
+        """Make each call of a block unshard its parameters first, and compile the block if asked.
+
+        The wrapper goes around the block's hooks, as that of `nn.Module.compile` does.
+        """
         self._undo.callback(setattr, block, "_compiled_call_impl", block._compiled_call_impl)
         inner = block._compiled_call_impl or block._call_impl
         if self._compile_options is not None:
@@ -302,13 +310,16 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def _swapping(self, swap: AbstractContextManager[None]) -> Iterator[None]:
-        """Apply `swap` to the shards, and then unshard them again. Inside a step this raises."""
+        """Swap the averaged weights into the shards, and let user code see them unsharded.
+
+        Raises `ConfigError` inside a step.
+        """
         if self._unsharder.in_step:
             raise ConfigError(
                 "Under FSDP a step's weights are gathered already, so it cannot use averaged(). "
                 'Use that in a callback, or use strategy="zero1".'
             )
-        with self._unsharding(False), swap, self._unsharding(True):
+        with self._unsharding(on=False), swap, self._unsharding(on=True):
             yield
 
     @contextlib.contextmanager
@@ -316,7 +327,7 @@ class ShardedModel(ModelLayout):
         """Unshard parameters on access, for the forward or backward pass of a step."""
         self._unsharder.in_step = True
         try:
-            with self._unsharder.unsharding(True):
+            with self._unsharder.unsharding(on=True):
                 yield
         finally:
             self._unsharder.in_step = False
@@ -328,7 +339,7 @@ class ShardedModel(ModelLayout):
         has_too_many_passes = self._passes > _MAX_PASSES_WITHOUT_BACKWARD
         if has_too_many_passes or any(unit.is_broken for unit in self._units.values()):
             accelerator_for(self.device).synchronize()
-            with self._unsharder.unsharding(False):
+            with self._unsharder.unsharding(on=False):
                 for unit in self._units.values():
                     unit.collect_gradients()
                     unit.free()
@@ -350,13 +361,13 @@ def assign_to_blocks(
     model: nn.Module, blocks: list[nn.Module]
 ) -> dict[nn.Module | None, list[nn.Parameter]]:
     """Group the shardable parameters by block. `None` has those in no block or in several."""
-    inside = {id(module) for block in blocks for module in block.modules()}
+    ids_in_blocks = {id(module) for block in blocks for module in block.modules()}
     owners: dict[int, set[nn.Module | None]] = defaultdict(set)
     for block in blocks:
         for parameter in block.parameters():
             owners[id(parameter)].add(block)
     for module in model.modules():
-        for parameter in () if id(module) in inside else module.parameters(recurse=False):
+        for parameter in () if id(module) in ids_in_blocks else module.parameters(recurse=False):
             owners[id(parameter)].add(None)
     by_block: dict[nn.Module | None, list[nn.Parameter]] = {None: [], **{b: [] for b in blocks}}
     for parameter in _shardable(model):
@@ -383,8 +394,8 @@ def _shardable(model: nn.Module) -> list[nn.Parameter]:
 
     The others are too small, or have behaviour such as hooks that unsharding would lose.
     """
-    stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    special = {
+    stored_ids = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    excluded_ids = {
         id(parameter)
         for module in model.modules()
         if isinstance(module, nn.RNNBase) or getattr(module, "sparse", None) is True
@@ -393,8 +404,8 @@ def _shardable(model: nn.Module) -> list[nn.Parameter]:
     return [
         p
         for p in model.parameters()
-        if id(p) in stored
-        and id(p) not in special
+        if id(p) in stored_ids
+        and id(p) not in excluded_ids
         and type(p) is nn.Parameter
         and p.layout == torch.strided
         and p.dtype in SAFETENSORS_DTYPES

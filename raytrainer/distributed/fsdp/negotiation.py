@@ -24,16 +24,20 @@ T = TypeVar("T")
 
 
 class CollectiveKind(IntEnum):
-    """Names what a rank requests. From `CHANGE` on it only waits, until no rank asks for less."""
+    """Lists the FSDP collectives that a rank can request, and the points at which it can wait.
 
-    WEIGHTS = 0
+    The members from `CHANGE` on are waits. A rank that requests one joins the other ranks'
+    collectives until none requests a lower member.
+    """
+
+    WEIGHTS = 0  # All-gather the raw weights.
     GRADIENTS = 1  # All-gather the last step's gradients, for a hook.
-    REDUCE_SCATTER = 2
-    AVERAGES = 3
+    REDUCE_SCATTER = 2  # Sum the gradients into the shards.
+    AVERAGES = 3  # All-gather the averaged (EMA) weights.
     CHANGE = 4  # Write to a shard, once no rank reads it.
     PAUSE = 5  # Keep the ranks' passes aligned.
     BARRIER = 6  # Run a collective that is not FSDP's.
-    END = 7
+    END = 7  # Leave the user's code.
 
 
 class CollectiveRequest(NamedTuple):
@@ -57,7 +61,7 @@ class CollectiveNegotiator:
         self._group, self._shards, self._device, self._averages = group, shards, device, averages
         self._accelerator = accelerator_for(device)
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
-        self._unconfirmed = False  # A collective may have been cut short on some device.
+        self._unconfirmed = False  # Whether a collective may have been cut short on some device.
         # Whether gradients were reduce-scattered since the last `sync_end`.
         self.has_reduced = False
         self._trim = HeapTrimmer(self._accelerator.on_host)
@@ -65,7 +69,11 @@ class CollectiveNegotiator:
     def sync_request(
         self, kind: CollectiveKind, shards: Sequence[ParameterShard], perform: Callable[[], T]
     ) -> T:
-        """Request a collective, and return the result of `perform`, which runs this rank's part."""
+        """Run an FSDP collective together with all ranks, and return the result of `perform`.
+
+        `perform` runs this rank's part. Collectives that other ranks request at the same time are
+        joined too.
+        """
         kind = (
             CollectiveKind.AVERAGES
             if kind is CollectiveKind.WEIGHTS and self._averages.is_applied
@@ -73,27 +81,24 @@ class CollectiveNegotiator:
         )
         local = CollectiveRequest(kind, tuple(shard.number for shard in shards))
         self.has_reduced |= kind is CollectiveKind.REDUCE_SCATTER
-        return self._run_requests(self._all_gather_requests(local), local, perform)[0]
+        results = self._run_requests(self._all_gather_requests(local), local, perform)
+        return results[0]
 
     def sync_pass(self) -> None:
-        """Serve other ranks' requests until all have reached the start or the end of a pass."""
+        """Join other ranks' FSDP collectives until all reach a forward pass's start or end."""
         self._sync_until(CollectiveRequest(CollectiveKind.PAUSE))
 
     def barrier(self) -> None:
-        """Serve other ranks' requests until all are ready for a collective that is not FSDP's."""
+        """Join other ranks' FSDP collectives until all are ready for a non-FSDP collective."""
         self._sync_until(CollectiveRequest(CollectiveKind.BARRIER))
 
     def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
         """Wait until no rank reads the shard, and return whether all make the same change to it."""
-        return (
-            len(
-                self._sync_until(CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum)))
-            )
-            == 1
-        )
+        local = CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum))
+        return len(self._sync_until(local)) == 1
 
     def sync_end(self) -> None:
-        """Serve other ranks' requests until all are done, and confirm the collectives so far."""
+        """Join other ranks' FSDP collectives until all are done, and confirm their completion."""
         self._sync_until(local := CollectiveRequest(CollectiveKind.END))
         self.has_reduced = False
         if self._unconfirmed:  # A rank whose group was aborted meanwhile does not join this round.
@@ -103,7 +108,10 @@ class CollectiveNegotiator:
             self._unconfirmed = False
 
     def _sync_until(self, local: CollectiveRequest) -> list[CollectiveRequest]:
-        """Serve requests until no rank asks for an earlier kind, and return the last round's."""
+        """Join other ranks' FSDP collectives until all reach the wait `local`, or a later one.
+
+        Return the distinct requests with which the ranks are then waiting.
+        """
         while True:
             requests = self._all_gather_requests(local)
             if all(other.kind >= local.kind for other in requests):
@@ -111,7 +119,10 @@ class CollectiveNegotiator:
             self._run_requests(requests, local, lambda: None)
 
     def _all_gather_requests(self, local: CollectiveRequest) -> list[CollectiveRequest]:
-        """Return the ranks' distinct requests. If all are equal, that is one small all-reduce."""
+        """Return the distinct collectives that the ranks request next. This is a collective.
+
+        If all requests are equal, it costs one small all-reduce.
+        """
         digest = hash((local.kind.value, local.numbers))
         self._slots.zero_()[self._group.rank] = digest
         self._group.all_reduce(self._slots)

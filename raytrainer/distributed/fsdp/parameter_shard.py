@@ -26,17 +26,16 @@ class ParameterShard:
         self.rows = slice(
             *(min(chunk_rows * rank, self.shape[0]) for rank in (group.rank, group.rank + 1))
         )
-        self.padded_numel = chunk_rows * math.prod(
-            self.shape[1:]
-        )  # The shard's size in a collective.
-        # A plain tensor, even while the parameter unshards on access.
+        # In a collective, every rank's shard is padded to this size.
+        self.padded_numel = chunk_rows * math.prod(self.shape[1:])
+        # This stays a plain tensor, even while the parameter unshards on access.
         self.data = parameter.detach()
-        # Reduced gradient that is not in `parameter.grad` yet.
+        # This holds the reduced gradient until it moves to `parameter.grad`.
         self.gradient: torch.Tensor | None = None
         self.is_reduced = True  # If false, the current backward pass drops its gradient.
 
     def set_data(self, rows: torch.Tensor) -> None:
-        """Make `rows` the parameter's data."""
+        """Replace the parameter's data with `rows`, which is normally this rank's shard."""
         self.parameter.data = rows
         self.data = self.parameter.detach()
 
@@ -52,7 +51,10 @@ def all_gather_shards(
     rows: Sequence[torch.Tensor | None],
     device: torch.device,
 ) -> torch.Tensor:
-    """All-gather `rows` of these shards into a flat tensor, by rank. `None` stands for zeros."""
+    """All-gather several parameters' shards into one flat tensor, in rank order.
+
+    `rows` has this rank's tensor for each shard, or None for zeros.
+    """
     sizes = [shard.padded_numel for shard in shards]
     flat = torch.empty(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
     for region, local in zip(flat[group.rank].zero_().split(sizes), rows, strict=True):
@@ -65,9 +67,9 @@ def all_gather_shards(
 def all_gather_parameter(
     group: ProcessGroup, shard: ParameterShard, rows: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor:
-    """All-gather one shard's `rows` into a tensor of the parameter's full shape."""
+    """All-gather every rank's `rows` of one parameter into a tensor of its full shape."""
     flat = all_gather_shards(group, [shard], [rows], device)
-    # Not a view, so that it passes for a tensor of its own.
+    # `data` hides that this is a view, so that it passes for a tensor of its own.
     return flat[: math.prod(shard.shape)].view(shard.shape).data
 
 

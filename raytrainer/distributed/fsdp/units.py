@@ -2,6 +2,8 @@
 
 The user's model thus keeps its classes and parameters, and never shows a `DTensor`. torch
 all-gathers, prefetches, frees and reduces, and each collective goes through `CollectiveNegotiator`.
+
+A block is a module whose parameters are all-gathered together, and its proxy is called a unit.
 """
 
 from __future__ import annotations
@@ -41,6 +43,7 @@ class FSDPContext(NamedTuple):
     offload: bool
     # The parameters that a forward pass may have changed, each with whether it did.
     changes: list[tuple[ParameterShard, Number]]
+    # This returns the tensors that a backward pass may start from, although no block returned them.
     side_outputs: Callable[[], Iterable[torch.Tensor]]
 
 
@@ -49,7 +52,8 @@ class _StandaloneDeviceMesh(DeviceMesh):
 
     def __init__(self, context: FSDPContext) -> None:
         rank, size = context.group.rank, context.group.size
-        names = (f"raytrainer {rank}",)  # torch's caches would hand it out for any equal mesh.
+        # Without a name for each rank, torch's caches would hand this out for any equal mesh.
+        names = (f"raytrainer {rank}",)
         super().__init__(
             context.device.type, range(size), mesh_dim_names=names, _init_backend=False, _rank=rank
         )
@@ -83,16 +87,15 @@ class FSDPUnit(nn.Module):
         reshard: bool,
     ) -> None:
         super().__init__()
-        self._context, self._shards, self._slots_by_shard = (
-            context,
-            list(slots_by_shard),
-            list(slots_by_shard.values()),
-        )
+        self._context = context
+        self._shards = list(slots_by_shard)
+        self._slots_by_shard = list(slots_by_shard.values())
         # The parameters as torch unshards them, by index.
         self._unsharded: dict[int, nn.Parameter] = {}
-        self._arrived: set[int] = set()  # Those with a gradient that is not reduced yet.
+        self._arrived: set[int] = set()  # The indices of parameters with an unreduced gradient.
         self._attributes = [vars(module) for module in block.modules()] if block is not None else []
         self._on_host = accelerator_for(context.device).on_host
+        # A unit is broken once an interrupted pass has left torch's FSDP state invalid.
         self.is_gathered = self.is_broken = False
         for index, shard in enumerate(slots_by_shard):
             template = torch.empty(shard.shape, dtype=shard.data.dtype, device="meta")
@@ -152,9 +155,9 @@ class FSDPUnit(nn.Module):
         # shown only the tensors, since it would copy a list that the block is meant to fill.
         slots = _gradient_input_slots(positional, kwargs)
 
-        def inside(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            for (holder, key), tensor in zip(slots, inputs, strict=True):
-                holder[key] = tensor
+        def run_block(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            for (container, key), tensor in zip(slots, inputs, strict=True):
+                container[key] = tensor
             before = self._reachable_tensors(positional, kwargs)
             outputs.append(self._run_watched(partial(call, *positional, **kwargs)))
             after = self._reachable_tensors(positional, kwargs).items()
@@ -163,23 +166,25 @@ class FSDPUnit(nn.Module):
             )
 
         try:
-            recording = torch.is_grad_enabled()
-            with torch.inference_mode(False), torch.set_grad_enabled(recording):
+            is_grad_enabled = torch.is_grad_enabled()
+            with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
                 # What torch gathers into must serve for training too.
-                self(inside, *(holder[key] for holder, key in slots))
+                self(run_block, *(container[key] for container, key in slots))
             return outputs.pop()
         except BaseException:
-            self.is_broken = not _is_recomputing()  # That ends with an exception, as planned.
+            # Activation checkpointing ends its recomputation with an exception, by design.
+            self.is_broken = not _is_recomputing()
             raise
 
-    def forward(self, inside: Callable[..., Any], *inputs: torch.Tensor) -> Any:
+    def forward(self, run_block: Callable[..., Any], *inputs: torch.Tensor) -> Any:
         """Run the block, and return the tensors whose backward pass needs it unsharded."""
-        return inside(inputs)
+        return run_block(inputs)
 
     def reduce_scatter_remaining(self) -> None:
         """Reduce-scatter the gradients that torch missed, or that came after it had reduced."""
         if late := [i for i in sorted(self._arrived) if self._unsharded[i].grad is not None]:
-            shards, (group, negotiator, device, *_) = [self._shards[i] for i in late], self._context
+            shards = [self._shards[index] for index in late]
+            group, negotiator, device, *_ = self._context
             gradients: list[Any] = [self._unsharded[index].grad.to_dense() for index in late]  # type: ignore[union-attr]
             negotiator.sync_request(
                 CollectiveKind.REDUCE_SCATTER,
@@ -217,11 +222,11 @@ class FSDPUnit(nn.Module):
         self._unsharded[index] = gathered
         vars(gathered).update(vars(self._shards[index].parameter))
         if gathered.is_floating_point() or gathered.is_complex():
-            trained = gathered.requires_grad  # A hook stays when its tensor is frozen.
+            requires_grad = gathered.requires_grad  # A hook stays when its tensor is frozen.
             gathered.requires_grad_().register_post_accumulate_grad_hook(
                 partial(self._on_gradient, index)
             )
-            gathered.requires_grad_(trained)
+            gathered.requires_grad_(requires_grad)
 
     def _on_gradient(self, index: int, gathered: torch.Tensor) -> None:
         """Record that a parameter has a gradient to reduce, or drop it if it is not wanted."""
@@ -246,11 +251,11 @@ class FSDPUnit(nn.Module):
             shards,
             lambda: self._context.group.reduce_scatter(output, gradients),
         )
-        if self._on_host:  # torch would keep it until the next block's is due.
+        if self._on_host:  # torch would keep this buffer until the next block's reduce-scatter.
             gradients.untyped_storage().resize_(0)
 
     def _run_watched(self, call: Callable[[], Any]) -> Any:
-        """Run `call`, record its changes to parameters, and copy outputs that alias them."""
+        """Run the block, record any change to its parameters, and copy outputs that alias them."""
         before = [
             (tensor._version, tensor.data_ptr(), tensor.requires_grad)
             for tensor in self._unsharded.values()
@@ -259,11 +264,11 @@ class FSDPUnit(nn.Module):
         torch.clear_autocast_cache()  # It would hold every block's weights.
         if not self.is_gathered:  # A backward pass within the step has resharded the unit.
             return output
-        for (index, gathered), (*identity, trained) in zip(
+        for (index, gathered), (*identity, required_grad) in zip(
             self._unsharded.items(), before, strict=True
         ):
             shard = self._shards[index]
-            if gathered.requires_grad != trained:
+            if gathered.requires_grad != required_grad:
                 shard.parameter.requires_grad_(gathered.requires_grad)
             # A change through `data` bumps no version, but shows in some rank's shard.
             was_modified = identity != [gathered._version, gathered.data_ptr()]
@@ -273,7 +278,10 @@ class FSDPUnit(nn.Module):
         return map_tensors(output, self._copy_if_aliased) if has_alias else output
 
     def _reachable_tensors(self, *arguments: Any) -> dict[int, torch.Tensor]:
-        """Return by id the tensors that a block may leave besides its output, such as a loss."""
+        """Return by id the tensors in the block's attributes, its arguments and the side outputs.
+
+        A block may store a result there instead of returning it, such as an auxiliary loss.
+        """
         if not torch.is_grad_enabled():
             return {}
         attributes = (
@@ -313,14 +321,14 @@ class _Root(nn.ModuleList):
 
 def _gradient_input_slots(args: list[Any], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
     """Return the container and key of each outermost input that requires a gradient."""
-    holders: list[Any] = [args, kwargs] if torch.is_grad_enabled() else []
-    while holders:
-        entries = [(h, k) for h in holders for k in (h if type(h) is dict else range(len(h)))]
+    containers: list[Any] = [args, kwargs] if torch.is_grad_enabled() else []
+    while containers:
+        entries = [(h, k) for h in containers for k in (h if type(h) is dict else range(len(h)))]
         if slots := [
             (h, k) for h, k in entries if type(h[k]) is torch.Tensor and h[k].requires_grad
         ]:
             return slots
-        holders = [h[k] for h, k in entries if type(h[k]) in (list, dict)]
+        containers = [h[k] for h, k in entries if type(h[k]) in (list, dict)]
     return []
 
 

@@ -115,7 +115,7 @@ class _UnshardedParameter:
     checksum: int = 0
 
     def record_state(self) -> None:
-        """Record the tensor's version and checksum."""
+        """Record the tensor's version and checksum, so that later changes can be detected."""
         self.version, (self.checksum,) = self.tensor._version, checksums([self.tensor])
 
     @property
@@ -136,12 +136,8 @@ class ParameterUnsharder:
         negotiator: CollectiveNegotiator,
         device: torch.device,
     ) -> None:
-        self._group, self._shards, self._negotiator, self._device = (
-            group,
-            shards,
-            negotiator,
-            device,
-        )
+        self._group, self._shards = group, shards
+        self._negotiator, self._device = negotiator, device
         self._copies: dict[tuple[ParameterShard, CollectiveKind], _UnshardedParameter] = {}
         self._placeholders: dict[ParameterShard, torch.Tensor] = {}
         self._is_enabled = False
@@ -149,20 +145,20 @@ class ParameterUnsharder:
 
     @contextlib.contextmanager
     def unsharding(self, on: bool) -> Iterator[None]:
-        """Turn unsharding on access on or off within the context."""
-        before = self._is_enabled
+        """Set, within the context, whether using a sharded parameter all-gathers it."""
+        was_enabled = self._is_enabled
         try:
             self._switch(on)
             yield
         except Exception:
             with contextlib.suppress(RankMismatchError):
-                self._switch(before)
+                self._switch(was_enabled)
             raise
         except BaseException:  # The other ranks may be gone, so run no collective.
             self._copies.clear()
-            self._switch(before)
+            self._switch(was_enabled)
             raise
-        self._switch(before)
+        self._switch(was_enabled)
 
     def placeholder_for(self, shard: ParameterShard) -> torch.Tensor:
         """Return a tensor without memory that has the parameter's full shape, dtype and device."""
@@ -229,14 +225,16 @@ class ParameterUnsharder:
                 lambda: collectives.all_gather_parameter(self._group, shard, rows, self._device),
             )
 
-    def _write_back_where(self, due: Callable[[_UnshardedParameter], bool]) -> None:
-        """Write back the changes to the copies that `due` selects, and drop the unused ones."""
-        for (shard, kind), copy in [(key, copy) for key, copy in self._copies.items() if due(copy)]:
-            before = copy.checksum
+    def _write_back_where(self, is_selected: Callable[[_UnshardedParameter], bool]) -> None:
+        """Write the selected unsharded copies' changes to the shards, and drop unused copies."""
+        for (shard, kind), copy in [
+            (key, copy) for key, copy in self._copies.items() if is_selected(copy)
+        ]:
+            old_checksum = copy.checksum
             copy.record_state()
             if not copy.is_in_use:
                 del self._copies[shard, kind]
-            if copy.checksum != before and (rows := local_shard(shard, kind)) is not None:
+            if copy.checksum != old_checksum and (rows := local_shard(shard, kind)) is not None:
                 if not self._negotiator.sync_change(shard, copy.checksum):
                     self._copies.clear()
                     raise RankMismatchError(
@@ -246,9 +244,10 @@ class ParameterUnsharder:
                 rows.detach().copy_(copy.tensor[shard.rows])
 
     def _switch(self, on: bool) -> None:
-        """Switch the parameters' class, and refresh the copies that user code still holds.
+        """Turn unsharding on access on or off, by changing the class of the sharded parameters.
 
-        A tensor that a callback has kept, such as a parameter's `data`, thus stays current.
+        Turning it on also refreshes the unsharded copies that user code still holds, so that a
+        tensor that a callback has kept, such as a parameter's `data`, stays current.
         """
         if on == self._is_enabled:
             return
