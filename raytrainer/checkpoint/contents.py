@@ -36,7 +36,7 @@ class CheckpointContents:
 
 
 def open_contents(
-    manifest: dict[str, Any], where: str, read: Reader, *, only_weights: bool = False
+    manifest: dict[str, Any], location: str, read: Reader, *, only_weights: bool = False
 ) -> CheckpointContents:
     """Open the contents of a verified checkpoint from its manifest. Tensors stay lazy."""
 
@@ -48,13 +48,13 @@ def open_contents(
             )
         return by_name
 
-    with _report_damage(where):
+    with _report_damage(location):
         if only_weights and not manifest["other_weights"]:
-            return CheckpointContents(tensors("model"), {}, manifest, where)
+            return CheckpointContents(tensors("model"), {}, manifest, location)
         text = bytes(read(STATE, 0, manifest["files"][STATE]["size"]))
         state = nested_state.unpack(json.loads(text), tensors("state"))
         return CheckpointContents(
-            tensors("model") | state.pop("other_weights"), state, manifest, where
+            tensors("model") | state.pop("other_weights"), state, manifest, location
         )
 
 
@@ -89,8 +89,8 @@ def assign_files(
         for key, value in contents.weights.items()
         if fits_safetensors(value)
     }
-    other = {key: value for key, value in contents.weights.items() if key not in weights}
-    state = {**contents.state, "other_weights": other}
+    other_weights = {key: value for key, value in contents.weights.items() if key not in weights}
+    state = {**contents.state, "other_weights": other_weights}
     exports = state.pop("exports", {})
     data, tensors = nested_state.pack(state)
     pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
@@ -150,17 +150,15 @@ def _group_into_files(
             open_files[rank], free_bytes[rank] = {}, _MAX_FILE_BYTES
             parts.append((rank, open_files[rank]))
         open_files[rank][name] = tensor
-        free_bytes[rank], bytes_by_rank[rank] = (
-            free_bytes[rank] - tensor.nbytes,
-            bytes_by_rank[rank] + tensor.nbytes,
-        )
+        free_bytes[rank] -= tensor.nbytes
+        bytes_by_rank[rank] += tensor.nbytes
     return parts
 
 
 @contextlib.contextmanager
-def _report_damage(where: str) -> Iterator[None]:
+def _report_damage(location: str) -> Iterator[None]:
     """Turn the errors of parsing a checkpoint into a `CheckpointError` that calls it damaged."""
     try:
         yield
     except (ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise CheckpointError(f"{where} is damaged: {error!r}") from error
+        raise CheckpointError(f"{location} is damaged: {error!r}") from error

@@ -8,7 +8,9 @@ A save goes through four stages, and training waits only for the first:
 3. Commit: rank 0 writes the manifest, which makes the folder a checkpoint.
 4. Prune: rank 0 removes the checkpoints that no rule keeps.
 
-An in-memory replica is a snapshot that is staged in the same way, with each buffer held twice.
+The staged copy is called a snapshot. An in-memory replica is a snapshot with each buffer held by
+two ranks. A generation is the set of workers between two changes of membership. "Progress" is a
+counter that goes up with every change to the state, and so tells which of two saves is newer.
 """
 
 from __future__ import annotations
@@ -66,7 +68,7 @@ class Checkpointable(Protocol):
 
 
 class CheckpointManager:
-    """Saves checkpoints and in-memory replicas, one at a time. It outlives generations.
+    """Saves checkpoints and in-memory replicas, one at a time, across changes of workers.
 
     Args:
         run: The run's folder.
@@ -96,21 +98,20 @@ class CheckpointManager:
         self._writer_thread: threading.Thread | None = None
         self._snapshot_numbers = itertools.count()
         self.error: Exception | None = None  # Why a write has failed.
-        self.interruption: GroupBrokenError | None = (
-            None  # The loss of a worker ended the last write.
-        )
+        # This is set if the loss of a worker has ended the last write.
+        self.interruption: GroupBrokenError | None = None
         self.saved_progress = 0  # The newest checkpoint's progress, even while it is written.
-        # The progress of the last saves that no later one could replace. Earlier ones are complete.
+        # This has the progress of the last two saves with `is_required`. Earlier ones are complete.
         self.required_saves: deque[int] = deque(maxlen=2)
         self.newest_folder: str | None = None
 
     # Saving.
 
     def save(self, state: Checkpointable, *, is_required: bool) -> None:
-        """Stage the state, and start writing it in the background. This is a collective.
+        """Copy the state to host memory, and start writing it in the background as a checkpoint.
 
-        All ranks must have the same weights. A save `is_required` if a later checkpoint could not
-        stand in for it, as at a new best.
+        This is a collective, and all ranks must have the same weights. A save `is_required` if a
+        later checkpoint could not stand in for it, as at a new best.
         """
         if self._settings is None:
             return
@@ -128,9 +129,10 @@ class CheckpointManager:
             self._writer_thread.start()
 
     def replicate(self, state: Checkpointable, leaving: bool = False) -> bool:
-        """Make an in-memory replica, and return whether that was possible. This is a collective.
+        """Copy each rank's state into a peer's memory, and return whether that was possible.
 
-        A rank that is `leaving` holds no other rank's buffer, if that can be avoided.
+        This is a collective. A rank that is `leaving` holds no other rank's buffer, if that can be
+        avoided.
         """
         # A run with checkpoints has been refused already if its state cannot be stored.
         local_reason = "" if self._settings else state.why_unstorable()
@@ -166,7 +168,7 @@ class CheckpointManager:
         return snapshot
 
     def _write_in_background(self, snapshot: SnapshotId, is_replica: bool) -> None:
-        """Run `_write`, and keep its error for the training thread to find."""
+        """Write a checkpoint on the writer thread, and keep any error for the training thread."""
         try:
             self._write(snapshot, is_replica)
         except GroupBrokenError as error:
@@ -198,7 +200,10 @@ class CheckpointManager:
         )
 
     def store_record(self) -> None:
-        """On rank 0, store the run's record at its end, which need not bring a checkpoint."""
+        """On rank 0, wait until the run's metrics and events so far are in storage.
+
+        A run calls this at its end, which need not bring a checkpoint.
+        """
         with self._timer("waiting"):
             self._event_buffer.persist()
 
@@ -210,11 +215,14 @@ class CheckpointManager:
         return self._writer_thread is not None and self._writer_thread.is_alive()
 
     def needs_save(self, progress: int) -> bool:
-        """Return whether the run keeps checkpoints, and none was begun at this progress."""
+        """Return whether the run keeps checkpoints, and the state has changed since the last save.
+
+        `progress` is the state's current change counter.
+        """
         return self._settings is not None and self.saved_progress != progress
 
     def has_saved(self, progress: int) -> bool:
-        """Return whether a save was begun at this progress, and has not failed."""
+        """Return whether the state with change counter `progress` is saved, or is being saved."""
         has_failed = self.error or self.interruption
         return self._settings is not None and not has_failed and self.saved_progress == progress
 
@@ -230,7 +238,10 @@ class CheckpointManager:
                 self._writer_thread.join()
 
     def wait_until_idle(self) -> None:
-        """Between generations, wait also for what this worker writes or fetches for the others."""
+        """Wait for this worker's own save, and for the files and replicas it handles for others.
+
+        Call it between two generations of workers.
+        """
         self.wait()
         with self._timer("waiting"):
             self._shard_writer.wait()
@@ -239,19 +250,25 @@ class CheckpointManager:
     # Starting a generation.
 
     def begin_generation(self) -> None:
-        """Number snapshots anew, and stop replicating them until a replica is asked for."""
+        """Reset for a new set of workers: renumber snapshots, and stop making them replicas.
+
+        Replication resumes with the next call of `replicate`.
+        """
         self._snapshot_numbers = itertools.count()
         self._replicator.is_active = False
 
     def scan_storage(self, *, prune: bool = False) -> int:
-        """On rank 0, list the stored checkpoints, and return the newest one's progress or 0."""
+        """On rank 0, list the stored checkpoints, and return the newest's change counter or 0."""
         self.wait()
         stored = self._pruner.scan(prune=prune and self._settings is not None)
         self.newest_folder = files_of(stored[-1]).name if stored else None
         return int(manifest_of(stored[-1])["progress"]) if stored else 0
 
     def reset_to_stored(self, progress: int) -> None:
-        """Forget unfinished saves, once all ranks know the progress that the storage holds."""
+        """Forget unfinished saves, and take the stored checkpoint at `progress` as the last save.
+
+        Call it once all ranks know the result of `scan_storage`.
+        """
         self.saved_progress = progress
         self.required_saves.clear()
         self.interruption = None
@@ -261,7 +278,7 @@ class CheckpointManager:
         return self._store.files / name
 
     def open_newest(self) -> tuple[Files, CheckpointContents] | None:
-        """On rank 0, verify and open the run's newest sound checkpoint, if it has any.
+        """On rank 0, verify and open the run's newest undamaged checkpoint, if it has any.
 
         Raises:
             CheckpointError: The run has checkpoints, and all of them are damaged.
@@ -296,8 +313,8 @@ class CheckpointManager:
 
     @property
     def staged(self) -> HeldBuffers:
-        """Return the snapshot and the owner of each staging buffer in this worker's memory."""
-        return self._buffers.held
+        """Return the snapshot id and owner rank of each staging buffer in this worker's memory."""
+        return self._buffers.buffer_keys
 
     def drop_staged(self) -> None:
         """Free this worker's staging buffers, and with them its part of any replica."""
@@ -305,7 +322,10 @@ class CheckpointManager:
 
     @contextlib.contextmanager
     def open_replica(self, replica: Replica, *, reads: bool) -> Iterator[CheckpointContents | None]:
-        """Yield a replica's lazy contents if this rank `reads`. This is a collective."""
+        """Open an in-memory replica, and yield its lazy contents, or None unless this rank `reads`.
+
+        This is a collective.
+        """
         self._peer_rpc.all_gather_addresses()
         with self._peer_rpc.connect() as call:
             yield staging.open_snapshot(call, replica.snapshot, replica.holders) if reads else None

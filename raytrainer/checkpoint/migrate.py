@@ -2,6 +2,9 @@
 
 The code that loads a checkpoint may then rely on every current key. When you add a part to
 `TrainState`, or a key to a part's state, give it its value for older checkpoints here.
+
+The keys are stored names, which docs/format.md explains: "bookmarks" holds the loader states,
+"ledger" the metric aggregator, "agenda" the pending actions and "cuts" the batch splits.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ def upgrade_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_state(
     stored: Mapping[str, Any], phase_names: Sequence[str], warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Return a checkpoint's state with every current key. `warn` is told of any loss."""
+    """Return a checkpoint's state with every current key. `warn` reports what it cannot restore."""
     state = _added_parts(phase_names) | dict(stored)
     state["phases"] = _empty_phases() | state["phases"]
     state["optimization"] = _upgrade_optimizers(state["optimization"], warn)
@@ -44,7 +47,7 @@ def upgrade_state(
 
 
 def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
-    """Return the state of each part that the first release did not write."""
+    """Return default values for the parts of the state that the first release did not save."""
     return {
         "agenda": {"owed": [], "ages": {}},
         "last_step": {},
@@ -95,7 +98,7 @@ def _upgrade_schedulers(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_param_groups(built_count: int, added: Sequence[Any]) -> dict[str, Any]:
-    """Return the state of `ParamGroupTracker` where only the added groups' members were saved."""
+    """Return the state of `ParamGroupTracker` for a checkpoint that saved only added groups."""
     return {
         "origins": [*range(built_count), *[None] * len(added)],
         "members": [*[None] * built_count, *added],

@@ -1,7 +1,7 @@
-"""Lets workers call each other over TCP, beside the training's collectives.
+"""Lets workers make RPCs to each other over TCP, beside the training's collectives.
 
 All ranks must enter a collective at once and in one order. A peer server answers on threads of its
-own instead, so these calls need no common order.
+own instead, so RPCs need no common order.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class PeerAddress(NamedTuple):
 
 
 class PeerServer:
-    """Answers `PeerClient.call(name, ...)` with `handlers[name](...)`, without copying bytes."""
+    """Answers other workers' RPCs with `handlers[name](...)`, and sends bytes without a copy."""
 
     def __init__(self, host: str, handlers: Mapping[str, Callable[..., Any]]) -> None:
         family = socket.getaddrinfo(host, 0)[0][0]
@@ -63,7 +63,7 @@ class PeerServer:
                     self._closed.wait(0.05)
 
     def _serve_connection(self, caller: socket.socket) -> None:
-        """Check a caller's key, and answer its calls until it disconnects."""
+        """Check a caller's key, and answer its RPCs until it disconnects."""
         self._open_sockets.add(caller)
         with caller, contextlib.suppress(OSError):
             caller.settimeout(None)  # The user's code may have set a default timeout.
@@ -84,9 +84,9 @@ class PeerServer:
 
 
 class PeerClient:
-    """Calls one peer server, from one thread at a time.
+    """Makes RPCs to one other worker's server, from one thread at a time.
 
-    A call may take any time. `check` raises once some worker is lost; from then on a call is waited
+    An RPC may take any time. `check` raises once some worker is lost; from then on an RPC is waited
     for only while its server still answers pings.
     """
 
@@ -154,12 +154,12 @@ def _receive_exactly(
     connection: socket.socket, length: int, check: Callable[[], None]
 ) -> memoryview:
     """Receive exactly `length` bytes, and call `check` at each timeout."""
-    rest = buffer = np.empty(length, np.uint8).data
-    while rest:
+    unfilled = buffer = np.empty(length, np.uint8).data
+    while unfilled:
         try:
-            if not (count := connection.recv_into(rest)):
+            if not (count := connection.recv_into(unfilled)):
                 raise ConnectionError("it has hung up")
-            rest = rest[count:]
+            unfilled = unfilled[count:]
         except TimeoutError:
             check()
     return buffer
@@ -176,7 +176,10 @@ def _start_thread(call: Callable[..., None], *arguments: Any) -> None:
 
 
 class PeerRpc:
-    """Owns a worker's peer server, which outlives generations, and calls other workers by rank."""
+    """Owns this worker's RPC server, and makes RPCs to the other workers by rank.
+
+    The server outlives generations, that is, changes in the set of workers.
+    """
 
     def __init__(self) -> None:
         self.handlers: dict[str, Callable[..., Any]] = {}
@@ -185,13 +188,13 @@ class PeerRpc:
         self._addresses: list[PeerAddress] = []
 
     def set_group(self, group: ProcessGroup, generation: int) -> None:
-        """Switch to a new generation's process group, and forget the old addresses."""
+        """Switch to the process group of a new set of workers, and forget the old addresses."""
         self.group, self.generation, self._addresses = group, generation, []
 
     def all_gather_addresses(self) -> None:
         """Start the server, and learn the other ranks' addresses. This is a collective.
 
-        It must precede any call to another rank. A run that never needs it opens no port.
+        It must precede any RPC to another rank. A run that never needs it opens no port.
         """
         if self.group.size > 1 and not self._addresses:
             self._server = self._server or PeerServer(self.group.host, self.handlers)
@@ -201,7 +204,7 @@ class PeerRpc:
     def connect(self) -> Iterator[PeerCall]:
         """Yield a function with which one thread can call a handler on any rank.
 
-        A call to a worker that is lost raises `GroupBrokenError`.
+        An RPC to a worker that is lost raises `GroupBrokenError`.
         """
         group = self.group
         clients = [PeerClient(address, group.raise_if_aborted) for address in self._addresses]

@@ -70,8 +70,8 @@ class PinnedWeights:
         def read(name: str, offset: int, length: int) -> Data:
             return self._sources[name].read(offset, length)
 
-        manifest, where = manifest_of(self._checkpoint), str(files_of(self._checkpoint))
-        return open_contents(manifest, where, read, only_weights=True)
+        manifest, location = manifest_of(self._checkpoint), str(files_of(self._checkpoint))
+        return open_contents(manifest, location, read, only_weights=True)
 
     def _matches_checksum(self, name: str) -> bool:
         """Return whether a pinned file still matches its checksum in the manifest."""

@@ -1,4 +1,4 @@
-"""Decides which checkpoint folders go, and removes only what raytrainer has written in them."""
+"""Decides which checkpoints to delete, and removes only the files that raytrainer wrote."""
 
 from __future__ import annotations
 
@@ -43,11 +43,11 @@ class CheckpointPruner:
         self.damaged: set[str] = set()  # Folders that no rule may count as a checkpoint.
         self._store, self._rules, self._guard = store, rules, guard
         self._sound: list[StoredCheckpoint] = []
-        # The other folders, each with whether it lay beyond the newest checkpoint.
+        # Maps each other folder to whether its step was at or past the newest checkpoint's.
         self._unreadable: dict[str, bool] = {}
 
     def scan(self, *, prune: bool) -> list[StoredCheckpoint]:
-        """List the storage, and return the last sound checkpoint of each step, oldest first."""
+        """List the storage, and return the last undamaged checkpoint of each step, oldest first."""
         self.folders = set(self._store.folders())
         self._sound = [c for c in self._store.readable() if files_of(c).name not in self.damaged]
         newest = self._sound[-1].step if self._sound else -1
@@ -60,24 +60,22 @@ class CheckpointPruner:
         return latest_by_step(self._sound)
 
     def prune_after(self, written: StoredCheckpoint) -> None:
-        """Count a checkpoint that has just been written, and remove those that it supersedes."""
+        """Record a checkpoint that has just been written, and remove those that no rule keeps."""
         self.folders.add(files_of(written).name)
-        # This call did not start from any checkpoint of a later step, so it must not prune those.
+        # This `fit` did not start from any checkpoint of a later step, so it must not prune those.
         self._sound = [*(c for c in self._sound if c.step <= written.step), written]
         self._prune()
 
     def _prune(self) -> None:
         """Mark damaged checkpoints, remove unwanted ones, and clear up after interrupted saves."""
         latest = latest_by_step(self._sound)
-        kept, steps = (
-            folders_to_keep(self._rules, latest),
-            {checkpoint.step for checkpoint in latest},
-        )
+        kept_folders = folders_to_keep(self._rules, latest)
+        steps = {checkpoint.step for checkpoint in latest}
         for name in sorted(self.damaged):
             self._guard()
             mark_damaged(self._store.files / name)
             self.damaged.remove(name)
-        for checkpoint in [c for c in self._sound if files_of(c).name not in kept]:
+        for checkpoint in [c for c in self._sound if files_of(c).name not in kept_folders]:
             self._guard()
             remove_checkpoint(checkpoint)
             self._sound.remove(checkpoint)
@@ -91,7 +89,7 @@ class CheckpointPruner:
 
 
 def remove_checkpoint(checkpoint: StoredCheckpoint) -> None:
-    """Remove the files that its manifest lists. Files that the user has added or edited stay."""
+    """Delete the files that a checkpoint's manifest lists. Added files and edited configs stay."""
     folder, listed = files_of(checkpoint), manifest_of(checkpoint)["files"]
     with wrap_storage_errors(folder, "remove"):
         folder.remove(MANIFEST)  # It goes first, so that a partial checkpoint never counts.
@@ -127,7 +125,7 @@ def remove_leftovers(folder: Files, *, redone: bool) -> bool:
 
 
 def mark_damaged(folder: Files) -> None:
-    """Rename its manifest, so that the folder keeps its files but is no checkpoint any more."""
+    """Rename a damaged checkpoint's manifest, so that its files stay but it is not loaded."""
     with wrap_storage_errors(folder, "write to"):
         if folder.exists(MANIFEST):
             folder.write(DAMAGED_MANIFEST, lambda: folder.chunks(MANIFEST))

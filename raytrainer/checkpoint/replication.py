@@ -23,9 +23,8 @@ from raytrainer.utils import machine
 # A timed replica waits at least this many times as long as the last one took.
 _INTERVAL_PER_COST = 60
 _MAX_MEMORY_FRACTION = 0.8  # Replicas may take this fraction of a machine's free memory.
-HeldBuffers = Sequence[
-    tuple[SnapshotId, int]
-]  # The snapshot and the owner of each of a worker's buffers.
+# The snapshot and the owner's rank of each staging buffer that one worker holds.
+HeldBuffers = Sequence[tuple[SnapshotId, int]]
 # Up to this buffer size, the last replica stays until the next is complete. Beyond it the next
 # takes its memory, and a loss in those moments goes back to the checkpoint.
 _SMALL_BYTES = 64 << 20
@@ -38,7 +37,7 @@ class ReplicaNeed(NamedTuple):
     size: int  # The bytes of its staging buffer.
     free: int  # The free bytes of its machine.
     reclaimable: int = 0  # The bytes in buffers that it is about to free.
-    leaving: bool = False
+    leaving: bool = False  # Whether the rank is about to leave the run.
 
 
 def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
@@ -66,16 +65,18 @@ def find_memory_shortage(
     needs: Sequence[ReplicaNeed], holders: Sequence[int]
 ) -> tuple[int, int] | None:
     """Return the needed and free bytes of a machine where replicas would not fit, or None."""
-    wanted: Counter[str] = Counter()
+    needed_bytes: Counter[str] = Counter()
     for owner, (need, holder) in enumerate(zip(needs, holders, strict=True)):
-        wanted[need.machine] += need.size - need.reclaimable
-        wanted[needs[holder].machine] += need.size * (holder != owner)
-    short = (need for need in needs if wanted[need.machine] > _MAX_MEMORY_FRACTION * need.free)
-    return next(((wanted[need.machine], need.free) for need in short), None)
+        needed_bytes[need.machine] += need.size - need.reclaimable
+        needed_bytes[needs[holder].machine] += need.size * (holder != owner)
+    shortages = (
+        need for need in needs if needed_bytes[need.machine] > _MAX_MEMORY_FRACTION * need.free
+    )
+    return next(((needed_bytes[need.machine], need.free) for need in shortages), None)
 
 
 class ReplicationTimer:
-    """Decides when the next in-memory replica is due, within one generation.
+    """Decides when the next in-memory replica is due, until the set of workers changes.
 
     A replica is due only if `every` is set, and while `needed` returns True.
     """
@@ -110,26 +111,28 @@ class ReplicationTimer:
         every, progress = self._every, self._progress
         if every is None or progress.step + ahead == self._step or not self._needed():
             return False
-        epochs = (
+        has_epochs_passed = (
             every.epochs is not None
             and progress.epoch // every.epochs > self._epoch // every.epochs
         )
         has_elapsed = not busy and self._clock() >= self._deadline
-        return is_multiple_of(progress.step + ahead, every.steps) or epochs or has_elapsed
+        return (
+            is_multiple_of(progress.step + ahead, every.steps) or has_epochs_passed or has_elapsed
+        )
 
 
 class Replica(NamedTuple):
     """Locates a complete in-memory replica: its snapshot, and who holds each of its buffers."""
 
     snapshot: SnapshotId
-    holders: dict[int, int]  # For each buffer's owner, the rank that has it now.
+    holders: dict[int, int]  # Maps each buffer's owner to the rank that holds the buffer.
 
 
 def find_newest_replica(buffers_by_rank: Sequence[HeldBuffers]) -> Replica | None:
     """Return the newest snapshot of which the ranks hold every buffer, or None."""
     holders_by_snapshot: dict[SnapshotId, dict[int, int]] = defaultdict(dict)
-    for rank, held in enumerate(buffers_by_rank):
-        for snapshot, owner in held:
+    for rank, buffers in enumerate(buffers_by_rank):
+        for snapshot, owner in buffers:
             holders_by_snapshot[snapshot][owner] = rank
     complete = [
         snapshot
@@ -140,7 +143,7 @@ def find_newest_replica(buffers_by_rank: Sequence[HeldBuffers]) -> Replica | Non
 
 
 class Replicator:
-    """Copies staging buffers to the ranks that hold their replicas. It outlives generations."""
+    """Copies staging buffers to the ranks that hold their replicas, across changes of workers."""
 
     def __init__(
         self,
@@ -149,20 +152,16 @@ class Replicator:
         machine_name: str,
         event_buffer: EventBuffer,
     ) -> None:
-        self._peer_rpc, self._buffers, self._machine, self._event_buffer = (
-            peer_rpc,
-            buffers,
-            machine_name,
-            event_buffer,
-        )
+        self._peer_rpc, self._buffers = peer_rpc, buffers
+        self._machine, self._event_buffer = machine_name, event_buffer
         self._fetch_thread: threading.Thread | None = None
         self._has_warned = False
-        self.is_active = False  # The last snapshot is a replica, and so will the next be.
+        self.is_active = False  # Whether the last snapshot was replicated, as the next will be.
 
     def stage(
         self, snapshot: SnapshotId, contents: RankContents, *, as_replica: bool, leaving: bool
     ) -> bool:
-        """Stage a snapshot on all ranks at once, and replicate it if wanted. This is a collective.
+        """Copy each rank's state to host memory, and if wanted to a peer's. This is a collective.
 
         Return False, with nothing staged, if it was wanted only `as_replica` and memory is short.
         """
@@ -204,12 +203,12 @@ class Replicator:
 
     def _fits(self, needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> bool:
         """Return whether every machine has the memory for a replica, and warn if not."""
-        if short := find_memory_shortage(needs, holders):
-            needed, free = (f"{size / 1e9:.1f} GB" for size in short)
+        if shortage := find_memory_shortage(needs, holders):
+            needed, free = (f"{size / 1e9:.1f} GB" for size in shortage)
             self.warn_no_replica(
                 f"An in-memory replica would take {needed} of a machine's {free} of free memory."
             )
-        return short is None
+        return shortage is None
 
     def _fetch(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
         """Copy these ranks' staging buffers into this worker's memory."""

@@ -96,11 +96,11 @@ def folders_to_keep(rules: Sequence[KeepRule], checkpoints: list[StoredCheckpoin
     """Return the folder names of the newest checkpoint and of those that any rule keeps."""
     kept = checkpoints[-1:]
     for rule in rules:
-        wanted = rule(list(checkpoints))
-        wanted = list(wanted) if isinstance(wanted, Iterable) else [wanted]
-        if not all(isinstance(checkpoint, StoredCheckpoint) for checkpoint in wanted):
+        selected = rule(list(checkpoints))
+        selected = list(selected) if isinstance(selected, Iterable) else [selected]
+        if not all(isinstance(checkpoint, StoredCheckpoint) for checkpoint in selected):
             validation.refuse(
                 "Checkpoints.keep", rule, "return some of the checkpoints it is given"
             )
-        kept += wanted
+        kept += selected
     return {checkpoint._files.name for checkpoint in kept}

@@ -1,6 +1,7 @@
 """Writes a snapshot's files from several ranks in parallel, with each tensor in one file.
 
-Rank 0 assigns the files. Each writer reads the shards that it lacks from the others' buffers.
+A snapshot is the copy of the state in the ranks' staging buffers. Rank 0 assigns the files. Each
+writer reads the shards that it lacks from the other ranks' buffers, by RPC.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class ShardWriter:
     def __init__(self, peer_rpc: PeerRpc, checkpoints: Files, guard: Callable[[], None]) -> None:
         self._peer_rpc, self._checkpoints, self._guard = peer_rpc, checkpoints, guard
         self._write_lock = threading.Lock()
-        # By generation, the ranks that reach the storage.
+        # Maps each generation of workers to its ranks that can reach the storage.
         self._writer_ranks: dict[int, list[int]] = {}
         peer_rpc.handlers |= {"write": self._handle_write, "sees": self._sees_marker}
 
@@ -51,13 +52,13 @@ class ShardWriter:
             contents, folder, self._writer_ranks[snapshot.generation], _sole_owner
         )
         with ThreadPoolExecutor(len(files_by_rank), "raytrainer-writer") as threads:
-            others = [
+            futures = [
                 threads.submit(self._request_write, rank, snapshot, folder.name, files)
                 for rank, files in files_by_rank.items()
                 if rank and files
             ]
             entries = self._write_files(folder, files_by_rank[0])
-            for future in others:
+            for future in futures:
                 entries |= future.result()
         return entries
 
@@ -67,9 +68,9 @@ class ShardWriter:
             pass
 
     def _find_writer_ranks(self, call: PeerCall, workers: int, folder: Files) -> list[int]:
-        """Return the ranks that see a marker file which rank 0 puts into the folder.
+        """Return the ranks that can write to the checkpoint's folder, as a marker file shows.
 
-        Under a launcher, a local path may be another disk on each machine.
+        Under a launcher such as torchrun, a local path may be another disk on each machine.
         """
         if workers == 1:
             return [0]
@@ -109,23 +110,24 @@ class ShardWriter:
     ) -> ManifestEntries:
         """Write the files that rank 0 has requested, and return their manifest entries."""
 
-        def extent(run: Any) -> ByteRange:
-            if isinstance(run, bytes):
-                return ByteRange.of(run)
-            return ByteRange(RemoteBuffer(call, snapshot, run[0], run[0]), *run[1:])
+        def decode_range(encoded: Any) -> ByteRange:
+            if isinstance(encoded, bytes):
+                return ByteRange.of(encoded)
+            owner, offset, length = encoded
+            return ByteRange(RemoteBuffer(call, snapshot, owner, owner), offset, length)
 
         with self._write_lock, self._peer_rpc.connect() as call:
             if snapshot.generation != self._peer_rpc.generation:
                 raise GroupBrokenError(
                     "A newer generation of workers has already listed the storage"
                 )
-            files = {name: list(map(extent, runs)) for name, runs in request.items()}
+            files = {name: list(map(decode_range, ranges)) for name, ranges in request.items()}
             try:
                 return self._write_files(self._checkpoints / folder, files)
             except Exception as error:
                 if isinstance(error.__cause__, OSError):
                     raise
-                # Not the storage: this worker has been replaced, or its node is going.
+                # The storage is not at fault: this worker was replaced, or its node is leaving.
                 raise GroupBrokenError(str(error)) from None
 
     def _write_files(self, folder: Files, files: FileAssignment) -> ManifestEntries:

@@ -1,7 +1,7 @@
 """Copies snapshots of the state into host memory, in one buffer per rank that peers can read.
 
-A checkpoint is written from a snapshot. An in-memory replica is a snapshot whose buffers are each
-held by two ranks.
+These are the staging buffers. A checkpoint is written from a snapshot. An in-memory replica is a
+snapshot whose buffers are each held by two ranks: the owner, whose state it is, and a holder.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ _ALIGN = 64
 
 
 class SnapshotId(NamedTuple):
-    """Identifies a snapshot. All of the snapshot's staging buffers have the same id."""
+    """Identifies one copy of the training state in host memory, across all ranks' buffers."""
 
-    generation: int
-    number: int
-    progress: int
-    buffer_count: int
+    generation: int  # The number of the set of workers that made it.
+    number: int  # This counts the snapshots of that generation.
+    progress: int  # The state's change counter.
+    buffer_count: int  # The world size if the state is sharded, and otherwise 1.
 
 
 class _BufferIndex(NamedTuple):
@@ -40,8 +40,9 @@ class _BufferIndex(NamedTuple):
 
     size: int
     data: Any  # The weights and the state without their tensors, from `nested_state.pack`.
-    forms: dict[str, tuple[torch.dtype, tuple[int, ...], int, int]]  # Dtype, shape, offset, length.
-    about: dict[str, Any]
+    # Maps each tensor's name to its dtype, shape, offset and length.
+    tensor_specs: dict[str, tuple[torch.dtype, tuple[int, ...], int, int]]
+    manifest: dict[str, Any]
     history: str | None
 
 
@@ -54,7 +55,7 @@ class RankContents:
     def __init__(self, contents: CheckpointContents) -> None:
         data, tensors = nested_state.pack([contents.weights, contents.state])
         self._placed: dict[Any, tuple[int, torch.Tensor]] = {}
-        forms, size = {}, 0
+        tensor_specs, size = {}, 0
         for name, value in tensors.items():
             tensor = value.tensor if isinstance(value, TensorShard) else value
             identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -62,8 +63,9 @@ class RankContents:
             if identity not in self._placed:
                 self._placed[identity] = size, tensor
                 size += -(-tensor.nbytes // _ALIGN) * _ALIGN
-            forms[name] = tensor.dtype, tuple(value.shape), self._placed[identity][0], tensor.nbytes
-        self.index = _BufferIndex(size, data, forms, contents.manifest, contents.history)
+            offset, _ = self._placed[identity]
+            tensor_specs[name] = tensor.dtype, tuple(value.shape), offset, tensor.nbytes
+        self.index = _BufferIndex(size, data, tensor_specs, contents.manifest, contents.history)
 
     def copy_to(self, memory: memoryview) -> None:
         """Copy each tensor to its offset in a staging buffer."""
@@ -82,7 +84,8 @@ class RemoteBuffer:
     snapshot: SnapshotId
     owner: int
     holder: int
-    chunk_bytes = 1 << 20  # glibc keeps for good the most that each reading thread has held.
+    # Chunks are small, because glibc never frees the peak memory of a reading thread.
+    chunk_bytes = 1 << 20
 
     def read(self, offset: int, length: int) -> Data:
         """Return `length` bytes of the buffer from `offset`."""
@@ -104,7 +107,7 @@ class StagingBuffers:
         peer_rpc.handlers |= {"shelf": self._read, "index": self._index, "drop": self.drop}
 
     @property
-    def held(self) -> list[tuple[SnapshotId, int]]:
+    def buffer_keys(self) -> list[tuple[SnapshotId, int]]:
         """Return the snapshot and the owner's rank of each buffer in this worker's memory."""
         return list(self._buffers)
 
@@ -133,7 +136,7 @@ class StagingBuffers:
 
         A sharded snapshot's memory is kept for reuse, unless the operating system reclaims it.
         """
-        for key in (key for key in self.held if key[0] == snapshot):
+        for key in (key for key in self.buffer_keys if key[0] == snapshot):
             _, memory = self._buffers.pop(key)
             if snapshot.buffer_count > 1:
                 with contextlib.suppress(AttributeError, OSError):
@@ -141,31 +144,30 @@ class StagingBuffers:
                 self._unused.append(memory)
 
     def clear(self, *, keep: SnapshotId | None = None, reuse: tuple[int, ...] = ()) -> None:
-        """Release all buffers but one snapshot's.
+        """Release all staging buffers, except those of the snapshot `keep`.
 
         Memory of the sizes in `reuse` is kept for the next buffers, because new pages cost time.
         """
-        wanted = [_round_up_size(size) for size in reuse]
+        reusable_sizes = [_round_up_size(size) for size in reuse]
         freed = [
             memory for (snapshot, _), (_, memory) in list(self._buffers.items()) if snapshot != keep
         ]
         freed, self._unused = freed + self._unused, []
         for memory in freed:
-            if len(memory) in wanted:
-                wanted.remove(len(memory))
+            if len(memory) in reusable_sizes:
+                reusable_sizes.remove(len(memory))
                 self._unused.append(memory)
         self._buffers = {key: buffer for key, buffer in self._buffers.items() if key[0] == keep}
 
     def _allocate(self, size: int) -> memoryview:
         """Return host memory for `size` bytes, reusing a released block if one matches."""
-        if (capacity := _round_up_size(size)) in (
-            sizes := [len(memory) for memory in self._unused]
-        ):
+        capacity, sizes = _round_up_size(size), [len(memory) for memory in self._unused]
+        if capacity in sizes:
             return self._unused.pop(sizes.index(capacity))
         memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)  # Page faults cost more than the copy itself.
-            memory.madvise(mmap.MADV_DONTFORK)  # Else a loader process would keep the old pages.
+            memory.madvise(mmap.MADV_DONTFORK)  # A forked loader process would keep old pages.
         return memoryview(memory)
 
     def _lookup(self, snapshot: SnapshotId, owner: int) -> tuple[_BufferIndex, memoryview]:
@@ -176,11 +178,13 @@ class StagingBuffers:
 
     def _read(self, snapshot: SnapshotId, owner: int, offset: int, length: int) -> Data:
         """Answer a peer's request for a range of a buffer's bytes."""
-        return self._lookup(snapshot, owner)[1][offset : offset + length]
+        _, memory = self._lookup(snapshot, owner)
+        return memory[offset : offset + length]
 
     def _index(self, snapshot: SnapshotId, owner: int) -> _BufferIndex:
         """Answer a peer's request for a buffer's index."""
-        return self._lookup(snapshot, owner)[0]
+        index, _ = self._lookup(snapshot, owner)
+        return index
 
 
 def open_snapshot(
@@ -198,12 +202,12 @@ def open_snapshot(
     for buffer, index in zip(buffers, indices, strict=True):
         tensors = {
             name: LazyTensor(dtype, shape, (ByteRange(buffer, offset, length),))
-            for name, (dtype, shape, offset, length) in index.forms.items()
+            for name, (dtype, shape, offset, length) in index.tensor_specs.items()
         }
         parts.append(nested_state.unpack(index.data, tensors))
     weights, state = functools.reduce(_merge_states, parts)
     return CheckpointContents(
-        weights, state, indices[0].about, "the in-memory replica", indices[0].history
+        weights, state, indices[0].manifest, "the in-memory replica", indices[0].history
     )
 
 

@@ -25,9 +25,8 @@ MANIFEST = "manifest.json"
 # A step saved again (say, once its validation is done) gets a new folder, `step-N.1`, because
 # overwriting the old one would leave a moment without a complete checkpoint.
 _FOLDER = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
-CHECKSUM_ATTRIBUTE = (
-    "raytrainer_manifest_sha256"  # The attribute that ties Ray's `Checkpoint` to its contents.
-)
+# This attribute of Ray's `Checkpoint` ties it to its contents.
+CHECKSUM_ATTRIBUTE = "raytrainer_manifest_sha256"
 
 ManifestEntries = dict[str, dict[str, Any]]  # Each file's size and checksum, by its name.
 
@@ -85,7 +84,7 @@ def write_file(
     """Write one file of a checkpoint, and return its manifest entry with size and checksum."""
     entry: dict[str, Any] = {}
 
-    def measured() -> Iterator[Data]:
+    def hash_chunks() -> Iterator[Data]:
         digest, size = hashlib.sha256(), 0
         for chunk in stream():
             digest.update(chunk)
@@ -94,7 +93,7 @@ def write_file(
         entry.update(size=size, sha256=digest.hexdigest())
 
     with wrap_storage_errors(folder, "write the checkpoint"):
-        folder.write(name, measured, guard=guard)
+        folder.write(name, hash_chunks, guard=guard)
     return {name: entry}
 
 
@@ -138,7 +137,10 @@ def is_finished(files: Files) -> bool:
 
 
 def locate_checkpoint(checkpoint: Any) -> StoredCheckpoint:
-    """Open what a user may call a checkpoint: ours, Ray's, or a checkpoint's or run's path."""
+    """Open a checkpoint given as a `StoredCheckpoint`, a Ray `Checkpoint` or a path.
+
+    The path of a run stands for its newest checkpoint.
+    """
     if isinstance(checkpoint, StoredCheckpoint):
         return reopen_checkpoint(checkpoint)
     # Ray's comes first: it passes for a path, but raises when used as one.
@@ -278,8 +280,8 @@ class CheckpointStore:
         """
         step = description["step"]
         name = f"step-{step:08d}"
-        taken = [_parse_folder_name(folder)[1] for folder in folders if folder.startswith(name)]
-        folder = self.files / (name + (f".{max(taken) + 1}" if taken else ""))
+        revisions = [_parse_folder_name(folder)[1] for folder in folders if folder.startswith(name)]
+        folder = self.files / (name + (f".{max(revisions) + 1}" if revisions else ""))
         manifest = {"format": layout.FORMAT, **description, "files": write_files(folder)}
         text = json.dumps({**manifest, "sha256": _hash_manifest(manifest)}, indent=1).encode()
         with wrap_storage_errors(folder, "write the checkpoint"):
@@ -300,10 +302,9 @@ def step_of(folder: str) -> int:
 
 
 def is_damage(error: CheckpointError) -> bool:
-    """Return whether an error is the checkpoint's fault, not the storage's or our version's."""
-    return not isinstance(error, layout.NewerFormatError) and not isinstance(
-        error.__cause__, OSError
-    )
+    """Return whether an error means a damaged checkpoint, not a storage failure or newer format."""
+    is_storage_error = isinstance(error.__cause__, OSError)
+    return not isinstance(error, layout.NewerFormatError) and not is_storage_error
 
 
 def _parse_folder_name(name: str) -> tuple[int, int]:

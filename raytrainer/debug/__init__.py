@@ -1,1 +1,1 @@
-"""Debugging tools: `Trainer.check`, `Trainer.replay` and `Trainer.find_lr`."""
+"""Debugging tools that a user runs by hand: `Trainer.check`, `replay` and `find_lr`."""

@@ -107,7 +107,10 @@ def _build_model(source: ModelSource) -> tuple[nn.Module, set[int]]:
 
 
 def _existing_submodules(module: nn.Module, existing_ids: set[int]) -> Iterator[nn.Module]:
-    """Yield the outermost submodules that directly own an existing parameter or have no new one."""
+    """Yield the outermost submodules that existed before the model function was called.
+
+    Those are the ones that directly own a parameter in `existing_ids`, or have no other kind.
+    """
     is_all_existing = existing_ids.issuperset(map(id, module.parameters()))
     if is_all_existing or not existing_ids.isdisjoint(map(id, module.parameters(recurse=False))):
         yield module

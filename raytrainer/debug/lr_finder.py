@@ -104,7 +104,7 @@ def find_lr(
             result = launch.fit(replace(job, returns_weights=False))
         if result.status != "completed" and result.reason != _DIVERGED_REASON:
             raise TrainingError(f"find_lr was stopped before its end: {result.reason}")
-        # Under a launcher each process is a worker, and only rank 0 has the record.
+        # Under a launcher such as torchrun, every process is a worker but only rank 0 has the run.
         losses = ramp.losses if is_launched() else open_run(result.path).steps()["loss"].to_pylist()
     finder_result = LRFinderResult(rates[: len(losses)], losses, suggest(rates, losses))
     _print_result(finder_result)
@@ -112,7 +112,7 @@ def find_lr(
 
 
 def suggest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
-    """Return the rate at which the smoothed loss falls fastest, or `None` if it never falls.
+    """Return the learning rate at which the smoothed loss falls fastest, if it falls at all.
 
     Unless the loss is lowest at the last rate, the result is kept well below the rate of that
     minimum.
@@ -204,15 +204,13 @@ class _LRRamp(Callback):
         self.losses = state["losses"]
 
     def _apply_rate(self, context: Context) -> None:
-        """Give the first parameter group the next rate. The others keep their ratios to it."""
+        """Set the next learning rate in the first parameter group. The others keep their ratios."""
         optimizers = context.optimizer if type(context.optimizer) is list else [context.optimizer]
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         if any(group.get("lr") is None for group in groups):
             raise ConfigError("find_lr needs an optimizer whose parameter groups have an lr")
-        rate, first_rate = (
-            self._rates[min(context.step, len(self._rates) - 1)],
-            float(groups[0]["lr"]),
-        )
+        rate = self._rates[min(context.step, len(self._rates) - 1)]
+        first_rate = float(groups[0]["lr"])
         for group in groups:
             set_learning_rate(
                 group, rate * (float(group["lr"]) / first_rate if first_rate else 1.0)

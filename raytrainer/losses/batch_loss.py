@@ -32,17 +32,19 @@ class MicrobatchLossReport(NamedTuple):
 
 
 class UnknownLossError(Exception):
-    """Signals that a microbatch's loss has a structure that matches no formula of the plan."""
+    """Signals that a microbatch's loss is computed in a way that no known formula matches."""
 
 
 class BatchLoss:
     """Combines the loss reports of all microbatches, given in the data's order, into one loss."""
 
     def __init__(self, plan: LossPlan, reports: Sequence[MicrobatchLossReport]) -> None:
-        self.weight = sum(entry.weight for entry in reports)
-        self._samples = {entry.number: entry.samples for entry in reports}
-        self._reductions = {entry.number: entry.reductions for entry in reports if entry.reductions}
-        indices = {entry.formula for entry in reports if entry.formula is not None}
+        self.weight = sum(report.weight for report in reports)
+        self._samples = {report.number: report.samples for report in reports}
+        self._reductions = {
+            report.number: report.reductions for report in reports if report.reductions
+        }
+        indices = {report.formula for report in reports if report.formula is not None}
         self.formula: LossFormula | None = plan.formulas[min(indices)] if indices else None
         self.is_consistent = len(indices) < 2  # Whether one formula holds for all microbatches.
         if self.formula is not None and self.is_consistent:
@@ -62,7 +64,7 @@ class BatchLoss:
         return self.weight * self._samples[number] / counted
 
     def evaluate(self, nodes: Sequence[ScalarNode]) -> FormulaResult:
-        """Compute the whole batch's loss by replaying the operations of a microbatch's `nodes`."""
+        """Compute the whole batch's loss, by rerunning one microbatch's traced operations."""
         assert self.formula is not None
         return self.formula.evaluate(nodes, self._values)
 

@@ -2,7 +2,8 @@
 
 With the reductions of the whole batch, that function gives the whole batch's loss. Its derivatives
 give the factor by which each microbatch must scale the gradient of each of its own reductions. The
-reductions and constants are the formula's "leaves".
+reductions and constants are the formula's "leaves". A probe finds the formula, by running the step
+on a few samples together and in parts.
 """
 
 from __future__ import annotations
@@ -39,17 +40,17 @@ class CombineRule(StrEnum):
 
     @property
     def is_mean(self) -> bool:
-        """Whether the rule is a weighted mean, by any count."""
+        """Return whether the rule is a weighted mean, by any count."""
         return self.startswith("mean")
 
     @property
     def is_count(self) -> bool:
-        """Whether the value is a count, or one over a count."""
+        """Return whether the rule is for a count, such as a mask's sum, or for one over a count."""
         return self in (CombineRule.COUNT, CombineRule.RECIPROCAL)
 
 
 class Term(NamedTuple):
-    """Describes one node of a formula: its operation, its rule and its number of operands."""
+    """Describes one node of a loss formula: its operation, combine rule and number of operands."""
 
     op: str
     rule: CombineRule
@@ -57,7 +58,7 @@ class Term(NamedTuple):
 
 
 def leaf_matches(term: Term, op: str) -> bool:
-    """Return whether a formula's leaf may come from the operation `op`.
+    """Return whether a traced value from the operation `op` can fill a formula's leaf `term`.
 
     A count may be a tensor or a Python number, since `max(count, 1)` gives either.
     """
@@ -66,7 +67,7 @@ def leaf_matches(term: Term, op: str) -> bool:
 
 @dataclass
 class TracedLoss:
-    """Holds one microbatch's loss, its trace, and every count that it may be a mean over.
+    """Holds one microbatch's loss, the trace of how it was computed, and its possible divisors.
 
     Attributes:
         loss: The loss that the step returned.
@@ -85,19 +86,22 @@ class TracedLoss:
 
     @cached_property
     def root(self) -> ScalarNode:
-        """The node of the loss itself, from the trace or else from the autograd graph."""
+        """Return the loss's own `ScalarNode`, from the trace or else from the autograd graph."""
         return self.tracer.node(self.loss) if self.tracer else node_from_graph(self.loss)
 
     @property
     def is_empty(self) -> bool:
-        """Whether the loss is a constant 0, as from a step that found no label to count."""
+        """Return whether the loss is a constant 0, as from a step that found no label to count."""
         root = self.root
         times_zero = root.op == "mul" and any(n.op == NUMBER and not n.value for n in root.children)
         constant = torch.is_tensor(self.loss) and self.loss.grad_fn is None and root.op != OPAQUE
         return (times_zero or (constant and self.loss.requires_grad)) and root.number() == 0
 
     def count(self, rule: CombineRule, node: ScalarNode) -> Any:
-        """Return the count that goes with a leaf under a rule, or None. It may be on the device."""
+        """Return the count, such as of samples or labels, by which `rule` weights a reduction.
+
+        It is None if the rule uses no count or the count is unknown. It may be on the device.
+        """
         match rule:
             case CombineRule.MEAN:
                 return node.count
@@ -115,7 +119,10 @@ class TracedLoss:
 
 
 class Reductions(NamedTuple):
-    """Holds one microbatch's leaf values and counts in a formula's order, for other ranks."""
+    """Holds the values and counts of one microbatch's reductions, to be sent to other ranks.
+
+    They are in the order of the formula's leaves.
+    """
 
     values: list[float]
     counts: list[float]
@@ -123,7 +130,7 @@ class Reductions(NamedTuple):
 
 
 class CombinedReductions(NamedTuple):
-    """Holds the whole batch's leaf values, and each microbatch's share in each leaf's gradient."""
+    """Holds the whole batch's reductions, and each microbatch's share of their gradients."""
 
     values: list[float]
     shares: list[list[float]]
@@ -167,7 +174,7 @@ class LossFormula:
         ]
 
     def match(self, traced: TracedLoss, any_leaves: bool = False) -> list[ScalarNode] | None:
-        """Return the node for each term, or None if this loss has another structure.
+        """Return the traced node for each of the formula's terms, or None if the loss does not fit.
 
         With `any_leaves` only the operations must match, as when compiled code is run eagerly.
         """
@@ -186,12 +193,12 @@ class LossFormula:
 
     @property
     def varying_leaves(self) -> int:
-        """The number of leaves that depend on the samples and are not counts."""
+        """Return how many of the loss's reductions depend on the samples, leaving out counts."""
         return sum(rule != CombineRule.SAME and not rule.is_count for _, rule in self.leaves)
 
     @property
     def is_one_mean(self) -> bool:
-        """Whether the loss divides by one count, which can be 0 for a microbatch with samples."""
+        """Return whether the loss divides by one count that can be 0, such as that of labels."""
         terms = [self.terms[index] for index, _ in self._counted_leaves]
         return (
             len(terms) == 1
@@ -205,7 +212,9 @@ class LossFormula:
         return [traced.samples if count is None else count for count in counts]
 
     def is_proportional(self, counts: Sequence[float], weight: float, first: bool = False) -> bool:
-        """Return whether the counts are the multiples of the loss weight that the probe saw.
+        """Return whether a microbatch's counts have the expected ratios to its loss weight.
+
+        The expected ratios are those in `per_weight`.
 
         With `first`, `weight` is the first count, and the other counts are compared with it.
         """
@@ -216,7 +225,7 @@ class LossFormula:
         )
 
     def read_reductions(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> Reductions:
-        """Read a microbatch's leaf values and counts to the host. This waits for the device."""
+        """Copy a microbatch's reductions and counts to the host. This waits for the device."""
         counts = (traced.count(rule, nodes[index]) for index, rule in self.leaves)
         return Reductions(
             [nodes[index].number() for index, _ in self.leaves],
@@ -225,7 +234,7 @@ class LossFormula:
         )
 
     def combine(self, microbatches: Sequence[Reductions]) -> CombinedReductions:
-        """Combine the microbatches' leaves into the whole batch's, each by its rule."""
+        """Combine the microbatches' reductions into the whole batch's, each by its own rule."""
         values, shares = [], []
         for leaf, (_, rule) in enumerate(self.leaves):
             value, share = combine_leaf(
@@ -238,7 +247,7 @@ class LossFormula:
         return CombinedReductions(values, [list(row) for row in zip(*shares, strict=True)])
 
     def constants_agree(self, microbatches: Sequence[Reductions]) -> bool:
-        """Return whether all microbatches agree on each leaf that should not depend on samples."""
+        """Return whether the loss's supposed constants have the same values in all microbatches."""
         first = microbatches[0].values
         return all(
             math.isclose(other.values[leaf], first[leaf], rel_tol=1e-4) or math.isnan(first[leaf])
@@ -248,7 +257,7 @@ class LossFormula:
         )
 
     def evaluate(self, nodes: Sequence[ScalarNode], values: Sequence[float]) -> FormulaResult:
-        """Replay the operations of a traced loss with these values for its leaves."""
+        """Recompute a traced loss, with `values` in place of its reductions."""
         leaves = [
             _new_leaf(nodes[index], None if rule == CombineRule.SAME else value)
             for (index, rule), value in zip(self.leaves, values, strict=True)
@@ -283,7 +292,7 @@ class LossFormula:
 
 
 class FormulaResult(NamedTuple):
-    """Holds the value of each term of an evaluated formula, the loss first, and its leaves."""
+    """Holds every intermediate value of a recomputed loss, the loss first, and its inputs."""
 
     results: list[Any]
     leaves: list[Any]
@@ -293,7 +302,7 @@ class FormulaResult(NamedTuple):
         return ScalarNode("", self.results[term]).number()
 
     def leaf_gradients(self) -> Iterator[torch.Tensor | None]:
-        """Yield the loss's derivative by each leaf, or None where there is none."""
+        """Yield the loss's derivative by each of its reductions, or None where there is none."""
         needs_grad = [torch.is_tensor(leaf) and leaf.requires_grad for leaf in self.leaves]
         inputs = [leaf for leaf, needed in zip(self.leaves, needs_grad, strict=True) if needed]
         gradients: Iterator[torch.Tensor | None] = iter(())
@@ -308,15 +317,15 @@ class FormulaResult(NamedTuple):
 def combine_leaf(
     rule: CombineRule, values: Sequence[float], counts: Sequence[float]
 ) -> tuple[float, list[float]]:
-    """Return one leaf's value for the whole batch, and its derivative by each microbatch's."""
+    """Return one reduction's value for the whole batch, and its derivative by each microbatch's."""
     if rule in (CombineRule.SUM, CombineRule.COUNT):
         return sum(values), [1.0] * len(values)
     if rule == CombineRule.RECIPROCAL:
         total = sum(1 / value for value in values if value)
         return 1 / total if total else 0.0, [0.0] * len(values)
     if rule in (CombineRule.MAX, CombineRule.MIN):
-        best = max(values) if rule == CombineRule.MAX else min(values)
-        return best, [(value == best) / max(values.count(best), 1) for value in values]
+        extreme = max(values) if rule == CombineRule.MAX else min(values)
+        return extreme, [(value == extreme) / max(values.count(extreme), 1) for value in values]
     if not (total := sum(counts)):
         return values[0], [0.0] * len(values)
     shares = [count / total for count in counts]
@@ -324,7 +333,7 @@ def combine_leaf(
 
 
 def _new_leaf(node: ScalarNode, number: float | None) -> Any:
-    """Return a new leaf of the node's type, which holds `number` or else the node's own value."""
+    """Return a detached stand-in for a node's value, which holds `number` if that is given."""
     original = node.value
     if not isinstance(original, torch.Tensor):
         if number is None or (node.floored and not number):

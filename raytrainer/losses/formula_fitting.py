@@ -1,8 +1,12 @@
 """Fits a `LossFormula` to the traces of a loss on a few samples and on two parts of them.
 
-It also decides from a formula's structure whether the loss is linear, that is, a weighted mean of
-its microbatches' losses. While all counts are proportional to the loss weights, that holds if the
-loss is affine in the reductions that depend on the samples, and does not grow with the batch.
+Running the step on those samples is called a probe. A formula's leaves are the loss's reductions
+and constants.
+
+This module also decides from a formula's structure whether the loss is linear, that is, a weighted
+mean of its microbatches' losses. While all counts are proportional to the loss weights, that holds
+if the loss is affine in the reductions that depend on the samples, and does not grow with the
+batch.
 """
 
 from __future__ import annotations
@@ -52,10 +56,10 @@ _EXTREME_RULES = {
 
 @dataclass
 class ProbeTraces:
-    """Holds the losses that one probe has traced, and fits or checks formulas against them.
+    """Holds a loss's traces on a few samples, unsplit and in parts, and fits formulas to them.
 
     Attributes:
-        real: The loss of a microbatch as training computes it, with compiled code and random draws.
+        real: The loss of a microbatch as training computes it, with compiled code and randomness.
         whole: The loss of the probe's samples together.
         parts: The losses of the same samples in two parts.
         tolerance: The relative difference up to which two values count as equal.
@@ -70,7 +74,7 @@ class ProbeTraces:
 
     @property
     def all_traces(self) -> list[TracedLoss]:
-        """All traces in a fixed order: `real`, `whole`, `noisy` (or `whole` again), the parts."""
+        """Return the traces in the order `real`, `whole`, `noisy` (or else `whole`), `parts`."""
         return [self.real, self.whole, self.noisy or self.whole, *self.parts]
 
     def fit(self) -> LossFormula | None:
@@ -81,15 +85,20 @@ class ProbeTraces:
         return LossFormula(terms) if terms else None
 
     def confirm(self, formula: LossFormula) -> bool:
-        """Return whether a known formula holds for these traces too."""
-        matches = [nodes for traced in self.all_traces if (nodes := formula.match(traced, True))]
+        """Return whether a known formula also combines these parts into the unsplit loss."""
+        matches = [
+            nodes for traced in self.all_traces if (nodes := formula.match(traced, any_leaves=True))
+        ]
         return len(matches) == len(self.all_traces) and all(
             self._rule_holds(rule, [nodes[index] for nodes in matches])
             for index, rule in formula.leaves
         )
 
     def part_equals_whole(self) -> bool:
-        """Return whether the single part, with all samples, equals `whole` in every reduction."""
+        """Return whether a second run on the same samples gave the same value in every reduction.
+
+        `parts` must hold that one run.
+        """
         stack = [[traced.root for traced in self.all_traces]]
         while stack:
             nodes = stack.pop()
@@ -100,7 +109,7 @@ class ProbeTraces:
         return True
 
     def pools_samples(self) -> bool:
-        """Return whether an operation ranks or normalises over samples, even to no effect yet."""
+        """Return whether the loss sorts or normalises across samples, even to no effect yet."""
         whole, *parts = (t.tracer.pooled if t.tracer else [] for t in (self.whole, *self.parts))
         return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
@@ -109,7 +118,7 @@ class ProbeTraces:
 
         Returns None if the loss is not a tensor.
         """
-        trees = [formula.match(part, True) or [] for part in self.parts]
+        trees = [formula.match(part, any_leaves=True) or [] for part in self.parts]
         parts = [formula.read_reductions(*pair) for pair in zip(self.parts, trees, strict=True)]
         values, shares = formula.combine(parts)
         if not torch.is_tensor(self.whole.loss):
@@ -120,7 +129,7 @@ class ProbeTraces:
         )
 
     def _fit_node(self, nodes: Sequence[ScalarNode], depth: int) -> list[Term] | None:
-        """Find the terms for one node of the loss, given that node in every trace.
+        """Find how one scalar of the loss combines over microbatches, given it in every trace.
 
         Explaining a node by its operands is preferred, since their rules hold for other batches
         too. Returns None if a reduction within the node relates the samples. Returns no terms if
@@ -178,7 +187,7 @@ class ProbeTraces:
         `logged` has the numbers from the unsplit samples, and then those from each part.
         """
         runs = [self.whole, *self.parts]
-        trees = [formula.match(traced, True) or [] for traced in runs]
+        trees = [formula.match(traced, any_leaves=True) or [] for traced in runs]
         whole, *parts = (formula.read_reductions(*pair) for pair in zip(runs, trees, strict=True))
         terms, means = {}, {}
         for name in sorted(set(logged[0]).intersection(*logged[1:])):
@@ -219,15 +228,18 @@ class ProbeTraces:
 
 
 def _candidate_rules(nodes: Sequence[ScalarNode]) -> list[CombineRule]:
-    """List a leaf's possible rules, with the likeliest first: equal values satisfy several."""
+    """List the rules by which a reduction might combine over microbatches, the likeliest first.
+
+    The order matters, since equal values satisfy several rules.
+    """
     real, whole, _, *parts = nodes
     additive = CombineRule.SUM if real.requires_grad else CombineRule.COUNT
     extreme = [_EXTREME_RULES[real.op]] if real.op in _EXTREME_RULES else []
     if real.count is None or real.children:  # The node is not known to be a reduction.
-        constant = not real.requires_grad or real.value.is_leaf
+        is_constant = not real.requires_grad or real.value.is_leaf
         inverse = [CombineRule.RECIPROCAL] * (real.op == NUMBER)
         return [
-            *[CombineRule.SAME] * constant,
+            *[CombineRule.SAME] * is_constant,
             *_MEAN_RULES[1:],
             additive,
             *inverse,
@@ -240,7 +252,7 @@ def _candidate_rules(nodes: Sequence[ScalarNode]) -> list[CombineRule]:
 
 
 def guess_formula(traced: TracedLoss) -> LossFormula:
-    """Guess a formula from the operations' names, for a loss that cannot be probed.
+    """Guess a loss's formula from its operations' names, if it cannot be tested on split samples.
 
     A reduction counts as a sum over the batch only if it is divided by another sum, or is the whole
     loss and has `reduction="sum"`.
@@ -254,8 +266,8 @@ def guess_formula(traced: TracedLoss) -> LossFormula:
     def guess(node: ScalarNode, depth: int, in_ratio: bool) -> list[Term]:
         sums = [has_sum(child, depth) for child in node.children]
         in_ratio |= node.op == "div" and sums == [True, True]
-        expands = in_ratio or node.op in ("add", "sub") or not any(sums)
-        if node.children and expands and depth < _MAX_DEPTH:
+        should_expand = in_ratio or node.op in ("add", "sub") or not any(sums)
+        if node.children and should_expand and depth < _MAX_DEPTH:
             operands = (t for child in node.children for t in guess(child, depth + 1, in_ratio))
             return [Term(node.op, CombineRule.OPERATION, len(node.children)), *operands]
         if node.op.endswith("sum") and in_ratio:
@@ -272,7 +284,9 @@ def guess_formula(traced: TracedLoss) -> LossFormula:
 
 
 def with_weighting(formula: LossFormula, traced: TracedLoss, may_skip_tracing: bool) -> LossFormula:
-    """Return the formula with a record of whether, and under which counts, the loss is linear.
+    """Return the formula, marked with whether the loss is a weighted mean over microbatches.
+
+    It also records the ratio of each count to the loss weight, under which that holds.
 
     With `may_skip_tracing`, also record the autograd node that identifies a loss of one reduction.
     """
@@ -333,13 +347,13 @@ def analyze_linearity(formula: LossFormula, nodes: Sequence[ScalarNode]) -> Line
         else:
             dependence = _leaf_dependence(term.rule)
         if dependence is None:
-            return Linearity(False, False)
+            return Linearity(is_linear=False, has_floor=False)
         stack.append(dependence)
     return Linearity(stack[0].degree == 0, has_floor)
 
 
 def _leaf_dependence(rule: CombineRule) -> _BatchDependence | None:
-    """Return how a leaf with this rule depends on the batch, or None if it is not linear."""
+    """Return how a reduction with this rule depends on the batch, or None if it is not linear."""
     if rule in (CombineRule.MAX, CombineRule.MIN):
         return None
     if rule == CombineRule.SAME:
@@ -356,7 +370,8 @@ def _is_floor(node: ScalarNode, operands: Sequence[_BatchDependence]) -> bool:
     bound = node.children[operands.index(_BatchDependence(is_constant=True))].number()
     if node.op == "add":
         return abs(bound) <= _EPSILON
-    return node.op in _FLOOR_OPS and bound <= 1 and "max" not in (node.call or (0, 0, {}))[2]
+    _, _, kwargs = node.call or (None, None, {})
+    return node.op in _FLOOR_OPS and bound <= 1 and "max" not in kwargs
 
 
 def _operation_dependence(

@@ -36,11 +36,11 @@ class ModelCall:
     rows: int
 
     def run_unsplit(self) -> Any:
-        """Run the call on all samples, with its original arguments."""
+        """Run the module on all samples, with the intercepted call's original arguments."""
         return self.function(*self.arguments[0], **self.arguments[1])
 
     def run_slice(self, start: int, stop: int, shared: Collection[str]) -> Any:
-        """Run the call on the samples from `start` to `stop`. `shared` arguments are not sliced."""
+        """Run the module on samples `start` to `stop`, without slicing `shared` arguments."""
         low, high, total = start * self.rows, stop * self.rows, self.samples * self.rows
         sliced = {
             path: tensor[low:high].clone()
@@ -71,9 +71,10 @@ class ModelCall:
 def intercept_calls(
     modules: Mapping[str, nn.Module], samples: int, handle: Callable[[ModelCall], Any]
 ) -> Iterator[None]:
-    """Pass each outermost call of these modules that could be split to `handle`, which runs it.
+    """Within the context, hand calls of these modules to `handle`, which may split them by sample.
 
-    A call whose inputs require a gradient is left alone, as a part of the step.
+    Only outermost calls whose inputs have rows for each sample are handed over. A call whose inputs
+    require a gradient is left alone, as a part of the step.
     """
     originals = {module: vars(module).get("_compiled_call_impl") for module in modules.values()}
 
@@ -87,19 +88,19 @@ def intercept_calls(
         module, tensors = modules[name], list(tensors_by_path((args, kwargs)).values())
         function = originals[module] or module._call_impl
         length = next((len(tensor) for tensor in tensors if _has_rows(tensor, samples)), 0)
-        install(False)
+        install(enabled=False)
         try:
             if not length or any(tensor.requires_grad for tensor in tensors):
                 return function(*args, **kwargs)
             return handle(ModelCall(name, function, (args, kwargs), samples, length // samples))
         finally:
-            install(True)
+            install(enabled=True)
 
-    install(True)
+    install(enabled=True)
     try:
         yield
     finally:
-        install(False)
+        install(enabled=False)
 
 
 def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
@@ -140,7 +141,10 @@ def replace_tensors(nested: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 
 
 def concatenate_rows(parts: Sequence[Tensors], shared: Collection[str] = ()) -> Tensors:
-    """Concatenate the parts' rows. The first part gives the tensors at the `shared` paths."""
+    """Concatenate the microbatches' tensors along dimension 0, path by path.
+
+    The tensors at the `shared` paths are taken from the first microbatch alone.
+    """
     return {
         path: first if path in shared else torch.cat([part[path] for part in parts])
         for path, first in parts[0].items()

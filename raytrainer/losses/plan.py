@@ -1,7 +1,8 @@
 """Records the method by which each phase gets the gradient of the global batch.
 
-A phase is one of several optimizer updates in a step. The plans are saved in checkpoints, so that a
-resumed run rounds as an uninterrupted one does.
+A phase is one of several optimizer updates in a step. A probe finds its method, by running the step
+on a few samples together and in parts. The plans are saved in checkpoints, so that a resumed run
+rounds as an uninterrupted one does.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ _UNSPLIT_DESCRIPTION = (
 
 @dataclass
 class LossPlan:
-    """Holds the method and the loss formulas that the probes of one phase have found.
+    """Holds how the microbatch losses of one optimizer update combine into the global batch's.
 
     The field names are keys in checkpoints.
 
@@ -64,7 +65,7 @@ class LossPlan:
 
     @property
     def needs_tracer(self) -> bool:
-        """Whether steps must run under a `ScalarTracer`, as the autograd root tells too little."""
+        """Return whether steps must be traced, as the loss's `grad_fn` alone tells too little."""
         return self.method == LossMethod.RESCALE or not all(f.graph_op for f in self.formulas)
 
     def match(self, traced: TracedLoss) -> tuple[int, list[ScalarNode]] | None:
@@ -75,7 +76,10 @@ class LossPlan:
         return None
 
     def add(self, formula: LossFormula, replacing: LossFormula | None) -> None:
-        """Add a formula, in place of `replacing` if given, and move to `RESCALE` if required."""
+        """Add a loss formula, and switch to `RESCALE` if weighting the losses cannot be exact.
+
+        The new formula takes the place of `replacing`, if that is given.
+        """
         others = [known for known in self.formulas if known is not replacing]
         self.formulas = [formula, *others][:_MAX_FORMULAS]
         # A term that only some microbatches of a batch have shows only in an exchange.
@@ -84,7 +88,7 @@ class LossPlan:
             self.method = max(self.method, LossMethod.RESCALE)
 
     def method_for_uneven_counts(self, may_count: bool) -> LossMethod:
-        """Return the method to move to when the counts are not proportional to the loss weights."""
+        """Return the method for a loss whose divisors are not proportional to its loss weight."""
         if self.method == LossMethod.WEIGHT and may_count and len(self.formulas) == 1:
             return LossMethod.COUNT
         return max(self.method, LossMethod.RESCALE)
@@ -112,14 +116,17 @@ class LossPlan:
 
 
 class LossPlans(defaultdict[str, LossPlan]):
-    """Maps each phase's name to its `LossPlan`, which is created on first use."""
+    """Maps the name of each optimizer update (phase) to its `LossPlan`, created on first use."""
 
     def __init__(self) -> None:
         super().__init__(LossPlan)
 
     @property
     def needs_whole_batch(self) -> bool:
-        """Whether any phase needs the whole batch. All then get it, as they share the data."""
+        """Return whether any phase's step must run on the unsplit global batch.
+
+        All phases then get that batch, since they share the data.
+        """
         return any(plan.method == LossMethod.GATHER for plan in self.values())
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Controls random draws and rounding while the loss probe compares a batch with its parts.
+"""Controls random numbers and rounding while the loss probe compares a batch with its parts.
 
-Both make a batch's result differ from that of its parts, even when the losses combine exactly.
+The probe runs the step on a few samples, together and split, to find how the losses combine. Both
+effects make those results differ, even when the losses combine exactly.
 """
 
 from __future__ import annotations
@@ -21,17 +22,17 @@ _MATRIX_PRODUCTS = ("linear", "conv", "matmul", "mm", "bmm", "addmm", "einsum", 
 
 
 class ConstantDraws(TorchDispatchMode):
-    """Replaces torch's random draws with constants, and turns dropout off.
+    """Replaces the random numbers that torch generates with constants, and turns dropout off.
 
     A sample's result then cannot depend on its position in the batch. Permutations stay random,
     since they relate samples.
     """
 
-    supports_higher_order_operators = True  # Those, such as flex_attention, have no tags.
+    supports_higher_order_operators = True  # Such operators, like flex_attention, have no tags.
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        # How many more draws to replace. The limit ends loops that reject the constant.
+        # How many more random operations to replace. The limit ends loops that reject the constant.
         self.remaining_draws = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

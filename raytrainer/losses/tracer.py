@@ -1,4 +1,7 @@
-"""Records how a step computes its scalar loss from reductions such as sums and means."""
+"""Records how a step computes its scalar loss from reductions such as sums and means.
+
+A trace is a tree of `ScalarNode`s, with the loss at its root and the reductions as its leaves.
+"""
 
 from __future__ import annotations
 
@@ -127,7 +130,10 @@ class ScalarTracer(TorchFunctionMode):
         return result
 
     def _record_pooling(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Add to `pooled` the length that an operation sorts, or the reductions it broadcasts."""
+        """Record in `pooled` the size of a sorted axis, or of a reduction that scales a tensor.
+
+        Such a size reveals a loss that relates the samples of a batch.
+        """
         if name in _RANKING_OPS:
             position = 1 if name == "sort" else 2
             dim = args[position] if len(args) > position else kwargs.get("dim", -1)
@@ -151,13 +157,13 @@ class ScalarTracer(TorchFunctionMode):
         if type(target) is not torch.Tensor or target.numel() != 1:
             self._nodes.pop(id(target), None)
             return func(*args, **kwargs)
-        before = self.node(target)
-        before.value = target.clone()  # The nodes that use it must keep its old value.
-        self._nodes[id(before.value)] = before, before.value, before.value.grad_fn
+        old_node = self.node(target)
+        old_node.value = target.clone()  # The nodes that use it must keep its old value.
+        self._nodes[id(old_node.value)] = old_node, old_node.value, old_node.value.grad_fn
         result = func(*args, **kwargs)
         self._nodes.pop(id(target), None)
         if result is target:
-            self._record(target, func, (before.value, *args[1:]), kwargs)
+            self._record(target, func, (old_node.value, *args[1:]), kwargs)
         return result
 
     def _record(self, result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -189,7 +195,7 @@ class ScalarTracer(TorchFunctionMode):
     def _link_operands(
         self, node: ScalarNode, func: Any, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        """Store a node's call, and make the nodes of its operands its children."""
+        """Store the function and arguments that made a node, and make its operands its children."""
         children: list[ScalarNode] = []
 
         def operand(value: Any) -> Any:
@@ -217,7 +223,7 @@ exclude_from_compile(ScalarTracer)
 
 
 def node_from_graph(loss: torch.Tensor) -> ScalarNode:
-    """Return a leaf for a loss that is one reduction, from its autograd node alone."""
+    """Describe a loss that is a single reduction from its `grad_fn` alone, without tracing."""
     op, count = graph_root(loss)
     return ScalarNode(op, loss, count)
 

@@ -1,1 +1,1 @@
-"""Read and write tensors and nested state without pickle."""
+"""Pickle-free encodings of tensors and nested state. `checkpoint` arranges them into files."""

@@ -1,4 +1,4 @@
-"""Represent tensors whose bytes are read on demand, a chunk at a time, from files or memory."""
+"""Represents tensors whose bytes are read on demand, a chunk at a time, from files or memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Split nested state into JSON and tensors, so that loading it runs no pickled code."""
+"""Splits nested state into JSON and tensors, so that loading it runs no pickled code."""
 
 from __future__ import annotations
 

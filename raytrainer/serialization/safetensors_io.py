@@ -1,4 +1,4 @@
-"""Read and write safetensors files one tensor at a time.
+"""Reads and writes safetensors files one tensor at a time.
 
 The safetensors library is not used, because it reads only local files or whole ones, writes from a
 second copy while it holds the GIL, and refuses tied weights.
@@ -23,7 +23,7 @@ _READ_AHEAD_BYTES = 1 << 20
 
 def serialize(tensors: Mapping[str, LazyTensor]) -> list[ByteRange]:
     """Return the byte ranges that make up a safetensors file of these tensors, header first."""
-    # Wider types first keeps every tensor aligned without gaps, which the format forbids.
+    # Putting wider types first keeps every tensor aligned without gaps, which the format forbids.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0

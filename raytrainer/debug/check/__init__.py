@@ -1,1 +1,1 @@
-"""`Trainer.check`: short runs that test whether the user's code trains exactly and resumes."""
+"""`Trainer.check`, which tests in short runs that the user's code trains exactly and resumes."""

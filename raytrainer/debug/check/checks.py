@@ -1,6 +1,9 @@
 """Implements `Trainer.check`, which compares short runs of the user's code that should agree.
 
 Each comparison first tests the results, and looks for a cause only if they differ.
+
+Hidden state is state in the user's objects that a checkpoint may lack. A lockstep step is one that
+runs collectives of its own. Presharded data decides its own split over the ranks.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ _NONDETERMINISTIC_NOTE = (
     "Two runs of the same code differ, so {} could not be compared. Look for a generator without "
     "a seed, the clock, or GPU kernels that are not deterministic."
 )
-# For each field of `TracedStep`, what a difference in it means and how to fix it.
+# Maps each field of `TracedStep` to what a difference in it means, and how to fix it.
 _SYMPTOMS_AND_FIXES = {
     "data": (
         "gets other samples",
@@ -122,7 +125,7 @@ class _Checks:
                 inputs, StopAt(2), step_limits={"train": 1}, validate_every=Every(epochs=1)
             )
         with self._sandbox.fresh_inputs() as inputs:
-            loader = make_loader("train", inputs.data["train"], self._settings.seed, True)
+            loader = make_loader("train", inputs.data["train"], self._settings.seed, training=True)
             self._is_presharded = loader.is_presharded
             self.batch_size = loader.batch_size
 
@@ -149,8 +152,8 @@ class _Checks:
 
         A mismatch is added to the report, with the hidden state that the checkpoint lost.
         """
-        stop, name = max(len(uninterrupted.steps) // 2, 1), f"broken-{len(step_limits)}"
-        before, _ = self._run_traced(stop, name=name, step_limits=step_limits)
+        stop_step, name = max(len(uninterrupted.steps) // 2, 1), f"broken-{len(step_limits)}"
+        before, _ = self._run_traced(stop_step, name=name, step_limits=step_limits)
         after, resumed = self._run_traced(self._steps, name=name, step_limits=step_limits)
         if not (differing := outcome.differences(resumed)):
             return True
@@ -161,7 +164,7 @@ class _Checks:
         if not self._is_repeatable:
             self._report.notes.append(_NONDETERMINISTIC_NOTE.format("a resume"))
             return False
-        message = f"After a stop at step {stop} and a resume, the run ends with another"
+        message = f"After a stop at step {stop_step} and a resume, the run ends with another"
         message += f" {join_names(differing)} than an uninterrupted one."
         if difference:
             step, part = difference
@@ -275,12 +278,15 @@ class _Checks:
     @cached_property
     def _is_repeatable(self) -> bool:
         """Return whether a second uninterrupted run ends like the first."""
-        return not self._uninterrupted_run[1].differences(self._run_traced(self._steps)[1])
+        _, first_outcome = self._uninterrupted_run
+        _, second_outcome = self._run_traced(self._steps)
+        return not first_outcome.differences(second_outcome)
 
     @property
     def _changed_hidden_state(self) -> list[str]:
-        """Return the paths of the data's and the step's hidden state that a run changes."""
-        return self._uninterrupted_run[0].changed_paths("data", "step")
+        """Return the paths of the data's and step functions' attributes that a run changes."""
+        tracer, _ = self._uninterrupted_run
+        return tracer.changed_paths("data", "step")
 
     def _run_traced(self, steps: int, **changes: Any) -> tuple[StepTracer, RunOutcome]:
         """Train up to step `steps` in this process, and return the run's trace and outcome."""

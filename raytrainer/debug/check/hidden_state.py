@@ -1,4 +1,4 @@
-"""Digests the hidden state of the user's objects, which is state that no checkpoint may hold.
+"""Digests the hidden state of the user's objects, which is state that a checkpoint may lack.
 
 The digests only name the likely cause of a difference. They never decide whether a check fails.
 """
@@ -16,7 +16,7 @@ from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_co
 from raytrainer.introspection.value_state import digest
 from raytrainer.train.context import Context
 
-StateDigests = dict[str, int]  # Digests, by their paths.
+StateDigests = dict[str, int]  # Maps an attribute's path to its digest.
 
 REMEDY = (
     "Derive it from rt.context().step, or keep it in rt.context().state, a dict for each worker "

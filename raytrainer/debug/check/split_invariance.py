@@ -1,4 +1,8 @@
-"""Checks that microbatches give the gradient of the whole batch, with the probe that `fit` uses."""
+"""Checks that microbatches give the gradient of the whole batch.
+
+It relies on the loss probe of `fit`, which runs the step on a few samples together and in parts.
+Hidden state is state in the user's objects that a checkpoint may not hold.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ _LOCAL_SCOPE_NOTE = (
 
 
 class _StepStateWatcher(Callback):
-    """Records which hidden state of the step functions and the model has changed in a run."""
+    """Records which unsaved attributes of the step functions and the model change in a run."""
 
     def __init__(self, inputs: CheckInputs) -> None:
         self._inputs, self.changed_paths = inputs, list[str]()
@@ -45,7 +49,7 @@ class _StepStateWatcher(Callback):
 def check_split_invariance(
     sandbox: Sandbox, report: Report, steps: int, batch_size: int | None
 ) -> None:
-    """Train on batches that are split in two, and report hidden state that changes the loss.
+    """Train on batches split in two, and report state in the step that changes the loss.
 
     If the probe refuses the loss for another reason, its `ConfigError` is raised as in `fit`.
     """
@@ -82,11 +86,11 @@ def with_half_batches(inputs: CheckInputs, batch_size: int | None) -> Learner:
 
 
 def is_first_step_deterministic(sandbox: Sandbox) -> bool:
-    """Return whether the first step and its data are free of random draws.
+    """Return whether the first step and the loading of its data use no random numbers.
 
-    Such draws differ between worker counts, and so would hide a real difference.
+    Those differ between worker counts, and so would hide a real difference.
     """
-    has_drawn = []
+    used_rng = []
 
     def watch_rng(step: StepFunction) -> StepFunction:
         def call(model: Any, batch: Any) -> Any:
@@ -94,7 +98,7 @@ def is_first_step_deterministic(sandbox: Sandbox) -> bool:
             generators = torch.get_device_module(device) if device.type != "cpu" else torch
             before = generators.get_rng_state()
             output = step(model, batch)
-            has_drawn.append(not torch.equal(before, generators.get_rng_state()))
+            used_rng.append(not torch.equal(before, generators.get_rng_state()))
             return output
 
         return call
@@ -103,17 +107,16 @@ def is_first_step_deterministic(sandbox: Sandbox) -> bool:
         inputs.learner = wrap_step_functions(inputs.learner, watch_rng)
         sandbox.fit(inputs, StopAt(1), checkpoints=None)
     unsplit, split = (_first_batch_sum(sandbox, micro_batch_size) for micro_batch_size in (None, 1))
-    return not any(has_drawn) and abs(unsplit - split) <= 1e-6 * abs(unsplit)
+    return not any(used_rng) and abs(unsplit - split) <= 1e-6 * abs(unsplit)
 
 
 def _first_batch_sum(sandbox: Sandbox, micro_batch_size: int | None) -> float:
     """Load the first batch at a microbatch size, and sum its absolute floating-point values."""
     with sandbox.fresh_inputs() as inputs:
-        loader = make_loader("train", inputs.data["train"], inputs.settings.seed, True)
+        loader = make_loader("train", inputs.data["train"], inputs.settings.seed, training=True)
         with contextlib.closing(loader):
-            microbatches = next(
-                loader.open(0, 0, BatchSplitter(micro_batch_size=micro_batch_size))
-            ).microbatches
+            splitter = BatchSplitter(micro_batch_size=micro_batch_size)
+            microbatches = next(loader.open(0, 0, splitter)).microbatches
     tensors = (
         torch.as_tensor(tensor)
         for microbatch in microbatches

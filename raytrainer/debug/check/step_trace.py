@@ -1,4 +1,8 @@
-"""Traces short runs step by step, and finds where two of them first differ."""
+"""Traces short runs step by step, and finds where two of them first differ.
+
+Hidden state is state in the user's objects that a checkpoint may not hold, such as a counter in a
+closure.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,14 @@ from raytrainer.result import Result
 from raytrainer.train.context import Callback, Context, context
 from raytrainer.utils.pytree import fingerprint, tensors_in
 
-WeightFingerprints = dict[str, int]  # Fingerprints, by name.
+WeightFingerprints = dict[str, int]  # Maps a weight's name to its fingerprint.
 
 
 class TracedStep(NamedTuple):
-    """Holds the fingerprints of one step, in the order in which a difference spreads."""
+    """Holds fingerprints of one step's data, loss and new weights, to compare two runs.
+
+    The fields are in the order in which a difference spreads.
+    """
 
     data: list[int]  # A fingerprint of each microbatch.
     step: tuple[str, str]  # The loss and the gradient's norm, as texts, so that NaN equals NaN.
@@ -54,7 +61,7 @@ def wrap_step_functions(learner: Learner, wrap: Callable[[StepFunction], StepFun
 
 
 class StepTracer(Callback):
-    """Records each step of a run in this process, and the hidden state at its start and end.
+    """Records fingerprints of each step of a run, and of the user's objects at its start and end.
 
     Train on `inputs`, whose learner records the batches. `initial_state` and `final_state` are
     keyed by the field names of `TracedStep`.
@@ -79,7 +86,10 @@ class StepTracer(Callback):
         self.final_state = self._digest_state(context)
 
     def changed_paths(self, *parts: str) -> list[str]:
-        """Return the paths of the hidden state that changed during the run, in the given parts."""
+        """Return the paths of the attributes in the user's objects that changed during the run.
+
+        `parts` selects among "data", "step" and "update".
+        """
         return [
             path
             for part in parts
@@ -87,7 +97,7 @@ class StepTracer(Callback):
         ]
 
     def _digest_state(self, context: Context) -> dict[str, hidden_state.StateDigests]:
-        """Return digests of the hidden state of the data, the step and the update."""
+        """Return digests of the user's objects that load the data, compute the step and update."""
         return {
             "data": hidden_state.digest_data_state(self._inputs),
             "step": hidden_state.digest_step_state(self._inputs, context),
@@ -131,11 +141,13 @@ def fingerprint_weights(model: torch.nn.Module) -> WeightFingerprints:
 
 
 def find_first_difference(
-    one: dict[int, TracedStep], other: dict[int, TracedStep]
+    first_trace: dict[int, TracedStep], second_trace: dict[int, TracedStep]
 ) -> tuple[int, str] | None:
     """Return the first step at which two traces differ and its first differing field, if any."""
-    for step in sorted(one.keys() & other.keys()):
-        for name, left, right in zip(TracedStep._fields, one[step], other[step], strict=True):
+    for step in sorted(first_trace.keys() & second_trace.keys()):
+        for name, left, right in zip(
+            TracedStep._fields, first_trace[step], second_trace[step], strict=True
+        ):
             if left != right:
                 return step, name
     return None

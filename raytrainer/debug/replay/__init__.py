@@ -1,1 +1,1 @@
-"""`Trainer.replay`: recompute any step of a stored run in the caller's process."""
+"""`Trainer.replay`, which recomputes any step of a stored run in the caller's process."""

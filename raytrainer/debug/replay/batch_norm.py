@@ -1,8 +1,8 @@
 """Computes global BatchNorm in a replay, where one process runs the microbatches of all ranks.
 
 Each rank's passes run on a thread of their own, and only one thread runs at a time. At each
-exchange of statistics a thread yields to the next. When it continues, its rank's generator states,
-gradients, buffers and module attributes are restored.
+exchange of statistics a thread yields to the next. When it continues, its rank's random number
+generators, gradients, buffers and module attributes are restored.
 """
 
 from __future__ import annotations
@@ -134,7 +134,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
 
 
 class _ModelSnapshot:
-    """Holds what a pass may change in the model: attributes, buffers, flags and gradients."""
+    """Holds the model's attributes, buffers, gradients and `requires_grad` flags at one moment."""
 
     def __init__(self, model: nn.Module) -> None:
         self._attributes = [(vars(module), dict(vars(module))) for module in model.modules()]

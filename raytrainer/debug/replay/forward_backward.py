@@ -1,4 +1,7 @@
-"""Runs the forward and backward passes of all of a run's ranks in turn, in one process."""
+"""Runs the forward and backward passes of all of a run's ranks in turn, in one process.
+
+The target is the step that the user asked to replay, and within it one phase (optimizer update).
+"""
 
 from __future__ import annotations
 
@@ -66,10 +69,8 @@ class ReplayForwardBackward(ForwardBackward):
 
     def begin(self, phase: int) -> None:
         super().begin(phase)
-        self._is_target = (self.state.progress.step + 1, phase) == (
-            self.record.step,
-            self.target_phase,
-        )
+        step = self.state.progress.step + 1
+        self._is_target = (step, phase) == (self.record.step, self.target_phase)
         self.waits_for_weights = True
         # Each microbatch that was not left out, with its loss and its loss weight.
         self.losses: list[tuple[Microbatch, float, float]] = []
@@ -81,7 +82,7 @@ class ReplayForwardBackward(ForwardBackward):
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Compute a step's microbatches, and raise `StepReachedError` if it is the target.
+        """Compute a step's microbatches, and raise `StepReachedError` if it is the step to replay.
 
         Any earlier step gets its recorded hyperparameters for the update that follows.
         """
@@ -119,11 +120,8 @@ class ReplayForwardBackward(ForwardBackward):
         if len(by_rank) < 2 or not self.isolates_ranks or are_ranks_coupled:
             super().run(microbatches, fetch, transaction)
         else:
-            initial_buffers, first_buffers, sums = (
-                buffers.copy(),
-                None,
-                dict[torch.Tensor, torch.Tensor](),
-            )
+            initial_buffers, first_buffers = buffers.copy(), None
+            sums: dict[torch.Tensor, torch.Tensor] = {}
             for share in by_rank:
                 self._restore_buffers(initial_buffers)
                 super().run(share, fetch, transaction)
@@ -152,11 +150,11 @@ class ReplayForwardBackward(ForwardBackward):
         super().add_gradient(microbatch, output, weight, *rest)
 
     def _restore_buffers(self, copies: list[torch.Tensor]) -> None:
-        """Restore the buffers, except running statistics that go on from rank to rank."""
-        norm = self.batch_norm
+        """Restore the model's buffers, except BatchNorm statistics that go from rank to rank."""
+        batch_norm = self.batch_norm
         chained = (
-            norm.chained_buffers
-            if isinstance(norm, InterleavedBatchNorm)
+            batch_norm.chained_buffers
+            if isinstance(batch_norm, InterleavedBatchNorm)
             else BufferTracker.from_slots([])
         )
         statistics = chained.copy()
@@ -180,14 +178,12 @@ class ReplayForwardBackward(ForwardBackward):
 
         This serves stored runs that recorded only the first group's learning rate.
         """
-        optimization = self.state.optimizers
-        groups = [
-            group for optimizer in optimization.by_phase[0] for group in optimizer.param_groups
-        ]
+        optimizers = self.state.optimizers
+        groups = [group for optimizer in optimizers.by_phase[0] for group in optimizer.param_groups]
         is_scheduled = groups[0].get("initial_lr") and all(
             "initial_lr" in group for group in groups
         )
-        if is_scheduled and rate is not None and rate != float(optimization.lr):
+        if is_scheduled and rate is not None and rate != float(optimizers.lr):
             for group in groups:
                 set_learning_rate(
                     group, rate * float(group["initial_lr"] / groups[0]["initial_lr"])
@@ -205,17 +201,17 @@ class ReplayForwardBackward(ForwardBackward):
 
 @dataclass(kw_only=True)
 class ReplayLossRescaling(ReplayForwardBackward, LossRescaling):
-    """Replays the steps of a run that used `LossRescaling`."""
+    """Replays a run whose microbatch losses were weighted or rescaled to the global batch's."""
 
 
 @dataclass(kw_only=True)
 class ReplayGradCache(ReplayForwardBackward, GradCache):
-    """Replays the steps of a run that used `GradCache`."""
+    """Replays a run that used `Learner(encode=...)`, which caches the encodings' gradients."""
 
 
 @dataclass(kw_only=True)
 class ReplayOutputGathering(ReplayForwardBackward, OutputGathering):
-    """Replays the steps of a run that used `OutputGathering`."""
+    """Replays a run that gathered the model's outputs, to compute the loss on the whole batch."""
 
     def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
         """Split whole batches into all ranks' microbatches, each labelled with its rank."""

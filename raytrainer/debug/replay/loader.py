@@ -1,4 +1,8 @@
-"""Loads the data of all of a run's ranks, for the one process that replays them."""
+"""Loads the data of all of a run's ranks, for the one process that replays them.
+
+A step batch is all the data of one step. Presharded data is data that decides its own split over
+the ranks, such as `Shards`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ class MicrobatchOrigin(NamedTuple):
 
 
 class AllRanksLoader(StepLoader):
-    """Yields step batches with all ranks' microbatches, in rank order.
+    """Loads each step's microbatches for all of the run's ranks, in rank order.
 
     Each microbatch has a `MicrobatchOrigin`. `batch_split` returns how the run split the step in
     progress, and `loader_states` are those of the starting checkpoint, by rank.
@@ -34,24 +38,20 @@ class AllRanksLoader(StepLoader):
         batch_split: Callable[[], BatchSplit],
         loader_states: dict[int, Any],
     ) -> None:
-        self._make_rank_loader, self._batch_split, self._loader_states = (
-            make_rank_loader,
-            batch_split,
-            loader_states,
-        )
+        self._make_rank_loader = make_rank_loader
+        self._batch_split = batch_split
+        self._loader_states = loader_states
         self.first_loader, self._loaders = first_loader, [first_loader]
         super().__init__(first_loader.name, first_loader.key)
-        self.batches_per_epoch, self.batch_size, self.num_samples = (
-            first_loader.batches_per_epoch,
-            first_loader.batch_size,
-            first_loader.num_samples,
-        )
+        self.batches_per_epoch = first_loader.batches_per_epoch
+        self.batch_size = first_loader.batch_size
+        self.num_samples = first_loader.num_samples
         self.sliceable = first_loader.sliceable
         self._opened_split: BatchSplit | None = None
 
     @property
     def is_stale(self) -> bool:
-        """Return whether the run's batch split has changed since the data was opened."""
+        """Return whether the run's worker count or microbatch size has changed since `open`."""
         return self._opened_split not in (None, self._batch_split())
 
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
@@ -59,8 +59,9 @@ class AllRanksLoader(StepLoader):
         streams = [
             loader.open(epoch, start, rank_splitter) for loader, rank_splitter in assignments
         ]
-        if isinstance(combined := assignments[0][1], _AllRanksSplitter):
-            return map(combined.label_origins, streams[0])
+        _, first_splitter = assignments[0]
+        if isinstance(first_splitter, _AllRanksSplitter):
+            return map(first_splitter.label_origins, streams[0])
         return map(_join_step_batches, zip_longest(*streams))
 
     def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
@@ -121,7 +122,7 @@ class _AllRanksSplitter(BatchSplitter):
         return range(count)
 
     def label_origins(self, step_batch: StepBatch) -> StepBatch:
-        """Return the step batch with a `MicrobatchOrigin` on each microbatch."""
+        """Return a step's data with each microbatch labelled by its rank and sample indices."""
         origins, order = {}, step_batch.indices
         for splitter in self._rank_splitters():
             for number, batch, start, stop in splitter.spans(step_batch.lengths):
@@ -147,7 +148,7 @@ class _AllRanksSplitter(BatchSplitter):
 
 
 def _join_step_batches(step_batches: Sequence[StepBatch | None]) -> StepBatch:
-    """Merge the ranks' step batches of presharded data. A rank whose data has ended has `None`."""
+    """Merge what the ranks' own loaders gave for one step. A rank without data left has `None`."""
     present = [
         (rank, step_batch) for rank, step_batch in enumerate(step_batches) if step_batch is not None
     ]

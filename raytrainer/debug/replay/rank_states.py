@@ -29,8 +29,9 @@ class RankStates(WorkerState):
         super().__init__(context, warn)
         self._rank, self._workers = 0, 0  # No worker count is known until a load or a step.
         self._inactive: dict[int, Values] = {}  # The states that are not in the context, by rank.
-        self._last_fingerprints: dict[Any, int] = {}  # Of rank 0's state after the last step.
-        self._initial: Values = {}  # What `on_start` has put there.
+        # These are the fingerprints of rank 0's items after the last step.
+        self._last_fingerprints: dict[Any, int] = {}
+        self._initial: Values = {}  # The items that `on_start` has put in the state.
 
     def finish_start(self) -> None:
         """Remember what `on_start` put in the state, for use after a change of worker count."""
@@ -77,11 +78,8 @@ class RankStates(WorkerState):
 
     def snapshot(self) -> Callable[[], None]:
         """Copy all ranks' states, and return a function that restores them."""
-        restore_rank0, last_fingerprints, workers = (
-            super().snapshot(),
-            self._last_fingerprints,
-            self._workers,
-        )
+        restore_rank0 = super().snapshot()
+        last_fingerprints, workers = self._last_fingerprints, self._workers
         inactive = copy_state(self._inactive)
 
         def restore() -> None:

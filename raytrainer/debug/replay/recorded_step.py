@@ -1,4 +1,7 @@
-"""Reads what a run recorded up to the step to replay, and compares the replay with that record."""
+"""Reads what a run recorded up to the step to replay, and compares the replay with that record.
+
+A batch split is the worker count and the microbatch size with which the run computed a step.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ class ReplayStart(NamedTuple):
 
 
 class RecordedStep:
-    """Gives the losses, hyperparameters and batch splits that a run recorded up to one step.
+    """Reads the losses, hyperparameters and worker counts that a run recorded up to one step.
 
     The step must have been recorded, or be the one in which the run failed, which has no row. Any
     other step is refused with a `ConfigError`.
@@ -73,10 +76,8 @@ class RecordedStep:
             validation.refuse("step", step, f"the run {run.name!r} {known}{gap}")
         with wrap_storage_errors(files, "read"):
             self._split_log, self._hyperparameters = BatchSplitLog(files), HyperparameterLog(files)
-        self._splits, fixed_size = (
-            self._split_log.leading_to(step),
-            micro_batch_size if isinstance(micro_batch_size, int) else None,
-        )
+        self._splits = self._split_log.leading_to(step)
+        fixed_size = micro_batch_size if isinstance(micro_batch_size, int) else None
         self._default_split = BatchSplit(1, self.status.about.get("workers", 1), fixed_size)
         # A batch split is recorded only with a step that has ended.
         size = (
@@ -97,7 +98,7 @@ class RecordedStep:
         )
 
     def _recorded_split(self, step: int) -> BatchSplit:
-        """Return the logged batch split in force at a step, or the default if none is logged."""
+        """Return the worker count and microbatch size logged for a step, or else the defaults."""
         return next(
             (split for split in reversed(self._splits) if split.first_step <= step),
             self._default_split,
@@ -193,7 +194,9 @@ class RecordedStep:
                 f"The run {name!r} has no checkpoint before step {self.step:,}, and the one that "
                 f"it branched from cannot be read: {error}"
             ) from None
-        return ReplayStart(source.step, files_of(source), contents, True, branch["new_data"])
+        return ReplayStart(
+            source.step, files_of(source), contents, is_branch=True, new_data=branch["new_data"]
+        )
 
 
 class FidelityChecker:
@@ -256,7 +259,7 @@ class FidelityChecker:
                     )
 
     def compare_target_step(self, loss: float) -> float | None:
-        """Compare the target step's loss with the recorded one, and return the recorded one."""
+        """Warn if the replayed step's loss differs from the recorded one, and return that one."""
         step = self._record.step
         recorded_loss = self._record.loss(step, self._phase)
         if not (
@@ -266,7 +269,7 @@ class FidelityChecker:
         return recorded_loss
 
     def _compare(self, step: int, loss: float, recorded_loss: float | None) -> None:
-        """Log a warning with the likely causes, if this is the first loss that differs."""
+        """Warn, with the likely causes, of the first replayed loss that differs from the run's."""
         if (
             recorded_loss is None
             or self.warnings

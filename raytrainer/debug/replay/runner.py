@@ -73,11 +73,9 @@ class Replay:
         microbatches: list[Microbatch],
         checker: FidelityChecker,
     ) -> None:
-        self._worker, self._forward_backward, self._microbatches = (
-            worker,
-            forward_backward,
-            microbatches,
-        )
+        self._worker = worker
+        self._forward_backward = forward_backward
+        self._microbatches = microbatches
         self.model: nn.Module = worker.model
         self.pieces = [
             ReplayedMicrobatch(
@@ -102,11 +100,8 @@ class Replay:
         Returns:
             The step's loss, which is also stored in `loss`.
         """
-        forward_backward, state, parallel = (
-            self._forward_backward,
-            self._forward_backward.state,
-            self._forward_backward.parallel,
-        )
+        forward_backward = self._forward_backward
+        state, parallel = forward_backward.state, forward_backward.parallel
         batches = (copy_batch(microbatch.batch) for microbatch in self.pieces)
         microbatches = [
             microbatch._replace(batch=batch)
@@ -123,20 +118,15 @@ class Replay:
             status = parallel.all_reduce_status(
                 RankStatus(samples=forward_backward.samples), state.buffers
             )
-            parallel.skip(
-                parallel.all_reduce_gradients(
-                    status, state.phases.guards[forward_backward.target_phase].loss_scale
-                )
-            )
+            loss_scale = state.phases.guards[forward_backward.target_phase].loss_scale
+            parallel.skip(parallel.all_reduce_gradients(status, loss_scale))
         self.loss = self._collect_losses()
         return self.loss
 
     def _collect_losses(self) -> float:
-        """Copy the latest losses into `pieces`, and return their mean under the loss weights."""
-        computed, is_per_batch = (
-            self._forward_backward.losses,
-            isinstance(self._forward_backward, GradCache),
-        )
+        """Set each microbatch's `loss` to its latest value, and return their weighted mean."""
+        computed = self._forward_backward.losses
+        is_per_batch = isinstance(self._forward_backward, GradCache)
 
         def key(microbatch: Microbatch) -> int:
             return microbatch.batch_index if is_per_batch else microbatch.number
@@ -194,18 +184,22 @@ def replay(
 
 
 def _resolve_phase(learner: Learner, step: int, name: str | None) -> int:
-    """Return the index of the named phase, or of the step's first phase if `name` is `None`."""
-    due = {
+    """Return the index of the optimizer update (phase) called `name`, or of the step's first."""
+    index_by_name = {
         phase.name: index
         for index, phase in enumerate(phases_of(learner))
         if not step % phase.every
     }
     if name is None:
-        return min(due.values())
-    if not learner.phases or not isinstance(name, str) or name not in due:
-        ran = f"the phases {', '.join(map(repr, due))}" if learner.phases else "no named phase"
-        validation.refuse("phase", name, f"step {step:,} ran {ran}")
-    return due[name]
+        return min(index_by_name.values())
+    if not learner.phases or not isinstance(name, str) or name not in index_by_name:
+        phases_text = (
+            f"the phases {', '.join(map(repr, index_by_name))}"
+            if learner.phases
+            else "no named phase"
+        )
+        validation.refuse("phase", name, f"step {step:,} ran {phases_text}")
+    return index_by_name[name]
 
 
 def _make_job(
@@ -226,7 +220,7 @@ def _make_job(
         name.startswith("valid/") for row in record.history.values() for name in row
     )
     job = make_fit_job(settings, learner, train, Shards(lambda shard: ()), None)
-    # If so, `ReplayWorker` takes the validation steps from the record.
+    # If the run validated by the clock, `ReplayWorker` takes the validation steps from the record.
     validates_by_time = settings.validate_every.seconds is not None
     config = replace(
         job.config,

@@ -80,8 +80,8 @@ class ReplayWorker(Components):
     ) -> None:
         self._record, self._start, self._phase, self._on_events = record, start, phase, on_events
         self._setup, self._device, self._timer = setup, device, ActivityTimer()
-        self._model_resources = contextlib.ExitStack()  # Must last as long as the model.
-        self._replay_resources = contextlib.ExitStack()  # Closed once the step is reached.
+        self._model_resources = contextlib.ExitStack()  # These must last as long as the model.
+        self._replay_resources = contextlib.ExitStack()  # These close once the step is reached.
         event_buffer = EventBuffer(self.call, self.send)
         try:
             with setup.applied(device, lambda error: None):
@@ -108,7 +108,9 @@ class ReplayWorker(Components):
             )
 
     def run_to_step(self) -> StepReachedError:
-        """Train up to the step, compute it, and return the signal that holds its microbatches.
+        """Train up to the step to replay, and compute that step's gradients without applying them.
+
+        Return the `StepReachedError` that ended the loop, which holds the step's microbatches.
 
         Raises `ConfigError` if the run cannot be replayed in one process, or ends before the step.
         """
@@ -149,7 +151,7 @@ class ReplayWorker(Components):
         )
 
     def reset_rank(self) -> ErrorSync:
-        """Become the only rank of a new mesh, and return its `ErrorSync`, free of earlier errors.
+        """Make this process rank 0 of a world of one, and return a fresh `ErrorSync` for it.
 
         The user's code sees the world size that the recorded run had.
         """
@@ -171,9 +173,8 @@ class ReplayWorker(Components):
                 yield
             except (AgreedFailureError, WorkerExitError):
                 assert self._error_sync.failure is not None
-                raise self._error_sync.failure.to_error(
-                    self._error_sync.error
-                ) from self._error_sync.error
+                cause = self._error_sync.error
+                raise self._error_sync.failure.to_error(cause) from cause
 
     def build_loader(self, name: str, resume_options: ResumeOptions) -> StepLoader:
         """Build the loader of a data set. The training loader yields all ranks' microbatches."""
@@ -191,13 +192,11 @@ class ReplayWorker(Components):
                 make_copies = make_copier(None, data, {name: data}, folder)
 
         def make_rank_loader() -> StepLoader:
-            return make_loader(
-                name,
-                make_copies()[1] if make_copies else data,
-                self.job.config.seed,
-                True,
-                resume_options,
-            )
+            rank_data = data
+            if make_copies:
+                _, rank_data = make_copies()
+            seed = self.job.config.seed
+            return make_loader(name, rank_data, seed, training=True, options=resume_options)
 
         # The stored key "bookmarks" holds the loader states, by rank.
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
@@ -245,7 +244,7 @@ class ReplayWorker(Components):
         )
 
     def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        """Decide a control sync: grant a requested save, and discard any request to stop."""
+        """Answer in the coordinator's place: grant a requested save, and ignore stop requests."""
         self.user_requests.stop = None
         return SyncDecision(save=any(request.save for request in requests))
 
@@ -260,7 +259,7 @@ class ReplayWorker(Components):
         return files
 
     def request_sync(self) -> None:
-        """Ignore a request for a control sync, since there is no other worker to interrupt."""
+        """Ignore a request to pause all ranks for a decision, since there is no other worker."""
 
     def raise_if_replaced(self) -> None:
         """Always raise, so that a replay never writes to the run's folder."""
@@ -270,7 +269,7 @@ class ReplayWorker(Components):
         """Ignore a trial's report, since a replay is not part of a sweep."""
 
     def _batch_split(self) -> ev.BatchSplit:
-        """Return how the recorded run split the batches of the step in progress."""
+        """Return the worker count and microbatch size that the run had in the step in progress."""
         assert self.state is not None
         return self._record.batch_split(self.state.progress.step + 1)
 
