@@ -65,7 +65,7 @@ if TYPE_CHECKING:
     from raytrainer.train.loop import Training as Training
     from raytrainer.trainer import Trainer as Trainer
 
-# Loaded on first use, so that the command line and our helper actors never import torch.
+# These are loaded on first use, so that the command line and the service actors never import torch.
 _MODULES = {
     "debug.check.report": ("Report",),
     "checkpoint.retention": ("Checkpoints", "KeepBest", "KeepLast"),

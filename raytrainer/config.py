@@ -235,8 +235,8 @@ class TrainerConfig:
         if self.deterministic and not isinstance(learner.micro_batch_size, int):
             why = "deterministic=True splits every batch by it, so give the learner a number"
             validation.refuse("micro_batch_size", learner.micro_batch_size, why)
-        watched = {} if self.monitor == _DEFAULT_MONITOR else {self.monitor: "monitor"}
-        bests = [resolve_monitor(self)]
+        required_metrics = {} if self.monitor == _DEFAULT_MONITOR else {self.monitor: "monitor"}
+        best_monitors = [resolve_monitor(self)]
 
         def with_monitor(rule: Any) -> Any:
             if not isinstance(rule, EarlyStopping | KeepBest):
@@ -244,9 +244,9 @@ class TrainerConfig:
             monitor = resolve_monitor(self, rule.metric, rule.mode)
             # The default `KeepBest` does not require its metric to be logged.
             if rule.metric or isinstance(rule, EarlyStopping):
-                watched.setdefault(monitor.metric, type(rule).__name__)
+                required_metrics.setdefault(monitor.metric, type(rule).__name__)
             if isinstance(rule, KeepBest):
-                bests.append(monitor)
+                best_monitors.append(monitor)
             return replace(rule, metric=monitor.metric, mode=monitor.mode)
 
         checkpoints = self.checkpoints and replace(
@@ -256,7 +256,7 @@ class TrainerConfig:
         names = [
             name for name in self._metric_directions() if validates or name.startswith("train/")
         ]
-        for metric, setting in watched.items():
+        for metric, setting in required_metrics.items():
             if not metric.startswith(("train/", "valid/") if validates else "train/"):
                 raise unknown_metric_error(setting, metric, names)
         unlimited = self.epochs is None and self.max_steps is None and self.max_seconds is None
@@ -271,9 +271,9 @@ class TrainerConfig:
             strategy=self.strategy,
             loop=self.loop,
             metrics=dict(self.metrics),
-            monitor=bests[0],
-            best_monitors=bests,
-            required_metrics=watched,
+            monitor=best_monitors[0],
+            best_monitors=best_monitors,
+            required_metrics=required_metrics,
             validate_every=self.validate_every,
             early_stopping=early_stopping,
             checkpoints=checkpoints,
@@ -299,11 +299,11 @@ def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[st
     settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["batch_size"] = getattr(train, "batch_size", None)
     settings["skip_steps"] = sorted(map(int, config.skip_steps)) or None
-    of_learner = learner_fields(learner) | {
+    learner_settings = learner_fields(learner) | {
         "learner.phases": learner.phases or None,
         "learner.frozen": [*learner.frozen] or None,
     }
-    settings |= {name: value for name, value in of_learner.items() if not callable(value)}
+    settings |= {name: value for name, value in learner_settings.items() if not callable(value)}
     return {
         "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
         "params": dict(config.params),
@@ -316,10 +316,10 @@ def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Fact
     settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["skip_steps"] = sorted(map(int, config.skip_steps))
     if learner is not None:
-        of_learner = {
+        learner_settings = {
             k: v for k, v in learner_fields(learner).items() if k not in _FIELDS_IN_JOB_IDENTITY
         }
-        settings |= {name: value for name, value in of_learner.items() if not callable(value)}
+        settings |= {name: value for name, value in learner_settings.items() if not callable(value)}
         settings |= {f"{phase.name}.clip_norm": phase.clip_norm for phase in learner.phases}
         # The folder that holds the initial weights may move.
         settings["learner.init"] = os.path.basename(str(_describe(learner.init)).rstrip("/"))
@@ -368,7 +368,7 @@ def make_fit_job(
     validation.check_choice("new_data", new_data, (False, True))
     if new_data and resume_from is None:
         validation.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
-    plan = settings._worker_config(learner, validates=valid is not None)
+    worker_config = settings._worker_config(learner, validates=valid is not None)
     steps = [phase.step for phase in phases_of(learner)]  # Raises if the learner cannot train.
     callers = [*steps, *vars(learner).values(), settings.loop, settings.early_stopping]
     check_hook_names(settings.callbacks, callers)
@@ -382,12 +382,17 @@ def make_fit_job(
     )
     start = files_of(locate_checkpoint(resume_from)) if branching else None
     return Job(
-        kind="fit", config=plan, learner=learner, data=data, start_from=start, new_data=new_data
+        kind="fit",
+        config=worker_config,
+        learner=learner,
+        data=data,
+        start_from=start,
+        new_data=new_data,
     )
 
 
 def named_data(train: Any, valid: Any) -> dict[str, Any]:
-    """Validate the data sets, and return each under the prefix of its metrics' names."""
+    """Validate the data sets, and return them by name: `train`, `valid` or `valid/<name>`."""
     data = {"train": train}
     if isinstance(valid, Mapping):
         if not valid:

@@ -72,7 +72,7 @@ class Launch:
         self._stack.enter_context(self._signals)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, trace: object) -> None:
         self._stack.close()
         if error is None or isinstance(error, Exception):
             self._signals.raise_deferred()
@@ -81,11 +81,11 @@ class Launch:
             error.__traceback__ = None  # Our frames would only hide the user's, in its cause.
 
     def stop(self, reason: str) -> None:
-        """Ask the run to save and stop. Displays call this."""
+        """Ask the run to save and stop. Progress displays call this."""
         self._settings.interrupter.stop(reason)
 
     def kill(self) -> None:
-        """End the run at once, without saving. Displays call this."""
+        """End the run at once, without saving. Progress displays call this."""
         self._signals.kill()
 
     def fit(

@@ -1,4 +1,7 @@
-"""Defines `Learner`, which describes a training step, and the settings that it takes."""
+"""Defines `Learner`, which describes a training step, and the settings that it takes.
+
+A phase is one of several optimizer updates in a step, such as a GAN's two updates.
+"""
 
 from __future__ import annotations
 
@@ -266,7 +269,7 @@ class Learner:
 
 
 def phases_of(learner: Learner) -> list[Phase]:
-    """Return the phases of a training step, with the learner's defaults filled in.
+    """Return the optimizer updates (`Phase`s) of a step, with the learner's defaults filled in.
 
     A learner without phases has one. Raises `ConfigError` if the learner cannot train.
     """

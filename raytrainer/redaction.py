@@ -75,15 +75,15 @@ class _KnownSecrets:
 
     def __init__(self) -> None:
         self.all: frozenset[str] = frozenset()
-        self.given: frozenset[str] = frozenset()  # The values passed to `remember`.
+        self.given: frozenset[str] = frozenset()  # The values passed to `register_secrets`.
         self.pattern = re.compile("(?!)")
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def add(self, values: Iterable[str], *, given: bool) -> None:
-        """Add the distinctive values.
+        """Register the secret values that are unusual enough to hide wherever they occur.
 
-        `given` is False for those from this machine's environment.
+        `given` is False for values from this machine's environment.
         """
         known = self.given if given else self.all
         if new := {value for value in values if value not in known and _is_distinctive(value)}:
@@ -95,7 +95,7 @@ class _KnownSecrets:
                 self.given |= new if given else set()
 
     def refresh(self) -> None:
-        """Reread the environment and the token file, which a program may change at any time."""
+        """Reread secrets from the environment and Hugging Face's token file, which may change."""
         values = [
             secret for pair in os.environ.copy().items() for secret in _secrets_in_variable(*pair)
         ]
@@ -145,7 +145,7 @@ def redact(text: str) -> str:
 
 
 def _redact(text: str) -> str:
-    """Redact `text` without rereading the environment."""
+    """Hide the secrets in `text`, without rereading the environment for new ones."""
     if "://" in text or "?" in text:  # Libraries also name a request by its path alone.
         text = _hide_in_uris(text)
     return _AMBIGUOUS_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", _hide_values(text)))

@@ -80,22 +80,20 @@ class Result:
         reason: Why the run ended, in words.
         steps: The number of finished steps.
         epochs: The number of finished epochs.
-        history: A row of metrics for each epoch's end or validation, over all calls of this run.
+        history: A row of metrics for each epoch's end or validation, across all resumes.
         best_epoch: The epoch with the best value of the trainer's `monitor`, if there is one.
         path: The run's folder.
         mlflow_run_id: The id of the run's MLflow run, if it has one.
-        warnings: Warnings about what may have changed the result, over all calls of this run.
+        warnings: Warnings about what may have changed the result, across all resumes.
     """
 
     def __init__(self, job: Job, finished: JobFinished, run: Run) -> None:
         self._model_or_factory, self._learner, self._run = job.learner.model, job.learner, run
         self._init = MetaInitializer(job.config.init, job.config.seed)
         self._weights = finished.weights and on_cpu(finished.weights)
-        self._checkpoints, self._trained = (
-            run.checkpoints,
-            bool(finished.progress and finished.steps),
-        )
-        # Under a launcher, perhaps only rank 0 can see the folder.
+        self._checkpoints = run.checkpoints
+        self._has_trained = bool(finished.progress and finished.steps)
+        # Under torchrun, perhaps only rank 0 can see the folder.
         has_run_file = folder_of(run).exists(layout.RUN)
         self._warnings = (read_run_status(run).warnings if has_run_file else {}) | finished.warnings
         self.warnings = list(self._warnings.values())
@@ -106,16 +104,15 @@ class Result:
         self.steps, self.epochs, self.history = finished.steps, finished.epochs, finished.history
         if finished.progress is None and self._checkpoints:
             # The run stopped while no worker held its state.
-            self.steps, self.epochs = (
-                self._checkpoints[-1].step,
-                manifest_of(self._checkpoints[-1])["epochs_done"],
-            )
+            last = self._checkpoints[-1]
+            self.steps, self.epochs = last.step, manifest_of(last)["epochs_done"]
             self.history = [row for row in run.history if row["step"] <= self.steps]
         best = job.config.monitor.best(self.history)
         self.best_epoch: int | None = self.history[best[0]]["epoch"] if best else None
         self.path, self.mlflow_run_id = run.path, run.mlflow_run_id
-        self._best_error: str | None = None  # Why the best checkpoint cannot be ray_checkpoint.
-        if best and self.history[best[0]]["step"] not in {kept.step for kept in self._checkpoints}:
+        self._best_error: str | None = None  # Why the best checkpoint cannot be returned.
+        stored_steps = {stored.step for stored in self._checkpoints}
+        if best and self.history[best[0]]["step"] not in stored_steps:
             try:
                 CheckpointStore(folder_of(run)).best(job.config.monitor, self.history)
             except CheckpointError as error:
@@ -195,7 +192,10 @@ class Result:
         with TORCH_LOCK.acquire(brief=True), preserve_rng_state(_CPU):
             model_layout = ModelLayout(build_model(self._learner, self._init.seed), _CPU)
             self._init.place(model_layout, Mesh())
-            if any(manifest_of(kept)["left_out"] for kept in self._checkpoints) or not self.steps:
+            if (
+                any(manifest_of(stored)["left_out"] for stored in self._checkpoints)
+                or not self.steps
+            ):
                 self._init.read(model_layout)
         return model_layout.model
 
@@ -209,7 +209,7 @@ class Result:
             self._pinned = None
         elif self._checkpoints:
             load_weights(model, self._checkpoints[-1])
-        elif self._trained:
+        elif self._has_trained:
             raise CheckpointError(
                 f"This process finds no checkpoint in {self.path}, and the model is too large to "
                 "be sent to every worker. Ask for result.model on worker 0."

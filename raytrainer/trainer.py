@@ -54,7 +54,7 @@ class Trainer(TrainerConfig):
             run trains for one epoch.
         max_steps: The number of steps after which the run is complete. The first limit reached
             applies.
-        max_seconds: A time limit for each call, counted from the start of training. Reaching it
+        max_seconds: A time limit for each `fit`, counted from the start of training. Reaching it
             ends the run as `"interrupted"`.
         seed: The seed from which the run's random numbers are derived.
         deterministic: Whether results must be bitwise equal for any number of workers. It requires
@@ -317,7 +317,7 @@ class Trainer(TrainerConfig):
         output: Files | None = None,
     ) -> JobFinished:
         """Run an `"evaluate"` or `"predict"` job to its end, with the chosen weights."""
-        plan = self._worker_config(learner)
+        worker_config = self._worker_config(learner)
         if kind == "evaluate":
             valid_step_of(learner)  # This raises if the learner has no step to evaluate with.
         for name, dataset in data.items():
@@ -325,16 +325,18 @@ class Trainer(TrainerConfig):
         weights = choose_checkpoint(
             checkpoint,
             self._run_folder(self._last_run),
-            None if self.monitor == TrainerConfig.monitor and self.mode is None else plan.monitor,
+            None
+            if self.monitor == TrainerConfig.monitor and self.mode is None
+            else worker_config.monitor,
             is_module=isinstance(learner.model, torch.nn.Module),
-            has_init=plan.init is not None,
+            has_init=worker_config.init is not None,
         )
         start_from = None if weights is None else files_of(weights)
         with Launch(self) as launch:
             finished = launch.run_job(
                 Job(
                     kind=kind,
-                    config=plan,
+                    config=worker_config,
                     learner=learner,
                     data=dict(data),
                     start_from=start_from,

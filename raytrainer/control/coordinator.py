@@ -4,7 +4,8 @@ The coordinator holds nothing that cannot be sent again: the driver repeats its 
 repeat their requests. So a restarted coordinator has recovered as soon as it hears from the driver.
 
 A control sync is a point between steps at which all workers send their requests and get one shared
-decision. A generation is the set of workers between two changes of membership.
+decision. A generation is the set of workers between two changes of membership, and to regroup is to
+end one generation and form the next.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class DriverCommand:
     """Holds everything that the driver currently wants the workers to do."""
 
     call: str = ""  # Identifies one invocation of `fit`, `evaluate` or `predict`.
-    generation: int = 0  # It goes up with every change of membership.
+    generation: int = 0  # The number goes up with every change of membership.
     members: frozenset[str] = frozenset()  # The workers that may write to storage.
     aborted: bool = False
     regroup: bool = False
@@ -49,7 +50,7 @@ class DriverCommand:
 
 @dataclass(frozen=True)
 class SyncRequest:
-    """Holds what one worker asks for at a control sync."""
+    """Holds what one worker asks all workers to do between steps, such as stop or save."""
 
     stop: StopRequest | None = None
     save: bool = False
@@ -62,7 +63,7 @@ class SyncRequest:
 
 @dataclass(frozen=True)
 class SyncDecision:
-    """Holds what all workers must do after a control sync."""
+    """Holds what all workers must do before the next step, such as stop, save or validate."""
 
     stop: StopRequest | None = None
     save: bool = False
@@ -87,10 +88,10 @@ class Heartbeat:
 
     worker: str
     generation: int
-    phase: str = "waiting"
-    seconds: float = 0.0  # How long it has been in that phase.
+    phase: str = "waiting"  # The worker's current activity; see `ActivityTimer`.
+    seconds: float = 0.0  # The time that the worker has spent in that activity.
     stacks: str = ""  # Stack traces, for diagnosing a hang.
-    urgent_sync: bool = False  # It needs a control sync that no step status will trigger soon.
+    urgent_sync: bool = False  # The worker needs a control sync that no step will trigger soon.
 
 
 @dataclass(frozen=True)
@@ -107,44 +108,46 @@ class Coordinator:
 
     command: DriverCommand | None = None
     _stop: StopRequest | None = None
-    _alarm: bool = False
+    _urgent_sync_requested: bool = False
     _heartbeats: dict[str, tuple[float, Heartbeat]] = field(default_factory=dict)
 
     def set_command(self, command: DriverCommand) -> None:
-        """Store the driver's latest command. A new call or generation resets the other state."""
+        """Store the driver's latest command to the workers.
+
+        A new trainer call or generation clears the recorded heartbeats and stop request.
+        """
         previous, self.command = self.command, command
-        if previous is None or (previous.call, previous.generation) != (
-            command.call,
-            command.generation,
-        ):
+        new_generation = command.call, command.generation
+        if previous is None or (previous.call, previous.generation) != new_generation:
             # Workers that are still at the step where they asked to stop will ask again.
             # Workers that were rolled back must first reach that step.
-            self._stop, self._alarm = None, False
+            self._stop, self._urgent_sync_requested = None, False
             now = time.monotonic()
             self._heartbeats = {w: (now, Heartbeat(w, command.generation)) for w in command.members}
         self._stop = self._stop or command.stop
 
     def record_heartbeat(self, heartbeat: Heartbeat) -> None:
-        """Record a worker's heartbeat, unless it is from another generation."""
+        """Record a worker's heartbeat, unless it is from an earlier or later set of workers."""
         if self.command and heartbeat.generation == self.command.generation:
             self._heartbeats[heartbeat.worker] = (time.monotonic(), heartbeat)
-            self._alarm |= heartbeat.urgent_sync
+            self._urgent_sync_requested |= heartbeat.urgent_sync
 
     def heartbeat_reply(self, generation: int) -> HeartbeatReply:
-        """Return the reply to a heartbeat from a worker of `generation`."""
+        """Return whether a worker of `generation` should sync, abort or start a profiler trace."""
         command = self.command
         if command is None or generation > command.generation:
             return HeartbeatReply()
         return HeartbeatReply(
-            wants_sync=self._stop is not None or command.regroup or self._alarm,
+            wants_sync=self._stop is not None or command.regroup or self._urgent_sync_requested,
             abort=command.aborted or generation < command.generation,
             trace=command.trace,
         )
 
     def decide(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
-        """Return the decision for a control sync, or None if the workers must ask again later.
+        """Merge all workers' requests to stop, save or validate into one shared decision.
 
-        The first stop request overrides all other requests.
+        The first stop request overrides all other requests. Returns None if the workers must ask
+        again later: the driver's command is for another generation, or Tune has yet to decide.
         """
         if self.command is None or generation != self.command.generation:
             return None
@@ -155,7 +158,7 @@ class Coordinator:
         released = self.command.released
         if released is not None and any((r.paused_at or 0) > released for r in requests):
             return None
-        self._alarm = False
+        self._urgent_sync_requested = False
         return SyncDecision(
             save=any(request.save for request in requests),
             validate=any(request.validate for request in requests),
@@ -175,10 +178,10 @@ class Coordinator:
         return worker in self.command.members
 
     def slow_workers(self, at_least_seconds: float) -> list[WorkerHealth]:
-        """Return the workers that have been silent, or in one phase, for `at_least` seconds."""
+        """Return the workers that have been silent, or in one activity, for `at_least_seconds`."""
         now = time.monotonic()
         return [
-            WorkerHealth(now - received, beat)
-            for received, beat in self._heartbeats.values()
-            if max(now - received, beat.seconds) >= at_least_seconds
+            WorkerHealth(now - received, heartbeat)
+            for received, heartbeat in self._heartbeats.values()
+            if max(now - received, heartbeat.seconds) >= at_least_seconds
         ]

@@ -26,7 +26,10 @@ class Monitor:
     mode: str
 
     def cost(self, row: Mapping[str, Any]) -> float:
-        """Return the row's value, signed so that lower is better. NaN or no value is infinity."""
+        """Return the metric in a history row, signed so that lower is better.
+
+        A NaN or missing value gives infinity.
+        """
         value = row.get(self.metric)
         if not isinstance(value, int | float) or math.isnan(value):
             return math.inf
@@ -39,7 +42,7 @@ class Monitor:
 
 
 def rows_for_sweep(history: Sequence[Row]) -> list[Row]:
-    """Return the rows that are reported to a sweep: the validations, or all if there are none."""
+    """Return the history rows to report to Tune: the validations, or all if there are none."""
     validations = [row for row in history if any(name.startswith("valid/") for name in row)]
     return validations or list(history)
 
@@ -128,7 +131,7 @@ class _PatienceTracker:
         return None
 
     def _state_after(self, row: Row) -> _PatienceState:
-        """Return the state that follows from one more row, without storing it."""
+        """Return the best value and validation counts after one more history row."""
         best, waited, seen = self._state
         if self._monitor.metric not in row:
             return self._state

@@ -57,7 +57,8 @@ class PendingAction(StrEnum):
     SCHEDULE = "schedule"  # Step the learning rate schedulers.
     STEP_HOOK = "on_step_end"
     LOOP_TURN = "turn"  # Give the training loop its chance to validate and save at this step.
-    VALIDATE = "validate"  # From the timer or the loop. Step and epoch intervals need no entry.
+    # The timer or the loop asks for this. Step and epoch intervals need no entry.
+    VALIDATE = "validate"
     PLATEAU = "plateau"  # Step the `ReduceLROnPlateau` schedulers.
     VALIDATION_HOOK = "on_validation_end"
     END_EPOCH = "end_epoch"
@@ -100,27 +101,31 @@ class Intervals:
     save: Every | None = None
     schedule: str | None = None  # When the schedulers step: "step" or "epoch".
 
-    def reached_limit(self, at: StepPosition) -> str | None:
+    def reached_limit(self, progress: StepPosition) -> str | None:
         """Return the limit that the run has reached, such as `"epochs=3"`, or None."""
-        if at.epoch >= (self.epochs or math.inf):
+        if progress.epoch >= (self.epochs or math.inf):
             return f"epochs={self.epochs}"
-        return f"max_steps={self.max_steps}" if at.step >= (self.max_steps or math.inf) else None
+        if progress.step >= (self.max_steps or math.inf):
+            return f"max_steps={self.max_steps}"
+        return None
 
-    def is_validation_point(self, at: StepPosition) -> bool:
-        """Return whether the step or epoch interval calls for a validation here."""
+    def is_validation_point(self, progress: StepPosition) -> bool:
+        """Return whether the step or epoch interval calls for a validation at this step."""
         every = self.validate
         return every is not None and (
-            is_multiple_of(at.step, every.steps)
-            or (at.trained and is_multiple_of(at.epoch + 1, every.epochs))
+            is_multiple_of(progress.step, every.steps)
+            or (progress.trained and is_multiple_of(progress.epoch + 1, every.epochs))
         )
 
-    def is_complete(self, at: StepPosition) -> bool:
+    def is_complete(self, progress: StepPosition) -> bool:
         """Return whether the run has reached a limit or the end of its last epoch's data."""
-        return self.reached_limit(at) is not None or (at.trained and at.epoch + 1 == self.epochs)
+        return self.reached_limit(progress) is not None or (
+            progress.trained and progress.epoch + 1 == self.epochs
+        )
 
 
 class PendingActions:
-    """Tracks the pending actions, and derives new ones from the events of the loop.
+    """Tracks the hooks, scheduler steps, validations and saves that are due between steps.
 
     The set of actions is the same on every rank.
     """
@@ -152,7 +157,7 @@ class PendingActions:
             self._timer_starts[action] = self._clock()
 
     def next_automatic(self, *, has_monitor_value: bool) -> PendingAction | None:
-        """Return the first pending action that runs without a call from the loop, or None.
+        """Return the next pending hook, plateau step, epoch end or early stopping check, if any.
 
         `has_monitor_value` says that the last history row has the monitored metric, which a hook
         may have yet to log. Until then the plateau schedulers wait.
@@ -171,76 +176,89 @@ class PendingActions:
             and self._clock() - self._timer_starts[action] >= self._periods[action]
         )
 
-    def can_validate(self, at: StepPosition) -> bool:
+    def can_validate(self, progress: StepPosition) -> bool:
         """Return whether the run has validation and this step is not yet validated."""
-        return self.intervals.validate is not None and at.validated != at.step
+        return self.intervals.validate is not None and progress.validated != progress.step
 
-    def validation_due(self, at: StepPosition) -> bool:
+    def validation_due(self, progress: StepPosition) -> bool:
         """Return whether an interval, a request or the run's end calls for a validation."""
-        return self.can_validate(at) and (
-            self._is_scheduled_validation(at) or self.intervals.is_complete(at)
+        return self.can_validate(progress) and (
+            self._is_scheduled_validation(progress) or self.intervals.is_complete(progress)
         )
 
-    def is_finished(self, at: StepPosition) -> bool:
-        """Return whether the run is complete and the loop has had its last turn."""
-        return self.intervals.is_complete(at) and not self.is_pending(PendingAction.LOOP_TURN)
+    def is_finished(self, progress: StepPosition) -> bool:
+        """Return whether the run is at its limit, and has had its last chance to validate."""
+        return self.intervals.is_complete(progress) and not self.is_pending(PendingAction.LOOP_TURN)
 
-    def on_loop_entered(self, at: StepPosition) -> None:
-        """Start the timers and add what is due when the loop is entered or re-entered."""
+    def on_loop_entered(self, progress: StepPosition) -> None:
+        """Start the save and validation timers, and add the actions due on entering the loop."""
         self._timer_starts = dict.fromkeys(self._periods, self._clock()) | self._timer_starts
         self.add(PendingAction.EARLY_STOPPING)  # A run that was stopped early stays stopped.
-        if at.trained or self.validation_due(at):
+        if progress.trained or self.validation_due(progress):
             self.add(PendingAction.LOOP_TURN)
 
-    def on_step(self, at: StepPosition, *, applied: bool) -> None:
-        """Add the actions that follow a step. `applied` is False if its update was skipped."""
-        calendar, pending = self.intervals, self._pending
+    def on_step(self, progress: StepPosition, *, applied: bool) -> None:
+        """Mark the hook, scheduler step, save and validation that follow a step as pending.
+
+        `applied` is False if the step's optimizer update was skipped.
+        """
+        intervals, pending = self.intervals, self._pending
         pending -= _EXPIRING_ACTIONS
         pending.add(PendingAction.STEP_HOOK)
-        if applied and calendar.schedule == "step":
+        if applied and intervals.schedule == "step":
             pending.add(PendingAction.SCHEDULE)
-        if calendar.save is not None and is_multiple_of(at.step, calendar.save.steps):
+        if intervals.save is not None and is_multiple_of(progress.step, intervals.save.steps):
             self.add(PendingAction.SAVE, PendingAction.LOOP_TURN)
-        if at.trained or calendar.is_validation_point(at) or calendar.reached_limit(at):
+        if (
+            progress.trained
+            or intervals.is_validation_point(progress)
+            or intervals.reached_limit(progress)
+        ):
             pending.add(PendingAction.LOOP_TURN)
 
     def on_timer(self, action: PendingAction) -> None:
-        """Add an action and restart its timer, once all ranks know that the timer expired."""
+        """Mark a timed save or validation as pending, and restart its timer.
+
+        Call this once all ranks know that the timer has expired.
+        """
         self._timer_starts[action] = self._clock()
         self.add(action, PendingAction.LOOP_TURN)
 
-    def on_validated(self, at: StepPosition) -> None:
-        """Mark validation as done, and add the actions that follow it."""
+    def on_validated(self, progress: StepPosition) -> None:
+        """Mark validation as done, and its hook, plateau step and early stopping as pending."""
         # The extra validation at a run's end must not step the plateau schedulers, or a run
         # that is extended would differ from one that was long from the start.
-        if self._is_scheduled_validation(at):
+        if self._is_scheduled_validation(progress):
             self.add(PendingAction.PLATEAU)
         self.mark_done(PendingAction.VALIDATE, PendingAction.LOOP_TURN)
         self.add(PendingAction.VALIDATION_HOOK, PendingAction.EARLY_STOPPING, PendingAction.REPORT)
-        if at.trained:
+        if progress.trained:
             self.add(PendingAction.END_EPOCH)
 
-    def on_turn_passed(self, at: StepPosition, *, stopping: bool, leaving: bool = False) -> None:
-        """Record that the loop has passed its chance to validate, or is `leaving` for good.
+    def on_turn_passed(
+        self, progress: StepPosition, *, stopping: bool, leaving: bool = False
+    ) -> None:
+        """Schedule the epoch's end, if its data has run out and no validation must come first.
 
-        That ends an epoch whose data has run out, unless a stop has interrupted its validation.
+        Call this when the training loop has passed its chance to validate, or is `leaving` for
+        good. The epoch stays open if a stop has interrupted its validation.
         """
-        if at.trained:
-            due = self.validation_due(at)
+        if progress.trained:
+            due = self.validation_due(progress)
             waits = self.is_pending(PendingAction.LOOP_TURN) and (due or not leaving)
             if not waits and not (stopping and due):
                 self.add(PendingAction.END_EPOCH)
 
-    def on_epoch_ended(self, at: StepPosition) -> None:
-        """Mark the epoch as ended, and add the actions that follow it."""
-        calendar = self.intervals
+    def on_epoch_ended(self, progress: StepPosition) -> None:
+        """Mark the epoch as ended, and its hook, scheduler step and save as pending if due."""
+        intervals = self.intervals
         self.mark_done(PendingAction.END_EPOCH, PendingAction.LOOP_TURN)
         self.add(PendingAction.EPOCH_HOOK, PendingAction.EARLY_STOPPING)
-        if calendar.schedule == "epoch":
+        if intervals.schedule == "epoch":
             self.add(PendingAction.SCHEDULE)
-        if calendar.validate is None:
+        if intervals.validate is None:
             self.add(PendingAction.PLATEAU, PendingAction.REPORT)
-        if calendar.save is not None and is_multiple_of(at.epoch, calendar.save.epochs):
+        if intervals.save is not None and is_multiple_of(progress.epoch, intervals.save.epochs):
             self.add(PendingAction.SAVE)
 
     def state_dict(self) -> dict[str, Any]:
@@ -257,6 +275,7 @@ class PendingActions:
             action: now - ages[action] for action in self._periods if action in ages
         }
 
-    def _is_scheduled_validation(self, at: StepPosition) -> bool:
+    def _is_scheduled_validation(self, progress: StepPosition) -> bool:
         """Return whether a validation is requested or is due by an interval."""
-        return PendingAction.VALIDATE in self._pending or self.intervals.is_validation_point(at)
+        is_requested = PendingAction.VALIDATE in self._pending
+        return is_requested or self.intervals.is_validation_point(progress)

@@ -10,10 +10,8 @@ from raytrainer.control.coordinator import WorkerHealth
 from raytrainer.control.pending_actions import Every
 from raytrainer.utils import validation
 
-COLLECTIVE_PHASES = (
-    "connecting",
-    "exchanging",
-)  # The phases that last as long as the slowest worker.
+# These activities of a worker last as long as the slowest worker makes them.
+COLLECTIVE_PHASES = ("connecting", "exchanging")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,19 +62,22 @@ def find_hung_workers(
     if silent or silent_only:
         return silent
     return [
-        w
-        for w in workers
-        if w.heartbeat.phase not in COLLECTIVE_PHASES and _is_overdue(recovery, w)
+        worker
+        for worker in workers
+        if worker.heartbeat.phase not in COLLECTIVE_PHASES and _is_overdue(recovery, worker)
     ]
 
 
 def all_workers_stuck(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
-    """Return whether every worker is overdue. After an abort, only one at fault stays stuck."""
+    """Return whether every worker has been in its current activity for longer than allowed.
+
+    After the group is aborted, only a worker that is at fault stays stuck.
+    """
     return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
 
 
 def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
-    """Return whether a worker has been in its current phase for longer than is allowed."""
+    """Return whether a worker has been in one activity, such as loading, longer than allowed."""
     stall = recovery.stall_seconds
     start = max(recovery.start_seconds, stall)
     limits = {"waiting": math.inf, "starting": start, "connecting": start}

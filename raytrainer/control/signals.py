@@ -23,7 +23,7 @@ class Interrupter:
         self._lock = threading.Lock()
         self._reason: str | None = None
         self._error: BaseException | None = None
-        self._spent = False  # A run has already ended because of the request.
+        self._has_ended_a_run = False  # A run has already ended because of the request.
 
     def stop(self, reason: str = "interrupted") -> None:
         """End the run after the step in progress, with the status `"interrupted"`.
@@ -49,8 +49,8 @@ class Interrupter:
     def _request(self, reason: str, error: BaseException | None) -> None:
         """Record a stop request, unless an earlier one is still in force."""
         with self._lock:
-            if self._reason is None or self._spent:
-                self._reason, self._error, self._spent = reason, error, False
+            if self._reason is None or self._has_ended_a_run:
+                self._reason, self._error, self._has_ended_a_run = reason, error, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WorkerInterrupter, ()
@@ -60,13 +60,14 @@ class Interrupter:
 def interrupter_scope(interrupter: Interrupter) -> Iterator[None]:
     """Scope an interrupter to one run, dropping a request that already ended an earlier run."""
     with interrupter._lock:
-        if interrupter._spent:
-            interrupter._reason, interrupter._error, interrupter._spent = None, None, False
+        if interrupter._has_ended_a_run:
+            interrupter._reason, interrupter._error = None, None
+            interrupter._has_ended_a_run = False
     try:
         yield
     finally:
         with interrupter._lock:
-            interrupter._spent = interrupter._reason is not None
+            interrupter._has_ended_a_run = interrupter._reason is not None
 
 
 def stop_reason_of(interrupter: Interrupter) -> str | None:
@@ -130,7 +131,7 @@ class SignalHandler:
         return "Ctrl-C" if self.received == signal.SIGINT else self.received.name
 
     def kill(self) -> None:
-        """Abort the run as a second Ctrl-C would. Any thread may call this."""
+        """Abort the run without saving, by sending this process SIGINT from any thread."""
         self.received = signal.SIGINT
         os.kill(os.getpid(), signal.SIGINT)
 

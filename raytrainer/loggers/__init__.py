@@ -1,1 +1,4 @@
-"""Copies a run's files to experiment trackers: MLflow and TensorBoard."""
+"""The exporters that copy a run's files to experiment trackers: MLflow and TensorBoard.
+
+`tracking/` writes those files, which are the primary record.
+"""

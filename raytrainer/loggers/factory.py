@@ -1,4 +1,4 @@
-"""Converts the entries of `Trainer(loggers=...)` into what the recorder runs."""
+"""Converts the entries of `Trainer(loggers=...)` into logger factories and listeners."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ class MetricPoint(NamedTuple):
     name: str
     value: float
     step: int
-    time: float  # From the run's files, so that a resent point is identical to the first.
+    time: float  # This is the stored time, so that a resent point is identical to the first.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class MediaItem(NamedTuple):
 
 
 class LogBatch(NamedTuple):
-    """A batch of metric points to send, with the cursor that follows them."""
+    """Holds a batch of metric points to send, and the read position that follows them."""
 
     points: list[MetricPoint]
     cursor: ReadCursor  # The cursor to save once these points are sent.
@@ -138,7 +138,7 @@ def _step_points(row: dict[str, Any]) -> list[MetricPoint]:
 
 
 def _read_parts(run: Files, folder: str, offset: int) -> Iterator[tuple[pa.Table, int]]:
-    """Yield a table's rows from `offset` on, one part at a time, with the offset after each.
+    """Yield a metrics table's rows from `offset` on, file by file, with the offset after each.
 
     Stops at the last part, since following it as it grows would keep the thread busy forever.
     """

@@ -43,7 +43,7 @@ class TensorBoard:
 
 
 class TensorBoardLogger(SyncingLogger):
-    """Writes a run's metrics and media to TensorBoard event files, resuming at a stored cursor."""
+    """Writes a run's metrics and media to TensorBoard event files, resuming where it stopped."""
 
     name = "TensorBoard"
     exit_seconds = 60.0
@@ -69,7 +69,7 @@ class TensorBoardLogger(SyncingLogger):
             self._send([_encode_record(item, **_summary_fields(item))] if item else [], next_cursor)
 
     def _send(self, records: list[bytes], cursor: ReadCursor) -> ReadCursor:
-        """Write encoded records, then store and return the cursor that follows them."""
+        """Write encoded TensorBoard events, then store and return the read position after them."""
         if records:
             self._append(b"".join(records))
         self._run.write_json(layout.TENSORBOARD_CURSOR, asdict(cursor))

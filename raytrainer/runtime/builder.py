@@ -60,8 +60,8 @@ from raytrainer.utils.device import accelerator_for
 class Components:
     """Builds and holds one worker's model, loaders, context and, in a fit, training state.
 
-    Cleanup is registered on `undo`. `reach` makes the driver's files accessible from this machine.
-    `borrowed` means that the job holds the caller's own objects, not copies.
+    Cleanup is registered on `undo`. `resolve_files` makes the driver's files accessible from this
+    machine. `borrowed` means that the job holds the caller's own objects, not copies.
     """
 
     _worker_state_class = WorkerState
@@ -73,13 +73,13 @@ class Components:
         event_buffer: EventBuffer,
         timer: ActivityTimer,
         undo: contextlib.ExitStack,
-        reach: Callable[[Files], Files],
+        resolve_files: Callable[[Files], Files],
         borrowed: bool,
     ) -> None:
         self.job, self._event_buffer, self.borrowed = job, event_buffer, borrowed
         config, learner, fitting = job.config, job.learner, job.kind == "fit"
         self._is_recovering = False
-        care = ResumeOptions(
+        resume_options = ResumeOptions(
             config.exact_streams,
             event_buffer.warn,
             event_buffer.note,
@@ -90,13 +90,13 @@ class Components:
             is_identified=lambda: self.description is not None and self.description.is_identified,
         )
         self.data: dict[str, Any] = {}  # The data set of each loader, by name.
-        self.loaders = {name: self.build_loader(name, care) for name in job.data}
+        self.loaders = {name: self.build_loader(name, resume_options) for name in job.data}
         for loader in self.loaders.values():
             undo.callback(loader.close)
             loader.max_steps = job.step_limits.get(loader.name)
-        is_own_copy = isinstance(learner.model, nn.Module) and not borrowed  # The module is a copy.
+        is_module_copy = isinstance(learner.model, nn.Module) and not borrowed
         outside_parameters = (
-            existing_parameters() if fsdp_of(config.strategy) and not is_own_copy else []
+            existing_parameters() if fsdp_of(config.strategy) and not is_module_copy else []
         )
         self.model = build_model(learner, config.seed)
         frozen = build_frozen(learner.frozen, self.model, device, undo)
@@ -105,20 +105,20 @@ class Components:
             config.strategy, self.model, device, learner, set(map(id, outside_parameters))
         )
         undo.callback(self.layout.close)
-        self.initializer, self.is_placed = (
-            MetaInitializer(config.init, config.seed, reach, event_buffer.note),
-            False,
+        self.initializer = MetaInitializer(
+            config.init, config.seed, resolve_files, event_buffer.note
         )
+        self.is_placed = False
         if not self.layout.needs_group:
             self.place_model(Mesh())
-        self.user_requests, kind = UserRequests(), accelerator_for(device)
+        self.user_requests, accelerator = UserRequests(), accelerator_for(device)
         self.context = Context(self.model, device, self.user_requests, event_buffer, self._averaged)
         self.context.frozen = frozen
         self.worker_state = self._worker_state_class(self.context, event_buffer.warn)
         self.user_step = UserStep(learner, self.layout, self.context, self.user_requests)
         undo.callback(self.user_step.generators.restore)
         self.microbatch_size = MicrobatchSize(
-            learner.micro_batch_size, config.deterministic, kind, event_buffer
+            learner.micro_batch_size, config.deterministic, accelerator, event_buffer
         )
         has_sync_batch_norm = any(
             isinstance(module, nn.SyncBatchNorm) for module in self.model.modules()
@@ -147,14 +147,10 @@ class Components:
                 self.state = self._build_state()
 
     def _build_state(self) -> TrainState:
-        """Build the parts of a fit's state, as they are before its first step."""
+        """Build the `TrainState` (optimizers, EMA, progress, history) as before the first step."""
         config, learner, event_buffer = self.job.config, self.job.learner, self._event_buffer
-        model, layout, loader, phases = (
-            self.model,
-            self.layout,
-            self.loaders["train"],
-            phases_of(learner),
-        )
+        model, layout = self.model, self.layout
+        loader, phases = self.loaders["train"], phases_of(learner)
         intervals = Intervals(
             epochs=config.epochs,
             max_steps=config.max_steps,
@@ -219,8 +215,10 @@ class Components:
             by_epoch=clock.by_epoch,
             rewound=clock.rewind_context,
         )
-        trained = {id(p) for p in optimized_parameters(container.optimizers) if p.requires_grad}
-        if in_eval_mode := set_training_mode(self.model, trained):
+        trainable_ids = {
+            id(p) for p in optimized_parameters(container.optimizers) if p.requires_grad
+        }
+        if in_eval_mode := set_training_mode(self.model, trainable_ids):
             self._event_buffer.note(
                 f"In eval mode, as the model was built: {join_names(in_eval_mode)}"
             )
@@ -230,7 +228,7 @@ class Components:
         return container
 
     def _build_guards(self, phase: str) -> guards.GuardChain:
-        """Build the guards that may skip or redo one phase's updates."""
+        """Build the checks that may skip or redo an optimizer update, such as for a NaN loss."""
         config, learner = self.job.config, self.job.learner
         chain: list[guards.Guard] = [
             guards.SkipListGuard(config.skip_steps),
@@ -247,7 +245,10 @@ class Components:
         return guards.GuardChain(*chain)
 
     def free_memory(self) -> None:
-        """Free the training's tensors before a rebuild. Cycles may keep their owners alive."""
+        """Free the optimizer state, gradients and EMA weights before the model is rebuilt.
+
+        Reference cycles may keep their owners alive.
+        """
         if (state := self.state) is not None:
             for optimizer in state.optimizers.optimizers:
                 getattr(optimizer, "state", {}).clear()
@@ -255,7 +256,10 @@ class Components:
             state.ema.averages.clear()
 
     def _record_identity(self, frozen: dict[str, nn.Module], undo: contextlib.ExitStack) -> None:
-        """Record the learner's identity, before sharding and restoring change the model."""
+        """Fingerprint the learner's code and model, for comparison with a stored run on resume.
+
+        This must happen before sharding and restoring change the model.
+        """
         job = self.job
         self.initial_identity: Identity = {}
         self.description: JobDescription | None = None
@@ -286,7 +290,7 @@ class Components:
             self.initializer.place(self.layout, mesh)
 
     def assign_rank(self, mesh: Mesh) -> ErrorSync:
-        """Take this worker's rank in a new generation, and return the generation's `ErrorSync`."""
+        """Adopt this worker's rank in `mesh`, and return an `ErrorSync` to share errors over it."""
         self.context.rank, self.context.world_size = mesh.world.rank, mesh.world.size
         self.user_step.data_size = mesh.data.size
         return ErrorSync(mesh, self.layout, self.context, self.user_requests, self.lockstep)
@@ -300,7 +304,7 @@ class Components:
             loader.connect(mesh.data.rank, mesh.data.size, error_sync.broadcast_result)
 
     def build_batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
-        """Return the BatchNorm handler: global if statistics span the step batch, else local."""
+        """Return the BatchNorm handler, which pools statistics over all microbatches if needed."""
         if not self._pooled_layers:
             return scope.LocalBatchNorm()
         return self.build_global_batch_norm(
@@ -314,25 +318,30 @@ class Components:
         )
 
     def build_global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
-        """Build the handler that pools BatchNorm statistics. Subclasses may substitute theirs."""
+        """Build the handler that pools BatchNorm statistics over all microbatches and ranks.
+
+        Subclasses may substitute their own handler.
+        """
         return scope.GlobalBatchNorm(**parts)
 
     @property
     def probes_loss(self) -> bool:
-        """Whether to probe if microbatch losses combine into the whole batch's loss.
+        """Whether to test that the microbatches' losses combine into the whole batch's loss.
 
-        A step with collectives of its own is not probed.
+        That test is called the probe. A step function with collectives of its own is not probed.
         """
         shares = self.state is not None and self.state.strategy.shares_gradients
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep
 
     def build_forward_backward(self, **parts: Any) -> ForwardBackward:
         """Build the object that runs a step's forward and backward passes."""
-        kind = self.forward_backward_class()
+        pass_class = self.forward_backward_class()
         options: dict[str, Any] = (
-            {"deterministic": self.job.config.deterministic} if issubclass(kind, GradCache) else {}
+            {"deterministic": self.job.config.deterministic}
+            if issubclass(pass_class, GradCache)
+            else {}
         )
-        return kind(**parts, **options)
+        return pass_class(**parts, **options)
 
     def forward_backward_class(self) -> type[ForwardBackward]:
         """Return the `ForwardBackward` class that suits the learner and its loss."""
@@ -345,7 +354,7 @@ class Components:
     def build_evaluator(
         self, mesh: Mesh, error_sync: ErrorSync, client: ControlClient, timer: ActivityTimer
     ) -> Evaluator:
-        """Build the evaluator that validates, evaluates or predicts in one generation."""
+        """Build the `Evaluator` that validates, evaluates or predicts on the ranks of `mesh`."""
         return Evaluator(
             mesh=mesh,
             error_sync=error_sync,
@@ -376,9 +385,9 @@ def existing_parameters() -> list[nn.Parameter]:
 
     A model may be built around some of them, such as a backbone that a module has imported.
     """
-    frozen = gc.get_freeze_count()
+    frozen_count = gc.get_freeze_count()
     gc.unfreeze()
     parameters = [value for value in gc.get_objects() if type(value) is nn.Parameter]
-    if frozen:
+    if frozen_count:
         gc.freeze()
     return parameters

@@ -23,10 +23,10 @@ from raytrainer.text import printable
 def choose_checkpoint(
     given: Any, run: Files | None, monitor: Monitor | None, *, is_module: bool, has_init: bool
 ) -> StoredCheckpoint | None:
-    """Return the checkpoint that `given` means, or None if the learner's own weights are meant.
+    """Return the checkpoint to evaluate or predict with, or None for the learner's own weights.
 
     Args:
-        given: The call's `checkpoint`.
+        given: The `checkpoint` argument of `evaluate` or `predict`.
         run: The trainer's run, if it has a name or has fitted.
         monitor: What `"best"` means, unless it is the run's own `monitor`.
         is_module: The learner's model is a module, which holds weights of its own.

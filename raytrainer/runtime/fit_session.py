@@ -1,10 +1,14 @@
-"""Runs one generation of a fit: wires up the training, syncs its state, and runs the loop."""
+"""Runs a fit on one worker: wires up the training, syncs its state, and runs the loop.
+
+Everything here lasts for one generation, which is the set of workers between two changes of
+membership.
+"""
 
 from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.peer_rpc import PeerRpc
@@ -45,11 +49,18 @@ from raytrainer.train.profiler import Profiler
 from raytrainer.train.step import TrainStep
 
 
-class FitSession:
-    """Wires up and runs a fit on one worker, for one generation.
+class ResumeAttempt(NamedTuple):
+    """Holds whether training continues from the surviving workers' state, and if not, from what."""
 
-    Call `resume_from_survivors`, then `start` unless that returned True, then `run`. All three are
-    collectives.
+    has_resumed: bool
+    replica: ReplicaFallback | None = None  # Without a replica, the state comes from storage.
+
+
+class FitSession:
+    """Wires up and runs a fit on one worker, until it ends or the set of workers changes.
+
+    Call `resume_from_survivors`, then `start` unless training has resumed, then `run`. All three
+    are collectives.
     """
 
     def __init__(
@@ -67,17 +78,10 @@ class FitSession:
         assert components.state is not None
         state, config, learner = components.state, components.job.config, components.job.learner
         context, user_requests = components.context, components.user_requests
-        self._components, self._generation, self._mesh, self._state = (
-            components,
-            generation,
-            mesh,
-            state,
-        )
-        self._error_sync, self._checkpoint_manager, self._client = (
-            error_sync,
-            checkpoint_manager,
-            client,
-        )
+        self._components, self._generation = components, generation
+        self._mesh, self._state = mesh, state
+        self._error_sync, self._client = error_sync, client
+        self._checkpoint_manager = checkpoint_manager
         self._event_buffer, self._timer = event_buffer, timer
         strategy = config.strategy if components.fits_strategy else "ddp"
         if not components.fits_strategy and mesh.data.size > 1:
@@ -192,30 +196,29 @@ class FitSession:
             context=context,
             control_client=client,
             event_buffer=event_buffer,
-            is_gated=generation.gated,
+            is_gated=generation.pauses_after_rows,
         )
         self._training = loop.Training(state, self._train_step, self._actions, control_sync)
 
-    def resume_from_survivors(self, carried: CarriedState) -> bool | ReplicaFallback:
-        """Try to continue from the state that the surviving workers hold.
+    def resume_from_survivors(self, carried: CarriedState) -> ResumeAttempt:
+        """Try to continue training from the state that the surviving workers hold in memory.
 
-        Return True on success. Otherwise return what every rank must `start` from: an in-memory
-        replica, or False for the storage.
+        If that is impossible, every rank must call `start` with the result's `replica`.
         """
         if self._generation.first:
-            return False
+            return ResumeAttempt(has_resumed=False)
         rank_states = self._state_sync.all_gather_rank_states(carried)
         # A writer that was lost may have left the checkpoints unpruned.
-        begun = not self._generation.announce or any(
+        has_begun = not self._generation.announce or any(
             rank_state.workers for rank_state in rank_states
         )
         in_storage = self._error_sync.broadcast_result(
-            partial(self._checkpoint_manager.scan_storage, prune=begun)
+            partial(self._checkpoint_manager.scan_storage, prune=has_begun)
         )
         if (reason := rollback_reason(rank_states, in_storage)) is None:
             with use_context(self._components.context):
                 self._state_sync.resume_from_survivors(rank_states, carried, in_storage)
-            return True
+            return ResumeAttempt(has_resumed=True)
         replica = choose_replica(rank_states, in_storage)
         loses_steps = (
             replica is None or replica.replica.snapshot.progress != rank_states[0].progress
@@ -223,7 +226,7 @@ class FitSession:
         if loses_steps and any(rank_state.workers for rank_state in rank_states):
             source = "in-memory replica" if replica else "checkpoint"
             self._event_buffer.note(f"{reason}: going back to the last {source}")
-        return replica or False
+        return ResumeAttempt(has_resumed=False, replica=replica)
 
     def start(self, replica: ReplicaFallback | None) -> None:
         """Load the state from an in-memory replica, else from a checkpoint, else initialize it."""
@@ -244,7 +247,8 @@ class FitSession:
         generation.
         """
         state, progress = self._state, self._state.progress
-        self._components.connect_loaders(self._mesh, self._error_sync, not self._generation.first)
+        is_recovering = not self._generation.first
+        self._components.connect_loaders(self._mesh, self._error_sync, is_recovering)
         state.loader.broadcast_fingerprints(self._mesh.data)
         self._mesh.world.barrier()  # All have the state, so nobody needs the handover again.
         carried.workers, carried.handover = self._mesh.world.size, None
@@ -288,15 +292,15 @@ class FitSession:
             weights=self._final_weights() if self._components.job.returns_weights else None,
         )
 
-    def _hand_over(self, carried: CarriedState, parting: bool) -> None:
-        """Preserve the state for the next generation, and save a checkpoint if `parting`.
+    def _hand_over(self, carried: CarriedState, save_first: bool) -> None:
+        """Preserve the training state for the next set of workers; save it too if `save_first`.
 
         No worker could hold all of a sharded model, so its state passes through in-memory replicas.
         """
         sharded = self._state.layout.needs_group
         if not sharded:
             carried.handover = self._distributed_state.gather_state_dict(to_all=True)
-        if parting:
+        if save_first:
             self._actions.save_if_consistent()
         if sharded and not self._checkpoint_manager.replicate(
             self._distributed_state, self._client.is_leaving
@@ -311,14 +315,14 @@ class FitSession:
         components, layout = self._components, self._state.layout
         if not layout.is_sharded:
             return self._state.weights.published_state_dict()
-        size = sum(
+        weight_bytes = sum(
             math.prod(layout.full_shape(p)) * p.itemsize for p in components.model.parameters()
         )
         # Under a launcher every worker is a caller, and may not see the storage.
-        wanted = components.borrowed and (
-            size <= SMALL_WEIGHTS or components.job.learner.model is components.model
+        must_gather = components.borrowed and (
+            weight_bytes <= SMALL_WEIGHTS or components.job.learner.model is components.model
         )
-        if components.job.config.checkpoints is not None and not wanted:
+        if components.job.config.checkpoints is not None and not must_gather:
             return None
         return layout.all_gather_weights(
             self._state.weights.published_state_dict(),
@@ -367,6 +371,6 @@ class FitSession:
 
 
 def _needs_replica(state: TrainState, parallel: DataParallel) -> bool:
-    """Return whether a worker may hold state that only an in-memory replica would preserve."""
+    """Return whether a worker may hold unique state, which a peer must back up in memory."""
     has_local_state = state.loader.is_presharded or state.worker_state.in_use
     return parallel.shards_optimizer_state or (has_local_state and parallel.survives_worker_loss)

@@ -1,4 +1,4 @@
-"""Runs one generation of an `evaluate` or `predict` call."""
+"""Runs an `evaluate` or `predict` call on one worker, until it ends or the workers regroup."""
 
 from __future__ import annotations
 
@@ -45,21 +45,23 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
         return
     folder = evaluator.control_client.resolve_files(components.job.start_from)
     load.serve_checkpoint(peer_rpc, folder)
-    about = error_sync.broadcast_result(
+    manifest = error_sync.broadcast_result(
         lambda: read_contents(open_checkpoint(folder), only_weights=True).manifest
     )
     if layout.needs_group:
         peer_rpc.all_gather_addresses()
-    with peer_rpc.connect() as call:
-        if reads := layout.needs_group or mesh.world.rank == 0:
+    with peer_rpc.connect() as peer_call:
+        if is_reader := layout.needs_group or mesh.world.rank == 0:
             with error_sync.capturing():
-                contents = load.open_served_checkpoint(call, folder, about, only_weights=True)
+                contents = load.open_served_checkpoint(
+                    peer_call, folder, manifest, only_weights=True
+                )
                 weights = load.matched_weights(layout, contents)
         error_sync.sync_errors()
         components.place_model(mesh)
-        if about["left_out"]:
+        if manifest["left_out"]:
             components.initializer.read(layout, verify=mesh.world.rank == 0)
-        if reads:
+        if is_reader:
             with error_sync.capturing():
                 load.load_checkpoint_weights(layout, weights, contents)
         error_sync.sync_errors()
@@ -147,7 +149,7 @@ def _run_pass(
 
 
 def _job_identity(loader: StepLoader, components: Components) -> Identity:
-    """Return the facts about the learner and the data that identify a prediction job."""
+    """Fingerprint the learner and the data, to tell whether stored predictions are this job's."""
     data = components.data[loader.name]
     order = {"the order": describe_order(data), "the number of batches": loader.batches_per_epoch}
     return components.initial_identity | {
@@ -166,7 +168,12 @@ def _first_batch_fingerprint(loader: StepLoader) -> int | None:
         else None
     )
     return (
-        fingerprint([[p.batch, tensors_in(p.batch)] for p in step_batch.microbatches])
+        fingerprint(
+            [
+                [microbatch.batch, tensors_in(microbatch.batch)]
+                for microbatch in step_batch.microbatches
+            ]
+        )
         if step_batch
         else None
     )

@@ -24,8 +24,8 @@ class ResumeInfo:
     Attributes:
         if_exists: The trainer's setting.
         is_named: The user chose the name, so another job may choose it too.
-        settings: The facts of the trainer's and the learner's settings, and of the params.
-        source: The fact of the checkpoint that `resume_from` names, if that is known.
+        settings: The trainer's and the learner's settings and the params, in comparable form.
+        source: A description of the checkpoint that `resume_from` names, if that is known.
     """
 
     if_exists: str
@@ -35,7 +35,7 @@ class ResumeInfo:
 
     @property
     def accepts_changes(self) -> bool:
-        """Whether the user has asked to continue a stored result whatever has changed."""
+        """Whether `if_exists="resume"` asks to continue a stored run even if the job differs."""
         return self.if_exists == "resume"
 
 
@@ -49,19 +49,17 @@ class Job:
     data: Mapping[str, Any]
     files: Files | None = None  # The run's folder.
     start_from: Files | None = None  # A checkpoint's folder.
-    output: Files | None = None  # For predictions.
-    new_data: bool = False  # What that checkpoint says of its data does not apply.
+    output: Files | None = None  # The folder that predictions are written to.
+    new_data: bool = False  # The loader state in the `start_from` checkpoint is ignored.
     returns_weights: bool = True
-    resume_info: ResumeInfo | None = (
-        None  # A scratch run has none, and its identity is not checked.
-    )
-    step_limits: Mapping[str, int] = field(
-        default_factory=dict
-    )  # Step limit of an epoch, by data name.
+    # A scratch run has no resume info, and its identity is not checked.
+    resume_info: ResumeInfo | None = None
+    # This limits the steps of an epoch, for each named data set.
+    step_limits: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def accepts_changes(self) -> bool:
-        """Whether the user has asked to continue a stored result whatever has changed."""
+        """Whether `if_exists="resume"` asks to continue a stored run even if the job differs."""
         return self.resume_info is not None and self.resume_info.accepts_changes
 
 
@@ -70,38 +68,39 @@ class Generation:
     """Describes a generation: the set of workers between two changes of membership."""
 
     number: int = 0
-    first: bool = True  # This is the call's first generation.
+    first: bool = True  # This is the trainer call's first generation.
     announce: bool = True  # The driver has not heard yet that the run started.
-    gated: bool = False  # A sweep or Ray Train must see each history row before the run goes on.
+    # A sweep or Ray Train must see each history row before the run goes on.
+    pauses_after_rows: bool = False
     replaceable: bool = False  # If a worker is lost, another generation follows.
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobFinished:
-    """Holds a worker's result of a call that has ended without an error."""
+    """Holds a worker's result of a `fit`, `evaluate` or `predict` that ended without an error."""
 
     stop: StopRequest
-    progress: int | None = None  # As in `RegroupResult`.
+    progress: int | None = None  # See `RegroupResult.progress`.
     steps: int = 0
     epochs: int = 0
     history: list[Row] = field(default_factory=list)
     weights: dict[str, Any] | None = None
     values: dict[str, float] = field(default_factory=dict)
-    warnings: dict[str, str] = field(default_factory=dict)  # This call's, which the driver adds.
+    warnings: dict[str, str] = field(default_factory=dict)  # The driver adds these, by topic.
     predictions: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RegroupResult:
-    """Reports that a generation has ended, and that this worker can join the next one."""
+    """Reports that a worker's process group has ended, and that it can join the next group."""
 
-    progress: int | None  # How advanced its state is. `None` if it has no consistent one.
+    progress: int | None  # How advanced the worker's state is, or None if it has no consistent one.
     steps: int
     broken: bool  # The group broke, instead of ending by agreement at a control sync.
     leaving: bool = False  # This worker was asked to leave, as by SIGTERM.
-    parting: bool = False  # The control sync decided to save before regrouping.
+    save_first: bool = False  # The control sync decided to save before regrouping.
     saved: bool = False  # A checkpoint holds its state.
-    failing: bool = False  # It will report a failure to the next group, which then saves.
+    failing: bool = False  # The worker will report a failure to the next group, which then saves.
     cause: str = ""
 
 

@@ -73,8 +73,8 @@ class LocalControlClient:
         if self.closed:
             raise CheckpointError("The run was killed")
 
-    def send(self, delivery: EventBatch) -> str | None:
-        return self._recorder.receive(delivery)
+    def send(self, batch: EventBatch) -> str | None:
+        return self._recorder.receive(batch)
 
     def report(self, paused: ev.TrialPaused) -> None:
         """Do nothing, since there is no launcher to report to."""
@@ -84,7 +84,7 @@ class LocalControlClient:
 
 
 class LocalBackend:
-    """Runs a call on a single worker in the caller's process, on the caller's own objects."""
+    """Runs a job on a single worker in the caller's process, on the caller's own objects."""
 
     def __init__(self, device: str | torch.device, threads: int | None, deterministic: bool):
         self._device = choose_device(device)
@@ -108,7 +108,7 @@ class LocalBackend:
         worker = Worker(lambda: job, self._setup, self._device, client, self._timer, borrowed=True)
         with _restoring_module(job.learner.model), self._polling_in_background(session, recorder):
             try:
-                generation = Generation(gated=self._is_gated(session))
+                generation = Generation(pauses_after_rows=self._pauses_after_rows(session))
                 outcome = worker.prepare(self._group.rank) or worker.run(generation, self._group)
                 worker.flush()
             finally:
@@ -123,22 +123,22 @@ class LocalBackend:
             raise TrainingError(f"Another worker is gone: {outcome.cause}", None, outcome.steps + 1)
         return outcome
 
-    def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
+    def close(self, last: Sequence[ev.Event], short_wait: bool) -> Sequence[ev.Event]:
         """Record the `last` events, close the recorder, and return the events not yet shown."""
         if self._recorder is None:
             return ()
         if self._session.disowned:
             self._recorder.abandon()
-        return self._recorder.close(last, hurry)
+        return self._recorder.close(last, short_wait)
 
     def _make_control_client(
         self, session: DriverSession, recorder: Recorder
     ) -> LocalControlClient:
-        """Return the control client for this process's worker."""
+        """Return the client through which this process's worker reaches the driver."""
         return LocalControlClient(session, recorder)
 
-    def _is_gated(self, session: DriverSession) -> bool:
-        """Return whether the run must pause after each history row until it is released."""
+    def _pauses_after_rows(self, session: DriverSession) -> bool:
+        """Return whether the run must wait for Tune's decision after each row of metrics."""
         return session.released is not None
 
     def _tick(self, session: DriverSession, recorder: Recorder) -> None:

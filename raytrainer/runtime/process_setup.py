@@ -1,6 +1,7 @@
-"""Sets up a worker's process, whether on Ray, under a launcher, or in the caller's own.
+"""Sets up a worker's process, whether on Ray, under torchrun, or in the caller's own.
 
-This includes torch's process-wide settings, which a worker copies from the driver.
+This includes torch's process-wide settings, which a worker copies from the driver. A "switch" is
+one such setting, such as TF32 or the default dtype, with its getter and setter.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ _BACKENDS = """
     cuda.matmul.allow_bf16_reduced_precision_reduction
     mkldnn.matmul.fp32_precision mkldnn.conv.fp32_precision mkldnn.rnn.fp32_precision
 """
-_AUTOCAST: dict[str, _Switch] = {  # Each thread has its own.
+_AUTOCAST: dict[str, _Switch] = {  # Each thread has its own autocast settings.
     "autocast cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     **{
         f"autocast dtype on {kind}": (
@@ -75,7 +76,7 @@ _AUTOCAST: dict[str, _Switch] = {  # Each thread has its own.
         for kind in ("cpu", "cuda")
     },
 }
-# Where two of them set the same thing, the coarser comes first.
+# Where two switches set the same thing, the coarser comes first.
 _SWITCHES: dict[str, _Switch] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
@@ -97,7 +98,7 @@ _SWITCHES: dict[str, _Switch] = {
 
 @dataclass(frozen=True)
 class TorchSettings:
-    """Holds torch's process-wide settings, which a script sets where no worker would see it."""
+    """Holds torch's process-wide settings, such as TF32, for workers to copy from the script."""
 
     switches: dict[str, Any]
     compilers: dict[str, dict[str, Any]]  # What differs from the defaults, by module.
@@ -116,7 +117,7 @@ class TorchSettings:
 
     @classmethod
     def of_script(cls) -> TorchSettings:
-        """Return the current settings, without what a call in another thread has applied."""
+        """Return torch's settings as the script chose them, ignoring another thread's `fit`."""
         current, thread = cls.current(), threading.get_ident()
         for caller, before in _outer_settings[:1]:
             if caller != thread:
@@ -130,15 +131,16 @@ class TorchSettings:
 
     def reproducible(self) -> Self:
         """Return a copy that selects deterministic kernels, and warns where there is none."""
-        on, warn_only = self.switches["determinism"]
+        is_enabled, warn_only = self.switches["determinism"]
         changes = {"cudnn.benchmark": False, "cudnn.deterministic": True}
         return replace(
-            self, switches=self.switches | changes | {"determinism": (True, warn_only or not on)}
+            self,
+            switches=self.switches | changes | {"determinism": (True, warn_only or not is_enabled)},
         )
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Set the process up for training during the block, and restore it afterwards."""
+        """Apply these torch settings during the block, and restore the earlier ones afterwards."""
         with contextlib.ExitStack() as undo:
             _outer_settings.append((threading.get_ident(), before := self.current()))
             undo.callback(_outer_settings.pop)
@@ -149,14 +151,14 @@ class TorchSettings:
             yield
 
 
-# For each call in progress, outermost first: its thread, and the settings that it found.
+# Each trainer call in progress has an entry, outermost first: its thread and the earlier settings.
 _outer_settings: list[tuple[int, TorchSettings]] = []
 
 
 def unrestored_torch_state() -> list[Any]:
     """Return the global torch state that `TorchSettings.applied` does not restore.
 
-    Comparing two results shows whether a call's code has left hooks or modes behind.
+    Comparing two results shows whether the user's code has left hooks or modes behind.
     """
     holders = (vars(sys.modules[f"torch.{n}"]) for n in ("nn.modules.module", "optim.optimizer"))
     hooks = [
@@ -188,12 +190,12 @@ def unrestored_torch_state() -> list[Any]:
 
 
 def _read_switches() -> dict[str, Any]:
-    """Return the current value of each switch, by name."""
+    """Return the current value of each process-wide torch setting in `_SWITCHES`, by name."""
     return {name: _read_switch(get) for name, (get, _) in _SWITCHES.items()}
 
 
 def _set_switches(switches: dict[str, Any]) -> None:
-    """Set each switch whose value is known and differs from the current one."""
+    """Apply each process-wide torch setting whose value is known and differs from the current."""
     for name, value in switches.items():
         get, put = _SWITCHES[name]
         if value is not None and value != _read_switch(get):
@@ -201,7 +203,7 @@ def _set_switches(switches: dict[str, Any]) -> None:
 
 
 def _read_switch(get: Callable[[], Any]) -> Any:
-    """Return a switch's value, or None if torch refuses to report it."""
+    """Return the value of a process-wide torch setting, or None if torch refuses to report it."""
     try:
         return get()
     except RuntimeError:  # The finer switches below it disagree.
@@ -210,14 +212,14 @@ def _read_switch(get: Callable[[], Any]) -> Any:
 
 @dataclass(frozen=True)
 class ProcessSetup:
-    """Holds the driver's choices that each worker applies to its own process."""
+    """Holds the torch settings and shared memory choice that workers copy from the driver."""
 
     settings: TorchSettings
     shared_memory: bool
 
     @classmethod
     def from_driver(cls, threads: int | None, deterministic: bool, device: torch.device) -> Self:
-        """Capture the setup that the script and its environment have chosen."""
+        """Capture the driver's torch settings, adjusted for `threads` and `deterministic`."""
         settings = TorchSettings.of_script()
         if threads:
             settings = settings.with_threads(threads)
@@ -237,7 +239,11 @@ class ProcessSetup:
     def applied(
         self, device: torch.device, on_loader_death: Callable[[Exception], None]
     ) -> Iterator[None]:
-        """Afterwards the process is as it was."""
+        """Set this process up for training during the block, and restore it afterwards.
+
+        This takes the lock on torch's global state, applies the torch settings, selects `device`,
+        enables gradients, and passes the death of a DataLoader process to `on_loader_death`.
+        """
         with contextlib.ExitStack() as undo:
             undo.enter_context(TORCH_LOCK.acquire(brief=True))
             undo.enter_context(self.settings.applied())
@@ -245,7 +251,7 @@ class ProcessSetup:
             undo.enter_context(accelerator_for(device).as_current())
             undo.enter_context(preserve_rng_state(device))
             undo.enter_context(torch.enable_grad())
-            if not faulthandler.is_enabled():  # So that a crash in native code names its line.
+            if not faulthandler.is_enabled():  # It makes a crash in native code name its line.
                 faulthandler.enable(2, all_threads=False)
                 undo.callback(faulthandler.disable)
             if threading.current_thread() is threading.main_thread():

@@ -1,4 +1,8 @@
-"""Check that a stored run is this job's before a fit continues it, and record the job."""
+"""Checks that a stored run is this job's before a fit continues it, and records the job.
+
+A fact is a named value or fingerprint, such as the seed or a hash of the step's code. A job's
+identity is the facts that must stay the same on resume. A stream is an `IterableDataset`.
+"""
 
 from __future__ import annotations
 
@@ -48,15 +52,15 @@ from raytrainer.train.errors import ErrorSync
 
 _REMEMBERED_RUNS = 256
 _REREADINGS = 24
-_REREADING_SECONDS = 3.0  # For each data set that differs.
+_REREADING_SECONDS = 3.0  # This limit applies to each data set that differs.
 
-# By a run's id: the caller's own objects as this process's last fit of it left them. A training
+# This maps a run's id to the identity of the caller's own objects after its last fit here. Training
 # may change them, as when a callback anneals a weight, and they are still the same job's.
 _identities_after_fit: dict[str, Identity] = {}
 
 
 class JobDescription:
-    """Collects the facts that identify a fit, before anything is sharded or restored."""
+    """Fingerprints a fit's code, model, data and settings, before anything is restored."""
 
     def __init__(
         self,
@@ -72,13 +76,15 @@ class JobDescription:
         steps = training_steps(job.learner, validates=len(loaders) > 1)
         self._describe_learner = partial(learner_identity, job.learner, steps, model, frozen)
         self._learner = self._describe_learner()
-        trained = [plain_name(name) for name, p in model.named_parameters() if p.requires_grad]
+        trainable_names = [
+            plain_name(name) for name, p in model.named_parameters() if p.requires_grad
+        ]
         schedulers = {
             f"{p.name} scheduler's code".strip(): p.scheduler for p in phases_of(job.learner)
         }
         self.settings = (
             dict(job.resume_info.settings)
-            | {"the set of trained parameters": digest(trained)}
+            | {"the set of trained parameters": digest(trainable_names)}
             | {"the pretrained model": digest(pretrained_name(model))}
             | {"the order of train": describe_order(data["train"])}
             | {"the list of validation sets": digest(sorted(loaders))}
@@ -93,7 +99,7 @@ class JobDescription:
         self.trained_run: str | None = None  # The run's id, once rank 0 has begun to train it.
 
     def identity(self) -> Identity:
-        """Return all facts that need no pass over the data."""
+        """Return the fingerprints of the learner, seed and data, without a pass over the data."""
         run = {
             "seed": self.job.config.seed,
             "batch size": self.loaders["train"].batch_size,
@@ -103,28 +109,28 @@ class JobDescription:
         return {**self._learner, "run": run, **data}
 
     def data_facts(self, name: str) -> Facts:
-        """Return the facts that identify the named data set."""
+        """Return the values that identify the named data set, such as its length and samples."""
         return data_facts(
             self.loaders[name], self._data[name], load_samples=self.resume_info.is_named
         )
 
     def remember_final_identity(self) -> None:
-        """Record how a fit has left the caller's own objects, so a later fit accepts them."""
+        """Fingerprint the caller's objects after a fit, so that a later fit accepts its changes."""
         if (run := self.trained_run) is None:
             return
         config = self.job.config
         with contextlib.suppress(RuntimeError):  # The device may have failed.
-            left = self._describe_learner()
+            final_identity = self._describe_learner()
             for name, loader in self.loaders.items():
                 is_active = loader.source and (
                     loader.source.epoch_aware or loader.source.has_own_order
                 )
                 if config.callbacks or config.loop or is_active:
-                    left[name] = self.data_facts(name)
+                    final_identity[name] = self.data_facts(name)
             for stream in self.streams.values():
                 stream.record_advanced_state()
             _identities_after_fit.pop(run, None)
-            _identities_after_fit[run] = left
+            _identities_after_fit[run] = final_identity
             for old in list(_identities_after_fit)[:-_REMEMBERED_RUNS]:
                 _identities_after_fit.pop(old, None)
 
@@ -145,17 +151,13 @@ class ResumeCheck:
         guard: Callable[[], None],
         event_buffer: EventBuffer,
     ) -> None:
-        self._description, self._state, self._run, self._splitter = (
-            description,
-            state,
-            run,
-            splitter,
-        )
+        self._description, self._state = description, state
+        self._run, self._splitter = run, splitter
         self._error_sync, self._guard, self._event_buffer = error_sync, guard, event_buffer
         self._stored: dict[str, Any] = {}  # The contents of `job.json`.
-        self._run_info: dict[str, Any] = {}  # `run.json`, as the last call left it.
+        self._run_info: dict[str, Any] = {}  # `run.json`, as the last fit left it.
         self._manifest: dict[str, Any] | None = None  # The newest checkpoint's manifest.
-        self._identity: Identity | None = None  # To record, once it has been checked.
+        self._identity: Identity | None = None  # This is recorded once it has been checked.
         self._settings: Facts = {}
         self._accepted: list[Difference] = []
         self._rereadings: dict[str, list[Facts]] = {}
@@ -163,7 +165,10 @@ class ResumeCheck:
         self._unread: set[str] = set()  # The validation streams whose first batch is yet to come.
 
     def check(self) -> None:
-        """Refuse another job's run. Call this while the state is as it was built."""
+        """Raise `ConfigError` if the stored run has other code, data or seed than this job.
+
+        Call this before anything is loaded into the training state.
+        """
         names = self._error_sync.broadcast_result(self._read_stored)
         streams = {
             name: self._description.streams[name]
@@ -171,28 +176,33 @@ class ResumeCheck:
             if name in self._description.streams
         }
         first_batches = {name: stream.read(self._splitter) for name, stream in streams.items()}
-        doubtful = self._error_sync.broadcast_result(partial(self._differing_data, first_batches))
-        again = {
+        differing_sets = self._error_sync.broadcast_result(
+            partial(self._differing_data, first_batches)
+        )
+        reread_batches = {
             name: streams[name].read_repeatable(self._splitter)
-            for name in doubtful
+            for name in differing_sets
             if name in streams
         }
         self._description.is_identified = self._error_sync.broadcast_result(
-            partial(self._decide, {name: again.get(name, {}) for name in doubtful})
+            partial(self._decide, {name: reread_batches.get(name, {}) for name in differing_sets})
         )
 
     def record(self, is_starting: bool) -> None:
-        """Store the job, now that nothing has refused it, and watch for streams' first batches."""
+        """Write this job's fingerprints and settings to `job.json`, once they have been checked.
+
+        The first batch of each `IterableDataset` is added when it arrives.
+        """
         self._error_sync.broadcast_result(partial(self._record, is_starting))
 
     def _read_stored(self) -> list[str]:
-        """Read the stored run, and return the streams whose first batch can be compared now."""
-        description, optimization = self._description, self._state.optimizers
-        self._identity, names = description.identity(), optimization.parameter_names
+        """Read the stored run, and return the iterable data sets whose first batch to compare."""
+        description, optimizers = self._description, self._state.optimizers
+        self._identity, names = description.identity(), optimizers.parameter_names
         updated = sorted(
-            plain_name(names[id(p)]) for p in optimized_parameters(optimization.optimizers)
+            plain_name(names[id(p)]) for p in optimized_parameters(optimizers.optimizers)
         )
-        self._settings = description.settings | log.setting_facts(optimization.describe())
+        self._settings = description.settings | log.setting_facts(optimizers.describe())
         self._settings["the set of optimized parameters"] = digest(updated)
         with wrap_storage_errors(self._run, "read"):
             self._run_info = layout.read_run(self._run)
@@ -202,16 +212,16 @@ class ResumeCheck:
                 self._stored = self._run.read_json(layout.JOB)
         self._manifest = manifest_of(newest) if newest else None
         self._is_over = self._has_ended()
-        known = self._stored.get("identity", {})
+        stored_identity = self._stored.get("identity", {})
         return [
             name
             for name in description.streams
-            if any(FirstBatch.NAME in fact for fact in known.get(name, ()))
+            if any(FirstBatch.NAME in fact for fact in stored_identity.get(name, ()))
             and (name != "train" or self._is_over)
         ]
 
     def _has_ended(self) -> bool:
-        """Return whether the stored run has reached this call's limits or has stopped early."""
+        """Return whether the stored run has reached this fit's limits or has stopped early."""
         if (manifest := self._manifest) is None:
             return False
         config = self._description.job.config
@@ -226,16 +236,14 @@ class ResumeCheck:
         return same_rule and self._run_info.get("status") == "early_stopped"
 
     def _differences(self) -> list[Difference]:
-        """Return the differences between the stored identity and this job's that matter."""
+        """Return the differences between the stored job and this one that prevent a resume."""
         assert self._identity is not None
-        stored, left = (
-            self._stored.get("identity", {}),
-            _identities_after_fit.get(self._run_info.get("id", ""), {}),
-        )
+        stored = self._stored.get("identity", {})
+        final_identity = _identities_after_fit.get(self._run_info.get("id", ""), {})
         mismatches = [
             item
             for item in differences(stored, self._identity)
-            if (fact := left.get(item.part, {}).get(item.name)) is None
+            if (fact := final_identity.get(item.part, {}).get(item.name)) is None
             or not facts_match(fact, item.now)
         ]
         # Loading such a checkpoint names the weight that differs.
@@ -243,13 +251,17 @@ class ResumeCheck:
             mismatches = [item for item in mismatches if not item.name.startswith(FROZEN_WEIGHTS)]
         if not self._is_over:  # A branch may be resumed by its name alone.
             mismatches = [item for item in mismatches if item.now != NO_SOURCE]
-        gone = [name for name in stored if name.startswith("valid") and name not in self._identity]
-        if gone and len(self._description.loaders) > 1:
-            mismatches += [Difference(name, "this set", "given", "missing") for name in gone]
+        missing_sets = [
+            name for name in stored if name.startswith("valid") and name not in self._identity
+        ]
+        if missing_sets and len(self._description.loaders) > 1:
+            mismatches += [
+                Difference(name, "this set", "given", "missing") for name in missing_sets
+            ]
         return mismatches
 
     def _differing_data(self, first_batches: Identity) -> list[str]:
-        """Add the first batches to the identity, and return the data sets that differ.
+        """Add the first batches' fingerprints, and return the data sets that differ from storage.
 
         Random data may differ at each reading, so the caller reads these again.
         """
@@ -260,7 +272,7 @@ class ResumeCheck:
         )
 
     def _decide(self, first_batches: Identity) -> bool:
-        """Raise if the run is another job's. Return whether it has an identity."""
+        """Raise if the stored run is another job's, and return whether it has a `job.json`."""
         description, name = self._description, self._run.name
         mismatches = [
             item for item in self._differences() if self._is_repeatable(item, first_batches)
@@ -272,20 +284,20 @@ class ResumeCheck:
             mismatches = [item for item in mismatches if item.part != CODE_PART]
         if mismatches:
             what = f"The run {name!r} belongs to another job"
-            is_drawn = (
+            may_be_random = (
                 item.part in description.loaders or "sums" in str(item.now) for item in mismatches
             )
-            if all(is_drawn):
+            if all(may_be_random):
                 what += ", or this is drawn or split without a seed"
             raise mismatch_error(what, mismatches, "continue it anyway")
         if (self._is_over or self._manifest is None) and (mismatches := self._unmet_settings()):
             what = f"The run {name!r} is over, and was trained with other settings"
-            then = "take it as it is" if self._manifest else "replace its record"
-            raise mismatch_error(what, mismatches, then)
+            remedy = "take it as it is" if self._manifest else "replace its record"
+            raise mismatch_error(what, mismatches, remedy)
         return True
 
     def _is_repeatable(self, difference: Difference, first_batches: Identity) -> bool:
-        """Return whether a differing fact is the same at every reading of the data.
+        """Return whether a difference from the stored job persists when the data is read again.
 
         Two readings are not enough, since random augmentation may well agree twice.
         """
@@ -295,10 +307,8 @@ class ResumeCheck:
         if FirstBatch.NAME in name:
             return facts_match(first_batches[part].get(name, {}), difference.now)
         if part not in self._rereadings:
-            deadline, readings = (
-                time.monotonic() + _REREADING_SECONDS,
-                [self._description.data_facts(part)],
-            )
+            deadline = time.monotonic() + _REREADING_SECONDS
+            readings = [self._description.data_facts(part)]
             while len(readings) < _REREADINGS and time.monotonic() < deadline:
                 readings.append(self._description.data_facts(part))
             self._rereadings[part] = readings
@@ -307,12 +317,9 @@ class ResumeCheck:
         )
 
     def _unmet_settings(self) -> list[Difference]:
-        """Return what this call asks for that the stored result does not have."""
-        entries, config, manifest = (
-            self._stored["settings"],
-            self._description.job.config,
-            self._manifest,
-        )
+        """Return the settings of this fit that the finished, stored run was not trained with."""
+        entries = self._stored["settings"]
+        config, manifest = self._description.job.config, self._manifest
         entries = log.entries_before(entries, manifest["step"]) if manifest else entries
         # A script that trains in stages calls each again when it is restarted.
         if not all(
@@ -320,15 +327,19 @@ class ResumeCheck:
             for item in log.settings_history(entries)
         ):
             return []
-        beyond = manifest and (
+        is_past_limit = manifest and (
             manifest["epoch"] > (config.epochs or inf)
             or manifest["step"] > (config.max_steps or inf)
         )
-        besides = log.STOPPING_SETTINGS if beyond else (*log.STOPPING_SETTINGS, *log.LIMIT_SETTINGS)
-        return log.changes_affecting_model(log.latest_settings(entries), self._settings, besides)
+        ignored = (
+            log.STOPPING_SETTINGS
+            if is_past_limit
+            else (*log.STOPPING_SETTINGS, *log.LIMIT_SETTINGS)
+        )
+        return log.changes_affecting_model(log.latest_settings(entries), self._settings, ignored)
 
     def _record(self, is_starting: bool) -> None:
-        """On rank 0, write `job.json` if needed, and watch for unrecorded first batches."""
+        """On rank 0, write `job.json` if needed, and arrange to add missing first batches to it."""
         if self._identity is None and is_starting:  # A worker was lost right after the check.
             self._read_stored()
             self._accepted = self._differences()
@@ -340,16 +351,16 @@ class ResumeCheck:
         else:
             self._write(self._updated_document(self._identity))
             self._description.trained_run = self._run_info.get("id")
-        known = self._stored.get("identity", {})
+        stored_identity = self._stored.get("identity", {})
         for name in self._description.streams if self._stored else ():
-            if not any(FirstBatch.NAME in fact for fact in known.get(name, ())):
+            if not any(FirstBatch.NAME in fact for fact in stored_identity.get(name, ())):
                 self._unread |= {name} - {"train"}
                 self._description.loaders[name].on_first_batch = partial(
                     self._record_first_batch, name
                 )
 
     def _updated_document(self, identity: Identity) -> dict[str, Any]:
-        """Return the new contents of `job.json`, and log what has changed since the last call."""
+        """Return the new contents of `job.json`, and log what has changed since the last fit."""
         step, stored = self._state.progress.step, self._stored.get("identity", {})
         entries = log.entries_before(self._stored.get("settings", []), step)
         changed = [
@@ -363,15 +374,17 @@ class ResumeCheck:
             replaced.add("train")
         kept_parts = {part: facts for part, facts in stored.items() if part not in replaced}
         versions = {part: digest(identity.get(part)) for part in {e.part for e in self._accepted}}
-        now = {k: v for k, v in log.latest_settings(entries).items() if k.startswith("identity.")}
-        now |= self._settings | {f"identity.{part}": item for part, item in versions.items()}
+        latest = {
+            k: v for k, v in log.latest_settings(entries).items() if k.startswith("identity.")
+        }
+        latest |= self._settings | {f"identity.{part}": item for part, item in versions.items()}
         return {
             "identity": merge_identities(identity, kept_parts),
-            "settings": log.append_changes(entries, step, now),
+            "settings": log.append_changes(entries, step, latest),
         }
 
     def _record_first_batch(self, name: str, batch: Any) -> None:
-        """Add a stream's first batch to the stored identity."""
+        """Add the fingerprint of an iterable data set's first batch to `job.json`."""
         facts = self._description.streams[name].facts(batch)
         self._stored["identity"] = merge_identities(self._stored["identity"], {name: facts})
         self._unread.discard(name)

@@ -35,12 +35,12 @@ from raytrainer.storage.lock import acquire_run_lock
 from raytrainer.utils import validation
 from raytrainer.utils.machine import is_in_ray_cache
 
-_CACHED = "lies in Ray's copy of the job's working folder, which Ray will delete"
+_IN_RAY_CACHE = "lies in Ray's copy of the job's working folder, which Ray will delete"
 _STOP_POLL_SECONDS = 1.0
 
 
 def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
-    """Set a damaged `job.json` aside, and return what to tell the user.
+    """Move a damaged `job.json` to the `damaged` folder, and return warnings for the user.
 
     Raises:
         ConfigError: The run has a result, which may be another job's, and the user has not asked
@@ -84,14 +84,14 @@ def check_durable_storage(setting: str, files: Files, loggers: Iterable[object] 
     """
     if (path := _path_on_disk(files)) is not None and is_in_ray_cache(path):
         raise ConfigError(
-            f"{setting}: {files} {_CACHED}, with all that is stored there. Set {setting} to an "
-            "absolute path, such as ~/runs, or to an object store."
+            f"{setting}: {files} {_IN_RAY_CACHE}, with all that is stored there. Set {setting} to "
+            "an absolute path, such as ~/runs, or to an object store."
         )
     for logger in loggers:
         file = resolve_destination(logger, files).file if isinstance(logger, MLflow) else None
         if file is not None and is_in_ray_cache(file):
             raise ConfigError(
-                f"MLflow's file {file} {_CACHED}. Give MLFLOW_TRACKING_URI or "
+                f"MLflow's file {file} {_IN_RAY_CACHE}. Give MLFLOW_TRACKING_URI or "
                 "MLflow(tracking_uri=) an absolute path, or a server's URL."
             )
 
@@ -111,32 +111,32 @@ class RunDirectory:
     `record_settings`.
     """
 
-    def __init__(self, files: Files, about: dict[str, Any], accepts_changes: bool) -> None:
+    def __init__(self, files: Files, metadata: dict[str, Any], accepts_changes: bool) -> None:
         self.files = files
         self.stop_reason: str | None = None
         self.trace: TraceRequest | None = None
-        self._released = threading.Event()
-        self._pending_info = redact_all(about | _provenance())
+        self._is_released = threading.Event()
+        self._pending_info = redact_all(metadata | _provenance())
         if len(json.dumps(self._pending_info, indent=1)) > validation.JSON_BYTES * 3 // 4:
             raise ConfigError("params is too large to record: keep it to settings, not data")
         impatient_files = files.with_short_retries()
         with contextlib.ExitStack() as undo:
             try:
                 with contextlib.suppress(DamagedError):
-                    layout.read_run(
-                        impatient_files
-                    )  # A newer format is refused before anything is written.
+                    # A newer format is refused before anything is written.
+                    layout.read_run(impatient_files)
                 self._lock = acquire_run_lock(impatient_files)
                 undo.callback(self._lock.release)
                 # The session shows these to the user.
                 self.warnings = [*repair_identity(files, accepts_changes), *repair(files)]
-                before = layout.read_run(impatient_files)
+                stored = layout.read_run(impatient_files)
                 _drop_requests(impatient_files)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}
-                self._document = {**fresh, **self._pending_info, **before}
+                self._document = {**fresh, **self._pending_info, **stored}
                 self._document |= {k: v for k, v in self._pending_info.items() if k == "mlflow"}
                 self._document |= {"format": layout.FORMAT, "name": files.name}
-                self.touched = not before
+                # This is true once the driver has written to the run, or has created it.
+                self.touched = not stored
                 if self.touched:
                     self._write(status="running", reason="")
             except OSError as error:
@@ -164,7 +164,7 @@ class RunDirectory:
         self._pending_info = self._pending_info | {"settings": known | redact_all(settings)}
 
     def record_settings(self) -> None:
-        """Store this call's settings and params. Call this once the call has trained a step."""
+        """Store this fit's settings and params in `run.json`. Call this after a trained step."""
         pending, self._pending_info = self._pending_info, {}
         if (
             any(self._document.get(key) != value for key, value in pending.items())
@@ -173,15 +173,17 @@ class RunDirectory:
             with wrap_storage_errors(self.files, "write to"):
                 self._write(**pending)
 
-    def end(self, status: str, reason: str, **more: int) -> None:
-        """Store the run's final status, if this call has started it and still holds the lock."""
+    def end(self, status: str, reason: str, **extra_fields: int) -> None:
+        """Store the run's final status, if this driver has started it and still holds the lock."""
         if self.touched and not self.lost_reason:
             with wrap_storage_errors(self.files, "write to"):
-                self._write(status=status, reason=redact(reason)[: validation.TEXT_LENGTH], **more)
+                self._write(
+                    status=status, reason=redact(reason)[: validation.TEXT_LENGTH], **extra_fields
+                )
 
     def release(self) -> None:
         """Stop polling, remove leftover requests, and release the run's lock."""
-        self._released.set()
+        self._is_released.set()
         with contextlib.suppress(OSError, CheckpointError):
             if self.touched and not self.lost_reason:
                 _drop_requests(self.files)
@@ -196,7 +198,7 @@ class RunDirectory:
 
     def _poll_requests(self) -> None:
         """Poll the folder for stop and profile requests until `release` is called."""
-        while not self._released.wait(_STOP_POLL_SECONDS):
+        while not self._is_released.wait(_STOP_POLL_SECONDS):
             with contextlib.suppress(OSError, CheckpointError):
                 if request := self.files.read_json(layout.STOP):
                     self.stop_reason = str(request.get("reason"))

@@ -1,4 +1,4 @@
-"""Set a run's damaged files aside, so that it can resume from its checkpoints."""
+"""Sets a run's damaged files aside, so that it can resume from its checkpoints."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from raytrainer.tracking import tables
 from raytrainer.tracking.run_status import RunStatus
 from raytrainer.tracking.step_tables import BatchSplitLog
 
-# What follows from the loss of each file.
-_COSTS = {
+# These sentences tell the user what follows from the loss of each file.
+_CONSEQUENCES = {
     layout.RUN: "It is written anew, without the time at which the run began",
     layout.LIVE: "The warnings of earlier calls are missing",
     layout.MLFLOW: "MLflow is sent the whole run again",
@@ -23,7 +23,7 @@ _COSTS = {
     layout.HISTORY: "The history is rebuilt from the checkpoint, without its rows' times",
     layout.BATCH_SPLITS: "It is rebuilt from the checkpoint",
 }
-_ROWS = {
+_ROW_DESCRIPTIONS = {
     layout.SYSTEM: "system readings",
     layout.VALUES: "logged numbers",
     layout.HYPERPARAMETERS: "learning rates for a replay",
@@ -32,21 +32,21 @@ _ROWS = {
 
 
 def repair(run: Files) -> list[str]:
-    """Set each damaged file of a run aside, and return the warnings for the user."""
-    readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _COSTS}
+    """Move each damaged file of a run to its `damaged` folder, and return warnings for the user."""
+    readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _CONSEQUENCES}
     readers[layout.HISTORY] = partial(tables.read_history, run)
     readers[layout.LIVE] = partial(_read_live, run)
     readers[layout.BATCH_SPLITS] = partial(BatchSplitLog, run)
     notes = []
     for name, read in readers.items():
         if error := find_damage(read):
-            notes.append(f"{error}. {set_aside(run, name)}. {_COSTS[name]}.")
+            notes.append(f"{error}. {set_aside(run, name)}. {_CONSEQUENCES[name]}.")
             run.remove(name)
     return [*notes, *(note for folder in tables.SCHEMAS for note in _repair_table(run, folder))]
 
 
 def _repair_table(run: Files, folder: str) -> Iterator[str]:
-    """Replace a table's damaged parts with empty ones, and yield a warning for each gap."""
+    """Replace a metrics table's damaged Parquet files with empty ones, and yield warnings."""
     numbers = tables.list_parts(run, folder)
     readers = [partial(tables.read_part, run, folder, number) for number in numbers]
     with ThreadPoolExecutor(8) as threads:
@@ -60,11 +60,11 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
     for number, error in damaged.items():
         gap = _describe_missing(run, folder, number) or "No row is missing"
         yield f"{error}. {moved_notes[number]}. {gap}."
-    beyond = max(numbers, default=-1) + 1
+    next_number = max(numbers, default=-1) + 1
     if (
         folder == layout.STEPS
         and not damaged
-        and (missing := _describe_missing(run, folder, beyond))
+        and (missing := _describe_missing(run, folder, next_number))
     ):
         yield f"{run / folder} ends before the checkpoint. {missing}."
 
@@ -78,9 +78,9 @@ def _read_live(run: Files) -> None:
 
 
 def _describe_missing(run: Files, folder: str, number: int) -> str:
-    """Describe the rows that are lost with part `number` of a table, if there are any."""
-    if folder in _ROWS:
-        return f"Its {_ROWS[folder]} are missing"
+    """Describe the rows that are lost with a metrics table's Parquet file `number`, if any."""
+    if folder in _ROW_DESCRIPTIONS:
+        return f"Its {_ROW_DESCRIPTIONS[folder]} are missing"
     first = tables.last_step(run, below=number) + 1
     later = tables.read_table(run, folder, (number + 1) * tables.ROWS_PER_FILE).table
     if later.num_rows:

@@ -36,17 +36,20 @@ _UNSENT_LOGS = 10_000
 
 
 class Backend(Protocol):
-    """Runs a call's workers: in this process, on Ray, or under a launcher."""
+    """Runs a job's workers: in this process, on Ray, or under torchrun or Ray Train."""
 
     def run(self, job: Job, session: DriverSession) -> JobFinished:
         """Run the job to its end, and return its result."""
 
-    def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
-        """Record the `last` events, shut down, and return the events not yet shown."""
+    def close(self, last: Sequence[ev.Event], short_wait: bool) -> Sequence[ev.Event]:
+        """Record the `last` events, shut down, and return the events not yet shown.
+
+        With `short_wait`, as after a second Ctrl-C, the loggers get only a moment to finish.
+        """
 
 
 class DriverSession:
-    """Tracks one call on the driver: its display, its run folder and requests to stop."""
+    """Tracks one `fit`, `evaluate` or `predict` on the driver: display, folder, stop requests."""
 
     def __init__(
         self,
@@ -64,9 +67,9 @@ class DriverSession:
         self.on_pause: Callable[[ev.TrialPaused], None] | None = None
         self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
         self._deadline = math.inf
-        self._lost = ""
-        self._first_step: int | None = None  # Where this call found the run.
-        self._logs: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
+        self._lost_reason = ""
+        self._first_step: int | None = None  # The step at which this trainer call began.
+        self._posted: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
         self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
 
     def run(self, backend: Backend, job: Job) -> JobFinished:
@@ -87,7 +90,9 @@ class DriverSession:
                     message = f"The run was failed with {stop_reason_of(self._interrupter)}"
                     raise TrainingError(message, None, finished.steps) from error
             except KeyboardInterrupt:
-                self._end(backend, StopRequest("interrupted", "killed without saving"), hurry=True)
+                self._end(
+                    backend, StopRequest("interrupted", "killed without saving"), short_wait=True
+                )
                 raise
             except BaseException as error:
                 self._post_traceback(error)
@@ -97,17 +102,20 @@ class DriverSession:
                         may_be_code_failure(error) and stop_error_of(self._interrupter) is None
                     )
                     self._end(backend, stop, failed_in_code=in_code)
-                self.check_lock()  # Then that is the cause of whatever else has failed.
+                # A lost lock is the cause of whatever else has failed, so it is raised instead.
+                self.check_lock()
                 if isinstance(error, TrainingError) and (suspect := self._display.live.suspect):
                     error.args = (f"{error}\n{suspect}",)
                 raise
             counts = {"steps": finished.steps, "epochs": finished.epochs} if finished.steps else {}
-            idle = self._first_step == finished.steps and finished.stop.status != "interrupted"
-            if self.folder is not None and finished.steps and not idle:
+            trained_nothing = (
+                self._first_step == finished.steps and finished.stop.status != "interrupted"
+            )
+            if self.folder is not None and finished.steps and not trained_nothing:
                 self.folder.record_settings()
-            self._end(backend, finished.stop, hurry=False, **counts)
+            self._end(backend, finished.stop, short_wait=False, **counts)
         warnings = dict(self._display.live.warnings)
-        if idle and self.folder is not None:
+        if trained_nothing and self.folder is not None:
             warnings["idle"] = _nothing_trained_message(self.folder.files.name, finished)
             logging.getLogger("raytrainer").warning(warnings["idle"])
         return replace(finished, warnings=warnings)
@@ -116,7 +124,7 @@ class DriverSession:
         """Return why the run should stop (a signal, a request, a lost lock, time), or None."""
         reason = self.signals.reason or stop_reason_of(self._interrupter)
         if reason is None and self.folder is not None:
-            reason = self.folder.stop_reason or self._lost or None
+            reason = self.folder.stop_reason or self._lost_reason or None
         if reason is None and time.monotonic() >= self._deadline:
             reason = f"max_seconds={self._max_seconds:g}"
         return None if reason is None else StopRequest("interrupted", reason)
@@ -129,8 +137,8 @@ class DriverSession:
     @property
     def disowned(self) -> bool:
         """Whether the run's folder is gone or another driver's, so that nothing may be written."""
-        self._lost = self._lost or (self.folder.lost_reason if self.folder else "")
-        return bool(self._lost)
+        self._lost_reason = self._lost_reason or (self.folder.lost_reason if self.folder else "")
+        return bool(self._lost_reason)
 
     @property
     def tick_seconds(self) -> float:
@@ -150,13 +158,13 @@ class DriverSession:
     def check_lock(self) -> None:
         """Raise `CheckpointError` if this driver has lost the run's lock."""
         if self.disowned:
-            raise CheckpointError(self._lost) from None
+            raise CheckpointError(self._lost_reason) from None
 
     def log(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:
         """Show a message to the user now, and queue it for the run's log."""
         event = ev.LogLine(rank=None, level=level, text=redact(text), time=time.time(), topic=topic)
         self.show([event])
-        self._logs.append(replace(event, shown=True))
+        self._posted.append(replace(event, shown=True))
 
     def warn(self, text: str) -> None:
         """Show and log a warning, which is also kept among the run's warnings."""
@@ -164,11 +172,11 @@ class DriverSession:
 
     def post(self, event: ev.Event) -> None:
         """Queue an event of the driver's for the recorder."""
-        self._logs.append(event)
+        self._posted.append(event)
 
     def take_posted(self) -> list[ev.Event]:
         """Remove and return the events that are queued for the recorder."""
-        return [self._logs.popleft() for _ in range(len(self._logs))]
+        return [self._posted.popleft() for _ in range(len(self._posted))]
 
     def show(self, events: Sequence[ev.Event]) -> None:
         """Update the session and the run's folder from `events`, and display them."""
@@ -209,14 +217,16 @@ class DriverSession:
         text, rank = traceback_of(error)[-validation.TEXT_LENGTH :], getattr(error, "rank", None)
         self.post(ev.LogLine(rank=rank, level="TRACEBACK", text=text, time=time.time(), shown=True))
 
-    def _end(self, backend: Backend, stop: StopRequest, hurry: bool = False, **more: int) -> None:
+    def _end(
+        self, backend: Backend, stop: StopRequest, short_wait: bool = False, **extra_fields: int
+    ) -> None:
         """Store the final status, close the back end, and display the remaining events."""
         try:
             if self.folder is not None:
-                self.folder.end(stop.status, stop.reason, **more)
+                self.folder.end(stop.status, stop.reason, **extra_fields)
         finally:
             ended = ev.RunEnded(status=stop.status, reason=stop.reason)
-            unseen = backend.close([*self.take_posted(), ended], hurry)
+            unseen = backend.close([*self.take_posted(), ended], short_wait)
             self._display.handle(unseen if ended in unseen else [*unseen, ended])
 
 

@@ -1,4 +1,10 @@
-"""Brings a new generation's workers to one state: the survivors', a saved one or a fresh one."""
+"""Brings all workers to one training state: the survivors', a saved one or a fresh one.
+
+This happens at the start of each generation, which is the set of workers between two changes of
+membership. An in-memory replica is a snapshot of a worker's unique state in a peer's memory.
+"Progress" is a counter that tells which of two states is further along, and `in_storage` is the
+progress of the newest stored checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -29,18 +35,18 @@ from raytrainer.train.errors import ErrorSync
 
 @dataclass
 class CarriedState:
-    """Holds what a worker carries from its last generation into the next."""
+    """Holds the state that a worker keeps when the workers regroup, and the old group's size."""
 
     workers: int = 0  # That generation's size, or 0 if the worker has had no state yet.
     handover: StateDict | None = None  # The complete state, gathered before a planned regrouping.
 
     def progress(self, state: TrainState) -> int | None:
-        """Return the progress of `state`, or None if it is unused or inconsistent."""
+        """Return how far `state` has advanced, as a counter, or None if unused or inconsistent."""
         return state.progress.progress if self.workers and state.is_consistent else None
 
 
 class RankState(NamedTuple):
-    """Describes the state that a worker brings to a new generation.
+    """Describes the training state that a worker holds when the workers regroup.
 
     The most advanced worker has rank 0.
     """
@@ -55,7 +61,7 @@ class RankState(NamedTuple):
 
 
 class ReplicaFallback(NamedTuple):
-    """Holds an in-memory replica to roll back to, and the facts on which it was chosen."""
+    """Holds a snapshot in peers' memory to roll back to, and the facts on which it was chosen."""
 
     replica: Replica
     rank_states: Sequence[RankState]
@@ -75,7 +81,7 @@ def rollback_reason(rank_states: Sequence[RankState], in_storage: int) -> str | 
 
 
 def choose_replica(rank_states: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
-    """Return the in-memory replica to roll back to, or None if the storage must be used."""
+    """Return the snapshot in peers' memory to roll back to, or None to use a stored checkpoint."""
     replica = find_newest_replica([rank_state.staged for rank_state in rank_states])
     if replica is None or replica.snapshot.progress < in_storage:
         return None
@@ -95,13 +101,13 @@ def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, progress: i
 class _StartCheckpoint(NamedTuple):
     """Describes the checkpoint to start from, as rank 0 broadcasts it."""
 
-    about: dict[str, Any]
+    manifest: dict[str, Any]
     folder: str | None  # Its name in this run, or None for the checkpoint to branch from.
 
 
 @dataclass(kw_only=True)
 class StateSync:
-    """Gives all ranks the same training state at the start of a generation.
+    """Gives all ranks the same training state, at the start and after workers join or leave.
 
     Its public methods are collectives.
     """
@@ -115,13 +121,13 @@ class StateSync:
     callbacks: CallbackRunner
     checkpoint_manager: CheckpointManager
     event_buffer: EventBuffer
-    first: bool  # In the call's first generation only, the user chose the worker count.
+    first: bool  # In a fit's first generation only, the user chose the worker count.
 
     def all_gather_rank_states(self, carried: CarriedState) -> list[RankState]:
         """Wait for any checkpoint being written, and return every rank's `RankState`."""
         state, checkpoint_manager = self.state, self.checkpoint_manager
         checkpoint_manager.wait_until_idle()
-        local = RankState(
+        rank_state = RankState(
             carried.progress(state),
             carried.workers,
             carried.handover is not None,
@@ -130,38 +136,38 @@ class StateSync:
             tuple(checkpoint_manager.required_saves),
             checkpoint_manager.staged,
         )
-        return self.parallel.mesh.world.all_gather_object(local)
+        return self.parallel.mesh.world.all_gather_object(rank_state)
 
     def resume_from_survivors(
         self, rank_states: Sequence[RankState], carried: CarriedState, in_storage: int
     ) -> None:
         """Continue from rank 0's state. Ranks that have that state already keep theirs."""
         state, group, lead = self.state, self.parallel.mesh.world, rank_states[0]
-        current = [rank_state.progress == lead.progress for rank_state in rank_states]
+        is_current = [rank_state.progress == lead.progress for rank_state in rank_states]
         if lead.handed_over:
             state_dict = group.broadcast_state(carried.handover, 0)
             # In a group of another size, `on_start` must make the workers' own states again.
-            fits = saved_world_size(state_dict["worker_state"]) in (None, group.size)
-            if current[group.rank] and self.parallel.survives_worker_loss and fits:
+            fits_group = saved_world_size(state_dict["worker_state"]) in (None, group.size)
+            if is_current[group.rank] and self.parallel.survives_worker_loss and fits_group:
                 self.distributed_state.load_rank_local_parts(state_dict)
             else:
                 self._restore(state_dict)
         else:
-            if sum(current) < lead.workers and state.progress.epoch_steps:
+            if sum(is_current) < lead.workers and state.progress.epoch_steps:
                 state.progress.partial = True
-            if not all(current):
+            if not all(is_current):
                 state_dict = self.distributed_state.gather_state_dict(
-                    is_current=current[group.rank]
+                    is_current=is_current[group.rank]
                 )
                 state_dict = group.broadcast_state(state_dict, 0)
-                if not current[group.rank]:
+                if not is_current[group.rank]:
                     self._restore(state_dict)
         state.weights.base_signatures = group.broadcast_object(state.weights.base_signatures)
         self._reschedule_lost_save(rank_states, in_storage)
         self.distributed_state.broadcast_uncounted_parts()
 
     def restore_replica(self, replica_fallback: ReplicaFallback) -> None:
-        """Load an in-memory replica into a state that is as it was built."""
+        """Load a snapshot from peers' memory into a freshly built training state."""
         with self.checkpoint_manager.open_replica(
             replica_fallback.replica, reads=self._is_reader
         ) as contents:
@@ -172,7 +178,7 @@ class StateSync:
 
     def start(self, source: Files | None, new_data: bool) -> None:
         """Load the run's newest checkpoint, else `source`, else start from the model as built."""
-        state, local = self.state, list[CheckpointContents]()
+        state, read_on_rank_0 = self.state, list[CheckpointContents]()
         self.checkpoint_manager.drop_staged()
 
         def find() -> tuple[int, _StartCheckpoint | None]:
@@ -182,7 +188,7 @@ class StateSync:
                 return self.checkpoint_manager.scan_storage(), None
             folder, contents = checkpoint
             load.serve_checkpoint(self.peer_rpc, folder)
-            local.append(contents)
+            read_on_rank_0.append(contents)
             name = None if folder is source else folder.name
             return self.checkpoint_manager.scan_storage(), _StartCheckpoint(contents.manifest, name)
 
@@ -193,10 +199,14 @@ class StateSync:
             return
         if self.parallel.shards_optimizer_state:
             self.peer_rpc.all_gather_addresses()
-        with self.peer_rpc.connect() as call:
-            contents = local.pop() if local else self._open_contents(call, checkpoint, source)
+        with self.peer_rpc.connect() as peer_call:
+            contents = (
+                read_on_rank_0.pop()
+                if read_on_rank_0
+                else self._open_contents(peer_call, checkpoint, source)
+            )
             branch = checkpoint.folder is None
-            self._load(contents, checkpoint.about, branch=branch, new_data=branch and new_data)
+            self._load(contents, checkpoint.manifest, branch=branch, new_data=branch and new_data)
         state.pending_actions.mark_done(PendingAction.TIMED_SAVE)
         if branch:  # These actions were pending for the other run.
             state.pending_actions.mark_done(
@@ -209,7 +219,7 @@ class StateSync:
         return self.parallel.shards_optimizer_state or self.parallel.mesh.world.rank == 0
 
     def _open_contents(
-        self, call: PeerCall, checkpoint: _StartCheckpoint, source: Files | None
+        self, peer_call: PeerCall, checkpoint: _StartCheckpoint, source: Files | None
     ) -> CheckpointContents | None:
         """Open the checkpoint that rank 0 has found, or return None if this rank reads nothing."""
         folder = (
@@ -218,7 +228,7 @@ class StateSync:
             else self.checkpoint_manager.folder_named(checkpoint.folder)
         )
         return (
-            load.open_served_checkpoint(call, folder, checkpoint.about)
+            load.open_served_checkpoint(peer_call, folder, checkpoint.manifest)
             if folder and self._is_reader
             else None
         )
@@ -228,9 +238,8 @@ class StateSync:
         state, components = self.state, self.components
         self._prepare_model(needs_init=True)
         broadcast_model(self.parallel.mesh, state.layout)
-        if (
-            components.initializer.reads_files or state.layout.needs_group
-        ):  # The weights have been replaced.
+        # The optimizers are built again if the weights have been replaced.
+        if components.initializer.reads_files or state.layout.needs_group:
             state.optimizers.build()
         ParameterStates(state.optimizers, self.parallel).drop_unowned()
         self.callbacks.start()
@@ -238,7 +247,7 @@ class StateSync:
     def _load(
         self,
         contents: CheckpointContents | None,
-        about: Any,
+        manifest: Any,
         *,
         branch: bool = False,
         new_data: bool = False,
@@ -262,10 +271,10 @@ class StateSync:
                         state, state_dict, contents.location, group.size
                     )
         self.error_sync.sync_errors()
-        self._prepare_model(needs_init=bool(about["left_out"]))
+        self._prepare_model(needs_init=bool(manifest["left_out"]))
         with self.error_sync.capturing():
             checkpoint_schema.check_base_weights(
-                state, about, contents.location if contents else "the checkpoint"
+                state, manifest, contents.location if contents else "the checkpoint"
             )
         self.error_sync.sync_errors()
         if group.size > 1 and not self.parallel.shards_optimizer_state:
@@ -284,10 +293,9 @@ class StateSync:
             self.state.weights.base_signatures = load.all_reduce_signatures(self.state.layout)
 
     def _reschedule_lost_save(self, rank_states: Sequence[RankState], in_storage: int) -> None:
-        """Reset the manager to what is in storage, and repeat a save that was not completed."""
-        if in_storage < max(
-            rank_state.saved for rank_state in rank_states
-        ):  # A save's writer died.
+        """Schedule a save again if its writer died, and tell the manager what is in storage."""
+        # The writer of a checkpoint has died if storage is behind the last save.
+        if in_storage < max(rank_state.saved for rank_state in rank_states):
             needed = any(
                 self.state.progress.progress in rank_state.required_saves
                 for rank_state in rank_states

@@ -1,4 +1,8 @@
-"""Runs a call under torchrun or Ray Train, in their process group. Rank 0 is also the driver."""
+"""Runs a job under a launcher, torchrun or Ray Train, which has started the worker processes.
+
+Rank 0 is also the driver. A control sync is a point between steps at which all ranks agree on
+whether to stop, save or validate.
+"""
 
 from __future__ import annotations
 
@@ -56,11 +60,11 @@ def _local_rank() -> int | None:
 
 
 class _StoreChannel:
-    """Carries events to rank 0, and alarms to all ranks, through the launcher's store."""
+    """Carries events to rank 0, and sync requests to all ranks, through the launcher's store."""
 
     def __init__(self, store: dist.Store) -> None:
-        self._store, self._read = store, 0
-        self.alarmed = False
+        self._store, self._received_count = store, 0
+        self.sync_requested = False
 
     def send(self, events: Sequence[ev.Event]) -> None:
         """Put events into the store for rank 0."""
@@ -70,23 +74,23 @@ class _StoreChannel:
     def receive(self) -> list[ev.Event]:
         """Remove and return the events that have arrived, in order."""
         events = []
-        while self._store.check([key := f"mail/{self._read + 1}"]):
+        while self._store.check([key := f"mail/{self._received_count + 1}"]):
             events += pickle.loads(self._store.get(key))
             self._store.delete_key(key)
-            self._read += 1
+            self._received_count += 1
         return events
 
-    def alarm(self) -> None:
-        """Ask all ranks for a control sync."""
+    def request_sync(self) -> None:
+        """Set a key in the store that asks all ranks to sync on whether to stop or save."""
         self._store.set("alarm", "")
 
-    def poll_alarm(self) -> None:
-        """Update `alarmed` from the store."""
-        self.alarmed = self._store.check(["alarm"])
+    def poll_sync_request(self) -> None:
+        """Set `sync_requested` if any rank has called `request_sync`."""
+        self.sync_requested = self._store.check(["alarm"])
 
 
 class _TorchrunControlClient(LocalControlClient):
-    """Implements `ControlClient` under a launcher, which cannot replace a worker."""
+    """Implements `ControlClient` under torchrun or Ray Train, which cannot replace a worker."""
 
     def __init__(
         self,
@@ -101,14 +105,14 @@ class _TorchrunControlClient(LocalControlClient):
 
     @property
     def wants_sync(self) -> bool:
-        return self._channel.alarmed or super().wants_sync
+        return self._channel.sync_requested or super().wants_sync
 
     @property
     def is_leaving(self) -> bool:  # type: ignore[override]
         return self._session.stop_request() is not None
 
     def request_sync(self) -> None:
-        self._channel.alarm()
+        self._channel.request_sync()
 
     def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         # A leaving worker cannot be replaced, so the run stops.
@@ -117,11 +121,11 @@ class _TorchrunControlClient(LocalControlClient):
             [replace(r, stop=r.stop or stop) if r.leaving else r for r in requests]
         )
 
-    def send(self, delivery: EventBatch) -> str | None:
+    def send(self, batch: EventBatch) -> str | None:
         if self._rank == 0:
-            return super().send(delivery)
-        if delivery.token is not None:
-            self._channel.send(delivery.redacted().events)
+            return super().send(batch)
+        if batch.token is not None:
+            self._channel.send(batch.redacted().events)
         return "mail"
 
     def report(self, paused: ev.TrialPaused) -> None:
@@ -134,7 +138,7 @@ class _TorchrunControlClient(LocalControlClient):
 
 
 class TorchrunBackend(LocalBackend):
-    """Runs a call as one rank of the workers that torchrun or Ray Train has started."""
+    """Runs a job as one rank of the workers that torchrun or Ray Train has started."""
 
     def __init__(
         self,
@@ -156,13 +160,12 @@ class TorchrunBackend(LocalBackend):
         store = dist.PrefixStore(prefix, shared)
         choose_interface(store, self.rank, size)
         if not dist.is_initialized():
-            local = dist.PrefixStore("default", store)
+            default_store = dist.PrefixStore("default", store)
             dist.init_process_group(
-                accelerator.backend, store=local, rank=self.rank, world_size=size
+                accelerator.backend, store=default_store, rank=self.rank, world_size=size
             )
-            atexit.register(
-                _destroy_default_group
-            )  # It stays for later calls, as a script's own would.
+            # The default group stays for later trainer calls, as a script's own would.
+            atexit.register(_destroy_default_group)
         self._channel = _StoreChannel(store)
         self._files: Files | None = None
         rendezvous = Rendezvous(
@@ -182,15 +185,15 @@ class TorchrunBackend(LocalBackend):
         Under Ray Train, the name also stays the same after a restart of the workers.
         """
         train = _ray_train()
-        local = given or (
+        name = given or (
             train.get_context().get_experiment_name() if train else layout.generate_name()
         )
-        return self._group.broadcast_object(local)
+        return self._group.broadcast_object(name)
 
     def is_restarted(self) -> bool:
-        """Whether the launcher has started the script again, after a failure in this very run."""
-        again = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        return again or self.restart_point() is not None
+        """Return whether torchrun or Ray Train has restarted the script after a failure."""
+        was_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        return was_restarted or self.restart_point() is not None
 
     def restart_point(self) -> Any:
         """Return Ray Train's latest checkpoint, for when rank 0 restarts on another machine."""
@@ -202,7 +205,7 @@ class TorchrunBackend(LocalBackend):
             self._group.all_gather_object(None)
 
     def close_group(self) -> None:
-        """Close this call's process group."""
+        """Close the process group that this back end created. torch's default group stays."""
         self._group.close()
 
     def run(self, job: Job, session: DriverSession) -> JobFinished:
@@ -212,7 +215,9 @@ class TorchrunBackend(LocalBackend):
             if job.kind != "predict":
                 return finished
             parts = self._group.all_gather_object(finished.predictions)
-            return replace(finished, predictions=[part for local in parts for part in local])
+            return replace(
+                finished, predictions=[part for rank_parts in parts for part in rank_parts]
+            )
         except GroupBrokenError as error:
             raise TrainingError(f"Another worker is gone: {error}") from None
 
@@ -221,12 +226,12 @@ class TorchrunBackend(LocalBackend):
     ) -> LocalControlClient:
         return _TorchrunControlClient(session, recorder, self._channel, self._files, self.rank)
 
-    def _is_gated(self, session: DriverSession) -> bool:
+    def _pauses_after_rows(self, session: DriverSession) -> bool:
         return _ray_train() is not None
 
     def _tick(self, session: DriverSession, recorder: Recorder) -> None:
         with contextlib.suppress(dist.DistError):  # The store's host may have finished first.
-            self._channel.poll_alarm()
+            self._channel.poll_sync_request()
             if self.rank == 0:
                 recorder.add(self._channel.receive())
         super()._tick(session, recorder)

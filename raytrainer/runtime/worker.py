@@ -1,4 +1,8 @@
-"""Runs one worker's life cycle: it builds once, then takes a rank in successive generations."""
+"""Runs one worker's life cycle: it builds the model and data, then runs the job to its end.
+
+A generation is the set of workers between two changes of membership. A worker takes a new rank in
+each.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ from raytrainer.utils.device import accelerator_for
 
 
 class Worker:
-    """Builds a job's components, and runs the job in one generation after another.
+    """Builds a job's model and data, and runs the job in one process group after another.
 
     `load` returns the job as the user gave it, each time it is called. A `borrowed` model is the
     caller's own object, whose weights only a fit may change.
@@ -58,10 +62,8 @@ class Worker:
         self.event_buffer = EventBuffer(client.call, client.send)
         # The exception behind this worker's `WorkerFailure`.
         self.error: BaseException | None = None
-        self._process_cleanup, self._components_cleanup = (
-            contextlib.ExitStack(),
-            contextlib.ExitStack(),
-        )
+        self._process_cleanup = contextlib.ExitStack()
+        self._components_cleanup = contextlib.ExitStack()
         self._peer_rpc = PeerRpc()
         self._process_cleanup.callback(self._peer_rpc.close)
 
@@ -81,7 +83,7 @@ class Worker:
         return None
 
     def run(self, generation: Generation, group: ProcessGroup) -> Outcome:
-        """Run the job for one generation, whose workers are the members of `group`."""
+        """Run the job in `group` until it finishes, fails, or the workers must regroup."""
         mesh = Mesh(group)
         self.event_buffer.assign_rank(mesh.world.rank, generation.number)
         self._peer_rpc.set_group(mesh.world, generation.number)
@@ -93,7 +95,7 @@ class Worker:
             with self.components.sync_batch_norm():
                 return (self._fit if self.components.state else self._infer)(generation, mesh)
         except RegroupError as regroup:
-            return replace(self._regroup_result(None), parting=regroup.parting)
+            return replace(self._regroup_result(None), save_first=regroup.parting)
         except AgreedFailureError as failed:
             return self._record_failure(failed.failure)
         except GroupBrokenError as error:
@@ -113,41 +115,45 @@ class Worker:
         self.event_buffer.flush(seconds=20)
 
     def close(self) -> None:
-        """Release the components, and restore the process's settings."""
+        """Release the model and the data loaders, and restore the process's settings."""
         self.event_buffer.close()
         with self._process_cleanup:
             self._components_cleanup.close()
 
     def _build(self) -> None:
-        """Load the job and build its components, after releasing any earlier ones."""
+        """Load the job and build its model, data and optimizers, releasing any earlier ones."""
         self._components_cleanup.close()
         if hasattr(self, "components"):
             self.components.free_memory()
-        self._carried, job, reach = CarriedState(), self._load(), self._client.resolve_files
+        self._carried, job = CarriedState(), self._load()
         self.components = Components(
             job,
             self._device,
             self.event_buffer,
             self._timer,
             self._components_cleanup,
-            reach,
+            self._client.resolve_files,
             self._borrowed,
         )
 
     def _assign_rank(self, mesh: Mesh) -> None:
-        """Give the components their rank in `mesh`, and carry an unreported failure over."""
+        """Adopt this worker's rank in `mesh`, and keep an unreported failure for the new group."""
         self._error_sync = self.components.assign_rank(mesh)
         self._error_sync.earlier_failure = self._unreported
 
     def _fit(self, generation: Generation, mesh: Mesh) -> JobFinished:
-        """Run one generation of a fit, rebuilding first if the state must be loaded anew."""
+        """Sync or load the training state, and train until the run ends or the workers regroup.
+
+        The model is rebuilt first if the state must be loaded anew.
+        """
         session = self._make_fit_session(generation, mesh)
-        if (replica := session.resume_from_survivors(self._carried)) is not True:
+        attempt = session.resume_from_survivors(self._carried)
+        if not attempt.has_resumed:
             if not self.components.is_as_built:
                 self._build()
                 self._assign_rank(mesh)
                 session = self._make_fit_session(generation, mesh)
-            session.start(replica or None)
+            session.start(attempt.replica)
         reporter = SystemStatsReporter(self._timer, str(self._device), self._accelerator.uuid)
         self.event_buffer.poll_report = lambda: reporter.report(mesh.world.rank)
         finished = session.run(self._carried)
@@ -156,13 +162,9 @@ class Worker:
         return finished
 
     def _make_fit_session(self, generation: Generation, mesh: Mesh) -> FitSession:
-        """Return the `FitSession` of a generation. The checkpoint manager outlives it."""
-        job, client, event_buffer, timer = (
-            self.components.job,
-            self._client,
-            self.event_buffer,
-            self._timer,
-        )
+        """Return a `FitSession` for the ranks of `mesh`. The checkpoint manager outlives it."""
+        job, client = self.components.job, self._client
+        event_buffer, timer = self.event_buffer, self._timer
         peer_rpc = self._peer_rpc
         assert job.files is not None
         if self._checkpoint_manager is None:
@@ -190,7 +192,7 @@ class Worker:
         )
 
     def _infer(self, generation: Generation, mesh: Mesh) -> JobFinished:
-        """Load the weights, and run one generation of an `evaluate` or `predict` call."""
+        """Load the weights, and evaluate or predict until done or until the workers regroup."""
         if self._needs_rebuild:
             self._build()
             self._assign_rank(mesh)
@@ -201,9 +203,8 @@ class Worker:
             and (components.job.start_from is not None or mesh.world.rank != 0)
         ):
             self._components_cleanup.enter_context(preserving_weights(components.model))
-            self._components_cleanup.callback(
-                components.layout.close
-            )  # Unshard first, so the weights fit.
+            # This runs first and unshards the model, so that the preserved weights fit.
+            self._components_cleanup.callback(components.layout.close)
         components.connect_loaders(mesh, self._error_sync)
         evaluator = components.build_evaluator(mesh, self._error_sync, self._client, self._timer)
         with use_context(components.context):
@@ -213,7 +214,10 @@ class Worker:
             return infer(components, evaluator)
 
     def _abort_generation(self, group: ProcessGroup, cause: GroupBrokenError) -> Outcome:
-        """Abort the group after an error that the ranks have not synced, and return the outcome."""
+        """Abort the process group after an error that not all ranks know of.
+
+        Returns this worker's failure, or else a report that it can join the next group.
+        """
         own_failure = (
             None if (failure := self._error_sync.failure) is None or failure.echo else failure
         )
@@ -235,7 +239,7 @@ class Worker:
         return replace(self._regroup_result(cause), failing=own_failure is not None)
 
     def _regroup_result(self, cause: GroupBrokenError | None) -> RegroupResult:
-        """Describe this worker's state to the driver, which forms the next generation."""
+        """Describe this worker's progress to the driver, which forms the next process group."""
         state = self.components.state
         if self._checkpoint_manager is not None:
             # There may be no next generation to wait for the checkpoint.

@@ -1,1 +1,4 @@
-"""Reads and writes a run's folder on any filesystem: its files, its layout and its lock."""
+"""Access to a run's folder on any filesystem: atomic writes, file names and the lock.
+
+`checkpoint/` and `tracking/` decide what the files contain.
+"""

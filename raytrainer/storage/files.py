@@ -46,7 +46,8 @@ class Files:
 
     fs: pafs.FileSystem
     root: str
-    uri: str = field(repr=False)  # As the user would write it, with any password: show `str(self)`.
+    # This is the path as the user wrote it, with any password. Show `str(self)` instead.
+    uri: str = field(repr=False)
     # An operation is retried until the outage is this many seconds old.
     retry_seconds: float = field(default_factory=lambda: retry.RETRY_SECONDS)
     _outage: retry.OutageTracker = field(
@@ -179,9 +180,8 @@ class Files:
                 if not pauses:
                     cause = error if data else "it is empty"
                     raise DamagedError(f"{self / name} is damaged: {cause}") from None
-            if (
-                data == previous or time.monotonic() > deadline
-            ):  # A changed file is retried at once.
+            # A changed file is retried at once.
+            if data == previous or time.monotonic() > deadline:
                 time.sleep(pauses.pop(0))
             previous = data
 
@@ -253,15 +253,15 @@ class Files:
         """Create this folder and any missing parents."""
         self._make_folder(self.root)
 
-    def with_retries(self, call: Callable[[], T], *, writing: bool = False) -> T:
+    def with_retries(self, operation: Callable[[], T], *, writing: bool = False) -> T:
         """Run a function that uses `fs`, retrying after transient errors of remote storage."""
 
         def call_uncached() -> T:
             clear_listing_cache(self.fs)
-            return call()
+            return operation()
 
         return (
-            call()
+            operation()
             if self.is_local
             else self._outage.retry(call_uncached, self.retry_seconds, writing)
         )

@@ -40,7 +40,7 @@ _locked_paths_mutex = threading.Lock()
 def acquire_run_lock(files: Files) -> FileLock | Lease:
     """Lock a run's folder and return the lock.
 
-    Raises `ConfigError` if another driver has it. The lock's `lost` attribute is empty while it is
+    Raises `ConfigError` if another driver has it. The lock's `lost_reason` is empty while it is
     held, and otherwise says why it was lost.
     """
     if files.is_local:
@@ -63,12 +63,15 @@ def already_locked_error(files: Files) -> ConfigError:
 
 
 def is_leased(files: Files) -> bool:
-    """Return whether the lease looks current. This trusts that two machines' clocks agree."""
+    """Return whether a driver has recently renewed the run's `lease.json`.
+
+    This trusts that two machines' clocks agree.
+    """
     return time.time() - float(_read_lease(files).get("time", 0)) < LEASE_SECONDS
 
 
 def wait_for_lease_expiry(files: Files) -> None:
-    """Wait until any existing lease has expired.
+    """Wait until another driver's lock on the run, its `lease.json`, has expired.
 
     Raises `ConfigError` if it is renewed. A lease that already looks expired is watched for one
     renewal interval too, since this machine's clock may be ahead.
@@ -195,9 +198,8 @@ class FileLock:
             _locked_paths.add(self._path)
         self._folder_stat = os.stat(files.root)  # The open file prevents reuse of the inode.
         try:
-            wait_for_lease_expiry(
-                files
-            )  # Another machine may have mounted this folder without locks.
+            # Another machine may have mounted this folder without locks.
+            wait_for_lease_expiry(files)
             files.remove(LEASE)
         except BaseException:
             self.release()

@@ -40,7 +40,7 @@ class OutageTracker:
         return OutageTracker, ()  # Another process has another clock.
 
     def retry(self, call: Callable[[], T], retry_seconds: float, writing: bool) -> T:
-        """Retry `call` with backoff until it succeeds or the outage is `patience` seconds old.
+        """Retry `call` with backoff until it succeeds or the outage is `retry_seconds` old.
 
         Raises `OSError` then, and at once for an error that retrying cannot fix.
         """

@@ -1,1 +1,4 @@
-"""Defines a run's events and records them in the run's files. Nothing here imports torch."""
+"""A run's events, and the recorder that writes them to the run's files.
+
+`loggers/` copies those files to MLflow and TensorBoard. Nothing here imports torch.
+"""

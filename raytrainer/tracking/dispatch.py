@@ -12,7 +12,7 @@ from raytrainer.redaction import redact
 from raytrainer.storage.files import Files
 from raytrainer.tracking.events import Event, Listener, RunStarted
 
-EXIT_SECONDS = 10.0  # How long a logger may delay the end of a call, by default.
+EXIT_SECONDS = 10.0  # How long a logger may delay the end of a `fit`, by default.
 _SYNC_INTERVAL_SECONDS = 5.0  # Each sync takes CPU time that the workers may need.
 _REJECTED_RETRY_SECONDS = 60.0
 _MAX_QUEUED_EVENTS = 100_000
@@ -31,14 +31,14 @@ class SyncingLogger(ABC):
     def prepare(self) -> None:  # noqa: B027 - optional.
         """Do slow first-use work, such as imports, while the workers start.
 
-        Called before each sync.
+        The logger's thread calls this before each sync. The default does nothing.
         """
 
     @abstractmethod
     def catch_up(self, running: bool) -> None:
         """Send everything in the run's files that has not been sent yet.
 
-        While `running` is true, the stored status may still be that of the previous call.
+        While `running` is true, the stored status may still be that of the previous `fit`.
         """
 
 
@@ -71,12 +71,12 @@ class LoggerThread(ABC):
         self._closed_at, self._closing = time.monotonic(), True
         self._wake.set()
 
-    def join(self, hurry: bool) -> bool:
+    def join(self, short_wait: bool) -> bool:
         """Wait for the closed thread, and return whether the logger received everything.
 
-        The wait ends `exit_seconds` after `close`, or one second after it with `hurry`.
+        The wait ends `exit_seconds` after `close`, or one second after it with `short_wait`.
         """
-        seconds = 1.0 if hurry else self._exit_seconds
+        seconds = 1.0 if short_wait else self._exit_seconds
         self._thread.join(max(self._closed_at + seconds - time.monotonic(), 0))
         return not self._is_behind
 
@@ -96,8 +96,8 @@ class ListenerThread(LoggerThread):
         self._queue.extend(events)
         self._wake.set()
 
-    def join(self, hurry: bool) -> bool:
-        if not (done := super().join(hurry)):
+    def join(self, short_wait: bool) -> bool:
+        if not (done := super().join(short_wait)):
             self._warn(f"The logger {self._name} did not finish in time")
         return done
 
@@ -141,8 +141,8 @@ class SyncingLoggerThread(LoggerThread):
         if any(isinstance(event, RunStarted) for event in events):
             self._wake.set()
 
-    def join(self, hurry: bool) -> bool:
-        if not (done := super().join(hurry)):
+    def join(self, short_wait: bool) -> bool:
+        if not (done := super().join(short_wait)):
             advice = f" Fix what it rejected ({self._rejection})." if self._rejection else ""
             self._warn(
                 f"{self._name} is behind, and nothing is lost.{advice} Resume the run, or send the "

@@ -1,4 +1,8 @@
-"""Buffers a worker's events and sends them from a background thread, so no step waits."""
+"""Buffers a worker's events and sends them from a background thread, so no step waits.
+
+The recorder is the object, or on Ray the actor, that writes events to the run's files. A generation
+is the set of workers between two changes of membership.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ _Row = _BufferedStep | ev.StepValues
 
 
 class EventBuffer:
-    """Queues a worker's events, and sends them to the recorder a few times a second.
+    """Queues a worker's metrics, logs and other events, and sends them a few times a second.
 
     Every rank keeps the recent steps, so that they survive the loss of rank 0 or of the recorder.
     `send` returns what `Recorder.receive` does.
@@ -44,20 +48,19 @@ class EventBuffer:
 
     def __init__(self, call: str, send: Callable[[EventBatch], str | None]) -> None:
         self.rank = 0
-        self.step_delay_seconds = (
-            0.0  # How long steps may wait while there is nothing else to send.
-        )
-        # Polled by the thread for the worker's system stats.
+        # Steps may wait this long while there is nothing else to send.
+        self.step_delay_seconds = 0.0
+        # The sending thread polls this for the worker's system stats.
         self.poll_report: Callable[[], ev.Event | None] = lambda: None
         self._call, self._send = call, send
         self._generation = 0
         self._token: str | None = None  # Identifies the recorder that took the last batch.
-        self._recorder_was_replaced = False  # During this generation.
+        self._recorder_was_replaced = False  # This is reset for each generation.
         self._queue: deque[ev.Event | _Row] = deque()
         self._recent_rows: dict[type, deque[Any]] = {
             row_type: deque(maxlen=_MAX_RECENT_STEPS) for row_type in (_BufferedStep, ev.StepValues)
         }
-        self._media_bytes = 0  # Queued since the last flush that they caused.
+        self._media_bytes = 0  # The bytes of media queued since media last caused a flush.
         # A new recorder is sent these again, since the driver must act on them: a lost start
         # would leave a resumed run unrecorded, and a lost pause would hang it.
         self._start_events: dict[type, ev.Event] = {}
@@ -72,7 +75,7 @@ class EventBuffer:
         ).start()
 
     def assign_rank(self, rank: int, generation: int) -> None:
-        """Adopt a rank in a new generation, and arrange to resend whatever may have been lost."""
+        """Adopt a new rank after the workers regroup, and arrange to resend any lost events."""
         with self._send_lock:
             if rank == 0 and self.rank != 0:
                 self._token = None  # Resend the steps that the former rank 0 may not have sent.
@@ -158,13 +161,13 @@ class EventBuffer:
 
     def flush(self, seconds: float = _TIMEOUT_SECONDS) -> None:
         """Wait up to `seconds` until the recorder has received every event so far."""
-        self._deliver_with_retries(False, seconds)
+        self._deliver_with_retries(seconds, durable=False)
 
     def persist(self) -> None:
         """Wait until every event so far is in storage, or raise `CheckpointError`."""
         if not (
-            self._deliver_with_retries(False, _TIMEOUT_SECONDS)
-            and self._deliver_with_retries(True, _TIMEOUT_SECONDS)
+            self._deliver_with_retries(_TIMEOUT_SECONDS, durable=False)
+            and self._deliver_with_retries(_TIMEOUT_SECONDS, durable=True)
         ):
             raise CheckpointError(
                 "Cannot store the run's metrics: the recorder has accepted none for "
@@ -176,7 +179,7 @@ class EventBuffer:
         self._closed.set()
 
     def _send_periodically(self) -> None:
-        """Send the queue until closed. A queue with only steps in it waits for `step_seconds`."""
+        """Send the queued events until closed. Step records alone wait for `step_delay_seconds`."""
         last_sent = 0.0
         while not self._closed.wait(_SEND_INTERVAL_SECONDS):
             if report := self.poll_report():
@@ -184,19 +187,21 @@ class EventBuffer:
             steps_are_due = time.monotonic() - last_sent >= self.step_delay_seconds
             if steps_are_due or not all(isinstance(item, tuple) for item in list(self._queue)):
                 last_sent = time.monotonic()
-                self._deliver(False)
+                self._deliver(durable=False)
 
-    def _deliver_with_retries(self, durable: bool, seconds: float) -> bool:
-        """Retry `_deliver` for up to `seconds`, and return whether it succeeded."""
+    def _deliver_with_retries(self, seconds: float, *, durable: bool) -> bool:
+        """Retry sending or storing the events for up to `seconds`, and return whether it worked."""
         deadline = time.monotonic() + seconds
         while not (delivered := self._deliver(durable)) and time.monotonic() < deadline:
             time.sleep(0.05)
         return delivered
 
     def _deliver(self, durable: bool) -> bool:
-        """Send the queue once, or if `durable` ask the recorder to store. Return whether it did.
+        """Send the queued events once, and return whether the recorder accepted them.
 
         A new token means a new recorder, which is also sent what its predecessor may have lost.
+
+        With `durable`, this sends no events, and asks the recorder to store those that it has.
         """
         with self._send_lock:
             # A durable batch carries no events, since it may raise after they were recorded.
@@ -231,14 +236,14 @@ class EventBuffer:
             return True
 
     def _rows_to_resend(self) -> list[_Row]:
-        """Return the recent rows in step order, once each even if a rollback repeated a step."""
+        """Return the recent step records and logged values in step order, without duplicates."""
         steps = {row.step.step: row for row in reversed(list(self._recent_rows[_BufferedStep]))}
         values = {row[:2]: row for row in reversed(list(self._recent_rows[ev.StepValues]))}
         return [*(steps[key] for key in sorted(steps)), *(values[key] for key in sorted(values))]
 
 
 def _as_events(rows: list[_Row]) -> list[ev.Event]:
-    """Pack rows into events: `StepsDone` for steps split alike, and one `ValuesLogged`."""
+    """Pack step records into `StepsDone` events, and logged values into one `ValuesLogged`."""
     events: list[ev.Event] = []
     for batch_splits, group in groupby(
         (row for row in rows if isinstance(row, _BufferedStep)), lambda row: row.batch_splits

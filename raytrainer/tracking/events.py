@@ -28,7 +28,7 @@ class Listener(Protocol):
         """
 
     def close(self) -> None:
-        """Release the listener's resources, after the last event of a call."""
+        """Release the listener's resources, after the last event of a `fit`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +107,9 @@ class StepValues(NamedTuple):
 
 
 class BatchSplit(NamedTuple):
-    """How batches were split from step `first` on: over `workers` ranks, into microbatches.
+    """Records how batches were split over ranks and into microbatches, from `first_step` on.
 
-    `most` is the largest microbatch size, or `None` if there was no limit.
+    `max_microbatch_size` is `None` if there was no limit.
     """
 
     first_step: int
@@ -118,7 +118,7 @@ class BatchSplit(NamedTuple):
 
 
 BatchSplits = tuple[BatchSplit, ...]
-Hyperparameters = Mapping[str, bytes]  # By name, one packed double per parameter group.
+Hyperparameters = Mapping[str, bytes]  # Each name has one packed double per parameter group.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -273,7 +273,7 @@ class HistoryChanged(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport(Event):
-    """Carries a worker's system readings, and its `seconds` per phase since its last report."""
+    """Carries a worker's system readings, and its `seconds` per activity since its last report."""
 
     rank: int
     host: str
@@ -308,6 +308,6 @@ class TrialPaused(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class FailureHint(Event):
-    """Names the likely cause, in case the work that is about to begin fails."""
+    """Names the likely cause to show the user if the worker's next operation crashes."""
 
     text: str

@@ -27,7 +27,7 @@ _stderr_lock = threading.Lock()  # All threads share the descriptor of standard 
 
 
 class _ForwardingHandler(logging.Handler):
-    """Forwards log records to a sink, except those of infrastructure libraries."""
+    """Forwards log records to a callback, except those of libraries such as Ray and MLflow."""
 
     def __init__(self, sink: Sink) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def copying_logs(sink: Sink, level: int | None = None) -> Iterator[None]:
 
 
 class _LineStream(io.TextIOBase):
-    """A text stream that passes complete lines to a sink. A carriage return restarts the line."""
+    """Passes each complete line of text to a callback. A carriage return restarts the line."""
 
     encoding = "utf-8"
 
@@ -90,7 +90,7 @@ class _LineStream(io.TextIOBase):
 
 
 class ForkRelay:
-    """Relays the output of forked processes, such as DataLoader workers, to their parent's sink."""
+    """Relays the output of forked processes, such as DataLoader workers, to their parent's log."""
 
     def __init__(self) -> None:
         self._sink: Sink = lambda level, text: None

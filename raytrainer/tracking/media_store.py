@@ -32,11 +32,11 @@ class MediaStore:
 
     @property
     def has_unwritten(self) -> bool:
-        """Whether any item is still waiting to be written."""
+        """Whether any image, histogram or text is still waiting to be written."""
         return bool(self._unwritten)
 
     def add(self, name: str, kind: str, data: bytes, step: int) -> str | None:
-        """Queue an item for writing. Return a warning the first time that a limit drops one."""
+        """Queue an image, histogram or text. Return a warning when a limit first drops one."""
         name = printable(name)
         digest = hashlib.sha256(name.encode() + b"\0" + data).hexdigest()[:16]
         if (file := f"{layout.MEDIA}/{step:08d}-{digest}.{_SUFFIXES[kind]}") in self._files:

@@ -35,13 +35,16 @@ _PER_RANK_EVENTS = ev.LogLine | ev.TextLogged | ev.MediaLogged
 
 @dataclass(frozen=True)
 class RecorderConfig:
-    """Holds where a call's events go. Without `files`, they only pass through to the driver."""
+    """Holds the run folder and loggers that receive a trainer call's events.
+
+    Without `files`, the events only pass through to the driver.
+    """
 
     call: str  # The id of this invocation of fit, evaluate or predict.
     files: Files | None = None
     loggers: Sequence[LoggerFactory | ev.Listener] = ()
     log_file: bool = True  # Whether to write `experiment.log`.
-    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # For the loggers.
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # Loggers need it.
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class EventBatch:
 
 
 class Recorder:
-    """Distributes one call's events to the run's files, the loggers and the driver.
+    """Distributes one trainer call's events to the run's files, the loggers and the driver.
 
     Nothing is written before `activate` or `RunStarted`, so a refused resume leaves the run
     untouched. Only the first `RunStarted` is passed on, and none if the driver knows that the run
@@ -97,10 +100,10 @@ class Recorder:
         self._active = True
 
     def receive(self, batch: EventBatch) -> str | None:
-        """Record a worker's batch if it bears this recorder's token, and return that token.
+        """Record a worker's events if they are addressed to this recorder, and return its token.
 
-        A sender that gets a new token resends its recent steps, since the previous recorder may
-        have died before it wrote them. `None` means "try again later".
+        The token identifies this recorder. A sender that gets a new token resends its recent steps,
+        since the previous recorder may have died before it wrote them. `None` means "try later".
         """
         if batch.call != self.call or (
             self._writer and self._writer.backlog > _MAX_UNWRITTEN_STEPS
@@ -155,7 +158,7 @@ class Recorder:
                     self._flush_is_failing = True
                     self._warn(f"{error}. It is tried again.")
 
-    def close(self, last_events: Sequence[ev.Event], hurry: bool) -> list[ev.Event]:
+    def close(self, last_events: Sequence[ev.Event], short_wait: bool) -> list[ev.Event]:
         """Record the last events, give the loggers a bounded time to finish, and drain the rest."""
         self.add(last_events)
         self._closed.set()
@@ -163,14 +166,15 @@ class Recorder:
         for thread in self._logger_threads:
             thread.close()
         for thread in self._logger_threads:
-            thread.join(hurry)
+            thread.join(short_wait)
         self.flush()
         self._active = False  # A logger that is still stuck must not write to the run later.
         return self.drain()
 
     def abandon(self) -> None:
         """Stop writing at once, without flushing or waiting for the loggers."""
-        self._active, self._started = False, True  # Else a late start would activate it.
+        # Marking the run as started keeps a late `RunStarted` from activating the recorder.
+        self._active, self._started = False, True
         self._closed.set()
         threads, self._logger_threads = self._logger_threads, []
         for thread in threads:

@@ -47,9 +47,9 @@ class RunStatus:
     workers: dict[str, dict[str, Any]] = field(default_factory=dict)  # `WorkerReport`s by rank.
     notices: list[tuple[float, str, str]] = field(default_factory=list)  # (time, kind, text)
     texts: list[dict[str, Any]] = field(default_factory=list)  # The recent `TextLogged` events.
-    warnings: dict[str, str] = field(default_factory=dict)  # By topic.
+    warnings: dict[str, str] = field(default_factory=dict)  # Each topic has its last warning.
     suspect: str = ""  # The text of the `FailureHint` for the work in progress.
-    traceback: str = ""  # Of the last call that failed.
+    traceback: str = ""  # The traceback of the last `fit` that failed.
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -123,10 +123,10 @@ class RunStatus:
         return max(self.run_total - self.step, 0) / self.steps_per_second
 
     def phase_fractions(self, rank: str) -> dict[str, float]:
-        """Return the fraction of a worker's time spent in each phase, favouring recent time."""
+        """Return the fractions of a worker's recent time spent loading, computing and waiting."""
         seconds = self.workers[rank]["seconds"]
         total = sum(seconds.values()) or 1.0
-        return {phase: seconds.get(phase, 0.0) / total for phase in PHASES}
+        return {activity: seconds.get(activity, 0.0) / total for activity in PHASES}
 
     def find_straggler(self) -> tuple[str, float] | None:
         """Return the rank that the others wait for, if any, and the fraction of time they wait."""
@@ -165,7 +165,7 @@ class RunStatus:
             self.notices = [*self.notices[1 - _MAX_RECENT_ITEMS :], (time.time(), kind, text)]
 
     def _measured_ranks(self) -> list[str]:
-        """Return the ranks that have reported enough time for their fractions to be meaningful."""
+        """Return the ranks that have reported over a second of loading, computing or waiting."""
         return [
             rank for rank, worker in self.workers.items() if sum(worker["seconds"].values()) > 1
         ]
@@ -187,7 +187,7 @@ class RunStatus:
             del self.marks[0]
 
     def _apply_report(self, report: ev.WorkerReport) -> None:
-        """Store a worker's report. Earlier phase times decay with a half-life of 30 seconds."""
+        """Store a worker's report. Earlier activity times decay with a half-life of 30 seconds."""
         previous = self.workers.get(str(report.rank), {}).get("seconds", {})
         decay = 0.5 ** (sum(report.seconds.values()) / 30)
         seconds = {p: previous.get(p, 0.0) * decay + report.seconds.get(p, 0.0) for p in PHASES}

@@ -111,10 +111,10 @@ class RunWriter:
                 lines, self._log_lines = (
                     ([], self._log_lines) if only_metrics else (self._log_lines, [])
                 )
-                history, live = list(self._history), asdict(self.status)
+                history, status = list(self._history), asdict(self.status)
             try:
                 with wrap_storage_errors(self._files, "write the record of"):
-                    self._write(dirty, history, live, lines)
+                    self._write(dirty, history, status, lines)
             except CheckpointError:
                 with self._lock:
                     self._dirty |= dirty

@@ -95,7 +95,7 @@ class BatchSplitLog:
             self.entries = []
 
     def add(self, step: int, splits: BatchSplits) -> bool:
-        """Record the splits of the new steps from `step` on, and return whether the log changed."""
+        """Record how batches are split from `step` on, and return whether the log changed."""
         first, last = self.entries[-1] if self.entries else (step, ())
         if splits == last:
             return False
@@ -107,7 +107,7 @@ class BatchSplitLog:
         return True
 
     def leading_to(self, step: int) -> BatchSplits:
-        """Return the splits of all steps that led to `step`, or none if they were not recorded."""
+        """Return how batches were split in all steps up to `step`, or () if that is unknown."""
         candidates = (splits for first, splits in reversed(self.entries) if first <= step)
         return splits_up_to(next(candidates, self.entries[0][1] if self.entries else ()), step)
 

@@ -92,6 +92,6 @@ def _parse_cell_key(key: str) -> tuple[str, tuple[int, ...]] | None:
 
 
 def _is_array(cells: Cells) -> bool:
-    """Return whether the cells form a matrix, or a vector that is too long to list."""
+    """Return whether a metric's indexed keys form a matrix, or a vector too long to list."""
     axes = set(map(len, cells))
     return len(axes) == 1 and len(cells) > (_MAX_LISTED_CELLS if axes == {1} else 1)

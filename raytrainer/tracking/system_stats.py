@@ -17,7 +17,7 @@ _REPORT_SECONDS = 2.0
 
 
 class SystemStatsReporter:
-    """Builds a worker's periodic reports of its time per phase and its system readings."""
+    """Builds a worker's periodic reports of its CPU, memory and GPU use and time per activity."""
 
     def __init__(self, timer: ActivityTimer, device: str, gpu_uuid: str | None) -> None:
         self._timer, self._device = timer, device
@@ -37,7 +37,10 @@ class SystemStatsReporter:
             rank=rank,
             host=socket.gethostname(),
             device=self._device,
-            seconds={phase: self._reported_seconds[phase] - previous[phase] for phase in PHASES},
+            seconds={
+                activity: self._reported_seconds[activity] - previous[activity]
+                for activity in PHASES
+            },
             readings=self._read_sensors(),
         )
 
@@ -57,7 +60,7 @@ class SystemStatsReporter:
 
 def _open_gpu(uuid: str) -> Any:
     """Return NVML's handle for the GPU with this UUID, or `None` if NVML is unavailable."""
-    # By UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
+    # The look-up is by UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
     with contextlib.suppress(Exception):  # No NVML, or no right to use it.
         import pynvml
 

@@ -61,7 +61,7 @@ SCHEMAS = {  # In the order in which they are written.
 
 
 class TableWriter:
-    """Appends rows to a table by rewriting its last part, so a kill never leaves half a row."""
+    """Appends rows to a table by rewriting its last Parquet file, so a kill leaves no half row."""
 
     def __init__(self, run: Files, folder: str) -> None:
         self._run, self._folder = run, folder
@@ -91,7 +91,7 @@ class TableRows(NamedTuple):
 
 
 def read_table(run: Files, folder: str, start: int = 0, max_parts: int | None = None) -> TableRows:
-    """Read a table's rows from the offset `start` on, from at most `max_parts` parts."""
+    """Read a metrics table's rows from the offset `start` on, from at most `max_parts` files."""
     first, skip = divmod(start, ROWS_PER_FILE)
     part_numbers = [number for number in list_parts(run, folder) if number >= first]
     parts, end = [empty_table(folder)], start
@@ -104,7 +104,7 @@ def read_table(run: Files, folder: str, start: int = 0, max_parts: int | None = 
 
 
 def last_step(run: Files, below: float = float("inf")) -> int:
-    """Return the last recorded step, or 0, looking only at parts numbered under `below`."""
+    """Return the last recorded step, or 0, looking only at Parquet files numbered under `below`."""
     earlier = (number for number in reversed(list_parts(run, layout.STEPS)) if number < below)
     parts = (read_part(run, layout.STEPS, number) for number in earlier)
     return next((part["step"][-1].as_py() for part in parts if part.num_rows), 0)
@@ -132,18 +132,18 @@ def empty_table(folder: str) -> pa.Table:
 
 
 def part_path(folder: str, number: int) -> str:
-    """Return the path of a table's part, relative to the run's folder."""
+    """Return the path of a table's numbered Parquet file, relative to the run's folder."""
     return f"{folder}/{number:06d}.parquet"
 
 
 def list_parts(run: Files, folder: str) -> list[int]:
-    """List the numbers of a table's stored parts, in ascending order."""
+    """List the numbers of a table's stored Parquet files, in ascending order."""
     stems = (name.removesuffix(".parquet") for name in run.list_names(folder))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
 def read_part(run: Files, folder: str, number: int) -> pa.Table:
-    """Read one part of a table. Raises `DamagedError` if its checksums or columns are wrong."""
+    """Read one Parquet file of a table. Raises `DamagedError` for wrong checksums or columns."""
 
     def parse(data: bytes) -> pa.Table:
         try:
@@ -165,7 +165,7 @@ def read_part(run: Files, folder: str, number: int) -> pa.Table:
 
 
 def write_part(run: Files, folder: str, number: int, table: pa.Table) -> None:
-    """Write one part of a table as Parquet, with page checksums."""
+    """Write one numbered Parquet file of a table, with page checksums."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, use_dictionary=False, write_page_checksum=True)
     run.write(part_path(folder, number), sink.getvalue().to_pybytes())

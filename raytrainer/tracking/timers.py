@@ -9,42 +9,43 @@ from raytrainer.tracking.run_status import PHASES
 
 
 class ActivityTimer:
-    """Tracks a worker's current phase, and its total seconds in each: `with timer("waiting")`.
+    """Tracks a worker's current activity, such as loading, and its total seconds in each.
 
-    Hang detection reads `phase` and `since`: a phase that lasts too long is a stall.
+    Use it as `with timer("waiting")`. Hang detection reads `activity` and `since`: an activity that
+    lasts too long is a stall.
     """
 
     def __init__(self) -> None:
         self.phase = "starting"
         self.since = time.monotonic()
         self.seconds = dict.fromkeys((*PHASES, "starting"), 0.0)
-        # While the profiler sets this to a list, each switch adds its (nanoseconds, phase).
+        # While the profiler sets this to a list, each switch adds its (nanoseconds, activity).
         self.switch_log: list[tuple[int, str]] | None = None
 
-    def __call__(self, phase: str) -> _TimedPhase:
-        return _TimedPhase(self, phase)
+    def __call__(self, activity: str) -> _TimedActivity:
+        return _TimedActivity(self, activity)
 
-    def _switch(self, phase: str) -> str:
-        """Charge the elapsed time to the current phase, enter `phase`, and return the old one."""
+    def _switch(self, activity: str) -> str:
+        """Charge the elapsed time to the current activity, switch, and return the old activity."""
         now, previous = time.monotonic(), self.phase
         self.seconds["waiting" if previous in COLLECTIVE_PHASES else previous] += now - self.since
-        self.phase, self.since = phase, now
+        self.phase, self.since = activity, now
         if self.switch_log is not None:
-            self.switch_log.append((time.time_ns(), phase))
+            self.switch_log.append((time.time_ns(), activity))
         return previous
 
 
-class _TimedPhase:
-    """Enters a timer's phase for the length of a `with` block, then restores the previous one.
+class _TimedActivity:
+    """Switches a timer to an activity for a `with` block, then restores the previous one.
 
-    A step enters several phases, and a generator-based context manager costs three times as much.
+    A step switches several times, and a generator-based context manager costs three times as much.
     """
 
-    def __init__(self, timer: ActivityTimer, phase: str) -> None:
-        self._timer, self._other_phase = timer, phase
+    def __init__(self, timer: ActivityTimer, activity: str) -> None:
+        self._timer, self._other_activity = timer, activity
 
     def __enter__(self) -> None:
-        self._other_phase = self._timer._switch(self._other_phase)
+        self._other_activity = self._timer._switch(self._other_activity)
 
     def __exit__(self, *error: object) -> None:
-        self._timer._switch(self._other_phase)
+        self._timer._switch(self._other_activity)

@@ -1,1 +1,1 @@
-"""Runs hyperparameter sweeps on Ray Tune, where each trial is the driver of a whole run."""
+"""Hyperparameter sweeps on Ray Tune, where each trial is the driver of a whole run."""

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from raytrainer.tuning.callback import SweepCallback
 
-# By module, the names that stored sweeps refer to, and what each stands for.
+# This maps each module to the names in it that stored sweeps refer to, and their classes.
 _OLD_NAMES = {"raytrainer.tuning.usher": {"Hooks": SweepCallback}}
 
 

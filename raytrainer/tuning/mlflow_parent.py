@@ -23,12 +23,8 @@ class MLflowParentRun:
     def __init__(
         self, destination: MLflowDestination, sweep_id: str, name: str, params: Mapping[str, Any]
     ):
-        self._destination, self._sweep_id, self._name, self._params = (
-            destination,
-            sweep_id,
-            name,
-            params,
-        )
+        self._destination, self._sweep_id = destination, sweep_id
+        self._name, self._params = name, params
         self._client: MLflowClient | None = None
         self._run_id: str | None = None
         self._wait_until_open = self._start_in_background(self._open)

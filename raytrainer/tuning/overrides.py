@@ -87,7 +87,7 @@ def find_unread_settings(
         fixed: The names whose value is the same in all trials.
         given: The functions that received the config.
         built: What they built, which may read the config on a worker.
-        seeded: torch's seed after they ran. The trainer seeds torch again, so setting it has no
+        torch_seed: torch's seed after they ran. The trainer seeds torch again, so setting it has no
             effect on a model that is built later.
 
     Raises:

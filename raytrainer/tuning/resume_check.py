@@ -66,13 +66,13 @@ def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, A
     trials = {name: _read_trial(files / name) for name in _trial_names(files)}
     finished = [
         name
-        for name, about in trials.items()
-        if about.get("status") in ("completed", "early_stopped")
+        for name, metadata in trials.items()
+        if metadata.get("status") in ("completed", "early_stopped")
     ]
     changes = list(differences(stored["identity"], current["identity"]))
     code_may_change = any(
-        about.get("failed_in_code") or (not about and (files / name).exists("error.txt"))
-        for name, about in trials.items()
+        metadata.get("failed_in_code") or (not metadata and (files / name).exists("error.txt"))
+        for name, metadata in trials.items()
     )
     refused = [change for change in changes if not (code_may_change and change.part == CODE_PART)]
     if finished:
@@ -82,7 +82,7 @@ def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, A
     return bool(changes)
 
 
-def check_data(files: Files, spec: TrialSpec, own_ray: bool) -> None:
+def check_data(files: Files, spec: TrialSpec, is_private_ray: bool) -> None:
     """Raise if `build` returns other data for a stored trial's config than that trial had.
 
     A Ray task calls `build`, so that reading the data leaves the caller's objects unchanged.
@@ -91,7 +91,7 @@ def check_data(files: Files, spec: TrialSpec, own_ray: bool) -> None:
     trial = next((f for f in folders if f.exists(layout.JOB) and f.exists("params.pkl")), None)
     if trial is None:
         return
-    import_paths = ImportPaths.capture(with_sources=not own_ray)
+    import_paths = ImportPaths.capture(with_sources=not is_private_ray)
     on_this_node = NodeAffinitySchedulingStrategy(import_paths.node, soft=False)
     options: Any = {
         "num_cpus": 0,
@@ -113,23 +113,23 @@ def check_data(files: Files, spec: TrialSpec, own_ray: bool) -> None:
 
 
 def _data_differences(payload: PickledJob, config: bytes, stored: Identity) -> list[Difference]:
-    """Return how the data differs from the stored identity, ignoring random differences.
+    """Return how a trial's data differs from its stored fingerprints, ignoring random changes.
 
     A difference counts only if a second call of `build` reproduces it.
     """
     spec: TrialSpec = payload.load()[0]
     describe = partial(_data_identity, spec, config, stored["run"]["seed"])
     changes = list(differences(stored, describe()))
-    again = describe() if changes else {}
+    second_identity = describe() if changes else {}
     return [
         change
         for change in changes
-        if facts_match(change.now, again[change.part].get(change.name, {}))
+        if facts_match(change.now, second_identity[change.part].get(change.name, {}))
     ]
 
 
 def _data_identity(spec: TrialSpec, config: bytes, seed: int) -> Identity:
-    """Call `build` on a pickled config, and return the identifying facts of each data set."""
+    """Call `build` on a pickled config, and return the fingerprints of each data set."""
     _, train, *valid = spec.build(spec.secrets.reveal(pickle.loads(config)))
     identity = {}
     for name, source in named_data(train, valid[0] if valid else None).items():

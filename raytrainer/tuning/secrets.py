@@ -33,7 +33,7 @@ from raytrainer.redaction import (
 from raytrainer.storage.files import Files
 
 _TRIAL_METHODS = ("setup", "reset_config", "step", "save_checkpoint", "load_checkpoint", "cleanup")
-_filesystems: dict[str, Any] = {}  # By the path of the sweep that is stored on it.
+_filesystems: dict[str, Any] = {}  # The key is the path of the sweep that is stored on it.
 
 
 class Secrets:

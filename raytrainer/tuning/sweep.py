@@ -93,13 +93,13 @@ def sweep(
     sweep_monitor = SweepMonitor(trainer, files, signals)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals)
-        about = stack.enter_context(_lock_sweep_folder(files))
-        needs_check = trainer.if_exists != "resume" and "identity" in about and _has_begun(files)
-        if needs_check and check_sweep(files, about, description):
+        metadata = stack.enter_context(_lock_sweep_folder(files))
+        needs_check = trainer.if_exists != "resume" and "identity" in metadata and _has_begun(files)
+        if needs_check and check_sweep(files, metadata, description):
             template = replace(template, if_exists="resume")  # Trials accept the fixed code.
         stack.callback(signals.install)
         if worker_cache := stack.enter_context(worker_reuse.borrow_cache()):
-            worker_cache.close()  # The trials would wait for its placement group.
+            worker_cache.close()  # The trials would wait for its placement groups.
         ray_connection = stack.enter_context(
             connection.RayConnection(
                 max(usable_cores(), resources.cpus_needed(trainer.workers or 1))
@@ -108,11 +108,13 @@ def sweep(
         if needs_check:
             ray_connection.connect(needs_disk=not files.in_object_store)
             check_data(files, spec, ray_connection.is_private)
-        if about | description != about:
+        if metadata | description != metadata:
             with wrap_storage_errors(files, "write to"):
-                files.write_json(layout.SWEEP, about | description)
+                files.write_json(layout.SWEEP, metadata | description)
         status = "FAILED"
-        if parent := _open_parent_run(template, about["id"], files, {"samples": samples, **space}):
+        if parent := _open_parent_run(
+            template, metadata["id"], files, {"samples": samples, **space}
+        ):
             stack.callback(lambda: parent.close(status, list_runs(files)))
             template = _nest_under(parent, template)
         ray_connection.connect(needs_disk=not files.in_object_store)
@@ -243,18 +245,18 @@ def _lock_sweep_folder(files: Files) -> Iterator[dict[str, Any]]:
             stack.callback(acquire_run_lock(folder).release)
             folder.remove(layout.STOP)
             try:
-                about = folder.read_json(layout.SWEEP)
+                metadata = folder.read_json(layout.SWEEP)
             except DamagedError as error:
-                about, backup_note = {}, set_aside(folder, layout.SWEEP)
+                metadata, backup_note = {}, set_aside(folder, layout.SWEEP)
                 text = f"{error}. {backup_note}. The sweep gets a new run in MLflow."
                 logging.getLogger("raytrainer").warning(printable(text))
-            if not about:
-                about = {"format": layout.FORMAT, "id": uuid.uuid4().hex}
-                folder.write_json(layout.SWEEP, about)
+            if not metadata:
+                metadata = {"format": layout.FORMAT, "id": uuid.uuid4().hex}
+                folder.write_json(layout.SWEEP, metadata)
         except OSError as error:
             raise ConfigError(f"storage_path: cannot write to {files}: {error}") from None
-        layout.check_format(about, files)
-        yield about
+        layout.check_format(metadata, files)
+        yield metadata
 
 
 @contextlib.contextmanager

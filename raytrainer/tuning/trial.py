@@ -63,9 +63,6 @@ _OWNER_FILE = "trial.json"  # In a checkpoint of Tune's, names the trial that sa
 _INHERITED_FOLDER = "inherited"  # Holds a checkpoint taken over from another trial.
 
 
-# Stored sweeps pickle this function by its module and name, so it cannot be moved or renamed.
-
-
 @dataclass(frozen=True)
 class TrialSpec:
     """Holds what all trials of a sweep share: settings, the user's functions and secrets."""
@@ -97,7 +94,7 @@ class Trial(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Stop any current run and prepare for a new trial's config, keeping the workers."""
         self._stop_fit()
-        # Opened anew for each trial, so that none sees what another did to these objects.
+        # The spec is unpickled for each trial, so that none sees what another did to its objects.
         spec: TrialSpec = self._payload.load()[0]
         template, self._build, self._settings_fn = spec.template, spec.build, spec.settings_fn
         for logger in template.loggers:  # This process is the run's driver.
@@ -189,18 +186,18 @@ class Trial(tune.Trainable):
         if "seed" in unread and self._has_no_identity():
             del unread["seed"]  # The stored trial used the template's seed, and must keep it.
         settings = apply_overrides(settings, {**unread, **changes})
-        if self._restored and self._folder_has_other_config():  # As after PBT's perturbation.
+        if self._restored and self._folder_has_other_config():  # PBT may have perturbed it.
             settings = replace(settings, if_exists="resume")
         if valid is None and not settings.monitor.startswith("train/"):
             raise unknown_metric_error(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]
             )
         job = make_fit_job(settings, learner, train, valid, self._newest_checkpoint())
-        watched = {settings.monitor: "monitor", **job.config.required_metrics}
-        plan = replace(job.config, required_metrics=watched)
+        required_metrics = {settings.monitor: "monitor", **job.config.required_metrics}
+        worker_config = replace(job.config, required_metrics=required_metrics)
         job = replace(
             job,
-            config=plan,
+            config=worker_config,
             resume_info=replace(make_resume_info(settings, learner, None), source=None),
         )
         return StepwiseFit(settings, job, self._pool)
@@ -233,13 +230,8 @@ class Trial(tune.Trainable):
             stored = redact_all(layout.read_run(self._files).get("params"))
         except DamagedError:  # The run repairs it.
             return False
-        current = redact_all(
-            dict(
-                apply_overrides(
-                    self._settings, overrides_for(self._settings_fn, self._config)
-                ).params
-            )
-        )
+        overrides = overrides_for(self._settings_fn, self._config)
+        current = redact_all(dict(apply_overrides(self._settings, overrides).params))
         return stored is not None and json.dumps(stored) != json.dumps(current)
 
 
@@ -324,6 +316,7 @@ def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bo
     return tune.with_parameters(trainable, payload=payload)  # type: ignore[no-any-return]
 
 
+# Stored sweeps pickle this function by its module and name, so it cannot be moved or renamed.
 def folder_name(trial_id: str) -> str:
     """Return the name of a trial's folder inside the sweep's folder."""
     return f"trial-{trial_id}"

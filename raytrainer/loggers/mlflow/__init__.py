@@ -1,1 +1,1 @@
-"""Logs runs and models to MLflow."""
+"""The MLflow logger, which sends runs and models to a tracking server or a SQLite file."""

@@ -26,7 +26,7 @@ from raytrainer.redaction import redact_all
 from raytrainer.storage.files import Files
 from raytrainer.tracking.dispatch import LoggerRejectedError
 
-_WIDTH, _HEIGHT, _MARGIN = 384, 240, 20  # Of a histogram's plot, in pixels.
+_WIDTH, _HEIGHT, _MARGIN = 384, 240, 20  # These size a histogram's plot, in pixels.
 _THUMBNAIL_PIXELS = 256  # The longer side of the thumbnail that MLflow makes of an image.
 T = TypeVar("T")
 _sqlite_lock = threading.Lock()

@@ -103,7 +103,7 @@ def resolve_destination(settings: MLflow, storage: Files) -> MLflowDestination:
 def stored_destination(
     stored: Mapping[str, Any], uri: str | None, storage: Files
 ) -> MLflowDestination:
-    """Rebuild the destination of a stored run. `uri`, if given, overrides the stored URI.
+    """Rebuild a stored run's MLflow settings. `uri`, if given, overrides the stored URI.
 
     The stored URI lacks its password, so `MLFLOW_TRACKING_URI` overrides it too.
     """

@@ -1,4 +1,7 @@
-"""Copies a run's files to MLflow, during the run or afterwards."""
+"""Copies a run's files to MLflow, during the run or afterwards.
+
+A cursor records how much of the run's metrics and media has been sent.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ _DESCRIPTION_KEYS = ("settings", "params", "versions", "git_commit")  # A resume
 
 
 class MLflowLogger(SyncingLogger):
-    """Keeps one MLflow run up to date with a run's files, resuming at a stored cursor.
+    """Keeps one MLflow run up to date with a run's files, resuming where it last stopped.
 
     If the MLflow run is deleted, everything is sent again to a new one.
     """
@@ -56,7 +59,7 @@ class MLflowLogger(SyncingLogger):
         # Points behind the cursor that may not have arrived. They are stored as "owed".
         self._unconfirmed: Sequence[MetricPoint] = ()
         self._sent_status: str | None = None
-        self._sent_about: dict[str, Any] = {}
+        self._sent_metadata: dict[str, Any] = {}
         if destination.file:
             self.exit_seconds = 120.0  # A file has no outages, but its first use is slow.
 
@@ -81,10 +84,12 @@ class MLflowLogger(SyncingLogger):
         run = Run(self._files)
         # The status is read before the points, so that an ended run never lacks any.
         status = "running" if running else run.status
-        about = read_run_metadata(self._files)
-        has_changed = any(about.get(key) != self._sent_about.get(key) for key in _DESCRIPTION_KEYS)
+        metadata = read_run_metadata(self._files)
+        has_changed = any(
+            metadata.get(key) != self._sent_metadata.get(key) for key in _DESCRIPTION_KEYS
+        )
         if not self.run_id or has_changed:
-            self._open_run(client, about)
+            self._open_run(client, metadata)
         if self._unconfirmed:
             self._send(client, self._unconfirmed, self._cursor)
         for batch in read_unsent_metrics(self._files, self._cursor, self._destination.every_steps):
@@ -101,7 +106,7 @@ class MLflowLogger(SyncingLogger):
                 client.set_tags(
                     self.run_id, {"mlflow.note.content": as_markdown_code(run.summary()[:4500])}
                 )
-                ended = int(max(about["updated"], read_run_status(run).heard) * 1000)
+                ended = int(max(metadata["updated"], read_run_status(run).heard) * 1000)
                 client.api.set_terminated(
                     self.run_id, _MLFLOW_STATUSES.get(status, "FAILED"), ended
                 )
@@ -118,25 +123,32 @@ class MLflowLogger(SyncingLogger):
             if time.monotonic() > deadline:
                 return
 
-    def _open_run(self, client: MLflowClient, about: dict[str, Any]) -> None:
-        """Find or create the MLflow run, log its params and tags, and load or reset the cursor."""
+    def _open_run(self, client: MLflowClient, metadata: dict[str, Any]) -> None:
+        """Find or create the MLflow run, log its params and tags, and load what was sent to it."""
         stored = self._files.read_json(layout.MLFLOW)
-        known_run_id, start_time, user = stored.get("run_id"), about["created"], about.get("user")
-        run = client.find_or_create(about["id"], self._files.name, known_run_id, start_time, user)
-        tags = {f"version.{name}": version for name, version in about["versions"].items()}
+        known_run_id = stored.get("run_id")
+        start_time, user = metadata["created"], metadata.get("user")
+        run = client.find_or_create(
+            metadata["id"], self._files.name, known_run_id, start_time, user
+        )
+        tags = {f"version.{name}": version for name, version in metadata["versions"].items()}
         tags |= {
-            "mlflow.source.git.commit": about["git_commit"],
+            "mlflow.source.git.commit": metadata["git_commit"],
             "raytrainer.path": str(self._files),
         }
         # An earlier release may have stored a secret.
         client.log_params_and_tags(
-            run, {**about["settings"], **_flatten(redact_all(about["params"]))}, tags
+            run, {**metadata["settings"], **_flatten(redact_all(metadata["params"]))}, tags
         )
         is_same_run = known_run_id == run.info.run_id
         # Unless this logger has opened it before, the known run may be another server's.
-        if known_run_id and not is_same_run and (self._sent_about or client.get_run(known_run_id)):
+        if (
+            known_run_id
+            and not is_same_run
+            and (self._sent_metadata or client.get_run(known_run_id))
+        ):
             self._warn(f"MLflow's run {known_run_id} was deleted, so all is sent to a new one")
-        self._sent_about = about
+        self._sent_metadata = metadata
         self._experiment_id, self.run_id = run.info.experiment_id, run.info.run_id
         if is_same_run:
             self._save_cursor(
@@ -150,7 +162,7 @@ class MLflowLogger(SyncingLogger):
     def _send(
         self, client: MLflowClient, points: Sequence[MetricPoint], cursor: ReadCursor
     ) -> None:
-        """Send metric points, then store the cursor that follows them."""
+        """Send metric points to MLflow, then store how much of the run has been sent."""
         from mlflow.entities import Metric
 
         metrics = [
@@ -160,7 +172,7 @@ class MLflowLogger(SyncingLogger):
         self._save_cursor(cursor)
 
     def _save_cursor(self, cursor: ReadCursor, unconfirmed: Sequence[MetricPoint] = ()) -> None:
-        """Store the MLflow ids, the cursor and any unconfirmed points in the run's folder."""
+        """Store the MLflow ids, read position and unconfirmed points in the run's folder."""
         self._cursor, self._unconfirmed = cursor, unconfirmed
         ids = {"run_id": self.run_id, "experiment_id": self._experiment_id}
         self._files.write_json(

@@ -1,4 +1,4 @@
-"""Runs a call on Ray workers, from connecting to cleaning up."""
+"""Runs a `fit`, `evaluate` or `predict` call on Ray workers, from connecting to cleaning up."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class WorkerRequest(NamedTuple):
 
 
 class RayBackend:
-    """Runs a call on Ray actors. Actors from `shared_workers` stay alive after the call."""
+    """Runs a job on Ray actors. Actors from `shared_workers` stay alive afterwards."""
 
     def __init__(
         self,
@@ -64,14 +64,16 @@ class RayBackend:
         self._connection.connect(needs_disk=not all(folder.in_object_store for folder in folders))
         session.signals.install()
         pool, spec = self._open_pool(session)
-        origin = ImportPaths.capture(with_sources=not self._connection.is_private)
-        anew = isinstance(self._shared_workers, WorkerCache)
-        origin = replace(origin, environment=self._connection.environment_changes(), anew=anew)
+        import_paths = ImportPaths.capture(with_sources=not self._connection.is_private)
+        reimports = isinstance(self._shared_workers, WorkerCache)
+        import_paths = replace(
+            import_paths, environment=self._connection.environment_changes(), reimports=reimports
+        )
         stall = self._recovery.stall_seconds
         self._driver_client = DriverClient(
-            pool, session, PickledJob(replace(origin, sources={}), *recording), stall
+            pool, session, PickledJob(replace(import_paths, sources={}), *recording), stall
         )
-        payload = ray.put(PickledJob(origin, *packed))
+        payload = ray.put(PickledJob(import_paths, *packed))
         del packed
         worker_group = WorkerGroup(
             pool, spec.max_workers, payload, self._make_worker_args(job, session, pool, spec)
@@ -83,14 +85,14 @@ class RayBackend:
             self._worker_cleanup.callback(controller.release_workers)
         return controller.run()
 
-    def close(self, last: Sequence[Event], hurry: bool) -> Sequence[Event]:
-        """Release the workers, close the recording, and return the events not yet shown."""
+    def close(self, last: Sequence[Event], short_wait: bool) -> Sequence[Event]:
+        """Release the workers, close the metrics recorder, and return the events not yet shown."""
         with self._pool_cleanup:
             self._worker_cleanup.close()
-            return self._driver_client.close(last, hurry) if self._driver_client else ()
+            return self._driver_client.close(last, short_wait) if self._driver_client else ()
 
     def _open_pool(self, session: DriverSession) -> tuple[ActorPool, ResourceSpec]:
-        """Return a shared or new actor pool, and the call's resource spec."""
+        """Return a shared or new actor pool, and the worker counts and resources for this job."""
         if isinstance(self._shared_workers, ActorPool):
             pool, spec = self._shared_workers, self._shared_workers.spec
         elif self._shared_workers is not None:
@@ -102,7 +104,7 @@ class RayBackend:
         return pool, replace(spec, threads=self._request.threads or spec.threads)
 
     def _resolve(self, session: DriverSession) -> ResourceSpec:
-        """Return the resource spec for this cluster, and warn if it may be unintended."""
+        """Choose the worker counts and resources for this cluster, and warn if they look wrong."""
         spec = nodes.resolve(
             self._request.workers, self._request.device, self._connection.is_private
         )
@@ -121,7 +123,7 @@ class RayBackend:
     def _make_worker_args(
         self, job: Job, session: DriverSession, pool: ActorPool, spec: ResourceSpec
     ) -> WorkerArgs:
-        """Return the arguments that each worker needs for this call, besides the job."""
+        """Return the actor handles, torch settings and log level that each worker needs."""
         stall = self._recovery.stall_seconds
         device = torch.device("cuda" if spec.gpu else "cpu")
         return WorkerArgs(

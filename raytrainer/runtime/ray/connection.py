@@ -1,4 +1,7 @@
-"""Attaches to a running Ray, or starts a private one. Importing this does not import Ray."""
+"""Attaches to a running Ray cluster, or else starts a local one, called a private Ray.
+
+Importing this module does not import Ray.
+"""
 
 from __future__ import annotations
 
@@ -21,17 +24,17 @@ from urllib.parse import urlsplit
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.utils.machine import imported_module, is_own_address
 
-_DEFAULT_SINCE = (2, 61)
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
+_TOKEN_DEFAULT_SINCE = (2, 61)  # From this version on, Ray uses a token by default.
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes Ray listen on loopback only.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_worker_niceness": "0",  # Else its own processes, and any others, come before ours.
+    "RAY_worker_niceness": "0",  # Ray would otherwise give its workers a lower CPU priority.
     # Only Ray's dashboard would read these two, and a private Ray has none.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
-_FROM_AFAR = (
+_REMOTE_DRIVER_MESSAGE = (
     "Through ray:// the driver stays on this machine, and the run would be split between its disk "
     "and the cluster's. Run the script on the cluster, with `ray job submit` or `ray submit`."
 )
@@ -39,12 +42,13 @@ _FROM_AFAR = (
 
 @contextlib.contextmanager
 def requiring_token() -> Iterator[None]:
-    """Make a Ray that is started or joined inside the block use a token, unless the user chose.
+    """Turn on token authentication for a Ray that is started or joined inside the block.
 
-    A new token stays in the environment, since these versions write a file that all can read.
+    Nothing changes if the user has set `RAY_AUTH_MODE`, or this Ray version does it by default. A
+    new token is kept in the environment, since Ray would write it to a file that all can read.
     """
     version = tuple(map(int, importlib.metadata.version("ray").split(".")[:2]))
-    if version >= _DEFAULT_SINCE or "RAY_AUTH_MODE" in os.environ:
+    if version >= _TOKEN_DEFAULT_SINCE or "RAY_AUTH_MODE" in os.environ:
         yield
         return
     variables = {"RAY_AUTH_MODE": "token"}
@@ -85,8 +89,8 @@ def cluster_is_running() -> bool:
     """Return whether Ray is connected, named by RAY_ADDRESS, or running on this machine."""
     if is_connected() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
         return True
-    heeded = os.environ.get("TMPDIR") if sys.platform == "linux" else None  # As Ray does.
-    temporary = os.environ.get("RAY_TMPDIR") or heeded or "/tmp"
+    tmpdir = os.environ.get("TMPDIR") if sys.platform == "linux" else None  # Ray does the same.
+    temporary = os.environ.get("RAY_TMPDIR") or tmpdir or "/tmp"
     try:  # `ray start` leaves this file behind, also when its cluster has crashed.
         host, _, port = (
             Path(temporary, "ray/ray_current_cluster").read_text().strip().rpartition(":")
@@ -153,14 +157,14 @@ class RayConnection:
         return self._job not in (None, _job())
 
     def environment_changes(self) -> dict[str, str | None]:
-        """Return the variables that have changed since a private Ray copied the environment."""
+        """Return the environment variables that have changed since we started a local Ray."""
         changed = os.environ.items() ^ self._environment.items() if self.is_private else ()
         return {name: os.environ.get(name) for name, _ in changed}
 
     def connect(self, *, needs_disk: bool = True) -> None:
         """Connect to Ray, unless this process is connected already.
 
-        With `needs_disk`, the call has files on this machine, and a remote `ray://` address raises
+        With `needs_disk`, the job has files on this machine, and a remote `ray://` address raises
         `ConfigError`.
         """
         with self._lock:
@@ -175,18 +179,18 @@ class RayConnection:
             from raytrainer.runtime.ray import nodes
 
             node = nodes.current_node()
-            named = node["NodeManagerHostname"] == socket.gethostname()
-            if not (named and is_own_address(node["NodeManagerAddress"])):
-                raise ConfigError(_FROM_AFAR)
+            has_same_hostname = node["NodeManagerHostname"] == socket.gethostname()
+            if not (has_same_hostname and is_own_address(node["NodeManagerAddress"])):
+                raise ConfigError(_REMOTE_DRIVER_MESSAGE)
 
     def _attach(self, needs_disk: bool) -> None:
-        """Call `ray.init` with the address of the private Ray or of the cluster."""
+        """Call `ray.init` with the address of the cluster, or of the local Ray that we started."""
         import ray
 
         address = os.environ.get("RAY_ADDRESS") or "auto"
         is_client = address.startswith("ray://")
         if needs_disk and is_client and not is_own_address(urlsplit(address).hostname or ""):
-            raise ConfigError(_FROM_AFAR)
+            raise ConfigError(_REMOTE_DRIVER_MESSAGE)
         if self.is_private:
             address = self._head_address()
             self._keep_private()
@@ -197,7 +201,7 @@ class RayConnection:
             raise ConfigError(f"Cannot attach to the Ray cluster at {address}: {error}") from None
 
     def _keep_private(self) -> None:
-        """Turn off the switches of `_PRIVATE` that Ray has read from the environment already."""
+        """Keep Ray on loopback and off `uv run`, by patching constants that it read on import."""
         constants: Any = imported_module("ray._private.ray_constants")
         for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
             if hasattr(constants, switch):
@@ -205,11 +209,11 @@ class RayConnection:
                 setattr(constants, switch, False)
 
     def _start_head(self) -> None:
-        """Start the private Ray's process, without waiting for it."""
+        """Start a local Ray instance in a subprocess, without waiting for it."""
         self._undo.enter_context(requiring_token())
-        environment = {**os.environ, **_PRIVATE}
+        environment = {**os.environ, **_PRIVATE_ENVIRONMENT}
         environment.pop("RAY_ADDRESS", None)
-        if "site-packages" not in __file__:  # Perhaps importable only through this process's path.
+        if "site-packages" not in __file__:  # Only this process's path may lead to raytrainer.
             paths = [environment.get("PYTHONPATH"), str(Path(__file__).parents[3])]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._errors = self._undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -224,7 +228,7 @@ class RayConnection:
         self._undo.callback(self._head.communicate, b"\n")
 
     def _head_address(self) -> str:
-        """Wait for the private Ray, and return its address. Raise its output if it failed."""
+        """Wait for the local Ray to start, and return its address, or raise its error output."""
         assert self._head.stdout is not None
         if address := self._head.stdout.readline().decode().strip():
             return address

@@ -1,4 +1,7 @@
-"""Assigns ranks, monitors the workers, and forms a new generation when one is lost or gained."""
+"""Assigns ranks, monitors the workers, and regroups them when one is lost or gained.
+
+A generation is the set of workers between two changes of membership. Its workers are its members.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +47,7 @@ class WorkerLost:
 
 
 class Controller:
-    """Supervises a call's workers from the driver, and recovers from their failures."""
+    """Supervises a job's workers from the driver, and recovers from their failures."""
 
     def __init__(
         self,
@@ -60,9 +63,8 @@ class Controller:
         self._drain_handler = DrainHandler(pool, worker_group)
         self._min_workers = spec.min_workers
         self._regroup_reason = ""  # Why the workers were asked to save and regroup.
-        self._is_size_fixed = (
-            False  # The data is split for a number of workers, which must not change.
-        )
+        # Presharded data is split for a number of workers, which must then not change.
+        self._is_size_fixed = False
         self._failures = 0
         self._furthest_step = -1
         self._fatal_error: BaseException | None = None  # Raised once the survivors have saved.
@@ -71,31 +73,36 @@ class Controller:
         self._tick_seconds = session.tick_seconds
 
     def run(self) -> JobFinished:
-        """Run generations until the job finishes, and return its result or raise its failure."""
-        change = None
+        """Run the job to its end, regrouping the workers after each loss, and return its result.
+
+        Raises the job's failure if it cannot recover.
+        """
+        change_reason = None
         while members := self._wait_for_members():
-            if change is not None and self._fatal_error is None:
-                self._session.post(WorkersChanged(workers=len(members), reason=change))
+            if change_reason is not None and self._fatal_error is None:
+                self._session.post(WorkersChanged(workers=len(members), reason=change_reason))
             hang_detector = HangDetector(
-                self._recovery, self._driver_client, self._session, bool(self._spec.gpu)
+                self._recovery, self._driver_client, self._session, gpus=bool(self._spec.gpu)
             )
-            outcomes = self._run_generation(members, hang_detector, first=change is None)
+            outcomes = self._run_generation(members, hang_detector, first=change_reason is None)
             results = [outcomes[member] for member in members]
             if failures := [result for result in results if isinstance(result, WorkerFailure)]:
                 self._driver_client.catch_up()
                 self._fail(AgreedFailureError(failures).failure, outcomes)
-                change = f"Worker {failures[0].rank} failed"
+                change_reason = f"Worker {failures[0].rank} failed"
                 continue
             if all(isinstance(result, JobFinished) for result in results):
                 self._driver_client.catch_up()
                 predictions = [part for result in results for part in result.predictions]
                 return self._result_or_raise(replace(results[0], predictions=predictions))
-            change = self._review_generation(members, results, hang_detector.group_stall_reason)
+            change_reason = self._review_generation(
+                members, results, hang_detector.group_stall_reason
+            )
         assert self._driver_client.command.stop is not None
         return self._result_or_raise(JobFinished(stop=self._driver_client.command.stop))
 
     def release_workers(self) -> None:
-        """Leave the pool's workers idle and ready for another call, replacing busy ones."""
+        """Leave the pool's workers idle and ready for another job, replacing busy ones."""
         for member in self._worker_group.members:
             if member.call is None:
                 member.slot.actor.finish.remote()
@@ -111,9 +118,9 @@ class Controller:
         return finished
 
     def _wait_for_members(self) -> list[WorkerHandle]:
-        """Wait for enough workers, and return the next generation's members in rank order.
+        """Wait until enough workers are ready, and return them in rank order.
 
-        Return none if the run is to stop and has nothing to save.
+        The list is empty if the run is to stop and has nothing to save.
         """
         worker_group, began, has_logged = self._worker_group, time.monotonic(), False
         while True:
@@ -133,9 +140,10 @@ class Controller:
             if waited > self._recovery.start_seconds:
                 if enough:
                     break
+                free = _describe_free_resources(self._spec)
                 self._give_up(
                     f"Only {len(ready)} of the {self._spec} were ready after "
-                    f"start_seconds={self._recovery.start_seconds:g}. {_describe_free_resources(self._spec)}"
+                    f"start_seconds={self._recovery.start_seconds:g}. {free}"
                 )
             elif waited > _QUIET_WAIT_SECONDS and not has_logged:
                 has_logged = not all(member.slot.placed for member in worker_group.starting)
@@ -151,7 +159,7 @@ class Controller:
         return ordered[: self._min_workers] if self._is_size_fixed else ordered
 
     def _admit(self, seconds: float, enough: bool) -> bool:
-        """Admit the workers that have started, and return whether any failed to start.
+        """Mark the workers that have started as ready, and return whether any failed to start.
 
         With `enough` other workers, a death while starting does not count as a failure.
         """
@@ -184,7 +192,7 @@ class Controller:
     def _run_generation(
         self, members: list[WorkerHandle], hang_detector: HangDetector, first: bool
     ) -> dict[WorkerHandle, Any]:
-        """Run one generation until each member returns or is lost, and return the outcomes."""
+        """Train on `members` until each has returned or is lost, and return their outcomes."""
         driver_client = self._driver_client
         self._assign_ranks(members, first)
         outcomes: dict[WorkerHandle, Any] = {}
@@ -206,16 +214,16 @@ class Controller:
                     deadline = deadline or time.monotonic() + self._recovery.stall_seconds
             ranks = {m.worker: rank for rank, m in enumerate(members) if m not in outcomes}
             outcomes |= {
-                members[rank]: WorkerLost(why)
-                for rank, why in hang_detector.find_stalled(ranks).items()
+                members[rank]: WorkerLost(reason)
+                for rank, reason in hang_detector.find_stalled(ranks).items()
             }
             if deadline is not None and time.monotonic() > deadline:
                 return {member: outcomes.get(member, WorkerLost("")) for member in members}
             self._handle_losses(outcomes)
             driver_client.tick()
             self._admit(0, enough=True)
-            if not outcomes and (why := self._drain_handler.move_workers(members)):
-                self._regroup_reason = why
+            if not outcomes and (reason := self._drain_handler.move_workers(members)):
+                self._regroup_reason = reason
                 driver_client.send_command(regroup=True, save_first=True)
             growing = len(self._worker_group.ready) > len(members) and not self._is_size_fixed
             if growing and not outcomes and not driver_client.command.regroup:
@@ -223,7 +231,7 @@ class Controller:
         return outcomes
 
     def _assign_ranks(self, members: Sequence[WorkerHandle], first: bool) -> None:
-        """Announce a new generation to the coordinator, and start each member with its rank."""
+        """Tell the coordinator the new set of workers, and start each of them with its rank."""
         number, session = next(self._pool.generations), self._session
         workers = frozenset(member.worker for member in members)
         self._regroup_reason = ""
@@ -235,7 +243,7 @@ class Controller:
             number=number,
             first=first,
             announce=not session.started,
-            gated=session.released is not None,
+            pauses_after_rows=session.released is not None,
             replaceable=True,
         )
         usable = {node: self._spec.cpus or count for node, count in cpus.items()}
@@ -246,7 +254,7 @@ class Controller:
             member.call = member.slot.actor.train.remote(assignment)
 
     def _handle_losses(self, outcomes: dict[WorkerHandle, Any]) -> None:
-        """Abort a broken generation, revoke lost workers' right to write, and replace them."""
+        """Abort a broken process group, revoke lost workers' right to write, and replace them."""
         command = self._driver_client.command
         lost = {m.worker for m, result in outcomes.items() if isinstance(result, WorkerLost)}
         broken = any(
@@ -261,7 +269,7 @@ class Controller:
     def _review_generation(
         self, members: Sequence[WorkerHandle], results: Sequence[Any], stall_reason: str
     ) -> str:
-        """Record the members' progress after a generation, and return why it ended."""
+        """Record the workers' progress after their process group ended, and return why it ended."""
         reasons, culprit, step = [], None, self._session.step
         self._drain_handler.on_generation_end(results)
         for rank, (member, result) in enumerate(zip(members, results, strict=True)):
@@ -273,7 +281,7 @@ class Controller:
             if isinstance(result, RegroupResult) and result.leaving:
                 reasons.append(f"Worker {rank} was asked to leave")
                 self._worker_group.replace(member)
-        failing = [r for r, result in enumerate(results) if getattr(result, "failing", False)]
+        failing = [rank for rank, result in enumerate(results) if getattr(result, "failing", False)]
         if failing and culprit is None:
             return f"Worker {failing[0]} failed"
         broken = [
@@ -290,7 +298,7 @@ class Controller:
         return reason
 
     def _count_failure(self, reason: str, rank: int | None) -> None:
-        """Count a failure, and give up after more than `max_failures` without progress."""
+        """Count a worker failure, and give up after more than `max_failures` without a new step."""
         self._failures += 1
         if self._failures > self._recovery.max_failures:
             self._report_crashes(_QUIET_WAIT_SECONDS)

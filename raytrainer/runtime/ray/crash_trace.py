@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import raytrainer
 from raytrainer.runtime.ray import nodes
 
-_FRAMES = 8
+_MAX_FRAMES = 8
 
 
 def enable(worker: str) -> None:
@@ -30,24 +30,24 @@ class CrashTrace:
     """Fetches a dead worker's crash trace, in the background if it is on another machine."""
 
     def __init__(self, worker: str, node: str | None) -> None:
-        self._text, self._call = "", None
+        self._text, self._pending_read = "", None
         if node is None or node == ray.get_runtime_context().get_node_id():
             self._text = _read(worker)
         else:
             on_node = NodeAffinitySchedulingStrategy(node, soft=False)
-            self._call = _task.options(scheduling_strategy=on_node).remote(worker)
+            self._pending_read = _task.options(scheduling_strategy=on_node).remote(worker)
 
     def poll(self, seconds: float = 0.0) -> str | None:
         """Return the trace, or None if it has not arrived within `seconds`.
 
         The trace is empty if the worker left none, as after SIGKILL.
         """
-        if self._call is not None:
-            if not ray.wait([self._call], timeout=seconds)[0]:
+        if self._pending_read is not None:
+            if not ray.wait([self._pending_read], timeout=seconds)[0]:
                 return None
             with contextlib.suppress(RayError):  # Its machine has gone too.
-                self._text = ray.get(self._call)
-            self._call = None
+                self._text = ray.get(self._pending_read)
+            self._pending_read = None
         return self._text
 
 
@@ -70,7 +70,7 @@ def _read(worker: str) -> str:
     frames = [line for line in lines if line.startswith("  File ")]
     shown = list(takewhile(lambda frame: package_path not in frame, frames)) or frames
     signal = lines[0].removeprefix("Fatal Python error: ")
-    return "\n".join([f"{signal}, most recent call first:", *shown[:_FRAMES]])
+    return "\n".join([f"{signal}, most recent call first:", *shown[:_MAX_FRAMES]])
 
 
 _task: Any = ray.remote(num_cpus=0, max_retries=0)(_read)

@@ -1,4 +1,4 @@
-"""Detects the workers of a generation that have stopped making progress."""
+"""Detects workers that have stopped making progress, from their heartbeats."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ class HangDetector:
         for report in find_hung_workers(self._recovery, health, now < self._peers_may_block_until):
             rank, heartbeat = ranks[report.heartbeat.worker], report.heartbeat
             silent = report.silent_seconds >= stall
-            what, seconds = (
+            activity, seconds = (
                 ("silent", report.silent_seconds)
                 if silent
                 else (heartbeat.phase, heartbeat.seconds)
             )
-            reasons[rank] = f"Worker {rank} stalled: it has been {what} for {seconds:.0f} s"
+            reasons[rank] = f"Worker {rank} stalled: it has been {activity} for {seconds:.0f} s"
             self._warn(reasons[rank], [report, *(h for h in health if h is not report)], ranks)
             self._quiet_until = now + stall
         all_heard = len(health) == len(ranks)

@@ -42,7 +42,7 @@ _UNREADABLE = tuple(
 )
 _SHARED_BYTES = 8 << 20
 _SOURCE_BYTES = 50 << 20
-_target_device: ContextVar[Any] = ContextVar("landing", default=None)
+_target_device: ContextVar[Any] = ContextVar("target_device", default=None)
 
 
 @contextlib.contextmanager
@@ -126,10 +126,10 @@ def _view_as_dtype(tensor: Any, dtype: Any) -> Any:
 
 def _register_hooks(tensor: Any, hooks: list[tuple[str, Any]]) -> None:
     """Register an unpickled tensor's gradient hooks again."""
-    trained = tensor.requires_grad  # A hook stays when its tensor is frozen.
+    requires_grad = tensor.requires_grad  # A hook stays when its tensor is frozen.
     for register, hook in hooks:
         getattr(tensor.requires_grad_(), register)(hook)
-    tensor.requires_grad_(trained)
+    tensor.requires_grad_(requires_grad)
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class ImportPaths:
     path: list[str]
     sources: dict[str, bytes]
     environment: Mapping[str, str | None] = field(default_factory=dict)  # `None` unsets.
-    anew: bool = False  # Whether an actor must forget the modules of other calls.
+    reimports: bool = False  # Whether an actor must unload the user's modules of earlier jobs.
 
     @classmethod
     def capture(cls, *, with_sources: bool) -> ImportPaths:
@@ -181,7 +181,7 @@ class PickledJob:
     origin: ImportPaths
     stream: bytes
     arrays: list[np.ndarray]
-    secrets: set[str] = field(init=False, repr=False)  # For the receiver to hide in its text.
+    secrets: set[str] = field(init=False, repr=False)  # The receiver must redact these.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "secrets", secrets_to_send(self.stream))
@@ -198,7 +198,7 @@ class PickledJob:
 
 
 def pack(
-    code: Any, data: Any, named: Mapping[str, Any], otherwise: str = ", or use workers=0"
+    code: Any, data: Any, named: Mapping[str, Any], advice: str = ", or use workers=0"
 ) -> tuple[bytes, list[np.ndarray]]:
     """Pickle `code` and `data` with one memo, so that an object in both stays one object.
 
@@ -223,7 +223,7 @@ def pack(
         raise ConfigError(
             f"{next(filter(None, culprits), 'Something')} cannot be sent to the workers: {error}. "
             "Create it on the worker instead (in on_start, or in a function that builds the "
-            f"model or the data){otherwise}."
+            f"model or the data){advice}."
         ) from None
     return stream.getvalue(), arrays
 
@@ -330,9 +330,9 @@ def _source_folder(sources: Hashable) -> Path:
 
 
 def _user_sources() -> dict[str, bytes]:
-    """Return the source of imported modules that are not installed, and of those by the script."""
+    """Return the source of the user's imported modules, and of those in the script's folder."""
     script = getattr(sys.modules["__main__"], "__file__", None)
-    beside = Path(script).resolve().parent if script else Path.cwd()
+    script_folder = Path(script).resolve().parent if script else Path.cwd()
     files: dict[str, Path] = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -344,11 +344,11 @@ def _user_sources() -> dict[str, bytes]:
         ):
             leaf = "/__init__.py" if file.endswith("__init__.py") else ".py"
             files[name.replace(".", "/") + leaf] = Path(file)
-    if _is_user_path(f"{beside}/"):
-        packages = [marker.parent for marker in beside.glob("*/__init__.py")]
+    if _is_user_path(f"{script_folder}/"):
+        packages = [marker.parent for marker in script_folder.glob("*/__init__.py")]
         nested = (file for package in packages for file in package.rglob("*.py"))
-        for file in (*beside.glob("*.py"), *nested):
-            files.setdefault(file.relative_to(beside).as_posix(), file)
+        for file in (*script_folder.glob("*.py"), *nested):
+            files.setdefault(file.relative_to(script_folder).as_posix(), file)
     sources, bytes_left = {}, _SOURCE_BYTES
     for name, file in files.items():
         with contextlib.suppress(OSError):

@@ -1,7 +1,8 @@
-"""Runs a private Ray on loopback, as `python -m raytrainer.runtime.ray.local_cluster CPUS`.
+"""Runs a local Ray on loopback, as `python -m raytrainer.runtime.ray.local_cluster CPUS`.
 
-It has a session of its own, so that a signal to the driver's process group leaves Ray alive for
-the last save. It ends, with all that it started, when the driver does, however that one dies.
+This process has a POSIX session of its own, so that a signal to the driver's process group leaves
+Ray alive for the last save. When the driver ends, however it dies, this process kills itself and
+all that it started.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ def _kill_all() -> None:
     deadline = time.monotonic() + 5
     while time.monotonic() < deadline and any(map(_is_running, processes)):
         time.sleep(0.01)
-    os.killpg(0, signal.SIGKILL)  # Ourselves, and whatever Ray has started meanwhile.
+    os.killpg(0, signal.SIGKILL)  # This kills us, and whatever Ray has started meanwhile.
 
 
 def _is_running(process: psutil.Process) -> bool:

@@ -1,4 +1,7 @@
-"""Moves workers off draining or unsuitable nodes, without losing their state."""
+"""Moves workers off draining or unsuitable nodes, without losing their state.
+
+A generation is the set of workers between two changes of membership.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _CHECK_SECONDS = 1.0
 
 
 class DrainHandler:
-    """Replaces misplaced workers as soon as their state is safe elsewhere."""
+    """Replaces workers on draining or unsuitable nodes, once their state is safe elsewhere."""
 
     def __init__(self, pool: ActorPool, worker_group: WorkerGroup) -> None:
         self._pool, self._worker_group = pool, worker_group
@@ -24,17 +27,18 @@ class DrainHandler:
         self._handed_over = self._saved = False  # What the last generation did with its state.
 
     def on_generation_end(self, results: Sequence[Any]) -> None:
-        """Record whether the generation that just ended handed over or saved its state."""
+        """Record whether the workers handed over or saved their state when their group ended."""
         self._handed_over = all(isinstance(r, RegroupResult) and not r.broken for r in results)
         self._saved = self._handed_over and all(result.saved for result in results)
         self._last_check = -math.inf  # Check again before any rank is assigned.
-        if not (self._handed_over and all(result.parting for result in results)):
+        if not (self._handed_over and all(result.save_first for result in results)):
             self._asked.clear()  # The generation ended before it got the request.
 
     def move_workers(self, active: Sequence[WorkerHandle] = ()) -> str:
-        """Move the workers that can go now, and return why the `active` ones should regroup.
+        """Replace the workers on draining or unsuitable nodes that hold no state at risk.
 
-        The reason is empty if they need not.
+        Returns why the `active` workers, which are training, should save and regroup, or an empty
+        string if they need not.
         """
         ready, now = set(self._worker_group.ready), time.monotonic()
         if ready == self._ready and now - self._last_check < _CHECK_SECONDS:
@@ -62,9 +66,9 @@ class DrainHandler:
         movers: Sequence[WorkerHandle],
         draining: Collection[str],
     ) -> str:
-        """Return the new reasons for the active workers to save and regroup.
+        """Return why the training workers should save and regroup, such as a draining node.
 
-        Each is given once, so a worker whose state has nowhere to go trains for as long as it can.
+        Each reason is given once, so a worker whose state has nowhere to go trains while it can.
         """
         reasons = {
             member.worker: f"Worker {rank}'s node is draining"

@@ -10,7 +10,7 @@ import ray
 import torch
 from ray.exceptions import RayError
 
-from raytrainer.runtime.ray import resources as shapes
+from raytrainer.runtime.ray import resources
 from raytrainer.runtime.ray.resources import Resources, ResourceSpec
 
 _HEAD = "node:__internal_head__"
@@ -32,7 +32,7 @@ def draining() -> set[str]:
 
     The loss of a node that was not seen draining is handled like any other death.
     """
-    with contextlib.suppress(Exception):  # Also behind ray://, where nobody can ask.
+    with contextlib.suppress(Exception):  # This also fails behind a ray:// address.
         from ray._private.state import state
 
         return set(state.get_draining_nodes())
@@ -40,22 +40,22 @@ def draining() -> set[str]:
 
 
 def resolve(workers: Any, device: str, is_private: bool) -> ResourceSpec:
-    """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it."""
+    """Return a run's worker counts and resources, or raise `ConfigError` if they can never fit."""
     nodes = alive()
-    spec = shapes.plan_resources(
+    spec = resources.plan_resources(
         workers,
         device,
         list(nodes.values()),
         [] if is_private else _addable_nodes(nodes),
         is_private,
     )
-    open_choice = device == "auto" and not shapes.is_scaling_config(workers)
-    if open_choice and not (spec.gpu or spec.warning) and torch.cuda.device_count():
-        doubt = (
+    is_device_open = device == "auto" and not resources.is_scaling_config(workers)
+    if is_device_open and not (spec.gpu or spec.warning) and torch.cuda.device_count():
+        warning = (
             "This run is on CPUs: torch finds a GPU here, but Ray was started without any. Start "
             'it with --num-gpus, or pass device="cpu" if that is meant.'
         )
-        return replace(spec, warning=doubt)
+        return replace(spec, warning=warning)
     return spec
 
 
@@ -72,31 +72,32 @@ def _addable_nodes(nodes: dict[str, Resources]) -> list[Resources] | None:
     """
     port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
 
-    def look() -> tuple[list[str], str | None]:
+    def read_autoscaler_config() -> tuple[list[str], str | None]:
         """Read the autoscaler's config. This is pickled by value, as raytrainer may be absent."""
         import os
 
         import psutil
 
-        path, named = os.path.expanduser("~/ray_bootstrap_config.yaml"), None  # As `ray up` has it.
+        # `ray up` writes the config to this path.
+        path, config_option = os.path.expanduser("~/ray_bootstrap_config.yaml"), None
         for process in psutil.process_iter(["cmdline", "cwd"]):
             options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
-            ours = options.get("--gcs-address", "").endswith(f":{port}")
-            if ours and "--autoscaling-config" in options:
-                named = os.path.expanduser(options["--autoscaling-config"])
-                path = os.path.join(process.info["cwd"] or "", named)
+            is_this_cluster = options.get("--gcs-address", "").endswith(f":{port}")
+            if is_this_cluster and "--autoscaling-config" in options:
+                config_option = os.path.expanduser(options["--autoscaling-config"])
+                path = os.path.join(process.info["cwd"] or "", config_option)
         if not os.access(path, os.R_OK):
-            return list(os.environ), None if named else ""
+            return list(os.environ), None if config_option else ""
         with open(path) as file:
             return list(os.environ), file.read()
 
-    addable = shapes.addable_nodes(len(nodes), *look())
-    heads = [node for node, resources in nodes.items() if _HEAD in resources]
+    addable = resources.addable_nodes(len(nodes), *read_autoscaler_config())
+    heads = [node for node, capacity in nodes.items() if _HEAD in capacity]
     if addable != [] or heads in ([], [ray.get_runtime_context().get_node_id()]):
         return addable
-    task: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(look)
+    task: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(read_autoscaler_config)
     try:
-        seen = ray.get(task.remote(), timeout=_HEAD_SECONDS)
+        head_config = ray.get(task.remote(), timeout=_HEAD_SECONDS)
     except RayError:
         return None
-    return shapes.addable_nodes(len(nodes), *seen)
+    return resources.addable_nodes(len(nodes), *head_config)

@@ -27,9 +27,9 @@ class WorkerSlot:
     bundle: int
     worker: str = ""
     actor: Any = None
-    inherited: bool = False  # Its actor was started for an earlier call.
-    home: tuple[PlacementGroup, int] | None = None  # After a move: its original bundle.
-    wanted: str | None = None  # The nodes that its own group was asked for on.
+    inherited: bool = False  # Its actor was started for an earlier trainer call.
+    home: tuple[PlacementGroup, int] | None = None  # The original bundle, after a move.
+    wanted: str | None = None  # The node selector with which its temporary group was requested.
 
     @property
     def placed(self) -> bool:
@@ -58,7 +58,11 @@ class PlacementGroups:
             ]
 
     def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
-        """Return the slots to `move`: off a draining node, for a strict strategy, or back home."""
+        """Return the worker slots that must change nodes.
+
+        Such a slot is on a draining node, breaks a strict placement strategy, or can return to its
+        original bundle.
+        """
         strategy = self._spec.strategy
         if not (draining or strategy.startswith("STRICT") or any(s.home for s in self.slots)):
             return []
@@ -79,7 +83,10 @@ class PlacementGroups:
         ]
 
     def move(self, slots: Sequence[WorkerSlot], draining: Collection[str]) -> None:
-        """Give each slot its original bundle or a new one. The caller must replace its actor."""
+        """Move worker slots to their original bundles or to new placement groups.
+
+        The caller must replace their actors.
+        """
         spec, slot_nodes = self._spec, self._current_nodes()
         leaving = []
         for slot in slots:
@@ -130,7 +137,7 @@ class PlacementGroups:
         )
 
     def _current_nodes(self) -> list[str | None]:
-        """Return each slot's node, or None for a slot that is not on a live node."""
+        """Return each worker slot's node id, or None for a slot that is not on a live node."""
         alive = nodes.alive()
         return [_node_of(slot.group, slot.bundle, alive) for slot in self.slots]
 

@@ -1,4 +1,4 @@
-"""Resets an actor's process between calls, so that no call sees what an earlier one did."""
+"""Resets an actor's process between jobs, so that no job sees what an earlier one did."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class ProcessSnapshot:
 
     def __init__(self) -> None:
         self.environment = dict(os.environ)
-        self._forgot = False
+        self._has_unloaded = False
         self._path, self._packages = list(sys.path), set(sys.modules)
 
     def restore(self, *, modules: bool) -> None:
@@ -24,23 +24,25 @@ class ProcessSnapshot:
         os.environ.update(self.environment)
         sys.path[:] = self._path
         if modules:
-            self._forget_modules()
+            self._unload_user_modules()
 
     def is_reimport_error(self, error: BaseException | None) -> bool:
         """Return whether `error` may come from a module that cannot be imported twice."""
         frames = traceback.walk_tb(error.__traceback__ if error else None)
-        return self._forgot and any(frame.f_code.co_name == "<module>" for frame, _ in frames)
+        return self._has_unloaded and any(frame.f_code.co_name == "<module>" for frame, _ in frames)
 
-    def _forget_modules(self) -> None:
+    def _unload_user_modules(self) -> None:
         """Unload the user's modules, so that they are imported anew. Installed ones stay."""
-        new = {name: name.partition(".")[0] for name in sys.modules.copy()}
+        package_of_module = {name: name.partition(".")[0] for name in sys.modules.copy()}
         user_packages = {
-            package for package in set(new.values()) - self._packages if _is_user_package(package)
+            package
+            for package in set(package_of_module.values()) - self._packages
+            if _is_user_package(package)
         }
-        for name, package in new.items():
+        for name, package in package_of_module.items():
             if package in user_packages:
                 del sys.modules[name]
-                self._forgot = True
+                self._has_unloaded = True
 
 
 def _is_user_package(package: str) -> bool:

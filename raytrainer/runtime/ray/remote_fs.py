@@ -19,7 +19,7 @@ def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
     try:
         return getattr(files, operation)(*arguments)
     except Exception as error:
-        return error  # As it is, not wrapped in one of Ray's.
+        return error  # Ray would wrap a raised error in one of its own.
 
 
 def _batched(data: Data | Stream) -> Iterator[Data]:

@@ -21,7 +21,7 @@ class ResourceSpec:
     max_workers: int
     resources: Resources  # The resources of one worker.
     strategy: str = "PACK"
-    threads: int | None = None  # Known where the CPUs were asked for by number.
+    threads: int | None = None  # This is set if the user gave a number of CPUs or threads.
     labels: Sequence[dict[str, str]] = field(default=())  # One selector for each worker.
     warning: str = ""  # A warning, if the user may have meant other resources.
     cpus: int | None = None  # The CPUs that the workers share, if not all of their machine's.
@@ -36,8 +36,8 @@ class ResourceSpec:
         return dict(self.labels[worker]) if self.labels else {}
 
     def __str__(self) -> str:
-        entry = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
-        return f"{self.min_workers} worker{'s' * (self.min_workers != 1)} with {entry} each"
+        amounts = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
+        return f"{self.min_workers} worker{'s' * (self.min_workers != 1)} with {amounts} each"
 
 
 def is_scaling_config(value: Any) -> bool:
@@ -67,7 +67,7 @@ def plan_resources(
     addable: Sequence[Resources] | None,
     is_private: bool,
 ) -> ResourceSpec:
-    """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it.
+    """Return a run's worker counts and resources, or raise `ConfigError` if they can never fit.
 
     `addable` is the result of `addable_nodes`.
     """
@@ -79,19 +79,19 @@ def plan_resources(
         check_capacity(spec, possible)
     if addable is not None or spec.gpu or device != "auto" or is_scaling_config(workers):
         return spec
-    doubt = (
+    advice = (
         "The cluster has no GPU now, and does not say whether it can add any. Pass "
         'device="cuda" to wait for GPUs, or device="cpu"'
     )
     if not any(node.get("CPU") for node in alive):
-        raise ConfigError(f"{doubt} to wait for CPUs, of which it has none either.")
-    return replace(spec, warning=f"This run is on CPUs. {doubt} if that is meant.")
+        raise ConfigError(f"{advice} to wait for CPUs, of which it has none either.")
+    return replace(spec, warning=f"This run is on CPUs. {advice} if that is meant.")
 
 
 def choose_spec(
     workers: Any, device: str, nodes: Sequence[Resources], is_private: bool
 ) -> ResourceSpec:
-    """Turn the `workers` and `device` settings into a resource spec.
+    """Turn the `workers` and `device` settings into worker counts and resources per worker.
 
     `nodes` holds the resources of the machines that exist or can be added.
     """
@@ -106,8 +106,8 @@ def choose_spec(
             )
         if not any(resources.values()):
             validation.refuse("workers.resources_per_worker", given, "ask for some CPU or GPU")
-        if kind := getattr(workers, "accelerator_type", None):
-            resources[f"accelerator_type:{kind}"] = 0.001
+        if accelerator := getattr(workers, "accelerator_type", None):
+            resources[f"accelerator_type:{accelerator}"] = 0.001
         selector = getattr(workers, "label_selector", None) or []
         return ResourceSpec(
             min_workers,
@@ -126,13 +126,13 @@ def choose_spec(
 
 def worker_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> int:
     """Return how many workers of this spec fit on `nodes`."""
-    entry = [
+    fit_per_node = [
         min(int(node.get(name, 0) / amount + 1e-6) for name, amount in spec.resources.items())
         for node in nodes
     ]
     if spec.strategy == "STRICT_PACK":
-        return max(entry, default=0)
-    return sum(min(fit, 1) if spec.strategy == "STRICT_SPREAD" else fit for fit in entry)
+        return max(fit_per_node, default=0)
+    return sum(min(fit, 1) if spec.strategy == "STRICT_SPREAD" else fit for fit in fit_per_node)
 
 
 def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
@@ -143,7 +143,7 @@ def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
         values = wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted]
         return (labels.get(key) in [v.strip() for v in values]) != condition.startswith("!")
 
-    return all(holds(*entry) for entry in selector.items())
+    return all(holds(*requirement) for requirement in selector.items())
 
 
 def check_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
@@ -159,7 +159,10 @@ def check_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
 
 
 def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[str]) -> set[int]:
-    """Return the workers that must leave their node. Of two that clash, the earlier stays."""
+    """Return the indices of the workers on a draining node, or that break a strict strategy.
+
+    Of two workers that clash under `STRICT_SPREAD` or `STRICT_PACK`, the earlier stays.
+    """
     wrong: set[int] = set()
     taken: list[str] = []
     for number, node in enumerate(places):
@@ -177,38 +180,40 @@ def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[
 def wanted_nodes(
     strategy: str, places: Sequence[str | None], number: int, draining: Collection[str]
 ) -> str | None:
-    """Return a selector of the nodes where a worker satisfies a strict strategy, or None."""
+    """Return a selector of the nodes where a worker meets a strict placement strategy, or None."""
     gone = {number, *misplaced(strategy, places, draining)}
-    others = [node for entry, node in enumerate(places) if node and entry not in gone]
+    others = [node for other, node in enumerate(places) if node and other not in gone]
     if not others or not strategy.startswith("STRICT"):
         return None
     return others[0] if strategy == "STRICT_PACK" else f"!in({','.join(sorted(others))})"
 
 
 def addable_nodes(
-    alive: int, variables: Collection[str], file: str | None
+    alive: int, variables: Collection[str], config_text: str | None
 ) -> list[Resources] | None:
-    """Return the machines that an autoscaler can still add, or None if it does not say.
+    """Return the resources of each machine that an autoscaler can still add, or None if unknown.
 
-    `variables` are the names in the head's environment, and `file` the text of the cluster's,
-    or `None` if that cannot be read.
+    `variables` are the names in the head node's environment. `config_text` is the autoscaler's YAML
+    config, or `None` if that cannot be read.
     """
     kuberay = {"RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"} <= set(variables)
-    if file is None or kuberay or "ANYSCALE_SESSION_ID" in variables:
+    if config_text is None or kuberay or "ANYSCALE_SESSION_ID" in variables:
         return None
     import yaml
 
     try:
-        config = yaml.safe_load(file) or {}
+        config = yaml.safe_load(config_text) or {}
     except yaml.YAMLError:
         return []
     spare = config.get("max_workers", 0) + 1 - alive
     if spare <= 0:
         return []
-    kinds = [k for k in config.get("available_node_types", {}).values() if k.get("max_workers")]
-    if not kinds or not all(kind.get("resources", {}).get("CPU") for kind in kinds):
+    node_types = [
+        k for k in config.get("available_node_types", {}).values() if k.get("max_workers")
+    ]
+    if not node_types or not all(kind.get("resources", {}).get("CPU") for kind in node_types):
         return None
-    return [k["resources"] for k in kinds for _ in range(min(k["max_workers"], spare))]
+    return [k["resources"] for k in node_types for _ in range(min(k["max_workers"], spare))]
 
 
 def _count_gpus(nodes: Sequence[Resources]) -> int:

@@ -28,9 +28,9 @@ from raytrainer.tracking.recorder import EventBatch, Recorder
 
 
 class StepCoordinator:
-    """Serves a `Coordinator` as a Ray actor.
+    """Serves the `Coordinator`, which decides when workers stop, save or regroup, as an actor.
 
-    A call with nothing new to return is held open, so changes arrive at once and without polling.
+    An RPC with nothing new to return is held open, so changes arrive at once and without polling.
     """
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class StepCoordinator:
         self._changed = asyncio.Event()
 
     async def set_command(self, command: DriverCommand, at_least: float) -> list[WorkerHealth]:
-        """Store the driver's command, and return the health of the workers that are slow."""
+        """Store the driver's command, and return the workers that have been silent or stuck."""
         changed = command != self._coordinator.command
         self._coordinator.set_command(command)
         if changed:
@@ -57,7 +57,10 @@ class StepCoordinator:
         return self._coordinator.heartbeat_reply(heartbeat.generation)
 
     async def decide(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
-        """Return a control sync's decision, or None after a short wait if there is none yet."""
+        """Merge the workers' requests to stop, save or validate into one shared decision.
+
+        Returns None, after a short wait, if there is no decision yet.
+        """
         if (decision := self._coordinator.decide(generation, requests)) is None:
             await self._wait_for_change(0.5)
         return decision
@@ -67,7 +70,7 @@ class StepCoordinator:
         return self._coordinator.may_write(worker, generation)
 
     def _notify_change(self) -> None:
-        """Wake all calls that are waiting for a change."""
+        """Wake all RPCs that are waiting for a new command or an urgent heartbeat."""
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -78,7 +81,7 @@ class StepCoordinator:
 
 
 class MetricsActor:
-    """Serves a `Recorder` as a Ray actor.
+    """Serves the `Recorder`, which writes the run's metrics and feeds the loggers, as an actor.
 
     After a restart, its methods return None until the driver has opened the recording again.
     """
@@ -86,12 +89,12 @@ class MetricsActor:
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
         self._snapshot = ProcessSnapshot()
-        gc.set_threshold(50_000)  # Else a tenth of MLflow's import goes to collections.
+        gc.set_threshold(50_000)  # Collections would take a tenth of MLflow's import time.
 
     def open(self, call: str, payload: PickledJob, active: bool, started: bool) -> None:
-        """Start recording a call, unless that has been done.
+        """Create the recorder for the trainer call with the id `call`, unless it exists already.
 
-        After a restart, Ray repeats calls in any order, so this may arrive twice.
+        After a restart, Ray repeats RPCs in any order, so this may arrive twice.
         """
         if self._recorder is None or self._recorder.call != call:
             self._recorder = self._make_recorder(payload, started, needs_repair=started and active)
@@ -101,12 +104,12 @@ class MetricsActor:
     def _make_recorder(self, payload: PickledJob, started: bool, needs_repair: bool) -> Recorder:
         """Reset the process, repair the run's files if needed, and return a new recorder."""
         self.abandon()
-        self._snapshot.restore(modules=payload.origin.anew)
+        self._snapshot.restore(modules=payload.origin.reimports)
         try:
             recording = payload.load()[0]
         except Exception as error:
             if self._snapshot.is_reimport_error(error):
-                signal.raise_signal(signal.SIGKILL)  # Ray repeats this call in a new process.
+                signal.raise_signal(signal.SIGKILL)  # Ray repeats this RPC in a new process.
             raise
         os.environ.update(recording.environment)
         notes = []
@@ -115,7 +118,10 @@ class MetricsActor:
                 notes = repair(recording.files)
         recorder = Recorder(recording, started)
         recorder.add(
-            [LogLine(rank=None, level="WARNING", text=n, time=time.time(), topic=n) for n in notes]
+            [
+                LogLine(rank=None, level="WARNING", text=note, time=time.time(), topic=note)
+                for note in notes
+            ]
         )
         return recorder
 
@@ -135,9 +141,9 @@ class MetricsActor:
         self._recorder.add(events)
         return self._recorder.drain()
 
-    def close(self, last: Sequence[Event], active: bool, hurry: bool) -> list[Event] | None:
+    def close(self, last: Sequence[Event], active: bool, short_wait: bool) -> list[Event] | None:
         """Record the `last` events, close the recorder, and return the events not yet shown."""
         recorder, self._recorder = self._recorder, None
         if recorder and active:
             recorder.activate()
-        return recorder.close(last, hurry) if recorder else None
+        return recorder.close(last, short_wait) if recorder else None

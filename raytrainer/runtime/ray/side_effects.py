@@ -1,6 +1,6 @@
-"""Detects changes that a call has made to a worker's process and that cannot be undone.
+"""Detects lasting changes that the user's code has made to a worker's process.
 
-Such a worker is replaced before it serves another call.
+Such a worker is replaced before it serves another `fit`, `evaluate` or `predict` call.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ import numpy as np
 from raytrainer.runtime.process_setup import unrestored_torch_state
 from raytrainer.utils.machine import is_user_file
 
-# These change their own attributes as they work.
+# These packages change their own attributes as they work.
 _UNWATCHED = ("ray", "raytrainer", "sys", "__main__")
-# No call has brought these, though they may not be installed: a `sitecustomize` can import some.
+# These packages were imported before any job. Some may not be installed: `sitecustomize` adds them.
 _INFRASTRUCTURE = {name.partition(".")[0] for name in sys.modules.copy()} - {"__main__"}
 _PLAIN = (bool, int, float, str)
 
 
 class SideEffectDetector:
-    """Compares the process with its earlier state, including installed libraries' attributes."""
+    """Detects monkey patches, changed global settings and threads that a job has left behind."""
 
     def __init__(self) -> None:
         self._settings = _settings()
@@ -38,7 +38,10 @@ class SideEffectDetector:
         self._watch_new_modules()
 
     def has_side_effects(self) -> bool:
-        """Return whether a call has left something that could change the next call's result."""
+        """Return whether a job has changed a global setting, patched a library or left a thread.
+
+        Any of these could change the result of the next job in this process.
+        """
         if _settings() != self._settings or _users_thread_runs():
             return True
         for now, before in self._namespaces:
@@ -50,7 +53,7 @@ class SideEffectDetector:
         return any(any(map(_is_users_code, entry.values())) for entry in self._watch_new_modules())
 
     def _watch_new_modules(self) -> list[dict[str, Any]]:
-        """Copy the namespaces of the libraries imported since, and return the copies."""
+        """Snapshot the attributes of newly imported libraries, and return the snapshots."""
         modules = sys.modules.copy()
         new = [pair for pair in modules.items() if self._modules.get(pair[0]) is not pair[1]]
         self._modules = modules
@@ -96,8 +99,8 @@ def _is_patch(name: str, old: Any, new: Any) -> bool:
     if new is old:
         return False
     if type(old) in _PLAIN:
-        counts = type(old) is type(new) is int and new > old
-        return not (name.startswith("_") or counts) and type(new) is type(old) and new != old
+        is_counter = type(old) is type(new) is int and new > old
+        return not (name.startswith("_") or is_counter) and type(new) is type(old) and new != old
     if callable(old) and callable(new) and getattr(old, "__name__", None) == name:
         swapped = getattr(new, "__name__", name) != name and not isinstance(new, FunctionType)
         return swapped or _is_users_code(new) or _is_other_function(old, new)
@@ -105,7 +108,7 @@ def _is_patch(name: str, old: Any, new: Any) -> bool:
 
 
 def _is_other_function(old: Any, new: Any) -> bool:
-    """Whether `new` is a top-level function of another name, as after `F.relu = F.silu`."""
+    """Return whether `new` is a top-level function of another name, as after `F.relu = F.silu`."""
     return isinstance(new, FunctionType) and new.__qualname__ == new.__name__ != old.__name__
 
 

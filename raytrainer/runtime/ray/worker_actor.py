@@ -40,7 +40,7 @@ _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides w
 
 @dataclass(frozen=True)
 class WorkerArgs:
-    """Holds what a worker needs for one call, besides the job."""
+    """Holds the actor handles, torch settings and log level that a worker needs for one job."""
 
     services: ServiceHandles
     setup: ProcessSetup
@@ -55,12 +55,12 @@ class WorkerInfo:
 
     node: str
     cores: int
-    is_presharded: bool  # The training data is presharded, so the worker count must not change.
+    is_presharded: bool  # Each worker reads its own training data, so their count must not change.
 
 
 @dataclass(frozen=True)
 class RankAssignment:
-    """Holds a worker's rank in a generation, and how to reach the other ranks."""
+    """Holds a worker's rank in a new process group, and how to reach the other ranks."""
 
     generation: Generation
     rank: int
@@ -70,7 +70,7 @@ class RankAssignment:
 
 
 class TrainWorker:
-    """Serves a `Worker` as a Ray actor, for one call after another."""
+    """Serves a `Worker` as a Ray actor, for one job after another."""
 
     def __init__(self, worker: str) -> None:
         self._id = worker
@@ -89,12 +89,12 @@ class TrainWorker:
     def prepare(
         self, payload: PickledJob, worker_args: WorkerArgs, slot_index: int
     ) -> WorkerInfo | WorkerFailure | None:
-        """Build the job, and return this worker's description or its failure.
+        """Build the job's model and data, and return this worker's `WorkerInfo` or its failure.
 
-        Return None if an earlier call has left side effects, so that a new process must take over.
+        Return None if an earlier job has left side effects, so that a new process must take over.
         """
         self.finish()
-        self._anew = payload.origin.anew
+        self._reimports = payload.origin.reimports
         if self._has_served and self._side_effects.has_side_effects():
             return None
         self._has_served = True
@@ -124,17 +124,18 @@ class TrainWorker:
             worker.flush()
             return failure
         gc.collect()
-        gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
-        own_split = any(
+        # Without this, each full collection would walk all of torch while the peers wait.
+        gc.freeze()
+        is_presharded = any(
             loader.is_presharded
             for name, loader in worker.components.loaders.items()
             if name == "train"
         )
         node = ray.get_runtime_context().get_node_id()
-        return WorkerInfo(node, machine.usable_cores(), own_split)
+        return WorkerInfo(node, machine.usable_cores(), is_presharded)
 
     def train(self, assignment: RankAssignment) -> Outcome:
-        """Run one generation with the assigned rank, and return its outcome."""
+        """Join a process group at the assigned rank, run the job, and return how that ended."""
         worker = self._worker
         assert worker is not None
         torch.set_num_threads(assignment.threads)
@@ -159,15 +160,16 @@ class TrainWorker:
         )
 
     def finish(self) -> None:
-        """Forget the call, so that this actor can serve another."""
+        """Close the current job and reset this process, so that the actor can serve another job."""
         if self._worker is not None:
             self._worker.close()
             self._worker = None
-            self._snapshot.restore(modules=self._anew)
+            self._snapshot.restore(modules=self._reimports)
             if "torch._inductor.compile_fx" in sys.modules:
                 torch.compiler.reset()
             gc.unfreeze()
-            gc.collect()  # Else cloudpickle would find a script's classes again, as they were left.
+            # Without this, cloudpickle would find a script's classes again, as they were left.
+            gc.collect()
             gc.freeze()
             accelerator_for(self._device).empty_cache()
 
@@ -189,11 +191,11 @@ class TrainWorker:
             )
         accelerator = accelerator_for(device_for_gpu_id(self._gpu))
         accelerator.set_current()
-        accelerator.synchronize()  # An earlier call may have left it unusable.
+        accelerator.synchronize()  # An earlier job may have left it unusable.
         return accelerator.device
 
     def _rendezvous(self, assignment: RankAssignment) -> Rendezvous:
-        """Return the rendezvous of a generation, which uses the driver's store."""
+        """Return the rank, world size and store with which to form the new process group."""
 
         def store() -> dist.Store:
             prefix = f"{self._client.call}/{assignment.generation.number}"
@@ -218,7 +220,10 @@ class TrainWorker:
             yield
 
     def _trim_result(self, finished: JobFinished, rank: int) -> JobFinished:
-        """Drop from a result what the driver gets from rank 0 or from the checkpoint."""
+        """Drop the history and weights from a result, if the driver gets them elsewhere.
+
+        The driver takes them from rank 0, and large weights from the checkpoint.
+        """
         if rank != 0 or finished.weights is None:
             return replace(finished, history=[] if rank else finished.history, weights=None)
         weights = finished.weights

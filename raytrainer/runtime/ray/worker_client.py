@@ -31,7 +31,10 @@ from raytrainer.tracking.timers import ActivityTimer
 
 @dataclass(frozen=True)
 class ServiceHandles:
-    """Holds the handles and intervals with which a worker contacts the service actors."""
+    """Holds the handles and intervals with which a worker contacts the driver's two actors.
+
+    These are the coordinator actor and the metrics actor.
+    """
 
     call: str
     coordinator: Any
@@ -42,7 +45,10 @@ class ServiceHandles:
 
 
 class RayControlClient:
-    """Implements `ControlClient` with calls to the service actors, and sends heartbeats."""
+    """Implements `ControlClient` with RPCs to the coordinator and metrics actors.
+
+    It also sends the worker's heartbeats.
+    """
 
     def __init__(
         self,
@@ -52,12 +58,8 @@ class RayControlClient:
         leaving: threading.Event,
     ):
         self.call, self.machine = services.call, ray.get_runtime_context().get_node_id()
-        self._worker, self._services, self._timer, self._leaving = (
-            worker,
-            services,
-            timer,
-            leaving,
-        )
+        self._worker, self._services = worker, services
+        self._timer, self._leaving = timer, leaving
         self._generation = 0
         self._reply = HeartbeatReply()
 
@@ -122,8 +124,8 @@ class RayControlClient:
         if not allowed:
             raise CheckpointError("This worker has been replaced, and may write nothing")
 
-    def send(self, delivery: EventBatch) -> str | None:
-        token: str | None = self._call_actor(self._services.metrics.receive, delivery.redacted())
+    def send(self, batch: EventBatch) -> str | None:
+        token: str | None = self._call_actor(self._services.metrics.receive, batch.redacted())
         return token
 
     def report(self, paused: TrialPaused) -> None:
@@ -144,9 +146,9 @@ class RayControlClient:
 
     def _make_heartbeat(self) -> Heartbeat:
         """Return a heartbeat with the current activity and, if that is slow, the main stack."""
-        phase, seconds = self._timer.phase, time.monotonic() - self._timer.since
+        activity, seconds = self._timer.phase, time.monotonic() - self._timer.since
         stacks = ""
         if seconds >= self._services.stall_seconds / 2:
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             stacks = "".join(traceback.format_stack(frame, limit=12))
-        return Heartbeat(self._worker, self._generation, phase, seconds, stacks)
+        return Heartbeat(self._worker, self._generation, activity, seconds, stacks)

@@ -35,7 +35,7 @@ _ALL_GPUS_VISIBLE = {
 
 
 class ActorPool:
-    """Owns the worker actors, service actors and rendezvous store. It can serve many calls.
+    """Owns the worker, coordinator and metrics actors and the rendezvous store, across jobs.
 
     With `reserved`, the workers use the last bundles of a group that Tune has reserved.
     """
@@ -46,21 +46,19 @@ class ActorPool:
         self.placement = PlacementGroups(spec, reserved)
         self.slots = self.placement.slots
         self.node = ray.get_runtime_context().get_node_id()
-        self.metrics = self._start_service(MetricsActor)  # First: a new MLflow file takes longest.
+        # This starts first, since creating a new MLflow database takes longest.
+        self.metrics = self._start_service(MetricsActor)
         for slot in self.slots:
             self.start_worker(slot)
         self.coordinator = self._start_service(StepCoordinator, max_concurrency=100_000)
         self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
 
     def can_serve(self, spec: ResourceSpec) -> bool:
-        """Return whether this pool's first slots suit `spec` as well as a new pool would."""
+        """Return whether this pool's workers have the count and resources that `spec` asks for."""
         pool_spec, count = self.spec, spec.max_workers
         wanted = spec.resources, spec.strategy, list(spec.labels)
-        if count > pool_spec.max_workers or wanted != (
-            pool_spec.resources,
-            pool_spec.strategy,
-            list(pool_spec.labels[:count]),
-        ):
+        offered = pool_spec.resources, pool_spec.strategy, list(pool_spec.labels[:count])
+        if count > pool_spec.max_workers or wanted != offered:
             return False
         return spec.min_workers == pool_spec.min_workers or all(
             slot.placed for slot in self.slots[:count]
@@ -80,7 +78,7 @@ class ActorPool:
         ).remote(slot.worker)
 
     def end_workers(self) -> None:
-        """Kill the workers and free their resources. The loggers' actor keeps running."""
+        """Kill the workers and free their resources. The metrics actor keeps running."""
         for slot in self.slots:
             ray.kill(slot.actor)
         self.placement.release()
@@ -91,15 +89,16 @@ class ActorPool:
         ray.kill(self.coordinator)
         ray.kill(self.metrics)
         actors = [self.coordinator, self.metrics, *(slot.actor for slot in self.slots)]
-        with contextlib.suppress(ray.exceptions.RayError, AttributeError):  # Until they have gone.
-            calls = [actor.__ray_ready__.options(max_task_retries=0).remote() for actor in actors]
-            ray.wait(calls, num_returns=len(calls), timeout=5)
+        # An RPC to a killed actor fails once the actor is gone, so this waits for that.
+        with contextlib.suppress(ray.exceptions.RayError, AttributeError):
+            rpcs = [actor.__ray_ready__.options(max_task_retries=0).remote() for actor in actors]
+            ray.wait(rpcs, num_returns=len(rpcs), timeout=5)
         del self._store
 
-    def _start_service(self, kind: type, **options: Any) -> Any:
+    def _start_service(self, actor_class: type, **options: Any) -> Any:
         """Start a restartable actor on the driver's node, where local run and MLflow files are."""
         here = NodeAffinitySchedulingStrategy(self.node, soft=False)
-        actor: Any = ray.remote(kind)
+        actor: Any = ray.remote(actor_class)
         return actor.options(
             num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here, **options
         ).remote()
@@ -111,7 +110,7 @@ def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
     The driver outlives every worker.
     """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family)  # Else torch listens everywhere.
+    listener = socket.create_server((address, 0), family=family)  # torch would listen everywhere.
     port = listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
     # Without a name server, torch warns about a name that it only wanted for its own messages.
@@ -122,23 +121,23 @@ def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
 
 @dataclass(eq=False)
 class WorkerHandle:
-    """Tracks one worker actor during a call."""
+    """Tracks one worker actor during a job: its pending RPC, its readiness and its progress."""
 
     slot: WorkerSlot
     worker: str
-    call: Any = None  # The actor call that it is busy with.
+    call: Any = None  # The RPC that the worker is busy with.
     ready: WorkerInfo | None = None
     progress: int | None = None  # How advanced its state is, if it has any.
 
     @property
     def info(self) -> WorkerInfo:
-        """The description that the worker returned when it became ready."""
+        """The node, core count and data split that the worker reported when it became ready."""
         assert self.ready is not None
         return self.ready
 
 
 class WorkerGroup:
-    """Tracks the workers of one call as they start, fail and are replaced."""
+    """Tracks the workers of one job as they start, fail and are replaced."""
 
     def __init__(self, pool: ActorPool, count: int, payload: Any, worker_args: WorkerArgs) -> None:
         self._pool, self._payload, self._worker_args = pool, payload, worker_args
@@ -146,12 +145,12 @@ class WorkerGroup:
 
     @property
     def ready(self) -> list[WorkerHandle]:
-        """The workers that have built the job."""
+        """The workers that have built the job's model and data."""
         return [member for member in self.members if member.ready is not None]
 
     @property
     def starting(self) -> list[WorkerHandle]:
-        """The workers that have not built the job yet."""
+        """The workers that have not built the job's model and data yet."""
         return [member for member in self.members if member.ready is None]
 
     def replace(self, member: WorkerHandle) -> None:
@@ -165,22 +164,22 @@ class WorkerGroup:
         member.slot.actor.finish.remote()
 
     def collect(self, members: Sequence[WorkerHandle], seconds: float) -> dict[WorkerHandle, Any]:
-        """Wait up to `seconds`, and return the results of the members whose call has ended.
+        """Wait up to `seconds`, and return the results of the workers whose RPC has finished.
 
         The result of a worker that died is Ray's error.
         """
-        calls = {member.call: member for member in members}
-        if not calls:
+        rpcs = {member.call: member for member in members}
+        if not rpcs:
             time.sleep(seconds)
             return {}
         results: dict[WorkerHandle, Any] = {}
-        if ray.wait(list(calls), timeout=seconds)[0]:
-            for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
-                calls[call].call = None
+        if ray.wait(list(rpcs), timeout=seconds)[0]:
+            for rpc in ray.wait(list(rpcs), num_returns=len(rpcs), timeout=0)[0]:
+                rpcs[rpc].call = None
                 try:
-                    results[calls[call]] = ray.get(call)
+                    results[rpcs[rpc]] = ray.get(rpc)
                 except RayError as error:
-                    results[calls[call]] = error
+                    results[rpcs[rpc]] = error
         return results
 
     def admit(self, seconds: float) -> dict[WorkerHandle, WorkerFailure | RayError]:
@@ -190,7 +189,7 @@ class WorkerGroup:
             if isinstance(result, WorkerInfo):
                 member.ready, member.slot.inherited = result, False
             elif result is None or (member.slot.inherited and isinstance(result, RayError)):
-                self.replace(member)  # An earlier call tainted it, or it died while idle.
+                self.replace(member)  # An earlier job left side effects, or it died while idle.
             else:
                 failures[member] = result
                 failed = isinstance(result, WorkerFailure) and not result.lost
@@ -199,10 +198,10 @@ class WorkerGroup:
 
     def _prepare_worker(self, slot: WorkerSlot) -> WorkerHandle:
         """Ask a slot's actor to build the job, and return its handle."""
-        call = slot.actor.prepare.remote(
+        rpc = slot.actor.prepare.remote(
             self._payload, self._worker_args, self._pool.slots.index(slot)
         )
-        return WorkerHandle(slot, slot.worker, call)
+        return WorkerHandle(slot, slot.worker, rpc)
 
 
 def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[WorkerHandle]:

@@ -1,4 +1,7 @@
-"""Keeps Ray and the workers alive between calls. Importing this module does not import Ray."""
+"""Keeps Ray and the workers alive between `fit`, `evaluate` and `predict` calls.
+
+Importing this module does not import Ray. A private Ray is a local one that raytrainer has started.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _LEAST_CPUS = 4  # A private Ray cannot grow, so it leaves room for a few more w
 
 
 class WorkerCache:
-    """Keeps a Ray connection and an actor pool, and replaces either if a call needs another."""
+    """Keeps a Ray connection and an actor pool, and replaces either if a job needs another."""
 
     def __init__(self) -> None:
         self.holders = 0  # The blocks and the calls that are open, in all threads.
@@ -31,7 +34,7 @@ class WorkerCache:
 
     @property
     def owns_ray(self) -> bool:
-        """Whether the cache has started a private Ray that is still in use."""
+        """Whether the cache has started a local Ray instance that is still in use."""
         return (
             self._connection is not None
             and self._connection.is_private
@@ -40,7 +43,7 @@ class WorkerCache:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[WorkerCache | None]:
-        """Yield this cache for one call's use, or None while another call is using it."""
+        """Yield this cache for one job's use, or None while another thread's job is using it."""
         self._calls.add(call := object())
         acquired = self._busy.acquire(blocking=False)
         try:
@@ -50,7 +53,7 @@ class WorkerCache:
             if acquired:
                 with contextlib.ExitStack() as stack:
                     stack.callback(self._busy.release)
-                    if self._calls:  # They may be waiting for its resources.
+                    if self._calls:  # Other jobs may be waiting for the pool's resources.
                         self.end_pool()
 
     def ray(self, cpus: int) -> connection.RayConnection:
@@ -75,7 +78,7 @@ class WorkerCache:
         return self._pool
 
     def close(self) -> None:
-        """Close the pool, and the Ray connection too unless another call may be using it."""
+        """Close the actor pool, and the Ray connection too unless another job may be using it."""
         with contextlib.ExitStack() as stack:
             if len(self._calls) <= 1:
                 stack.enter_context(self._ray_cleanup)
@@ -102,20 +105,23 @@ def keep_workers() -> Iterator[None]:
     replaced if a call has left lasting changes in its process. Leaving the outermost block ends the
     workers, and Ray too if the block started it.
     """
-    with _hold_cache(begin=True):
+    with _hold_cache(create=True):
         yield
 
 
 @contextlib.contextmanager
 def borrow_cache() -> Iterator[WorkerCache | None]:
-    """Enclose a call on Ray, and yield the worker cache if there is one and it is free."""
-    with _hold_cache(begin=False) as cache, cache.borrowed() if cache else _uncached_call() as free:
+    """Yield the cache of `keep_workers` for one job on Ray, or None if it is absent or busy."""
+    with (
+        _hold_cache(create=False) as cache,
+        cache.borrowed() if cache else _uncached_call() as free,
+    ):
         yield free
 
 
 @contextlib.contextmanager
 def _uncached_call() -> Iterator[None]:
-    """Enclose a call without a cache. If it starts a private Ray, other threads' calls wait."""
+    """Wrap a job outside `keep_workers`. If it starts a local Ray, other threads' jobs wait."""
     global _private_calls
     with contextlib.ExitStack() as stack:
         stack.enter_context(PRIVATE_RAY_LOCK.acquire())
@@ -130,14 +136,14 @@ def _uncached_call() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _hold_cache(*, begin: bool) -> Iterator[WorkerCache | None]:
-    """Hold the current cache, creating it if `begin`. The last holder closes it.
+def _hold_cache(*, create: bool) -> Iterator[WorkerCache | None]:
+    """Keep the global `WorkerCache` open during the block, creating it if `create`.
 
-    So a block that ends does not cut off another thread's call.
+    The last holder closes it, so a block that ends does not interrupt another thread's job.
     """
     global current
     with _counting:
-        current = cache = current or (WorkerCache() if begin else None)
+        current = cache = current or (WorkerCache() if create else None)
         if cache is not None:
             cache.holders += 1
     try:
@@ -154,6 +160,6 @@ def _hold_cache(*, begin: bool) -> Iterator[WorkerCache | None]:
 
 
 def on_cluster() -> bool:
-    """Return whether a Ray is running, other than a private one that raytrainer started."""
+    """Return whether a Ray is running, other than a local one that raytrainer started."""
     private = _private_calls or (current and current.owns_ray)
     return not private and connection.cluster_is_running()
