@@ -1,1 +1,1 @@
-"""Turns the user's data into each rank's microbatches, step by step, and resumes it exactly."""
+"""The loading of the user's data as each rank's microbatches, and its exact resumption."""

@@ -55,7 +55,7 @@ class Collator:
     def collate_with_origins(
         self, number: int, samples: Any, count: int, load_others: Callable[[], Any]
     ) -> Microbatch:
-        """Collate the samples, and give the microbatch its `SampleOrigins` as its `origin`."""
+        """Collate a microbatch, and record in its `origin` which samples it holds, in which order."""
         is_sample_list = type(samples) is list and len(samples) == count
         if self._collate is default_collate or not is_sample_list:
             return self(number, samples, count, load_others)._replace(
@@ -81,13 +81,16 @@ class Collator:
         return Microbatch.from_batch(number, self._collate(batch))
 
     def _drops_all(self, samples: Any, load_others: Callable[[], Any]) -> bool:
-        """Return whether the full batch collates, and `samples` add no rows to it."""
+        """Return whether the `collate_fn` drops all of `samples`.
+
+        It does if the full batch collates, and has no more rows than it has without them.
+        """
         with contextlib.suppress(Exception):
             if rest := load_others():
                 total_rows = self._collated_rows(samples, rest)
-                return total_rows is not None and total_rows == self._collated_rows(
-                    rest
-                ) != self._collated_rows(rest, rest)
+                if total_rows is None:
+                    return False
+                return total_rows == self._collated_rows(rest) != self._collated_rows(rest, rest)
         return False
 
     def _collated_rows(self, *parts: Any) -> int | None:

@@ -41,7 +41,7 @@ def check_data(name: str, data: Any, *, from_function: bool = False) -> None:
 def build_data(name: str, data: Any, seed: int) -> Any:
     """Return `data`, or, if it is a function, call it under the run's seed and check its result."""
     if not isinstance(data, _DATA_TYPES):
-        # The same on every worker and for every split, so that random splits agree.
+        # The seed is the same on every worker and for every split, so that random splits agree.
         reseed(seed, "data")
         data = data()
         check_data(name, data, from_function=True)
@@ -75,7 +75,7 @@ def empty_data_error(name: str) -> ConfigError:
 
 
 def data_mismatch_error(name: str) -> ConfigError:
-    """Return the error for ranks that read different samples from data that must be the same."""
+    """Return the error for ranks that should have read the same samples, but did not."""
     return ConfigError(
         f"The workers read different samples from {name}, but each must read the same in order to "
         "keep its own share. Take the randomness from torch, NumPy or random, which are seeded; "

@@ -31,7 +31,10 @@ def field_digests(columns: Iterable[Any]) -> FieldDigests:
 
 
 def have_same_samples(pairs: Sequence[tuple[FieldDigests, FieldDigests]]) -> bool:
-    """Return whether some field tells samples apart, and is equal within every pair of batches."""
+    """Return whether each pair of a saved and a reread batch holds the same samples.
+
+    The evidence is a field, such as the label, that varies by sample and is equal in every pair.
+    """
     for field in range(min((len(fields) for pair in pairs for fields in pair), default=0)):
         if all(saved[field][0] == read[field][0] for saved, read in pairs):
             digests, varies = zip(*(saved[field] for saved, _ in pairs), strict=True)

@@ -1,4 +1,8 @@
-"""Defines `StepLoader`, the interface through which training gets each step's microbatches."""
+"""Defines `StepLoader`, the interface through which training gets each step's microbatches.
+
+A step batch is one rank's share of the batches that one optimizer step accumulates. Data is
+presharded if the user has split it among the ranks, as with `Shards`.
+"""
 
 from __future__ import annotations
 
@@ -55,9 +59,8 @@ class StepBatch:
     # The step is known to end the epoch. A stream's end shows only when it is reached.
     is_last: bool = False
     fingerprint: int = 0  # Equal on all ranks that read the same data.
-    content_fingerprint: int = (
-        0  # Also equal on those ranks, unless loading has randomness of its own.
-    )
+    # This is also equal on those ranks, unless loading has randomness of its own.
+    content_fingerprint: int = 0
     lengths: Sequence[int] = ()  # The length of each batch, if the batches were split.
     indices: Sequence[Any] = ()  # The sample indices of each batch, if the data has indices.
     samples: Sequence[Any] = ()  # The samples of each batch, if this rank has read them all.
@@ -90,7 +93,7 @@ class StepLoader(ABC):
     is_presharded = False  # The data decides what each rank gets, so the world size is fixed.
     source: BatchSource | None = None
     sliceable = False  # Its batches can be split into smaller microbatches.
-    collate_name = "The collate_fn"  # For messages.
+    collate_name = "The collate_fn"  # Messages use this name.
     max_steps: int | None = None  # A short trial run ends each epoch after this many steps.
     # Called once, with the first batch of the first epoch as the source gives it.
     on_first_batch: Callable[[Any], None] | None = None
@@ -105,8 +108,9 @@ class StepLoader(ABC):
     def connect(  # noqa: B027 - optional.
         self, rank: int, world_size: int, run_on_rank_zero: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        """Join a new process group before anything is read. This is a collective.
+        """Do nothing. A loader that shares an actor among the ranks overrides this to set it up.
 
+        This is a collective, which runs in each new process group before anything is read.
         `run_on_rank_zero` calls a function on rank 0, and returns its result on every rank.
         """
 
@@ -122,55 +126,61 @@ class StepLoader(ABC):
     def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
         """Load samples `start` to `stop` of one of a step's batches again, for collating in parts.
 
-        `step_batch` must have `lengths`.
+        A loader that sets `StepBatch.lengths` must implement this, and no other is asked.
         """
         raise NotImplementedError
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return facts for the job's identity that only this kind of loader can give."""
+        """Return an empty dict. Overrides return named digests by which a resume knows the data."""
         return {}
 
     def first_batch(self, splitter: BatchSplitter) -> Any:
-        """Return the batch that `on_first_batch` would get, and restore the data's attributes."""
+        """Return None. Overrides peek at the data's first batch, and undo what reading changed."""
         return None
 
     def known_batch_lengths(self, splitter: BatchSplitter) -> list[list[int]]:
-        """Return the batch lengths of a full step and of the epoch's last step, where known."""
+        """Return an empty list, since batch lengths are unknown by default.
+
+        Overrides return the batch lengths of a full step and of the epoch's last step.
+        """
         return []
 
     def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:  # noqa: B027 - optional.
-        """Move to where `open` will begin, and raise if the data differs from the saved run's."""
+        """Do nothing. Overrides move to batch `start`, and raise if the data has changed."""
 
     def advance(self, batches: int) -> None:  # noqa: B027 - optional.
-        """Record that a step has committed, and has consumed this many batches."""
+        """Do nothing. Overrides record that a committed step has consumed this many batches."""
 
     def end_eval_pass(self) -> None:  # noqa: B027 - optional.
-        """Record that all ranks finished an evaluation pass, so the next `open` is not a retry."""
+        """Do nothing. Overrides record that an evaluation ended, so the next is not a retry."""
 
     def capture_state(self, epoch: int) -> LoaderState:
-        """Return the state from which to resume in `epoch`, after the last committed step."""
+        """Return a blank `LoaderState`. Overrides give the position after the last committed step."""
         return LoaderState()
 
     def restore_state(self, state: LoaderState) -> None:  # noqa: B027 - optional.
-        """Load a state that `capture_state` returned."""
+        """Do nothing. Overrides load a `LoaderState` that `capture_state` returned."""
 
     def can_resume_mid_epoch(self, state: LoaderState) -> bool:
-        """Return whether `state` suffices to resume within its epoch, which otherwise restarts."""
+        """Return True. An override returns False if `state` only allows restarting its epoch."""
         return True
 
     @property
     def has_local_state(self) -> bool:
-        """Whether a replacement worker would need this rank's loader state to continue its data."""
+        """Whether a replacement worker would need this rank's `LoaderState`. False by default."""
         return False
 
     def all_gather_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:  # noqa: B027
-        """All-gather a fingerprint of the step's batches, if each rank has data of its own."""
+        """Do nothing. `ShardsLoader` all-gathers digests of each rank's current batch.
+
+        They verify that a lost worker's replacement reads the same data.
+        """
 
     def broadcast_fingerprints(self, group: ObjectCollectives) -> None:  # noqa: B027
-        """Give a new group of workers the fingerprints that rank 0 has gathered."""
+        """Do nothing. `ShardsLoader` sends rank 0's batch digests to a new group of workers."""
 
     def close(self) -> None:  # noqa: B027 - optional.
-        """Shut down any loader processes."""
+        """Do nothing. Overrides shut down their loader processes or actors."""
 
 
 class ResumableLoader(StepLoader):

@@ -34,7 +34,7 @@ def report_lost_batches() -> None:
 
 @contextlib.contextmanager
 def reporting_lost_batches() -> Iterator[None]:
-    """Apply `report_lost_batches` to the loader processes that are forked inside the block."""
+    """Make loader processes forked in the block send an error for a batch they cannot pickle."""
     original = vars(Queue)["_on_queue_feeder_error"]
     report_lost_batches()
     try:

@@ -61,7 +61,7 @@ class MapStyleLoader(ResumableLoader):
         self._settings.max_lookahead = (prefetched + 4) * splitter.batches_per_step
         planned = self._plan_tasks(self._read_steps(epoch, start, splitter), epoch, start, splitter)
         tasks: Iterator[_LoadTask] = map(self._fetcher.with_tensor_rows, planned)
-        if self._order.draws_once:  # Then planning many at a time is safe, and far quicker.
+        if self._order.draws_once:  # The order is fixed, so planning ahead is safe and quicker.
             tasks = _plan_ahead(tasks)
         if not self._loader.num_workers:
             return self._load_in_process(tasks)
@@ -110,7 +110,7 @@ class MapStyleLoader(ResumableLoader):
         self._process_loader = None
 
     def _load_in_process(self, tasks: Iterator[_LoadTask]) -> Iterator[StepBatch]:
-        """Load each task in this process, before asking the sampler for the next one."""
+        """Yield each task's `StepBatch`, loaded in this process before the sampler advances."""
         task = next(tasks, None)
         while task is not None:
             step_batch = self._fetcher[
@@ -121,14 +121,12 @@ class MapStyleLoader(ResumableLoader):
             yield step_batch
 
     def _tasks_for_processes(self, tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
-        """Yield the tasks for loader processes, each with its sampler settings pickled."""
+        """Yield the tasks for loader processes, with what the sampler set on the dataset pickled."""
         task = next(tasks, None)
         while task is not None:
-            next_task, settings = (
-                next(tasks, None),
-                map(self._settings.pickled_assignments, task.numbers),
-            )
-            yield task._replace(last=next_task is None, settings=list(settings))
+            next_task = next(tasks, None)
+            settings = map(self._settings.pickled_assignments, task.numbers)
+            yield task._replace(is_last=next_task is None, settings=list(settings))
             task = next_task
 
     def _plan_tasks(
@@ -140,9 +138,8 @@ class MapStyleLoader(ResumableLoader):
             step_splitter = splitter.for_step(start)
             if self.sliceable:
                 microbatches = []
-                for number, index, low, high in step_splitter.spans(
-                    [len(batch) for batch in batches]
-                ):
+                lengths = [len(batch) for batch in batches]
+                for number, index, low, high in step_splitter.spans(lengths):
                     batch = batches[index]
                     other_indices = () if uses_default_collate else batch[:low] + batch[high:]
                     microbatches.append((index, low, number, batch[low:high], other_indices))
@@ -164,7 +161,7 @@ class MapStyleLoader(ResumableLoader):
                 step_fingerprint,
                 indices,
                 numbers,
-                traced=splitter.with_origins,
+                with_origins=splitter.with_origins,
             )
             start += len(batches)
 
@@ -176,17 +173,20 @@ class _LoadTask(NamedTuple):
     # For each microbatch: its batch's index, its offset, its number, its sample indices, and the
     # batch's other indices.
     microbatches: list[tuple[int, int, int, Any, Any]]
-    batches: int
-    fingerprint: int
-    indices: Any
+    num_batches: int
+    fingerprint: int  # Equal on all ranks whose samplers gave the same indices.
+    indices: Any  # The sample indices of each batch.
     numbers: range  # Each batch's number in the epoch.
-    last: bool = False
+    is_last: bool = False  # The step ends the epoch.
     settings: Any = ()  # For each batch, what its sampler had set on the dataset.
-    traced: bool = False  # Whether the microbatches get their `SampleOrigins`.
+    with_origins: bool = False  # Whether the microbatches get their `SampleOrigins`.
 
 
 class _TaskSampler:
-    """Yields the tasks that are set for each epoch, so that loader processes can persist."""
+    """Serves as the sampler of the internal `DataLoader`, and yields each epoch's `_LoadTask`s.
+
+    Only `current` is replaced for a new epoch, so the loader processes can persist.
+    """
 
     current: Iterator[_LoadTask]
 
@@ -224,20 +224,20 @@ class _StepFetcher(td.Dataset[StepBatch]):
         for batch_index, start, *load_args in task.microbatches:
             settings = task.settings[batch_index]
             with apply_settings(self._dataset, settings) if settings else _NO_SETTINGS:
-                microbatches.append(
-                    self._load(task.key, *load_args, traced=task.traced).placed_at(
-                        batch_index, start
-                    )
-                )
+                microbatch = self._load(task.key, *load_args, with_origins=task.with_origins)
+                microbatches.append(microbatch.placed_at(batch_index, start))
         lengths = list(map(len, task.indices)) if self._sliceable else []
         step_batch = StepBatch(
-            microbatches, task.batches, task.last, task.fingerprint, 0, lengths, task.indices
+            microbatches, task.num_batches, task.is_last, task.fingerprint, 0, lengths, task.indices
         )
         step_batch.batch_numbers = task.numbers
         return step_batch
 
     def with_tensor_rows(self, task: _LoadTask) -> _LoadTask:
-        """Return the task with `_TensorRows` for indices, if one lookup can load a microbatch."""
+        """Return the task with its indices as `_TensorRows`, if the dataset is a `TensorDataset`.
+
+        One `index_select` for each tensor then loads a microbatch.
+        """
         if not self._tensors:
             return task
         microbatches = [
@@ -261,7 +261,7 @@ class _StepFetcher(td.Dataset[StepBatch]):
         return _TensorRows(rows if self._subset_indices is None else self._subset_indices[rows])
 
     def _load(
-        self, key: Key, number: int, indices: Any, other_indices: Any, *, traced: bool = False
+        self, key: Key, number: int, indices: Any, other_indices: Any, *, with_origins: bool = False
     ) -> Microbatch:
         """Load one microbatch: by a tensor lookup, or from the dataset under its own seed."""
         if type(indices) is _TensorRows:
@@ -270,17 +270,18 @@ class _StepFetcher(td.Dataset[StepBatch]):
                 number, len(indices.rows), [t.index_select(0, index) for t in self._tensors]
             )
         return self._generators.run_seeded(
-            (*key, number), lambda: self._fetch_and_collate(number, indices, other_indices, traced)
+            (*key, number),
+            lambda: self._fetch_and_collate(number, indices, other_indices, with_origins),
         )
 
     def _fetch_and_collate(
-        self, number: int, indices: Any, other_indices: Any, traced: bool
+        self, number: int, indices: Any, other_indices: Any, with_origins: bool
     ) -> Microbatch:
         """Fetch the samples at `indices` from the dataset, and collate them."""
         if self._items_are_batches:
             return self._collate.collate_prebatched(number, self._dataset[indices])
         samples = fetch_samples(self._dataset, indices)
-        collate = self._collate.collate_with_origins if traced else self._collate
+        collate = self._collate.collate_with_origins if with_origins else self._collate
         return collate(
             number, samples, len(indices), lambda: fetch_samples(self._dataset, other_indices)
         )
@@ -293,7 +294,7 @@ def fetch_samples(dataset: Any, indices: Any) -> Any:
 
 
 def _plan_ahead(tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
-    """Yield the tasks, but plan `_PLANNED_TOGETHER` of them at a time."""
+    """Yield the load tasks unchanged, but compute `_PLANNED_TOGETHER` of them at a time."""
     while chunk := list(islice(tasks, _PLANNED_TOGETHER)):
         yield from chunk
 

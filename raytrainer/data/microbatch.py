@@ -93,8 +93,8 @@ class BatchSplitter:
             start, stop = (
                 even_split(length, active_ranks, self.rank) if self.rank < active_ranks else (0, 0)
             )
-            # Every share is split into as many microbatches as the largest needs, as `lockstep`
-            # requires.
+            # Every rank's share is split into as many microbatches as the largest needs, since
+            # `lockstep` requires the same number of forward passes on all ranks.
             largest_share = -(-length // active_ranks)
             per_rank = -(-largest_share // self.micro_batch_size) if self.micro_batch_size else 1
             parts = min(per_rank, max((stop - start) // self.min_samples, 1))

@@ -98,7 +98,7 @@ class PrebatchedLoader(ResumableLoader):
         uses_default_collate = getattr(loader, "collate_fn", None) is td.default_collate
         self.sliceable = uses_default_collate and bool(self.batch_size) and not whole_batches
         self.batches_per_epoch = length_of(loader)
-        self._indexed = is_map_style(loader)
+        self._is_map_style = is_map_style(loader)
         self._lists_samples = type(loader) in (list, tuple) and lists_samples(
             [*loader[:1], *loader[-8:]]
         )
@@ -107,10 +107,12 @@ class PrebatchedLoader(ResumableLoader):
         is_first = True
         for batches in self._read_steps(epoch, start, splitter):
             lengths = [self._splittable_rows(batch) for batch in batches]
-            compares_contents = splitter.world_size > 1 and not self._indexed and is_compared(start)
+            compares_contents = (
+                splitter.world_size > 1 and not self._is_map_style and is_compared(start)
+            )
             contents = fingerprint(batches[0]) if is_first or compares_contents else 0
             step_fingerprint = (
-                _step_fingerprint(lengths, 0 if self._indexed else contents)
+                _step_fingerprint(lengths, 0 if self._is_map_style else contents)
                 if is_first or splitter.world_size > 1
                 else 0
             )
@@ -135,7 +137,7 @@ class PrebatchedLoader(ResumableLoader):
                 fingerprint=step_fingerprint,
                 content_fingerprint=contents,
                 lengths=lengths,
-                evidence=evidence if self._indexed and splitter.world_size > 1 else None,
+                evidence=evidence if self._is_map_style and splitter.world_size > 1 else None,
                 samples=batches,
             )
             start, is_first = start + len(batches), False
@@ -186,7 +188,7 @@ class _PrebatchedSource(BatchSource):
         return not self.seeded
 
     def evidence(self, batches: list[Any]) -> BatchEvidence:
-        """Describe a step's batches, for comparing them with the other ranks'."""
+        """Return fingerprints of a step's batches and sampler indices, to compare across ranks."""
         return BatchEvidence(self._fingerprinter.fingerprints(batches), self.indices)
 
     def close(self) -> None:
@@ -221,10 +223,8 @@ class _PrebatchedSource(BatchSource):
     @contextlib.contextmanager
     def _patch_loader(self, key: Key) -> Iterator[None]:
         """Patch the loader as an epoch starts, to record its first indices and seed processes."""
-        attributes, patches = (
-            vars(self._loader) if is_map_style(self._loader) else {},
-            dict[str, Any](),
-        )
+        attributes = vars(self._loader) if is_map_style(self._loader) else {}
+        patches: dict[str, Any] = {}
         if type(batch_sampler := attributes.get("batch_sampler")) is td.BatchSampler:
             patches["batch_sampler"] = FirstIndicesRecorder.wrapping(batch_sampler)
         if self._generators and attributes.get("num_workers"):
@@ -247,10 +247,8 @@ class _PrebatchedSource(BatchSource):
 
     def is_noisy(self) -> bool:
         dataset = self._loader.dataset
-        with (
-            contextlib.suppress(Exception),
-            preserve_rng_state(torch.device("cpu")),
-        ):  # 0 may be no index.
+        # The dataset may not accept 0 as an index.
+        with contextlib.suppress(Exception), preserve_rng_state(torch.device("cpu")):
             generators = ObjectGenerators([dataset])
             return differ_throughout(
                 *(generators.run_seeded(self.key, lambda: dataset[0]) for _ in range(2))
@@ -285,7 +283,7 @@ def _seed_process(
     user_init_fn: Callable[[int], None] | None,
     worker_id: int,
 ) -> None:
-    """Seed the data's generators in a loader process, and then call the user's `worker_init_fn`."""
+    """Seed the data's random generators in a loader process, then call its `worker_init_fn`."""
     generators.reseed_objects(*key, "process", worker_id)
     if user_init_fn is not None:
         user_init_fn(worker_id)

@@ -21,27 +21,27 @@ _PREFERRED_SIZE = 5
 
 
 class ProbeSamples(NamedTuple):
-    """Holds the samples that the probe runs together and in parts.
+    """Holds a few samples on which to test whether microbatch losses add up to the batch's loss.
 
-    `collate` makes a microbatch of any range of the `size` samples, which lie along `dim`.
+    The probe runs them once together and once in parts. `collate` makes a microbatch of any range
+    of the `size` samples, which lie along `dim`.
     """
 
     size: int
     collate: Collate
     dim: int = 0
     collate_name: str = ""
-    boundaries: tuple[
-        int, ...
-    ] = ()  # The boundaries between its parts. Empty means `uneven_parts`.
+    # The offsets at which the samples are split. If there are none, `uneven_parts` decides.
+    boundaries: tuple[int, ...] = ()
 
     @property
     def parts(self) -> list[tuple[int, int]]:
-        """The start and stop of each part."""
+        """The start and stop offsets of each of the microbatches into which the samples are split."""
         bounds = sorted({0, *self.boundaries, self.size})
         return list(pairwise(bounds)) if self.boundaries else uneven_parts(self.size)
 
     def mirrored(self) -> ProbeSamples:
-        """Return the same samples, with the larger part first."""
+        """Return the same samples split in two the other way round, with the larger part first."""
         return self._replace(boundaries=(self.size - self.parts[0][1],))
 
     def describe_lost_elements(self) -> str | None:
@@ -73,7 +73,7 @@ def _tensor_sizes(batch: Any, depth: int = 3) -> Counter[str]:
 
 
 def uneven_parts(size: int) -> list[tuple[int, int]]:
-    """Return the bounds of two parts, the first of which is the smaller where that is possible."""
+    """Split `size` samples into two ranges, the first the smaller if possible, and return both."""
     middle = max((size - 1) // 2, 1)
     return [(0, middle), (middle, size)]
 
@@ -81,10 +81,10 @@ def uneven_parts(size: int) -> list[tuple[int, int]]:
 def probe_candidates(
     loader: StepLoader, step_batch: StepBatch, microbatch: Microbatch, size: int, is_limit: bool
 ) -> Iterator[ProbeSamples]:
-    """Yield selections of samples for the probe to try in turn, until the user's step runs on one.
+    """Yield sets of samples on which to test how microbatch losses combine, in order of preference.
 
-    `size` is the number of samples in a microbatch. `is_limit` means that the user chose that size,
-    so more samples may not fit in memory.
+    The probe tries them until the user's step runs on one. `size` is the number of samples in a
+    microbatch. `is_limit` means that the user chose that size, so more may not fit in memory.
     """
     if step_batch.per_rank:
         yield from _slice_candidates(microbatch)
@@ -93,12 +93,8 @@ def probe_candidates(
     candidates = (max(size, 3 if is_limit else _PREFERRED_SIZE), _PREFERRED_SIZE, size // 2, 2)
     for count in dict.fromkeys(min(candidate, length) for candidate in candidates if candidate > 1):
         start = min(microbatch.start, length - count)
-        yield ProbeSamples(
-            count,
-            loader.reload_samples(step_batch, microbatch.batch_index, start, start + count),
-            0,
-            loader.collate_name,
-        )
+        collate = loader.reload_samples(step_batch, microbatch.batch_index, start, start + count)
+        yield ProbeSamples(count, collate, collate_name=loader.collate_name)
 
 
 def _slice_candidates(microbatch: Microbatch) -> Iterator[ProbeSamples]:

@@ -27,7 +27,7 @@ class FieldFingerprint(NamedTuple):
 
 
 class BatchEvidence(NamedTuple):
-    """Holds what one rank knows of a step's batches, for comparison with the other ranks."""
+    """Holds the fingerprints of one rank's batches and sampler indices, to compare across ranks."""
 
     fields: list[FieldFingerprint]
     # A fingerprint of the epoch's first indices, if the loader used its sampler.
@@ -35,7 +35,7 @@ class BatchEvidence(NamedTuple):
 
 
 class FieldFingerprinter:
-    """Takes the fingerprints of batches' fields, and remembers which of them have varied."""
+    """Fingerprints each field of a step's batches, and tracks which differ between samples."""
 
     def __init__(self) -> None:
         self._first_values: dict[int, int] = {}
@@ -67,14 +67,16 @@ def is_compared(batch: int) -> bool:
 
 
 def is_identical(per_rank: Sequence[BatchEvidence]) -> bool:
-    """Return whether all ranks' batches are equal in every field."""
-    return (
-        len({tuple(field.fingerprint for field in evidence.fields) for evidence in per_rank}) <= 1
-    )
+    """Return whether every rank has the same fingerprint for each field of its batches."""
+    distinct = {tuple(field.fingerprint for field in evidence.fields) for evidence in per_rank}
+    return len(distinct) <= 1
 
 
 def check_same_samples(per_rank: Sequence[BatchEvidence], source: BatchSource) -> None:
-    """Raise unless the ranks' batches are shown to differ in their augmentation at most."""
+    """Raise `ConfigError` unless all ranks are shown to have read the same samples.
+
+    Their batches may differ in augmentation.
+    """
     if not _has_same_samples(per_rank, source):
         raise ConfigError(
             f"The workers get different batches from {source.name}'s own __iter__, and nothing "

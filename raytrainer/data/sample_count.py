@@ -154,7 +154,7 @@ def _are_alike(items: Any) -> bool:
 
 
 def slice_batch(batch: Any, start: int, stop: int, rows: int) -> Any:
-    """Return samples `start` to `stop` of a batch for which `is_stacked` holds."""
+    """Return samples `start` to `stop` of a batch of `rows` samples in `default_collate`'s form."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[start:stop]
     if isinstance(batch, list | tuple):

@@ -26,7 +26,7 @@ _COMPARED_EPOCHS = 24  # A shuffle of two samples repeats this often once in eig
 
 
 class SampleIndexer:
-    """Gives each microbatch of a loader its `SampleOrigins`, with the sampler's indices.
+    """Records for each microbatch in `predict` which dataset indices its samples have.
 
     `stored` means that the indices are written to the output, so unknown indices are an error.
     """
@@ -58,7 +58,10 @@ class SampleIndexer:
     def with_origins(
         self, number: int, step_batch: StepBatch, microbatch: Microbatch
     ) -> Microbatch:
-        """Return a microbatch of step batch `number` with its `SampleOrigins` as its `origin`."""
+        """Return the microbatch with an `origin` that lists its samples and their dataset indices.
+
+        `number` is the number of its step within the `predict` call.
+        """
         origins = microbatch.origin or SampleOrigins.unchanged(microbatch.samples)
         if isinstance(self._step_loader, MapStyleLoader):
             keys = step_batch.indices[microbatch.batch_index]
@@ -123,9 +126,9 @@ class SampleIndexer:
         order: Sequence[int] = range(len(indices))
         with contextlib.suppress(Exception):  # The subclass may load and collate in other ways.
             samples = fetch_samples(loader.dataset, indices)
-            order = trace_origins(
-                loader.collate_fn, samples, loader.collate_fn(copy_batch(samples))
-            )[1].order
+            batch = loader.collate_fn(copy_batch(samples))
+            _, origins = trace_origins(loader.collate_fn, samples, batch)
+            order = origins.order
         if list(order) != list(range(len(indices))):
             raise self._unknown_indices_error("its collate_fn drops or reorders samples")
 
@@ -138,6 +141,6 @@ class SampleIndexer:
 
 
 def _plain_keys(keys: Sequence[Any]) -> list[Any] | None:
-    """Return the keys if they are all integers or all strings. No others can be an index."""
+    """Return a sampler's keys as a list if all are integers or all are strings, or else None."""
     plain = [key.item() if getattr(key, "ndim", None) == 0 else key for key in keys]
     return plain if set(map(type, plain)) in ({int}, {str}) else None

@@ -36,7 +36,7 @@ class CollatedField(NamedTuple):
     singles: list[np.ndarray]
 
     def blocks(self) -> list[np.ndarray] | None:
-        """Return each sample's part of the array, or None unless they are concatenated in order."""
+        """Split the batch's array by sample, or return None unless it joins the samples in order."""
         for axis in range(self.batch.ndim):
             sizes = [single.shape[axis] for single in self.singles]
             if sum(sizes) == self.batch.shape[axis]:
@@ -48,7 +48,10 @@ class CollatedField(NamedTuple):
         return None
 
     def matches(self) -> np.ndarray | None:
-        """Return a matrix of whether sample `i` could be row `j`, or None if a row matches none."""
+        """Return a matrix of whether sample `i` could be row `j` of the batch's array.
+
+        Return None if some row matches no sample.
+        """
         for axis in range(min(self.batch.ndim, 2)):
             if all(single.shape[axis] == 1 for single in self.singles):
                 rows = np.moveaxis(self.batch, axis, 0)
@@ -63,7 +66,7 @@ class CollatedField(NamedTuple):
 def fields_of(
     batch: Any, singles: Sequence[Any], depth: int = _MAX_DEPTH
 ) -> Iterator[CollatedField]:
-    """Yield the arrays that a batch and all its singles have in common.
+    """Yield each array of `batch`, paired with that array from each sample collated alone.
 
     A list with one item for each sample counts as an array.
     """
@@ -93,7 +96,10 @@ def fields_of(
 
 
 def is_in_order(batch: Any, singles: Sequence[Any]) -> bool:
-    """Return whether the batch is shown to hold just these samples, in this order."""
+    """Return whether `batch` is shown to hold exactly the given samples, in their order.
+
+    `singles` holds each sample collated alone.
+    """
     evidence = []
     for field in fields_of(batch, singles):
         if (blocks := field.blocks()) is not None:
@@ -110,7 +116,10 @@ def is_in_order(batch: Any, singles: Sequence[Any]) -> bool:
 
 
 def find_order(batch: Any, singles: Sequence[Any]) -> list[int] | None:
-    """Return the sample that each row seems to be, or None unless each is a different one."""
+    """Return the number of the sample that each row of `batch` matches, or None if unclear.
+
+    `singles` holds each sample collated alone. No two rows may match the same one.
+    """
     fields = list(fields_of(batch, singles))
     matrices = [matrix for matrix in map(CollatedField.matches, fields) if matrix is not None]
     if not matrices or len({matrix.shape for matrix in matrices}) > 1:
@@ -127,7 +136,7 @@ def find_order(batch: Any, singles: Sequence[Any]) -> list[int] | None:
 
 
 def keeps_values(batch: Any, singles: Sequence[Any]) -> bool:
-    """Return whether each sample's floating-point values also occur in the batch."""
+    """Return whether the floating-point values of each sample, collated alone, occur in `batch`."""
     floats = (field for field in fields_of(batch, singles) if field.batch.dtype.kind == "f")
     return all(
         np.isin(values[~np.isnan(values)], field.batch).all()
@@ -170,13 +179,13 @@ def _as_array(value: Any) -> np.ndarray | None:
         return _digests(list(value.flat)).reshape(value.shape) if value.dtype.hasobject else value
     if not torch.is_tensor(value) or value.layout != torch.strided or value.is_nested:
         return None
-    # NumPy lacks most of those.
+    # NumPy lacks most low-precision dtypes.
     is_low_precision = value.is_floating_point() and value.itemsize < 4
     return (value.float() if is_low_precision else value).numpy(force=True)
 
 
 def _shows_another_order(field: CollatedField) -> bool:
-    """Return whether a field's rows match the samples, but reordered or with some dropped."""
+    """Return whether a batch array's rows match the samples, but reordered or with some dropped."""
     matrix = field.matches()
     return matrix is not None and bool(matrix.shape[1] < len(matrix) or matrix.any(1).all())
 
@@ -203,13 +212,16 @@ def _are_floats(*arrays: np.ndarray) -> bool:
 
 
 def _is_padded(block: np.ndarray, single: np.ndarray, pad_left: bool) -> bool:
-    """Return whether `block` is `single` with padding on the given side."""
+    """Return whether the array `block` equals the array `single` plus padding on the given side."""
     region = block[_unpadded_region(single.shape, block.shape, pad_left)]
     return region.shape == single.shape and bool(_equal(region, single).all())
 
 
 def _matching_rows(rows: np.ndarray, single: np.ndarray, pad_left: bool) -> np.ndarray:
-    """Return which rows equal `single` apart from padding, judged by at most `_SEARCHED_VALUES`."""
+    """Return a mask of the `rows` that equal one sample's array, `single`, apart from padding.
+
+    At most `_SEARCHED_VALUES` values are compared.
+    """
     region = rows[(slice(None), *_unpadded_region(single.shape[1:], rows.shape[1:], pad_left))]
     if region.shape[1:] != single.shape[1:]:
         return np.zeros(len(rows), bool)
@@ -249,14 +261,8 @@ class SampleOrigins:
         """Return the sample behind each of `rows` predictions, or None if no mapping fits."""
         if rows == len(self.order):
             return np.asarray(self.order, np.int64)
-        if (
-            len(
-                matching := {
-                    tuple(expansion) for expansion in self.expansions if sum(expansion) == rows
-                }
-            )
-            == 1
-        ):
+        matching = {tuple(expansion) for expansion in self.expansions if sum(expansion) == rows}
+        if len(matching) == 1:
             return np.repeat(self.order, matching.pop())
         # The step may have filled in the samples that were dropped.
         return np.arange(rows) if rows == self.loaded and self._is_sorted and not matching else None
@@ -270,7 +276,7 @@ class SampleOrigins:
 def trace_origins(
     collate: Callable[[Any], Any], samples: list[Any], batch: Any
 ) -> tuple[Any, SampleOrigins]:
-    """Return the batch to predict and its `SampleOrigins`, given `batch` collated from `samples`.
+    """Find which of `samples` the collated `batch` holds. Return a batch and its `SampleOrigins`.
 
     This collates each sample once more. If the batch is in another order, the samples are collated
     again in that order, so it does not matter whether the step undoes the `collate_fn`'s sorting.
@@ -286,20 +292,20 @@ def trace_origins(
     if _is_empty(batch):
         return None, SampleOrigins(count, ())
     singles = [batch] if count == 1 else [collated([position]) for position in range(count)]
-    kept = [position for position in range(count) if not _is_empty(singles[position])]
+    kept_positions = [position for position in range(count) if not _is_empty(singles[position])]
 
     def with_origins(batch: Any, order: Sequence[int]) -> tuple[Any, SampleOrigins]:
         alone = [singles[position] for position in order]
         return batch, SampleOrigins(count, order, _expansions(batch, alone), single=alone[0])
 
-    alone = [singles[position] for position in kept]
-    if count == 1 or (kept and is_in_order(batch, alone)):
-        return with_origins(batch, kept)
-    if len(kept) == 1 and digest(batch) == digest(alone[0]):
-        return with_origins(batch, kept)
-    matched = find_order(batch, alone) if kept else None
-    order = kept if matched is None else [kept[number] for number in matched]
-    if order != kept:
+    alone = [singles[position] for position in kept_positions]
+    if count == 1 or (kept_positions and is_in_order(batch, alone)):
+        return with_origins(batch, kept_positions)
+    if len(kept_positions) == 1 and digest(batch) == digest(alone[0]):
+        return with_origins(batch, kept_positions)
+    matched = find_order(batch, alone) if kept_positions else None
+    order = kept_positions if matched is None else [kept_positions[number] for number in matched]
+    if order != kept_positions:
         recollated = collated(order)
         if is_in_order(recollated, [singles[position] for position in order]):
             return with_origins(recollated, order)
@@ -328,7 +334,7 @@ def _is_empty(batch: Any) -> bool:
 
 
 def _expansions(batch: Any, singles: Sequence[Any]) -> list[list[int]]:
-    """Return the rows per sample of each array that has other than one row for each sample."""
+    """Return how many rows each sample adds to each batch array that is not one row per sample."""
     fields = list(fields_of(batch, singles))
     sizes = [[len(single) for single in field.singles] for field in fields]
     pairs = zip(sizes, fields, strict=True)
@@ -346,13 +352,16 @@ def _same_shapes(first: Any, second: Any) -> bool:
 
 
 def _is_rotation(rotated: Any, batch: Any) -> bool:
-    """Return whether moving the first sample to the end has moved the first row there.
+    """Return whether `rotated` is `batch` with its first row moved to the end.
 
-    This shows the order where a row depends on the other samples, as by a normalization.
+    `rotated` was collated with the first sample last. So this shows that rows follow the samples'
+    order, even where a row depends on the other samples, as by a normalization.
     """
     fields = list(fields_of(batch, [rotated])) if _same_shapes(rotated, batch) else []
     return any(not (field.batch == field.batch[0]).all() for field in fields) and all(
-        np.allclose(np.roll(field.batch, -1, 0), field.singles[0], 1e-4, 1e-6, equal_nan=True)
+        np.allclose(
+            np.roll(field.batch, -1, 0), field.singles[0], rtol=1e-4, atol=1e-6, equal_nan=True
+        )
         if field.batch.dtype.kind == "f"
         else np.array_equal(np.roll(field.batch, -1, 0), field.singles[0])
         for field in fields

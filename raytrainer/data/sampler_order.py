@@ -19,7 +19,7 @@ from raytrainer.introspection.value_state import batch_digest
 from raytrainer.utils.pytree import copy_batch
 from raytrainer.utils.seeding import Key, derive_seed, reseed, seeded_like
 
-# These draw all their randomness when their first index is asked for.
+# These samplers draw all their random numbers when their first index is asked for.
 _DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
 
 
@@ -118,7 +118,7 @@ class SamplerOrder(BatchSource):
         self._stop_processes()
 
     def _index_batches(self, source: Any, epoch: int, draws_once: bool) -> Iterator[Any]:
-        """Yield the epoch's batches of indices, seeding the global generators before each draw."""
+        """Yield the epoch's batches of indices, seeding the global random generators for each."""
 
         def seed(number: int) -> None:
             if number and not draws_once:
@@ -142,16 +142,16 @@ class SamplerOrder(BatchSource):
         return None
 
     def _install_generators(self, *, seeded: bool) -> None:
-        """Give the samplers our seeded generators or, without `seeded`, their own.
+        """Give the samplers raytrainer's seeded random generators or, without `seeded`, their own.
 
-        With ours, the order of an epoch does not depend on earlier epochs.
+        With the seeded ones, the order of an epoch does not depend on earlier epochs.
         """
         for sampler, name, original, replacement in self._swapped:
             if vars(sampler).get(name) is (original if seeded else replacement):
                 vars(sampler)[name] = replacement if seeded else original
 
     def _restore_generators(self) -> None:
-        """Give the samplers their own generators back, and discard the seeded ones."""
+        """Give the samplers their own random generators back, and discard the seeded ones."""
         self._install_generators(seeded=False)
         self._swapped = []
 

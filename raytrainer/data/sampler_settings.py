@@ -39,7 +39,7 @@ class _Absent:
 
 
 class _Change(NamedTuple):
-    """Holds the value that a path had before the sampler changed it."""
+    """Holds the value that a dataset attribute had before the sampler changed it."""
 
     batch: int  # The change was made while this batch was drawn.
     path: Path
@@ -60,15 +60,15 @@ class SamplerSettings:
         self._changes: deque[_Change] = deque()
         # Each original object, and a copy of its contents.
         self._originals: dict[Path, tuple[Any, Any]] = {}
-        self._forked: dict[Path, Any] = {}
+        self._values_at_fork: dict[Path, Any] = {}
 
     @property
     def values(self) -> dict[Path, Any]:
-        """The current value of each path that the sampler has set."""
+        """The current value of each dataset attribute that the sampler has set, by its path."""
         return dict(getattr(self.saved, "values", ()))
 
     def open(self) -> None:
-        """Begin an epoch. At first, and after `close`, give the dataset the saved settings."""
+        """Begin an epoch. At first, and after `close`, reapply what the sampler set on the dataset."""
         self._changes.clear()
         for path, value in () if self._is_open else self.values.items():
             with contextlib.suppress(LookupError, TypeError):  # A branch may have other data.
@@ -83,7 +83,7 @@ class SamplerSettings:
         self._is_open = True
 
     def watch(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Yield the sampler's batches, and record what drawing each one has changed."""
+        """Yield the sampler's batches, and record the dataset attributes that it sets for each."""
         self._scan()
         for number in count():
             namespaces = [namespace.copy() for _, namespace in self._namespaces]
@@ -96,7 +96,10 @@ class SamplerSettings:
             yield batch
 
     def assignments_for(self, batch: int) -> Assignments:
-        """Return the assignments that take the dataset back to just after `batch` was drawn."""
+        """Return the attribute values that the dataset had just after the sampler yielded `batch`.
+
+        Only the attributes that the sampler has changed since then are listed.
+        """
         return [
             (change.path, change.before)
             for change in reversed(self._changes)
@@ -104,12 +107,15 @@ class SamplerSettings:
         ]
 
     def record_fork(self) -> None:
-        """Record the settings that loader processes are about to copy with the dataset."""
-        self._forked = self.values
+        """Record which sampler-set attributes the loader processes will inherit with the dataset."""
+        self._values_at_fork = self.values
 
     def pickled_assignments(self, batch: int) -> bytes:
-        """Return the pickled assignments for `batch` in a loader process, or no bytes if none."""
-        new = [(p, v) for p, v in self.values.items() if self._forked.get(p, _END) is not v]
+        """Pickle the dataset attributes that a loader process must set before it loads `batch`.
+
+        Return empty bytes if there are none.
+        """
+        new = [(p, v) for p, v in self.values.items() if self._values_at_fork.get(p, _END) is not v]
         assignments = [*new, *self.assignments_for(batch)]
         return bytes(cloudpickle.dumps(assignments)) if assignments else b""
 
@@ -126,7 +132,7 @@ class SamplerSettings:
         self._is_open = False
 
     def reset(self) -> None:
-        """Restore the dataset, and forget the settings."""
+        """Restore the dataset's attributes, and forget what the sampler has set."""
         self.close()
         vars(self.saved).clear()
 
@@ -147,7 +153,7 @@ class SamplerSettings:
         ]
 
     def _differences(self, namespaces: list[Any], copies: list[Any]) -> Iterator[tuple[Path, Any]]:
-        """Yield each path whose value has changed, with the object that was there."""
+        """Yield the path and the old object of each dataset attribute that differs from its copy."""
         for (path, current), before in zip(self._namespaces, namespaces, strict=True):
             if len(current) != len(before) or not all(map(is_, current.values(), before.values())):
                 for key in before | current:
@@ -158,7 +164,7 @@ class SamplerSettings:
                 yield path, value
 
     def _record(self, batch: int, changes: Assignments, copies: list[Any]) -> None:
-        """Record the changes made while `batch` was drawn, and drop those too old to be undone."""
+        """Record what the sampler set on the dataset for `batch`, and drop records too old to use."""
         copy_by_id = {
             id(value): copy for (_, value), copy in zip(self._small_values, copies, strict=True)
         }

@@ -101,7 +101,7 @@ class _ShardSource(BatchSource):
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         rank, size = self.rank_and_size
-        # The same seed on every worker: all may shuffle one list, and each take its part.
+        # Every worker has the same seed, so all may shuffle one list, and each take its part.
         reseed(*self.key, "order", epoch)
         stream: Any = self._fn(Shard(rank, size, epoch + 1))
         if not isinstance(stream, Iterable) and not hasattr(stream, "__getitem__"):

@@ -1,1 +1,1 @@
-"""Inspect the user's Python objects for state, without running their code."""
+"""Tools that find, snapshot and restore the state in the user's Python objects."""

@@ -1,4 +1,4 @@
-"""Snapshot a user's objects together with the closures and globals of their functions.
+"""Snapshots a user's objects together with the closures and globals of their functions.
 
 The snapshot lets a scheduler's dry run, `find_lr` and `check` undo what they have done to the
 caller's objects, and lets `check` name a cause. It stays in memory: no checkpoint and no resume

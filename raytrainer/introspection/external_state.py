@@ -1,4 +1,4 @@
-"""Detect whether a sampler's or a stream's code could keep state outside its own attributes.
+"""Detects whether a sampler's or a stream's code could keep state outside its own attributes.
 
 The analysis goes by the names in the code and by the types of the objects that they refer to. It
 copies, compares and stores none of those objects. Data that could keep such state is replayed at a
@@ -38,10 +38,10 @@ class ExternalState:
     """Finds the state that the user's functions and classes reach through closures and globals.
 
     Attributes:
-        may_remember: The code refers to something that can change, such as a list.
-        remembers: The code refers to a random generator or an iterator, or assigns to a global or
-            a nonlocal variable.
-        sees_training: The code refers to a model, a callback or the context.
+        may_keep_state: The code refers to something that can change, such as a list.
+        keeps_state: The code refers to a random generator or an iterator, or assigns to a global
+            or a nonlocal variable.
+        references_training: The code refers to a model, a callback or the context.
         generators: The random generators that the code refers to.
     """
 
@@ -51,14 +51,13 @@ class ExternalState:
         self._seen = set(map(id, global_generators()))
         code = list(code)
         functions = [item for item in code if not isinstance(item, type)]
-        for function in functions + _reachable_methods(
-            [item for item in code if isinstance(item, type)], functions
-        ):
+        classes = [item for item in code if isinstance(item, type)]
+        for function in functions + _reachable_methods(classes, functions):
             self._visit(function)
         self.may_keep_state |= self.keeps_state
 
     def _visit(self, value: Any) -> None:
-        """Update the flags for one object, and visit the objects that it wraps or refers to."""
+        """Record whether an object can hold state, and visit the objects that it refers to."""
         cls = type(value)
         if id(value) in self._seen or issubclass(cls, enum.Enum):
             return
@@ -85,7 +84,7 @@ class ExternalState:
             self._visit(child)
 
     def _scan_function(self, function: FunctionType) -> list[Any]:
-        """Update the flags from a function's bytecode, and return the objects that it refers to."""
+        """Record whether a function assigns globals or nonlocals. Return the objects it refers to."""
         if str(function.__module__).startswith("raytrainer."):
             return []
         code, global_names = function.__code__, set()
@@ -100,16 +99,14 @@ class ExternalState:
 
 
 def _reachable_methods(classes: list[type], functions: list[FunctionType]) -> list[FunctionType]:
-    """Return the methods that an epoch may call: the entry points, and all that those name."""
+    """Return the methods that reading an epoch may call, such as `__iter__` and all it names."""
     members = (
         pair for k in classes for b in k.__mro__ if is_user_defined(b) for pair in vars(b).items()
     )
     waiting = [(n, getattr(m, "__func__", getattr(m, "fget", m))) for n, m in members]
     waiting = [(name, method) for name, method in waiting if type(method) is FunctionType]
-    names, methods = (
-        set(_ENTRY_POINTS).union(*(referenced_names(f.__code__) for f in functions)),
-        [],
-    )
+    names = set(_ENTRY_POINTS).union(*(referenced_names(f.__code__) for f in functions))
+    methods = []
     while called := [method for name, method in waiting if name in names]:
         waiting = [(name, method) for name, method in waiting if name not in names]
         methods += called

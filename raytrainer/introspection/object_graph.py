@@ -1,4 +1,4 @@
-"""Walk the objects that a user's object refers to, without running any of their code."""
+"""Walks the objects that a user's object refers to, without running any of their code."""
 
 from __future__ import annotations
 
@@ -26,9 +26,8 @@ from raytrainer.utils.machine import is_user_file
 
 Path = tuple[Any, ...]  # Attribute names, keys and indices. `None` is any other reference.
 
-MAX_FOLLOWED_ITEMS = (
-    64  # A longer container may hold samples, so only some kinds of items are followed.
-)
+# A longer container may hold samples, so only some kinds of items are followed.
+MAX_FOLLOWED_ITEMS = 64
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _LEAF_TYPES = (str, bytes, int, float, type(None), np.generic, np.ndarray, torch.Tensor, ModuleType)
 _ALWAYS_FOLLOWED = (Dataset, *GENERATOR_TYPES)

@@ -1,1 +1,1 @@
-"""Read Parquet files as a map-style dataset, and encode predictions as Arrow tables."""
+"""A map-style dataset over Parquet files, and the encoding of predictions as Arrow tables."""

@@ -1,4 +1,4 @@
-"""Provide `ParquetDataset`, which reads rows from Parquet files that need not fit in memory."""
+"""Defines `ParquetDataset`, which reads rows from Parquet files that need not fit in memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Normalize Arrow schemas, and decode Arrow tables into Python rows.
+"""Normalizes Arrow schemas, and decodes Arrow tables into Python rows.
 
 A value's Python type follows from the schema and from that value alone. It does not depend on how a
 file encodes the column, or on which packages have registered extension types. A tensor column is
@@ -105,7 +105,7 @@ def describe_field(field: pa.Field) -> str:
 
 
 def _nested_tensor_forms(field: pa.Field) -> Iterator[dict[str, Any]]:
-    """Yield the tensor forms of a normalized field and of all fields nested in it."""
+    """Yield the shape and axis order of each tensor in a normalized field, nested ones included."""
     if (form := _tensor_form(field)) is not None:
         yield form
     for number in range(field.type.num_fields):

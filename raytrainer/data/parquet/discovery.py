@@ -1,4 +1,4 @@
-"""Find the Parquet files under a path, and work out one schema for all of their rows."""
+"""Finds the Parquet files under a path, and works out one schema for all of their rows."""
 
 from __future__ import annotations
 
@@ -118,10 +118,8 @@ def _load_metadata(files: Files, fragment: ds.ParquetFileFragment) -> ds.Parquet
         files.with_retries(fragment.ensure_complete_metadata)
     except (pa.ArrowException, OSError, ValueError) as error:
         has_parquet_name = fragment.path.lower().endswith(_SUFFIXES) or fragment.path == files.root
-        magic, has_no_suffix = (
-            files.with_retries(read_magic),
-            "." not in fragment.path.rpartition("/")[2],
-        )
+        magic = files.with_retries(read_magic)
+        has_no_suffix = "." not in fragment.path.rpartition("/")[2]
         if has_parquet_name or magic == b"PAR1" or (has_no_suffix and magic == bytes(4)):
             raise ConfigError(f"Cannot read {fragment.path} as Parquet: {error}") from None
         return None
@@ -148,8 +146,8 @@ def _common_field(name: str, sources: Sequence[_ParquetFile], partitions: pa.Sch
         if (common := merge_fields(field or file_field, file_field)) is None:
             raise ConfigError(
                 f"The column {name!r} is {describe_field(file_field)} in {file.path}, and "
-                f"{describe_field(field)} in the files before it. Write them with one schema, or leave "
-                "it out with columns=."
+                f"{describe_field(field)} in the files before it. Write them with one schema, or "
+                "leave it out with columns=."
             )
         field = common
     return field

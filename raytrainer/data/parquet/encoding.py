@@ -1,4 +1,4 @@
-"""Encode a step's predictions as an Arrow table, with one row for each sample."""
+"""Encodes a step's predictions as an Arrow table, with one row for each sample."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cache decoded Parquet row groups within a memory limit, and spill the excess to disk.
+"""Caches decoded Parquet row groups within a memory limit, and spills the excess to disk.
 
 A file states only a group's encoded size, which may be a thousandth of its decoded size.
 """
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 MAX_CACHED_BYTES = 1 << 30  # Enough for two sets of shuffled groups, if their stated sizes hold.
 _READ_BYTES = 16 << 20
 _SPILL_CHUNK_BYTES = 64 << 10  # Fetching one spilled row reads about this much.
-_PROBED_ROWS = 16
+_MEASURED_ROWS = 16
 
 
 class RowGroupCache:
@@ -38,12 +38,8 @@ class RowGroupCache:
     def __init__(
         self, files: Files, groups: Sequence[RowGroup], schema: pa.Schema, groups_per_shuffle: int
     ):
-        self._files, self._groups, self._schema, self._groups_per_shuffle = (
-            files,
-            groups,
-            schema,
-            groups_per_shuffle,
-        )
+        self._files, self._groups, self._schema = files, groups, schema
+        self._groups_per_shuffle = groups_per_shuffle
         self._cached: OrderedDict[int, _DecodedGroup] = OrderedDict()
         self._fs, self._pid = files.fs, os.getpid()
         self._row_bytes: dict[str, float] = {}  # The measured bytes of a row, by file.
@@ -82,7 +78,7 @@ class RowGroupCache:
 
     @property
     def _free_bytes(self) -> int:
-        """Return how many more bytes the cache may keep in memory."""
+        """The number of bytes that the cache may still keep in memory."""
         return MAX_CACHED_BYTES - sum(group.size for group in self._cached.values())
 
     def _read(self, group: RowGroup) -> Iterator[_EncodedBatch]:
@@ -107,8 +103,8 @@ class RowGroupCache:
                     yield self._cast_to_schema(batch, group)
 
             if group.path not in self._row_bytes:
-                probe = next(batches(_PROBED_ROWS)).rows
-                self._row_bytes[group.path] = probe.nbytes / probe.num_rows
+                first_rows = next(batches(_MEASURED_ROWS)).rows
+                self._row_bytes[group.path] = first_rows.nbytes / first_rows.num_rows
             row_bytes = max(self._row_bytes[group.path], group.num_bytes / group.num_rows, 256)
             yield from batches(max(int(_READ_BYTES // row_bytes), 1))
 
@@ -169,12 +165,10 @@ class _DecodedGroup:
         if self._spill_file is None:
             self._spill_file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._spill_file.close)
-        step, schema = (
-            max(_SPILL_CHUNK_BYTES * batch.num_rows // max(batch.nbytes, 1), 1),
-            batch.schema,
-        )
-        for start in range(0, batch.num_rows, step):
-            rows, offset = batch.slice(start, step), self._spill_file.tell()
+        rows_per_chunk = max(_SPILL_CHUNK_BYTES * batch.num_rows // max(batch.nbytes, 1), 1)
+        schema = batch.schema
+        for start in range(0, batch.num_rows, rows_per_chunk):
+            rows, offset = batch.slice(start, rows_per_chunk), self._spill_file.tell()
             length = self._spill_file.write(rows.serialize())
             self._chunks.append(_GroupChunk((length, offset, schema), dictionaries))
             self._starts.append(self._starts[-1] + rows.num_rows)

@@ -1,4 +1,4 @@
-"""Train on a `ray.data.Dataset`. Only the submodules of this package import Ray."""
+"""Support for training on a `ray.data.Dataset`. Only this package's submodules import Ray."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class RayData:
 
 
 class StreamLostError(Exception):
-    """Signals that a dataset's execution has lost its coordinator, its blocks or its CPUs.
+    """Signals that a dataset's execution has lost its data coordinator, its blocks or its CPUs.
 
     The dataset itself is not at fault, so a new execution can continue from the same row.
     """

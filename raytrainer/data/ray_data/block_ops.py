@@ -1,4 +1,4 @@
-"""Slice, convert and checksum Ray Data's blocks, which are Arrow tables or pandas data frames."""
+"""Slices, converts and checksums Ray Data's blocks: Arrow tables or pandas data frames."""
 
 from __future__ import annotations
 

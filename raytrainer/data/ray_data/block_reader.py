@@ -1,4 +1,4 @@
-"""Read an execution's blocks on one rank, which sees every block but fetches only its own rows."""
+"""Reads a Ray dataset's blocks on one rank, which sees every block but fetches only its rows."""
 
 from __future__ import annotations
 
@@ -34,9 +34,8 @@ def detect_lost_stream(name: str) -> Iterator[None]:
         yield
     except exceptions.RayError as error:
         cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
-        if not isinstance(cause, _LOST_PROCESS_ERRORS) or getattr(
-            cause, "actor_init_failed", False
-        ):
+        is_lost = isinstance(cause, _LOST_PROCESS_ERRORS)
+        if not is_lost or getattr(cause, "actor_init_failed", False):
             raise
         reason = str(cause).strip().partition("\n")[0]
         raise StreamLostError(f"The execution of {name} was lost: {reason}") from error
@@ -85,7 +84,7 @@ class Block:
 
     @property
     def is_fetched(self) -> bool:
-        """Return whether the rank's rows of this block have been fetched."""
+        """Whether the rank's rows of this block have been fetched."""
         return self._table is not None
 
     def prefetch(self, rank_rows: RankRows) -> None:
@@ -137,7 +136,7 @@ class Block:
 
 
 class BlockReader:
-    """Holds one rank's unreleased blocks, and requests more from the coordinator ahead of need.
+    """Holds the Ray Data blocks that one rank needs, and prefetches more from the data coordinator.
 
     The `busy` context is entered whenever a wait sees the execution advance, so that a slow dataset
     is not taken for a hang.
@@ -168,10 +167,8 @@ class BlockReader:
 
     def release(self, row: int) -> None:
         """Drop the blocks before `row`, and skip any such blocks that have not arrived yet."""
-        self._released_until, self._received_until = (
-            max(self._released_until, row),
-            max(self._received_until, row),
-        )
+        self._released_until = max(self._released_until, row)
+        self._received_until = max(self._received_until, row)
         while self._blocks and self._blocks[0].stop <= row:
             self._blocks.popleft()
 
@@ -182,7 +179,7 @@ class BlockReader:
         return min(row, self._produced_rows) if self._ended else row
 
     def prefetch(self, row: int) -> None:
-        """Request more blocks once `row` reaches the last reply. Accept them if they are ready."""
+        """Request more blocks, without waiting, once `row` lies in the latest ones received."""
         if self._ended or row < self._last_reply_start:
             return
         self._request_blocks()
@@ -212,14 +209,14 @@ class BlockReader:
         return [block.take(block_rows) for block, block_rows in parts if len(block_rows)]
 
     def _request_blocks(self) -> None:
-        """Ask the coordinator for the next blocks, unless a request is already pending."""
+        """Ask the data coordinator for the next blocks, unless a request is already pending."""
         if self._pending_reply is None:
             self._pending_reply = self._coordinator.blocks.remote(
                 self.request, self._rank, self._received_until
             )
 
     def _receive(self) -> None:
-        """Wait for the coordinator's reply, and start to prefetch from its blocks."""
+        """Wait for the data coordinator's reply, and start to prefetch from its blocks."""
         self._request_blocks()
         reply: BlockReply = ray.get(self._pending_reply)
         if reply.rows > self._produced_rows:

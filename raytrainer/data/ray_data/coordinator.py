@@ -1,4 +1,4 @@
-"""Define the actor that executes a dataset for all ranks, and hands out references to blocks."""
+"""Defines the data coordinator, the actor that executes a Ray dataset for all ranks."""
 
 from __future__ import annotations
 
@@ -42,17 +42,15 @@ class DataCoordinator:
             if request.number > self._execution_number:
                 self.close()
                 dataset = seeded_plan.seeded_copy(self._pickled, request.seed, request.epoch)
-                self._execution, self._execution_number = (
-                    Execution(dataset, request.ranks),
-                    request.number,
-                )
+                self._execution = Execution(dataset, request.ranks)
+                self._execution_number = request.number
             if request.number < self._execution_number or self._execution is None:
                 raise StreamLostError("A newer execution of the dataset has replaced this one")
             execution = self._execution
         return execution.next_blocks(rank, row)
 
     def fingerprint(self) -> dict[str, str | int | None]:
-        """Return the facts that identify the dataset, which takes reading its first rows."""
+        """Return the size and the digests that identify the dataset. This reads its first rows."""
         return fingerprint.dataset_facts(self._pickled)
 
     def close(self) -> None:
@@ -62,7 +60,7 @@ class DataCoordinator:
 
 
 def start(dataset: Any) -> Any:
-    """Start a coordinator actor on this node. The actor ends with this process at the latest."""
+    """Start a data coordinator actor on this node. It ends with this process at the latest."""
     on_this_node = NodeAffinitySchedulingStrategy(
         ray.get_runtime_context().get_node_id(), soft=True
     )

@@ -1,8 +1,8 @@
-"""Let a dataset's tasks and actors start although placement groups have reserved the CPUs.
+"""Lets a dataset's tasks and actors start although placement groups have reserved the CPUs.
 
 Ray Data plans with all of the cluster's CPUs, and many of its tasks take no options. So their
-requests are lowered in Ray's launch hook, in the coordinator's process, which runs nothing else.
-The plan is the same whether CPUs are free or not, and so is the order of the rows.
+requests are lowered in Ray's launch hook, in the data coordinator's process, which runs nothing
+else. The plan is the same whether CPUs are free or not, and so is the order of the rows.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def per_node_task_limit(tasks: int, name: str) -> dict[str, float]:
 
 
 class CpuBudget:
-    """Limits the CPUs that one execution reserves. Tasks that need more share the workers' CPUs."""
+    """Limits the CPUs that a Ray Data execution reserves. Larger tasks share the workers' CPUs."""
 
     def __init__(self) -> None:
         self._total_cpus = total = ray.cluster_resources().get("CPU", 0)

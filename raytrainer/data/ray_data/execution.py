@@ -1,4 +1,4 @@
-"""Execute a dataset once, into a queue of blocks that each rank reads at its own pace."""
+"""Executes a dataset once, into a queue of blocks that each rank reads at its own pace."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class Execution:
             return not self._closed
 
     def _has_room(self) -> bool:
-        """Return whether the fastest rank has too few blocks waiting for it."""
+        """Return whether the blocks queued for the fastest rank are below the prefetch limit."""
         return not _fills_prefetch(
             [block for block in self._blocks if block.stop > self._furthest_row]
         )
@@ -129,7 +129,7 @@ class Execution:
             self._blocks.popleft()
 
     def _check_cpus(self) -> None:
-        """Raise `StreamLostError` if no block has come for a while and the CPUs were taken."""
+        """Raise `StreamLostError` if no block has come lately and placement groups hold the CPUs."""
         if time.monotonic() - self._last_check_time > _STARVED_SECONDS:
             self._last_check_time = time.monotonic()
             if self._budget.is_starved():

@@ -1,4 +1,4 @@
-"""Fingerprint a Ray dataset by digests that depend on no seed, no cluster and no folder."""
+"""Fingerprints a Ray dataset by digests that depend on no seed, no cluster and no folder."""
 
 from __future__ import annotations
 
@@ -27,25 +27,26 @@ _BLOCKING_OPERATORS = ("Sort", "TopN", "Aggregate", "Join")
 
 
 def dataset_facts(pickled: bytes) -> dict[str, str | int | None]:
-    """Return named facts about a pickled dataset, with None for each that is unknown.
+    """Return a pickled dataset's size, and digests of its filters, columns and first rows.
 
-    The dataset is executed for its first rows: twice if it runs user code, which may be random.
+    An unknown value is None. The dataset is executed for its first rows: twice if it runs user
+    code, which may be random.
     """
     operators = seeded_plan.operators(seeded_plan.seeded_copy(pickled, 0, 0))
     sources = [op for op in operators if not op.input_dependencies]
     facts: dict[str, str | int | None] = {
-        "source rows": _sum_if_known([_attempt(_source_rows, op) for op in sources]),
-        "source bytes": _sum_if_known([_attempt(_source_bytes, op) for op in sources]),
+        "source rows": _sum_if_known([_compute_or_none(_source_rows, op) for op in sources]),
+        "source bytes": _sum_if_known([_compute_or_none(_source_bytes, op) for op in sources]),
         "filters": _hex_digest([_describe_filter(op) for op in operators if _describe_filter(op)]),
         "columns": None,
         "first rows": None,
     }
-    if first := _attempt(_digest_first_rows, pickled):
+    if first := _compute_or_none(_digest_first_rows, pickled):
         has_code = any(
             seeded_plan.get_argument(op, "fn") or seeded_plan.get_argument(op, "exprs")
             for op in operators
         )
-        second = _attempt(_digest_first_rows, pickled) or {} if has_code else first
+        second = _compute_or_none(_digest_first_rows, pickled) or {} if has_code else first
         # A column that differs between the two is random, such as an augmented image or a UUID.
         stable = sorted(item for item in first.items() if item in second.items())
         facts |= {
@@ -55,7 +56,7 @@ def dataset_facts(pickled: bytes) -> dict[str, str | int | None]:
     return facts
 
 
-def _attempt(compute: Callable[[Any], Any], subject: Any) -> Any:
+def _compute_or_none(compute: Callable[[Any], Any], subject: Any) -> Any:
     """Return `compute(subject)`, or None if it fails. Reading the data will raise that error."""
     try:
         return compute(subject)

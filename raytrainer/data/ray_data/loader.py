@@ -1,4 +1,8 @@
-"""Split a Ray dataset's consecutive rows into global batches, and those into microbatches."""
+"""Splits a Ray dataset's consecutive rows into global batches, and those into microbatches.
+
+The data coordinator is the actor that executes the dataset for all ranks. A step batch is one
+rank's share of the batches that one optimizer step accumulates.
+"""
 
 from __future__ import annotations
 
@@ -37,8 +41,9 @@ class RayDataLoader(StepLoader):
     A batch's `indices` are the numbers of its rows in the epoch. Only training data is given
     `ResumeOptions`.
 
-    A single process replaces a lost coordinator by itself. With several ranks, `StreamLostError` is
-    raised and the group is formed again, so that all ranks skip to the same row together.
+    A single process replaces a lost data coordinator by itself. With several ranks,
+    `StreamLostError` is raised and the process group is formed again, so that all ranks skip to the
+    same row together.
     """
 
     sliceable = True
@@ -47,11 +52,8 @@ class RayDataLoader(StepLoader):
         self, name: str, key: Key, data: RayData, resume_options: ResumeOptions | None
     ) -> None:
         super().__init__(name, key)
-        self._data, self._is_training, self._resume_options = (
-            data,
-            resume_options is not None,
-            resume_options or ResumeOptions(),
-        )
+        self._data, self._is_training = data, resume_options is not None
+        self._resume_options = resume_options or ResumeOptions()
         self.batch_size = data.batch_size
         self._generators = ObjectGenerators([data.collate_fn], code=True)
         self._collate = Collator(self._collate_rows)
@@ -63,19 +65,21 @@ class RayDataLoader(StepLoader):
         self._order_checker: OrderChecker | None = OrderChecker(0)
         self._fingerprint: dict[str, str | int | None] | None = None
 
-    def connect(self, rank: int, ranks: int, on_first: Callable[[Callable[[], Any]], Any]) -> None:
-        """Start the coordinator on rank 0, and share its handle. This is a collective."""
-        # Rank 0 can keep a coordinator that has only computed the fingerprint.
+    def connect(
+        self, rank: int, world_size: int, run_on_rank_zero: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        """Start the data coordinator on rank 0, and share its handle. This is a collective."""
+        # Rank 0 can keep a data coordinator that has only computed the fingerprint.
         if rank or self._num_executions or self._world_size > 1:
             self.close()
-        self._rank, self._world_size, self._num_executions = rank, ranks, 0
-        if ranks > 1:
+        self._rank, self._world_size, self._num_executions = rank, world_size, 0
+        if world_size > 1:
             self._coordinator = pickle.loads(
-                on_first(lambda: cloudpickle.dumps(self._ensure_coordinator()))
+                run_on_rank_zero(lambda: cloudpickle.dumps(self._ensure_coordinator()))
             )
 
     def close(self) -> None:
-        """Kill the coordinator, which a pickled handle would keep alive until this process ends."""
+        """Kill the data coordinator, which a pickled handle would otherwise keep alive."""
         actor, self._coordinator, self._reader = self._coordinator, None, None
         if actor is not None and self._rank == 0 and ray.is_initialized():
             if self._num_executions:
@@ -83,43 +87,43 @@ class RayDataLoader(StepLoader):
             ray.kill(actor)
 
     def fingerprint(self) -> dict[str, str | int | None]:
-        """Return facts about the data that are the same in any process, folder and run."""
+        """Return the dataset's size and digests, which are the same in any process, folder and run."""
         if self._fingerprint is None:
-            ask = lambda: ray.get(self._ensure_coordinator().fingerprint.remote())  # noqa: E731
-            self._fingerprint = self._with_retries(ask)
+            fetch = lambda: ray.get(self._ensure_coordinator().fingerprint.remote())  # noqa: E731
+            self._fingerprint = self._with_retries(fetch)
         return dict(self._fingerprint or {})
 
-    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
+    def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
         """Prepare to read from batch `start`, and verify that the row order is unchanged."""
         self._with_retries(partial(self._reader_at, epoch, start))
 
-    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
+    def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
         """Yield the epoch's step batches, beginning with batch `start`."""
         if not self._is_training:  # Each validation executes the dataset anew.
             self._reader, self._order_checker = None, OrderChecker(epoch)
-        assigned: BlockReader | None = None
+        assigned_reader: BlockReader | None = None
 
         def next_step_batch() -> StepBatch | None:
-            nonlocal assigned
-            if (reader := self._reader_at(epoch, start)) is not assigned:
-                reader.assign(self._rank_rows(start, cut))
-                assigned = reader
-            return self._read_step_batch(reader, start, cut)
+            nonlocal assigned_reader
+            if (reader := self._reader_at(epoch, start)) is not assigned_reader:
+                reader.assign(self._rank_rows(start, splitter))
+                assigned_reader = reader
+            return self._read_step_batch(reader, start, splitter)
 
         while (step_batch := self._with_retries(next_step_batch)) is not None:
             yield step_batch
             start += step_batch.num_batches
 
-    def reload_samples(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
+    def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
         """Fetch rows of one batch again, and return a function that collates ranges of them."""
-        rows = window.indices[batch][start:stop]
+        rows = step_batch.indices[batch][start:stop]
         with detect_lost_stream(self.name):
             columns = self._read_columns(rows)
         collate = Collator(
             lambda selected: self._collate_columns({k: c[selected] for k, c in columns.items()})
         )
-        seeded = partial(self._generators.run_seeded, (*self.key, "again"))
-        return collate.range_collator(list(range(len(rows))), seeded)
+        run_seeded = partial(self._generators.run_seeded, (*self.key, "again"))
+        return collate.range_collator(list(range(len(rows))), run_seeded)
 
     def capture_state(self, epoch: int) -> LoaderState:
         """Return the loader state: digests of a few rows, which let a resume verify the order."""
@@ -130,37 +134,37 @@ class RayDataLoader(StepLoader):
         )
         return LoaderState(position={_DIGESTS_KEY: [epoch, [list(digest) for digest in digests]]})
 
-    def restore_state(self, bookmark: LoaderState) -> None:
+    def restore_state(self, state: LoaderState) -> None:
         """Take the row digests from a stored loader state, for the next seek to verify."""
-        position = bookmark.position if isinstance(bookmark.position, dict) else {}
+        position = state.position if isinstance(state.position, dict) else {}
         self._order_checker = (
             OrderChecker(*position[_DIGESTS_KEY]) if _DIGESTS_KEY in position else None
         )
 
-    def can_resume_mid_epoch(self, bookmark: LoaderState) -> bool:
+    def can_resume_mid_epoch(self, state: LoaderState) -> bool:
         """Return whether an epoch can be resumed midway from this loader state.
 
         An empty state comes from a run that read its Ray dataset in no fixed order.
         """
-        return bookmark.position is not None or bool(bookmark.marks)
+        return state.position is not None or bool(state.marks)
 
     def _ensure_coordinator(self) -> Any:
-        """Return the coordinator actor, starting it if there is none."""
+        """Return the data coordinator actor, starting it if there is none."""
         if self._coordinator is None:
             self._coordinator = coordinator.start(self._data.dataset)
         return self._coordinator
 
-    def _with_retries(self, work: Callable[[], Any]) -> Any:
-        """Return the result of `work`. A process without peers retries if the execution is lost."""
+    def _with_retries(self, read: Callable[[], Any]) -> Any:
+        """Return the result of `read`. A lone rank retries if the dataset's execution is lost."""
         for _ in range(_ATTEMPTS - 1 if self._world_size == 1 else 0):
             with contextlib.suppress(StreamLostError), detect_lost_stream(self.name):
-                return work()
+                return read()
             self.close()
         with detect_lost_stream(self.name):
-            return work()
+            return read()
 
     def _reader_at(self, epoch: int, start: int) -> BlockReader:
-        """Return the epoch's reader. If that takes a new execution, skip `start` batches of it."""
+        """Return the epoch's `BlockReader`. If there is none, execute the dataset up to `start`."""
         if self._reader is not None and self._reader.request.epoch == epoch:
             return self._reader
         self._num_executions += 1
@@ -199,13 +203,12 @@ class RayDataLoader(StepLoader):
         )
 
     def _rank_rows(self, start: int, splitter: BatchSplitter) -> RankRows:
-        """Return the pattern of rows that this rank reads in full steps, from batch `start` on."""
+        """Return a repeating mask of the rows that this rank reads, from batch `start` on."""
         size, steps = self._data.batch_size, splitter.world_size if splitter.round_robin else 1
         pattern = np.zeros((steps, splitter.batches_per_step, size), bool)
         for step in range(steps):
-            for span in splitter.for_step(start + step * splitter.batches_per_step).spans(
-                [size] * splitter.batches_per_step
-            ):
+            step_splitter = splitter.for_step(start + step * splitter.batches_per_step)
+            for span in step_splitter.spans([size] * splitter.batches_per_step):
                 pattern[step, span.batch, span.start : span.stop] = True
         return RankRows(start * size, pattern.reshape(-1))
 
@@ -221,9 +224,8 @@ class RayDataLoader(StepLoader):
             return None
         batches = [range(row, min(row + size, stop)) for row in range(first, stop, size)]
         lengths, microbatches = list(map(len, batches)), []
-        for number, index, low, high in (
-            () if start in splitter.skipped_steps else splitter.for_step(start).spans(lengths)
-        ):
+        spans = () if start in splitter.skipped_steps else splitter.for_step(start).spans(lengths)
+        for number, index, low, high in spans:
             load = partial(
                 self._load_microbatch, number, batches[index], low, high, splitter.with_origins
             )
@@ -249,28 +251,26 @@ class RayDataLoader(StepLoader):
         return step_batch
 
     def _load_microbatch(
-        self, number: int, batch: range, low: int, high: int, traced: bool
+        self, number: int, batch: range, low: int, high: int, with_origins: bool
     ) -> Microbatch:
         """Collate rows `low` to `high` of a batch into a microbatch."""
         if self._data.collate_fn is None:
             return Microbatch(
                 number, high - low, _columns_to_tensors(self._read_columns(batch[low:high]))
             )
-        others = lambda: [*batch[:low], *batch[high:]]  # noqa: E731
-        if traced:
+        load_others = lambda: [*batch[:low], *batch[high:]]  # noqa: E731
+        if with_origins:
             return self._collate.collate_with_origins(
-                number, list(batch[low:high]), high - low, others
+                number, list(batch[low:high]), high - low, load_others
             )
-        return self._collate(number, batch[low:high], high - low, others)
+        return self._collate(number, batch[low:high], high - low, load_others)
 
     def _collate_rows(self, rows: range | list[int]) -> Any:
         """Fetch and collate the rows with these numbers in the epoch."""
         if isinstance(rows, range):
             return self._collate_columns(self._read_columns(rows))
-        enclosing, offsets = (
-            self._read_columns(range(min(rows), max(rows) + 1)),
-            np.array(rows) - min(rows),
-        )
+        enclosing = self._read_columns(range(min(rows), max(rows) + 1))
+        offsets = np.array(rows) - min(rows)
         return self._collate_columns({name: column[offsets] for name, column in enclosing.items()})
 
     def _collate_columns(self, columns: block_ops.Columns) -> Any:
@@ -278,7 +278,7 @@ class RayDataLoader(StepLoader):
         return (self._data.collate_fn or _columns_to_tensors)(columns)
 
     def _read_columns(self, rows: range) -> block_ops.Columns:
-        """Return copies of these rows, which the user's code may change."""
+        """Return these rows as one array for each column, copied since user code may change them."""
         assert self._reader is not None
         columns = block_ops.to_numpy(self._reader.slices(rows.start, rows.stop))
         return {name: column.copy() for name, column in columns.items()}

@@ -1,4 +1,4 @@
-"""Check that a new execution of a dataset has the same row order, by digests of a few rows.
+"""Checks that a new execution of a dataset has the same row order, by digests of a few rows.
 
 Each column has its own digest. So a random augmentation of one column does no harm, as long as
 another column, such as the label or an id, shows that the rows are the same.
@@ -19,14 +19,17 @@ _MIN_ROWS, _MAX_ROWS, _MAX_BYTES = 32, 256, 8 << 20
 
 
 class RowDigest(NamedTuple):
-    """Holds sampled row numbers, and maps each column name's digest to that of its values there."""
+    """Holds the numbers of a few sampled rows, and a digest of each column's values in them.
+
+    `columns` is keyed by the digest of the column's name.
+    """
 
     rows: list[int]
     columns: dict[int, int]
 
 
 class _UsedBlock(NamedTuple):
-    """Holds the rows that this rank fetched from a block. They outlive the coordinator."""
+    """Holds the rows that this rank fetched from a block. They outlive the data coordinator."""
 
     block: Block
     table: Any

@@ -1,4 +1,4 @@
-"""Copy a Ray dataset and seed its plan, so that its order depends only on a seed and an epoch."""
+"""Seeds a copy of a Ray dataset's plan, so that its order depends only on a seed and an epoch."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def set_argument(operator: Any, name: str, value: Any) -> None:
 
 
 def _with_seed(config: Any, seeds: Iterator[int]) -> Any:
-    """Return a seed, or a configuration with a `seed`, using the next of `seeds` if unset."""
+    """Return a Ray seed or seed configuration as it is if seeded, or with the next of `seeds`."""
     if config is None:
         return next(seeds)
     if isinstance(config, int) or config.seed is not None:

@@ -1,1 +1,1 @@
-"""Saves a loader's position within an epoch, and brings the loader back to it."""
+"""The saving of a loader's position within an epoch, and the return to that position."""

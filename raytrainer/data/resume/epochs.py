@@ -48,7 +48,7 @@ class EpochReader:
 
     def __init__(self, source: BatchSource, options: ResumeOptions) -> None:
         self.source, self._options = source, options
-        self._built, self._rows = source.snapshot(), source.rows_digest()
+        self._built, self._rows_digest = source.snapshot(), source.rows_digest()
         self._state = LoaderState()
         self._current: _Epoch | None = None
         # Set from preparing the first epoch until opening it.
@@ -66,7 +66,8 @@ class EpochReader:
     def seek(self, epoch: int, start: int, batches_per_step: int) -> None:
         """Move to batch `start` of `epoch`.
 
-        At the start of an epoch it only prepares the objects, since the hooks have yet to run.
+        At the start of an epoch this only restores the user's data objects, and reads nothing of
+        that epoch, since the hooks have yet to run.
         """
         if start:
             self._open_at(epoch, start, batches_per_step)
@@ -75,12 +76,12 @@ class EpochReader:
             self._opener = None if self._current else self._prepare_opener(epoch, after_hooks=False)
 
     def _open_at(self, epoch: int, start: int, batches_per_step: int) -> _Epoch:
-        """Return the epoch at batch `start`: the current one, the next one or a resumed one."""
+        """Return the `_Epoch` positioned at batch `start`, opening or resuming it if need be."""
         if self._current is None and self._opener is None:
             self._adopt_previous_fit(epoch, start, batches_per_step)
         current, source = self._current, self.source
         wanted = epoch, source.rank_and_size
-        is_same_epoch = current is not None and (current.epoch, current.place) == wanted
+        is_same_epoch = current is not None and (current.epoch, current.rank_and_size) == wanted
         if current is not None and is_same_epoch and current.num_used <= start:
             while current.num_used < start:  # This worker is a step behind the others.
                 if not current.pending:
@@ -102,9 +103,16 @@ class EpochReader:
             if opener is None or opener.restorer.epoch != epoch:
                 opener = self._prepare_opener(epoch, after_hooks=True)
             result = opener.open(self._original)
-        known = dict(state.marks), dict(state.fields), state.attributes
         self._current = _Epoch(
-            epoch, source.rank_and_size, batches_per_step, result, start, start, *known
+            epoch,
+            source.rank_and_size,
+            batches_per_step,
+            result,
+            num_used=start,
+            num_read=start,
+            digests=dict(state.marks),
+            fields=dict(state.fields),
+            attributes=state.attributes,
         )
         self._opener = None
         return self._current
@@ -124,34 +132,36 @@ class EpochReader:
         source, self._saved_epoch = self.source, epoch
         snapshot, within_epoch = source.snapshot(), current.epoch == epoch
         start_snapshot = current.seek_result.start_snapshot if within_epoch else snapshot
-        state = LoaderState(origin=loaded.origin, place=current.place, first=self._first_digests)
+        state = LoaderState(
+            origin=loaded.origin, place=current.rank_and_size, first=self._first_digests
+        )
         state.broken_off = loaded.broken_off | ({} if within_epoch else current.broken_off)
         changed = [*self._built.differences(start_snapshot), *start_snapshot.differences(snapshot)]
         for path in dict.fromkeys([*loaded.attributes, *changed, *seed_paths(start_snapshot)]):
             if path not in self._built.unsaved and path not in start_snapshot.unsaved:
                 restored = loaded.attributes.get(path)
                 built = restored.built if restored else self._built.digests.get(path)
-                fresh = SavedAttribute(
+                new_attribute = SavedAttribute(
                     built,
                     start_snapshot.digests.get(path),
                     None,
                     start_snapshot.export_attribute(path),
                 )
-                attribute = current.attributes.get(path, fresh) if within_epoch else fresh
+                attribute = (
+                    current.attributes.get(path, new_attribute) if within_epoch else new_attribute
+                )
                 saved = None if path in snapshot.unsaved else snapshot.digests.get(path)
                 state.attributes[path] = attribute._replace(saved=saved)
         state.unsaved = sorted({*self._unsaved, *self._unsaved_changes(start_snapshot)})
         if within_epoch and current.num_used:
             self._add_batch_digests(current, state)
-        state.rest, state.rows = (
-            self._built.digest_except([*state.attributes, *state.unsaved]),
-            self._rows,
-        )
+        state.rest = self._built.digest_except([*state.attributes, *state.unsaved])
+        state.rows = self._rows_digest
         state.seeded = source.seeded
         return state
 
     def restore_state(self, state: LoaderState) -> None:
-        """Load a saved state, which applies unless the epoch being read can continue."""
+        """Keep a saved `LoaderState` for the next seek, which uses it unless its epoch is open."""
         # An earlier release did not seed the data's generators, so its digests cannot match.
         if state.marks and self.source.seeded and not state.seeded:
             state = replace(state, marks=dict(MATCH_ANY))
@@ -160,7 +170,7 @@ class EpochReader:
             self._first_digests, self._unsaved = state.first, self._state.unsaved or []
 
     def current_fingerprint(self) -> dict[int, BatchDigests]:
-        """Return the fingerprint of the first batch of the step in progress, by its number."""
+        """Return the digests of the uncommitted step's first batch, keyed by its batch number."""
         read = next(iter(self._current.pending), None) if self._current else None
         if read is None or not read.batches:
             return {}
@@ -169,19 +179,19 @@ class EpochReader:
         }
 
     def expect_batches(self, digests: dict[int, BatchDigests]) -> None:
-        """Prepare to replace another worker, of whose data only these batch digests are known.
+        """Set the batch digests that the next seek must reproduce, when replacing a lost worker.
 
         An open epoch or a loader state for this rank and world size knows more, and is kept.
         """
-        place, state = self.source.rank_and_size, self._state
-        if (self._current or state).place != place:
-            self._state = LoaderState(origin=state.origin, place=place)
+        rank_and_size, state, current = self.source.rank_and_size, self._state, self._current
+        if (current.rank_and_size if current else state.place) != rank_and_size:
+            self._state = LoaderState(origin=state.origin, place=rank_and_size)
             for number, (digest, fields) in digests.items():
                 self._state.marks[number], self._state.fields[number] = digest, fields
 
     @property
     def has_local_state(self) -> bool:
-        """Whether the data has state that the run's progress alone does not determine."""
+        """Whether resuming the data takes more than the epoch and batch numbers, such as a cursor."""
         if (current := self._current) is None:
             return self._state.has_local_state or bool(
                 self._opener and self.source.may_keep_external_state
@@ -197,7 +207,7 @@ class EpochReader:
         )
 
     def close(self) -> None:
-        """Close the source. If the objects are the caller's, keep their state for a next fit."""
+        """Close the source. If the caller owns the data, remember its state for the next `fit`."""
         current, source = self._current, self.source
         can_pause, state_survives = source.can_pause, source.state_survives_close
         self._current = None
@@ -230,18 +240,21 @@ class EpochReader:
 
     @property
     def _original(self) -> ObjectSnapshot:
-        """The snapshot of the objects before the run's first epoch, perhaps from an earlier fit."""
+        """The snapshot of the user's data objects before the run's first epoch.
+
+        An earlier `fit` call in this process may have taken it.
+        """
         return self._built if self._previous_fit is None else self._previous_fit.built
 
     def _adopt_previous_fit(self, epoch: int, start: int, batches_per_step: int) -> None:
-        """Continue the previous fit's epoch, if it left these very objects at this position."""
+        """Reuse the previous `fit` call's open epoch, if it read the same objects up to `start`."""
         if (previous := self._previous_fit) is None:
             return
         source, (run_id, resumable) = self.source, previous.state
         if self._first_digests is None or run_id[-1] != self._first_digests[0]:
             self._previous_fit = None  # That fit belonged to another run.
         same_objects = (
-            all(map(is_, previous.roots, source.roots)) and self._state.rows == self._rows
+            all(map(is_, previous.roots, source.roots)) and self._state.rows == self._rows_digest
         )
         if (
             self._previous_fit
@@ -255,7 +268,7 @@ class EpochReader:
             self._current = resumable if within or ended else None
 
     def _prepare_opener(self, epoch: int, after_hooks: bool) -> EpochOpener:
-        """Return an opener that has restored the objects for the start of `epoch`."""
+        """Return an `EpochOpener` that has restored the user's data for the start of `epoch`."""
         state = self._applicable_state(epoch, 0)
         opener = EpochOpener(self._make_restorer(epoch, state), self._built)
         if not opener.prepare(self._may_be_stale(state), after_hooks):
@@ -264,7 +277,7 @@ class EpochReader:
         return opener
 
     def _make_restorer(self, epoch: int, state: LoaderState) -> EpochRestorer:
-        """Return a restorer for `state`, which can rewind objects that have been read before."""
+        """Return an `EpochRestorer` for `state`, able to rewind data that was read before."""
         rewind: Callable[[ObjectSnapshot], None] | None = None
         if self._previous_fit is not None:
             rewind = self._previous_fit.rewind
@@ -287,9 +300,13 @@ class EpochReader:
         return self._state
 
     def _applicable_state(self, epoch: int, start: int) -> LoaderState:
-        """Return the part of the saved state that fits this data. Refuse or warn of other rows."""
+        """Return the saved `LoaderState`, or a blank one if it describes other data or another
+        rank.
+
+        Raise or warn if the dataset's rows have changed.
+        """
         state, name, options = self._state, self.source.name, self._options
-        other_rows = state.rows not in (None, self._rows)
+        other_rows = state.rows not in (None, self._rows_digest)
         if state.branch and not start:
             rest = self._built.digest_except([*state.attributes, *(state.unsaved or ())])
             if not other_rows and state.rest in (None, rest):
@@ -311,7 +328,7 @@ class EpochReader:
         return LoaderState(origin=state.origin) if other_rank else state
 
     def _unsaved_changes(self, snapshot: ObjectSnapshot) -> set[str]:
-        """Return the paths of what has changed since the data was built, and cannot be stored."""
+        """Return the paths of the data's attributes that have changed, but cannot be stored."""
         built = self._original
         unsaved = built.unsaved | snapshot.unsaved
         changed = {*built.differences(snapshot)} & unsaved | built.iterators
@@ -327,10 +344,10 @@ class EpochReader:
         state.fields = {n: fields for n, fields in current.fields.items() if n < current.num_used}
         state.indices = source.indices
         if last is None:
-            state.marks, state.position = current.marks, self._state.position
+            state.marks, state.position = current.digests, self._state.position
             state.fields = current.fields
             return
-        state.marks = {0: current.marks[0]} if 0 in current.marks else {}
+        state.marks = {0: current.digests[0]} if 0 in current.digests else {}
         state.fields = {n: fields for n, fields in state.fields.items() if n < _DIGESTED_BATCHES}
         batches = {last.start + len(last.batches) - 1: last.batches[-1]}
         if not current.pending and len(last.batches) == current.batches_per_step:
@@ -346,24 +363,25 @@ class EpochReader:
             elif next_read.error is None:
                 state.marks[current.num_used] = END
         for number, batch in batches.items():
-            state.marks[number], state.fields[number] = (
-                batch_digest(batch),
-                source.field_digests(batch),
-            )
+            state.marks[number] = batch_digest(batch)
+            state.fields[number] = source.field_digests(batch)
 
     def _yield_steps(self, current: _Epoch, start: int) -> Iterator[list[Any]]:
         """Yield each step's batches from `start`, beginning with any uncommitted ones."""
         copy, pending = self.source.copy, current.pending
         while True:
             if start < current.num_read:
-                fresh, read = None, pending[(start - current.num_used) // current.batches_per_step]
+                originals, read = (
+                    None,
+                    pending[(start - current.num_used) // current.batches_per_step],
+                )
             else:
-                fresh, read = self._read_step(current), pending[-1]
+                originals, read = self._read_step(current), pending[-1]
             if read.error is not None:
                 raise read.error
             if not read.batches:
                 return
-            yield fresh or [copy(batch) for batch in read.batches]
+            yield originals or [copy(batch) for batch in read.batches]
             start += len(read.batches)
 
     def _read_step(self, current: _Epoch) -> list[Any] | None:
@@ -375,14 +393,14 @@ class EpochReader:
         if current.pending and not current.pending[-1].batches:
             return None
         start, result, position = current.num_read, current.seek_result, None
-        fresh, copies = [], []
+        originals, copies = [], []
         try:
             was_peeked = (
                 current.last_used is None and not current.pending and result.position is not None
             )
             position = result.position if was_peeked else self.source.position() if start else None
             for batch in islice(result.batches, current.batches_per_step):
-                fresh.append(batch)
+                originals.append(batch)
                 copies.append(self.source.copy(batch))
         except Exception as error:  # It is raised in the step that asks for these batches.
             current.pending.append(_StepRead(start, [], position, error))
@@ -390,13 +408,13 @@ class EpochReader:
         for number, batch in zip(range(start, _DIGESTED_BATCHES), copies, strict=False):
             current.fields[number] = self.source.field_digests(batch)
         if copies and not start:
-            current.marks[0] = batch_digest(copies[0])
+            current.digests[0] = batch_digest(copies[0])
             if current.epoch == self._state.origin:
-                self._first_digests = current.marks[0], current.fields[0]
+                self._first_digests = current.digests[0], current.fields[0]
         current.num_read += len(copies)
         current.has_ended = len(copies) < current.batches_per_step
         current.pending.append(_StepRead(start, copies, position))
-        return fresh if len(fresh) == 1 == current.batches_per_step else None
+        return originals if len(originals) == 1 == current.batches_per_step else None
 
 
 class ValidationReader:
@@ -418,7 +436,7 @@ class ValidationReader:
         self._start_snapshot = None
 
     def first_batch(self) -> Any:
-        """Return the first batch or None, and restore the objects' attributes afterwards."""
+        """Return the first batch or None, and undo what reading it changed in the user's data."""
         start_snapshot = self.source.snapshot()
         try:
             return self.source.copy(next(self.source.read(0), None))
@@ -427,7 +445,7 @@ class ValidationReader:
             start_snapshot.restore(self.source.snapshot())
 
     def _restart(self, start_snapshot: ObjectSnapshot) -> Iterator[list[Any]]:
-        """Restore the objects to the start of the interrupted pass, and yield its batches again."""
+        """Restore the data to the start of an interrupted evaluation, and yield its batches again."""
         self.source.close()
         # Its own `state_dict` may say "at the end", from the pass before.
         for use_state_dict in (True, False):
@@ -445,12 +463,12 @@ class _Epoch:
     """Tracks how far the epoch in progress has been read and committed."""
 
     epoch: int
-    place: tuple[int, ...]
+    rank_and_size: tuple[int, ...]
     batches_per_step: int
     seek_result: SeekResult
     num_used: int  # Batches that steps have committed.
     num_read: int  # Batches that have been read.
-    marks: dict[int, int]  # Batch digests, by number.
+    digests: dict[int, int]  # The digest of a batch, keyed by its number.
     fields: dict[int, FieldDigests]
     attributes: dict[str, SavedAttribute]  # From the `LoaderState`, if the epoch was resumed.
     pending: deque[_StepRead] = field(default_factory=deque)  # Read, but not committed.
@@ -459,7 +477,7 @@ class _Epoch:
 
     @property
     def broken_off(self) -> dict[int, int]:
-        """The number of batches read, keyed by this epoch, or nothing if it reached its end."""
+        """`{epoch: batches read}` if this epoch has not reached its end, or else an empty dict."""
         return {} if self.has_ended else {self.epoch: self.num_read}
 
 
@@ -473,15 +491,15 @@ class _StepRead(NamedTuple):
 
 
 class PreviousFitState(NamedTuple):
-    """Holds what a fit in the caller's process leaves for a next fit on the same objects.
+    """Holds the data's state after a `fit` in the caller's process, for a next `fit` on that data.
 
     Those objects have changed since they were built, so a replay from the first epoch would go
     wrong. Nothing here is stored, and only the latest fit is remembered.
     """
 
     roots: Sequence[Any]  # The user's objects.
-    built: ObjectSnapshot  # Before the fit.
-    last: ObjectSnapshot  # After the fit.
+    built: ObjectSnapshot  # Their state before the fit.
+    last: ObjectSnapshot  # Their state after the fit.
     state: Any  # Identifies the run and its epoch, and holds the `_Epoch` if it can continue.
 
     def rewind(self, snapshot: ObjectSnapshot) -> None:
@@ -502,9 +520,10 @@ def _pop_previous_fit(roots: Sequence[Any]) -> PreviousFitState | None:
 
 
 def seed_paths(snapshot: ObjectSnapshot) -> list[str]:
-    """Return the paths of a snapshot's generators and sampler seeds, which may differ by process.
+    """Return the paths of a snapshot's random generators and sampler seeds, which are always saved.
 
-    A stream's seed is not among them, since it may decide the samples as well as their order.
+    Those may differ from process to process. A stream's seed is not among them, since it may decide
+    the samples as well as their order.
     """
     numeric = (path for path in snapshot.digests if path not in snapshot.unsaved)
     return [

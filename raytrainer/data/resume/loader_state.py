@@ -78,12 +78,12 @@ class LoaderState:
 
     @property
     def has_local_state(self) -> bool:
-        """Whether the data has state that the run's progress alone does not determine."""
+        """Whether resuming the data takes more than the epoch and batch numbers, such as a cursor."""
         changed = any(len(set(attribute[:3])) > 1 for attribute in self.attributes.values())
         return self.position is not None or changed or bool(self.unsaved)
 
     def stale_attributes(self, digests: Mapping[str, int]) -> dict[str, SavedAttribute]:
-        """Return the attributes that had changed by the epoch's start, but are still as built.
+        """Return the saved attributes that still have their initial value, and so need restoring.
 
         `digests` holds the current digest of each attribute.
         """
@@ -94,7 +94,7 @@ class LoaderState:
         }
 
     def upgraded(self, built: ObjectSnapshot) -> Self:
-        """Return this state without the text, closures and globals that earlier releases stored."""
+        """Convert a state from an earlier release, by dropping its text, closures and globals."""
         if self.unsaved is not None:
             return self
         attributes, unsaved = {}, set()

@@ -4,7 +4,9 @@ A `LoaderState` holds the data's numeric attributes and each `state_dict`. All o
 reproduced by replaying the earlier epochs. Within an epoch, each way to write the stored attributes
 back is tried in turn, until the batches match the saved digests.
 
-`use_state_dict` says whether to load the objects' own `state_dict` too.
+"The objects" are the user's sampler, dataset or stream. An attribute is "as built" if it has the
+value with which this process received them. A branch is a new run that starts from another run's
+checkpoint. `use_state_dict` says whether to load the objects' own `state_dict` too.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ class SeekResult(NamedTuple):
 
 
 class EpochRestorer:
-    """Gives a source's objects the state with which a saved epoch began.
+    """Restores the user's sampler or stream to the state with which a saved epoch began.
 
     `rewind` is given if the objects have been read before. It resets their attributes to the values
     that they were built with.
@@ -63,35 +65,39 @@ class EpochRestorer:
         self.take_baseline()
 
     def write_attributes(self, force: bool | None, use_state_dict: bool = True) -> None:
-        """Undo any earlier attempt, and then write the stored attributes to the objects.
+        """Reset the user's data objects to the baseline, then write the saved attributes to them.
 
-        If `force` is True, all are written; if False, those still as built; if None, none.
+        If `force` is True, all saved attributes are written. If it is False, only those that still
+        have their initial value are. If it is None, the objects are only reset.
         """
         if not self._is_replayed_state:  # Persistent loader processes may hold the replayed state.
             self.source.close()
         self._is_replayed_state = False
         self.baseline.restore(self.source.snapshot(), use_state_dict=use_state_dict)
         self._generators.restore(self._named_generators())
-        for path in (
-            sorted(self.state.attributes, key=is_state_dict_path) if force is not None else ()
-        ):
+        if force is None:
+            return
+        for path in sorted(self.state.attributes, key=is_state_dict_path):
             attribute, digest = self.state.attributes[path], self.baseline.digests.get(path)
             needs_write = digest != attribute.opening and (force or digest == attribute.built)
             if needs_write and (use_state_dict or not is_state_dict_path(path)):
                 self.baseline.load_attribute(path, attribute.stored)
 
     def open_epoch(self) -> SeekResult:
-        """Start reading the epoch from its first batch, with the objects as they are."""
+        """Snapshot the user's data objects, and start reading the epoch from its first batch."""
         start_snapshot = self.source.snapshot()
         return SeekResult(self.source.read(self.epoch), start_snapshot)
 
     def next_batch(self, batches: Iterator[Any]) -> Any:
-        """Return the next batch or `_NO_BATCH`, and report progress while it is read."""
+        """Return the next batch or `_NO_BATCH`, and signal that the worker is busy, not hung."""
         with self.options.busy():
             return next(batches, _NO_BATCH)
 
     def matches_first_batch(self, batch: Any) -> bool:
-        """Return whether `batch` has the samples that the first epoch began with, if known."""
+        """Return whether `batch` has the samples of the saved run's very first batch.
+
+        Return True if the loader state has no digest of that batch.
+        """
         if self.state.first is None or self.state.first[0] == _digest_or_end(batch):
             return True
         return batch is not _NO_BATCH and have_same_samples(
@@ -128,11 +134,11 @@ class EpochRestorer:
         return True
 
     def take_baseline(self) -> None:
-        """Take the objects' current state as the baseline to which each attempt is undone."""
+        """Snapshot the user's data objects as the baseline to which `write_attributes` resets."""
         self.baseline, self._generators = self.source.snapshot(), self._named_generators()
 
     def _named_generators(self) -> ObjectSnapshot:
-        """Return a snapshot of the generators in the data's closures and globals."""
+        """Return a snapshot of the random generators in the data's closures and globals."""
         named = {
             str(n): generator for n, generator in enumerate(self.source.external_state.generators)
         }
@@ -150,8 +156,9 @@ class EpochOpener:
         self._source, self._options, self._state = restorer.source, restorer.options, restorer.state
 
     def prepare(self, may_be_stale: bool, after_hooks: bool) -> bool:
-        """Restore the objects, except what hooks have set. Return False if a branch has other data.
+        """Restore the user's data objects for the start of the epoch, except what hooks have set.
 
+        Return False if the run branches from another run's checkpoint and has other data.
         `may_be_stale` means that this process has read the run's data before, so its globals may
         have advanced. `after_hooks` means that the hooks before the epoch have run.
         """
@@ -231,7 +238,10 @@ class EpochOpener:
         )
 
     def _start_afresh(self) -> bool:
-        """Undo the restore for a branch's other data and return False, or raise if too late."""
+        """Undo the restore and return False, since this branched run has other data.
+
+        Raises `ConfigError` if a batch has been consumed that cannot be read again.
+        """
         name, restorer = self._source.name, self.restorer
         # A batch that was read cannot be put back.
         if restorer.baseline.iterators or self._source.external_state.keeps_state:
@@ -245,7 +255,10 @@ class EpochOpener:
         return False
 
     def _is_comparable(self) -> bool:
-        """Return whether the same data would have to begin with the run's first batch."""
+        """Return whether a first batch that differs from the saved run's would prove other data.
+
+        That requires the same rank, unchanged attributes, and data that ignores the model.
+        """
         restorer, source, state, options = self.restorer, self._source, self._state, self._options
         baseline = restorer.baseline
         if (
@@ -276,7 +289,7 @@ class EpochOpener:
         return self.restorer.matches_first_batch(self._read_first_batch())
 
     def _report_other_data(self) -> bool:
-        """Refuse or warn of data whose first batch is not the saved run's, and return True.
+        """Raise or warn that the data's first batch is not the saved run's, and return True.
 
         Return False instead if the first batch differs at every reading, which proves nothing.
         """
@@ -289,7 +302,7 @@ class EpochOpener:
         return True
 
     def _report_other_start(self, is_comparable: bool) -> None:
-        """Refuse or warn of a replay that began with another batch than the saved run did."""
+        """Raise or warn that rereading the first epoch gave another first batch than was saved."""
         self.restorer.write_attributes(None)
         problem = (
             f"{self._source.name} does not begin as it did in its first epoch, so its order may "
@@ -302,7 +315,10 @@ class EpochOpener:
             self._options.warn(problem)  # Its order may simply be unseeded.
 
     def _check_unsaved(self, built: ObjectSnapshot) -> None:
-        """Refuse or warn of unsaved changes that neither the replay nor the hooks reproduced."""
+        """Raise or warn if a changed attribute that could not be saved is back at its old value.
+
+        That means that neither rereading the earlier epochs nor the hooks reproduced the change.
+        """
         baseline = self.restorer.baseline
         for path in self._state.unsaved or ():
             is_as_built = baseline.digests.get(path) == built.digests.get(path)
@@ -332,7 +348,8 @@ class BatchSeeker:
         self._values_may_differ |= self._source.external_state.references_training
 
     def seek(self, may_be_stale: bool) -> SeekResult:
-        """Return the epoch's batches from `start`. Refuse or warn if they cannot be verified.
+        """Return the epoch's batches from `start`, and raise or warn if they are not the saved
+        ones.
 
         `may_be_stale` means that this process has read the run's data before, so its globals may
         have advanced.
@@ -365,30 +382,33 @@ class BatchSeeker:
         Return None if neither gives the saved batches.
         With `lenient`, the same samples with other values are accepted.
         """
-        name, jumped = self._source.name, None
+        name, jump_result = self._source.name, None
         if self._state.position is not None:
             # The position may be that of another kind of stream.
             with contextlib.suppress(Exception):
-                jumped = _peek(self._jump())
-        if jumped is not None:
-            if self._matches_saved({self._start: self._digests(jumped.first_batch)}, lenient):
-                return jumped
+                jump_result = _peek(self._jump())
+        if jump_result is not None:
+            if self._matches_saved({self._start: self._digests(jump_result.first_batch)}, lenient):
+                return jump_result
             if not self._options.exact_streams:
                 self._options.warn(
                     f"The saved position of {name} leads to other samples than came next, so some "
                     "are lost or repeated. Recovery(exact_streams=True) would read it again from "
                     "its start."
                 )
-                return jumped
+                return jump_result
         result = next(filter(None, self._skip_attempts(lenient)), None)
-        if result and jumped is not None:
+        if result and jump_result is not None:
             self._options.note(
                 f"The saved position of {name} is lossy, so it was read from its start"
             )
         return result
 
     def _skip_attempts(self, lenient: bool) -> Iterator[SeekResult | None]:
-        """Yield the result of skipping to `start` under each way to write the attributes."""
+        """Try each way to restore the saved attributes, and skip batches up to `start` after each.
+
+        Yield a `SeekResult` for an attempt that reproduces the saved batches, and None for others.
+        """
         restorer, attributes, tried = self._restorer, self._state.attributes, []
         digests = restorer.baseline.digests
         # Objects that are as the run left them must be reset. Other changes may be intended.
@@ -456,12 +476,12 @@ class BatchSeeker:
 
     def _digests(self, batch: Any) -> BatchDigests:
         """Return the digest of a batch, and those of its fields."""
-        return _digest_or_end(batch), [] if batch is _NO_BATCH else self._source.field_digests(
-            batch
-        )
+        if batch is _NO_BATCH:
+            return END, []
+        return batch_digest(batch), self._source.field_digests(batch)
 
     def _first_digest(self) -> int:
-        """Return the digest of the epoch's first batch, read from the baseline state."""
+        """Reset the user's data objects, and return the digest of the epoch's first batch."""
         self._restorer.write_attributes(None, use_state_dict=False)
         return _digest_or_end(self._restorer.next_batch(self._restorer.open_epoch().batches))
 
@@ -485,7 +505,7 @@ class BatchSeeker:
         return result
 
     def _report_mismatch(self) -> None:
-        """Refuse or warn of data that does not give the saved batches."""
+        """Raise or warn that the resumed data does not give the batches that the saved run read."""
         problem = (
             f"{self._source.name} does not give the batches that it gave before batch "
             f"{self._start + 1:,}, so this epoch may repeat some samples and miss others"
@@ -494,14 +514,12 @@ class BatchSeeker:
             raise ConfigError(
                 f"Cannot branch within an epoch: {problem}. For other data, pass new_data=True."
             )
-        self._options.refuse_or_warn(
-            problem,
-            "Build it anew, as it was built then, and seed its order.",
-        )
+        fix = "Build it anew, as it was built then, and seed its order."
+        self._options.refuse_or_warn(problem, fix)
 
 
 def warn_of_changed_data(options: ResumeOptions, name: str) -> None:
-    """Warn that a branch's data is built differently, and so starts from its beginning."""
+    """Warn that a branched run's data differs from its parent's, so it starts from batch 0."""
     options.warn(
         f"{name} is built differently than in the run it branches from, so it starts afresh. "
         "If that is intended, pass new_data=True."
@@ -509,7 +527,10 @@ def warn_of_changed_data(options: ResumeOptions, name: str) -> None:
 
 
 def _peek(result: SeekResult, source: BatchSource | None = None) -> SeekResult:
-    """Return `result` with its first batch read. `source` gives the position before that batch."""
+    """Return `result` with its first batch read ahead, but still in its iterator.
+
+    If `source` is given, the stream's position before that batch is taken from it.
+    """
     position = source.position() if source else result.position
     first = next(result.batches, _NO_BATCH)
     batches = iter(()) if first is _NO_BATCH else chain([first], result.batches)

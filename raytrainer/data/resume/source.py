@@ -36,7 +36,7 @@ class ResumeOptions:
         busy: Returns a context manager that shows that a long read is making progress.
         accepts_changes: The user has asked to continue whatever has changed.
         is_borrowed: The objects belong to the caller, who may pass them to another fit.
-        is_recovering: Returns whether the workers have changed since this call began.
+        is_recovering: Returns whether the workers have changed since this `fit` call began.
         is_identified: Returns whether the rows were compared with the job's stored identity.
     """
 
@@ -64,13 +64,12 @@ class ResumeOptions:
 class BatchSource(ABC):
     """Reads an epoch's batches from the user's objects, and exposes those objects' state."""
 
-    rank_and_size: tuple[
-        int, ...
-    ] = ()  # The rank and the world size, if the batches depend on them.
+    # The rank and the world size, if the batches depend on them.
+    rank_and_size: tuple[int, ...] = ()
     # Loader processes keep their copies of the data from epoch to epoch.
     has_state_in_workers = False
     has_own_order = True  # The user's code decides the order, and not one of torch's samplers.
-    seeded = False  # Its batches contain draws from the user's generators, which it seeds.
+    seeded = False  # It seeds the user's random generators, on which its batches depend.
     epoch_aware: Sequence[Any] = ()  # The objects that have a `set_epoch`.
     roots: Sequence[Any] = ()  # The user's objects that decide the order.
     indices: int | None = None  # A fingerprint of the epoch's first indices, if they are known.
@@ -81,7 +80,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def snapshot(self) -> ObjectSnapshot:
-        """Return a snapshot of the objects that decide the order."""
+        """Return a snapshot of the user's sampler, dataset or stream, which decides the order."""
 
     @abstractmethod
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
@@ -99,7 +98,10 @@ class BatchSource(ABC):
 
     @property
     def state_survives_close(self) -> bool:
-        """Whether the user's objects still hold every change from past epochs after `close`."""
+        """Whether the data's state from past epochs survives `close`.
+
+        State that only persistent loader processes hold does not.
+        """
         return not self.has_state_in_workers
 
     @property
@@ -108,7 +110,10 @@ class BatchSource(ABC):
         return self.state_survives_close
 
     def decides_order(self, path: str) -> bool:
-        """Return whether the attribute at `path` may affect which samples come next."""
+        """Return whether the attribute at `path` may affect which samples come next.
+
+        By default every attribute may.
+        """
         return True
 
     def field_digests(self, batch: Any) -> FieldDigests:
@@ -116,11 +121,14 @@ class BatchSource(ABC):
         return field_digests(columns_of(batch))
 
     def rows_digest(self) -> int | None:
-        """Return a digest of the dataset's rows, or None if that would require loading samples."""
+        """Return None. Overrides return a digest of the dataset's rows, if no loading is needed."""
         return None
 
     def is_noisy(self) -> bool:
-        """Return whether every field of a sample differs when it is loaded twice under one seed."""
+        """Return whether loading a sample twice under one seed changes all of its fields.
+
+        The default is False. A source that can load single samples overrides it with a test.
+        """
         return False
 
     def position(self) -> Any:
@@ -144,7 +152,7 @@ class BatchSource(ABC):
         )
 
     def close(self) -> None:  # noqa: B027 - optional.
-        """Shut down any loader processes."""
+        """Do nothing. A source that has loader processes overrides this to shut them down."""
 
     def _track_stream(self, stream: Any, position: Any) -> None:
         """Record the stream that is about to be read, and move it to `position` if one is given."""
@@ -154,7 +162,7 @@ class BatchSource(ABC):
 
 
 class StreamSnapshots:
-    """Takes snapshots of a stream that include the generators nested deep in its parts.
+    """Takes snapshots of a stream that include the random generators nested deep in its parts.
 
     A plain `ObjectSnapshot` enters neither a library's transform nor a dataset that the stream
     wraps.
@@ -172,12 +180,12 @@ class StreamSnapshots:
             self._roots[f"{path}.<generators>"] = SimpleNamespace(**hidden)
 
     def take(self) -> ObjectSnapshot:
-        """Return a snapshot of the stream and its nested generators."""
+        """Return a snapshot of the stream and its nested random generators."""
         return ObjectSnapshot(self._roots)
 
 
 def with_set_epoch(*parts: Any) -> list[Any]:
-    """Return the parts that have a `set_epoch`, without duplicates."""
+    """Return those of the given objects that have a `set_epoch` method, without duplicates."""
     return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
 
 
