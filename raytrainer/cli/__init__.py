@@ -1,4 +1,4 @@
-"""Defines the `raytrainer` command. It works through storage alone, without torch or Ray."""
+"""The `raytrainer` command, which works through storage alone, without torch or Ray."""
 
 from __future__ import annotations
 

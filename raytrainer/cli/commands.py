@@ -127,7 +127,7 @@ def _read_trials(sweep: Files) -> list[Run]:
 
 def _show_sweep(files: Files, as_json: bool) -> None:
     """Print a sweep's state and its ranked trials."""
-    ranked = comparison.RunComparison(_read_trials(files), None, None, lenient=True)
+    ranked = comparison.RunComparison(_read_trials(files), metric=None, mode=None, lenient=True)
     trials, running = ranked.to_json(), is_run_locked(files)
     if as_json:
         about = {"name": files.name, "path": str(files), "running": running}
@@ -256,12 +256,13 @@ def sync(
     ] = None,
 ) -> None:
     """Send MLflow whatever it is missing of a run that has ended."""
-    from raytrainer.loggers.mlflow.logger import sync_run as send
+    from raytrainer.loggers.mlflow.logger import sync_run
 
     run = resolve_run(path)
     if run.status == "running":
         raise ConfigError(f"{run.name} is running, and catches up with MLflow by itself")
-    print_text(f"{run.name} is up to date in MLflow, as run {send(folder_of(run), tracking_uri)}")
+    mlflow_run_id = sync_run(folder_of(run), tracking_uri)
+    print_text(f"{run.name} is up to date in MLflow, as run {mlflow_run_id}")
 
 
 def _trace_failures(run: Run) -> set[tuple[float, str]]:

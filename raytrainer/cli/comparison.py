@@ -31,7 +31,7 @@ class _ComparedRun:
 
     name: str
     status: str = "unreadable"
-    about: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     history: list[Row] = field(default_factory=list)
     best: Row = field(default_factory=dict)
 
@@ -67,7 +67,7 @@ class RunComparison:
                 "status": entry.status,
                 "best": self._best_value(entry),
                 "step": entry.best.get("step"),
-                "params": entry.about.get("params", {}),
+                "params": entry.metadata.get("params", {}),
             }
             for entry in self._entries
         ]
@@ -109,10 +109,8 @@ class RunComparison:
                 f"{entry.best['step']:,}" if entry.best else "-",
             ]
             table.append([str(place), one_line(entry.name), one_line(entry.status), *best])
-        differing, width = (
-            _differing_settings(self._entries),
-            shutil.get_terminal_size((200, 24)).columns,
-        )
+        differing = _differing_settings(self._entries)
+        width = shutil.get_terminal_size((200, 24)).columns
         cells = ([name, *values] for name, values in differing.items())
         wide = format_table(
             [[*row, *more] for row, *more in zip(table, *cells, strict=True)], left=3
@@ -157,7 +155,7 @@ def _default_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]])
 
     An unfinished run that has not validated yet is no reason to choose another metric.
     """
-    settings = (entry.about.get("settings", {}) for entry in entries)
+    settings = (entry.metadata.get("settings", {}) for entry in entries)
     monitored, *others = dict.fromkeys(
         str(config.get("monitor", "valid/loss")) for config in settings
     )
@@ -184,13 +182,13 @@ def _default_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]])
 
 def _infer_mode(metric: str, entries: Sequence[_ComparedRun]) -> str:
     """Infer `"min"` or `"max"` from the runs' settings, or raise `ConfigError` if unclear."""
-    settings = (entry.about.get("settings", {}) for entry in entries)
+    settings = (entry.metadata.get("settings", {}) for entry in entries)
     modes = {
         config["mode"] for config in settings if "mode" in config and config["monitor"] == metric
     }
     if len(modes) == 1:
         return str(modes.pop())
-    known = {k: v for e in entries for k, v in e.about.get("higher_is_better", {}).items()}
+    known = {k: v for e in entries for k, v in e.metadata.get("higher_is_better", {}).items()}
     try:
         if not modes:
             return choose_mode(metric, known)
@@ -207,10 +205,10 @@ def _differing_settings(entries: Sequence[_ComparedRun]) -> dict[str, list[str]]
     differing: dict[str, list[str]] = {}
     seen_params: list[tuple[str, list[str]]] = []
     for section in ("params", "settings"):
-        tables = [dict(_flatten(entry.about.get(section, {}))) for entry in entries]
+        tables = [dict(_flatten(entry.metadata.get(section, {}))) for entry in entries]
         for name in dict.fromkeys(name for table in tables for name in table):
             values = [json.dumps(table.get(name)) for table in tables]
-            known = {value for value, entry in zip(values, entries, strict=True) if entry.about}
+            known = {value for value, entry in zip(values, entries, strict=True) if entry.metadata}
             signature = name.rpartition(".")[2], values
             if len(known) > 1 and (section == "params" or signature not in seen_params):
                 seen_params += [signature] * (section == "params")

@@ -55,7 +55,7 @@ class Collator:
     def collate_with_origins(
         self, number: int, samples: Any, count: int, load_others: Callable[[], Any]
     ) -> Microbatch:
-        """Collate a microbatch, and record in its `origin` which samples it holds, in which order."""
+        """Collate a microbatch, and record in its `origin` which samples it holds, in order."""
         is_sample_list = type(samples) is list and len(samples) == count
         if self._collate is default_collate or not is_sample_list:
             return self(number, samples, count, load_others)._replace(

@@ -15,7 +15,7 @@ import torch
 from raytrainer.introspection.value_state import batch_digest
 from raytrainer.utils.pytree import SCALARS, leaves, tensors_in
 
-# For each field: its digest, and whether it varies among the samples of the batch.
+# Each entry holds a field's digest, and whether the field varies among the batch's samples.
 FieldDigests = list[tuple[int, bool]]
 BatchDigests = tuple[int, FieldDigests]  # The digest of a whole batch, and those of its fields.
 

@@ -155,7 +155,7 @@ class StepLoader(ABC):
         """Do nothing. Overrides record that an evaluation ended, so the next is not a retry."""
 
     def capture_state(self, epoch: int) -> LoaderState:
-        """Return a blank `LoaderState`. Overrides give the position after the last committed step."""
+        """Return a blank `LoaderState`. Overrides give the position after the committed steps."""
         return LoaderState()
 
     def restore_state(self, state: LoaderState) -> None:  # noqa: B027 - optional.

@@ -121,7 +121,7 @@ class MapStyleLoader(ResumableLoader):
             yield step_batch
 
     def _tasks_for_processes(self, tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
-        """Yield the tasks for loader processes, with what the sampler set on the dataset pickled."""
+        """Yield the tasks for loader processes, with the attributes that the sampler has set."""
         task = next(tasks, None)
         while task is not None:
             next_task = next(tasks, None)
@@ -170,15 +170,15 @@ class _LoadTask(NamedTuple):
     """Describes what one rank loads for one step, in this process or in a loader process."""
 
     key: Key  # Seeds the loading.
-    # For each microbatch: its batch's index, its offset, its number, its sample indices, and the
-    # batch's other indices.
+    # Each entry holds a microbatch's batch index, its offset, its number, its sample indices, and
+    # the batch's other indices.
     microbatches: list[tuple[int, int, int, Any, Any]]
     num_batches: int
     fingerprint: int  # Equal on all ranks whose samplers gave the same indices.
     indices: Any  # The sample indices of each batch.
     numbers: range  # Each batch's number in the epoch.
     is_last: bool = False  # The step ends the epoch.
-    settings: Any = ()  # For each batch, what its sampler had set on the dataset.
+    settings: Any = ()  # This holds what the sampler had set on the dataset for each batch.
     with_origins: bool = False  # Whether the microbatches get their `SampleOrigins`.
 
 

@@ -36,7 +36,7 @@ class ProbeSamples(NamedTuple):
 
     @property
     def parts(self) -> list[tuple[int, int]]:
-        """The start and stop offsets of each of the microbatches into which the samples are split."""
+        """The start and stop offsets of the microbatches into which the samples are split."""
         bounds = sorted({0, *self.boundaries, self.size})
         return list(pairwise(bounds)) if self.boundaries else uneven_parts(self.size)
 

@@ -36,7 +36,7 @@ class CollatedField(NamedTuple):
     singles: list[np.ndarray]
 
     def blocks(self) -> list[np.ndarray] | None:
-        """Split the batch's array by sample, or return None unless it joins the samples in order."""
+        """Split the batch's array by sample, or return None unless it joins them in order."""
         for axis in range(self.batch.ndim):
             sizes = [single.shape[axis] for single in self.singles]
             if sum(sizes) == self.batch.shape[axis]:

@@ -68,7 +68,7 @@ class SamplerSettings:
         return dict(getattr(self.saved, "values", ()))
 
     def open(self) -> None:
-        """Begin an epoch. At first, and after `close`, reapply what the sampler set on the dataset."""
+        """Begin an epoch. At first and after `close`, give the dataset the sampler's attributes."""
         self._changes.clear()
         for path, value in () if self._is_open else self.values.items():
             with contextlib.suppress(LookupError, TypeError):  # A branch may have other data.
@@ -107,7 +107,7 @@ class SamplerSettings:
         ]
 
     def record_fork(self) -> None:
-        """Record which sampler-set attributes the loader processes will inherit with the dataset."""
+        """Record which sampler-set attributes the loader processes inherit with the dataset."""
         self._values_at_fork = self.values
 
     def pickled_assignments(self, batch: int) -> bytes:
@@ -153,7 +153,7 @@ class SamplerSettings:
         ]
 
     def _differences(self, namespaces: list[Any], copies: list[Any]) -> Iterator[tuple[Path, Any]]:
-        """Yield the path and the old object of each dataset attribute that differs from its copy."""
+        """Yield the path and old object of each dataset attribute that differs from its copy."""
         for (path, current), before in zip(self._namespaces, namespaces, strict=True):
             if len(current) != len(before) or not all(map(is_, current.values(), before.values())):
                 for key in before | current:
@@ -164,7 +164,7 @@ class SamplerSettings:
                 yield path, value
 
     def _record(self, batch: int, changes: Assignments, copies: list[Any]) -> None:
-        """Record what the sampler set on the dataset for `batch`, and drop records too old to use."""
+        """Record what the sampler set on the dataset for `batch`, and drop outdated records."""
         copy_by_id = {
             id(value): copy for (_, value), copy in zip(self._small_values, copies, strict=True)
         }

@@ -1,4 +1,4 @@
-"""Compute digests of a function's bytecode, and find the names that its result may depend on.
+"""Computes digests of a function's bytecode, and finds the names that its result depends on.
 
 Bytecode is used because a worker on another machine, or Python's prompt, has no source. It also
 makes the digests independent of comments and docstrings.
@@ -66,7 +66,10 @@ class BytecodeInfo:
 
 
 def analyze(code: CodeType) -> BytecodeInfo:
-    """Analyze a code object. Names that are read only to log or to raise are left out."""
+    """Return the digests of a code object, and the names that it reads, imports and changes.
+
+    Names that are read only to log or to raise are left out.
+    """
     portable = {*code.co_freevars, *_portable_words(code)}
     info = BytecodeInfo(
         {sys.implementation.cache_tag: _hash(_normalize(code)), "words": _hash(sorted(portable))}
@@ -109,7 +112,7 @@ def _normalize(code: CodeType) -> list[Any]:
         if op.opcode in _JUMPS:
             argument = _jump_target(instructions, op)
         elif op.opcode in dis.haslocal:
-            argument = op.arg  # So a local variable may be renamed.
+            argument = op.arg  # Its index is used, so that a local variable may be renamed.
         elif isinstance(constant := _constant(code, op), CodeType):
             argument = _normalize(constant)
         elif op.opcode in dis.hasconst:
@@ -169,7 +172,7 @@ def _is_local(instruction: dis.Instruction, free: set[str]) -> bool:
 
 
 def _uses_whole(following: Sequence[dis.Instruction]) -> bool:
-    """Return whether these instructions use all of a mapping that has just been loaded."""
+    """Return whether these instructions iterate, unpack or freely index the value just loaded."""
     first, last = following[0], following[-1]
     if first.opname in ("DICT_MERGE", "DICT_UPDATE", "GET_ITER"):
         return True
@@ -212,9 +215,10 @@ def _record_mutation(
 def _receiver_chain(
     before: Sequence[dis.Instruction], last: dis.Instruction
 ) -> list[dis.Instruction]:
-    """Return the instructions whose expressions begin where that of `last` does.
+    """Return the instructions that compute the object on which the instruction `last` acts.
 
-    For `a.b(c).d`, those load `a` and `b`, and make the call.
+    Their expressions begin where that of `last` does. For `a.b(c).d`, they load `a` and `b`, and
+    make the call.
     """
     span = _span(last)
     return [op for op in before if span and (_span(op) or [()])[0] == span[0]]
@@ -225,10 +229,8 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
     positions: Any = instruction.positions
     if positions is None or None in positions:
         return None
-    return (positions.lineno, positions.col_offset), (
-        positions.end_lineno,
-        positions.end_col_offset,
-    )
+    start = positions.lineno, positions.col_offset
+    return start, (positions.end_lineno, positions.end_col_offset)
 
 
 def _inert_instructions(instructions: Sequence[dis.Instruction], free: set[str]) -> set[int]:

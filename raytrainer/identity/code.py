@@ -1,4 +1,8 @@
-"""Fingerprint the user's code, with the functions, numbers and objects that it refers to."""
+"""Fingerprints the user's code, with the functions, numbers and objects that it refers to.
+
+To "describe" a value is to record facts about it: values or digests, named by its dotted path, that
+a resumed run compares with stored ones.
+"""
 
 from __future__ import annotations
 
@@ -36,8 +40,8 @@ _MAX_VALUES = 500_000  # One description looks at no more values than this.
 _DEVICE = re.compile(r"(?:cpu|cuda|mps|xpu)(?::\d+)?")
 # Values with these names say where the code runs or how its weights begin, not what it computes.
 _INCIDENTAL = re.compile(
-    r"(?:.*_)?(?:device|pid|name_or_path|(?:transformers|peft|torch)_version)|training|world_size|local_rank|inplace"
-    r"|use_cache|architectures"
+    r"(?:.*_)?(?:device|pid|name_or_path|(?:transformers|peft|torch)_version)"
+    r"|training|world_size|local_rank|inplace|use_cache|architectures"
 )
 # Overriding a library's method with one of these names does not change what a model computes.
 _NO_COMPUTATION = re.compile(r"__(?!call__).*|.*(?:init|reset|repr|state_dict).*")
@@ -50,20 +54,20 @@ class _MemberName(str):
 
 @dataclass
 class _MemberScope:
-    """Tracks which attributes or keys of one object have been described so far."""
+    """Tracks which attributes or keys of one object have been fingerprinted so far."""
 
     path: Path
     members: Mapping[Any, Any]
     in_model: bool
-    always: set[str] = field(default_factory=set)  # Followed even if no code names them.
+    always: set[str] = field(default_factory=set)  # These count even if no code names them.
     followed: set[Any] = field(default_factory=set)
     by_words: bool = True  # Whether to follow the members that the user's code names.
     is_table: bool = False  # The code may use all its keys without naming them.
 
     def unfollowed(self, words: set[str], used_whole: set[str] | None) -> set[Any]:
-        """Return the members that the code names and that have not been described yet.
+        """Return the object's attributes or keys that the code names, and that lack a fingerprint.
 
-        Given `used_whole`, return instead the remaining keys of a table that is used as a whole.
+        Given `used_whole`, return instead the remaining keys of a dict that is used as a whole.
         """
         if used_whole is not None:
             is_used_whole = self.is_table and (self.path[-1] in used_whole or not self.followed)
@@ -76,7 +80,7 @@ class _MemberScope:
 
 
 class CodeDescription:
-    """Collects facts about functions and models, by following what they refer to.
+    """Fingerprints the user's functions and models, and everything that they refer to.
 
     A library's code is known by its name alone, so that it may be upgraded. Paths, devices,
     secrets, datasets, and variables that the code itself modifies are left out. Text is stored only
@@ -99,11 +103,11 @@ class CodeDescription:
         self._budget = _MAX_VALUES
 
     def add(self, name: str, value: Any) -> None:
-        """Describe a function, or any other value, under this name."""
+        """Add a function, or any other value, to the fingerprint under this name."""
         self._add((name,), value, in_model=False)
 
     def add_model(self, model: nn.Module) -> None:
-        """Describe each module's code and settings under its class's name, but no weights."""
+        """Fingerprint each module's code and settings under its class's name, but no weights."""
         self._seen |= {id(item): item for item in (*model.parameters(), *model.buffers())}
         modules = [item for item in model.modules() if self._visit_once(item)]
         for module in (item for item in modules if not hasattr(item, "_orig_mod")):
@@ -122,7 +126,7 @@ class CodeDescription:
                 )
 
     def facts(self) -> Facts:
-        """Follow all remaining references, and return the facts by their dotted paths."""
+        """Follow all remaining references, and return each value or digest by its dotted path."""
         while self._follow_members(None) or self._follow_members(self._combined_info.used_whole):
             pass
         for scope in self._scopes:
@@ -143,7 +147,7 @@ class CodeDescription:
         )
 
     def _follow_members(self, used_whole: set[str] | None) -> bool:
-        """Describe the members that the code read so far uses. Return whether there were any."""
+        """Fingerprint the attributes and keys that the code uses. Return whether any was new."""
         followed_any, words = False, self._combined_info.words
         for scope in list(self._scopes):
             with contextlib.suppress(Exception):  # A mapping may be closed, or lack a value.
@@ -158,7 +162,7 @@ class CodeDescription:
         return followed_any
 
     def _add_fact(self, path: Path, fact: Any) -> None:
-        """Record a fact under a path, which may get several."""
+        """Record a value or a digest under a dotted path, which may get several."""
         self._facts.setdefault(path, []).append(fact)
 
     def _visit_once(self, value: Any) -> bool:
@@ -179,7 +183,7 @@ class CodeDescription:
         return file is not None and is_user_file(file)
 
     def _add(self, path: Path, value: Any, in_model: bool) -> None:
-        """Describe any value, unless it is left out or the depth or the budget is used up."""
+        """Fingerprint any value, unless it is ignored, too deep or beyond `_MAX_VALUES`."""
         self._budget -= 1
         if self._budget >= 0 and len(path) <= _MAX_DEPTH and not _is_left_out(path[-1], value):
             # Any access to a user's object may raise, as with a dead proxy. Its facts stay unknown.
@@ -187,7 +191,7 @@ class CodeDescription:
                 self._add_by_type(path, value, in_model)
 
     def _add_by_type(self, path: Path, value: Any, in_model: bool) -> None:
-        """Describe a value in the way that suits its type."""
+        """Fingerprint a value according to its type: scalar, tensor, function and so on."""
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype):
             self._add_scalar(path, value)
@@ -217,7 +221,7 @@ class CodeDescription:
             self._add_other(path, value, in_model)
 
     def _add_scalar(self, path: Path, value: Any) -> None:
-        """Describe a scalar, unless it is a path, a device name or a recent timestamp."""
+        """Add a scalar to the fingerprint, unless it is a path, a device or a recent timestamp."""
         if isinstance(value, enum.Enum | torch.dtype) or value is None:
             self._add_fact(path, str(value))
         elif isinstance(value, str):
@@ -227,7 +231,7 @@ class CodeDescription:
             self._add_fact(path, value if abs(value) < 1e300 else str(value))
 
     def _add_items(self, path: Path, items: Any, in_model: bool) -> None:
-        """Describe a sequence or a set: item by item if it is short, and else by its numbers."""
+        """Fingerprint a sequence or a set: item by item if it is short, and else by its numbers."""
         if hasattr(items, "_fields"):
             self._scopes.append(_MemberScope(path, items._asdict(), in_model, is_table=True))
             return
@@ -246,11 +250,11 @@ class CodeDescription:
             )
 
     def _add_function(self, path: Path, function: FunctionType, in_model: bool) -> None:
-        """Describe a user's function by its bytecode and references, and any other by its name."""
+        """Fingerprint a user's function by its bytecode and references, and a library's by name."""
         code = function.__code__
         wrapped = getattr(function, "__wrapped__", None)
         if wrapped is not None and not is_user_file(code.co_filename):
-            self._add(path, wrapped, in_model)  # Such as under `torch.no_grad()`.
+            self._add(path, wrapped, in_model)  # A decorator such as `torch.no_grad()` wraps it.
             return
         if not self._is_user_code(function):
             self._add_fact(path, {"name": function.__name__})
@@ -274,7 +278,7 @@ class CodeDescription:
             self._add((*path, name), value, in_model)
 
     def _add_other(self, path: Path, value: Any, in_model: bool) -> None:
-        """Describe a module, a class, a wrapped function, a mapping or any other object."""
+        """Fingerprint a Python module, a class, a wrapped function, a mapping or another object."""
         if isinstance(value, ModuleType | type):
             self._add_fact(path, value.__name__.rpartition(".")[2])
             if self._is_user_code(value) and not (
@@ -283,7 +287,7 @@ class CodeDescription:
                 self._add_namespace(path, value, in_model)
         elif isinstance(value, torch.jit.ScriptFunction):
             self._add_fact(path, digest(value.code))
-        elif "__wrapped__" in getattr(value, "__dict__", ()):  # Such as under `lru_cache`.
+        elif "__wrapped__" in getattr(value, "__dict__", ()):  # `lru_cache` does this, for example.
             self._add(path, value.__wrapped__, in_model)
         elif hasattr(type(value), "to_numpy") and getattr(value, "ndim", None) == 1:
             self._add_fact(path, fingerprint_values([value.to_numpy()]))
@@ -299,14 +303,14 @@ class CodeDescription:
                 self._add_object(path, value, in_model)
 
     def _add_namespace(self, path: Path, owner: Any, in_model: bool) -> None:
-        """Describe a Python module or a class that the code names, and so may instantiate."""
+        """Queue the members of a user's Python module or class for fingerprinting."""
         if isinstance(owner, type):
             self._add_classes(owner, in_model, {"__init__", "backward"})
         elif self._visit_once(owner):
             self._scopes.append(_MemberScope(path, vars(owner), in_model))
 
     def _add_module(self, path: Path, module: nn.Module, in_model: bool) -> None:
-        """Describe an `nn.Module` that is not the model, such as a loss with class weights."""
+        """Fingerprint an `nn.Module` that is not the model, such as a loss with class weights."""
         if parts := [
             (name, layer) for name, layer in module.named_modules() if self._visit_once(layer)
         ]:
@@ -321,7 +325,7 @@ class CodeDescription:
                 self._add_object((*path, type(layer).__name__) if name else path, layer, in_model)
 
     def _add_object(self, path: Path, value: Any, in_model: bool) -> None:
-        """Register an object's attributes and its class's methods, to be followed by name."""
+        """Queue an object's attributes and methods, to be fingerprinted if the code names them."""
         cls, members = type(value), getattr(value, "__dict__", None)
         members = dict(members) if isinstance(members, dict) else {}
         for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
@@ -335,7 +339,10 @@ class CodeDescription:
         self._scopes.append(_MemberScope(path, members, in_model, always, by_words=by_words))
 
     def _add_classes(self, cls: type, in_model: bool, extra_methods: set[str]) -> bool:
-        """Register the methods of a class's user-defined bases. Return whether it has any."""
+        """Queue the methods of a class's user-defined bases for fingerprinting.
+
+        Return whether it has such a base.
+        """
         user_bases = list(filter(self._is_user_code, cls.__mro__))
         library_bases = [base for base in cls.__mro__ if base not in user_bases]
         for base in filter(self._visit_once, user_bases):
@@ -361,7 +368,7 @@ class CodeDescription:
 def code_facts(
     named: Mapping[str, Any], models: Iterable[nn.Module] = (), words: Iterable[str] = ()
 ) -> Facts:
-    """Return facts that identify the named functions, and the models that they are called with."""
+    """Return fingerprints of the named functions, the models' code, and what those refer to."""
     functions = (step.func if isinstance(step, partial) else step for step in named.values())
     description = CodeDescription(map(_package_name, filter(callable, functions)), words)
     for model in models:
@@ -404,12 +411,12 @@ def _bound_values(function: FunctionType, variables: set[str]) -> Iterator[tuple
     yield from (function.__kwdefaults__ or {}).items()
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     for name in sorted(variables - {"__class__"}):
-        with contextlib.suppress(ValueError, KeyError):  # An empty cell, or a builtin.
+        with contextlib.suppress(ValueError, KeyError):  # The cell is empty, or it is a builtin.
             yield name, cells[name].cell_contents if name in cells else function.__globals__[name]
 
 
 def _combine_facts(values: list[Any]) -> Any:
-    """Return one fact for a path that has many values, as an attribute of each layer does."""
+    """Return one value or digest for a path with many values, such as each layer's attribute."""
     if all(value == values[0] for value in values):
         return values[0]
     tag = sys.implementation.cache_tag

@@ -1,4 +1,7 @@
-"""Fingerprint data by its length, its sampler's indices and some of its samples."""
+"""Fingerprints data by its length, its sampler's indices and some of its samples.
+
+The results are "facts": named values or digests that a resumed run compares with stored ones.
+"""
 
 from __future__ import annotations
 
@@ -38,16 +41,16 @@ _COLLATED_SAMPLES = 2
 _MAX_FIELDS = 32
 _READINGS = 4  # How often a first batch is read to tell whether it is repeatable.
 _NUMBERS = 1 << 16  # The most numbers that are read from each array of a sample.
-_NUMBERS_IN_MEMORY = 1 << 20  # Likewise for a tensor or list of indices that needs no loading.
+_NUMBERS_IN_MEMORY = 1 << 20  # This is the limit for arrays that need no loading.
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 # The run's seed is left out, so that a branch or a trial gives the same facts.
 _SEED_KEY = ("identity",)
-# By id, the data objects whose state an earlier fit in this process has advanced.
+# These are the data objects whose state an earlier fit in this process has advanced, by id.
 _advanced_roots: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def data_facts(step_loader: StepLoader, data: Any, *, load_samples: bool) -> Facts:
-    """Return the facts about the data that can be had without iterating over it.
+    """Return the data's length and fingerprints of its indices and rows, without iterating over it.
 
     With `load_samples`, a few samples are loaded and fingerprinted too.
     """
@@ -103,13 +106,13 @@ class FirstBatch:
         )
 
     def read(self, splitter: BatchSplitter) -> Facts:
-        """Read the first batch and return its facts, or no facts if reading fails."""
+        """Read the first batch and return its named fingerprint, or nothing if reading fails."""
         with contextlib.suppress(Exception):  # The data may need the training's context.
             return self.facts(self._loader.first_batch(splitter))
         return {}
 
     def read_repeatable(self, splitter: BatchSplitter) -> Facts:
-        """Return the first batch's facts that several readings agree on.
+        """Read the first batch several times, and return its fingerprint only if it never varies.
 
         One repetition is not enough, since a few random samples may agree by chance.
         """
@@ -118,18 +121,22 @@ class FirstBatch:
 
     def facts(self, batch: Any) -> Facts:
         """Return the fingerprint of an already loaded first batch, as a named fact."""
-        size, place = self._loader.batch_size, self._source.rank_and_size
+        size, rank_and_size = self._loader.batch_size, self._source.rank_and_size
         name = (
-            self.NAME + f" of {size}" * bool(size) + "".join(f" on {n} workers" for n in place[1:])
+            self.NAME
+            + f" of {size}" * bool(size)
+            + "".join(f" on {n} workers" for n in rank_and_size[1:])
         )
-        if seeds := [
-            self._initial_snapshot.digests[path] for path in seed_paths(self._initial_snapshot)
-        ]:
+        snapshot = self._initial_snapshot
+        if seeds := [snapshot.digests[path] for path in seed_paths(snapshot)]:
             name += f" under the seeds {digest(seeds)['sha256'][:8]}"
         return {} if batch is None else {name: fingerprint_values(_leaf_values(batch), _NUMBERS)}
 
     def record_advanced_state(self) -> None:
-        """Remember the data objects if the fit has changed their state. Call this after a fit."""
+        """Remember that this fit has changed the data's state, if it has. Call this after a fit.
+
+        A later fit on the same objects then does not compare their first batch.
+        """
         source = self._source
         if (
             self._initial_snapshot.differences(source.snapshot())
@@ -155,7 +162,7 @@ def _row_selection(loader: td.DataLoader[Any]) -> Iterator[Any]:
         yield from (sampler.weights, sampler.num_samples)
     elif isinstance(sampler, _SEQUENCES):
         yield _as_array(sampler)
-    else:  # Sorted, since a sampler of the user's may shuffle its indices in place.
+    else:  # The indices are sorted, since a user's sampler may shuffle them in place.
         attributes = (
             getattr(sampler, "__dict__", {}).values() if is_user_defined(type(sampler)) else ()
         )
@@ -201,7 +208,7 @@ def _rows_in_memory(dataset: Any) -> Iterable[Any] | None:
 
 
 class _SampleFactsDataset(td.Dataset[Facts]):
-    """Loads evenly spaced samples under fixed seeds, and gives their facts as its only item.
+    """Loads evenly spaced samples under fixed seeds, and gives their fingerprints as one item.
 
     It is a dataset so that it can run in a `DataLoader` worker process.
     """
@@ -212,7 +219,7 @@ class _SampleFactsDataset(td.Dataset[Facts]):
         self._generators = ObjectGenerators([loader.dataset, loader.collate_fn], code=True)
 
     def __getitem__(self, _: int) -> Facts:
-        """Return the facts of the samples, and of one batch if `collate_fn` is the user's."""
+        """Return the fingerprints of the samples, and of a batch if `collate_fn` is the user's."""
         last = (length_of(self._dataset) or 1) - 1
         indices = sorted({round(last * n / (_LOADED_SAMPLES - 1)) for n in range(_LOADED_SAMPLES)})
         facts = _field_facts(map(self._load, indices), "the samples")
@@ -238,7 +245,7 @@ class _SampleFactsDataset(td.Dataset[Facts]):
 
 
 def _load_sample_facts(loader: td.DataLoader[Any]) -> Facts:
-    """Load a few samples and return their facts, leaving the dataset's state as it was.
+    """Load a few samples and return their fingerprints, leaving the dataset's state as it was.
 
     If the loader has worker processes, one is used here too: a file that the dataset opened before
     a fork would be shared by all of them.
@@ -295,7 +302,7 @@ def _leaf_values(sample: Any) -> Iterator[Any]:
     for leaf in islice(leaves(sample), _NUMBERS):
         if isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
             yield leaf
-        elif hasattr(leaf, "__array_interface__"):  # Such as a PIL image.
+        elif hasattr(leaf, "__array_interface__"):  # A PIL image has this, for example.
             yield np.asarray(leaf)
         else:
             yield from tensors_in(leaf, scalars=True) or [leaf]

@@ -1,4 +1,4 @@
-"""Represent a job's identity as JSON, and say how two identities differ.
+"""Represents a job's identity as JSON, and says how two identities differ.
 
 An identity maps each part of a job, such as `"model"` or `"train"`, to named facts. A fact is a
 plain value that a message can show, or a dict of digests. A fact that one side lacks, or that is
@@ -34,7 +34,7 @@ _MAX_LISTED = 6
 
 
 class Difference(NamedTuple):
-    """Holds one fact that two identities disagree on, with its stored and its current value."""
+    """Holds a job's property, such as its data length, whose stored and current values differ."""
 
     part: str
     name: str
@@ -48,18 +48,18 @@ class Difference(NamedTuple):
 
 
 def digest(value: Any) -> dict[str, str]:
-    """Return a fact that stands for a JSON value without revealing it."""
+    """Return `{"sha256": hash}` for a JSON value, which can be compared without revealing it."""
     text = json.dumps(value, sort_keys=True, default=repr)
     return {"sha256": hashlib.sha256(text.encode()).hexdigest()[:16]}
 
 
 def are_valid_facts(stored: Any) -> bool:
-    """Return whether a value read from JSON is a dict of facts that can be compared."""
+    """Return whether a value read from JSON is a well-formed dict of a job's fingerprints."""
     return isinstance(stored, dict) and all(map(_is_valid_fact, stored.values()))
 
 
 def _is_valid_fact(fact: Any) -> bool:
-    """Return whether a stored fact is usable. Only a fingerprint of floats has required fields."""
+    """Return whether a stored value or digest is well formed. Only float sums can be malformed."""
     if not isinstance(fact, dict) or "sums" not in fact:
         return True
     sums = fact["sums"]
@@ -145,7 +145,7 @@ class SeriesFingerprint:
 
 
 def fingerprint_values(values: Iterable[Any], numbers_per_array: int = 4096) -> dict[str, Any]:
-    """Return one fact that fingerprints a series of tensors, arrays, numbers or strings."""
+    """Return one JSON fingerprint of a series of tensors, arrays, numbers or strings."""
     fingerprint = SeriesFingerprint(numbers_per_array)
     for value in values:
         fingerprint.add(value)
@@ -153,9 +153,10 @@ def fingerprint_values(values: Iterable[Any], numbers_per_array: int = 4096) -> 
 
 
 def facts_match(was: Any, now: Any) -> bool:
-    """Return whether two facts match, up to rounding. An unknown fact matches anything.
+    """Return whether a stored value or fingerprint matches the current one, up to rounding.
 
-    If a fact has several digests, the first that both sides have decides.
+    None means unknown, and matches anything. If there are several digests, the first that both
+    sides have decides.
     """
     if was is None or now is None:
         return True
@@ -165,11 +166,11 @@ def facts_match(was: Any, now: Any) -> bool:
         return False
     if "sums" not in was or "sums" not in now:
         return ("sums" in was) == ("sums" in now)
-    return bool(np.allclose(was["sums"], now["sums"], 0, _ROUNDING * was["norm"]))
+    return bool(np.allclose(was["sums"], now["sums"], rtol=0, atol=_ROUNDING * was["norm"]))
 
 
 def differences(was: Mapping[str, Facts], now: Mapping[str, Facts]) -> Iterator[Difference]:
-    """Yield the facts that both identities know, and that differ."""
+    """Yield each property, known to both, in which a stored job and the current one differ."""
     for part, facts in now.items():
         before = was.get(part, {})
         for name, fact in facts.items():
@@ -178,7 +179,7 @@ def differences(was: Mapping[str, Facts], now: Mapping[str, Facts]) -> Iterator[
 
 
 def merge_identities(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> Identity:
-    """Return the union of two identities. Where both know a fact, the newer one wins."""
+    """Return the union of two job identities. Where both know a value, the newer one wins."""
     return {
         part: base.get(part, {}) | {k: v for k, v in newer.get(part, {}).items() if v is not None}
         for part in {**base, **newer}
@@ -206,6 +207,7 @@ def mismatch_error(
         else '. Not even "resume" can mix them'
     )
     return ConfigError(
-        f"{one_line(problem)} ({format_differences(mismatches)}). Nothing was changed. Choose a new name; or pass "
+        f"{one_line(problem)} ({format_differences(mismatches)}). Nothing was changed. "
+        "Choose a new name; or pass "
         f'if_exists="restart" to move it aside and start over{resume_hint}.'
     )

@@ -1,4 +1,4 @@
-"""Describe a learner: the structure of its model, its code and its frozen modules."""
+"""Fingerprints a learner: the structure of its model, its code and its frozen modules."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from raytrainer.model.build import plain_name
 
 CODE_PART = "code"  # This part of an identity may change after the run has failed in it.
 FROZEN_WEIGHTS = "the set of frozen weights"
-_MAX_NAMED = 200  # So many layers and parameters get a fact each. One digest covers all.
+_MAX_NAMED = 200  # This many layers and parameters are listed by name. One digest covers all.
 # Matches a traceback of an error in a callback, the data, a metric, a save or a scheduler.
 _OUTSIDE_STEP = re.compile(
     r"line \d+, in on_(?:start|step_end|epoch_end|validation_end)\n"
@@ -28,7 +28,7 @@ _OUTSIDE_STEP = re.compile(
 
 
 def training_steps(learner: Learner, validates: bool) -> dict[str, Any]:
-    """Return the functions that decide what a fit computes, by the names that messages use."""
+    """Return the learner's step functions, phase schedule and `encode`, by name, to fingerprint."""
     phases = phases_of(learner)
     steps: dict[str, Any] = {f"{phase.name} step".strip(): phase.step for phase in phases}
     steps |= {"phases": [(phase.name, phase.every) for phase in phases], "encode": learner.encode}
@@ -44,9 +44,9 @@ def predicting_steps(learner: Learner) -> dict[str, Any]:
 def learner_identity(
     learner: Learner, steps: Mapping[str, Any], model: nn.Module, frozen: Mapping[str, nn.Module]
 ) -> Identity:
-    """Return the facts of the learner's model, code and frozen modules, but no trained weights.
+    """Return fingerprints of the learner's model structure, code and frozen modules.
 
-    The model must not be sharded yet.
+    Trained weights are left out. The model must not be sharded yet.
     """
     identity = {
         "model": _structure_facts(model),
@@ -80,14 +80,17 @@ def _frozen_weight_facts(model: nn.Module) -> Facts:
 
 
 def may_be_code_failure(error: BaseException) -> bool:
-    """Return whether a failure may come from a step or the model, which may then be changed."""
+    """Return whether an error may come from the user's step or model, judging by its traceback.
+
+    After such a failure, a resume accepts changed code.
+    """
     if not isinstance(error, TrainingError | ConfigError):
         return False
     return not _OUTSIDE_STEP.search("".join(traceback.format_exception(error)))
 
 
 def _structure_facts(model: nn.Module) -> Facts:
-    """Return facts about the classes of a model's layers and the shapes of its parameters."""
+    """Return the class names of a model's layers, its parameters' shapes, and digests of both."""
     layers = [
         (plain_name(f"{name}.")[:-1], type(module).__name__)
         for name, module in model.named_modules()

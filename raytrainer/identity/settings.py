@@ -1,4 +1,4 @@
-"""Compare the settings that may change at a resume, and log each change with its step."""
+"""Compares the settings that may change at a resume, and logs each change with its step."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _MAX_TEXT_LENGTH = 80
 
 
 def setting_facts(settings: Mapping[str, Any], params: Mapping[str, Any] = {}) -> Facts:
-    """Return settings and params as facts, without secrets. A long value becomes a digest."""
+    """Return settings and params as short JSON values, to store and compare at a resume.
+
+    Secrets are redacted, and a long value becomes a digest.
+    """
     safe_params = redact_all(dict(params))
     safe_params = safe_params if len(safe_params) <= _MAX_PARAMS else {"*": safe_params}
     values = redact_all(dict(settings)) | {
@@ -47,7 +50,7 @@ def _to_fact(value: Any) -> Any:
 
 
 def changed_settings(was: Facts, now: Facts) -> list[Difference]:
-    """Return the settings that differ between two sets of facts.
+    """Return the settings that differ between the stored run (`was`) and this one (`now`).
 
     A user's param counts as changed even if one side lacks it. Other settings do not, since they
     come and go with the versions of libraries.
@@ -60,7 +63,7 @@ def changed_settings(was: Facts, now: Facts) -> list[Difference]:
 def changes_affecting_model(
     was: Facts, now: Facts, ignored: Sequence[str] = ()
 ) -> list[Difference]:
-    """Return the changes that would have given another model, except those named in `ignored`."""
+    """Return the changed settings that would give another trained model, except `ignored`."""
     return [
         change
         for change in changed_settings(was, now)
@@ -93,7 +96,7 @@ def latest_settings(log: SettingsLog) -> Facts:
 
 
 def entries_before(log: SettingsLog, step: int) -> SettingsLog:
-    """Return the log's entries that led up to a step. Later ones did not affect its checkpoint."""
+    """Return the logged setting changes before `step`. Later ones did not affect its checkpoint."""
     return log[:1] + [entry for entry in log[1:] if entry["step"] < step]
 
 

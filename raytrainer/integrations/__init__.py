@@ -1,1 +1,1 @@
-"""Adapts the models of other libraries to raytrainer."""
+"""Adapters for the models of other libraries, such as Hugging Face's."""

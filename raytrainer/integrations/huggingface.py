@@ -91,10 +91,10 @@ def _has_class_labels(model: Any, labels: torch.Tensor) -> bool:
 
     Otherwise it is a mean over samples, as for regression or speech recognition.
     """
-    problem = getattr(getattr(model, "config", None), "problem_type", None)
-    by_sample = problem in ("regression", "multi_label_classification") or hasattr(
-        getattr(model, "config", None), "ctc_loss_reduction"
-    )
+    config = getattr(model, "config", None)
+    problem = getattr(config, "problem_type", None)
+    has_ctc_loss = hasattr(config, "ctc_loss_reduction")
+    by_sample = problem in ("regression", "multi_label_classification") or has_ctc_loss
     return not (by_sample or labels.is_floating_point())
 
 
@@ -102,9 +102,9 @@ def _shifts_labels(model: Any) -> bool:
     """Return whether the model shifts the labels itself, so that no row's first is predicted."""
     if not (hasattr(model, "can_generate") and model.can_generate()):
         return False
-    return model.config.model_type not in _PRESHIFTED_MODEL_TYPES and not getattr(
-        model.config, "is_encoder_decoder", False
-    )
+    if model.config.model_type in _PRESHIFTED_MODEL_TYPES:
+        return False
+    return not getattr(model.config, "is_encoder_decoder", False)
 
 
 class ExportFiles:
@@ -118,10 +118,11 @@ class ExportFiles:
         self._note = note
 
     def broadcast(self, group: ProcessGroup) -> dict[str, Any]:
-        """Broadcast rank 0's export data. This is a collective for models with `save_pretrained`.
+        """Return rank 0's Hugging Face config files and adapter tensor names on every rank.
 
-        In the result, "files" maps file names to their text, and "adapter" maps PEFT's tensor names
-        to the model's. The result is empty for any other model, or if the export failed.
+        This is a collective for models with `save_pretrained`. In the result, "files" maps file
+        names to their text, and "adapter" maps PEFT's tensor names to the model's. The result is
+        empty for any other model, or if the export failed.
         """
         if not hasattr(self._model, "save_pretrained"):
             return {}

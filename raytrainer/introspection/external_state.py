@@ -84,7 +84,7 @@ class ExternalState:
             self._visit(child)
 
     def _scan_function(self, function: FunctionType) -> list[Any]:
-        """Record whether a function assigns globals or nonlocals. Return the objects it refers to."""
+        """Record whether a function assigns globals or nonlocals, and return what it refers to."""
         if str(function.__module__).startswith("raytrainer."):
             return []
         code, global_names = function.__code__, set()

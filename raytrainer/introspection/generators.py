@@ -1,4 +1,4 @@
-"""Find the random generators that a user's objects hold, and seed them like the global ones."""
+"""Finds the random generators that a user's objects hold, and seeds them like the global ones."""
 
 from __future__ import annotations
 
@@ -23,19 +23,20 @@ _MAX_OBJECTS = 20_000  # The search looks at no more objects than this beneath o
 
 
 class _TrackedGenerator(NamedTuple):
-    """Holds one of the user's generators, and the salt that is mixed into its seeds."""
+    """Holds one of the user's random generators, and the salt that is mixed into its seeds."""
 
     generator: Any
     salt: int  # Stands for the seed that the user gave the generator.
-    late: bool  # Made while loading, so its initial state depends on the rank or the process.
+    # It was created while loading, so its initial state depends on the rank or the process.
+    created_late: bool
 
 
 class ObjectGenerators:
-    """Seeds the random generators that `roots` hold or, with `code`, that their functions name.
+    """Finds, seeds and restores the random generators inside the user's objects.
 
-    `reseed` makes each generator's draws a function of a key and of the state in which it was
-    found, and `restore` puts the previous states back. So other code that draws from the generators
-    in between is not disturbed.
+    It searches `roots` and, with `code`, what their functions name. `reseed` makes each generator's
+    random numbers a function of a key and of the state in which it was found, and `restore` puts
+    the previous states back. So other code that uses the generators in between is not disturbed.
     """
 
     def __init__(self, roots: Iterable[Any], *, code: bool = False) -> None:
@@ -49,13 +50,13 @@ class ObjectGenerators:
         return bool(self._tracked)
 
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
-        """Seed the global generators and the objects' generators from `key`."""
+        """Seed the global random generators, and those in the user's objects, from `key`."""
         reseed(*key, device=device)
         if self._tracked:
             self.reseed_objects(*key)
 
     def reseed_objects(self, *key: int | str) -> None:
-        """Seed only the objects' generators from `key`, saving their states for `restore`."""
+        """Seed only the user's own random generators, and save their states for `restore`."""
         if not self._saved_states:
             self._saved_states = [
                 (entry.generator, _get_state(entry.generator)) for entry in self._tracked
@@ -66,14 +67,14 @@ class ObjectGenerators:
             _seed(generator, derive_seed(*key, "own", salt, salt_counts[salt]))
 
     def restore(self) -> None:
-        """Give the generators the states that they had before the first `reseed`."""
+        """Give the user's random generators the states that they had before the first `reseed`."""
         while self._saved_states:
             _set_state(*self._saved_states.pop())
 
     def run_seeded(self, key: Key, load: Callable[[], T]) -> T:
-        """Return the result of `load`, called with the global and the objects' generators seeded.
+        """Seed the global and the user's random generators, and return the result of `load`.
 
-        A process's first call after a `discover` also looks for generators that were made since, as
+        A process's first use after a `discover` also looks for generators that were made since, as
         by a `worker_init_fn` or on first use. If there are any, it seeds them and calls `load`
         again.
         """
@@ -85,24 +86,29 @@ class ObjectGenerators:
         if self._searched_pid == os.getpid():
             return loaded
         self._searched_pid = os.getpid()
-        return self.run_seeded(key, load) if self._rescan(late=True) else loaded
+        return self.run_seeded(key, load) if self._rescan(created_late=True) else loaded
 
     def discover(self, *, reseeded: bool = False) -> None:
-        """Search the roots for generators. Pass `reseeded` if the user may have set new seeds."""
+        """Search the user's objects for random generators.
+
+        Pass `reseeded` if the user may have given them new seeds, as in `set_epoch`.
+        """
         self.restore()
         if reseeded:
-            self._tracked = [entry for entry in self._tracked if entry.late]
-        self._rescan(late=False)
+            self._tracked = [entry for entry in self._tracked if entry.created_late]
+        self._rescan(created_late=False)
         self._searched_pid = None
 
-    def _rescan(self, late: bool) -> bool:
-        """Search for generators, keeping the salts of known ones. Return whether any is new."""
+    def _rescan(self, created_late: bool) -> bool:
+        """Update the list of the user's random generators, and return whether any is new."""
         known = {id(entry.generator): entry for entry in self._tracked}
-        inherited = derive_seed(*(entry.salt for entry in self._tracked if not entry.late))
+        inherited = derive_seed(*(entry.salt for entry in self._tracked if not entry.created_late))
         generators = find_generators(self._roots, code=self._follows_code)
         self._tracked = [
             known.get(id(rng))
-            or _TrackedGenerator(rng, inherited if late else digest(_get_state(rng)), late)
+            or _TrackedGenerator(
+                rng, inherited if created_late else digest(_get_state(rng)), created_late
+            )
             for rng in generators
         ]
         return any(id(rng) not in known for rng in generators)
@@ -110,12 +116,16 @@ class ObjectGenerators:
 
 def global_generators() -> tuple[Any, ...]:
     """Return the global random generators of torch, CUDA, Python and NumPy."""
-    draws: tuple[Any, ...] = (random.random, np.random.rand)
-    return torch.default_generator, *torch.cuda.default_generators, *(f.__self__ for f in draws)
+    bound_methods: tuple[Any, ...] = (random.random, np.random.rand)
+    return (
+        torch.default_generator,
+        *torch.cuda.default_generators,
+        *(f.__self__ for f in bound_methods),
+    )
 
 
 def find_generators(roots: Iterable[Any], *, code: bool = False) -> list[Any]:
-    """Return the generators that `roots` refer to, except global ones and those of samplers."""
+    """Return the random generators that `roots` refer to, except global ones and samplers'."""
     seen = set(map(id, global_generators()))
     walks = (walk_objects(root, code=code, skip=(DataLoader, Sampler), seen=seen) for root in roots)
     return [value for walk in walks for _, value in islice(walk, _MAX_OBJECTS) if _can_seed(value)]
@@ -156,6 +166,6 @@ def _seed(generator: Any, seed: int) -> None:
     else:
         try:
             generator.seed(divmod(seed, 1 << 32))
-        except TypeError:  # A `RandomState` over another bit generator than the Mersenne Twister.
+        except TypeError:  # This `RandomState` does not use the Mersenne Twister.
             bits = getattr(np.random, _get_state(generator)["bit_generator"])(seed)
             generator.set_state(bits.state | {"has_gauss": 0, "gauss": 0.0})

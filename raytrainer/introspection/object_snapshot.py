@@ -1,4 +1,4 @@
-"""Snapshot the attributes of a user's objects, to detect changes and to undo them.
+"""Snapshots the attributes of a user's objects, to detect changes and to undo them.
 
 A snapshot enters the user's own classes and torch's samplers, iterable datasets and loaders. It
 looks into no closure and no global, and reads no text: a string counts as changed once another
@@ -38,13 +38,14 @@ class ValueSnapshot(NamedTuple):
     value: Any
     contents: Any  # A shallow copy of the contents, which may change in place.
     digest: int
-    # Unless the value is small and numeric: its strings, which the digest covers by their ids.
+    # These are the value's strings, which the digest covers by their ids. It is None for a value
+    # that is small and numeric.
     texts: list[Any] | None = None
 
     @classmethod
-    def of(cls, value: Any, digest: int, identities: list[Any] | None = None) -> ValueSnapshot:
+    def of(cls, value: Any, digest: int, texts: list[Any] | None = None) -> ValueSnapshot:
         """Snapshot a value under the given digest, copying its mutable contents."""
-        return cls(value, value_state.copy_contents(value), digest, identities)
+        return cls(value, value_state.copy_contents(value), digest, texts)
 
 
 class ObjectSnapshot:
@@ -59,20 +60,20 @@ class ObjectSnapshot:
         self.code: list[Any] = []  # The user's own functions and classes that were reached.
         self._ignored = {id(value) for value in ignored}
         self._entered: set[int] = set()
-        self._namespaces: dict[str, Any] = {}  # By path, the dict or view of attributes.
-        self._stateful: dict[str, Any] = {}  # By path, the objects that have a `state_dict`.
+        self._namespaces: dict[str, Any] = {}  # Maps a path to its object's attributes.
+        self._stateful: dict[str, Any] = {}  # Maps a path to an object with a `state_dict`.
         self.entries: dict[str, ValueSnapshot] = {}
         for path, root in roots.items():
             self._enter(path, root, _MAX_DEPTH)
-        self.digests = {path: seen.digest for path, seen in self.entries.items()}
+        self.digests = {path: entry.digest for path, entry in self.entries.items()}
         # The values at these paths cannot be stored, and their digests hold only in this process.
-        self.unsaved = {p for p, seen in self.entries.items() if seen.texts is not None}
+        self.unsaved = {p for p, entry in self.entries.items() if entry.texts is not None}
         self.iterators = {p for p in self.unsaved if _is_opaque_iterator(self.entries[p].value)}
 
     @property
     def has_text(self) -> bool:
-        """Return whether any recorded attribute contains text, which a snapshot cannot store."""
-        return any(seen.texts for seen in self.entries.values())
+        """Whether any recorded attribute contains text, which a checkpoint must not store."""
+        return any(entry.texts for entry in self.entries.values())
 
     def differences(self, other: ObjectSnapshot) -> list[str]:
         """Return the paths whose values differ between the snapshots, or that only one has."""
@@ -90,7 +91,7 @@ class ObjectSnapshot:
 
     def contains_object(self, value: Any) -> bool:
         """Return whether this very object is the value of any recorded attribute."""
-        return any(seen.value is value for seen in self.entries.values())
+        return any(entry.value is value for entry in self.entries.values())
 
     def has_owner(self, path: str) -> bool:
         """Return whether the object that would own the attribute at `path` was recorded."""
@@ -98,15 +99,17 @@ class ObjectSnapshot:
 
     def is_blank(self, path: str) -> bool:
         """Return whether the attribute at `path` was missing, None or an empty container."""
-        if (seen := self.entries.get(path)) is None or seen.value is None:
+        if (entry := self.entries.get(path)) is None or entry.value is None:
             return True
-        return isinstance(seen.value, list | dict | set) and not seen.contents
+        return isinstance(entry.value, list | dict | set) and not entry.contents
 
     def export_attribute(self, path: str) -> list[Any]:
         """Return an attribute's type name and data, or an empty list if it cannot be stored."""
-        if (seen := self.entries.get(path)) is None or path in self.unsaved:
+        if (entry := self.entries.get(path)) is None or path in self.unsaved:
             return []
-        return value_state.to_stored(seen.value, seen.contents, allow_text=is_state_dict_path(path))
+        return value_state.to_stored(
+            entry.value, entry.contents, allow_text=is_state_dict_path(path)
+        )
 
     def load_attribute(self, path: str, stored: list[Any]) -> None:
         """Set an attribute of the live objects from its stored form, unless that replaces text.
@@ -134,12 +137,12 @@ class ObjectSnapshot:
         changed = [path for path in self.differences(now) if paths is None or path in paths]
         for path in sorted(changed, key=is_state_dict_path):
             owner, _, name = path.rpartition(".")
-            seen, namespace = self.entries.get(path), self._namespaces.get(owner)
+            entry, namespace = self.entries.get(path), self._namespaces.get(owner)
             if name == STATE_DICT_NAME:
-                if use_state_dict and seen is not None:
-                    self._stateful[owner].load_state_dict(copy.deepcopy(seen.value))
-            elif seen is not None and namespace is not None:
-                namespace[name] = value_state.restore_contents(seen.value, seen.contents)
+                if use_state_dict and entry is not None:
+                    self._stateful[owner].load_state_dict(copy.deepcopy(entry.value))
+            elif entry is not None and namespace is not None:
+                namespace[name] = value_state.restore_contents(entry.value, entry.contents)
             elif type(namespace) is dict:
                 namespace.pop(name, None)
 
@@ -167,7 +170,7 @@ class ObjectSnapshot:
             self.follow(path, value, depth)
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
-        """Add a function to `code`, without looking into its closure or globals."""
+        """Add a function to the list `code`. `CodeSnapshot` records its closure and globals."""
         self.code.append(function)
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
@@ -209,7 +212,7 @@ class ObjectSnapshot:
             self.entries[path] = ValueSnapshot.of(value, *value_state.identity_digest(value))
 
     def follow(self, path: str, value: Any, depth: int) -> None:
-        """Enter a value, or the items of a short container, if it may decide the data's order."""
+        """Record the attributes of a value, or of its items, if it may decide the data's order."""
         if is_model_or_callback(value):
             self.references_training = True  # Models and callbacks are checkpointed separately.
         elif type(value) in (list, tuple, dict):
@@ -221,7 +224,10 @@ class ObjectSnapshot:
             self._enter(path, value, depth - 1)
 
     def item_label(self, key: Any, index: int) -> str:
-        """Return the label of a container's item in a path. A key of text gives way to `index`."""
+        """Return how a container's item appears in a path: by its integer key, or else its index.
+
+        A key of text is never used, since checkpoints store the paths.
+        """
         return str(key) if type(key) is int else f"#{index}"
 
 

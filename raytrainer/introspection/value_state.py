@@ -1,4 +1,4 @@
-"""Digest, copy and restore the contents of one value, such as a list, a tensor or a generator."""
+"""Digests, copies and restores the contents of one value, such as a list or a random generator."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Accumulates metrics on each rank, and merges them into the values for a whole split."""
+"""The accumulation of metrics on each rank, and their merging into values for a whole split."""

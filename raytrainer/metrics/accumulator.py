@@ -31,7 +31,7 @@ from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 MetricShare = dict[str, Any]  # One rank's states of the metric objects, under the key "objects".
-MetricMemory = Mapping[str, Any]  # By metric name: the attributes that last between two `compute`s.
+MetricMemory = Mapping[str, Any]  # Each metric's attributes that last between two `compute`s.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
@@ -86,12 +86,10 @@ class MetricAccumulator:
         self._plain_means = plain_means
         self.aggregator = MetricAggregator(self._functions)
         self._collector = MetricCollector(self._functions, self.aggregator, device)
-        self._recorded_names: dict[
-            str, str
-        ] = {}  # Maps each name to the redacted name that is recorded.
-        self._original_names: dict[
-            str, str
-        ] = {}  # Maps a redacted name to the name that held a secret.
+        # This maps each name to the redacted name that is recorded.
+        self._recorded_names: dict[str, str] = {}
+        # This maps a redacted name to the name that held a secret.
+        self._original_names: dict[str, str] = {}
         self._unread: list[tuple[str, Number, Number]] = []
         self._received: Sequence[RankMetrics] = ()
         self._inherited_shares: list[MetricShare] = []  # The shares of workers that have left.
@@ -166,11 +164,11 @@ class MetricAccumulator:
         return RankMetrics(numbers, self._collector.take())
 
     def receive_reports(self, reports: Sequence[RankMetrics]) -> None:
-        """Store the reports of all ranks, which `commit` adds to the aggregator."""
+        """Store every rank's logged numbers and function results, for `commit` to aggregate."""
         self._received = reports
 
     def commit(self) -> None:
-        """Make everything that was added since the last commit permanent.
+        """Make the metric values and updates that were added since the last commit permanent.
 
         Raises what a metric object raises, or `ConfigError` if a metric function needs more outputs
         than can be stored.
@@ -190,7 +188,7 @@ class MetricAccumulator:
                 metric.commit()
 
     def rollback(self) -> None:
-        """Discard everything that was added since the last commit."""
+        """Discard the metric values and updates that were added since the last commit."""
         for metric in self._objects.values():
             metric.rollback()
         self._unread, self._received = [], ()
@@ -224,12 +222,12 @@ class MetricAccumulator:
         self.aggregator.load_state_dict({})
 
     def state_dict(self) -> list[MetricShare]:
-        """Return this rank's share of the metric objects, then those that it has inherited."""
+        """Return this rank's torchmetrics states, then those inherited from workers that left."""
         objects = {name: metric.state() for name, metric in self._objects.items()}
         return [{"objects": objects}, *self._inherited_shares]
 
     def load_state_dict(self, shares: Sequence[MetricShare]) -> None:
-        """Load the metric objects from the first share, and keep the others as inherited.
+        """Load this rank's torchmetrics states from `shares[0]`, and keep the others for `compute`.
 
         Without shares the objects start empty. The aggregator's state is loaded separately.
         """
@@ -242,7 +240,10 @@ class MetricAccumulator:
     def compute(
         self, shares: Sequence[MetricShare], prefix: str, memory: MetricMemory
     ) -> ComputedMetrics:
-        """Compute all metric values from the complete aggregator and the shares of all ranks."""
+        """Compute the split's metric values, given every rank's torchmetrics states in `shares`.
+
+        The aggregator must already hold the numbers and function results of all ranks.
+        """
         values = {f"{prefix}/{name}": value for name, value in self.aggregator.compute().items()}
         new_memory, object_values = {}, dict[str, float]()
         for name, metric in self._objects.items():

@@ -5,6 +5,7 @@ lost with a worker. In validation each rank adds only its own, and the states ar
 
 A metric function that is a mean is computed from its values on the microbatches. Any other is
 computed on the concatenated outputs of the split, which an `OutputStore` keeps up to a size limit.
+A probe is the experiment that tests whether a function is a mean, and its results are "evidence".
 """
 
 from __future__ import annotations
@@ -137,9 +138,8 @@ class MetricAggregator:
         totals = {name: sum(rank_sizes[name] for rank_sizes in sizes) for name in self.store.data}
         read_fields = {name for state in self.function_states.values() for name in state.reads}
         while sum(totals.values()) > validation.METRIC_OUTPUT_BYTES:
-            del totals[
-                dropped := max(totals, key=lambda name: (name not in read_fields, totals[name]))
-            ]
+            dropped = max(totals, key=lambda name: (name not in read_fields, totals[name]))
+            del totals[dropped]
             self.store.drop([dropped])
 
     def merge(self, state: Mapping[str, Any]) -> None:
@@ -205,7 +205,7 @@ class MetricAggregator:
             self.store.load_state_dict(state["store"])
 
     def _prune_store(self) -> None:
-        """Probe the stored outputs if that is due, and drop the fields that are not needed.
+        """Drop the stored output fields that no metric needs, after testing which are means.
 
         Raises `ConfigError` if a function needs a field that has been dropped.
         """
@@ -224,7 +224,7 @@ class MetricAggregator:
                 raise _too_large_error(name, state)
 
     def _needed_fields(self) -> set[str]:
-        """Return the fields that may be needed by the functions not known to be means."""
+        """Return the output fields that may be needed by metric functions not known to be means."""
         needed: set[str] = set()
         for state in self.function_states.values():
             if state.reads & DATA_FIELDS and not (state.is_mean or state.refused):
@@ -232,7 +232,7 @@ class MetricAggregator:
         return needed
 
     def _probe_stored(self) -> None:
-        """Compare each function's value on all stored outputs with its means, as evidence."""
+        """Test whether each metric function is a mean, by running it on all stored outputs."""
         self._last_probed_count = self._microbatch_count
         for name, state in self.function_states.items():
             may_probe = state.needs_calls and state.reads & DATA_FIELDS
@@ -358,7 +358,7 @@ class FunctionState:
 
     @property
     def is_mean(self) -> bool:
-        """Whether probes have confirmed that every value of the function is a mean."""
+        """Whether tests have confirmed that all the function's values are means over microbatches."""
         confirmed = (probe.is_confirmed(self.evidence.get(key, {})) for key in self.averages)
         return bool(self.averages) and all(confirmed) and not self.needs_outputs
 
@@ -372,14 +372,14 @@ class FunctionState:
 
     @property
     def has_two_candidates(self) -> bool:
-        """Whether, for some value, neither kind of mean has been refuted yet."""
+        """Whether some value could still be either a mean by samples or a mean by loss weight."""
         return any(
             probe.REFUTED not in self.evidence.get(key, {}).values() for key in self.averages
         )
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether some value has no proven mean, or has two unrefuted means that differ."""
+        """Whether it is unclear if, or by which weights, one of the function's values is a mean."""
         for key, means in self.averages.items():
             kinds = self.evidence.get(key, {})
             differ = not _is_close(means.by_samples.value, means.by_loss_weight.value)
@@ -491,7 +491,10 @@ class OutputStore:
 
 
 def _proven_means(state: FunctionState, evidence: probe.Evidence) -> dict[str, float | None] | None:
-    """Return each value's mean of the kind that the evidence shows, or None if one has none."""
+    """Return each metric value as the mean that tests support, by samples or by loss weight.
+
+    Return None if any value is not shown to be a mean.
+    """
     kinds = {
         key: probe.kind_of_mean(evidence.get(key, {}), means)
         for key, means in state.averages.items()

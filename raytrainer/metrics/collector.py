@@ -1,4 +1,8 @@
-"""Runs the metric functions on one rank's microbatches, and buffers the results."""
+"""Runs the metric functions on one rank's microbatches, and buffers the results.
+
+A probe is an experiment that tests whether a metric function is a mean over samples, in which case
+the outputs need not be stored.
+"""
 
 from __future__ import annotations
 
@@ -44,16 +48,23 @@ class _PendingMicrobatch(NamedTuple):
     copy_marker: Number  # Reading this number waits for the snapshots' copies to the host.
 
 
+class _UnpairedMicrobatch(NamedTuple):
+    """Holds a microbatch's fields and metric values until it is concatenated with the next one."""
+
+    info: MicrobatchInfo
+    data: dict[str, bytes]
+    values: dict[str, float]
+
+
 @dataclass
 class _ProbeSchedule:
-    """Tracks when one metric function is to be probed next."""
+    """Tracks when to test next whether one metric function is a mean over samples."""
 
     seen: int = 0  # Microbatches since the outputs became too large to store unless needed.
     extra_probes: int = 0  # Unscheduled probes so far.
     # The previous microbatch's values, and its loss weight per sample.
     last: tuple[Mapping[str, Any], Any] | None = None
-    # A microbatch, with its fields and values, that waits to be concatenated with the next one.
-    unpaired: tuple[MicrobatchInfo, dict[str, bytes], dict[str, float]] | None = None
+    unpaired: _UnpairedMicrobatch | None = None
 
 
 class MetricCollector:
@@ -76,13 +87,13 @@ class MetricCollector:
         self.reset()
 
     def reset(self) -> None:
-        """Discard the pending microbatches and restart the probe schedule."""
+        """Discard the pending microbatches, and restart the tests of which functions are means."""
         self._schedules = {name: _ProbeSchedule() for name in self._functions}
         self.pending: list[_PendingMicrobatch] = []
         self.nbytes = 0  # The size of the pending microbatches' snapshots.
 
     def rollback(self) -> None:
-        """Discard the pending microbatches, and any that a probe has kept to pair with the next."""
+        """Discard the pending microbatches, and any that is kept for testing with the next one."""
         self.pending, self.nbytes = [], 0
         for schedule in self._schedules.values():
             schedule.unpaired = None
@@ -167,7 +178,10 @@ class MetricCollector:
     def _should_probe(
         self, name: str, call: FunctionResult, loss_weight: Number, samples: int
     ) -> bool:
-        """Advance a function's probe schedule, and return whether to probe this microbatch."""
+        """Return whether to test on this microbatch if a metric function is a mean.
+
+        This advances the function's schedule.
+        """
         schedule, state = self._schedules[name], self._aggregator.function_states[name]
         # Values that are still on a device show only in the function's state, after the step.
         values = {
@@ -178,10 +192,8 @@ class MetricCollector:
         sample_weight = (
             None if isinstance(loss_weight, DeferredScalar) else loss_weight / max(samples, 1)
         )
-        (last_values, last_sample_weight), schedule.last = (
-            schedule.last or (values, sample_weight),
-            (values, sample_weight),
-        )
+        last_values, last_sample_weight = schedule.last or (values, sample_weight)
+        schedule.last = values, sample_weight
         seen = schedule.seen = schedule.seen + 1
         is_scheduled = seen <= _FIRST_PROBES or not seen & (seen - 1) or not seen % _PROBE_PERIOD
         if schedule.unpaired or is_scheduled:
@@ -219,13 +231,17 @@ class MetricCollector:
             return
         data = {field: FieldSnapshot(fields[field]).to_bytes() for field in reads & DATA_FIELDS}
         values = {key: float(value) for key, value in call.values.items()}
-        if previous is None or previous[1].keys() != data.keys():
-            schedule.unpaired = info, data, values
+        if previous is None or previous.data.keys() != data.keys():
+            schedule.unpaired = _UnpairedMicrobatch(info, data, values)
             return
-        parts = [(previous[2], previous[0].samples, previous[0].loss_weight), (values, *info[1:3])]
+        parts = [
+            (previous.values, previous.info.samples, previous.info.loss_weight),
+            (values, info.samples, info.loss_weight),
+        ]
         with contextlib.suppress(Exception):  # A failure only means that there is no evidence.
             concatenated = function.compute_concatenated(
-                [previous[0], info], {field: [previous[1][field], data[field]] for field in data}
+                [previous.info, info],
+                {field: [previous.data[field], data[field]] for field in data},
             )
             probe.merge(call.evidence, probe.compare(concatenated, probe.candidate_means(parts)))
 
@@ -234,12 +250,12 @@ def _call_function(function: MetricFunction, fields: Mapping[str, Any]) -> Funct
     """Call a metric function on a microbatch, and capture errors that its data may have caused."""
     reads: set[str] = set()
     try:
-        result = function.call(fields, reads)
+        returned = function.call(fields, reads)
     except _DATA_ERRORS as error:
         if isinstance(error, ConfigError | torch.OutOfMemoryError) or not reads:
             raise
         return FunctionResult({}, reads, redact(f"{type(error).__name__}: {error}"), {})
-    return FunctionResult(function.numbers(result), reads, "", {})
+    return FunctionResult(function.numbers(returned), reads, "", {})
 
 
 def _read_loss(loss: Number | None) -> float | None:

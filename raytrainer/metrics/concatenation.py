@@ -66,9 +66,8 @@ class OutputConcatenator:
 
     def _concatenate(self, by_microbatch: dict[int, Any], path: Path) -> Any:
         """Concatenate the values at one path, which are keyed by the index of their microbatch."""
-        if not (
-            parts := {index: part for index, part in by_microbatch.items() if part is not None}
-        ):
+        parts = {index: part for index, part in by_microbatch.items() if part is not None}
+        if not parts:
             return None
         first, *_ = values = list(parts.values())
         if isinstance(first, UnserializableValue):
@@ -105,7 +104,10 @@ class OutputConcatenator:
         return type(first)(item for part in values for item in part)
 
     def _pick_scalar(self, values: list[Any]) -> Any:
-        """Pick one of the microbatches' scalars: the smallest and the largest in turn."""
+        """Pick one of the microbatches' scalars, since scalars cannot be concatenated.
+
+        Successive differing scalars get the smallest and the largest in turn.
+        """
         ranked = sorted(values, key=_to_python, reverse=self._takes_largest)
         if _to_python(ranked[0]) != _to_python(ranked[-1]):
             self.saw_scalars, self._takes_largest = True, not self._takes_largest
@@ -150,7 +152,7 @@ class OutputConcatenator:
 
 
 def is_structure(items: Sequence[Any], samples: int) -> bool:
-    """Return whether a list or tuple holds different things, rather than one item per sample."""
+    """Return whether a list or tuple holds separate fields, rather than one item per sample."""
     if hasattr(items, "_fields"):
         return True
     if all(isinstance(item, str) or _is_scalar(item) for item in items):

@@ -63,7 +63,7 @@ class MetricFunction:
         self._output_type = _read_tracking_subclass(output_type)
 
     def call(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> Any:
-        """Call the function without gradients, and add the fields that it reads to `reads`."""
+        """Run the metric function without gradients, and add the fields that it reads to `reads`."""
         output = self._output_type(**fields)
         object.__setattr__(output, "_reads", set() if reads is None else reads)
         with torch.no_grad():
@@ -104,7 +104,7 @@ class MetricFunction:
         reads: set[str] | None,
         device: torch.device,
     ) -> ConcatenatedResult:
-        """Concatenate the outputs on `device`, and compute the function on them.
+        """Concatenate the microbatches' outputs on `device`, and run the metric function on them.
 
         Raises `ConcatenationError` if the outputs need padding, and every fill changes the result.
         """
@@ -124,8 +124,8 @@ class MetricFunction:
             alone = {name: chunks[index] for name, chunks in parts.items()}
             try:
                 before = self.values(totals | alone)
-            # A failure without padding, as of an AUC on one class, shows nothing.
             except Exception:
+                # A failure without padding, as of an AUC on one class, shows nothing.
                 return True
             try:
                 padded = {

@@ -52,9 +52,9 @@ class ExactMean(NamedTuple):
 
 
 class CandidateMeans(NamedTuple):
-    """Holds the two means that a metric function's value might be: by samples, or by loss weight.
+    """Holds a metric's mean over microbatches, weighted both by samples and by loss weight.
 
-    Checkpoints store the fields in this order.
+    Either may be the metric function's true value. Checkpoints store the fields in this order.
     """
 
     by_samples: ExactMean = ExactMean()

@@ -21,19 +21,22 @@ from raytrainer.metrics.means import CandidateMeans
 # These are field names of `CandidateMeans`, and keys in checkpoints.
 BY_LOSS_WEIGHT, BY_SAMPLES = KINDS = ("by_loss_weight", "by_samples")
 REFUTED = -1
-# For each value of a function and each tested kind: `REFUTED`, or the number of confirmations.
+# This maps a function's value and a tested kind to `REFUTED`, or to the number of confirmations.
 Evidence = dict[str, dict[str, int]]
 
 _TOLERANCE = 1e-4
-# Relative to the values' size. At this deviation, the square root of a mean differs from the mean
-# of the square roots by ten times the tolerance.
+# This is relative to the values' size. At this deviation, the square root of a mean differs from
+# the mean of the square roots by ten times the tolerance.
 _INFORMATIVE_DEVIATION = 0.05
 _MIN_CONFIRMATIONS = 2
 _MAX_ROWS = 64
 
 
 def merge(evidence: Evidence, more: Evidence) -> None:
-    """Add `more` to `evidence` in place. Confirmations add up, and a refutation is final."""
+    """Add the results of `more` tests of whether metrics are means to `evidence`, in place.
+
+    Confirmations add up, and a refutation is final.
+    """
     for key, kinds in more.items():
         counts = evidence.setdefault(key, {})
         for kind, count in kinds.items():
@@ -42,19 +45,20 @@ def merge(evidence: Evidence, more: Evidence) -> None:
 
 
 def is_refuted(kinds: Mapping[str, int]) -> bool:
-    """Return whether both kinds of mean have been refuted for a value."""
+    """Return whether tests show that a metric is a mean neither by samples nor by loss weight."""
     return all(kinds.get(kind) == REFUTED for kind in KINDS)
 
 
 def is_confirmed(kinds: Mapping[str, int]) -> bool:
-    """Return whether some kind of mean has been confirmed often enough for a value."""
+    """Return whether enough tests show that a metric is a mean by samples or by loss weight."""
     return any(count >= _MIN_CONFIRMATIONS for count in kinds.values())
 
 
 def kind_of_mean(kinds: Mapping[str, int], averages: CandidateMeans) -> str | None:
-    """Return a kind of mean that was tested and never refuted, or None.
+    """Return `BY_LOSS_WEIGHT` or `BY_SAMPLES` if tests support that the metric is such a mean.
 
-    If the values on the microbatches differ much, the kind must also have been confirmed.
+    Otherwise return None. The kind must have been tested and never refuted. If the values on the
+    microbatches differ much, it must also have been confirmed.
     """
     min_confirmations = int(_is_informative(averages))
     return next((kind for kind in KINDS if kinds.get(kind, REFUTED) >= min_confirmations), None)
@@ -63,7 +67,10 @@ def kind_of_mean(kinds: Mapping[str, int], averages: CandidateMeans) -> str | No
 def compare(
     result: ConcatenatedResult, averages: Mapping[str, CandidateMeans], kinds: Iterable[str] = KINDS
 ) -> Evidence:
-    """Compare a function's values on some samples with the means over their parts, as evidence."""
+    """Test whether a metric function's values on a batch equal the means over its parts.
+
+    Return a confirmation count or `REFUTED` for each value and each kind of mean.
+    """
     evidence: Evidence = {}
     for key, value in result.values.items():
         means = averages.get(key, CandidateMeans())
@@ -79,7 +86,10 @@ def compare(
 def candidate_means(
     parts: Iterable[tuple[Mapping[str, float], int, float]],
 ) -> dict[str, CandidateMeans]:
-    """Return the candidate means of parts, each given as its values, samples and loss weight."""
+    """Average metric values over parts of a batch, both by samples and by loss weight.
+
+    Each part is given as its values, its number of samples and its loss weight.
+    """
     averages: dict[str, CandidateMeans] = {}
     for values, samples, loss_weight in parts:
         for key, value in values.items():
@@ -132,7 +142,10 @@ def _row_weights(targets: Any, samples: int, loss_weight: float) -> list[float] 
 
 
 def _score_match(value: float, mean: float | None, averages: CandidateMeans) -> int:
-    """Return `REFUTED` if a value differs from the mean, 1 for an informative match, and else 0."""
+    """Return `REFUTED` if a metric's value differs from the mean over parts, or else 1 or 0.
+
+    A match scores 1 only if the parts' values vary enough for it to confirm a mean.
+    """
     if not math.isfinite(value):
         return 0 if mean is None or not math.isfinite(mean) else REFUTED
     if mean is None or not abs(value - mean) <= _TOLERANCE * max(averages.scale, abs(value)):
@@ -141,5 +154,5 @@ def _score_match(value: float, mean: float | None, averages: CandidateMeans) -> 
 
 
 def _is_informative(averages: CandidateMeans) -> bool:
-    """Return whether the parts' values vary enough for a match to confirm a mean."""
+    """Return whether a metric varies enough between parts for a match to show that it is a mean."""
     return averages.deviation > _INFORMATIVE_DEVIATION * averages.scale

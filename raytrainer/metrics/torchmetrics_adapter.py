@@ -73,7 +73,7 @@ class TorchMetricAdapter:
         self._tested: set[tuple[str, str]] = set()
         self._counting: set[tuple[str, str]] = set()
         self._buffered: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._committed = 0  # How many of the buffered microbatches are committed.
+        self._num_committed = 0  # How many of the buffered microbatches are committed.
         self._buffered_elements = 0
         # The shapes and dtypes of the microbatches that can be buffered.
         self._bulk_signature: tuple[Any, ...] | None = None
@@ -102,13 +102,13 @@ class TorchMetricAdapter:
 
     def commit(self) -> None:
         """Make the updates so far permanent, and feed the buffer to the metric if it is full."""
-        self._undo, self._committed = None, len(self._buffered)
-        if self._committed >= _BULK_MICROBATCHES or self._buffered_elements >= _BULK_ELEMENTS:
+        self._undo, self._num_committed = None, len(self._buffered)
+        if self._num_committed >= _BULK_MICROBATCHES or self._buffered_elements >= _BULK_ELEMENTS:
             self.flush()
 
     def rollback(self) -> None:
         """Undo the updates since the last commit, in both states and small attributes."""
-        del self._buffered[self._committed :]
+        del self._buffered[self._num_committed :]
         if self._undo is not None:
             state, self._was_updated = self._undo
             initial = {
@@ -134,7 +134,7 @@ class TorchMetricAdapter:
     def load(self, state: State | None) -> None:
         """Reset the metric, and then load `state` unless it is None."""
         self._metric.reset()
-        self._buffered, self._committed, self._buffered_elements, self._undo = [], 0, 0, None
+        self._buffered, self._num_committed, self._buffered_elements, self._undo = [], 0, 0, None
         self._was_updated = state is not None
         self._initial_digests = {
             name: _opaque_digests(part) for name, part in _named_parts(self._metric)
@@ -184,15 +184,12 @@ class TorchMetricAdapter:
     def flush(self) -> None:
         """Feed all buffered microbatches to the metric in one update."""
         buffered, self._buffered = self._buffered, []
-        self._committed = self._buffered_elements = 0
+        self._num_committed = self._buffered_elements = 0
         if buffered:
             preds, targets = zip(*buffered, strict=True)
             # The flag stays set if the update raises.
-            had_lost_updates, self._was_updated, self.has_lost_updates = (
-                self.has_lost_updates,
-                True,
-                True,
-            )
+            had_lost_updates = self.has_lost_updates
+            self._was_updated = self.has_lost_updates = True
             self._metric.update(torch.cat(preds), torch.cat(targets))
             self.has_lost_updates = had_lost_updates
 
@@ -207,19 +204,18 @@ class TorchMetricAdapter:
     def _depends_on(
         self, name: str, key: str, states: Sequence[State], memory: State, value: Any
     ) -> bool:
-        """Return whether `compute` fails or changes its result without a part's attribute `key`."""
+        """Return whether `compute` fails or changes without sub-metric `name`'s attribute `key`."""
         metric = self._merged_metric(states)
         _load_state(metric, memory, self._device)
         vars(metric.get_submodule(name)).pop(key, None)
         try:
-            return repr([*flatten_result("", metric.compute())]) != repr(
-                [*flatten_result("", value)]
-            )
+            without_key = repr([*flatten_result("", metric.compute())])
+            return without_key != repr([*flatten_result("", value)])
         except Exception:
             return True
 
     def _find_counters(self, arguments: tuple[Any, ...]) -> None:
-        """Test whether newly changed attributes accumulate, by feeding the batch again to a copy.
+        """Find the metric's attributes that accumulate, by feeding the batch again to a copy.
 
         Comparing ranks cannot tell: a count of 8 on every rank looks like a number of classes.
         """
@@ -241,7 +237,11 @@ class TorchMetricAdapter:
                 self._counting.update((name, key) for key in changed if key in changed_again)
 
     def _copy_state(self, device: str | None) -> State:
-        """Copy the state of each part: to `device` for saving, or with None for a rollback."""
+        """Return a copy of the state of the metric and its sub-metrics.
+
+        With a `device` the copy is for saving, and includes large attributes. With None it stays
+        where it is, and is for a rollback.
+        """
         states = {}
         for name, part in _named_parts(self._metric):
             state = {key: _copy_to(value, device) for key, value in part.metric_state.items()}
@@ -259,9 +259,8 @@ class TorchMetricAdapter:
                     state[_COUNTING] = sorted(counting)
             for key, default in part._defaults.items():
                 if self._defaults.get(name, {}).get(key) is not default:
-                    reduce = getattr(part._reductions[key], "__name__", "").removeprefix(
-                        "dim_zero_"
-                    )
+                    reduction_name = getattr(part._reductions[key], "__name__", "")
+                    reduce = reduction_name.removeprefix("dim_zero_")
                     state.setdefault(_DECLARED, {})[key] = _copy_to(default, device), reduce
             states[name] = state
         return states
@@ -325,9 +324,9 @@ def _copy_to(value: Any, device: torch.device | str | None) -> Any:
 
 
 def _plain_attributes(part: Any, *, small: bool = False) -> dict[str, Any]:
-    """Return copies of a metric's plain attributes, or of the `small` ones only.
+    """Return copies of a metric's extra attributes that are numbers, text, arrays or containers.
 
-    Only the small ones are worth a copy in each step.
+    With `small`, only those are returned that are worth a copy in each step.
     """
     limit = _SMALL_ELEMENTS if small else float("inf")
     return {
@@ -340,7 +339,7 @@ def _plain_attributes(part: Any, *, small: bool = False) -> dict[str, Any]:
 def _changed_attributes(
     part: Any, before: Mapping[str, Any], device: str | None, *, small: bool = False
 ) -> dict[str, Any]:
-    """Return copies of a metric's plain attributes that are new or differ from `before`."""
+    """Return copies of a metric's storable attributes that are new or differ from `before`."""
     current = _plain_attributes(part, small=small).items()
     return {
         name: _copy_to(value, device)
@@ -350,7 +349,7 @@ def _changed_attributes(
 
 
 def _opaque_digests(part: Any) -> dict[str, int]:
-    """Return digests of the attributes that are not plain, and so can be neither sent nor saved."""
+    """Return digests of a metric's attributes whose types can be neither sent nor saved."""
     digests = {}
     for name, value in _extra_attributes(part).items():
         if not (callable(value) or _is_plain(value, float("inf"))):
@@ -410,7 +409,10 @@ def _are_equal(left: Any, right: Any) -> bool:
 
 
 def _unmergeable(metric: Any, states: Sequence[State]) -> Iterator[tuple[str, str]]:
-    """Yield (part name, attribute name) for attributes that no single rank holds completely."""
+    """Yield (sub-metric name, attribute name) for attributes that cannot be merged across ranks.
+
+    Those accumulate, differ between ranks or could not be saved, and are not declared states.
+    """
     for name, part in _named_parts(metric):
         shares = [state.get(name, {}) for state in states]
         keys = {key for share in shares for key in share.get(_LOST, ()) if _is_user_defined(part)}
@@ -448,13 +450,13 @@ def _unsynced_copy(template: Any) -> Any:
     """Return a reset copy of a metric that never synchronizes with other ranks."""
     metric = copy.deepcopy(template)
     for _, part in _named_parts(metric):
-        part.sync_on_compute = part._to_sync = False  # Else `compute` is a collective.
+        part.sync_on_compute = part._to_sync = False  # This keeps `compute` free of collectives.
     metric.reset()
     return metric
 
 
 def _load_state(metric: Any, state: State, device: torch.device) -> None:
-    """Load states and attributes into each part of a metric, on `device`."""
+    """Load states and attributes into a metric and its sub-metrics, on `device`."""
     for name, part in _named_parts(metric):
         values = dict(state.get(name, {}))
         for key, (default, reduce) in values.pop(_DECLARED, {}).items():

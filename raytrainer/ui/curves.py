@@ -73,7 +73,7 @@ class _Series:
         self.recent: Array = np.zeros((2, 0))  # A row of steps and a row of values.
 
     def add(self, points: Array) -> None:
-        """Add a row of steps and a row of values, ignoring old steps and non-finite values."""
+        """Add points, as a row of steps and a row of values. Skip old and non-finite ones."""
         points = points[:, points[0] > self.recent[0].max(initial=0)]
         if (points := points[:, np.isfinite(points[1])]).size:
             self.bins.add(points[0], points[1:])

@@ -74,10 +74,8 @@ class DashboardView:
             self._scroll = 0
         elif key in ("left", "right"):
             index = names.index(self.metric) if self.metric in names else 0
-            self.metric, self.pane = (
-                names[(index + (1 if key == "right" else -1)) % len(names)],
-                None,
-            )
+            self.metric = names[(index + (1 if key == "right" else -1)) % len(names)]
+            self.pane = None
         elif key in ("up", "down"):
             direction = 1 if key == "down" else -1
             if self.pane is None:

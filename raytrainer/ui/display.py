@@ -71,7 +71,7 @@ class Display:
         self._user_has_logging = _LOG.hasHandlers()
 
     def open(self) -> None:
-        """Start the display, just before the run starts its workers."""
+        """Do nothing. A live display starts drawing here, before the run starts its workers."""
 
     def handle(self, events: Sequence[ev.Event]) -> None:
         """Apply a batch of events, relay their log lines, and then call `update`."""
@@ -82,20 +82,20 @@ class Display:
         self.update(events)
 
     def apply_event(self, event: ev.Event) -> None:
-        """Apply one event to `live` and `history`."""
+        """Apply one event to the run's tracked status, `live`, and to its metric `history`."""
         self.live.apply(event)
         if isinstance(event, ev.HistoryChanged):
             self.history[event.start :] = event.rows
 
     def update(self, events: Sequence[ev.Event]) -> None:
-        """React to a batch of events that `live` and `history` already reflect."""
+        """Do nothing. Overrides show events, which `live` and `history` already reflect."""
 
     def write(self, text: str, level: str) -> None:
-        """Show a line that has no control codes: prints and notes on stdout, others on stderr."""
+        """Print a line with control codes escaped: prints and notes to stdout, others to stderr."""
         print_line(text, sys.stdout if level in ("PRINT", "NOTE") else sys.stderr)
 
     def close(self) -> None:
-        """Shut the display down when the run has ended."""
+        """Do nothing. Overrides shut the display down when the run has ended."""
 
     def _relay_line(self, event: ev.LogLine) -> None:
         """Show a worker's line, or pass it to `logging` if the user has configured that."""

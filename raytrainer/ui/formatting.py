@@ -77,7 +77,7 @@ def describe_setup(live: RunStatus) -> str:
 
 
 def status(live: RunStatus) -> str:
-    """Return the run's status with spaces in place of underscores."""
+    """Return the run's status, such as "early stopped", with spaces in place of underscores."""
     return live.status.replace("_", " ")
 
 
@@ -111,7 +111,7 @@ def tokens_per_step(live: RunStatus) -> float | None:
 
 
 def last_checkpoint(live: RunStatus) -> str:
-    """Say at which step the run was last saved."""
+    """Return text that says at which step the run was last saved."""
     return f"saved at step {live.checkpoint['step']:,}" if live.checkpoint else "not saved yet"
 
 
@@ -124,12 +124,13 @@ def progress_bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
     if live.status == "completed":
         run_fraction = 1.0
     epoch = f"epoch {format_count(max(live.epoch, 1), epochs)}"
+    set_name_or_epoch = one_line(live.split.partition("/")[2] or epoch)
     return (
         ProgressBar("run", run_fraction, f"step {format_count(live.step, live.run_total)}"),
         ProgressBar(
             "valid" if live.split.startswith("valid/") else one_line(live.split),
             _fraction(live.done, live.total),
-            f"{format_count(live.done, live.total)} of {one_line(live.split.partition('/')[2] or epoch)}",
+            f"{format_count(live.done, live.total)} of {set_name_or_epoch}",
         ),
     )
 

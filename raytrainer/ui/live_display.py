@@ -58,10 +58,13 @@ class LiveDisplay(Display):
         self.live.name = files.name if files else ""
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        """Take over the output, and register on `undo` how to restore it."""
+        """Do nothing. Overrides take over the output, and register on `undo` how to restore it."""
 
     def paint(self) -> None:
-        """Wait briefly, and draw a frame if one is due. The thread calls this in a loop."""
+        """Wait briefly, and draw a frame if one is due. Every subclass must implement this.
+
+        The drawing thread calls it in a loop.
+        """
         raise NotImplementedError
 
     def open(self) -> None:

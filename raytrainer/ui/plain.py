@@ -43,10 +43,10 @@ class PlainDisplay(Display):
                 isinstance(event, ev.SplitEnded) and event.split == "valid"
             ):
                 row = self.history[-1] if self.history else None
-        quiet = time.monotonic() - self._written_at
-        if row is not None and quiet >= _ROW_SECONDS:
+        quiet_seconds = time.monotonic() - self._written_at
+        if row is not None and quiet_seconds >= _ROW_SECONDS:
             self._write_progress(row["epoch"], row["step"], row)
-        elif quiet >= _QUIET_SECONDS and live.status == "running" and live.last:
+        elif quiet_seconds >= _QUIET_SECONDS and live.status == "running" and live.last:
             self._write_progress(live.epoch, live.step, {})
 
     def _write_progress(self, epoch: int, step: int, values: dict[str, Any]) -> None:
@@ -70,23 +70,23 @@ def progress_line(live: RunStatus, epoch: int, step: int, values: dict[str, Any]
 
 def follow_run(run: Run) -> None:
     """Poll a stored run and print its progress lines, until it ends."""
-    step, written = -1, time.monotonic()
+    step, written_at = -1, time.monotonic()
     while (live := read_run_status(run)).status == "running":
         row = next(reversed(run.history), None)
         if row is not None and row["step"] > step:
             step, line = row["step"], progress_line(live, row["epoch"], row["step"], row)
-        elif live.last and time.monotonic() - written >= _QUIET_SECONDS:
+        elif live.last and time.monotonic() - written_at >= _QUIET_SECONDS:
             line = progress_line(live, live.epoch, live.step, {})
         else:
             time.sleep(_ROW_SECONDS)
             continue
         print_line(line, sys.stdout)
-        written = time.monotonic()
+        written_at = time.monotonic()
         time.sleep(_ROW_SECONDS)
 
 
 class StepCounter:
-    """Prints the step and the time left at growing intervals.
+    """Prints the current step and the time left, at intervals that grow from 2 to 30 seconds.
 
     It is a `Listener`. It prints complete lines, so that a debugger's prompt can share the
     terminal.

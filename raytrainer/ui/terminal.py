@@ -101,7 +101,7 @@ def alternate_screen(terminal: Terminal) -> Iterator[None]:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(keyboard, termios.TCSANOW, saved_mode)
 
-    atexit.register(restore)  # For a `fit` in a daemon thread, which never unwinds.
+    atexit.register(restore)  # A `fit` in a daemon thread never unwinds.
     try:
         tty.setcbreak(keyboard, termios.TCSANOW)
         mode = termios.tcgetattr(keyboard)

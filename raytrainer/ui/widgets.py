@@ -45,11 +45,15 @@ _NOTICES = {
     "NOTE": ("·", ""),
     "PRINT": (">", "dim"),
 }
-_ERROR_MARK = ("✗", "red")
-_PHASES = {"loading": ("▒", "yellow"), "computing": ("█", "green"), "waiting": ("░", "blue")}
+_ERROR_SYMBOL = ("✗", "red")
+_ACTIVITY_STYLES = {
+    "loading": ("▒", "yellow"),
+    "computing": ("█", "green"),
+    "waiting": ("░", "blue"),
+}
 _NUMBER_WIDTH = 10
 _WRAPPER = Console(force_jupyter=False)  # Rich needs a console to wrap text.
-# Different marks tell the splits apart when there is no colour.
+# Different markers tell the splits apart when there is no colour.
 _SPLIT_PENS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["valid"], "●")}
 
 
@@ -112,10 +116,10 @@ def _draw_braille(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) 
     for curve in curves:
         # A point on the very edge would fall off the canvas.
         x, y = (values.clip(1e-4, 1 - 1e-4).tolist() for values in (curve.x, curve.y))
-        colour, mark = plotext.pixel(pens[curve.split][0]), pens[curve.split][1]
+        colour, marker = plotext.pixel(pens[curve.split][0]), pens[curve.split][1]
         figure.draw(figure.signal(x, y, marker=plotext.marker("braille", colour)).lines())
-        if mark and len(x) <= min(_MARKED_POINTS, columns // 3):
-            figure.draw(figure.signal(x, y, marker=plotext.marker(mark, colour)))
+        if marker and len(x) <= min(_MARKED_POINTS, columns // 3):
+            figure.draw(figure.signal(x, y, marker=plotext.marker(marker, colour)))
     return [Text.from_ansi(line) for line in figure.build().string().splitlines()[:rows]]
 
 
@@ -163,11 +167,11 @@ def rule(title: Text | str, width: int, right: Text | None = None) -> Text:
 
 def headline(live: RunStatus, width: int) -> Text:
     """Render the line with the run's name, status, setup and elapsed time."""
-    mark, colour = _STATUS.get(live.status, _ERROR_MARK)
+    symbol, colour = _STATUS.get(live.status, _ERROR_SYMBOL)
     name = Text(one_line(live.name))
     name.truncate(max(width - 30, 8), overflow="ellipsis")
     left = Text.assemble((f"{name.plain}  " if name else "", "bold"))
-    left.append(f"{mark} {one_line(formatting.status(live))}", colour)
+    left.append(f"{symbol} {one_line(formatting.status(live))}", colour)
     if live.reason and live.status != "completed":
         left.append(f": {one_line(live.reason)}", colour)
     left.append(f"  {formatting.describe_setup(live)}", "dim")
@@ -184,7 +188,7 @@ def progress_lines(live: RunStatus, width: int) -> list[Text]:
     length = max(width - counts_width - end_width - 14, 6)
     lines = []
     for bar, end, style in zip(bars, ends, ("", "dim"), strict=True):
-        colour = COLOURS.get(bar.label, _STATUS.get(live.status, _ERROR_MARK)[1])
+        colour = COLOURS.get(bar.label, _STATUS.get(live.status, _ERROR_SYMBOL)[1])
         share = "" if bar.fraction is None else f"{int(100 * bar.fraction)}%"
         left = Text.assemble(fit_width(bar.label, 6), _bar(bar.fraction, length, colour))
         left.append(f" {share:>4}", "bold").append(f"  {bar.counts}")
@@ -253,7 +257,7 @@ def array_grid(name: str, history: Sequence[Row], width: int, height: int) -> li
 
 def workers_table(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
     """Render a table of the given ranks: host, device, memory, and how their time is spent."""
-    straggler = (live.find_straggler() or ("",))[0]
+    straggler, *_ = live.find_straggler() or ("",)
     rows = [[rank, *_worker_cells(live.workers[rank])] for rank in ranks]
     titles = ["Workers", "host", "device", "memory"]
     sizes = [max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)]
@@ -267,21 +271,21 @@ def workers_table(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Tex
 
     head = cells(titles, "dim")
     head.stylize("bold not dim", 0, len(titles[0]))
-    for phase, (block, colour) in _PHASES.items():
-        head.append(f" {block}", colour).append(f" {phase}", "dim")
+    for activity, (block, colour) in _ACTIVITY_STYLES.items():
+        head.append(f" {block}", colour).append(f" {activity}", "dim")
     lines = [rule(head, width)]
     for row in rows:
-        line, shares, filled = cells(row, ""), live.phase_fractions(row[0]), 0.0
-        for phase in PHASES:
-            line.append(f"{shares[phase]:>{len(phase) + 3}.0%}")
+        line, fractions, filled = cells(row, ""), live.phase_fractions(row[0]), 0.0
+        for activity in PHASES:
+            line.append(f"{fractions[activity]:>{len(activity) + 3}.0%}")
         line.append("  ")
         if row[0] == straggler:
             line.append("straggler " if length >= 9 else "◀ ", "bold yellow")
         bar_width = length - (10 if straggler else 0)
         if bar_width >= 6:
             line.append(" " * 10 if straggler and row[0] != straggler else "")
-            for phase, (block, colour) in _PHASES.items():
-                start, filled = round(filled * bar_width), filled + shares[phase]
+            for activity, (block, colour) in _ACTIVITY_STYLES.items():
+                start, filled = round(filled * bar_width), filled + fractions[activity]
                 line.append(block * (round(filled * bar_width) - start), colour)
         lines.append(line)
     return lines
@@ -296,11 +300,11 @@ def notice_lines(entries: Sequence[tuple[float, str, str]]) -> list[Text]:
     """Render `(time, kind, text)` notices as lines with a timestamp and a symbol."""
     lines = []
     for when, kind, text in entries:
-        mark, colour = _NOTICES.get(kind, _ERROR_MARK)
+        symbol, colour = _NOTICES.get(kind, _ERROR_SYMBOL)
         stamp = time.strftime("%H:%M:%S ", time.localtime(when))
         text_style = colour if kind not in ("SAVE", "PRINT") else ""
         lines.append(
-            Text.assemble((stamp, "dim"), (f"{mark} ", colour), (one_line(text), text_style))
+            Text.assemble((stamp, "dim"), (f"{symbol} ", colour), (one_line(text), text_style))
         )
     return lines
 

@@ -1,1 +1,1 @@
-"""Provides helpers that know nothing of training: validation, devices, seeds and nested values."""
+"""Helpers that know nothing of training: validation, devices, seeds and nested values."""

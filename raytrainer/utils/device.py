@@ -40,49 +40,49 @@ class Accelerator:
 
     @property
     def uuid(self) -> str | None:
-        """The device's UUID, or None if it has none."""
+        """The device's UUID. It is None here, and only a GPU has one."""
         return None
 
     @property
     def identity(self) -> object:
-        """A value that is equal on two workers if `backend` would find them sharing a device."""
+        """A value by which two workers can tell that they share a GPU. It is None by default."""
         return None
 
     def set_current(self) -> None:
-        """Make this device the calling thread's default among devices of its type."""
+        """Do nothing. On CUDA, make this GPU the calling thread's current device."""
 
     def as_current(self) -> AbstractContextManager[Any]:
-        """Return a context manager within which this device is the thread's default."""
+        """Return a null context. On CUDA, the context makes this GPU the current device."""
         return contextlib.nullcontext()
 
     def seed(self, seed: int) -> None:
-        """Seed the device's own random generator. The caller has already seeded the CPU's."""
+        """Seed the device's random generator, by default through `torch.manual_seed`."""
         torch.manual_seed(seed)
 
     def fork_rng(self) -> AbstractContextManager[Any]:
-        """Return a context manager that restores torch's random generators on exit."""
+        """Return a context that restores torch's CPU random generator, and on CUDA the GPU's."""
         return torch.random.fork_rng(devices=[])
 
     def new_copy_stream(self) -> CopyStream | None:
-        """Return a new `CopyStream` to this device, or None if batches need no copy."""
+        """Return a new `CopyStream` to this device. The CPU's override returns None."""
         return CopyStream(self.device)
 
     def synchronize(self) -> None:
-        """Wait until the device has finished all queued work."""
+        """Do nothing. On CUDA, wait until the GPU has finished all queued work."""
 
     def fatal_error(self) -> RuntimeError | None:
-        """Return the error that has made the device unusable for this process, or None.
+        """Return None. On CUDA, return any error that has made the GPU unusable for this process.
 
         This does not wait for the device.
         """
         return None
 
     def is_device_fault(self, error: BaseException) -> bool:
-        """Return whether a faulty device caused `error`, so that another device might succeed."""
+        """Return False. On CUDA, return whether a faulty GPU, and not the code, caused `error`."""
         return False
 
     def empty_cache(self) -> None:
-        """Release the cached device memory that no tensor uses."""
+        """Do nothing. On CUDA, release the cached GPU memory that no tensor uses."""
 
 
 class CpuAccelerator(Accelerator):
@@ -166,9 +166,10 @@ class CopyStream:
         return value.to(self._device) if hasattr(value, "to") else value
 
     def prefetch(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
-        """Schedule a batch's copy, and return a function to call once when the batch is needed.
+        """Return a function that copies a batch to the device when called, which must be only once.
 
-        `move_batch` is given a function that moves one value, and returns the moved batch.
+        `CudaCopyStream` starts the copy at once instead. `move_batch` is given a function that
+        moves one value, and returns the moved batch.
         """
         return partial(move_batch, self.move)
 
@@ -227,7 +228,7 @@ def accelerator_for(device: torch.device) -> Accelerator:
 def choose_device(requested: str | torch.device, index: int | None = None) -> torch.device:
     """Resolve a `device` setting, such as "auto" or "cuda", to a concrete device.
 
-    `index` is a launcher's hint at the GPU. A GPU that the script has selected takes precedence.
+    `index` is the GPU to use by default. A GPU that the script has selected takes precedence.
     Raises `ConfigError` if CUDA is requested and not available.
     """
     if requested == "auto":

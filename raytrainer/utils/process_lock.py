@@ -1,8 +1,7 @@
-"""Serializes calls from several threads that need a process-wide resource.
+"""Makes `fit`, `evaluate` and `predict` calls in several threads take turns at a shared resource.
 
-A call is one invocation of fit, evaluate or predict. A thread never waits for a lock holder that is
-itself waiting for that thread, as when a callback evaluates in a thread and joins it. The thread
-proceeds as a nested call would.
+A thread never waits for a lock holder that is itself waiting for that thread, as when a callback
+evaluates in a thread and joins it. The thread proceeds as a nested trainer call would.
 """
 
 from __future__ import annotations
@@ -25,24 +24,24 @@ _JOIN_SECONDS = 10.0  # A holder that joins with a shorter timeout is likely to 
 _DEADLOCK_SECONDS = 60.0
 
 _condition = threading.Condition()
-_awaited_locks: dict[
-    threading.Thread, ProcessLock
-] = {}  # The lock that each blocked thread waits for.
+# This maps each blocked thread to the lock that it waits for.
+_awaited_locks: dict[threading.Thread, ProcessLock] = {}
 
 
 class ProcessLock:
     """Implements a reentrant lock that detects deadlocks, and that its holder can briefly yield.
 
-    The holder calls `pause` to let a brief call run, which must undo its own changes.
+    The holder calls `pause` to hand the lock to a thread that asked for it with `brief=True`. That
+    thread must undo its own changes.
     """
 
     def __init__(self) -> None:
         self._holders: list[threading.Thread] = []  # Only the last holder is running.
-        self._brief_waiters: list[threading.Thread] = []  # The threads that wait with a brief call.
+        self._brief_waiters: list[threading.Thread] = []  # The threads that wait with `brief=True`.
 
     @contextlib.contextmanager
     def acquire(self, *, brief: bool = False) -> Iterator[None]:
-        """Acquire the lock for a `with` block. A `brief` call may run during a holder's `pause`.
+        """Acquire the lock for a `with` block. With `brief`, a holder's `pause` also grants it.
 
         Raises `ConfigError` if the holder seems to be waiting for this thread.
         """
@@ -59,7 +58,7 @@ class ProcessLock:
                 _condition.notify_all()
 
     def pause(self) -> None:
-        """Let one waiting brief call run, if there is one, and return when it has ended."""
+        """Hand the lock to one thread that waits with `brief=True`, if any, and wait for it."""
         current = threading.current_thread()
         with _condition:
             if self._brief_waiters and set(self._holders) == {current}:
@@ -97,9 +96,9 @@ class ProcessLock:
             _condition.notify_all()
 
 
-# Guards the global random generators and torch's settings, which a call with `workers=0` changes.
+# Guards the global random generators and torch's settings, which `workers=0` changes.
 TORCH_LOCK = ProcessLock()
-# Guards the private Ray cluster, which has resources only for the call that started it.
+# Guards the private Ray cluster, which has resources only for the trainer call that started it.
 PRIVATE_RAY_LOCK = ProcessLock()
 
 

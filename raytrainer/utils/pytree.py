@@ -236,7 +236,7 @@ def _describe_fully(value: Any, depth: int, entered: set[int]) -> Any:
 
 
 def _is_infrastructure(value: Any) -> bool:
-    """Return whether a value is a dataset, iterator, generator or function, rather than data.
+    """Return whether a value is a dataset, iterator, random generator or function, and not data.
 
     A sample may refer to such an object, which can differ between processes.
     """

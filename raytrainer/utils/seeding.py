@@ -18,14 +18,17 @@ _HASHER = hashlib.blake2b(digest_size=8)
 
 
 def derive_seed(*key: int | str) -> int:
-    """Hash a key into a 63-bit seed. Keys that differ anywhere give unrelated seeds."""
+    """Hash a key, such as `(seed, "train", epoch)`, into a 63-bit random seed.
+
+    Keys that differ anywhere give unrelated seeds.
+    """
     hasher = _HASHER.copy()
     hasher.update("/".join(map(str, key)).encode())
     return int.from_bytes(hasher.digest(), "little") >> 1
 
 
 def reseed(*key: int | str, device: torch.device | None = None) -> None:
-    """Seed the global generators of torch, NumPy and `random` from a key."""
+    """Seed the global random generators of torch, NumPy and `random` from a hash of `key`."""
     seed = reseed_torch(*key, device=device)
     random.seed(seed)
     np.random.seed(seed >> 31)  # noqa: NPY002 - users' code draws from the global generator.
@@ -44,7 +47,7 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
 
 
 def seeded_like(generator: object, seed: int) -> object | None:
-    """Return a new seeded generator of the same type, or None if the object is not a generator."""
+    """Return a new, seeded random generator of the same type, or None for any other object."""
     if isinstance(generator, torch.Generator):
         return torch.Generator(generator.device).manual_seed(
             derive_seed(seed, generator.initial_seed())

@@ -54,6 +54,6 @@ def digest(value: Any, crc: int = 0) -> int:
     if isinstance(value, bytes):
         return zlib.crc32(value, crc)
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        return digest(np.atleast_1d(np.asarray(value)), crc)  # Such as a tensor or an image.
+        return digest(np.atleast_1d(np.asarray(value)), crc)  # It is a tensor or an image, say.
     has_address = " at 0x" in (text := ascii(value))
     return zlib.crc32((type(value).__name__ if has_address else text).encode(), crc)

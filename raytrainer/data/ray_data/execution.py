@@ -129,7 +129,7 @@ class Execution:
             self._blocks.popleft()
 
     def _check_cpus(self) -> None:
-        """Raise `StreamLostError` if no block has come lately and placement groups hold the CPUs."""
+        """Raise `StreamLostError` if blocks have stalled and placement groups hold the CPUs."""
         if time.monotonic() - self._last_check_time > _STARVED_SECONDS:
             self._last_check_time = time.monotonic()
             if self._budget.is_starved():

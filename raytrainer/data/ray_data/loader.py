@@ -87,7 +87,7 @@ class RayDataLoader(StepLoader):
             ray.kill(actor)
 
     def fingerprint(self) -> dict[str, str | int | None]:
-        """Return the dataset's size and digests, which are the same in any process, folder and run."""
+        """Return the dataset's size and digests, which are the same in any process and run."""
         if self._fingerprint is None:
             fetch = lambda: ray.get(self._ensure_coordinator().fingerprint.remote())  # noqa: E731
             self._fingerprint = self._with_retries(fetch)
@@ -278,7 +278,7 @@ class RayDataLoader(StepLoader):
         return (self._data.collate_fn or _columns_to_tensors)(columns)
 
     def _read_columns(self, rows: range) -> block_ops.Columns:
-        """Return these rows as one array for each column, copied since user code may change them."""
+        """Return these rows as an array for each column, copied since user code may change them."""
         assert self._reader is not None
         columns = block_ops.to_numpy(self._reader.slices(rows.start, rows.stop))
         return {name: column.copy() for name, column in columns.items()}

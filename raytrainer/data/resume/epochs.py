@@ -191,7 +191,7 @@ class EpochReader:
 
     @property
     def has_local_state(self) -> bool:
-        """Whether resuming the data takes more than the epoch and batch numbers, such as a cursor."""
+        """Whether resuming the data needs more than the epoch and batch number, such as a cursor."""
         if (current := self._current) is None:
             return self._state.has_local_state or bool(
                 self._opener and self.source.may_keep_external_state
@@ -300,8 +300,7 @@ class EpochReader:
         return self._state
 
     def _applicable_state(self, epoch: int, start: int) -> LoaderState:
-        """Return the saved `LoaderState`, or a blank one if it describes other data or another
-        rank.
+        """Return the saved `LoaderState`, or a blank one if it is for other data or another rank.
 
         Raise or warn if the dataset's rows have changed.
         """
@@ -445,7 +444,7 @@ class ValidationReader:
             start_snapshot.restore(self.source.snapshot())
 
     def _restart(self, start_snapshot: ObjectSnapshot) -> Iterator[list[Any]]:
-        """Restore the data to the start of an interrupted evaluation, and yield its batches again."""
+        """Rewind the data to the start of an interrupted evaluation, and yield its batches."""
         self.source.close()
         # Its own `state_dict` may say "at the end", from the pass before.
         for use_state_dict in (True, False):

@@ -348,8 +348,7 @@ class BatchSeeker:
         self._values_may_differ |= self._source.external_state.references_training
 
     def seek(self, may_be_stale: bool) -> SeekResult:
-        """Return the epoch's batches from `start`, and raise or warn if they are not the saved
-        ones.
+        """Return the epoch's batches from `start`. Raise or warn if they are not the saved ones.
 
         `may_be_stale` means that this process has read the run's data before, so its globals may
         have advanced.
