@@ -145,7 +145,7 @@ class StepLoader(ABC):
         """
         return []
 
-    def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:  # noqa: B027 - optional.
+    def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:  # noqa: B027
         """Do nothing. Overrides move to batch `start`, and raise if the data has changed."""
 
     def advance(self, batches: int) -> None:  # noqa: B027 - optional.

@@ -358,7 +358,7 @@ class FunctionState:
 
     @property
     def is_mean(self) -> bool:
-        """Whether tests have confirmed that all the function's values are means over microbatches."""
+        """Whether tests have confirmed that all the function's values are weighted means."""
         confirmed = (probe.is_confirmed(self.evidence.get(key, {})) for key in self.averages)
         return bool(self.averages) and all(confirmed) and not self.needs_outputs
 

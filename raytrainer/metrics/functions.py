@@ -63,7 +63,7 @@ class MetricFunction:
         self._output_type = _read_tracking_subclass(output_type)
 
     def call(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> Any:
-        """Run the metric function without gradients, and add the fields that it reads to `reads`."""
+        """Run the metric function without gradients, and add the fields it reads to `reads`."""
         output = self._output_type(**fields)
         object.__setattr__(output, "_reads", set() if reads is None else reads)
         with torch.no_grad():

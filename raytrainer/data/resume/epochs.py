@@ -191,7 +191,7 @@ class EpochReader:
 
     @property
     def has_local_state(self) -> bool:
-        """Whether resuming the data needs more than the epoch and batch number, such as a cursor."""
+        """Whether a resume needs more than the epoch and batch number, such as a cursor."""
         if (current := self._current) is None:
             return self._state.has_local_state or bool(
                 self._opener and self.source.may_keep_external_state

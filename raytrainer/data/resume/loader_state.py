@@ -78,7 +78,7 @@ class LoaderState:
 
     @property
     def has_local_state(self) -> bool:
-        """Whether resuming the data needs more than the epoch and batch number, such as a cursor."""
+        """Whether a resume needs more than the epoch and batch number, such as a cursor."""
         changed = any(len(set(attribute[:3])) > 1 for attribute in self.attributes.values())
         return self.position is not None or changed or bool(self.unsaved)
 
