@@ -137,7 +137,7 @@ class Launch:
             )
             finished = self.run_job(job, recorder_config, folder, prepare)
         except RaytrainerError as error:
-            if folder.touched and not folder.lost_reason:
+            if folder.is_written and not folder.lost_reason:
                 _append_checkpoint_note(error, files)
             raise
         finally:

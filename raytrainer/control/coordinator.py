@@ -44,7 +44,7 @@ class DriverCommand:
     regroup: bool = False
     save_first: bool = False  # The regrouping may leave no worker that holds the state.
     stop: StopRequest | None = None
-    released: int | None = None  # In a sweep, the last step whose result Tune has decided on.
+    decided_step: int | None = None  # In a sweep, the last step whose result Tune has decided on.
     trace: TraceRequest | None = None
 
 
@@ -88,7 +88,7 @@ class Heartbeat:
 
     worker: str
     generation: int
-    phase: str = "waiting"  # The worker's current activity; see `ActivityTimer`.
+    activity: str = "waiting"  # The worker's current activity; see `ActivityTimer`.
     seconds: float = 0.0  # The time that the worker has spent in that activity.
     stacks: str = ""  # Stack traces, for diagnosing a hang.
     urgent_sync: bool = False  # The worker needs a control sync that no step will trigger soon.
@@ -155,8 +155,8 @@ class Coordinator:
             self._stop = self._stop or request.stop
         if self._stop is not None:
             return SyncDecision(stop=self._stop)
-        released = self.command.released
-        if released is not None and any((r.paused_at or 0) > released for r in requests):
+        decided_step = self.command.decided_step
+        if decided_step is not None and any((r.paused_at or 0) > decided_step for r in requests):
             return None
         self._urgent_sync_requested = False
         return SyncDecision(

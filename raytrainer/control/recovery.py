@@ -11,7 +11,7 @@ from raytrainer.control.pending_actions import Every
 from raytrainer.utils import validation
 
 # These activities of a worker last as long as the slowest worker makes them.
-COLLECTIVE_PHASES = ("connecting", "exchanging")
+COLLECTIVE_ACTIVITIES = ("connecting", "exchanging")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ def find_hung_workers(
     return [
         worker
         for worker in workers
-        if worker.heartbeat.phase not in COLLECTIVE_PHASES and _is_overdue(recovery, worker)
+        if worker.heartbeat.activity not in COLLECTIVE_ACTIVITIES and _is_overdue(recovery, worker)
     ]
 
 
@@ -81,4 +81,4 @@ def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
     stall = recovery.stall_seconds
     start = max(recovery.start_seconds, stall)
     limits = {"waiting": math.inf, "starting": start, "connecting": start}
-    return worker.heartbeat.seconds >= limits.get(worker.heartbeat.phase, stall)
+    return worker.heartbeat.seconds >= limits.get(worker.heartbeat.activity, stall)

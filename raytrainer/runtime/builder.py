@@ -52,7 +52,7 @@ from raytrainer.train.errors import ErrorSync
 from raytrainer.train.evaluation import Evaluator
 from raytrainer.train.forward_backward import ForwardBackward
 from raytrainer.train.grad_cache import GradCache
-from raytrainer.train.loss_rescaling import LossRescaling
+from raytrainer.train.loss_rescaling import LossWeighting
 from raytrainer.train.output_gathering import OutputGathering
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.device import accelerator_for
@@ -350,7 +350,7 @@ class Components:
             return GradCache
         if self.state is None or not self.probes_loss:
             return ForwardBackward
-        return OutputGathering if self.state.loss_plans.needs_whole_batch else LossRescaling
+        return OutputGathering if self.state.loss_plans.needs_whole_batch else LossWeighting
 
     def build_evaluator(
         self, mesh: Mesh, error_sync: ErrorSync, client: ControlClient, timer: ActivityTimer

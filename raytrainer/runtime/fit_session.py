@@ -196,7 +196,7 @@ class FitSession:
             context=context,
             control_client=client,
             event_buffer=event_buffer,
-            is_gated=generation.pauses_after_rows,
+            waits_for_sweep=generation.pauses_after_rows,
         )
         self._training = loop.Training(state, self._train_step, self._actions, control_sync)
 
@@ -209,7 +209,7 @@ class FitSession:
             return ResumeAttempt(has_resumed=False)
         rank_states = self._state_sync.all_gather_rank_states(carried)
         # A writer that was lost may have left the checkpoints unpruned.
-        has_begun = not self._generation.announce or any(
+        has_begun = not self._generation.announces_start or any(
             rank_state.workers for rank_state in rank_states
         )
         in_storage = self._error_sync.broadcast_result(
@@ -232,7 +232,7 @@ class FitSession:
         """Load the state from an in-memory replica, else from a checkpoint, else initialize it."""
         job = self._components.job
         source = None if job.start_from is None else self._client.resolve_files(job.start_from)
-        if self._resume_check and self._generation.announce and replica is None:
+        if self._resume_check and self._generation.announces_start and replica is None:
             self._resume_check.check()
         with use_context(self._components.context):
             if replica is None:
@@ -260,11 +260,11 @@ class FitSession:
                     self._train_step.seek_data, self._actions.save_if_consistent, self._event_buffer
                 )
         if self._resume_check:
-            self._resume_check.record(is_starting=self._generation.announce)
+            self._resume_check.record(is_starting=self._generation.announces_start)
         self._replication_timer.restart(0.0)
         if not self._generation.first:
             self._replication_timer.expire()
-        if self._generation.announce:
+        if self._generation.announces_start:
             self._announce_start()
         state.history.report_all()
         state.clock.check_units(state.optimizers, self._event_buffer.warn)
@@ -274,7 +274,7 @@ class FitSession:
                     self._train, self._actions.save_if_consistent, self._event_buffer
                 )
             except RegroupError as regroup:
-                self._hand_over(carried, regroup.parting)
+                self._hand_over(carried, regroup.save_first)
                 raise
             except (GroupBrokenError, WorkerExitError):
                 self._callbacks.resolve_locally()

@@ -69,7 +69,7 @@ class Generation:
 
     number: int = 0
     first: bool = True  # This is the trainer call's first generation.
-    announce: bool = True  # The driver has not heard yet that the run started.
+    announces_start: bool = True  # The driver has not heard yet that the run started.
     # A sweep or Ray Train must see each history row before the run goes on.
     pauses_after_rows: bool = False
     replaceable: bool = False  # If a worker is lost, another generation follows.

@@ -61,7 +61,7 @@ class LocalControlClient:
         session = self._session
         while True:
             command = DriverCommand(
-                self.call, stop=session.stop_request(), released=session.released
+                self.call, stop=session.stop_request(), decided_step=session.decided_step
             )
             self._coordinator.set_command(command)
             if (decision := self._coordinator.decide(0, requests)) is not None:
@@ -102,7 +102,7 @@ class LocalBackend:
         """Build and run the worker, and raise its failure if it has one."""
         self._recorder = recorder = Recorder(session.recording)
         self._session = session
-        if session.folder is not None and session.folder.touched:
+        if session.folder is not None and session.folder.is_written:
             recorder.activate()
         client = self._make_control_client(session, recorder)
         worker = Worker(lambda: job, self._setup, self._device, client, self._timer, borrowed=True)
@@ -127,7 +127,7 @@ class LocalBackend:
         """Record the `last` events, close the recorder, and return the events not yet shown."""
         if self._recorder is None:
             return ()
-        if self._session.disowned:
+        if self._session.has_lost_lock:
             self._recorder.abandon()
         return self._recorder.close(last, short_wait)
 
@@ -139,11 +139,11 @@ class LocalBackend:
 
     def _pauses_after_rows(self, session: DriverSession) -> bool:
         """Return whether the run must wait for Tune's decision after each row of metrics."""
-        return session.released is not None
+        return session.decided_step is not None
 
     def _tick(self, session: DriverSession, recorder: Recorder) -> None:
         """Pass the driver's events to the recorder, and show the recorder's new events."""
-        if session.disowned:
+        if session.has_lost_lock:
             recorder.abandon()
         recorder.add(session.take_posted())
         session.show(recorder.drain())

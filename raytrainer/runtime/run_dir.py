@@ -136,8 +136,8 @@ class RunDirectory:
                 self._document |= {k: v for k, v in self._pending_info.items() if k == "mlflow"}
                 self._document |= {"format": layout.FORMAT, "name": files.name}
                 # This is true once the driver has written to the run, or has created it.
-                self.touched = not stored
-                if self.touched:
+                self.is_written = not stored
+                if self.is_written:
                     self._write(status="running", reason="")
             except OSError as error:
                 raise ConfigError(
@@ -153,7 +153,7 @@ class RunDirectory:
 
     def start(self) -> None:
         """Mark the run as running in `run.json`."""
-        self.touched = True
+        self.is_written = True
         self._document.pop("failed_in_code", None)
         with wrap_storage_errors(self.files, "write to"):
             self._write(status="running", reason="")
@@ -175,7 +175,7 @@ class RunDirectory:
 
     def end(self, status: str, reason: str, **extra_fields: int) -> None:
         """Store the run's final status, if this driver has started it and still holds the lock."""
-        if self.touched and not self.lost_reason:
+        if self.is_written and not self.lost_reason:
             with wrap_storage_errors(self.files, "write to"):
                 self._write(
                     status=status, reason=redact(reason)[: validation.TEXT_LENGTH], **extra_fields
@@ -185,7 +185,7 @@ class RunDirectory:
         """Stop polling, remove leftover requests, and release the run's lock."""
         self._is_released.set()
         with contextlib.suppress(OSError, CheckpointError):
-            if self.touched and not self.lost_reason:
+            if self.is_written and not self.lost_reason:
                 _drop_requests(self.files)
                 if run_id := self.files.read_json(layout.MLFLOW).get("run_id"):
                     self._write(mlflow_run_id=run_id)

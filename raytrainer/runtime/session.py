@@ -63,7 +63,7 @@ class DriverSession:
         self.recording, self.folder, self.signals = recording, folder, signals
         self.started = False
         self.step = 0
-        self.released: int | None = None  # See `DriverCommand.released`.
+        self.decided_step: int | None = None  # See `DriverCommand.decided_step`.
         self.on_pause: Callable[[ev.TrialPaused], None] | None = None
         self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
         self._deadline = math.inf
@@ -135,7 +135,7 @@ class DriverSession:
         return self.folder.trace if self.folder else None
 
     @property
-    def disowned(self) -> bool:
+    def has_lost_lock(self) -> bool:
         """Whether the run's folder is gone or another driver's, so that nothing may be written."""
         self._lost_reason = self._lost_reason or (self.folder.lost_reason if self.folder else "")
         return bool(self._lost_reason)
@@ -143,7 +143,7 @@ class DriverSession:
     @property
     def tick_seconds(self) -> float:
         """The interval at which the driver polls its workers and the recorder."""
-        return 0.2 if self.released is None else 0.02
+        return 0.2 if self.decided_step is None else 0.02
 
     @property
     def event_delay_seconds(self) -> float:
@@ -151,13 +151,15 @@ class DriverSession:
 
         With no core to spare, each message delays all workers.
         """
-        if self.released is not None:  # In a sweep, workers wait until the driver has the events.
+        if (
+            self.decided_step is not None
+        ):  # In a sweep, workers wait until the driver has the events.
             return 0.03
         return 0.25 if self._display.follows_steps else 1.0
 
     def check_lock(self) -> None:
         """Raise `CheckpointError` if this driver has lost the run's lock."""
-        if self.disowned:
+        if self.has_lost_lock:
             raise CheckpointError(self._lost_reason) from None
 
     def log(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:

@@ -95,7 +95,7 @@ class Worker:
             with self.components.sync_batch_norm():
                 return (self._fit if self.components.state else self._infer)(generation, mesh)
         except RegroupError as regroup:
-            return replace(self._regroup_result(None), save_first=regroup.parting)
+            return replace(self._regroup_result(None), save_first=regroup.save_first)
         except AgreedFailureError as failed:
             return self._record_failure(failed.failure)
         except GroupBrokenError as error:
@@ -219,7 +219,9 @@ class Worker:
         Returns this worker's failure, or else a report that it can join the next group.
         """
         own_failure = (
-            None if (failure := self._error_sync.failure) is None or failure.echo else failure
+            None
+            if (failure := self._error_sync.failure) is None or failure.follows_peer_loss
+            else failure
         )
         group.abort()
         if own_failure is not None and not (
@@ -266,5 +268,5 @@ class Worker:
         """Fail the run at the next safe point, or at once if the worker is waiting for data."""
         if hasattr(self, "components"):
             self.components.user_requests.fail(error)
-        if self._timer.phase == "loading":  # The loader might otherwise wait forever.
+        if self._timer.activity == "loading":  # The loader might otherwise wait forever.
             raise error

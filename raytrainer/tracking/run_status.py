@@ -11,7 +11,7 @@ from typing import Any, Self
 from raytrainer.text import plural
 from raytrainer.tracking import events as ev
 
-PHASES = ("loading", "computing", "waiting")
+ACTIVITIES = ("loading", "computing", "waiting")
 _MAX_RECENT_ITEMS = 50
 _LOSS_WINDOW_STEPS = 20
 _RATE_WINDOW_SECONDS = 10.0
@@ -122,15 +122,17 @@ class RunStatus:
             return None
         return max(self.run_total - self.step, 0) / self.steps_per_second
 
-    def phase_fractions(self, rank: str) -> dict[str, float]:
+    def activity_fractions(self, rank: str) -> dict[str, float]:
         """Return the fractions of a worker's recent time spent loading, computing and waiting."""
         seconds = self.workers[rank]["seconds"]
         total = sum(seconds.values()) or 1.0
-        return {activity: seconds.get(activity, 0.0) / total for activity in PHASES}
+        return {activity: seconds.get(activity, 0.0) / total for activity in ACTIVITIES}
 
     def find_straggler(self) -> tuple[str, float] | None:
         """Return the rank that the others wait for, if any, and the fraction of time they wait."""
-        waiting = {rank: self.phase_fractions(rank)["waiting"] for rank in self._measured_ranks()}
+        waiting = {
+            rank: self.activity_fractions(rank)["waiting"] for rank in self._measured_ranks()
+        }
         if len(waiting) < 2:
             return None
         slowest = min(waiting, key=waiting.__getitem__)
@@ -146,7 +148,8 @@ class RunStatus:
                 f"Worker {rank} is the straggler: the others wait {share:.0%} of the time."
             )
         loading = max(
-            (self.phase_fractions(rank)["loading"] for rank in self._measured_ranks()), default=0.0
+            (self.activity_fractions(rank)["loading"] for rank in self._measured_ranks()),
+            default=0.0,
         )
         if loading > _STARVED_FRACTION:
             findings.append(
@@ -190,7 +193,7 @@ class RunStatus:
         """Store a worker's report. Earlier activity times decay with a half-life of 30 seconds."""
         previous = self.workers.get(str(report.rank), {}).get("seconds", {})
         decay = 0.5 ** (sum(report.seconds.values()) / 30)
-        seconds = {p: previous.get(p, 0.0) * decay + report.seconds.get(p, 0.0) for p in PHASES}
+        seconds = {p: previous.get(p, 0.0) * decay + report.seconds.get(p, 0.0) for p in ACTIVITIES}
         self.workers[str(report.rank)] = {**vars(report), "seconds": seconds}
 
     def _reset_workers(self, workers: int) -> None:

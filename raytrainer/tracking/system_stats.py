@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from raytrainer.tracking.events import WorkerReport
-from raytrainer.tracking.run_status import PHASES
+from raytrainer.tracking.run_status import ACTIVITIES
 from raytrainer.tracking.timers import ActivityTimer
 
 _REPORT_SECONDS = 2.0
@@ -39,7 +39,7 @@ class SystemStatsReporter:
             device=self._device,
             seconds={
                 activity: self._reported_seconds[activity] - previous[activity]
-                for activity in PHASES
+                for activity in ACTIVITIES
             },
             readings=self._read_sensors(),
         )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from raytrainer.control.recovery import COLLECTIVE_PHASES
-from raytrainer.tracking.run_status import PHASES
+from raytrainer.control.recovery import COLLECTIVE_ACTIVITIES
+from raytrainer.tracking.run_status import ACTIVITIES
 
 
 class ActivityTimer:
@@ -16,9 +16,9 @@ class ActivityTimer:
     """
 
     def __init__(self) -> None:
-        self.phase = "starting"
+        self.activity = "starting"
         self.since = time.monotonic()
-        self.seconds = dict.fromkeys((*PHASES, "starting"), 0.0)
+        self.seconds = dict.fromkeys((*ACTIVITIES, "starting"), 0.0)
         # While the profiler sets this to a list, each switch adds its (nanoseconds, activity).
         self.switch_log: list[tuple[int, str]] | None = None
 
@@ -27,9 +27,11 @@ class ActivityTimer:
 
     def _switch(self, activity: str) -> str:
         """Charge the elapsed time to the current activity, switch, and return the old activity."""
-        now, previous = time.monotonic(), self.phase
-        self.seconds["waiting" if previous in COLLECTIVE_PHASES else previous] += now - self.since
-        self.phase, self.since = activity, now
+        now, previous = time.monotonic(), self.activity
+        self.seconds["waiting" if previous in COLLECTIVE_ACTIVITIES else previous] += (
+            now - self.since
+        )
+        self.activity, self.since = activity, now
         if self.switch_log is not None:
             self.switch_log.append((time.time_ns(), activity))
         return previous

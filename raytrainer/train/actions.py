@@ -37,7 +37,7 @@ class ActionRunner:
     """Runs the pending actions between training steps. Every rank must make the same calls.
 
     Attributes:
-        is_gated: A sweep judges each row of the history before the run goes on.
+        waits_for_sweep: A sweep judges each row of the history before the run goes on.
     """
 
     state: TrainState
@@ -54,7 +54,7 @@ class ActionRunner:
     context: Context
     control_client: ControlClient
     event_buffer: EventBuffer
-    is_gated: bool
+    waits_for_sweep: bool
 
     def run_automatic_actions(self) -> None:
         """Run the pending hooks, plateau schedulers, end of the epoch and early stopping."""
@@ -155,7 +155,7 @@ class ActionRunner:
         self.parallel.sync_weights(self.state.progress.step)
         self.consistency.sync_replicas_if_changed()
 
-    def check_effects(self) -> None:
+    def raise_if_no_op(self) -> None:
         """Raise on all ranks if the run ends with no parameter trained or an empty validation."""
         detector, stop = self.state.no_op_detector, self.control_sync.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
@@ -199,7 +199,7 @@ class ActionRunner:
     def report_to_sweep(self) -> None:
         """In a sweep, save, report the last history row, and wait to be continued or stopped."""
         state, progress = self.state, self.state.progress
-        if self.is_gated and state.pending_actions.is_pending(PendingAction.REPORT):
+        if self.waits_for_sweep and state.pending_actions.is_pending(PendingAction.REPORT):
             self.save_and_wait()
             rows = rows_for_sweep(state.history.rows)
             paused = ev.TrialPaused(

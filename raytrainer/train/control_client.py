@@ -42,7 +42,7 @@ class ControlClient(Protocol):
     def raise_if_replaced(self) -> None:
         """Raise if this worker has been replaced, and so may write nothing more."""
 
-    def send(self, delivery: EventBatch) -> str | None:
+    def send(self, batch: EventBatch) -> str | None:
         """Send a batch of events to the metrics actor, and return its acknowledgement."""
 
     def report(self, paused: TrialPaused) -> None:

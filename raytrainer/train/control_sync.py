@@ -32,11 +32,11 @@ class RegroupError(BaseException):
     """Unwinds the loop on every rank, after the coordinator has decided to form a new group.
 
     Attributes:
-        parting: The run must be saved before the workers regroup.
+        save_first: The run must be saved before the workers regroup.
     """
 
-    def __init__(self, parting: bool = False) -> None:
-        self.parting = parting
+    def __init__(self, save_first: bool = False) -> None:
+        self.save_first = save_first
 
 
 @dataclass(kw_only=True)

@@ -65,7 +65,7 @@ class WorkerFailure:
     trace: str
     pickled: bytes | None
     # The step's own collective or its stream lost a peer, so another worker has failed first.
-    echo: bool = False
+    follows_peer_loss: bool = False
     where: str = ""  # It names the activity, such as "in validation", or is empty in a step.
     lost: bool = False  # The device is to blame, so this worker is replaced.
     is_secondary: bool = False  # It is to be reported only if no other worker has failed.
@@ -124,7 +124,8 @@ class AgreedFailureError(BaseException):
 
     def __init__(self, failures: list[WorkerFailure]) -> None:
         self.failure = min(
-            failures, key=lambda failure: (failure.echo, failure.is_secondary, failure.rank)
+            failures,
+            key=lambda failure: (failure.follows_peer_loss, failure.is_secondary, failure.rank),
         )
 
 
@@ -219,7 +220,7 @@ class ErrorSync:
                 error, blamed, self._context.step, where, lost=lost
             )
             if not lost and self._world.may_be_corrupt():
-                self._failure = replace(self._failure, echo=True)
+                self._failure = replace(self._failure, follows_peer_loss=True)
 
     def restore_earlier_failure(self) -> None:
         """Capture again the failure that aborted the previous process group, if there is one.
@@ -289,7 +290,7 @@ class ErrorSync:
             on_values(values)
         if failures := [failure for failure, _ in by_rank if failure]:
             failed = AgreedFailureError(failures)
-            broken = failed.failure.echo or any(failure.lost for failure in failures)
+            broken = failed.failure.follows_peer_loss or any(failure.lost for failure in failures)
             raise GroupBrokenError(failed.failure.summary) if broken else failed
         return values
 

@@ -5,7 +5,7 @@ which the ranks drop and repeat if one of them sets a flag in the step status, t
 all-reduced with the gradients. A probe is the experiment that tests how microbatch losses combine,
 and the loss plan is its result.
 
-`ForwardBackward` gives each microbatch a loss of its own. Its subclasses `LossRescaling`,
+`ForwardBackward` gives each microbatch a loss of its own. Its subclasses `LossWeighting`,
 `GradCache` and `OutputGathering` are the three ways to get the global batch's loss instead.
 """
 
@@ -172,7 +172,7 @@ class ForwardBackward:
         self.is_replanning = False
         self.user_step.generators.restore()
 
-    def mark_complete(self) -> None:
+    def log_loss_method(self) -> None:
         """Log how microbatch losses are combined, if that is new, once all ranks have succeeded."""
         if self.planner is not None:
             self.planner.log_method(self)
@@ -185,7 +185,7 @@ class ForwardBackward:
         """Have the repeated step first update its loss plan, which a microbatch did not fit."""
         self.is_replanning = True
 
-    def avoid_shortcuts(self) -> None:
+    def wait_for_loss_weights(self) -> None:
         """From here on, wait for the device and read each loss weight before its backward pass."""
         self.waits_for_weights = True
 

@@ -47,7 +47,7 @@ class _TracedForward(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class LossRescaling(ForwardBackward):
+class LossWeighting(ForwardBackward):
     """Scales microbatch losses by the phase's `LossPlan`, so that they add up to the batch's loss.
 
     It reports a `LossMismatch` when a loss does not fit the plan.

@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from raytrainer.control.coordinator import PROFILE_FAILED_PREFIX, TraceRequest
-from raytrainer.control.recovery import COLLECTIVE_PHASES
+from raytrainer.control.recovery import COLLECTIVE_ACTIVITIES
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -108,7 +108,7 @@ class _Trace:
         self._profile = profile(activities=kinds, acc_events=True)
         self._profile.start()
         self._steps: SpanStarts = []
-        self._timer, self._activities = timer, [(time.time_ns(), timer.phase)]
+        self._timer, self._activities = timer, [(time.time_ns(), timer.activity)]
         timer.switch_log = self._activities
 
     def mark(self, step: int) -> None:
@@ -124,7 +124,7 @@ class _Trace:
             self._profile.export_chrome_trace(str(path := Path(folder, "trace.json")))
             trace = json.loads(path.read_text(errors="replace"))
         activities = [
-            (began, "waiting" if name in COLLECTIVE_PHASES else name)
+            (began, "waiting" if name in COLLECTIVE_ACTIVITIES else name)
             for began, name in self._activities
         ]
         for track, (title, starts) in enumerate(

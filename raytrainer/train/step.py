@@ -142,7 +142,7 @@ class TrainStep:
             if decision is not StepDecision.COMPLETE:
                 self._drop_attempt(phase, decision)
                 return status
-            self._passes.mark_complete()
+            self._passes.log_loss_method()
             state.hyperparameters.add(hyperparameters)
             self.consistency.all_gather_fingerprints()
             gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].loss_scale)
@@ -240,7 +240,7 @@ class TrainStep:
                 self._passes.request_replan()
                 self.close_data()
             case StepDecision.AGAIN:
-                self._passes.avoid_shortcuts()
+                self._passes.wait_for_loss_weights()
                 self.close_data()
             case StepDecision.DISAGREEMENT:
                 self.error_sync.capture(data_mismatch_error(self.state.loader.name))

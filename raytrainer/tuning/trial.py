@@ -251,7 +251,7 @@ class StepwiseFit:
     def advance(self) -> TrialPaused | Result:
         """Train up to the next validation or the end, and return the pause or the result."""
         if self._session is not None and self._paused_step:
-            self._session.released = self._paused_step
+            self._session.decided_step = self._paused_step
         while (
             isinstance(update := self._updates.get(), TrialPaused)
             and update.row["step"] <= self._paused_step
@@ -280,7 +280,7 @@ class StepwiseFit:
 
     def _attach_session(self, session: DriverSession) -> None:
         """Make the driver's session pause after each validation, and report the pauses here."""
-        session.released, session.on_pause = 0, self._updates.put
+        session.decided_step, session.on_pause = 0, self._updates.put
         self._session = session
 
 

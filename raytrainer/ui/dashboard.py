@@ -199,7 +199,7 @@ def _fit_height(lines: Sequence[Text], height: int) -> list[Text]:
 
 def _workers_section(live: RunStatus, width: int, max_rows: int) -> list[Text]:
     """Lay out the overview's worker table. If not all fit, show those that wait least."""
-    ranks = sorted(live.workers, key=lambda rank: live.phase_fractions(rank)["waiting"])
+    ranks = sorted(live.workers, key=lambda rank: live.activity_fractions(rank)["waiting"])
     shown = ranks if len(ranks) <= max_rows else ranks[: max_rows - 1]
     lines = widgets.workers_table(live, width, sorted(shown, key=int))
     if len(shown) < len(ranks):

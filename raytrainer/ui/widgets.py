@@ -21,7 +21,7 @@ from rich.text import Text
 
 from raytrainer.control.early_stopping import SPLITS, Row
 from raytrainer.text import one_line, printable
-from raytrainer.tracking.run_status import PHASES, RunStatus
+from raytrainer.tracking.run_status import ACTIVITIES, RunStatus
 from raytrainer.tracking.summary import find_arrays
 from raytrainer.ui import formatting, plot
 from raytrainer.ui.curves import Curve, Curves
@@ -275,8 +275,8 @@ def workers_table(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Tex
         head.append(f" {block}", colour).append(f" {activity}", "dim")
     lines = [rule(head, width)]
     for row in rows:
-        line, fractions, filled = cells(row, ""), live.phase_fractions(row[0]), 0.0
-        for activity in PHASES:
+        line, fractions, filled = cells(row, ""), live.activity_fractions(row[0]), 0.0
+        for activity in ACTIVITIES:
             line.append(f"{fractions[activity]:>{len(activity) + 3}.0%}")
         line.append("  ")
         if row[0] == straggler:

@@ -27,7 +27,7 @@ from raytrainer.state.transaction import StepTransaction
 from raytrainer.train.context import context
 from raytrainer.train.forward_backward import Fetch, ForwardBackward
 from raytrainer.train.grad_cache import GradCache
-from raytrainer.train.loss_rescaling import LossRescaling
+from raytrainer.train.loss_rescaling import LossWeighting
 from raytrainer.train.output_gathering import OutputGathering
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
@@ -200,7 +200,7 @@ class ReplayForwardBackward(ForwardBackward):
 
 
 @dataclass(kw_only=True)
-class ReplayLossRescaling(ReplayForwardBackward, LossRescaling):
+class ReplayLossWeighting(ReplayForwardBackward, LossWeighting):
     """Replays a run whose microbatch losses were weighted or rescaled to the global batch's."""
 
 
@@ -226,7 +226,7 @@ class ReplayOutputGathering(ReplayForwardBackward, OutputGathering):
 
 REPLAY_CLASSES: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {
     ForwardBackward: ReplayForwardBackward,
-    LossRescaling: ReplayLossRescaling,
+    LossWeighting: ReplayLossWeighting,
     GradCache: ReplayGradCache,
     OutputGathering: ReplayOutputGathering,
 }

@@ -127,7 +127,10 @@ class ReplayWorker(Components):
             checkpoint_manager = _ReplayCheckpointManager(
                 start, job.files, peer_rpc, event_buffer, self._timer
             )
-            generation, error_sync = Generation(first=False, announce=False), self.reset_rank()
+            generation, error_sync = (
+                Generation(first=False, announces_start=False),
+                self.reset_rank(),
+            )
             session = FitSession(
                 self,
                 generation,
@@ -248,10 +251,10 @@ class ReplayWorker(Components):
         self.user_requests.stop = None
         return SyncDecision(save=any(request.save for request in requests))
 
-    def send(self, delivery: EventBatch) -> str:
+    def send(self, batch: EventBatch) -> str:
         """Pass a batch of events to `on_events`, and return the acknowledgement."""
-        if delivery.token is not None:
-            self._on_events(delivery.events)
+        if batch.token is not None:
+            self._on_events(batch.events)
         return self.call
 
     def resolve_files(self, files: Files) -> Files:

@@ -104,7 +104,7 @@ class Controller:
     def release_workers(self) -> None:
         """Leave the pool's workers idle and ready for another job, replacing busy ones."""
         for member in self._worker_group.members:
-            if member.call is None:
+            if member.rpc is None:
                 member.slot.actor.finish.remote()
             else:
                 self._pool.start_worker(member.slot)
@@ -242,8 +242,8 @@ class Controller:
         generation = Generation(
             number=number,
             first=first,
-            announce=not session.started,
-            pauses_after_rows=session.released is not None,
+            announces_start=not session.started,
+            pauses_after_rows=session.decided_step is not None,
             replaceable=True,
         )
         usable = {node: self._spec.cpus or count for node, count in cpus.items()}
@@ -251,7 +251,7 @@ class Controller:
         store = self._pool.store_address
         for rank, member in enumerate(members):
             assignment = RankAssignment(generation, rank, len(members), store, threads)
-            member.call = member.slot.actor.train.remote(assignment)
+            member.rpc = member.slot.actor.train.remote(assignment)
 
     def _handle_losses(self, outcomes: dict[WorkerHandle, Any]) -> None:
         """Abort a broken process group, revoke lost workers' right to write, and replace them."""
@@ -327,7 +327,7 @@ class Controller:
         """
         unaware = {m: r for m, r in outcomes.items() if isinstance(r, RegroupResult)}
         busy = any(
-            member.call is not None for member in outcomes if member in self._worker_group.members
+            member.rpc is not None for member in outcomes if member in self._worker_group.members
         )
         if busy or all(result.progress is None for result in unaware.values()):
             raise self._fatal_error or failure.to_error()

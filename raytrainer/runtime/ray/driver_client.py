@@ -58,7 +58,9 @@ class DriverClient:
         session, now = self._session, time.monotonic()
         session.check_lock()
         stop = self.command.stop or session.stop_request()
-        wanted = replace(self.command, stop=stop, released=session.released, trace=session.trace)
+        wanted = replace(
+            self.command, stop=stop, decided_step=session.decided_step, trace=session.trace
+        )
         if wanted != self.command:
             self.send_command(**vars(wanted))
         elif self._command_rpc is None:
@@ -88,7 +90,7 @@ class DriverClient:
         self.send_command(members=frozenset(), aborted=True)
         unseen: list[Event] = []
         timeout = 2 if short_wait else _CLOSE_SECONDS
-        if self._session.disowned:
+        if self._session.has_lost_lock:
             self._pool.metrics.abandon.remote()
         try:
             if self._exchange_rpc is not None:
@@ -133,7 +135,7 @@ class DriverClient:
     def _may_write(self) -> bool:
         """Whether the run's folder may be written to."""
         folder = self._session.folder
-        return folder is not None and folder.touched and not self._session.disowned
+        return folder is not None and folder.is_written and not self._session.has_lost_lock
 
 
 def _is_done(rpc: Any) -> bool:

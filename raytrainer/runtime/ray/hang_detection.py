@@ -48,7 +48,7 @@ class HangDetector:
             activity, seconds = (
                 ("silent", report.silent_seconds)
                 if silent
-                else (heartbeat.phase, heartbeat.seconds)
+                else (heartbeat.activity, heartbeat.seconds)
             )
             reasons[rank] = f"Worker {rank} stalled: it has been {activity} for {seconds:.0f} s"
             self._warn(reasons[rank], [report, *(h for h in health if h is not report)], ranks)

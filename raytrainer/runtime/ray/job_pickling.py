@@ -178,7 +178,7 @@ class PickledJob:
     Large arrays of the data stay in Ray's object store, with one copy for each machine.
     """
 
-    origin: ImportPaths
+    import_paths: ImportPaths
     stream: bytes
     arrays: list[np.ndarray]
     secrets: set[str] = field(init=False, repr=False)  # The receiver must redact these.
@@ -188,7 +188,7 @@ class PickledJob:
 
     def load(self, device: Any = None) -> tuple[Any, Any]:
         """Unpickle the code and the data, putting what was on a GPU of the driver on `device`."""
-        self.origin.adopt()
+        self.import_paths.adopt()
         register_secrets(self.secrets)
         # torch warns about each batch made from an array that it must not write to.
         warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")

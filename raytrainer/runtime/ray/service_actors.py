@@ -104,7 +104,7 @@ class MetricsActor:
     def _make_recorder(self, payload: PickledJob, started: bool, needs_repair: bool) -> Recorder:
         """Reset the process, repair the run's files if needed, and return a new recorder."""
         self.abandon()
-        self._snapshot.restore(modules=payload.origin.reimports)
+        self._snapshot.restore(modules=payload.import_paths.reimports)
         try:
             recording = payload.load()[0]
         except Exception as error:

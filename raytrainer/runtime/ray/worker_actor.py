@@ -94,7 +94,7 @@ class TrainWorker:
         Return None if an earlier job has left side effects, so that a new process must take over.
         """
         self.finish()
-        self._reimports = payload.origin.reimports
+        self._reimports = payload.import_paths.reimports
         if self._has_served and self._side_effects.has_side_effects():
             return None
         self._has_served = True

@@ -146,7 +146,7 @@ class RayControlClient:
 
     def _make_heartbeat(self) -> Heartbeat:
         """Return a heartbeat with the current activity and, if that is slow, the main stack."""
-        activity, seconds = self._timer.phase, time.monotonic() - self._timer.since
+        activity, seconds = self._timer.activity, time.monotonic() - self._timer.since
         stacks = ""
         if seconds >= self._services.stall_seconds / 2:
             frame = sys._current_frames().get(threading.main_thread().ident or 0)

@@ -125,7 +125,7 @@ class WorkerHandle:
 
     slot: WorkerSlot
     worker: str
-    call: Any = None  # The RPC that the worker is busy with.
+    rpc: Any = None  # The RPC that the worker is busy with.
     ready: WorkerInfo | None = None
     progress: int | None = None  # How advanced its state is, if it has any.
 
@@ -168,14 +168,14 @@ class WorkerGroup:
 
         The result of a worker that died is Ray's error.
         """
-        rpcs = {member.call: member for member in members}
+        rpcs = {member.rpc: member for member in members}
         if not rpcs:
             time.sleep(seconds)
             return {}
         results: dict[WorkerHandle, Any] = {}
         if ray.wait(list(rpcs), timeout=seconds)[0]:
             for rpc in ray.wait(list(rpcs), num_returns=len(rpcs), timeout=0)[0]:
-                rpcs[rpc].call = None
+                rpcs[rpc].rpc = None
                 try:
                     results[rpcs[rpc]] = ray.get(rpc)
                 except RayError as error:
