@@ -167,18 +167,18 @@ def measure_control_sync(run):
     calls all ranks to a control sync.
     """
     clients = [worker.control_client for worker in run.workers]
-    request_decision = partial(clients[0].verdict, [SyncRequest()])
+    request_decision = partial(clients[0].request_decision, [SyncRequest()])
     start = time.perf_counter()
     assert not request_decision().regroup
     commanded = time.perf_counter()
     run.send_command(regroup=True)
-    wait_until(lambda: any(client.meet for client in clients))
+    wait_until(lambda: any(client.wants_sync for client in clients))
     assert request_decision().regroup
     decided = time.perf_counter()
-    wait_until(lambda: all(client.meet for client in clients))
+    wait_until(lambda: all(client.wants_sync for client in clients))
     received = time.perf_counter()
     run.send_command(regroup=False)
-    wait_until(lambda: not any(client.meet for client in clients))
+    wait_until(lambda: not any(client.wants_sync for client in clients))
     time.sleep(0.3)
     return {
         "decision": commanded - start,

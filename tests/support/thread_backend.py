@@ -84,8 +84,8 @@ class ThreadBackend:
             recovery = self._settings.recovery
             return controller.Controller(pool, spec, workers, driver, session, recovery).run()
 
-    def close(self, last, hurry):
-        return self._driver.close(last, hurry) if self._driver else ()
+    def close(self, last, short_wait):
+        return self._driver.close(last, short_wait) if self._driver else ()
 
 
 class ThreadDriverClient(DriverClient):
@@ -96,7 +96,7 @@ class ThreadDriverClient(DriverClient):
         self.coordinator, self.recorder = Coordinator(), Recorder(session.recording)
         self.command, self.health = DriverCommand(session.recording.call), []
         self.groups = {}  # Each group that is in use, with the number of its generation.
-        if session.folder is not None and session.folder.touched:
+        if session.folder is not None and session.folder.is_written:
             self.recorder.activate()
         self.send_command()
 
@@ -121,15 +121,15 @@ class ThreadDriverClient(DriverClient):
     def catch_up(self):
         self.tick()
 
-    def close(self, last, hurry):
-        if self.session.disowned:
+    def close(self, last, short_wait):
+        if self.session.has_lost_lock:
             self.recorder.abandon()
-        return self.recorder.close(last, hurry)
+        return self.recorder.close(last, short_wait)
 
     def _wanted(self):
         session = self.session
         stop = self.command.stop or session.stop_request()
-        return replace(self.command, stop=stop, released=session.released, trace=session.trace)
+        return replace(self.command, stop=stop, decided_step=session.decided_step, trace=session.trace)
 
 
 class ThreadControlClient(LocalControlClient):
@@ -171,9 +171,9 @@ class ThreadControlClient(LocalControlClient):
         if not self._driver.coordinator.may_write(self._id, self.generation):
             raise CheckpointError("This worker has been replaced, and may write nothing")
 
-    def send(self, delivery):
+    def send(self, batch):
         self._process.stop_if_dead()
-        return self._driver.recorder.receive(delivery)
+        return self._driver.recorder.receive(batch)
 
     def _reply_unless_aborted(self):
         reply = self._driver.coordinator.heartbeat_reply(self.generation)
@@ -317,7 +317,7 @@ class ThreadWorkerGroup(WorkerGroup):
         self._was_blocked = False
 
     def collect(self, members, seconds):
-        calls = [member.call for member in members]
+        calls = [member.rpc for member in members]
         if seconds:
             for call in calls:
                 call.actor.is_awaited = True
@@ -325,7 +325,7 @@ class ThreadWorkerGroup(WorkerGroup):
         results = {}
         for member, call in zip(members, calls, strict=True):
             if call.has_ended:
-                member.call = None
+                member.rpc = None
                 results[member] = (
                     call.result if call.is_done else RayError("its process was killed")
                 )
