@@ -1,4 +1,4 @@
-"""Kinds of loader, sampler, optimizer and module that have ways of their own."""
+"""Custom loaders, samplers, optimizers and modules, with state in unusual places."""
 
 import random
 
@@ -12,7 +12,7 @@ import raytrainer as rt
 
 
 def seen_by(trainer, data, rows=lambda batch: batch, resume_from=None, **options):
-    """The numbers that the steps saw, in one process, and the result."""
+    """Fit in this process. Return the numbers that the steps saw, and the result."""
     seen = []
 
     def step(model, batch):
@@ -23,18 +23,32 @@ def seen_by(trainer, data, rows=lambda batch: batch, resume_from=None, **options
 
 
 def resumed(trainer, learner, stop=4, callbacks=list, data=helpers.loader, **settings):
-    """`learner`, `callbacks` and `data` give new objects, as a restarted script has."""
+    """Stop a run after a step, resume it, and return the result.
+
+    `learner`, `callbacks` and `data` are factories, since a restarted script has new objects.
+    """
     settings = {"name": "resumed", "epochs": 3, **settings}
     trainer(callbacks=[*callbacks(), helpers.stop_at(stop)], **settings).fit(learner(), data())
     return trainer(callbacks=callbacks(), **settings).fit(learner(), data())
 
 
 class Scaled(DataLoader):
+    """Halves the inputs in its own `__iter__`."""
+
     def __iter__(self):
         return ((inputs / 2, targets) for inputs, targets in super().__iter__())
 
 
+class Passing(DataLoader):
+    """Overrides `__iter__` without changing a batch, so that the trainer must call it."""
+
+    def __iter__(self):
+        yield from super().__iter__()
+
+
 class Fading(DataLoader):
+    """Divides the inputs by the number of epochs that it has begun."""
+
     passes = 0
 
     def __iter__(self):
@@ -43,6 +57,8 @@ class Fading(DataLoader):
 
 
 class InPlace(Sampler):
+    """Shuffles its list in place, so each epoch's order depends on all earlier ones."""
+
     def __init__(self, samples):
         self.order = list(range(samples))
 
@@ -55,12 +71,16 @@ class InPlace(Sampler):
 
 
 class Rotating(InPlace):
+    """Rotates its order at the end of each epoch."""
+
     def __iter__(self):
         yield from self.order
         self.order = self.order[5:] + self.order[:5]
 
 
 class Counting(Sampler):
+    """Seeds its shuffle with its own count of epochs."""
+
     def __init__(self, samples):
         self.samples, self.passes, self.generator = samples, 0, torch.Generator()
 
@@ -74,6 +94,8 @@ class Counting(Sampler):
 
 
 class Drawing(IterableDataset):
+    """Streams rows that its own generator draws."""
+
     def __init__(self):
         self.generator = np.random.default_rng(0)
 
@@ -83,7 +105,7 @@ class Drawing(IterableDataset):
 
 
 class Rows(IterableDataset):
-    """It keeps its position, and rewinds at its end."""
+    """Streams rows, saves its position in `state_dict`, and rewinds at its end."""
 
     def __init__(self, samples=22):
         self.samples, self.next = samples, 0
@@ -102,7 +124,7 @@ class Rows(IterableDataset):
 
 
 class Buffered(IterableDataset):
-    """Its position forgets the rows in its buffer, and stays at the end after a pass."""
+    """Shuffles through a buffer. Its saved position omits the buffer, and never rewinds."""
 
     def __init__(self):
         self.read, self.start = 0, 0
@@ -124,6 +146,8 @@ class Buffered(IterableDataset):
 
 
 class Again:
+    """Calls `make` for a new iterable in each epoch."""
+
     def __init__(self, make):
         self.make = make
 
@@ -131,11 +155,13 @@ class Again:
         return iter(self.make())
 
 
-def _twice(make):
+def _two_copies(make):
     return lambda: (make(), make())
 
 
 def _shards():
+    """Return `Shards` whose closure reshuffles in each epoch, and its plain equivalent."""
+
     def shuffler():
         batches, generator = list(helpers.loader()), random.Random(0)
 
@@ -148,15 +174,15 @@ def _shards():
     return rt.Shards(shuffler()), Again(shuffler())
 
 
-# Each gives new data for the trainer, and the same for the plain loop: three batches an epoch.
+# Each entry builds data for the trainer and equal data for the plain loop, of three batches.
 SOURCES = {
-    "plain": _twice(helpers.loader),
-    "subclass": _twice(lambda: Fading(helpers.regression(), 8)),
-    "rotating sampler": _twice(lambda: helpers.loader(sampler=Rotating(22))),
-    "counting sampler": _twice(lambda: helpers.loader(sampler=Counting(22))),
-    "own generator": _twice(lambda: DataLoader(Drawing(), 8)),
-    "own position": _twice(lambda: DataLoader(Rows(), 8)),
-    "lossy position": _twice(lambda: DataLoader(Buffered(), 8)),
+    "plain": _two_copies(helpers.loader),
+    "subclass": _two_copies(lambda: Fading(helpers.regression(), 8)),
+    "rotating sampler": _two_copies(lambda: helpers.loader(sampler=Rotating(22))),
+    "counting sampler": _two_copies(lambda: helpers.loader(sampler=Counting(22))),
+    "own generator": _two_copies(lambda: DataLoader(Drawing(), 8)),
+    "own position": _two_copies(lambda: DataLoader(Rows(), 8)),
+    "lossy position": _two_copies(lambda: DataLoader(Buffered(), 8)),
     "whole": lambda: (
         rt.WholeBatches(helpers.loader(sampler=Rotating(22))),
         helpers.loader(sampler=Rotating(22)),
@@ -165,8 +191,8 @@ SOURCES = {
 }
 
 
-class Slow(torch.optim.Optimizer):
-    """A wrapper whose `state_dict` knows neither the inner optimizer nor its own count."""
+class Lookahead(torch.optim.Optimizer):
+    """Wraps Adam. Its `state_dict` holds neither the inner optimizer nor its own step count."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.02})
@@ -184,7 +210,7 @@ class Slow(torch.optim.Optimizer):
 
 
 class Nested:
-    """No `Optimizer` at all, with a `state_dict` of its own form."""
+    """Acts as an optimizer without being an `Optimizer`, and has its own `state_dict` format."""
 
     def __init__(self, parameters):
         self.inner, self.history = torch.optim.SGD(parameters, 0.05, 0.9), [1.0]
@@ -205,7 +231,7 @@ class Nested:
 
 
 class Normalized(torch.optim.SGD):
-    """It couples all parameters."""
+    """Divides by the norm of all gradients, so its parameters cannot be updated apart."""
 
     def step(self, closure=None):
         gradients = [p.grad for p in self.param_groups[0]["params"] if p.grad is not None]
@@ -215,28 +241,33 @@ class Normalized(torch.optim.SGD):
 
 OPTIMIZERS = {
     "sgd": helpers.sgd,
-    "wrapper": lambda model: Slow(model.parameters()),
+    "wrapper": lambda model: Lookahead(model.parameters()),
     "nested": lambda model: Nested(model.parameters()),
     "coupled": lambda model: Normalized(model.parameters(), 0.05, 0.9),
 }
 
 
 def masked():
+    """Return a model with a hook that masks its gradient."""
     model = helpers.linear()
     model.weight.register_hook(lambda gradient: gradient * torch.tensor([1.0, 0, 1, 0]))
     return model
 
 
 def frozen_norm():
+    """Return a model whose BatchNorm is in eval mode."""
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4).eval(), nn.Linear(4, 2))
 
 
 def frozen_part():
+    """Return a model whose first block is frozen and in eval mode."""
     part = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).requires_grad_(False).eval()
     return nn.Sequential(part, nn.Linear(4, 2))
 
 
 class Versioned(nn.Linear):
+    """Negates a weight that was saved by a module version before 3."""
+
     _version = 3
 
     def __init__(self):
@@ -260,4 +291,5 @@ BACKBONE = nn.Linear(4, 4)
 
 
 def on_backbone():
+    """Return a model that contains a module-level layer, as an imported backbone is."""
     return nn.Sequential(BACKBONE, nn.Linear(4, 2))

@@ -1,11 +1,16 @@
-"""Small models and data, and the plain PyTorch loop that is the tests' oracle."""
+"""Small models and data, the plain PyTorch loop that is the tests' oracle, and process helpers."""
 
+import contextlib
+import io
+import os
 import random
 import subprocess
 import sys
 import textwrap
 import time
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -21,17 +26,19 @@ PATIENCE_SECONDS = 200
 
 
 def regression(samples=22):
+    """Return a fixed linear regression dataset with 4 inputs and 2 targets."""
     generator = torch.Generator().manual_seed(1)
     inputs = torch.randn(samples, 4, generator=generator)
     return TensorDataset(inputs, inputs @ torch.randn(4, 2, generator=generator))
 
 
 def loader(samples=22, batch_size=8, **options):
+    """Return a `DataLoader` over `regression`. By default its batches have 8, 8 and 6 samples."""
     return DataLoader(regression(samples), batch_size, **options)
 
 
 class Noisy(Dataset):
-    """Augmented from each of the three global generators."""
+    """Adds noise to `regression` from the global generators of torch, Python and NumPy."""
 
     def __init__(self, samples):
         self.clean = regression(samples)
@@ -46,37 +53,46 @@ class Noisy(Dataset):
 
 
 def noisy_model():
+    """Return a small MLP with dropout, whose training depends on the random state."""
     return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 2))
 
 
 def linear():
+    """Return the linear model that fits `regression`."""
     return nn.Linear(4, 2)
 
 
 def mse(model, batch):
+    """Return the mean squared error of a batch, with its predictions and targets."""
     preds = model(batch[0])
     return rt.Output(F.mse_loss(preds, batch[1]), preds=preds, targets=batch[1])
 
 
 def sgd(model):
+    """Return SGD with momentum, so that the optimizer has state to lose."""
     return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
 
 def adamw(model):
+    """Return AdamW over all of the model's parameters."""
     return torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
 def learner(**overrides):
+    """Return a `Learner` of `linear`, `mse` and `sgd`, with any field overridden."""
     return rt.Learner(**{"model": linear, "step": mse, "optimizer": sgd, **overrides})
 
 
 def scripted(losses):
-    """A validation step whose loss in epoch n is the nth of `losses`."""
+    """Return a validation step whose loss in epoch n is the nth of `losses`."""
     return lambda model, batch: torch.tensor(losses[rt.context().epoch - 1], dtype=torch.float64)
 
 
 def plain_loop(batches, *, model=linear, step=mse, optimizer=sgd, epochs=1, seed=0, before=None):
-    """The trained model. `before(model)` runs between each backward pass and its update."""
+    """Train in a plain PyTorch loop, and return the model.
+
+    `before(model)` runs between each backward pass and its update.
+    """
     torch.manual_seed(seed)
     model = model()
     optimizer = optimizer(model)
@@ -92,11 +108,13 @@ def plain_loop(batches, *, model=linear, step=mse, optimizer=sgd, epochs=1, seed
 
 
 def assert_close(model, expected, tolerance=1e-6):
+    """Assert that two models, or state dicts, agree within the tolerance."""
     actual, expected = (m if isinstance(m, dict) else m.state_dict() for m in (model, expected))
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def assert_same_bits(model, expected):
+    """Assert that two models, or state dicts, are exactly equal."""
     assert_close(model, expected, 0)
 
 
@@ -112,6 +130,8 @@ class At(rt.Callback):
 
 
 class Counter(rt.Callback):
+    """Counts the steps in its saved state, and logs the count as "counted"."""
+
     def __init__(self):
         self.steps = 0
 
@@ -127,11 +147,12 @@ class Counter(rt.Callback):
 
 
 def stop_at(step):
+    """Return a callback that interrupts the run after a step."""
     return At(step, lambda context: context.stop("the test asked"))
 
 
 def once(marker):
-    """True for the first caller only, in whatever process."""
+    """Return True to the first caller with this marker file, in whatever process."""
     try:
         Path(marker).touch(exist_ok=False)
     except FileExistsError:
@@ -140,7 +161,7 @@ def once(marker):
 
 
 def in_dry_run():
-    """Whether the step is being called only to learn about it, as by the probe."""
+    """Return whether the step is being called only to inspect it, as the loss probe does."""
     try:
         return rt.context()._is_muted
     except rt.ConfigError:
@@ -148,7 +169,7 @@ def in_dry_run():
 
 
 class Notes:
-    """Rows of whole numbers that any process can add to. A dry run of the step adds none."""
+    """Collects rows of integers from any process in a file. A dry run of the step adds none."""
 
     def __init__(self, path):
         self.path = Path(path)
@@ -164,7 +185,7 @@ class Notes:
 
 
 class Events(list):
-    """A listener that keeps what it hears."""
+    """Collects the events that it receives as a logger or a progress display."""
 
     def handle(self, events):
         self.extend(events)
@@ -177,7 +198,7 @@ class Events(list):
 
 
 def wait_until(condition):
-    """Returns the condition's first true value."""
+    """Poll a condition, and return its first true value. Fail after `PATIENCE_SECONDS`."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, "The condition never came true"
@@ -186,6 +207,8 @@ def wait_until(condition):
 
 
 def assert_all_end(processes):
+    """Wait until each of the `psutil` processes has exited."""
+
     def ended(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE
@@ -196,7 +219,7 @@ def assert_all_end(processes):
 
 
 def python(script, *arguments, cwd, **options):
-    """Starts `script` in a process group of its own, with all its output on one pipe."""
+    """Start `script` in a process group of its own, with all its output on one pipe."""
     path = Path(cwd, "script.py")
     path.write_text(textwrap.dedent(script))
     defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
@@ -205,7 +228,7 @@ def python(script, *arguments, cwd, **options):
 
 
 def ray_things():
-    """The ids of the connected Ray's live actors and placement groups."""
+    """Return the ids of the connected Ray's live actors and placement groups."""
     import ray
 
     actors = ray._private.state.actors()
@@ -216,21 +239,52 @@ def ray_things():
 
 
 def peak_megabytes():
-    """Of this program alone. `getrusage` would count the process that started it."""
+    """Return this process's peak memory. `getrusage` would count its parent's too."""
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 
 
 def stored_bytes(folder):
+    """Return the contents of all files under a folder, concatenated."""
     return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
 
 def cli(*arguments, **options):
+    """Run the command line in a new process, and return the completed process."""
     command = [sys.executable, "-m", "raytrainer", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
+def cli_in_process(*arguments, cwd="."):
+    """Run the command line in this process, which saves its start. Return what `cli` returns."""
+    from raytrainer.cli import main
+
+    command, stdout, stderr = ["raytrainer", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with (
+        contextlib.chdir(cwd),
+        mock.patch.multiple(sys, argv=command, stdout=stdout, stderr=stderr),
+    ):
+        try:
+            main()
+        except SystemExit as ended:
+            code = ended.code or 0
+    return subprocess.CompletedProcess(command, code, stdout.getvalue(), stderr.getvalue())
+
+
+def process_id():
+    """Return a number that identifies the calling process, also one that a thread simulates."""
+    from thread_processes import current_process
+
+    process = current_process()
+    return zlib.crc32(process.name.encode()) if process else os.getpid()
+
+
+def file_contents(folder):
+    """Return the bytes of every file under a folder, by path."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def kept_pool(keeper, workers, device):
-    """The actors inside `keep_workers`, once there is room for so many workers."""
+    """Return the actor pool of a `keep_workers` block, once it has placed so many workers."""
     import ray
 
     from raytrainer.runtime.ray import nodes

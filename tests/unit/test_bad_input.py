@@ -1,4 +1,4 @@
-"""A mistake gets an error that names its cause."""
+"""Tests that each kind of bad input raises an error that names its cause."""
 
 import threading
 from types import SimpleNamespace
@@ -7,7 +7,6 @@ import helpers
 import pytest
 import torch
 import torchmetrics as tm
-from ray.train import ScalingConfig
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -34,7 +33,7 @@ from raytrainer.utils import validation
         ("on_nonfinite", "ignore"),
     ],
 )
-def test_a_learner_checks_itself(name, value):
+def test_learner_validates_its_arguments(name, value):
     with pytest.raises(rt.ConfigError, match=f"^{name}=.*use"):
         helpers.learner(**{name: value})
 
@@ -64,7 +63,7 @@ def test_a_learner_checks_itself(name, value):
         ("callbacks", [print]),
     ],
 )
-def test_a_trainer_checks_itself(name, value):
+def test_trainer_validates_its_arguments(name, value):
     with pytest.raises(rt.ConfigError, match=f"^{name}.*=.*use"):
         rt.Trainer(**{name: value})
 
@@ -83,7 +82,7 @@ def test_a_trainer_checks_itself(name, value):
         ),
     ],
 )
-def test_wrong_data(trainer, train, message):
+def test_unusable_training_data_is_refused(trainer, train, message):
     with pytest.raises(rt.ConfigError, match=message):
         trainer().fit(helpers.learner(), train)
 
@@ -100,12 +99,12 @@ def test_wrong_data(trainer, train, message):
         (lambda *_: rt.context().log("x", "y" * (validation.TEXT_LENGTH + 1)), "Log a part of it"),
     ],
 )
-def test_a_wrong_step_fails_all_workers_at_once(trainer, step, message):
+def test_invalid_step_output_fails_all_workers(trainer, step, message):
     with pytest.raises(rt.ConfigError, match=message):
         trainer(workers=2).fit(helpers.learner(step=step), helpers.loader())
 
 
-def test_runaway_metric_names_are_refused(trainer):
+def test_too_many_metric_names_are_refused(trainer):
     def step(model, batch):
         for number in range(validation.METRIC_NAMES + 1):
             rt.context().log(f"id-{number}", 1)
@@ -115,7 +114,7 @@ def test_runaway_metric_names_are_refused(trainer):
         trainer().fit(helpers.learner(step=step), helpers.loader())
 
 
-def test_a_metric_without_predictions(trainer):
+def test_metric_without_predictions_is_refused(trainer):
     learner = helpers.learner(step=lambda model, batch: helpers.mse(model, batch).loss)
     with pytest.raises(rt.ConfigError, match="'error' needs predictions"):
         trainer(metrics={"error": tm.MeanSquaredError()}).fit(learner, helpers.loader())
@@ -126,41 +125,28 @@ def test_deterministic_needs_a_micro_batch_size(trainer):
         trainer(deterministic=True).fit(helpers.learner(), helpers.loader())
 
 
-def test_an_unwritable_storage_path(trainer, tmp_path):
+def test_unwritable_storage_path_is_refused(trainer, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(rt.ConfigError, match=r"storage_path: cannot write to .*file"):
         trainer(storage_path=tmp_path / "file").fit(helpers.learner(), helpers.loader())
 
 
-def test_what_cannot_be_pickled_is_named(trainer):
+def test_unpicklable_attribute_is_named(trainer):
     callback = rt.Callback()
     callback.client = SimpleNamespace(lock=threading.Lock())
     with pytest.raises(rt.ConfigError, match=r"callbacks\[0\]\.client\.lock \(a lock\)"):
         trainer(workers=2, callbacks=[callback]).fit(helpers.learner(), helpers.loader())
 
 
-def test_state_that_a_checkpoint_cannot_hold_is_refused_before_training(trainer):
-    class Keeping(rt.Callback):
+def test_unsavable_callback_state_is_refused_before_training(trainer):
+    class UnsavableCallback(rt.Callback):
         def state_dict(self):
             return {"seen": SimpleNamespace()}
 
     with pytest.raises(rt.ConfigError, match=r"state_dict\(\)\['seen'\] is a SimpleNamespace"):
-        trainer(callbacks=[Keeping()]).fit(helpers.learner(), helpers.loader())
+        trainer(callbacks=[UnsavableCallback()]).fit(helpers.learner(), helpers.loader())
 
 
-@pytest.mark.parametrize(
-    ("workers", "message"),
-    [
-        (9, "9 workers with 1 CPU each, but the cluster has 8 CPU"),
-        (ScalingConfig(num_workers=1, use_gpu=True), "1 GPU each, but the cluster has .* 0 GPU"),
-    ],
-)
-def test_more_than_the_cluster_can_ever_hold(cluster, tmp_path, workers, message):
-    trainer = rt.Trainer(workers=workers, storage_path=tmp_path, loggers=[], progress="none")
-    with pytest.raises(rt.ConfigError, match=message):
-        trainer.fit(helpers.learner(), helpers.loader())
-
-
-def test_context_outside_a_run():
+def test_context_is_refused_outside_a_run():
     with pytest.raises(rt.ConfigError, match="only inside a step"):
         rt.context()

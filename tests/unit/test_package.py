@@ -1,7 +1,8 @@
-"""What the package promises from outside: its names, its imports and its wheel."""
+"""Tests the package as a whole: its public API, its names, its imports and its wheel."""
 
 import ast
 import dataclasses
+import functools
 import importlib.metadata
 import inspect
 import re
@@ -10,81 +11,102 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from pathlib import Path
+from collections import defaultdict
 
 import helpers
 
 import raytrainer as rt
 
-ROOT = Path(__file__).parents[2]
+ROOT = helpers.ROOT
+SOURCE_FILES = sorted(ROOT.glob("raytrainer/**/*.py"))
 
 
-def assigned(kind):
-    """The attributes that a class's own methods give its instances."""
-    nodes = ast.walk(ast.parse(inspect.getsource(kind)))
+@functools.cache
+def syntax_nodes(path):
+    """Return every node of a source file's syntax tree."""
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
+def assigned_attributes(cls):
+    """Return the attributes that a class's own methods assign to its instances."""
+    nodes = ast.walk(ast.parse(inspect.getsource(cls)))
     stores = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
     return {node.attr for node in stores if getattr(node.value, "id", None) == "self"}
 
 
 def describe(name, value):
-    """A line for each name, argument and default that a program can rely on."""
+    """Yield a line for each name, argument and default that a program can rely on."""
     yield name
     if inspect.isfunction(value) or dataclasses.is_dataclass(value):
-        for place, each in enumerate(inspect.signature(value).parameters.values()):
-            if each.name.startswith("_"):
+        for index, parameter in enumerate(inspect.signature(value).parameters.values()):
+            if parameter.name.startswith("_"):
                 continue
-            where = "" if each.kind == each.KEYWORD_ONLY else f"{place}: "
-            shown = re.sub(r"<function (\S+) at \w+>", r"\1", repr(each.default))
-            yield f"{name}({where}{each.name}{'' if each.default is each.empty else '=' + shown})"
+            position = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{index}: "
+            shown = re.sub(r"<function (\S+) at \w+>", r"\1", repr(parameter.default))
+            default = "" if parameter.default is parameter.empty else f"={shown}"
+            yield f"{name}({position}{parameter.name}{default})"
     if inspect.isclass(value):
-        own = [base for base in value.__mro__ if base.__module__.startswith("raytrainer")]
+        bases = [base for base in value.__mro__ if base.__module__.startswith("raytrainer")]
         fields = getattr(value, "__dataclass_fields__", ())
-        for key in sorted({k for base in own for k in (*vars(base), *assigned(base))} - {*fields}):
+        for key in sorted(
+            {k for base in bases for k in (*vars(base), *assigned_attributes(base))} - {*fields}
+        ):
             if not key.startswith("_"):
                 yield from describe(f"{name}.{key}", getattr(value, key, None))
 
 
 def public_surface():
+    """Return the lines that tests/api.txt must hold."""
     return [line for name in rt.__all__ for line in describe(name, getattr(rt, name))]
 
 
-def test_the_public_api_is_frozen():
-    """Lines may be added to `api.txt`. One that was released may never change or go."""
+def test_public_api_matches_api_txt():
+    """Documented programs keep working.
+
+    Lines may be added to tests/api.txt. A line may change or go only if users gain by it, and
+    CHANGELOG.md gives the upgrade step.
+    """
     assert public_surface() == (ROOT / "tests/api.txt").read_text().splitlines()
 
 
 def read_module(path):
-    """The names that it defines, those that it uses on other objects, and its imports of ours."""
+    """Return the names that a module defines, those it uses on other objects, and its imports."""
     defined, used, imported = set(), set(), set()
-    nodes = list(ast.walk(ast.parse(path.read_text())))
-    own = {"self", "cls", *(node.name.lower() for node in nodes if isinstance(node, ast.ClassDef))}
+    nodes = syntax_nodes(path)
+    self_names = {
+        "self",
+        "cls",
+        *(node.name.lower() for node in nodes if isinstance(node, ast.ClassDef)),
+    }
     for node in nodes:
         match node:
-            case ast.Attribute(value=ast.Name(id=owner), attr=name) if owner in own:
+            case ast.Attribute(value=ast.Name(id=owner), attr=name) if owner in self_names:
                 defined.add(name)
             case ast.FunctionDef(name=name) | ast.AnnAssign(target=ast.Name(id=name)):
                 defined.add(name)
             case ast.Attribute(attr=name):
                 used.add(name)
             case ast.ImportFrom(module=module, names=names):
-                used.update(module.split("."), (each.name for each in names))
+                used.update(module.split("."), (alias.name for alias in names))
                 imported.add(ROOT / f"{module.replace('.', '/')}.py")
     return defined, used, imported
 
 
 def private_uses():
-    """By folder: names with an underscore that are not surely the folder's own."""
-    modules = {path: read_module(path) for path in ROOT.glob("raytrainer/**/*.py")}
+    """Yield (folder, name) for each private name that a folder uses and may not own."""
+    modules = {path: read_module(path) for path in SOURCE_FILES}
     for path, (_, used, imported) in modules.items():
-        near, far = set(), set()
+        same_folder, other_folders = set(), set()
         for other in (imported | {path}) & modules.keys():
-            (near if other.parent == path.parent else far).update(modules[other][0])
-        for name in used - (near - far):
+            (same_folder if other.parent == path.parent else other_folders).update(
+                modules[other][0]
+            )
+        for name in used - (same_folder - other_folders):
             if name.startswith("_") and not name.endswith("__"):
                 yield path.parent.name, name
 
 
-def test_no_private_member_leaves_its_folder_and_other_libraries_ones_are_listed():
+def test_private_names_stay_in_their_folder_or_are_documented():
     page = (ROOT / "docs/architecture.md").read_text()
     rows = page.partition("## Private interfaces")[2].splitlines()
     named_tuples = {"_replace", "_asdict", "_fields"}  # Public, despite their names.
@@ -97,21 +119,56 @@ def test_no_private_member_leaves_its_folder_and_other_libraries_ones_are_listed
     assert unlisted == set()
 
 
-def test_every_package_that_is_imported_is_declared():
-    imported = set()
-    for path in ROOT.glob("raytrainer/**/*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                name = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
-                imported.add(name.partition(".")[0])
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    declared = {re.match(r"[\w-]+", need)[0].lower() for need in needs}
-    owners = importlib.metadata.packages_distributions()
-    outside = imported - sys.stdlib_module_names - {"raytrainer"}
-    assert {n for n in outside if declared.isdisjoint(map(str.lower, owners[n]))} == set()
+def test_no_two_classes_share_a_name():
+    places = defaultdict(list)
+    for path in SOURCE_FILES:
+        for node in syntax_nodes(path):
+            if isinstance(node, ast.ClassDef):
+                places[node.name].append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert {name: lines for name, lines in places.items() if len(lines) > 1} == {}
 
 
-WITHOUT = """
+def declared_distributions():
+    """Return the names of the dependencies in pyproject.toml, in lower case."""
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return {re.match(r"[\w-]+", requirement)[0].lower() for requirement in requirements}
+
+
+@functools.cache
+def third_party_imports():
+    """Map each third-party package that the source imports to the distributions that provide it."""
+    modules = set()
+    for path in SOURCE_FILES:
+        for node in syntax_nodes(path):
+            if isinstance(node, ast.Import):
+                modules.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                modules.add(node.module)
+    packages = {module.partition(".")[0] for module in modules}
+    providers = importlib.metadata.packages_distributions()
+    return {
+        package: {name.lower() for name in providers[package]}
+        for package in packages - sys.stdlib_module_names - {"raytrainer"}
+    }
+
+
+def test_every_imported_package_is_declared():
+    declared = declared_distributions()
+    assert [name for name, owners in third_party_imports().items() if not owners & declared] == []
+
+
+def test_every_declared_dependency_is_imported():
+    assert declared_distributions() - set().union(*third_party_imports().values()) == set()
+
+
+def test_service_actors_do_not_import_torch():
+    """These actors start with every call, and torch would cost each of them seconds."""
+    program = "import sys, raytrainer.runtime.ray.service_actors; print('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "False\n", done.stderr
+
+
+TRAIN_WITHOUT_RAY = """
     import sys
 
     sys.modules.update(dict.fromkeys(["ray", "mlflow", "torchmetrics", "plotext"]))
@@ -130,16 +187,16 @@ WITHOUT = """
 
 
 def test_one_process_trains_without_ray_or_mlflow(tmp_path):
-    process = helpers.python(WITHOUT, cwd=tmp_path)
+    process = helpers.python(TRAIN_WITHOUT_RAY, cwd=tmp_path)
     assert process.communicate()[0].endswith("Install it, or use workers=0.\n")
 
 
-def test_the_wheel_holds_the_whole_package(tmp_path):
+def test_wheel_holds_the_whole_package(tmp_path):
     shutil.copytree(ROOT / "raytrainer", tmp_path / "raytrainer")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
     command = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     packed = zipfile.ZipFile(*tmp_path.glob("dist/*.whl")).namelist()
-    sources = [str(path.relative_to(ROOT)) for path in ROOT.glob("raytrainer/**/*.py")]
+    sources = [str(path.relative_to(ROOT)) for path in SOURCE_FILES]
     assert {*sources, "raytrainer/py.typed"} <= set(packed)

@@ -1,4 +1,4 @@
-"""The command line, as a process of its own."""
+"""Tests the commands `show`, `watch`, `ls` and `stop`, and what the command line imports."""
 
 import json
 import math
@@ -7,18 +7,20 @@ import sys
 
 import helpers
 import pytest
+from helpers import cli_in_process
 
 
 @pytest.fixture
 def stored(trainer):
+    """Return a finished run whose name looks like markup, with an escape code in a metric."""
     learner = helpers.learner(valid_step=helpers.scripted([0.5, math.nan]))
-    own = trainer(name="[red]r", epochs=2, metrics={"\x1b[31m": lambda output: 1.0})
-    return own.fit(learner, helpers.loader(), helpers.loader(2))
+    run_trainer = trainer(name="[red]r", epochs=2, metrics={"\x1b[31m": lambda output: 1.0})
+    return run_trainer.fit(learner, helpers.loader(), helpers.loader(2))
 
 
-def test_show_as_json(stored):
+def test_show_json_is_valid_despite_nan(stored):
     shown = json.loads(
-        helpers.cli("show", stored.path, "--json").stdout, parse_constant=pytest.fail
+        cli_in_process("show", stored.path, "--json").stdout, parse_constant=pytest.fail
     )
     assert (shown["status"], shown["steps"]) == ("completed", 6)
     assert [row["valid/loss"] for row in shown["history"]] == [0.5, None]
@@ -26,22 +28,22 @@ def test_show_as_json(stored):
 
 @pytest.mark.parametrize("command", ["show", "watch"])
 def test_names_are_never_markup_or_escape_codes(stored, tmp_path, command):
-    shown = helpers.cli(command, "[red]r", cwd=tmp_path).stdout
+    shown = cli_in_process(command, "[red]r", cwd=tmp_path).stdout
     assert shown.startswith("[red]r: completed (epochs=2) after 6 steps")
     assert ("\x1b" in shown, r"valid/\x1b[31m" in shown) == (False, True)
 
 
-def test_ls_shows_a_dead_driver_and_survives_a_damaged_run(stored, tmp_path):
-    about = tmp_path / "runs/[red]r/run.json"
-    about.write_text(about.read_text().replace('"completed"', '"running"'))
+def test_ls_shows_a_crashed_run_and_survives_a_damaged_one(stored, tmp_path):
+    metadata = tmp_path / "runs/[red]r/run.json"
+    metadata.write_text(metadata.read_text().replace('"completed"', '"running"'))
     (tmp_path / "runs/torn").mkdir()
     (tmp_path / "runs/torn/run.json").write_text("{")
-    rows = [line.split()[:3] for line in helpers.cli("ls", cwd=tmp_path).stdout.splitlines()[1:]]
+    rows = [line.split()[:3] for line in cli_in_process("ls", cwd=tmp_path).stdout.splitlines()[1:]]
     assert rows == [["torn", "unreadable", "-"], ["[red]r", "crashed", "6"]]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "message"),
     [
         (["show", "nowhere"], "is not a run"),
         (["ls", "nowhere"], "does not exist"),
@@ -50,13 +52,13 @@ def test_ls_shows_a_dead_driver_and_survives_a_damaged_run(stored, tmp_path):
         (["dance"], "No such command"),
     ],
 )
-def test_a_mistake_is_one_line_on_standard_error(stored, tmp_path, arguments, words):
+def test_usage_error_is_one_line_on_stderr(stored, tmp_path, arguments, message):
     done = helpers.cli(*arguments, cwd=tmp_path)
     assert (done.returncode > 0, done.stdout, done.stderr.count("\n")) == (True, "", 1)
-    assert words in done.stderr
+    assert message in done.stderr
 
 
-def test_it_imports_no_heavy_library(stored):
+def test_show_imports_no_heavy_library(stored):
     command = [sys.executable, "-X", "importtime", "-m", "raytrainer", "show", stored.path]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}

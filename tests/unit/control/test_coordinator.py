@@ -1,4 +1,4 @@
-"""The coordinator's verdict, as a table; and as a machine that may be restarted at any moment."""
+"""Tests the coordinator's decision against a table, and under restarts at any moment."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ SIGNAL, ENOUGH = StopRequest("interrupted", "SIGTERM"), StopRequest("interrupted
 
 
 @pytest.mark.parametrize(
-    ("orders", "requests", "expected"),
+    ("command", "requests", "expected"),
     [
         ({}, [SyncRequest()], SyncDecision()),
         (
@@ -41,53 +41,55 @@ SIGNAL, ENOUGH = StopRequest("interrupted", "SIGTERM"), StopRequest("interrupted
         ({"generation": 2}, [SyncRequest(stop=ENOUGH)], None),
     ],
 )
-def test_the_verdict(orders, requests, expected):
+def test_decision_combines_the_command_and_the_requests(command, requests, expected):
     coordinator = Coordinator()
-    coordinator.set_command(DriverCommand("call", **{"generation": 1, **orders}))
+    coordinator.set_command(DriverCommand("call", **{"generation": 1, **command}))
     assert coordinator.decide(1, requests) == expected
 
 
-class Restarting(RuleBasedStateMachine):
-    """The driver repeats its orders, and the workers their requests."""
+class CoordinatorRestarts(RuleBasedStateMachine):
+    """Restarts the coordinator while the driver and the workers repeat their messages."""
 
     def __init__(self):
         super().__init__()
-        self.coordinator, self.orders = Coordinator(), DriverCommand("call", 1)
-        self.heard, self.asked = None, None
+        self.coordinator, self.command = Coordinator(), DriverCommand("call", 1)
+        self.received, self.requested_stop = None, None
 
     @rule()
     def restart(self):
-        self.coordinator, self.heard = Coordinator(), None
+        self.coordinator, self.received = Coordinator(), None
 
     @rule()
-    def direct(self):
-        self.coordinator.set_command(self.orders)
-        self.heard = self.orders
+    def send_command(self):
+        self.coordinator.set_command(self.command)
+        self.received = self.command
 
     @rule()
     def signal(self):
-        self.orders = replace(self.orders, stop=SIGNAL)
+        self.command = replace(self.command, stop=SIGNAL)
 
     @rule(rolled_back=st.booleans())
     def regroup(self, rolled_back):
-        self.orders = replace(self.orders, generation=self.orders.generation + 1)
-        self.asked = None if rolled_back else self.asked
+        self.command = replace(self.command, generation=self.command.generation + 1)
+        self.requested_stop = None if rolled_back else self.requested_stop
 
     @rule(stop=st.booleans())
-    def meet(self, stop):
-        self.asked = ENOUGH if stop else self.asked
-        generation = self.orders.generation
+    def control_sync(self, stop):
+        self.requested_stop = ENOUGH if stop else self.requested_stop
+        generation = self.command.generation
         assert self.coordinator.decide(generation - 1, [SyncRequest()]) is None or (
-            self.heard.generation == generation - 1
+            self.received.generation == generation - 1
         )
-        verdict = self.coordinator.decide(generation, [SyncRequest(stop=self.asked)])
-        if self.heard is None or self.heard.generation != generation:
-            assert verdict is None  # It never guesses.
-        elif reasons := {self.heard.stop, self.asked} - {None}:
-            assert verdict.stop in reasons
+        decision = self.coordinator.decide(generation, [SyncRequest(stop=self.requested_stop)])
+        if self.received is None or self.received.generation != generation:
+            assert decision is None  # Without a current command there is no decision.
+        elif reasons := {self.received.stop, self.requested_stop} - {None}:
+            assert decision.stop in reasons
         else:
-            assert verdict == SyncDecision()  # No stop outlives the steps that asked for it.
+            assert decision == SyncDecision()  # No stop outlives the steps that asked for it.
 
 
-TestRestarting = Restarting.TestCase
-TestRestarting.settings = settings(max_examples=150, derandomize=True, database=None, deadline=None)
+TestCoordinatorRestarts = CoordinatorRestarts.TestCase
+TestCoordinatorRestarts.settings = settings(
+    max_examples=150, derandomize=True, database=None, deadline=None
+)

@@ -1,4 +1,4 @@
-"""When a run validates, saves and stops, and which checkpoints it keeps."""
+"""Tests when a run validates, saves and stops, and which checkpoints it keeps."""
 
 import math
 import threading
@@ -15,11 +15,13 @@ import raytrainer as rt
 
 
 def fit_scripted(trainer, losses, **settings):
+    """Fit one epoch for each of `losses`, which are its validation losses."""
     learner = helpers.learner(valid_step=helpers.scripted(losses))
     return trainer(epochs=len(losses), **settings).fit(learner, helpers.loader(), helpers.loader(2))
 
 
-def kept(result, field="step"):
+def checkpoints_kept(result, field="step"):
+    """Return the step, or another field, of each checkpoint that the run has kept."""
     return [getattr(checkpoint, field) for checkpoint in rt.open_run(result.path).checkpoints]
 
 
@@ -36,23 +38,25 @@ def test_one_worker_stops_all_after_the_step(trainer, tmp_path):
     result = trainer(workers=2).fit(helpers.learner(step=step), helpers.loader(20, 2))
     assert (result.status, result.reason, result.steps) == ("interrupted", "enough", 3)
     assert sorted(notes.rows()) == [(step, rank) for step in (1, 2, 3) for rank in (0, 1)]
-    assert kept(result) == [3]
+    assert checkpoints_kept(result) == [3]
     helpers.assert_close(result.model, helpers.plain_loop(list(helpers.loader(20, 2))[:3]))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_interrupter_works_from_another_thread(trainer, tmp_path, workers):
+def test_interrupter_stops_the_run_from_another_thread(trainer, tmp_path, workers):
     began = tmp_path / "began"
-    own = trainer(workers=workers, epochs=10**9, callbacks=[helpers.At(2, lambda _: began.touch())])
+    run_trainer = trainer(
+        workers=workers, epochs=10**9, callbacks=[helpers.At(2, lambda _: began.touch())]
+    )
     threading.Thread(
-        target=lambda: helpers.wait_until(began.exists) and own.interrupter.stop("bye")
+        target=lambda: helpers.wait_until(began.exists) and run_trainer.interrupter.stop("bye")
     ).start()
-    result = own.fit(helpers.learner(), helpers.loader())
+    result = run_trainer.fit(helpers.learner(), helpers.loader())
     assert (result.status, result.reason) == ("interrupted", "bye")
-    assert kept(result)[-1] == result.steps
+    assert checkpoints_kept(result)[-1] == result.steps
 
 
-def test_an_interrupter_can_fail_the_run(trainer, tmp_path):
+def test_interrupter_can_fail_the_run(trainer, tmp_path):
     interrupter, error = rt.Interrupter(), OSError("no disk")
     callbacks = [helpers.At(2, lambda _: interrupter.fail(error))]
     with pytest.raises(rt.TrainingError) as raised:
@@ -63,13 +67,13 @@ def test_an_interrupter_can_fail_the_run(trainer, tmp_path):
     assert rt.open_run(tmp_path / "runs/r").status == "failed"
 
 
-def test_max_seconds_interrupts(trainer):
+def test_max_seconds_interrupts_the_run(trainer):
     result = trainer(max_seconds=0.2).fit(helpers.learner(), helpers.loader())
     assert (result.status, result.reason) == ("interrupted", "max_seconds=0.2")
-    assert kept(result)[-1] == result.steps
+    assert checkpoints_kept(result)[-1] == result.steps
 
 
-def test_one_workers_exception_reaches_the_caller_and_the_last_step_is_saved(trainer, tmp_path):
+def test_worker_exception_reaches_the_caller_and_the_last_step_is_saved(trainer, tmp_path):
     class Damaged(helpers.Noisy):
         def __getitem__(self, index):
             if index == 11:
@@ -97,12 +101,12 @@ def test_one_workers_exception_reaches_the_caller_and_the_last_step_is_saved(tra
         ([1.0, 0.95, 0.92, 0.1], {"min_delta": 0.1}, 3, 3),
     ],
 )
-def test_early_stopping(trainer, losses, rule, epochs, best):
+def test_early_stopping_follows_patience_warmup_and_min_delta(trainer, losses, rule, epochs, best):
     result = fit_scripted(trainer, losses, early_stopping=rt.EarlyStopping(patience=2, **rule))
     assert (result.status, result.epochs, result.best_epoch) == ("early_stopped", epochs, best)
 
 
-def test_a_users_own_stopping_rule(trainer):
+def test_early_stopping_accepts_a_function(trainer):
     def good_enough(history):
         return "good enough" if history[-1]["valid/loss"] < 0.5 else None
 
@@ -110,20 +114,22 @@ def test_a_users_own_stopping_rule(trainer):
     assert (result.status, result.reason, result.epochs) == ("early_stopped", "good enough", 2)
 
 
-def test_the_last_two_and_the_best_are_kept(trainer):
+def test_last_two_and_best_checkpoints_are_kept_by_default(trainer):
     losses = [0.5, 0.3, 0.4, 0.6, 0.7, 0.3, 0.8, 0.9]
-    after = [kept(fit_scripted(trainer, losses[:n], name="r"), "epoch") for n in range(1, 9)]
+    after = [
+        checkpoints_kept(fit_scripted(trainer, losses[:n], name="r"), "epoch") for n in range(1, 9)
+    ]
     assert after[:5] == [[1], [1, 2], [2, 3], [2, 3, 4], [2, 4, 5]]
     assert after[7] == [2, 7, 8]  # The earlier epoch wins a tie.
 
 
-def test_rules_compose_with_the_users_own(trainer):
-    rules = (rt.KeepBest(mode="max", n=2), lambda found: [c for c in found if c.epoch == 1])
+def test_retention_rules_combine_with_a_custom_one(trainer):
+    rules = (rt.KeepBest(mode="max", n=2), lambda saved: [c for c in saved if c.epoch == 1])
     result = fit_scripted(trainer, [1, 5, 2, 4, 3, 0], checkpoints=rt.Checkpoints(keep=rules))
-    assert kept(result, "epoch") == [1, 2, 4, 6]
+    assert checkpoints_kept(result, "epoch") == [1, 2, 4, 6]
 
 
-def test_one_monitor_decides_what_is_best(trainer):
+def test_monitor_decides_the_best_checkpoint_and_early_stopping(trainer):
     class Score(tm.MeanMetric):
         higher_is_better = True
 
@@ -148,18 +154,15 @@ def test_one_monitor_decides_what_is_best(trainer):
         {"monitor": "accuracy", "mode": "max"},
     ],
 )
-def test_a_metric_that_nothing_produces_is_refused_with_those_there_are(trainer, settings):
+def test_unknown_monitor_is_refused_with_the_available_metrics(trainer, settings):
     with pytest.raises(rt.ConfigError, match=r"nothing produces.*train/loss, valid/loss"):
         fit_scripted(trainer, [1, 2, 3], **settings)
 
 
-def test_the_default_best_is_idle_without_validation(trainer):
+def test_no_checkpoint_is_best_without_validation(trainer):
     result = trainer(epochs=4).fit(helpers.learner(), helpers.loader())
-    assert (kept(result, "epoch"), result.best_epoch, result.best_checkpoint) == (
-        [3, 4],
-        None,
-        None,
-    )
+    assert checkpoints_kept(result, "epoch") == [3, 4]
+    assert (result.best_epoch, result.best_checkpoint) == (None, None)
 
 
 def test_validating_and_saving_by_steps(trainer):
@@ -168,7 +171,7 @@ def test_validating_and_saving_by_steps(trainer):
         helpers.learner(), helpers.loader(), helpers.loader()
     )
     assert [row["step"] for row in result.history if "valid/loss" in row] == [5, 7]
-    assert kept(result) == [2, 4, 5, 6, 7]  # Step 5 is a new best.
+    assert checkpoints_kept(result) == [2, 4, 5, 6, 7]  # Step 5 is a new best.
 
 
 def test_validating_and_saving_by_seconds(trainer):
@@ -183,16 +186,16 @@ def test_validating_and_saving_by_seconds(trainer):
     )
     # If the first step was slow too, both were due after the second, which restarted the clock.
     assert {2, 3} & {row["step"] for row in result.history if "valid/loss" in row}
-    assert {2, 3} & set(kept(result))
+    assert {2, 3} & set(checkpoints_kept(result))
 
 
-def test_no_checkpoints(trainer):
+def test_run_without_checkpoints_still_returns_its_model(trainer):
     result = trainer(workers=2, checkpoints=None).fit(helpers.learner(), helpers.loader())
-    assert (result.checkpoint, kept(result)) == (None, [])
+    assert (result.checkpoint, checkpoints_kept(result)) == (None, [])
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
 
 
-def test_a_checkpoint_of_the_trainable_weights_alone(trainer):
+def test_checkpoint_can_hold_only_the_trainable_weights(trainer):
     from safetensors.torch import load_file
 
     def model():
@@ -208,16 +211,16 @@ def test_a_checkpoint_of_the_trainable_weights_alone(trainer):
     helpers.assert_close(loaded, helpers.plain_loop(helpers.loader(), model=model, epochs=2))
 
 
-def test_callbacks_and_listeners_hear_of_everything_in_order(trainer):
+def test_callbacks_and_loggers_are_called_in_order(trainer):
     calls, events, logged = [], helpers.Events(), helpers.Events()
 
-    class Noting(rt.Callback):
+    class RecordingCallback(rt.Callback):
         def __getattribute__(self, name):
             if name.startswith("on_"):
                 return lambda context: calls.append((name, context.epoch, context.step))
             return super().__getattribute__(name)
 
-    trainer(callbacks=[Noting()], progress=events, loggers=[logged]).fit(
+    trainer(callbacks=[RecordingCallback()], progress=events, loggers=[logged]).fit(
         helpers.learner(), helpers.loader(16), helpers.loader()
     )
     assert calls == [
@@ -229,12 +232,12 @@ def test_callbacks_and_listeners_hear_of_everything_in_order(trainer):
     ]
     expected = [rt.RunStarted, *[rt.SplitStarted, rt.SplitEnded] * 2]
     expected += [rt.EpochEnded, rt.CheckpointSaved, rt.RunEnded]
-    for heard in (events, logged):
-        assert [type(event) for event in heard if type(event) in expected] == expected
-        assert [s.step for event in heard.of(rt.StepsDone) for s in event.steps] == [1, 2]
+    for received in (events, logged):
+        assert [type(event) for event in received if type(event) in expected] == expected
+        assert [s.step for event in received.of(rt.StepsDone) for s in event.steps] == [1, 2]
 
 
-def test_a_broken_logger_does_not_harm_the_run(trainer, capsys, caplog):
+def test_broken_logger_does_not_fail_the_run(trainer, capsys, caplog):
     class Broken(helpers.Events):
         def handle(self, events):
             raise OSError("no route")

@@ -1,4 +1,4 @@
-"""The agenda, as tables; and as a machine that may lose a worker at any moment."""
+"""Tests `PendingActions` against tables, and against an unbroken loop when workers are lost."""
 
 import copy
 from collections import Counter
@@ -11,68 +11,79 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from raytrainer import Every
 from raytrainer.control.pending_actions import Intervals, PendingAction, PendingActions
 
-EPOCHLY = Every(epochs=1)
+EVERY_EPOCH = Every(epochs=1)
 
 
 @dataclass
-class Place:
+class FakeProgress:
+    """Holds the fields of `Progress` that `PendingActions` reads."""
+
     step: int = 0
     epoch: int = 0
     trained: bool = False
     validated: int = 0
 
 
-def owed(agenda):
-    return " ".join(duty.name for duty in PendingAction if agenda.owes(duty))
+def pending_names(pending):
+    """Return the names of the pending actions, in their order."""
+    return " ".join(action.name for action in PendingAction if pending.is_pending(action))
 
 
 @pytest.mark.parametrize(
-    ("calendar", "at", "applied", "expected"),
+    ("intervals", "progress", "applied", "expected"),
     [
-        ({}, Place(3), True, "STEP_HOOK"),
-        ({"schedule": "step"}, Place(3), True, "SCHEDULE STEP_HOOK"),
-        ({"schedule": "step"}, Place(3), False, "STEP_HOOK"),
-        ({"schedule": "epoch"}, Place(3), True, "STEP_HOOK"),
-        ({"save": Every(steps=3)}, Place(3), True, "STEP_HOOK LOOP_TURN SAVE"),
-        ({"save": Every(steps=2)}, Place(3), True, "STEP_HOOK"),
-        ({"validate": Every(steps=3)}, Place(3), True, "STEP_HOOK LOOP_TURN"),
-        ({"max_steps": 3}, Place(3), True, "STEP_HOOK LOOP_TURN"),
-        ({}, Place(3, trained=True), True, "STEP_HOOK LOOP_TURN"),
+        ({}, FakeProgress(3), True, "STEP_HOOK"),
+        ({"schedule": "step"}, FakeProgress(3), True, "SCHEDULE STEP_HOOK"),
+        ({"schedule": "step"}, FakeProgress(3), False, "STEP_HOOK"),
+        ({"schedule": "epoch"}, FakeProgress(3), True, "STEP_HOOK"),
+        ({"save": Every(steps=3)}, FakeProgress(3), True, "STEP_HOOK LOOP_TURN SAVE"),
+        ({"save": Every(steps=2)}, FakeProgress(3), True, "STEP_HOOK"),
+        ({"validate": Every(steps=3)}, FakeProgress(3), True, "STEP_HOOK LOOP_TURN"),
+        ({"max_steps": 3}, FakeProgress(3), True, "STEP_HOOK LOOP_TURN"),
+        ({}, FakeProgress(3, trained=True), True, "STEP_HOOK LOOP_TURN"),
     ],
 )
-def test_what_a_step_leaves_owed(calendar, at, applied, expected):
-    agenda = PendingActions(Intervals(**calendar))
-    agenda.add(PendingAction.VALIDATE, PendingAction.PLATEAU)  # They lapse.
-    agenda.on_step(at, applied=applied)
-    assert owed(agenda) == expected
+def test_actions_pending_after_a_step(intervals, progress, applied, expected):
+    pending = PendingActions(Intervals(**intervals))
+    pending.add(PendingAction.VALIDATE, PendingAction.PLATEAU)  # A new step cancels both.
+    pending.on_step(progress, applied=applied)
+    assert pending_names(pending) == expected
 
 
 @pytest.mark.parametrize(
-    ("calendar", "at", "expected"),
+    ("intervals", "progress", "expected"),
     [
-        ({"validate": Every(steps=3)}, Place(3), "PLATEAU VALIDATION_HOOK EARLY_STOPPING REPORT"),
-        ({"validate": EPOCHLY, "max_steps": 3}, Place(3), "VALIDATION_HOOK EARLY_STOPPING REPORT"),
         (
-            {"validate": EPOCHLY},
-            Place(3, 0, True),
+            {"validate": Every(steps=3)},
+            FakeProgress(3),
+            "PLATEAU VALIDATION_HOOK EARLY_STOPPING REPORT",
+        ),
+        (
+            {"validate": EVERY_EPOCH, "max_steps": 3},
+            FakeProgress(3),
+            "VALIDATION_HOOK EARLY_STOPPING REPORT",
+        ),
+        (
+            {"validate": EVERY_EPOCH},
+            FakeProgress(3, 0, True),
             "PLATEAU VALIDATION_HOOK END_EPOCH EARLY_STOPPING REPORT",
         ),
-        ({"validate": Every(epochs=2)}, Place(3, 0, True), None),
+        ({"validate": Every(epochs=2)}, FakeProgress(3, 0, True), None),
         (
             {"validate": Every(epochs=2), "epochs": 1},
-            Place(3, 0, True),
+            FakeProgress(3, 0, True),
             "VALIDATION_HOOK END_EPOCH EARLY_STOPPING REPORT",
         ),
-        ({"validate": Every(steps=3)}, Place(3, validated=3), None),
-        ({"max_steps": 3}, Place(3), None),
+        ({"validate": Every(steps=3)}, FakeProgress(3, validated=3), None),
+        ({"max_steps": 3}, FakeProgress(3), None),
     ],
 )
-def test_when_a_validation_is_due_and_what_it_leaves_owed(calendar, at, expected):
-    agenda = PendingActions(Intervals(**calendar))
-    assert agenda.validation_due(at) == (expected is not None)
+def test_when_a_validation_is_due_and_the_actions_pending_after_it(intervals, progress, expected):
+    pending = PendingActions(Intervals(**intervals))
+    assert pending.validation_due(progress) == (expected is not None)
     if expected is not None:
-        agenda.on_validated(at)
-        assert owed(agenda) == expected
+        pending.on_validated(progress)
+        assert pending_names(pending) == expected
 
 
 @pytest.mark.parametrize(
@@ -88,97 +99,88 @@ def test_when_a_validation_is_due_and_what_it_leaves_owed(calendar, at, expected
     ],
 )
 def test_when_an_epoch_ends(due, turn, stopping, leaving, ends):
-    agenda = PendingActions(Intervals(validate=Every(epochs=1 if due else 2)))
-    agenda.add(*[PendingAction.LOOP_TURN] * turn)
-    agenda.on_turn_passed(Place(3, 0, True), stopping=stopping, leaving=leaving)
-    assert agenda.is_pending(PendingAction.END_EPOCH) == ends
+    pending = PendingActions(Intervals(validate=Every(epochs=1 if due else 2)))
+    pending.add(*[PendingAction.LOOP_TURN] * turn)
+    pending.on_turn_passed(FakeProgress(3, 0, True), stopping=stopping, leaving=leaving)
+    assert pending.is_pending(PendingAction.END_EPOCH) == ends
 
 
-def test_a_plateau_waits_for_the_hook_that_logs_its_value():
-    agenda = PendingActions(Intervals())
-    agenda.add(PendingAction.PLATEAU, PendingAction.VALIDATION_HOOK)
-    assert [agenda.next_automatic(has_monitor_value=m) for m in (True, False)] == [
-        PendingAction.PLATEAU,
-        PendingAction.VALIDATION_HOOK,
-    ]
+def test_plateau_scheduler_waits_for_the_hook_that_logs_its_value():
+    pending = PendingActions(Intervals())
+    pending.add(PendingAction.PLATEAU, PendingAction.VALIDATION_HOOK)
+    assert pending.next_automatic(has_monitor_value=True) is PendingAction.PLATEAU
+    assert pending.next_automatic(has_monitor_value=False) is PendingAction.VALIDATION_HOOK
 
 
-def test_a_timer_goes_on_by_another_workers_clock():
+def test_timer_continues_on_another_workers_clock():
     now = [100.0, 5000.0]
     first, second = (
         PendingActions(Intervals(save=Every(seconds=10)), lambda n=n: now[n]) for n in (0, 1)
     )
-    first.on_loop_entered(Place())
+    first.on_loop_entered(FakeProgress())
     now[0] += 7
     second.load_state_dict(first.state_dict())
-    second.on_loop_entered(Place())
-    rings = []
+    second.on_loop_entered(FakeProgress())
+    expired = []
     for _ in range(2):
         now[1] += 2
-        rings.append(second.timer_expired(PendingAction.TIMED_SAVE))
+        expired.append(second.timer_expired(PendingAction.TIMED_SAVE))
+    assert expired == [False, True]
     second.mark_done(PendingAction.TIMED_SAVE)
-    assert [
-        *rings,
-        second.timer_expired(PendingAction.TIMED_SAVE),
-        second.timer_expired(PendingAction.VALIDATE),
-    ] == [
-        0,
-        1,
-        0,
-        0,
-    ]
+    assert not second.timer_expired(PendingAction.TIMED_SAVE)
+    assert not second.timer_expired(PendingAction.VALIDATE)
 
 
 class Simulation:
-    """The built-in loop over an agenda. `actions` yields before each thing that it does."""
+    """Imitates the built-in loop. `actions` yields before each action, where it may be cut off."""
 
-    def __init__(self, calendar, epoch_steps):
-        self.agenda, self.at, self.log = PendingActions(calendar), Place(), []
+    def __init__(self, intervals, epoch_steps):
+        self.pending, self.progress, self.log = PendingActions(intervals), FakeProgress(), []
         self._epoch_steps = epoch_steps
 
     def actions(self):
-        agenda, at = self.agenda, self.at
-        agenda.on_loop_entered(at)
+        pending, progress = self.pending, self.progress
+        pending.on_loop_entered(progress)
         yield from self._catch_up()
-        if not agenda.is_pending(PendingAction.LOOP_TURN):
+        if not pending.is_pending(PendingAction.LOOP_TURN):
             yield from self._save()
-        while not agenda.is_finished(at):
-            while not agenda.is_pending(PendingAction.LOOP_TURN):
+        while not pending.is_finished(progress):
+            while not pending.is_pending(PendingAction.LOOP_TURN):
                 yield
-                at.step += 1
-                at.trained = at.step % self._epoch_steps == 0
-                agenda.on_step(at, applied=True)
+                progress.step += 1
+                progress.trained = progress.step % self._epoch_steps == 0
+                pending.on_step(progress, applied=True)
                 yield from self._catch_up()
-            agenda.mark_done(PendingAction.LOOP_TURN)
-            if agenda.validation_due(at):
+            pending.mark_done(PendingAction.LOOP_TURN)
+            if pending.validation_due(progress):
                 yield
-                self.log.append(("validation", at.step))
-                at.validated = at.step
-                agenda.on_validated(at)
+                self.log.append(("validation", progress.step))
+                progress.validated = progress.step
+                pending.on_validated(progress)
             yield
-            agenda.on_turn_passed(at, stopping=False)
+            pending.on_turn_passed(progress, stopping=False)
             yield from self._catch_up()
             yield from self._save()
 
     def _catch_up(self):
-        while duty := self.agenda.next_automatic(has_monitor_value=True):
-            if duty in (PendingAction.STEP_HOOK, PendingAction.EPOCH_HOOK):
+        while action := self.pending.next_automatic(has_monitor_value=True):
+            if action in (PendingAction.STEP_HOOK, PendingAction.EPOCH_HOOK):
                 yield from self._do(PendingAction.SCHEDULE)
-            yield from self._do(duty)
-            if duty is PendingAction.END_EPOCH:
-                self.at.epoch, self.at.trained = self.at.epoch + 1, False
-                self.agenda.on_epoch_ended(self.at)
+            yield from self._do(action)
+            if action is PendingAction.END_EPOCH:
+                self.progress.epoch, self.progress.trained = self.progress.epoch + 1, False
+                self.pending.on_epoch_ended(self.progress)
 
     def _save(self):
         yield from self._do(PendingAction.SAVE)
         yield from self._do(PendingAction.REPORT)
 
-    def _do(self, duty):
-        if self.agenda.is_pending(duty):
+    def _do(self, action):
+        if self.pending.is_pending(action):
             yield
-            self.agenda.mark_done(duty)
-            if duty is not PendingAction.EARLY_STOPPING:  # Which is repeated freely.
-                self.log.append((duty, self.at.step))
+            self.pending.mark_done(action)
+            if action is not PendingAction.EARLY_STOPPING:  # Repeating that check is harmless.
+                self.log.append((action, self.progress.step))
 
 
 periods = st.none() | st.builds(
@@ -187,8 +189,10 @@ periods = st.none() | st.builds(
 
 
 class LosingWorkers(RuleBasedStateMachine):
+    """Restarts a simulated loop at any moment, and compares its log with an unbroken one."""
+
     @initialize(
-        calendar=st.builds(
+        intervals=st.builds(
             Intervals,
             epochs=st.integers(1, 3),
             max_steps=st.none() | st.integers(1, 9),
@@ -198,31 +202,31 @@ class LosingWorkers(RuleBasedStateMachine):
         ),
         epoch_steps=st.integers(1, 4),
     )
-    def begin(self, calendar, epoch_steps):
-        self.unbroken, self.run = (Simulation(calendar, epoch_steps) for _ in range(2))
+    def begin(self, intervals, epoch_steps):
+        self.unbroken, self.run = (Simulation(intervals, epoch_steps) for _ in range(2))
         list(self.unbroken.actions())
-        self.actions, self.over = self.run.actions(), False
+        self.actions, self.is_finished = self.run.actions(), False
 
-    @precondition(lambda self: not self.over)
+    @precondition(lambda self: not self.is_finished)
     @rule(count=st.integers(1, 6))
-    def go_on(self, count):
+    def advance(self, count):
         for _ in range(count):
-            self.over = next(self.actions, "over") == "over"
+            self.is_finished = next(self.actions, "over") == "over"
 
     @rule(handed_over=st.booleans())
     def lose_a_worker(self, handed_over):
         if handed_over:
-            state = copy.deepcopy(self.run.agenda.state_dict())
-            self.run.agenda = PendingActions(self.run.agenda.intervals)
-            self.run.agenda.load_state_dict(state)
-        self.actions, self.over = self.run.actions(), False
+            state = copy.deepcopy(self.run.pending.state_dict())
+            self.run.pending = PendingActions(self.run.pending.intervals)
+            self.run.pending.load_state_dict(state)
+        self.actions, self.is_finished = self.run.actions(), False
 
     @invariant()
-    def all_is_done_once_and_in_the_unbroken_order(self):
+    def actions_run_once_and_in_the_unbroken_order(self):
         done = self.run.log
-        assert done == self.unbroken.log[: None if self.over else len(done)]
-        hooks = Counter(step for duty, step in done if duty is PendingAction.STEP_HOOK)
-        assert not self.over or hooks == Counter(range(1, self.run.at.step + 1))
+        assert done == self.unbroken.log[: None if self.is_finished else len(done)]
+        hooks = Counter(step for action, step in done if action is PendingAction.STEP_HOOK)
+        assert not self.is_finished or hooks == Counter(range(1, self.run.progress.step + 1))
 
 
 TestLosingWorkers = LosingWorkers.TestCase

@@ -1,4 +1,4 @@
-"""A resume or a branch tells the data that it had from other data, and from data that moved."""
+"""Tests how a resume or a branch tells its own data from other data, and from data that moved."""
 
 import itertools
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ import raytrainer as rt
 
 
 class Cursor(IterableDataset):
+    """Streams the next eight lines of a file in each epoch."""
+
     def __init__(self, path):
         self.path, self.done = str(path), 0
 
@@ -24,6 +26,8 @@ class Cursor(IterableDataset):
 
 
 class Cached(IterableDataset):
+    """Streams the first eight lines of a file, which it reads once."""
+
     def __init__(self, path):
         self.path, self.rows = str(path), None
 
@@ -34,13 +38,14 @@ class Cached(IterableDataset):
         return iter(self.rows)
 
 
-def written(path, first=0):
+def write_numbers(path, first=0):
+    """Write 40 consecutive numbers to a file, and return its path."""
     path.write_text("".join(f"{first + number}\n" for number in range(40)))
     return path
 
 
 @pytest.mark.parametrize(
-    ("kind", "file", "first", "expected", "warned"),
+    ("dataset_class", "file", "first", "expected", "warned"),
     [
         (Cursor, "old", 0, 8, False),
         (Cursor, "new", 100, 100, True),
@@ -48,17 +53,19 @@ def written(path, first=0):
         (Cached, "old", 100, 100, True),
     ],
 )
-def test_a_branch_gives_no_other_data_the_old_ones_memory(
-    trainer, tmp_path, kind, file, first, expected, warned
+def test_branch_restores_loader_state_only_for_the_same_data(
+    trainer, tmp_path, dataset_class, file, first, expected, warned
 ):
-    _, old = seen_by(trainer(), DataLoader(kind(written(tmp_path / "old")), 4))
-    data = DataLoader(kind(written(tmp_path / file, first)), 4)
+    _, old = seen_by(trainer(), DataLoader(dataset_class(write_numbers(tmp_path / "old")), 4))
+    data = DataLoader(dataset_class(write_numbers(tmp_path / file, first)), 4)
     seen, result = seen_by(trainer(epochs=2), data, resume_from=old.path)
     assert seen == list(range(expected, expected + 8))
     assert ["starts afresh" in warning for warning in result.warnings] == [True] * warned
 
 
 class Endless(IterableDataset):
+    """Streams the next eight items of one iterator in each epoch."""
+
     def __init__(self, rows):
         self.rows = rows
 
@@ -68,6 +75,8 @@ class Endless(IterableDataset):
 
 @dataclass(slots=True)
 class Slotted:
+    """Samples the next eight indices in each epoch, and counts in a slot."""
+
     done: int = 0
 
     def __iter__(self):
@@ -77,11 +86,11 @@ class Slotted:
 
 @pytest.mark.parametrize("stop", [2, 3, 4])
 @pytest.mark.parametrize("kind", ["cycle", "file", "slots", "loader"])
-def test_what_goes_on_from_pass_to_pass_resumes(trainer, tmp_path, request, kind, stop):
+def test_iterator_that_spans_epochs_resumes(trainer, tmp_path, request, kind, stop):
     def data():
         if kind == "slots":
             return DataLoader(range(40), 4, sampler=Slotted())
-        request.addfinalizer((file := written(tmp_path / "rows").open()).close)
+        request.addfinalizer((file := write_numbers(tmp_path / "rows").open()).close)
         loader = iter(DataLoader(range(40), None))
         rows = {"cycle": itertools.cycle(range(40)), "file": file, "loader": loader}
         return DataLoader(Endless(rows[kind]), 4)
@@ -92,15 +101,15 @@ def test_what_goes_on_from_pass_to_pass_resumes(trainer, tmp_path, request, kind
     assert (before + after, result.warnings) == (list(range(24)), [])
 
 
-def test_earlier_passes_are_not_read_again_if_that_is_waived(trainer):
+def test_exact_streams_false_skips_the_replay_of_earlier_epochs(trainer):
     for epochs in (1, 2):
-        fitting = trainer(name="r", epochs=epochs, recovery=rt.Recovery(exact_streams=False))
-        seen, result = seen_by(fitting, DataLoader(Endless(itertools.cycle(range(40))), 4))
+        run_trainer = trainer(name="r", epochs=epochs, recovery=rt.Recovery(exact_streams=False))
+        seen, result = seen_by(run_trainer, DataLoader(Endless(itertools.cycle(range(40))), 4))
     assert seen == list(range(8))
     assert "has forgotten them" in result.warnings[0]
 
 
-def test_a_stream_may_move_to_another_folder(trainer):
+def test_stream_may_move_to_another_folder(trainer):
     def data(folder):
         class Files(IterableDataset):
             def __iter__(self):
@@ -113,7 +122,7 @@ def test_a_stream_may_move_to_another_folder(trainer):
     assert (seen, result.warnings) == (list(range(8, 16)), [])
 
 
-def test_a_split_that_comes_out_otherwise_is_refused(trainer):
+def test_different_subset_is_refused(trainer):
     def fit(epochs, first):
         data = DataLoader(Subset(helpers.Noisy(22), range(first, first + 20)), 8)
         trainer(name="r", epochs=epochs).fit(helpers.learner(), data)
@@ -123,7 +132,7 @@ def test_a_split_that_comes_out_otherwise_is_refused(trainer):
         fit(2, 2)
 
 
-def test_weights_of_a_sampler_that_are_too_many_to_save_are_refused(trainer):
+def test_changed_sampler_weights_too_large_to_save_are_refused(trainer):
     def fit(epochs):
         sampler = WeightedRandomSampler(torch.ones(600_000), 8)
         steer = helpers.At(2, lambda _: sampler.weights[10:].zero_())

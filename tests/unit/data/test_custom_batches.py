@@ -1,4 +1,4 @@
-"""Samples and batches in forms of their own reach the step as the plain loop's would."""
+"""Tests that custom samples, batches and samplers reach the step as they do in the plain loop."""
 
 import queue
 import threading
@@ -8,7 +8,7 @@ import helpers
 import numpy as np
 import pytest
 import torch
-from custom_objects import seen_by
+from custom_objects import Passing, seen_by
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, default_collate
 
 import raytrainer as rt
@@ -34,17 +34,17 @@ class Row(Mapping):
         return 2
 
 
-@pytest.mark.parametrize("kind", [Sentence, Row])
-def test_a_streams_samples_keep_their_class_and_attributes(trainer, kind):
+@pytest.mark.parametrize("sample_class", [Sentence, Row])
+def test_stream_samples_keep_their_class_and_attributes(trainer, sample_class):
     class Stream(IterableDataset):
         def __iter__(self):
-            return (kind([1, 2], label) for label in range(8))
+            return (sample_class([1, 2], label) for label in range(8))
 
     data = DataLoader(Stream(), 2, collate_fn=lambda rows: torch.tensor([r.label for r in rows]))
     assert seen_by(trainer(), data, grad_accumulation=2)[0] == list(range(8))
 
 
-def test_a_batch_may_be_one_strided_number_or_a_dict_with_attributes(trainer):
+def test_batch_may_be_a_strided_scalar_in_a_dict_with_attributes(trainer):
     class Dotted(dict):
         __getattr__ = dict.__getitem__
 
@@ -54,7 +54,7 @@ def test_a_batch_may_be_one_strided_number_or_a_dict_with_attributes(trainer):
 
 
 @pytest.mark.parametrize("samples", [4, 8], ids=["square", "short"])
-def test_a_batch_that_has_time_first_is_not_cut(trainer, samples):
+def test_time_first_batch_is_not_split(trainer, samples):
     class TimeFirst(DataLoader):
         def __iter__(self):
             return (batch.T for batch in super().__iter__())
@@ -63,7 +63,7 @@ def test_a_batch_that_has_time_first_is_not_cut(trainer, samples):
     assert seen_by(trainer(), data, rows=lambda b: b.shape, micro_batch_size=2)[0] == [4, samples]
 
 
-def test_unread_samples_do_not_count_whatever_they_are_collated_to(trainer):
+def test_samples_dropped_by_collate_fn_have_no_loss_weight(trainer):
     rows = [None if number % 8 < 3 else row for number, row in enumerate(helpers.regression(24))]
     data = DataLoader(rows, 8, collate_fn=lambda rows: tuple(zip(*filter(None, rows), strict=True)))
     learner = helpers.learner(
@@ -74,20 +74,22 @@ def test_unread_samples_do_not_count_whatever_they_are_collated_to(trainer):
     helpers.assert_close(trainer().fit(learner, data).model, helpers.plain_loop(plain))
 
 
-def test_a_loader_that_reads_in_a_thread_has_the_plain_loaders_order(trainer):
-    class Ahead(DataLoader):
+def test_loader_that_prefetches_in_a_thread_keeps_the_plain_order(trainer):
+    class Prefetching(DataLoader):
         def __iter__(self):
             ready, batches = queue.Queue(), super().__iter__()
             torch.rand(np.random.default_rng().integers(1, 99))  # As a step might, meanwhile.
             threading.Thread(target=lambda: list(map(ready.put, [*batches, None]))).start()
-            return (each[0] for each in iter(lambda: [ready.get()], [None]))
+            return (item[0] for item in iter(lambda: [ready.get()], [None]))
 
-    ahead, plain = (kind(range(24), 4, shuffle=True) for kind in (Ahead, DataLoader))
-    assert seen_by(trainer(epochs=2), ahead)[0] == seen_by(trainer(epochs=2), plain)[0]
-    assert ahead.sampler.generator is None
+    prefetching, plain = (
+        loader_class(range(24), 4, shuffle=True) for loader_class in (Prefetching, DataLoader)
+    )
+    assert seen_by(trainer(epochs=2), prefetching)[0] == seen_by(trainer(epochs=2), plain)[0]
+    assert prefetching.sampler.generator is None
 
 
-def test_a_subclass_with_unseeded_augmentation_trains_with_a_warning(trainer):
+def test_loader_subclass_with_unseeded_augmentation_trains_with_a_warning(trainer):
     class Jittered(Dataset):
         def __len__(self):
             return 22
@@ -96,16 +98,12 @@ def test_a_subclass_with_unseeded_augmentation_trains_with_a_warning(trainer):
             inputs, targets = helpers.regression()[index]
             return inputs + np.random.default_rng().random(), targets
 
-    class Passing(DataLoader):
-        def __iter__(self):
-            yield from super().__iter__()
-
     result = trainer(workers=2).fit(helpers.learner(), Passing(Jittered(), 8))
     (warning,) = result.warnings
     assert (result.steps, "different batches from train" in warning) == (3, True)
 
 
-def test_a_sampler_may_seed_its_generator_in_set_epoch(trainer):
+def test_sampler_may_seed_its_generator_in_set_epoch(trainer):
     class Seeding(Sampler):
         def __init__(self):
             self.generator = torch.Generator()
@@ -121,7 +119,7 @@ def test_a_sampler_may_seed_its_generator_in_set_epoch(trainer):
     assert seen_by(trainer(epochs=2), data)[0] == torch.cat(orders).tolist()
 
 
-def test_a_samplers_two_generators_stay_apart(trainer):
+def test_two_generators_of_a_sampler_stay_independent(trainer):
     class Pairs(Sampler):
         def __init__(self):
             self.left, self.right = np.random.default_rng(1), np.random.default_rng(2)

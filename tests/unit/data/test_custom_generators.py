@@ -1,4 +1,4 @@
-"""The generators of the user's objects are seeded for each microbatch, as the global ones are."""
+"""Tests that generators in the user's objects are seeded for each microbatch, like global ones."""
 
 import pickle
 import random
@@ -9,7 +9,7 @@ import helpers
 import numpy as np
 import pytest
 import torch
-from custom_objects import seen_by
+from custom_objects import Passing, seen_by
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
@@ -18,7 +18,7 @@ from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.resume.loader_state import LoaderState
 
-KINDS = {
+GENERATORS = {
     "numpy": np.random.default_rng,
     "legacy": np.random.RandomState,
     "legacy over PCG": lambda seed: np.random.RandomState(np.random.PCG64(seed)),
@@ -29,13 +29,14 @@ SHARED = np.random.default_rng(0)
 
 
 def draw(generator):
+    """Draw one float from a generator of any library."""
     if isinstance(generator, torch.Generator):
         return torch.rand((), dtype=torch.float64, generator=generator).item()
     return float(generator.random())
 
 
 class Draws(Dataset):
-    """Each sample is what `source()` gives."""
+    """Returns `source()` for each sample."""
 
     def __init__(self, source, samples=16):
         self.source, self.samples = source, samples
@@ -48,6 +49,8 @@ class Draws(Dataset):
 
 
 class Transform:
+    """Draws from a generator that is nested in a slot. It also serves as a `collate_fn`."""
+
     __slots__ = ("options",)
 
     def __init__(self, generator):
@@ -59,6 +62,8 @@ class Transform:
 
 
 class Lazy(Draws):
+    """Creates its generator when the first sample is read."""
+
     generator = None
 
     def __getitem__(self, index):
@@ -66,7 +71,9 @@ class Lazy(Draws):
         return draw(self.generator)
 
 
-class Epochal(Lazy):
+class NewEachEpoch(Lazy):
+    """Creates a new generator in `set_epoch`."""
+
     def set_epoch(self, epoch):
         self.generator = self.source()
 
@@ -79,16 +86,13 @@ class Stream(IterableDataset):
         return (self.rows[index] for index in range(16))
 
 
-class Passing(DataLoader):
-    def __iter__(self):
-        yield from super().__iter__()
-
-
 def drawing(seed=0, kind="numpy", samples=16):
-    return Draws(Transform(KINDS[kind](seed)), samples)
+    """Return a dataset whose samples are draws from its own generator."""
+    return Draws(Transform(GENERATORS[kind](seed)), samples)
 
 
 def seed_by_process(number):
+    """Give each loader process its own generator, as a `worker_init_fn` usually does."""
     info = torch.utils.data.get_worker_info()
     info.dataset.source = Transform(np.random.default_rng(info.seed))
 
@@ -98,7 +102,7 @@ def enclosing(generator):
 
 
 LOADERS = {
-    **{kind: lambda kind=kind: DataLoader(drawing(kind=kind), 4) for kind in KINDS},
+    **{kind: lambda kind=kind: DataLoader(drawing(kind=kind), 4) for kind in GENERATORS},
     "wrapped": lambda: DataLoader(Subset(ConcatDataset([drawing(), drawing()]), range(8, 24)), 4),
     "many parts": lambda: DataLoader(
         Subset(ConcatDataset([drawing(samples=2) for _ in range(80)]), range(144, 160)), 4
@@ -111,7 +115,7 @@ LOADERS = {
     ),
     "stream's part": lambda: DataLoader(Stream(drawing()), 4),
     "made on first use": lambda: DataLoader(Lazy(partial(random.Random, 0)), 4),
-    "made by set_epoch": lambda: DataLoader(Epochal(partial(random.Random, 0)), 4),
+    "made by set_epoch": lambda: DataLoader(NewEachEpoch(partial(random.Random, 0)), 4),
     "processes": lambda: DataLoader(drawing(), 4, num_workers=2),
     "worker_init_fn": lambda: DataLoader(
         drawing(), 4, num_workers=2, worker_init_fn=seed_by_process
@@ -121,20 +125,24 @@ LOADERS = {
 }
 
 
-def loaded(data, rank=0, size=1, seed=0):
-    """Two epochs of one rank's samples."""
-    feed, found = make_loader("train", data, seed, True), []
+def load_two_epochs(data, rank=0, size=1, seed=0):
+    """Return the samples that one rank loads in two epochs."""
+    loader, samples = make_loader("train", data, seed, True), []
     for epoch in range(2):
-        for window in feed.open(epoch, 0, BatchSplitter(rank, size)):
-            found += [value for piece in window.microbatches for value in piece.batch.tolist()]
-            feed.advance(window.num_batches)
-    feed.close()
-    return found
+        for step_batch in loader.open(epoch, 0, BatchSplitter(rank, size)):
+            samples += [
+                value
+                for microbatch in step_batch.microbatches
+                for value in microbatch.batch.tolist()
+            ]
+            loader.advance(step_batch.num_batches)
+    loader.close()
+    return samples
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_every_sample_gets_a_draw_of_its_own_on_two_ranks(kind):
-    draws = [value for rank in range(2) for value in loaded(LOADERS[kind](), rank, 2)]
+def test_every_sample_gets_its_own_draw_on_two_ranks(kind):
+    draws = [value for rank in range(2) for value in load_two_epochs(LOADERS[kind](), rank, 2)]
     assert len(set(draws)) == len(draws) == 32
 
 
@@ -144,31 +152,31 @@ def test_every_sample_gets_a_draw_of_its_own_on_two_ranks(kind):
 @pytest.mark.parametrize(
     "kind", ["torch", "stream's part", "made on first use", "worker_init_fn", "subclass"]
 )
-def test_a_resume_draws_what_the_unbroken_run_does(trainer, kind, stop):
+def test_resume_draws_what_the_unbroken_run_does(trainer, kind, stop):
     first, _ = seen_by(trainer(name="r", **stop), LOADERS[kind]())
     rest, result = seen_by(trainer(name="r", epochs=2), LOADERS[kind]())
-    assert (first + rest, result.warnings) == (loaded(LOADERS[kind]()), [])
+    assert (first + rest, result.warnings) == (load_two_epochs(LOADERS[kind]()), [])
 
 
-def test_a_bookmark_from_before_the_seeding_keeps_its_place():
-    def feed():
+def test_loader_state_from_before_seeding_keeps_its_position():
+    def new_loader():
         pairs = torch.utils.data.StackDataset(range(16), drawing())
         return make_loader("train", Passing(pairs, 4), 0, True)
 
-    resumed = feed()
-    resumed.restore(LoaderState(marks={0: 123, 1: 456}))
-    (piece,) = next(resumed.open(0, 2, BatchSplitter())).microbatches
-    assert piece.batch[0].tolist() == [8, 9, 10, 11]
-    other = feed()
-    other.restore(LoaderState(marks={0: 123, 1: 456}, seeded=True))
+    resumed = new_loader()
+    resumed.restore_state(LoaderState(marks={0: 123, 1: 456}))
+    (microbatch,) = next(resumed.open(0, 2, BatchSplitter())).microbatches
+    assert microbatch.batch[0].tolist() == [8, 9, 10, 11]
+    other = new_loader()
+    other.restore_state(LoaderState(marks={0: 123, 1: 456}, seeded=True))
     with pytest.raises(rt.ConfigError, match="does not give the batches"):
         other.seek(0, 2, BatchSplitter())
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_draws_follow_both_seeds(kind):
-    def draws(own, runs):
-        return loaded(DataLoader(drawing(own, kind), 4), seed=runs)
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_draws_depend_on_the_generators_seed_and_the_runs(kind):
+    def draws(generator_seed, run_seed):
+        return load_two_epochs(DataLoader(drawing(generator_seed, kind), 4), seed=run_seed)
 
     assert draws(0, 0) == draws(0, 0)
     assert len({*draws(0, 0), *draws(1, 0), *draws(0, 1)}) == 3 * 32
@@ -176,14 +184,16 @@ def test_the_draws_follow_both_seeds(kind):
 
 def test_two_generators_with_one_seed_draw_independently():
     pairs = DataLoader(torch.utils.data.StackDataset(drawing(), drawing()), 4, collate_fn=np.ravel)
-    assert len(set(loaded(pairs))) == 64
+    assert len(set(load_two_epochs(pairs))) == 64
 
 
 def test_loader_processes_draw_what_the_rank_itself_would():
-    assert loaded(LOADERS["processes"]()) == loaded(LOADERS["numpy"]())
+    assert load_two_epochs(LOADERS["processes"]()) == load_two_epochs(LOADERS["numpy"]())
 
 
-class Shaky(nn.Linear):
+class NoisyLinear(nn.Linear):
+    """Adds noise from its own generator to its inputs."""
+
     def __init__(self):
         super().__init__(4, 2)
         self.generator = torch.Generator().manual_seed(0)
@@ -206,7 +216,7 @@ def closure():
 
 
 LEARNERS = {
-    "module": lambda: helpers.learner(model=Shaky),
+    "module": lambda: helpers.learner(model=NoisyLinear),
     "partial": lambda: helpers.learner(step=partial(scaled, np.random.RandomState(0))),
     "closure": lambda: helpers.learner(step=closure()),
     "global": lambda: helpers.learner(step=scaled_by_a_global),
@@ -214,17 +224,17 @@ LEARNERS = {
 
 
 @pytest.mark.parametrize("kind", LEARNERS)
-def test_a_step_with_its_own_generator_resumes(trainer, kind):
-    whole = trainer(epochs=3).fit(LEARNERS[kind](), helpers.loader(), helpers.loader())
-    helpers.assert_same_bits(custom_objects.resumed(trainer, LEARNERS[kind]).model, whole.model)
+def test_step_with_its_own_generator_resumes(trainer, kind):
+    unbroken = trainer(epochs=3).fit(LEARNERS[kind](), helpers.loader(), helpers.loader())
+    helpers.assert_same_bits(custom_objects.resumed(trainer, LEARNERS[kind]).model, unbroken.model)
 
 
-def test_workers_draw_what_one_process_does_under_deterministic(trainer):
+def test_deterministic_workers_draw_what_one_process_does(trainer):
     def fit(workers):
         pairs = torch.utils.data.StackDataset(helpers.regression(16), drawing())
         inner = closure()
         learner = helpers.learner(
-            model=Shaky,
+            model=NoisyLinear,
             step=lambda model, batch: inner(model, batch[0]) * batch[1].mean(),
             micro_batch_size=2,
         )
@@ -233,9 +243,9 @@ def test_workers_draw_what_one_process_does_under_deterministic(trainer):
     helpers.assert_same_bits(fit(2).model, fit(0).model)
 
 
-@pytest.mark.parametrize("kind", [DataLoader, Passing])
-def test_a_fit_leaves_the_generators_as_they_were(trainer, kind):
-    data, model, generator = kind(drawing(), 4), Shaky(), random.Random(0)
+@pytest.mark.parametrize("loader_class", [DataLoader, Passing])
+def test_fit_leaves_the_generators_unchanged(trainer, loader_class):
+    data, model, generator = loader_class(drawing(), 4), NoisyLinear(), random.Random(0)
 
     def states():
         return pickle.dumps([data.dataset, model.generator.get_state().tolist(), generator])
@@ -250,7 +260,7 @@ def test_a_fit_leaves_the_generators_as_they_were(trainer, kind):
     assert states() == before
 
 
-def test_a_stream_keeps_its_order_when_the_step_shares_its_generator(trainer):
+def test_stream_keeps_its_order_when_the_step_shares_its_generator(trainer):
     stream = custom_objects.Drawing()
     generator = stream.generator
 

@@ -1,4 +1,4 @@
-"""Loaders, samplers and streams as people write them. The oracle is the plain loop."""
+"""Tests custom loaders, samplers and streams. The oracle is the plain loop."""
 
 import os
 import random
@@ -15,17 +15,19 @@ import raytrainer as rt
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_loaders_own_iter_is_called(trainer, workers):
+def test_overridden_iter_is_called(trainer, workers):
     data = Scaled(helpers.regression(), 8)
     result = trainer(workers=workers, epochs=2).fit(helpers.learner(), data, data)
     expected = helpers.plain_loop(data, epochs=2)
     helpers.assert_close(result.model, expected)
-    whole = next(iter(Scaled(helpers.regression(), 22)))
-    assert result.metrics["valid/loss"] == pytest.approx(helpers.mse(expected, whole).loss.item())
+    full_batch = next(iter(Scaled(helpers.regression(), 22)))
+    assert result.metrics["valid/loss"] == pytest.approx(
+        helpers.mse(expected, full_batch).loss.item()
+    )
     assert result.warnings == []
 
 
-def test_a_batch_that_a_loader_has_reshaped_is_not_cut(trainer):
+def test_batch_that_the_loader_reshapes_is_not_split(trainer):
     class Transposed(DataLoader):
         def __iter__(self):
             return ((inputs.T, targets) for inputs, targets in super().__iter__())
@@ -39,31 +41,30 @@ def test_a_batch_that_a_loader_has_reshaped_is_not_cut(trainer):
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
 
 
-@pytest.mark.parametrize("stop", [1, 3, 4, 7])
 @pytest.mark.parametrize("fresh", [True, False], ids=["new objects", "same objects"])
 @pytest.mark.parametrize("kind", SOURCES)
-def test_data_that_remembers_resumes_as_the_plain_loop_goes_on(trainer, kind, fresh, stop):
+def test_stateful_data_resumes_like_the_plain_loop(trainer, kind, fresh):
     data, plain = SOURCES[kind]()
-    trainer(name="r", epochs=4, callbacks=[helpers.stop_at(stop)]).fit(helpers.learner(), data)
-    result = trainer(name="r", epochs=4).fit(
-        helpers.learner(), SOURCES[kind]()[0] if fresh else data
-    )
-    assert result.warnings == []
+    for stop in (1, 3, 4, 7, None):  # In the first epoch, at its end, and in two later ones.
+        callbacks = [helpers.stop_at(stop)] if stop else []
+        result = trainer(name="r", epochs=4, callbacks=callbacks).fit(helpers.learner(), data)
+        assert (result.steps, result.warnings) == (stop or 12, [])
+        data = SOURCES[kind]()[0] if fresh else data
     helpers.assert_close(result.model, helpers.plain_loop(plain, epochs=4))
 
 
-@pytest.mark.parametrize("stop", [3, 5, 7])
 @pytest.mark.parametrize("samples", [22, 30_000], ids=["saved", "too large to save"])
-def test_a_sampler_that_shuffles_its_list_in_place_resumes(trainer, stop, samples):
+def test_sampler_that_shuffles_in_place_resumes(trainer, samples):
     def fit(name, **settings):
         data = DataLoader(helpers.regression(samples), samples // 3 + 1, sampler=InPlace(samples))
         return trainer(name=name, epochs=3, **settings).fit(helpers.learner(), data)
 
-    fit("broken", callbacks=[helpers.stop_at(stop)])
-    helpers.assert_same_bits(fit("broken").model, fit("whole").model)
+    for stop in (3, 5, 7):
+        assert fit("broken", callbacks=[helpers.stop_at(stop)]).steps == stop
+    helpers.assert_same_bits(fit("broken").model, fit("unbroken").model)
 
 
-def test_a_worker_that_joins_finds_the_samplers_place(trainer, tmp_path):
+def test_replacement_worker_restores_the_samplers_position(trainer, tmp_path):
     die = helpers.At(5, lambda context: helpers.once(tmp_path / "died") and os._exit(1), rank=1)
 
     def data():
@@ -74,7 +75,7 @@ def test_a_worker_that_joins_finds_the_samplers_place(trainer, tmp_path):
     helpers.assert_close(result.model, helpers.plain_loop(data(), epochs=3))
 
 
-def test_a_sampler_keeps_its_own_generator(trainer):
+def test_sampler_keeps_its_own_generator_unchanged(trainer):
     generator = torch.Generator().manual_seed(3)
     before, data = generator.get_state(), helpers.loader(shuffle=True, generator=generator)
     trainer(max_steps=2).fit(helpers.learner(), data)
@@ -83,8 +84,8 @@ def test_a_sampler_keeps_its_own_generator(trainer):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_validation_leaves_a_shared_data_set_at_its_epoch(trainer, wrapped):
-    class Epochal(Dataset):
+def test_validation_leaves_a_shared_dataset_at_the_training_epoch(trainer, wrapped):
+    class ReturnsEpoch(Dataset):
         epoch = None
 
         def set_epoch(self, epoch):
@@ -96,7 +97,7 @@ def test_validation_leaves_a_shared_data_set_at_its_epoch(trainer, wrapped):
         def __getitem__(self, index):
             return self.epoch
 
-    class View(Epochal):
+    class View(ReturnsEpoch):
         def __init__(self, base):
             self.base = base
 
@@ -110,7 +111,7 @@ def test_validation_leaves_a_shared_data_set_at_its_epoch(trainer, wrapped):
         seen.extend(batch.tolist() if model.training else ())
         return model.weight.sum()
 
-    seen, base = [], Epochal()
+    seen, base = [], ReturnsEpoch()
     train, valid = (DataLoader(View(base) if wrapped else base, 1) for _ in range(2))
     trainer(epochs=2, validate_every=rt.Every(steps=2)).fit(
         helpers.learner(step=step), train, valid
@@ -119,18 +120,20 @@ def test_validation_leaves_a_shared_data_set_at_its_epoch(trainer, wrapped):
 
 
 @pytest.mark.parametrize("wrap", [lambda s: rt.Shards(lambda _: s), lambda s: DataLoader(s, None)])
-def test_a_source_may_refill_one_tensor(trainer, wrap):
+def test_source_may_reuse_one_tensor_for_all_batches(trainer, wrap):
     class Refilled(IterableDataset):
         def __iter__(self):
             inputs, targets = torch.empty(4, 4), torch.empty(4, 2)
-            for each in helpers.loader(24, 4):
-                yield inputs.copy_(each[0]), targets.copy_(each[1])
+            for batch in helpers.loader(24, 4):
+                yield inputs.copy_(batch[0]), targets.copy_(batch[1])
 
     result = trainer().fit(helpers.learner(grad_accumulation=2), wrap(Refilled()))
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(24, 8)))
 
 
 class Keyed(Rows):
+    """Saves its position under `key`, and negates its inputs if `flip` is set."""
+
     def __init__(self, key, flip):
         super().__init__()
         self.key, self.flip = key, flip
@@ -146,7 +149,7 @@ class Keyed(Rows):
 
 
 @pytest.mark.parametrize("key", ["a", "b"])
-def test_a_branch_on_another_stream_needs_new_data(trainer, tmp_path, key):
+def test_branch_on_another_stream_needs_new_data(trainer, tmp_path, key):
     first = trainer(name="a", max_steps=2).fit(helpers.learner(), DataLoader(Keyed("a", False), 4))
     branch = trainer(name="b")
     with pytest.raises(rt.ConfigError, match="new_data=True"):
@@ -159,16 +162,16 @@ def test_a_branch_on_another_stream_needs_new_data(trainer, tmp_path, key):
     )
 
 
-def test_a_resume_on_another_stream_is_refused_unless_that_is_waived(trainer):
+def test_resume_on_another_stream_needs_exact_streams_false(trainer):
     trainer(name="r", max_steps=2).fit(helpers.learner(), DataLoader(Keyed("a", False), 4))
     with pytest.raises(rt.ConfigError, match="does not give the batches"):
         trainer(name="r").fit(helpers.learner(), DataLoader(Keyed("a", True), 4))
-    lax = trainer(name="r", recovery=rt.Recovery(exact_streams=False))
-    (warning,) = lax.fit(helpers.learner(), DataLoader(Keyed("a", True), 4)).warnings
+    lenient = trainer(name="r", recovery=rt.Recovery(exact_streams=False))
+    (warning,) = lenient.fit(helpers.learner(), DataLoader(Keyed("a", True), 4)).warnings
     assert "lost or repeated" in warning
 
 
-def test_a_stream_that_never_repeats_resumes_only_if_asked_to(trainer):
+def test_unrepeatable_stream_resumes_only_with_exact_streams_false(trainer):
     def noise(shard):
         draws = np.random.default_rng().random((5, 4, 6), np.float32)
         return [batch.split([4, 2], 1) for batch in torch.from_numpy(draws)]
@@ -176,13 +179,13 @@ def test_a_stream_that_never_repeats_resumes_only_if_asked_to(trainer):
     trainer(name="r", max_steps=2).fit(helpers.learner(), rt.Shards(noise))
     with pytest.raises(rt.ConfigError, match="exact_streams=False"):
         trainer(name="r").fit(helpers.learner(), rt.Shards(noise))
-    lax = trainer(name="r", recovery=rt.Recovery(exact_streams=False))
-    result = lax.fit(helpers.learner(), rt.Shards(noise))
+    lenient = trainer(name="r", recovery=rt.Recovery(exact_streams=False))
+    result = lenient.fit(helpers.learner(), rt.Shards(noise))
     assert result.steps == 5
     assert "may repeat some samples" in result.warnings[0]
 
 
-def test_a_stream_that_a_callback_steers_resumes_as_before(trainer):
+def test_stream_that_a_callback_changes_resumes_exactly(trainer):
     class Curriculum(helpers.Counter):
         def __init__(self, stream):
             super().__init__()
@@ -206,10 +209,10 @@ def test_a_stream_that_a_callback_steers_resumes_as_before(trainer):
         return trainer(**settings).fit(helpers.learner(), DataLoader(stream, None))
 
     fit("broken", helpers.stop_at(9))
-    helpers.assert_same_bits(fit("broken").model, fit("whole").model)
+    helpers.assert_same_bits(fit("broken").model, fit("unbroken").model)
 
 
-def test_whole_batches_are_never_cut(trainer):
+def test_whole_batches_are_never_split(trainer):
     def centred(model, batch):
         return helpers.mse(model, (batch[0] - batch[0].mean(0), batch[1]))
 
@@ -222,21 +225,21 @@ def test_whole_batches_are_never_cut(trainer):
     helpers.assert_close(result.model, helpers.plain_loop(steps))
 
 
-@pytest.mark.parametrize("nothing", ["raises", "None"])
+@pytest.mark.parametrize("when_empty", ["raises", "None"])
 @pytest.mark.parametrize("settings", [{"workers": 2}, {"deterministic": True}])
-def test_a_piece_weighs_what_its_collate_fn_leaves(trainer, nothing, settings):
+def test_loss_weight_counts_only_the_samples_that_collate_fn_keeps(trainer, when_empty, settings):
     rows = [None if n in (0, 4, 5, 9) else row for n, row in enumerate(helpers.regression(16))]
 
     def collate(samples):
-        sound = [sample for sample in samples if sample is not None]
-        return default_collate(sound) if sound or nothing == "raises" else None
+        readable = [sample for sample in samples if sample is not None]
+        return default_collate(readable) if readable or when_empty == "raises" else None
 
     data = DataLoader(rows, 8, collate_fn=collate)
     result = trainer(**settings).fit(helpers.learner(micro_batch_size=2), data)
     helpers.assert_close(result.model, helpers.plain_loop(data))
 
 
-def test_a_collate_fn_that_puts_time_first_drops_nothing(trainer):
+def test_time_first_collate_fn_is_not_taken_to_drop_samples(trainer):
     def step(model, batch):
         return helpers.mse(model, (batch[:4].T, batch[4:].T))
 
@@ -246,7 +249,7 @@ def test_a_collate_fn_that_puts_time_first_drops_nothing(trainer):
 
 
 @pytest.mark.parametrize("settings", [{"workers": 2}, {"deterministic": True}])
-def test_batch_norm_gets_no_piece_of_one(trainer, settings):
+def test_batch_norm_gets_no_microbatch_of_one_sample(trainer, settings):
     def model():
         return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
 
@@ -263,30 +266,7 @@ def test_batch_norm_gets_no_piece_of_one(trainer, settings):
         trainer(**settings).fit(learner, helpers.loader(17))
 
 
-@pytest.mark.parametrize("base", [Dataset, IterableDataset])
-def test_loader_processes_need_not_be_forked(trainer, base):
-    class Local(base):  # No other process could import it.
-        rows = tuple(helpers.regression())
-
-        def __len__(self):
-            return len(self.rows)
-
-        def __getitem__(self, index):
-            return self.rows[index]
-
-        def __iter__(self):
-            assert torch.utils.data.get_worker_info().dataset is self
-            return iter(self.rows)
-
-    def data():
-        return DataLoader(Local(), 8, num_workers=1, multiprocessing_context="forkserver")
-
-    helpers.assert_close(
-        trainer(workers=1).fit(helpers.learner(), data).model, helpers.plain_loop(helpers.loader())
-    )
-
-
-def test_a_streams_processes_persist_and_resume(trainer):
+def test_stream_with_persistent_workers_resumes(trainer):
     class Rotating(IterableDataset):
         def __init__(self):
             self.rows, self.generator = list(helpers.regression()), random.Random(0)

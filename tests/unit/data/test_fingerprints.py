@@ -1,7 +1,6 @@
-"""Different samples have different fingerprints, and ready batches are counted by their samples."""
+"""Tests the fingerprints of samples, and how the samples of a ready-made batch are counted."""
 
 import decimal
-import itertools
 import zlib
 from collections import deque
 from pathlib import Path
@@ -10,8 +9,6 @@ import helpers
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
 
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
@@ -20,6 +17,8 @@ from raytrainer.utils.pytree import combine_fingerprints, fingerprint, is_same_f
 
 
 class Plain:
+    """Holds a value, and a reference to itself."""
+
     def __init__(self, value):
         self.value, self.itself = value, self
 
@@ -32,6 +31,7 @@ class Slotted:
 
 
 def values():
+    """Return values that are all different, but easy to confuse."""
     numbers = [
         [1, 23],
         [12, 3],
@@ -57,49 +57,33 @@ def values():
 
 
 def test_different_values_have_different_fingerprints():
-    found = list(map(fingerprint, values()))
-    assert len(set(found)) == len(found)
-    assert found == list(map(fingerprint, values()))
+    fingerprints = list(map(fingerprint, values()))
+    assert len(set(fingerprints)) == len(fingerprints)
+    assert fingerprints == list(map(fingerprint, values()))
 
 
-def test_the_fingerprints_that_earlier_releases_stored_still_verify():
+def test_fingerprints_stored_by_earlier_releases_still_verify():
     def crc(*numbers):
         return zlib.crc32("".join(map(str, numbers)).encode())
 
     assert is_same_fingerprint(crc(1, 23), fingerprint([1, 23]))
     assert not is_same_fingerprint(crc(1, 24), fingerprint([1, 23]))
     assert not is_same_fingerprint(fingerprint([12, 3]), fingerprint([1, 23]))
-    window = next(
+    step_batch = next(
         make_loader("data", rt.WholeBatches([[5, 6]]), 0, False).open(0, 0, BatchSplitter())
     )
     stored = crc(crc(0, crc(5, 6)), crc(5, 6))
     assert is_same_fingerprint(
-        stored, combine_fingerprints([window.fingerprint, window.content_fingerprint])
+        stored, combine_fingerprints([step_batch.fingerprint, step_batch.content_fingerprint])
     )
-
-
-@pytest.mark.parametrize("shared", [0, 8], ids=["from the start", "after the first batch"])
-def test_a_stream_of_objects_that_splits_itself_by_rank_is_refused(trainer, shared):
-    class Sample:
-        def __init__(self, number):
-            self.number = number
-
-    class Splitting(IterableDataset):
-        def __iter__(self):
-            own = range(shared + dist.get_rank(), 32, dist.get_world_size())
-            return map(Sample, itertools.chain(range(shared), own))
-
-    learner = helpers.learner(step=lambda model, batch: model.weight.sum(), lockstep=True)
-    with pytest.raises(rt.ConfigError, match="read different samples"):
-        trainer(workers=2).fit(learner, DataLoader(Splitting(), 8, collate_fn=list))
 
 
 def images(values, shape=(3, 2, 2)):
     return [torch.full(shape, value) for value in values]
 
 
-# Each makes a batch of some values, and finds its images again.
-FORMS = {
+# Each entry builds a batch from some values, and extracts its images again.
+BATCH_FORMS = {
     "list": (images, lambda batch: batch),
     "list of vectors": (lambda v: images(v, (2,)), lambda batch: batch),
     "list of numbers": (lambda v: images(v, ()), lambda batch: batch),
@@ -110,7 +94,7 @@ FORMS = {
         lambda batch: batch[0],
     ),
     "ragged": (
-        lambda v: ([torch.full((n + 2,), each) for n, each in enumerate(v)],),
+        lambda v: ([torch.full((n + 2,), value) for n, value in enumerate(v)],),
         lambda batch: batch[0],
     ),
     "samples": (lambda v: [(x, 1) for x in images(v)], lambda batch: [x for x, _ in batch]),
@@ -120,9 +104,11 @@ FORMS = {
 }
 
 
-def mean_of(trainer, batches, find, **output):
+def mean_losses(trainer, batches, get_images, **output):
+    """Fit with the images' mean as the loss. Return the training and the validation loss."""
+
     def step(model, batch):
-        mean = torch.stack([image.mean() for image in find(batch)]).mean()
+        mean = torch.stack([image.mean() for image in get_images(batch)]).mean()
         return rt.Output(mean + 0 * model.weight.sum(), **{k: v(batch) for k, v in output.items()})
 
     result = trainer().fit(helpers.learner(step=step), batches, batches)
@@ -131,25 +117,31 @@ def mean_of(trainer, batches, find, **output):
 
 
 @pytest.mark.parametrize("wrap", [rt.WholeBatches, lambda b: rt.Shards(lambda _: b)])
-@pytest.mark.parametrize("form", FORMS)
-def test_ready_batches_are_weighted_by_their_samples(trainer, form, wrap):
-    make, find = FORMS[form]
-    assert mean_of(trainer, wrap([make([0.0] * 4), make([10.0])]), find) == (2, 2)
+@pytest.mark.parametrize("form", BATCH_FORMS)
+def test_ready_made_batches_are_weighted_by_their_samples(trainer, form, wrap):
+    make_batch, get_images = BATCH_FORMS[form]
+    assert mean_losses(trainer, wrap([make_batch([0.0] * 4), make_batch([10.0])]), get_images) == (
+        2,
+        2,
+    )
 
 
-def test_a_rank_that_gets_only_the_short_list_counts_it_right():
+def test_rank_that_gets_only_the_short_batch_counts_it_correctly():
     batches = rt.WholeBatches([images([0.0] * 2, (5,)), images([10.0], (5,))])
-    windows = [
+    step_batches = [
         next(make_loader("t", batches, 0, True).open(0, 0, BatchSplitter(n, 2, 2))) for n in (0, 1)
     ]
-    assert [window.microbatches[0].samples for window in windows] == [2, 1]
+    assert [step_batch.microbatches[0].samples for step_batch in step_batches] == [2, 1]
 
 
-def test_batches_of_no_clear_size_need_targets_or_a_weight(trainer):
+def test_batches_of_ambiguous_size_need_targets_or_a_loss_weight(trainer):
     batches = rt.WholeBatches([(torch.zeros(7), torch.zeros(4)), (torch.zeros(7), torch.ones(1))])
     with pytest.raises(rt.ConfigError, match=r"len\(batch\[0\]\), len\(batch\[1\]\).*weight="):
-        mean_of(trainer, batches, lambda batch: batch[1])
-    for told in ({"targets": lambda batch: batch[1]}, {"weight": lambda batch: len(batch[1])}):
-        assert mean_of(trainer, batches, lambda batch: batch[1], **told) == pytest.approx(
-            (0.2, 0.2)
-        )
+        mean_losses(trainer, batches, lambda batch: batch[1])
+    for output_fields in (
+        {"targets": lambda batch: batch[1]},
+        {"weight": lambda batch: len(batch[1])},
+    ):
+        assert mean_losses(
+            trainer, batches, lambda batch: batch[1], **output_fields
+        ) == pytest.approx((0.2, 0.2))

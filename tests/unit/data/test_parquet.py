@@ -1,9 +1,7 @@
-"""Folders as other tools write them. pyarrow's own reader is the oracle."""
+"""Tests `ParquetDataset` on folders as other tools write them. The oracle is pyarrow's reader."""
 
-import pickle
 from datetime import datetime
 
-import helpers
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,24 +14,27 @@ import raytrainer as rt
 
 
 def write(path, **columns):
+    """Write columns to a Parquet file, and create its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path)
 
 
-def assert_same(found, expected):
-    assert type(found) is type(expected)
+def assert_same(actual, expected):
+    """Assert that two nested values have equal types, dtypes and contents."""
+    assert type(actual) is type(expected)
     if isinstance(expected, dict):
-        assert found.keys() == expected.keys()
-        found, expected = list(found.values()), list(expected.values())
+        assert actual.keys() == expected.keys()
+        actual, expected = list(actual.values()), list(expected.values())
     if isinstance(expected, list):
-        for one, other in zip(found, expected, strict=True):
+        for one, other in zip(actual, expected, strict=True):
             assert_same(one, other)
     else:
-        np.testing.assert_array_equal(found, expected, strict=True)
+        np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 @pytest.fixture
 def table(tmp_path):
+    """Return a folder of two files with 400 rows in all, in row groups of five."""
     folder = tmp_path / "table"
     folder.mkdir()
     for part in range(2):
@@ -44,7 +45,7 @@ def table(tmp_path):
     return folder
 
 
-def test_parquet_rows_are_dicts_in_the_files_order(table):
+def test_rows_are_dicts_in_file_order(table):
     rows = rt.ParquetDataset(table)
     assert len(rows) == 400
     assert (rows[203]["number"], rows[203]["text"], rows[-1]["number"]) == (203, "203", 399)
@@ -52,9 +53,9 @@ def test_parquet_rows_are_dicts_in_the_files_order(table):
     assert rt.ParquetDataset(table, columns=["text"])[1] == {"text": "1"}
 
 
-def test_a_parquet_shuffle_reads_each_row_group_once(trainer, table, monkeypatch):
-    reads, opened = [], pq.ParquetFile
-    monkeypatch.setattr(pq, "ParquetFile", lambda *a, **k: reads.append(a) or opened(*a, **k))
+def test_shuffle_reads_each_row_group_once(trainer, table, monkeypatch):
+    reads, open_file = [], pq.ParquetFile
+    monkeypatch.setattr(pq, "ParquetFile", lambda *a, **k: reads.append(a) or open_file(*a, **k))
     rows = rt.ParquetDataset(table, columns=["number"], transform=lambda row: row["number"])
     seen, _ = seen_by(trainer(), DataLoader(rows, 32, shuffle=True))
     assert sorted(seen) == list(range(400))
@@ -63,14 +64,14 @@ def test_a_parquet_shuffle_reads_each_row_group_once(trainer, table, monkeypatch
     assert seen[:4] == [336, 391, 393, 345]  # The order that stored runs resume in.
 
 
-def test_parquet_mistakes_are_named(table, tmp_path):
+def test_missing_column_or_folder_is_named(table, tmp_path):
     with pytest.raises(rt.ConfigError, match="no column 'label'"):
         rt.ParquetDataset(table, columns=["label"])
     with pytest.raises(rt.ConfigError, match="no Parquet file"):
         rt.ParquetDataset(tmp_path / "missing")
 
 
-def test_files_are_found_whatever_they_are_called(tmp_path):
+def test_files_are_found_whatever_their_names(tmp_path):
     names = ["000000_0", "a.parquet", "b.parquet.gzip", "c.PARQUET", "d/part-0.snappy.parquet"]
     for number, name in enumerate([*names, "_temporary/e.parquet", ".f.parquet"]):
         write(tmp_path / name, number=[number, number])
@@ -81,15 +82,15 @@ def test_files_are_found_whatever_they_are_called(tmp_path):
     assert (list(rt.ParquetDataset(tmp_path)), len(expected)) == (expected, 10)
 
 
-@pytest.mark.parametrize(("name", "left"), [("000001_0", 50), ("b.parquet", 0)])
-def test_a_torn_file_is_never_passed_over(tmp_path, name, left):
+@pytest.mark.parametrize(("name", "size"), [("000001_0", 50), ("b.parquet", 0)])
+def test_truncated_file_is_never_skipped(tmp_path, name, size):
     write(tmp_path / "a.parquet", number=[1])
-    (tmp_path / name).write_bytes((tmp_path / "a.parquet").read_bytes()[:left])
+    (tmp_path / name).write_bytes((tmp_path / "a.parquet").read_bytes()[:size])
     with pytest.raises(rt.ConfigError, match=f"Cannot read .*{name}"):
         rt.ParquetDataset(tmp_path)
 
 
-def test_folders_give_their_columns(tmp_path):
+def test_hive_partitions_become_columns(tmp_path):
     folder = tmp_path / "above=1"
     rows = pa.table({"x": [0.5, 1.5, 2.5], "label": [7, 10, 7], "city": ["a/b", "é ü", "a/b"]})
     pq.write_to_dataset(rows, folder, partition_cols=["label", "city"])
@@ -107,7 +108,8 @@ BLOCK = np.arange(6, dtype=np.float32).reshape(3, 2)
 FLOATS = pa.list_(pa.float32())
 
 
-def turned():
+def permuted_column():
+    """Return a tensor column whose axes are stored permuted."""
     kind = pa.fixed_shape_tensor(pa.float32(), [3, 2], permutation=[1, 0])
     return pa.ExtensionArray.from_storage(kind, pa.array([BLOCK.ravel()], kind.storage_type))
 
@@ -119,7 +121,7 @@ COLUMNS = {
     ),
     "fixed": (pa.array([BLOCK.tolist()], pa.list_(pa.list_(pa.float32(), 2), 3)), [BLOCK]),
     "tensor": (pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack([BLOCK])), [BLOCK]),
-    "turned": (turned(), [BLOCK.T]),
+    "permuted": (permuted_column(), [BLOCK.T]),
     "mask": (pa.array([[True, False]]), [np.array([True, False])]),
     "struct": (
         pa.array([{"v": [1], "s": "a"}, None], pa.struct({"v": FLOATS, "s": pa.string()})),
@@ -141,10 +143,10 @@ COLUMNS = {
 }
 
 
-@pytest.mark.parametrize("held", [0, 1 << 20], ids=["disk", "memory"])
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 20], ids=["disk", "memory"])
 @pytest.mark.parametrize("name", COLUMNS)
-def test_a_value_is_the_same_alone_and_among_others(tmp_path, monkeypatch, name, held):
-    monkeypatch.setattr("raytrainer.data.parquet.row_groups.MAX_CACHED_BYTES", held)
+def test_value_is_the_same_read_alone_or_in_a_batch(tmp_path, monkeypatch, name, cache_bytes):
+    monkeypatch.setattr("raytrainer.data.parquet.row_groups.MAX_CACHED_BYTES", cache_bytes)
     column, expected = COLUMNS[name]
     write(tmp_path / "a.parquet", value=column)
     rows = rt.ParquetDataset(tmp_path, transform=lambda row: row["value"])
@@ -152,14 +154,14 @@ def test_a_value_is_the_same_alone_and_among_others(tmp_path, monkeypatch, name,
     assert_same(rows.__getitems__([*range(len(rows)), 0][::-1]), [*expected, expected[0]][::-1])
 
 
-def test_files_that_pyarrow_reads_together_are_read_alike(tmp_path):
+def test_files_with_compatible_schemas_read_as_in_pyarrow(tmp_path):
     late = pa.array([datetime(9999, 1, 1)], pa.timestamp("us"))
     write(tmp_path / "a", when=late, text=["a"], __index_level_0__=[4])
     write(tmp_path / "b", when=pa.array([0], pa.timestamp("ns", "UTC")), text=[b"b"])
     assert list(rt.ParquetDataset(tmp_path)) == pq.read_table(tmp_path).to_pylist()
 
 
-def test_one_schema_decides_for_all_files(tmp_path):
+def test_all_files_are_read_with_one_unified_schema(tmp_path):
     write(tmp_path / "a", x=pa.array([1], pa.int32()), y=[None], z=["text"])
     write(tmp_path / "b", z=[1], y=pa.array([[2]], FLOATS), x=[2**40])
     rows = rt.ParquetDataset(tmp_path, columns=["x", "y"])
@@ -167,30 +169,6 @@ def test_one_schema_decides_for_all_files(tmp_path):
     assert_same(list(rows), expected)
     with pytest.raises(rt.ConfigError, match=r"'z' is int64 in .*/b, and string in the files"):
         rt.ParquetDataset(tmp_path)
-
-
-READ_WITHOUT_RAY = """
-    import sys, raytrainer as rt
-
-    rows = [*rt.ParquetDataset("new"), *rt.ParquetDataset("old")]
-    print([value.shape for row in rows for value in row.values()])
-    assert "ray" not in sys.modules
-"""
-
-
-def test_ray_datas_tensors_keep_their_shape_with_or_without_ray(cluster, tmp_path):
-    import ray.data
-
-    rows = [{"fixed": BLOCK, "ragged": BLOCK[:size]} for size in (1, 3)]
-    ray.data.from_items(rows, override_num_blocks=1).write_parquet(str(tmp_path / "new"))
-    assert_same(list(rt.ParquetDataset(tmp_path / "new")), rows)
-    # As Ray 2.52 writes it.
-    notes = {"name": "ray.data.arrow_tensor_v2", "metadata": pickle.dumps((2, 3))}
-    notes = {f"ARROW:extension:{key}": value for key, value in notes.items()}
-    fields = [pa.field("fixed", pa.large_list(pa.float32()), metadata=notes)]
-    pq.write_table(pa.table([[BLOCK.ravel()]], schema=pa.schema(fields)), tmp_path / "old")
-    process = helpers.python(READ_WITHOUT_RAY, cwd=tmp_path)
-    assert process.communicate()[0] == "[(3, 2), (1, 2), (3, 2), (3, 2), (2, 3)]\n"
 
 
 def test_tensors_of_two_shapes_are_refused(tmp_path):

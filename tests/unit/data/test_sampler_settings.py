@@ -1,4 +1,4 @@
-"""What a sampler sets on its data set holds for the batch that it was set for."""
+"""Tests samplers that set attributes of their dataset for each batch, against the plain loop."""
 
 import itertools
 from types import SimpleNamespace
@@ -17,6 +17,8 @@ SCALE = 1
 
 
 class Scaled(Dataset):
+    """Multiplies each sample by settings that it keeps in many kinds of places."""
+
     scale = 1
 
     def __init__(self):
@@ -50,7 +52,7 @@ SETTERS = {
 }
 
 
-class Setting:
+class SettingSampler:
     """Yields batches of `size` indices, or single ones, and calls `setter` before each."""
 
     def __init__(self, dataset, setter, size=4):
@@ -64,87 +66,89 @@ class Setting:
 
 def loader(kind, **options):
     dataset = Scaled()
-    sampler = Setting(dataset, SETTERS[kind])
+    sampler = SettingSampler(dataset, SETTERS[kind])
     return DataLoader(Subset(dataset, range(16)), batch_sampler=sampler, **options)
 
 
-def plain(data, epochs=2):
+def plain_samples(data, epochs=2):
+    """Return the samples that the plain loop sees."""
     return [value for _ in range(epochs) for batch in data for value in batch.tolist()]
 
 
-def loaded(data, cut):
-    """Two epochs of one rank's samples. Each step is read twice, as one that is redone."""
-    feed, found = make_loader("train", data, 0, True), []
-    for epoch, start in itertools.product(range(2), range(0, 4, cut.batches)):
-        first, again = (next(feed.open(epoch, start, cut)) for _ in range(2))
+def load_two_epochs(data, splitter):
+    """Return the samples of one rank in two epochs, reading each step twice as a retry does."""
+    rank_loader, samples = make_loader("train", data, 0, True), []
+    for epoch, start in itertools.product(range(2), range(0, 4, splitter.batches_per_step)):
+        first, again = (next(rank_loader.open(epoch, start, splitter)) for _ in range(2))
         values = [
-            [v for piece in w.microbatches for v in piece.batch.tolist()] for w in (first, again)
+            [v for microbatch in step_batch.microbatches for v in microbatch.batch.tolist()]
+            for step_batch in (first, again)
         ]
         assert values[0] == values[1]
-        found += values[0]
-        feed.advance(first.num_batches)
-    feed.close()
-    return found
+        samples += values[0]
+        rank_loader.advance(first.num_batches)
+    rank_loader.close()
+    return samples
 
 
 @pytest.mark.parametrize("batches", [1, 3])
 @pytest.mark.parametrize("kind", SETTERS)
-def test_each_rank_loads_a_batch_under_its_own_setting(kind, batches):
-    expected = plain(loader(kind))
+def test_each_rank_loads_a_batch_under_that_batchs_setting(kind, batches):
+    expected = plain_samples(loader(kind))
     for rank in range(2):
-        own = [value for place, value in enumerate(expected) if place % 4 // 2 == rank]
-        assert loaded(loader(kind), BatchSplitter(rank, 2, batches)) == own
+        share = [value for index, value in enumerate(expected) if index % 4 // 2 == rank]
+        assert load_two_epochs(loader(kind), BatchSplitter(rank, 2, batches)) == share
 
 
 @pytest.mark.parametrize("kind", ["only once", "tensor", "replaced part"])
-def test_loader_processes_are_given_the_settings(trainer, kind):
+def test_loader_processes_receive_the_settings(trainer, kind):
     data = loader(kind, num_workers=1, persistent_workers=True)
-    assert seen_by(trainer(epochs=2), data)[0] == plain(loader(kind))
+    assert seen_by(trainer(epochs=2), data)[0] == plain_samples(loader(kind))
 
 
 @pytest.mark.parametrize(
     ("stop", "fresh"), [(2, False), (4, True), (4, False), (6, True), (6, False)]
 )
 @pytest.mark.parametrize("kind", ["only once", "cumulative", "tensor", "replaced part"])
-def test_the_settings_hold_through_a_resume(trainer, kind, stop, fresh):
+def test_settings_hold_through_a_resume(trainer, kind, stop, fresh):
     data = loader(kind)
     limit = {"epochs": 1} if stop == 4 else {"epochs": 2, "callbacks": [helpers.stop_at(stop)]}
     first, _ = seen_by(trainer(name="r", **limit), data)
     rest, result = seen_by(trainer(name="r", epochs=2), loader(kind) if fresh else data)
-    assert (first + rest, result.warnings) == (plain(loader(kind)), [])
+    assert (first + rest, result.warnings) == (plain_samples(loader(kind)), [])
 
 
-def test_a_sampler_of_single_indices_leaves_its_last_setting_for_the_batch(trainer):
+def test_last_setting_of_an_index_sampler_applies_to_the_batch(trainer):
     def data():
         dataset = Scaled()
-        return DataLoader(dataset, 4, sampler=Setting(dataset, SETTERS["attribute"], None))
+        return DataLoader(dataset, 4, sampler=SettingSampler(dataset, SETTERS["attribute"], None))
 
-    assert seen_by(trainer(epochs=2), data(), grad_accumulation=2)[0] == plain(data())
+    assert seen_by(trainer(epochs=2), data(), grad_accumulation=2)[0] == plain_samples(data())
 
 
-def test_a_batch_is_loaded_before_the_next_is_drawn(trainer, monkeypatch):
+def test_batch_is_loaded_before_the_next_is_sampled(trainer, monkeypatch):
     def set_global(dataset, number):
         monkeypatch.setitem(globals(), "SCALE", number + 2)
 
-    data = DataLoader(Scaled(), batch_sampler=Setting(None, set_global))
-    assert seen_by(trainer(epochs=2), data)[0] == plain(data)
+    data = DataLoader(Scaled(), batch_sampler=SettingSampler(None, set_global))
+    assert seen_by(trainer(epochs=2), data)[0] == plain_samples(data)
 
 
-def test_a_validation_that_shares_the_data_set_leaves_the_trainings_setting(trainer):
+def test_validation_on_a_shared_dataset_keeps_the_training_setting(trainer):
     def step(model, batch):
         seen.extend(batch.tolist() if model.training else ())
         return model.weight.sum()
 
     seen, train = [], loader("attribute")
-    sampler = Setting(train.dataset.dataset, SETTERS["cumulative"])
+    sampler = SettingSampler(train.dataset.dataset, SETTERS["cumulative"])
     valid = DataLoader(train.dataset, batch_sampler=sampler)
     trainer(epochs=2, validate_every=rt.Every(steps=1)).fit(
         helpers.learner(step=step), train, valid
     )
-    assert seen == plain(loader("attribute"))
+    assert seen == plain_samples(loader("attribute"))
 
 
-def test_two_workers_train_as_the_plain_loop_does(trainer):
+def test_two_workers_train_like_the_plain_loop(trainer):
     def step(model, batch):
         return model(batch[:, None].expand(-1, 4) / 200).square().mean()
 

@@ -1,4 +1,7 @@
-"""A checkpoint holds numbers and `state_dict`s. All else that data remembers is replayed."""
+"""Tests resuming data that has state. The oracle is the unbroken run.
+
+A checkpoint holds the data's numbers and `state_dict`s. All other state is rebuilt by a replay.
+"""
 
 import copy
 import itertools
@@ -9,7 +12,7 @@ import helpers
 import numpy as np
 import pytest
 import torch
-from custom_objects import Again, seen_by
+from custom_objects import Again, Passing, seen_by
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 
 import raytrainer as rt
@@ -23,6 +26,8 @@ PASSES, ORDER = 0, []
 
 
 class Calling(IterableDataset):
+    """Streams what `rows()` returns in each epoch."""
+
     def __init__(self, rows):
         self.rows = rows
 
@@ -31,6 +36,8 @@ class Calling(IterableDataset):
 
 
 class Counted(Sampler):
+    """Rotates its order by a global count of epochs."""
+
     def __iter__(self):
         global PASSES
         PASSES += 1
@@ -43,15 +50,19 @@ def shuffled_global():
 
 
 class Files(IterableDataset):
+    """Swaps two of its file names in each epoch."""
+
     def __init__(self, kind=list):
         self.files = kind([f"shard-{number}" for number in range(3)])
 
     def __iter__(self):
-        self.files[1], self.files[2] = self.files[2], self.files[1]  # Each pass begins alike.
+        self.files[1], self.files[2] = self.files[2], self.files[1]  # The first file stays first.
         return (4 * int(name[-1]) + row for name in self.files for row in range(4))
 
 
 class Rotated(Sampler):
+    """Rotates the keys of a dict after each epoch."""
+
     def __init__(self):
         self.sources = {"shard-a": 0, "shard-b": 4, "shard-c": 8}
 
@@ -70,7 +81,7 @@ class Repeating:
 
 
 class Endless(DataLoader):
-    """It keeps one iterator, so that its processes never start anew."""
+    """Keeps one iterator over all epochs, so that its processes never restart."""
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
@@ -105,7 +116,7 @@ def counting_at_the_end():
     return DataLoader(Calling(rows), 4)
 
 
-KINDS = {
+STATEFUL_DATA = {
     "global number": lambda: DataLoader(range(12), 4, sampler=Counted()),
     "global list": lambda: DataLoader(Calling(shuffled_global), 4),
     "closure's generator": drawing,
@@ -119,30 +130,31 @@ KINDS = {
 
 
 def as_in_a_new_process(kind):
+    """Reset this module's globals, and build the data."""
     globals().update(PASSES=0, ORDER=list(range(12)))
-    return KINDS[kind]()
+    return STATEFUL_DATA[kind]()
 
 
 def until(stop):
+    """Return the settings that end a run after so many steps, at three steps an epoch."""
     return {"epochs": 4, "max_steps": stop} if stop % 3 else {"epochs": stop // 3}
 
 
-@pytest.mark.parametrize("fresh", [True, False], ids=["new objects", "same objects"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_what_is_not_stored_resumes_exactly(trainer, tmp_path, kind, fresh):
-    whole, _ = seen_by(trainer(epochs=4), as_in_a_new_process(kind))
-    seen, data = [], as_in_a_new_process(kind)
-    for stop in (3, 4, 6, 8, 12):
-        rows, result = seen_by(trainer(name="r", **until(stop)), data)
-        seen, data = seen + rows, as_in_a_new_process(kind) if fresh else data
-        assert (seen, result.warnings) == (whole[: 4 * stop], [])
-    stored = helpers.stored_bytes(tmp_path / "runs/r/checkpoints")
-    assert [word for word in (b"shard-", b"PASSES", b"ORDER") if word in stored] == []
+@pytest.mark.parametrize("kind", STATEFUL_DATA)
+def test_state_that_is_not_stored_is_replayed_exactly(trainer, tmp_path, kind):
+    unbroken, _ = seen_by(trainer(epochs=4, checkpoints=None), as_in_a_new_process(kind))
+    for name in ("new objects", "same objects"):
+        seen, data = [], as_in_a_new_process(kind)
+        for stop in (3, 4, 6, 8, 12):
+            rows, result = seen_by(trainer(name=name, **until(stop)), data)
+            seen, data = seen + rows, as_in_a_new_process(kind) if name == "new objects" else data
+            assert (seen, result.warnings) == (unbroken[: 4 * stop], []), name
+        stored = helpers.stored_bytes(tmp_path / "runs" / name / "checkpoints")
+        assert [word for word in (b"shard-", b"PASSES", b"ORDER") if word in stored] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("split", [False, True], ids=["stream", "shards"])
-def test_a_lost_workers_closure_is_replayed(trainer, tmp_path, split):
+def test_closure_of_a_lost_worker_is_replayed(trainer, tmp_path, split):
     def data():
         batches, generator = list(helpers.loader(24, 4)), random.Random(0)
 
@@ -155,22 +167,22 @@ def test_a_lost_workers_closure_is_replayed(trainer, tmp_path, split):
         return rt.WholeBatches(Again(shuffled))
 
     def fit(*callbacks):
-        own = trainer(workers=2, epochs=3, callbacks=callbacks)
-        return own.fit(helpers.learner(grad_accumulation=1 if split else 2), data)
+        run_trainer = trainer(workers=2, epochs=3, callbacks=callbacks)
+        return run_trainer.fit(helpers.learner(grad_accumulation=1 if split else 2), data)
 
     result = fit(helpers.At(5, lambda _: helpers.once(tmp_path / "died") and os._exit(1), rank=0))
     assert ((tmp_path / "died").exists(), "may repeat" in str(result.warnings)) == (True, False)
     helpers.assert_same_bits(result.model, fit().model)
 
 
-def test_globals_that_have_moved_on_are_refused(trainer):
+def test_resume_with_advanced_globals_is_refused(trainer):
     seen_by(trainer(name="r", epochs=2), as_in_a_new_process("global number"))
     with pytest.raises(rt.ConfigError, match="use a new process"):
-        seen_by(trainer(name="r", epochs=3), KINDS["global number"]())
+        seen_by(trainer(name="r", epochs=3), STATEFUL_DATA["global number"]())
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_loader_that_keeps_one_endless_iterator_has_the_plain_loops_epochs(trainer, workers):
+def test_loader_with_one_endless_iterator_has_the_plain_loops_epochs(trainer, workers):
     result = trainer(workers=workers, epochs=2).fit(
         helpers.learner(),
         lambda: Endless(helpers.regression(), 8),
@@ -180,6 +192,8 @@ def test_a_loader_that_keeps_one_endless_iterator_has_the_plain_loops_epochs(tra
 
 
 class Gated(IterableDataset):
+    """Copies a token from the environment into its attributes, as text, bytes and keys."""
+
     reads = 0
 
     def __iter__(self):
@@ -191,47 +205,49 @@ class Gated(IterableDataset):
 
 
 @pytest.mark.parametrize("stop", [3, 4])
-def test_no_text_is_stored_or_restored(trainer, tmp_path, monkeypatch, stop):
-    def bookmark(name, token):
+def test_text_attributes_are_neither_stored_nor_restored(trainer, tmp_path, monkeypatch, stop):
+    def saved_loader_state(name, token):
         monkeypatch.setenv("GATE", token)
         seen_by(trainer(name=name, **until(stop)), DataLoader(Gated(), 4))
         assert token.encode() not in helpers.stored_bytes(tmp_path / "runs")
         state = max((tmp_path / "runs" / name).glob("checkpoints/step-*/state.json")).read_text()
         return state[state.index('"bookmarks"') : state.index('"seeded"')]
 
-    assert bookmark("r", "open-sesame") == bookmark("other", "abracadabra")  # Nor is a digest.
+    assert saved_loader_state("r", "open-sesame") == saved_loader_state(
+        "other", "abracadabra"
+    )  # No digest either.
     seen, result = seen_by(trainer(name="r", epochs=3), DataLoader(stream := Gated(), 4))
     assert (seen, result.warnings) == (list(range(12 + 4 * stop, 48)), [])
     assert stream.hf_token == "abracadabra"
 
 
 @pytest.mark.parametrize("start", [0, 1])
-@pytest.mark.parametrize("built", [None, "new-token"])
-def test_an_earlier_releases_token_is_neither_restored_nor_kept(start, built):
+@pytest.mark.parametrize("token", [None, "new-token"])
+def test_token_stored_by_an_earlier_release_is_neither_restored_nor_kept(start, token):
     def stored(value):
         return SavedAttribute(
-            digest(built), digest(value), digest(value), [type(value).__name__, value]
+            digest(token), digest(value), digest(value), [type(value).__name__, value]
         )
 
     stream = Calling(lambda: range(12))
-    stream.hf_token = stream.login = built
+    stream.hf_token = stream.login = token
     attributes = {
         "train.dataset.hf_token": stored("old-token"),
         "train.dataset.login": stored({"old-token": 1}),
         "train.dataset.parts['old-token'].reads": stored(2),
         "train.dataset.__iter__.<global>.PIN": stored(987654),
     }
-    feed = make_loader("train", DataLoader(stream, 4), 0, True)
-    feed.restore_state(LoaderState(attributes=attributes))
-    next(feed.open(1, start, BatchSplitter()))
-    feed.advance(1)
-    assert stream.hf_token == stream.login == built
-    kept = repr(feed.capture_state(1))
-    assert [each for each in ("old-", "987654", str(digest("old-token"))) if each in kept] == []
+    loader = make_loader("train", DataLoader(stream, 4), 0, True)
+    loader.restore_state(LoaderState(attributes=attributes))
+    next(loader.open(1, start, BatchSplitter()))
+    loader.advance(1)
+    assert stream.hf_token == stream.login == token
+    saved = repr(loader.capture_state(1))
+    assert [text for text in ("old-", "987654", str(digest("old-token"))) if text in saved] == []
 
 
-def test_a_stream_that_cannot_remember_is_not_read_again(trainer, tmp_path):
-    class Noting(IterableDataset):
+def test_stateless_stream_is_not_replayed(trainer, tmp_path):
+    class CountsReads(IterableDataset):
         def __init__(self, path):
             self.path = path
 
@@ -242,32 +258,30 @@ def test_a_stream_that_cannot_remember_is_not_read_again(trainer, tmp_path):
                 yield number
 
     # At an epoch's end, the run's first batch is read once more. Each stop reads a batch ahead.
-    for stop, most in ((6, 24), (8, 16), (9, 12)):
+    for stop, max_reads in ((6, 24), (8, 16), (9, 12)):
         (tmp_path / "passes").write_text("")
-        seen_by(trainer(name="r", **until(stop)), DataLoader(Noting(tmp_path / "passes"), 4))
-        assert len((tmp_path / "passes").read_text()) <= most
+        seen_by(trainer(name="r", **until(stop)), DataLoader(CountsReads(tmp_path / "passes"), 4))
+        assert len((tmp_path / "passes").read_text()) <= max_reads
 
 
-def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
-    def feed():
+def test_epoch_that_was_cut_short_is_replayed_only_that_far():
+    def new_loader():
         numbers = itertools.count()
         return make_loader("train", DataLoader(Calling(lambda: numbers), 4), 0, True)
 
-    first, second = feed(), feed()
-    first.most = 2  # As `check` has it.
+    first, second = new_loader(), new_loader()
+    first.max_steps = 2  # As `check` sets it.
     for epoch in range(2):
-        for window in first.read(epoch, 0, BatchSplitter()):
-            first.advance(window.batches)
-    second.restore(first.bookmark(2))
-    assert next(second.open(2, 0, BatchSplitter())).microbatches[0].batch.tolist() == [
-        16,
-        17,
-        18,
-        19,
-    ]
+        for step_batch in first.open_limited(epoch, 0, BatchSplitter()):
+            first.advance(step_batch.num_batches)
+    second.restore_state(first.capture_state(2))
+    (microbatch,) = next(second.open(2, 0, BatchSplitter())).microbatches
+    assert microbatch.batch.tolist() == [16, 17, 18, 19]
 
 
 class Mixing(Sampler):
+    """Chooses its indices by settings that a callback may change."""
+
     def __init__(self):
         self.mode, self.api_key, self.starts = "easy", "first", {"web": 0, "books": 6}
 
@@ -275,7 +289,8 @@ class Mixing(Sampler):
         return iter(range(self.starts["books"] + (self.mode == "hard"), 99)[:12])
 
 
-def steered(trainer, action):
+def resume_after_change(trainer, action):
+    """Apply `action` to the sampler, and resume. Return the next sample and the warnings."""
     for epochs in (1, 2):
         sampler = Mixing()
         steer = helpers.At(3, lambda _, sampler=sampler: action(sampler))
@@ -284,20 +299,25 @@ def steered(trainer, action):
     return seen[0], result.warnings
 
 
-def test_numbers_under_names_that_a_callback_sets_are_restored(trainer):
-    assert steered(trainer, lambda sampler: sampler.starts.update(books=30)) == (30, [])
+def test_numbers_that_a_callback_sets_in_a_dict_are_restored(trainer):
+    assert resume_after_change(trainer, lambda sampler: sampler.starts.update(books=30)) == (30, [])
 
 
-def test_a_credential_that_a_callback_renews_is_no_loss(trainer):
-    assert steered(trainer, lambda sampler: setattr(sampler, "api_key", "second")) == (6, [])
+def test_credential_that_a_callback_renews_does_not_block_a_resume(trainer):
+    assert resume_after_change(trainer, lambda sampler: setattr(sampler, "api_key", "second")) == (
+        6,
+        [],
+    )
 
 
 def test_other_text_that_a_callback_sets_is_refused(trainer):
     with pytest.raises(rt.ConfigError, match=r"sampler\.mode had been changed"):
-        steered(trainer, lambda sampler: setattr(sampler, "mode", "hard"))
+        resume_after_change(trainer, lambda sampler: setattr(sampler, "mode", "hard"))
 
 
 class Seeded(Sampler):
+    """Shuffles with a seed that it draws when it is built."""
+
     def __init__(self):
         self.seed = int.from_bytes(os.urandom(4))
 
@@ -328,16 +348,17 @@ def randomly_seeded():
     ],
     ids=["generator", "seed", "stream"],
 )
-def test_an_order_whose_seed_was_drawn_at_the_start_goes_on(trainer, data):
+def test_order_with_a_randomly_drawn_seed_resumes(trainer, data):
     first, seen = data(), []
-    whole, _ = seen_by(trainer(epochs=3), copy.deepcopy(first))
+    unbroken, _ = seen_by(trainer(epochs=3), copy.deepcopy(first))
     for stop in (1, 3, 5, 9):
         rows, result = seen_by(trainer(name="r", **until(stop)), first if stop == 1 else data())
         seen += rows
-        assert (seen, result.warnings) == (whole[: 4 * stop], [])
+        assert (seen, result.warnings) == (unbroken[: 4 * stop], [])
 
 
 def noisy(label):
+    """Return a sample with unseeded noise as its input."""
     return np.random.default_rng().random(3), label
 
 
@@ -347,11 +368,6 @@ class Unlabelled(Dataset):
 
     def __getitem__(self, index):
         return index + np.random.default_rng().random(1) / 2
-
-
-class Passing(DataLoader):
-    def __iter__(self):
-        yield from super().__iter__()
 
 
 def over_a_list():
@@ -378,43 +394,47 @@ def test_unseeded_augmentation_resumes_with_each_sample_once(trainer, data, rows
 
 
 @pytest.mark.parametrize("waiver", [{"exact_streams": False}, {"accepts_changes": True}])
-def test_an_unseeded_order_is_refused_within_an_epoch_unless_that_is_waived(waiver):
-    def feed(care):
+def test_unseeded_order_is_refused_within_an_epoch_unless_waived(waiver):
+    def new_loader(options):
         data = DataLoader(Calling(lambda: map(noisy, np.random.default_rng().permutation(99))), 9)
-        return make_loader("train", data, 0, True, care)
+        return make_loader("train", data, 0, True, options)
 
-    warnings, first = [], feed(ResumeOptions())
+    warnings, first = [], new_loader(ResumeOptions())
     next(first.open(0, 0, BatchSplitter()))
     first.advance(1)
-    strict, lax = feed(ResumeOptions()), feed(ResumeOptions(warn=warnings.append, **waiver))
-    for each in (strict, lax):
-        each.restore(first.bookmark(0))
+    strict, lenient = (
+        new_loader(ResumeOptions()),
+        new_loader(ResumeOptions(warn=warnings.append, **waiver)),
+    )
+    for loader in (strict, lenient):
+        loader.restore_state(first.capture_state(0))
     with pytest.raises(rt.ConfigError, match="seed its order"):
         strict.seek(0, 1, BatchSplitter())
-    assert len(list(lax.open(0, 1, BatchSplitter()))) == 10
+    assert len(list(lenient.open(0, 1, BatchSplitter()))) == 10
     assert ["may repeat some samples" in warning for warning in warnings] == [True]
 
 
 def lose_worker(rank, marker):
+    """Return a callback that kills one rank after step 5, once."""
     return helpers.At(5, lambda _: helpers.once(marker) and os._exit(1), rank=rank)
 
 
 @pytest.mark.parametrize(("lost", "seed"), [(0, "none"), (1, "the process's id")])
-def test_a_lost_worker_with_an_unrepeatable_order_stops_the_run_and_saves_it(
+def test_lost_worker_with_an_unrepeatable_order_stops_and_saves_the_run(
     trainer, tmp_path, lost, seed
 ):
     def shuffled(shard):
-        own = list(helpers.regression(192))[shard.rank :: shard.world_size]
-        random.Random(None if seed == "none" else os.getpid()).shuffle(own)
-        return DataLoader(own, 8)
+        samples = list(helpers.regression(192))[shard.rank :: shard.world_size]
+        random.Random(None if seed == "none" else helpers.process_id()).shuffle(samples)
+        return DataLoader(samples, 8)
 
     def fit(*callbacks, **settings):
-        own = trainer(name="r", workers=2, callbacks=callbacks, **settings)
-        return own.fit(helpers.learner(), rt.Shards(shuffled))
+        run_trainer = trainer(name="r", workers=2, callbacks=callbacks, **settings)
+        return run_trainer.fit(helpers.learner(), rt.Shards(shuffled))
 
     with pytest.raises(rt.ConfigError, match=r"after a change of workers.*seed its order"):
         fit(lose_worker(lost, tmp_path / "died"))
-    assert [each.step for each in rt.open_run(tmp_path / "runs/r").checkpoints] == [5]
+    assert [checkpoint.step for checkpoint in rt.open_run(tmp_path / "runs/r").checkpoints] == [5]
     if seed == "none":
         with pytest.raises(rt.ConfigError, match="seed its order"):
             fit()
@@ -422,9 +442,9 @@ def test_a_lost_worker_with_an_unrepeatable_order_stops_the_run_and_saves_it(
         assert (result.steps, "may repeat some samples" in str(result.warnings)) == (12, True)
 
 
-def test_a_lost_worker_with_unseeded_augmentation_goes_on_with_the_next_samples(trainer, tmp_path):
+def test_lost_worker_with_unseeded_augmentation_continues_with_the_next_samples(trainer, tmp_path):
     def augmented(shard):
-        """Rank 0's shard has ended by the time that its worker is lost."""
+        """Return a shard. That of rank 0 has ended by the time its worker is lost."""
         labels = range(100, 132) if shard.rank else range(8)
         return DataLoader([(np.random.default_rng().random(4, np.float32), n) for n in labels], 4)
 
@@ -433,8 +453,8 @@ def test_a_lost_worker_with_unseeded_augmentation_goes_on_with_the_next_samples(
         return model(batch[0]).square().mean()
 
     notes = helpers.Notes(tmp_path / "notes")
-    own = trainer(workers=2, callbacks=[lose_worker(0, tmp_path / "died")])
-    result = own.fit(helpers.learner(step=step, batch_scope="local"), rt.Shards(augmented))
+    run_trainer = trainer(workers=2, callbacks=[lose_worker(0, tmp_path / "died")])
+    result = run_trainer.fit(helpers.learner(step=step, batch_scope="local"), rt.Shards(augmented))
     assert (tmp_path / "died").exists()
     assert "may repeat" not in str(result.warnings)
     seen = sorted(label for row in set(map(tuple, notes.rows())) for label in row[1:])

@@ -1,4 +1,4 @@
-"""Metrics that hold more than their declared states, or take other arguments."""
+"""Tests torchmetrics objects that hold more than their declared states, or take other arguments."""
 
 from collections import UserList, defaultdict
 
@@ -16,7 +16,7 @@ from raytrainer.config import monitor_of
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_metric_remembers_between_epochs_and_calls(trainer, workers):
+def test_metric_keeps_its_memory_across_epochs_and_calls(trainer, workers):
     def step(model, batch):
         value = torch.full([len(batch[0])], [5.0, 9.0, 7.0][rt.context().epoch - 1])
         return rt.Output(helpers.mse(model, batch).loss, preds=value)
@@ -30,7 +30,7 @@ def test_a_metric_remembers_between_epochs_and_calls(trainer, workers):
         assert [result.metrics[f"{split}/m/{key}"] for key in ("min", "max", "raw")] == [5, 9, 7]
 
 
-def test_an_aggregator_is_not_weighted_by_the_targets(trainer):
+def test_aggregation_metric_is_not_weighted_by_the_targets(trainer):
     metrics = {"valid/mean": tm.MeanMetric(), "valid/max": tm.MaxMetric()}
     result = trainer(metrics=metrics).fit(helpers.learner(), helpers.loader(), helpers.loader())
     preds = result.model(helpers.regression().tensors[0])
@@ -40,7 +40,7 @@ def test_an_aggregator_is_not_weighted_by_the_targets(trainer):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("stop", [2, 4])
-def test_a_metric_that_declares_its_states_late_resumes(trainer, workers, stop):
+def test_metric_that_declares_its_states_late_resumes(trainer, workers, stop):
     def masks(batch):
         return {
             "preds": (batch[0] > 0).view(-1, 2, 2, 1),
@@ -62,7 +62,7 @@ def test_a_metric_that_declares_its_states_late_resumes(trainer, workers, stop):
 
 
 class Counting(tm.Metric):
-    """It counts its samples in a state, and in an attribute, which `compute` may use."""
+    """Counts its samples in a declared state and in a plain attribute. `result` picks one."""
 
     def __init__(self, result):
         super().__init__()
@@ -79,7 +79,7 @@ class Counting(tm.Metric):
 
 
 @pytest.mark.parametrize("samples", [16, 15], ids=["equal counts", "unequal counts"])
-def test_a_count_outside_the_states_is_right_on_one_worker_and_refused_on_two(trainer, samples):
+def test_undeclared_count_is_correct_on_one_worker_and_refused_on_two(trainer, samples):
     metrics = {"count": Counting(lambda metric: metric.total)}
     result = trainer(metrics=metrics).fit(helpers.learner(), helpers.loader(samples))
     assert (result.metrics["train/count"], result.warnings) == (samples, [])
@@ -87,7 +87,7 @@ def test_a_count_outside_the_states_is_right_on_one_worker_and_refused_on_two(tr
         trainer(workers=2, metrics=metrics).fit(helpers.learner(), helpers.loader(samples))
 
 
-def test_attributes_that_are_only_noted_or_never_used_are_not_refused(trainer):
+def test_constant_or_unused_attributes_are_accepted(trainer):
     metrics = {"numbers": Counting(lambda metric: metric.declared * metric.width)}
     result = trainer(workers=2, metrics=metrics).fit(helpers.learner(), helpers.loader(15))
     assert (result.metrics["train/numbers"], result.warnings) == (30, [])
@@ -97,12 +97,12 @@ def test_attributes_that_are_only_noted_or_never_used_are_not_refused(trainer):
     ("metric", "mode"),
     [(WordInfoPreserved, "max"), (DaviesBouldinScore, "min"), (SpectralDistortionIndex, "min")],
 )
-def test_the_best_is_the_best_where_torchmetrics_has_it_wrong(trainer, metric, mode):
+def test_monitor_mode_is_correct_where_torchmetrics_has_it_wrong(trainer, metric, mode):
     assert monitor_of(trainer(metrics={"m": metric()}, monitor="valid/m")).mode == mode
 
 
 class Largest(tm.Metric):
-    """It declares no state, and keeps its result until it is reset."""
+    """Tracks a maximum without declaring a state, and caches its result until it is reset."""
 
     def __init__(self, empty, add):
         super().__init__()
@@ -121,7 +121,8 @@ class Largest(tm.Metric):
         self.seen, self.cache = self.empty(), None
 
 
-def falling(model, batch):
+def falling_step(model, batch):
+    """Return an output whose prediction falls by one with each step."""
     value = torch.tensor([100.0 - rt.context().step])
     return rt.Output(helpers.mse(model, batch).loss, preds=value, targets=value)
 
@@ -135,16 +136,16 @@ def falling(model, batch):
     ],
     ids=["set", "long list", "defaultdict"],
 )
-def test_plain_data_outside_a_metrics_states_counts_resumes_and_is_reset(trainer, empty, add):
+def test_undeclared_plain_data_is_resumed_and_reset(trainer, empty, add):
     for callbacks in ([helpers.stop_at(4)], []):
         metrics = {"train/m": Largest(empty, add)}
         result = trainer(name="r", epochs=3, metrics=metrics, callbacks=callbacks).fit(
-            helpers.learner(step=falling), helpers.loader()
+            helpers.learner(step=falling_step), helpers.loader()
         )
     assert ([row["train/m"] for row in result.history], result.warnings) == ([99, 96, 93], [])
 
 
-def test_a_metric_that_counts_in_an_object_is_refused(trainer):
+def test_metric_that_accumulates_in_a_custom_object_is_refused(trainer):
     metrics = {"train/m": Largest(UserList, UserList.append)}
     with pytest.raises(rt.ConfigError, match=r"attribute seen.*add_state"):
-        trainer(metrics=metrics).fit(helpers.learner(step=falling), helpers.loader())
+        trainer(metrics=metrics).fit(helpers.learner(step=falling_step), helpers.loader())

@@ -1,4 +1,4 @@
-"""Metrics over many workers are those of one pass over all the data."""
+"""Tests metrics, evaluation and prediction on several workers against one pass over all data."""
 
 import helpers
 import pytest
@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import raytrainer as rt
 
 
-def given(model, batch):
+def passthrough(model, batch):
+    """Return a batch as its own predictions and targets."""
     return rt.Output(preds=batch[0], targets=batch[1])
 
 
@@ -19,12 +20,14 @@ def test_recall_is_over_all_samples_not_a_mean_of_batches(trainer):
     preds = [torch.tensor([1]), torch.tensor([1, 0, 0, 0])]
     data = rt.Shards(lambda shard: [(p, torch.ones_like(p)) for p in preds[shard.rank :: 2]])
     scores = trainer(workers=2, metrics={"recall": tm.Recall("binary")}).evaluate(
-        helpers.learner(valid_step=given), {"test": data}
+        helpers.learner(valid_step=passthrough), {"test": data}
     )
     assert scores == {"test/recall": pytest.approx(0.4)}
 
 
 class Largest(tm.Metric):
+    """Tracks a maximum and a count, in states that reduce by "max" and "cat"."""
+
     def __init__(self):
         super().__init__()
         self.add_state("top", torch.tensor(-1e9), dist_reduce_fx="max")
@@ -39,10 +42,10 @@ class Largest(tm.Metric):
 
 
 @pytest.mark.parametrize("samples", [3, 50], ids=["one worker sees nothing", "all see some"])
-def test_any_metric_merges_to_its_value_over_the_whole(trainer, samples):
+def test_merged_metrics_equal_a_single_pass(trainer, samples):
     generator = torch.Generator().manual_seed(0)
     # torchmetrics guesses anew in each update whether it was given logits or probabilities.
-    chances = torch.randn(samples, 3, generator=generator).softmax(1)
+    probabilities = torch.randn(samples, 3, generator=generator).softmax(1)
     labels = torch.arange(samples) % 3
     classes = {"task": "multiclass", "num_classes": 3}
     metrics = {
@@ -53,30 +56,32 @@ def test_any_metric_merges_to_its_value_over_the_whole(trainer, samples):
         "both": tm.MetricCollection({"p": tm.Precision(**classes), "r": tm.Recall(**classes)}),
     }
     scores = trainer(workers=4, metrics=metrics).evaluate(
-        helpers.learner(valid_step=given), {"test": DataLoader(TensorDataset(chances, labels), 8)}
+        helpers.learner(valid_step=passthrough),
+        {"test": DataLoader(TensorDataset(probabilities, labels), 8)},
     )
-    whole = {name: metric(chances, labels) for name, metric in metrics.items()}
-    expected = {"auroc": whole["auroc"], "top2": whole["top2"]}
-    expected |= {f"f1/{index}": value for index, value in enumerate(whole["f1"])}
-    expected |= {f"{name}/{k}": v for name in ("own", "both") for k, v in whole[name].items()}
+    single_pass = {name: metric(probabilities, labels) for name, metric in metrics.items()}
+    expected = {"auroc": single_pass["auroc"], "top2": single_pass["top2"]}
+    expected |= {f"f1/{index}": value for index, value in enumerate(single_pass["f1"])}
+    expected |= {f"{name}/{k}": v for name in ("own", "both") for k, v in single_pass[name].items()}
     assert scores == pytest.approx({f"test/{name}": float(v) for name, v in expected.items()})
 
 
-def test_states_with_a_reduction_of_their_own_and_text_metrics(trainer):
+def test_custom_reductions_and_text_metrics_merge(trainer):
     preds, targets = torch.randn(2, 21, generator=torch.Generator().manual_seed(0))
     scores = trainer(workers=3, metrics={"r": tm.PearsonCorrCoef()}).evaluate(
-        helpers.learner(valid_step=given), {"test": DataLoader(TensorDataset(preds, targets), 8)}
+        helpers.learner(valid_step=passthrough),
+        {"test": DataLoader(TensorDataset(preds, targets), 8)},
     )
     assert scores["test/r"] == pytest.approx(float(tm.PearsonCorrCoef()(preds, targets)), abs=1e-6)
 
     pairs = [("a cat sat", "the cat sat down"), ("yes", "yes"), ("no more", "one more")]
     scores = trainer(workers=2, metrics={"wer": tm.text.WordErrorRate()}).evaluate(
-        helpers.learner(valid_step=given), {"test": DataLoader(pairs, 2)}
+        helpers.learner(valid_step=passthrough), {"test": DataLoader(pairs, 2)}
     )
     assert scores["test/wer"] == pytest.approx(3 / 7)
 
 
-def test_train_metrics_cover_the_epoch_and_start_afresh(trainer):
+def test_train_metrics_cover_one_epoch_each(trainer):
     data = TensorDataset(torch.eye(3)[torch.arange(300) % 3], torch.arange(300) % 2)
 
     def step(model, batch):
@@ -108,7 +113,7 @@ def test_one_worker_may_log_alone(trainer):
     assert [(e.text, e.rank, e.step) for e in events.of(rt.TextLogged)] == [("[red]a text", 1, 2)]
 
 
-def test_each_step_is_recorded_with_its_rate_and_gradient_norm(trainer):
+def test_each_step_records_its_learning_rate_and_gradient_norm(trainer):
     norms = []
     helpers.plain_loop(
         helpers.loader(),
@@ -125,32 +130,34 @@ def test_each_step_is_recorded_with_its_rate_and_gradient_norm(trainer):
 
 @pytest.mark.parametrize("workers", [0, 3])
 def test_evaluate_and_predict_use_the_runs_latest_weights(trainer, workers):
-    own = trainer(workers=workers, epochs=2)
+    run_trainer = trainer(workers=workers, epochs=2)
     inputs, targets = helpers.regression().tensors
     with torch.no_grad():
         untrained = helpers.plain_loop([])(inputs)
-    torch.testing.assert_close(own.predict(helpers.learner(), helpers.loader()), untrained)
+    torch.testing.assert_close(run_trainer.predict(helpers.learner(), helpers.loader()), untrained)
 
-    result = own.fit(helpers.learner(), helpers.loader())
+    result = run_trainer.fit(helpers.learner(), helpers.loader())
     with torch.no_grad():
         expected = result.model(inputs)
     learner = helpers.learner(micro_batch_size=2)
-    torch.testing.assert_close(own.predict(learner, helpers.loader()), expected)
-    scores = own.evaluate(learner, {"a": helpers.loader(), "b": helpers.loader(22, 5)})
+    torch.testing.assert_close(run_trainer.predict(learner, helpers.loader()), expected)
+    scores = run_trainer.evaluate(learner, {"a": helpers.loader(), "b": helpers.loader(22, 5)})
     loss = pytest.approx(float(F.mse_loss(expected, targets)))
     assert scores == {"a/loss": loss, "b/loss": loss}
 
     first = rt.open_run(result.path).checkpoint(epoch=1)
     early = helpers.plain_loop(helpers.loader())(inputs).detach()
-    torch.testing.assert_close(own.predict(learner, helpers.loader(), checkpoint=first.path), early)
+    torch.testing.assert_close(
+        run_trainer.predict(learner, helpers.loader(), checkpoint=first.path), early
+    )
 
 
-def test_lists_of_predictions_come_back_as_one_list_in_order(trainer):
+def test_lists_of_predictions_are_joined_in_order(trainer):
     learner = helpers.learner(predict_step=lambda model, words: [word.upper() for word in words])
     assert trainer(workers=3).predict(learner, DataLoader(list("abcdefg"), 4)) == list("ABCDEFG")
 
 
-def test_the_summary_has_the_model_and_each_metrics_extremes(trainer):
+def test_summary_shows_the_model_and_each_metrics_extremes(trainer):
     learner = helpers.learner(valid_step=helpers.scripted([0.5, 0.25, 0.75]))
     result = trainer(epochs=3).fit(learner, helpers.loader(), helpers.loader())
     lines = [line.split() for line in result.summary().splitlines()]

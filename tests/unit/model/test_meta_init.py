@@ -1,4 +1,4 @@
-"""`init` fills a model that was built without memory."""
+"""Tests `Learner.init`, which fills a model built on the meta device, against the plain loop."""
 
 import json
 
@@ -12,7 +12,7 @@ from torch import nn
 
 import raytrainer as rt
 
-EVERYWHERE = pytest.mark.parametrize(
+ALL_STRATEGIES = pytest.mark.parametrize(
     ("workers", "strategy"), [(0, "ddp"), (2, "zero1"), (3, "fsdp")]
 )
 
@@ -22,7 +22,8 @@ def pretrained():
     return Net()
 
 
-def weightless():
+def meta_model():
+    """Build the model, and assert that it is on the meta device."""
     model = Net()
     assert all(parameter.is_meta for parameter in model.parameters())
     return model
@@ -30,43 +31,45 @@ def weightless():
 
 @pytest.fixture
 def file(tmp_path):
+    """Return a safetensors file with the pretrained weights."""
     save_file(pretrained().state_dict(), tmp_path / "weights.safetensors")
     return tmp_path / "weights.safetensors"
 
 
-@EVERYWHERE
-def test_files_fill_it_and_are_not_needed_for_a_resume(trainer, file, workers, strategy):
-    learner, data = block_models.learner(model=weightless, init=file), helpers.loader()
-    own = {"name": "r", "workers": workers, "strategy": strategy}
-    preds = trainer(**own).predict(learner, data)
+@ALL_STRATEGIES
+def test_init_loads_a_file_that_a_resume_does_not_need(trainer, file, workers, strategy):
+    learner, data = block_models.learner(model=meta_model, init=file), helpers.loader()
+    settings = {"name": "r", "workers": workers, "strategy": strategy}
+    preds = trainer(**settings).predict(learner, data)
     torch.testing.assert_close(preds, pretrained()(data.dataset.tensors[0]))
-    trainer(epochs=1, **own).fit(learner, data)
+    trainer(epochs=1, **settings).fit(learner, data)
     file.unlink()
-    result = trainer(epochs=2, **own).fit(learner, data)
+    result = trainer(epochs=2, **settings).fit(learner, data)
     helpers.assert_close(
         result.model, block_models.plain_loop(data, model=pretrained, epochs=2), 2e-5
     )
     assert result.model.shift.tolist() == [0, 1]
 
 
-def draw(model):
+def random_init(model):
+    """Initialize a model in place with random weights."""
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=parameter.numel() ** -0.5)
     model.stem.weight[4] = 0
 
 
-@EVERYWHERE
-def test_a_function_fills_it_as_it_would_a_whole_model(trainer, workers, strategy):
-    def drawn():
+@ALL_STRATEGIES
+def test_init_function_fills_the_model_as_if_unsharded(trainer, workers, strategy):
+    def initialized_model():
         model = Net()
         torch.manual_seed(0)
         with torch.no_grad():
-            draw(model)
+            random_init(model)
         return model
 
-    learner, data = block_models.learner(model=weightless, init=draw), helpers.loader()
+    learner, data = block_models.learner(model=meta_model, init=random_init), helpers.loader()
     result = trainer(workers=workers, strategy=strategy).fit(learner, data)
-    helpers.assert_close(result.model, block_models.plain_loop(data, model=drawn), 2e-5)
+    helpers.assert_close(result.model, block_models.plain_loop(data, model=initialized_model), 2e-5)
 
 
 def test_frozen_weights_stay_out_of_checkpoints_and_come_from_init_again(trainer, file):
@@ -75,9 +78,9 @@ def test_frozen_weights_stay_out_of_checkpoints_and_come_from_init_again(trainer
         return model
 
     learner, data = block_models.learner(model=lambda: adapted(Net()), init=file), helpers.loader()
-    own = {"name": "r", "checkpoints": rt.Checkpoints(weights="trainable")}
+    settings = {"name": "r", "checkpoints": rt.Checkpoints(weights="trainable")}
     for epochs, (workers, strategy) in enumerate([(3, "fsdp"), (0, "ddp"), (2, "fsdp")], 1):
-        result = trainer(epochs=epochs, workers=workers, strategy=strategy, **own).fit(
+        result = trainer(epochs=epochs, workers=workers, strategy=strategy, **settings).fit(
             learner, data
         )
         assert not any(
@@ -87,10 +90,10 @@ def test_frozen_weights_stay_out_of_checkpoints_and_come_from_init_again(trainer
     helpers.assert_close(result.model, expected, 2e-5)
     save_file(Net().state_dict(), file)
     with pytest.raises(rt.ConfigError, match="not the one that they were trained with"):
-        trainer(epochs=4, workers=2, strategy="fsdp", **own).fit(learner, data)
+        trainer(epochs=4, workers=2, strategy="fsdp", **settings).fit(learner, data)
 
 
-def test_a_checkpoint_a_run_and_a_folder_of_links_serve_too(trainer, tmp_path):
+def test_init_accepts_a_checkpoint_a_run_and_a_folder_of_symlinks(trainer, tmp_path):
     first = trainer(workers=2, strategy="fsdp").fit(
         block_models.learner(), data := helpers.loader()
     )
@@ -109,7 +112,7 @@ def pickled(file):
     return file
 
 
-def cut_short(file):
+def truncated(file):
     file.write_bytes(file.read_bytes()[:-9])
     return file
 
@@ -130,18 +133,18 @@ def with_index(file):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("make_init", "message"),
     [
         (lambda file: file.with_name("nothing"), "no such file"),
         (lambda file: file.rename(file.with_suffix(".bin")).parent, r"holds no \.safetensors"),
         (pickled, "no safetensors header"),
-        (cut_short, "is damaged: it does not hold all of"),
+        (truncated, "is damaged: it does not hold all of"),
         (changed(gain=None), "it has no gain"),
         (changed(gain=torch.ones(2)), r"gain has shape \(\) here and \(2,\) there"),
         (with_index, "which its index names"),
         (lambda _: lambda model: model.stem.reset_parameters(), "init has not filled gain"),
     ],
 )
-def test_bad_input_is_named(trainer, file, spoil, message):
+def test_bad_init_is_refused_with_its_cause(trainer, file, make_init, message):
     with pytest.raises(rt.RaytrainerError, match=message):
-        trainer().fit(block_models.learner(init=spoil(file)), helpers.loader())
+        trainer().fit(block_models.learner(init=make_init(file)), helpers.loader())

@@ -1,4 +1,7 @@
-"""Optimizers that keep their state in places of their own, or that are changed as they run."""
+"""Tests optimizers that keep state in unusual places, or that change as they run.
+
+The oracles are the unbroken run and the plain loop.
+"""
 
 from collections import deque
 
@@ -14,6 +17,8 @@ import raytrainer as rt
 
 
 class InADict(Optimizer):
+    """Keeps an inner optimizer in a dict."""
+
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.02})
         self.inner = {"all": Adam(self.param_groups)}
@@ -23,13 +28,18 @@ class InADict(Optimizer):
 
 
 class OnMasters(Optimizer):
+    """Keeps an inner optimizer over master weights in double precision."""
+
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.02})
         self.inner = Adam([p.detach().double() for p in self.param_groups[0]["params"]], 0.02)
 
     def step(self):
         pairs = list(
-            zip(*(each.param_groups[0]["params"] for each in (self, self.inner)), strict=True)
+            zip(
+                *(optimizer.param_groups[0]["params"] for optimizer in (self, self.inner)),
+                strict=True,
+            )
         )
         for parameter, master in pairs:
             master.grad = parameter.grad.double()
@@ -38,7 +48,9 @@ class OnMasters(Optimizer):
             parameter.detach().copy_(master)
 
 
-class Remembering(SGD):
+class WithOddState(SGD):
+    """Keeps a dict and a NumPy scalar in its group, and a deque in its state."""
+
     def step(self):
         group = self.param_groups[0]
         group.setdefault("counts", {"steps": 0})["steps"] += 1
@@ -50,10 +62,10 @@ class Remembering(SGD):
         super().step()
 
 
-@pytest.mark.parametrize("kind", [InADict, OnMasters, Remembering])
-def test_state_resumes_wherever_it_is_kept(trainer, kind):
+@pytest.mark.parametrize("optimizer_class", [InADict, OnMasters, WithOddState])
+def test_optimizer_state_resumes_wherever_it_is_kept(trainer, optimizer_class):
     def optimizer(model):
-        return kind(model.parameters())
+        return optimizer_class(model.parameters())
 
     result = resumed(trainer, lambda: helpers.learner(optimizer=optimizer))
     unbroken = trainer(epochs=3).fit(helpers.learner(optimizer=optimizer), helpers.loader())
@@ -63,7 +75,7 @@ def test_state_resumes_wherever_it_is_kept(trainer, kind):
     )
 
 
-def test_an_added_group_may_have_names_and_a_numpy_rate(trainer):
+def test_added_group_may_have_names_and_a_numpy_learning_rate(trainer):
     def add(context):
         group = {"params": [("bias", context.model.bias)], "lr": np.float32(0.001)}
         context.optimizer.add_param_group(group)
@@ -77,6 +89,7 @@ def test_an_added_group_may_have_names_and_a_numpy_rate(trainer):
 
 
 def clipping(model):
+    """Return an optimizer whose pre-step hook couples all parameters."""
     optimizer = SGD(model.parameters(), 0.5)
     optimizer.register_step_pre_hook(
         lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 0.05).item() and None
@@ -85,11 +98,12 @@ def clipping(model):
 
 
 def coupled_late(model):
+    """Return two optimizers, of which only the second couples its parameters."""
     return [SGD(model[:4].parameters(), 0.05), Normalized(model[4:].parameters(), 0.05)]
 
 
 @pytest.mark.parametrize("optimizer", [clipping, coupled_late])
-def test_coupling_is_found_in_a_hook_and_in_a_later_optimizer(trainer, optimizer):
+def test_zero1_detects_coupling_in_a_hook_and_in_a_later_optimizer(trainer, optimizer):
     def model():
         return nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)), nn.Linear(4, 2))
 
@@ -98,7 +112,7 @@ def test_coupling_is_found_in_a_hook_and_in_a_later_optimizer(trainer, optimizer
     helpers.assert_close(result.model, trainer().fit(learner, helpers.loader()).model)
 
 
-def test_a_frozen_mask_that_is_only_rearranged_is_not_left_out(trainer):
+def test_frozen_mask_that_is_only_permuted_is_still_saved(trainer):
     def model():
         masked = helpers.linear()
         masked.mask = nn.Parameter(torch.tensor([0.0, 1, 0, 1]), requires_grad=False)

@@ -1,4 +1,4 @@
-"""Every change to an optimizer's numbers is recorded, however it is made."""
+"""Tests that every change to an optimizer's hyperparameters is recorded, however it is made."""
 
 from array import array
 
@@ -29,7 +29,7 @@ def edit_list(group, value):
         (lambda: {"betas": [0.5, 0.9]}, edit_list, "betas/0"),
     ],
 )
-def test_a_change_between_steps_without_one_is_recorded(settings, change, name):
+def test_change_after_unchanged_steps_is_recorded(settings, change, name):
     optimizer, tracker = helpers.adamw(helpers.linear()), HyperparameterTracker()
     (group,) = optimizer.param_groups
     group.update(settings())

@@ -1,4 +1,7 @@
-"""A resumed schedule gives the rates of the one that the code describes, and is there at once."""
+"""Tests learning rate schedulers: resuming, changing, an unknown length, and the warnings.
+
+The oracle is the unbroken run with the schedule that the code describes.
+"""
 
 from types import SimpleNamespace
 
@@ -22,6 +25,7 @@ SCHEDULES = {
 
 
 def fit(trainer, scheduler, **settings):
+    """Fit for 12 steps. Return the result and each step's learning rate."""
     result = trainer(max_steps=12, **settings).fit(
         helpers.learner(scheduler=scheduler), helpers.loader()
     )
@@ -29,23 +33,23 @@ def fit(trainer, scheduler, **settings):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_an_unchanged_schedule_is_not_stepped_through_again(trainer, name):
+def test_unchanged_schedule_is_restored_without_a_replay(trainer, name):
     stepped = []
 
     def counting(optimizer, total):
         scheduler = SCHEDULES[name](optimizer, total)
-        kind = type(scheduler)
-        step = {"step": lambda self: (stepped.append(1), kind.step(self))}
-        scheduler.__class__ = type(kind.__name__, (kind,), step)
+        scheduler_class = type(scheduler)
+        step = {"step": lambda self: (stepped.append(1), scheduler_class.step(self))}
+        scheduler.__class__ = type(scheduler_class.__name__, (scheduler_class,), step)
         return scheduler
 
-    whole, rates = fit(trainer, counting)
+    unbroken, rates = fit(trainer, counting)
     for stop in (7, 8):
         fit(trainer, counting, name="r", callbacks=[helpers.stop_at(stop)])
     stepped.clear()
     resumed, resumed_rates = fit(trainer, counting, name="r")
     assert (len(stepped), resumed_rates) == (1 + 4, rates)
-    helpers.assert_same_bits(resumed.model, whole.model)
+    helpers.assert_same_bits(resumed.model, unbroken.model)
 
 
 @pytest.mark.parametrize(
@@ -57,19 +61,21 @@ def test_an_unchanged_schedule_is_not_stepped_through_again(trainer, name):
         (None, SCHEDULES["cosine"]),
     ],
 )
-def test_a_changed_schedule_applies_from_the_next_step(trainer, before, after):
+def test_changed_schedule_applies_from_the_next_step(trainer, before, after):
     fit(trainer, before, name="r", callbacks=[helpers.stop_at(7)])
     assert fit(trainer, after, name="r")[1][7:] == fit(trainer, after)[1][7:]
 
 
 class WarmMomentum(lr.LRScheduler):
+    """Sets the momentum in its first steps, and never again."""
+
     def get_lr(self):
         if self.last_epoch <= 3:
             self.optimizer.param_groups[0]["momentum"] = 0.5 + 0.1 * self.last_epoch
         return self.base_lrs
 
 
-def test_a_setting_that_the_schedule_has_left_behind_resumes(trainer):
+def test_momentum_that_the_schedule_set_earlier_is_restored(trainer):
     def scheduler(optimizer, _):
         return WarmMomentum(optimizer)
 
@@ -78,22 +84,22 @@ def test_a_setting_that_the_schedule_has_left_behind_resumes(trainer):
     helpers.assert_same_bits(resumed.model, fit(trainer, scheduler)[0].model)
 
 
-def test_a_plateau_inside_another_scheduler_resumes(trainer):
-    class Late:
+def test_plateau_scheduler_inside_another_scheduler_resumes(trainer):
+    class Wrapper:
         def __init__(self, optimizer, _):
             self.inner = lr.ReduceLROnPlateau(optimizer, patience=1, threshold=0.99)
 
         def step(self, metric):
             self.inner.step(metric)
 
-    fit(trainer, Late, name="r", monitor="train/loss", callbacks=[helpers.stop_at(7)])
-    rates = fit(trainer, Late, monitor="train/loss")[1]
-    assert fit(trainer, Late, name="r", monitor="train/loss")[1] == rates
+    fit(trainer, Wrapper, name="r", monitor="train/loss", callbacks=[helpers.stop_at(7)])
+    rates = fit(trainer, Wrapper, monitor="train/loss")[1]
+    assert fit(trainer, Wrapper, name="r", monitor="train/loss")[1] == rates
     assert rates[-1] < rates[0]
 
 
 class Cooling(rt.Callback):
-    """It changes after the scheduler has read it."""
+    """Changes a value after each step, when the scheduler has already read it."""
 
     def __init__(self):
         self.heat = {"now": 1.0}
@@ -109,7 +115,7 @@ class Cooling(rt.Callback):
 
 
 class ByLoss:
-    """It has no `state_dict`."""
+    """Lowers the rate by the sum of the losses, and has no `state_dict`."""
 
     def __init__(self, optimizer, _):
         self.optimizer, self.total = optimizer, 0.0
@@ -132,7 +138,8 @@ def by_dict(heat):
     return lambda o, _: lr.LambdaLR(o, lambda step: heat["now"])
 
 
-READING = {
+# Each entry takes the `Cooling` callback, and returns a scheduler factory.
+STATE_READING_SCHEDULES = {
     "the epoch": lambda _: lambda o, _: lr.LambdaLR(o, lambda n: 0.5 ** rt.context().epoch),
     "the step": lambda _: lambda o, _: lr.MultiplicativeLR(o, lambda n: 1 - rt.context().step / 50),
     "the history": lambda _: lambda o, _: lr.LambdaLR(o, by_history),
@@ -143,32 +150,44 @@ READING = {
 }
 
 
-def fit_reading(trainer, kind, *callbacks, cooling=None, every="step", max_steps=12, **settings):
+def fit_reading(trainer, name, *callbacks, cooling=None, every="step", max_steps=12, **settings):
     cooling = cooling or Cooling()
-    learner = helpers.learner(scheduler=READING[kind](cooling), schedule_every=every)
-    own = trainer(max_steps=max_steps, callbacks=[cooling, *callbacks], **settings)
-    return own.fit(learner, helpers.loader())
+    learner = helpers.learner(
+        scheduler=STATE_READING_SCHEDULES[name](cooling), schedule_every=every
+    )
+    run_trainer = trainer(max_steps=max_steps, callbacks=[cooling, *callbacks], **settings)
+    return run_trainer.fit(learner, helpers.loader())
 
 
-@pytest.mark.parametrize("how", ["stopped", "by epochs", "made longer", "same objects"])
-@pytest.mark.parametrize("name", READING)
-def test_a_schedule_that_reads_more_than_its_count_resumes(trainer, name, how):
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        *(
+            (name, how)
+            for name in STATE_READING_SCHEDULES
+            for how in ("stopped", "by epochs", "made longer")
+        ),
+        # Only the callback is reused, and only these schedules read it.
+        *((name, "same objects") for name in ("a callback", "a shared dict")),
+    ],
+)
+def test_schedule_that_reads_more_than_its_count_resumes(trainer, name, how):
     options = {"every": "epoch" if how == "by epochs" else "step"}
-    whole = fit_reading(trainer, name, **options)
+    unbroken = fit_reading(trainer, name, checkpoints=None, **options)
     options |= {"cooling": Cooling() if how == "same objects" else None}
 
-    def again(*callbacks, **settings):
+    def resume(*callbacks, **settings):
         return fit_reading(trainer, name, *callbacks, name="r", **options, **settings)
 
     for stop in (6, 9) if how == "made longer" else (6, 7):
-        again(max_steps=stop) if how == "made longer" else again(helpers.stop_at(stop))
-    resumed = again()
-    helpers.assert_same_bits(resumed.model, whole.model)
-    assert resumed.warnings == whole.warnings
+        resume(max_steps=stop) if how == "made longer" else resume(helpers.stop_at(stop))
+    resumed = resume()
+    helpers.assert_same_bits(resumed.model, unbroken.model)
+    assert resumed.warnings == unbroken.warnings
 
 
 @pytest.mark.parametrize("every", ["step", "epoch"])
-def test_a_new_rate_takes_such_a_schedule_through_each_steps_context(trainer, every):
+def test_new_learning_rate_replays_the_schedule_with_each_steps_context(trainer, every):
     def factor(count):
         context = rt.context()
         return 1 - (context.step + 3 * context.epoch + 7 * len(context.history)) / 200
@@ -187,7 +206,7 @@ def test_a_new_rate_takes_such_a_schedule_through_each_steps_context(trainer, ev
 
 
 @pytest.mark.parametrize("holder", [dict, SimpleNamespace])
-def test_a_changed_setting_that_a_schedule_reads_applies_from_the_next_step(trainer, holder):
+def test_changed_setting_that_a_schedule_reads_applies_from_the_next_step(trainer, holder):
     def scheduler(gamma):
         config = holder(gamma=gamma)
         if holder is dict:
@@ -209,6 +228,8 @@ def warm_up(steps):
 
 
 class OwnCounter:
+    """Reads `total` only after 5000 steps."""
+
     def __init__(self, optimizer, total):
         self.groups, self.calls = optimizer.param_groups, 0
         self.config = SimpleNamespace(total=total)
@@ -233,10 +254,11 @@ STREAM = rt.Shards(lambda shard: iter(helpers.loader()))
 
 
 @pytest.mark.parametrize("name", NEEDING_TOTAL)
-def test_a_scheduler_that_needs_an_unknown_total_is_refused_before_any_step(trainer, name):
+def test_scheduler_that_needs_an_unknown_total_is_refused_before_any_step(trainer, name):
     calls = []
     learner = helpers.learner(
-        step=lambda *given: calls.append(1) or helpers.mse(*given), scheduler=NEEDING_TOTAL[name]
+        step=lambda *arguments: calls.append(1) or helpers.mse(*arguments),
+        scheduler=NEEDING_TOTAL[name],
     )
     with pytest.raises(rt.ConfigError, match=r"needs `total`.*max_steps"):
         trainer(epochs=2).fit(learner, STREAM)
@@ -244,7 +266,7 @@ def test_a_scheduler_that_needs_an_unknown_total_is_refused_before_any_step(trai
     assert trainer(max_steps=5).fit(learner, STREAM).steps == 5
 
 
-def test_by_epochs_it_is_their_number_that_is_needed(trainer):
+def test_epoch_schedule_needs_the_number_of_epochs(trainer):
     learner = helpers.learner(scheduler=SCHEDULES["cosine"], schedule_every="epoch")
     with pytest.raises(rt.ConfigError, match=r"Trainer\(epochs="):
         trainer(max_steps=5).fit(learner, STREAM)
@@ -260,7 +282,7 @@ def test_by_epochs_it_is_their_number_that_is_needed(trainer):
         lambda o, _: lr.LambdaLR(o, lambda step: [1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4][step]),
     ],
 )
-def test_a_scheduler_that_does_without_total_trains_a_stream(trainer, scheduler):
+def test_scheduler_that_needs_no_total_trains_on_a_stream(trainer, scheduler):
     made = []
 
     def optimizer(model):
@@ -274,7 +296,7 @@ def test_a_scheduler_that_does_without_total_trains_a_stream(trainer, scheduler)
     )
 
 
-def test_a_scheduler_that_cannot_be_tried_ahead_names_max_steps_when_it_fails(trainer):
+def test_scheduler_that_fails_late_on_an_unknown_total_names_max_steps(trainer):
     def scheduler(optimizer, total):
         return lr.LambdaLR(optimizer, lambda n: 1 if n < 2 else 1 - rt.context().step / total)
 
@@ -283,14 +305,16 @@ def test_a_scheduler_that_cannot_be_tried_ahead_names_max_steps_when_it_fails(tr
 
 
 def warnings_before_step_2(trainer, scheduler, train=None, **fields):
-    """Of a run of 10 epochs, each of 16 steps."""
-    own = trainer(epochs=10, checkpoints=None, callbacks=[helpers.stop_at(1)])
-    return own.fit(
+    """Return the warnings after the first step of a run with 10 epochs of 16 steps."""
+    run_trainer = trainer(epochs=10, checkpoints=None, callbacks=[helpers.stop_at(1)])
+    return run_trainer.fit(
         helpers.learner(scheduler=scheduler, **fields), train or helpers.loader(32, 2)
     ).warnings
 
 
 class Halving:
+    """Halves the rate for each epoch that its `step` is given."""
+
     def __init__(self, optimizer, _):
         self.groups = optimizer.param_groups
 
@@ -323,23 +347,23 @@ FOR_STEPS = {name: SCHEDULES[name] for name in ("one cycle", "cosine", "warm-up"
 
 
 @pytest.mark.parametrize("name", FOR_EPOCHS)
-def test_a_schedule_that_was_meant_for_epochs_is_pointed_out(trainer, name):
+def test_epoch_schedule_that_is_stepped_every_step_gets_a_warning(trainer, name):
     (warning,) = warnings_before_step_2(trainer, FOR_EPOCHS[name])
     assert 'schedule_every="epoch"' in warning
 
 
-def test_also_for_a_stream_but_not_if_it_is_stepped_by_epochs(trainer):
+def test_epoch_schedule_warning_covers_streams_but_not_schedule_every_epoch(trainer):
     stream = rt.Shards(lambda shard: helpers.loader(32, 2))
     assert "schedule_every" in warnings_before_step_2(trainer, FOR_EPOCHS["steps"], stream)[0]
     assert warnings_before_step_2(trainer, FOR_EPOCHS["steps"], schedule_every="epoch") == []
 
 
 @pytest.mark.parametrize("name", FOR_STEPS)
-def test_a_schedule_for_steps_gets_no_warning(trainer, name):
+def test_step_schedule_gets_no_warning(trainer, name):
     assert warnings_before_step_2(trainer, FOR_STEPS[name]) == []
 
 
-def test_looking_ahead_in_a_schedule_leaves_no_trace(trainer, capsys):
+def test_previewing_a_schedule_has_no_side_effects(trainer, capsys):
     calls = []
 
     def factor(step):
@@ -362,17 +386,19 @@ def test_looking_ahead_in_a_schedule_leaves_no_trace(trainer, capsys):
         *[(name, False) for name in ("epoch_loss", "val_acc", "loss_at_epoch", "value", "acc1")],
     ],
 )
-def test_a_schedulers_step_gets_what_its_argument_is_named_for(trainer, argument, counts):
+def test_scheduler_step_gets_a_count_or_a_metric_by_its_argument_name(trainer, argument, counts):
     given = []
     scope = {"given": given}
     exec(f"def step(self, {argument}): given.append({argument.partition(':')[0]})", scope)
-    kind = type("Own", (), {"step": scope["step"]})
-    learner = helpers.learner(scheduler=lambda *_: kind(), valid_step=helpers.scripted([0.25]))
+    scheduler_class = type("Own", (), {"step": scope["step"]})
+    learner = helpers.learner(
+        scheduler=lambda *_: scheduler_class(), valid_step=helpers.scripted([0.25])
+    )
     trainer(checkpoints=None).fit(learner, helpers.loader(), helpers.loader())
     assert given == ([1, 2, 3] if counts else [0.25])
 
 
-def test_a_schedulers_digest_does_not_depend_on_what_the_process_has_imported(monkeypatch):
+def test_scheduler_digest_does_not_depend_on_lazy_imports(monkeypatch):
     optimizer = helpers.sgd(helpers.linear())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n and rt.context().loss)
     monkeypatch.setattr(rt, "context", rt.context)

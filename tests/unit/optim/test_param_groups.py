@@ -1,4 +1,7 @@
-"""What the user's code does to an optimizer's groups survives a resume and a lost worker."""
+"""Tests that edits to an optimizer's parameter groups survive a resume and a lost worker.
+
+The oracle is the plain loop with the same edits.
+"""
 
 import helpers
 import pytest
@@ -14,9 +17,9 @@ def model():
     return nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2))
 
 
-def optimizer(model, kind=Adam):
-    """The first layer's bias is in no group."""
-    return kind(
+def optimizer(model, optimizer_class=Adam):
+    """Return an optimizer with two groups, which leave out the first layer's bias."""
+    return optimizer_class(
         [{"params": model[1].parameters()}, {"params": [model[0].weight], "lr": 0.05}], 0.02
     )
 
@@ -53,7 +56,8 @@ def drop_first(optimizer, model):
     del optimizer.param_groups[0]
 
 
-EDITS = {  # By the step after which each is made. At 0 it is made in `on_start`.
+# Each entry maps a step to the edit that follows it. Step 0 stands for `on_start`.
+EDITS = {
     "appended": {2: append},
     "moved": {2: move},
     "replaced": {2: replace},
@@ -68,6 +72,8 @@ EDITS = {  # By the step after which each is made. At 0 it is made in `on_start`
 
 
 class Editing(rt.Callback):
+    """Applies an entry of `EDITS`."""
+
     def __init__(self, edits):
         self.edits = edits
 
@@ -83,13 +89,14 @@ class Editing(rt.Callback):
 
 
 def plain_loop(edits):
+    """Train for three epochs in a plain loop with the edits, and return the model."""
     torch.manual_seed(0)
-    own = optimizer(net := model())
+    adam = optimizer(net := model())
     for step, batch in enumerate([*helpers.loader()] * 3):
-        Editing(edits).edit(step, own, net)
+        Editing(edits).edit(step, adam, net)
         net.zero_grad()
         helpers.mse(net, batch).loss.backward()
-        own.step()
+        adam.step()
     return net
 
 
@@ -97,13 +104,13 @@ def plain_loop(edits):
 def test_edited_groups_resume(trainer, name):
     settings = {"name": "r", "epochs": 3}
     for stops in ([helpers.stop_at(4)], [helpers.stop_at(5)], []):
-        own = trainer(callbacks=[Editing(EDITS[name]), *stops], **settings)
-        result = own.fit(learner(), helpers.loader())
+        run_trainer = trainer(callbacks=[Editing(EDITS[name]), *stops], **settings)
+        result = run_trainer.fit(learner(), helpers.loader())
     helpers.assert_close(result.model, plain_loop(EDITS[name]))
     assert result.warnings == []
 
 
-def test_a_callback_that_makes_up_for_its_edit_in_on_start_adds_nothing_twice(trainer):
+def test_callback_that_repeats_its_edit_in_on_start_adds_nothing_twice(trainer):
     class Again(Editing):
         def on_start(self, context):
             if context.step >= 2:
@@ -117,14 +124,16 @@ def test_a_callback_that_makes_up_for_its_edit_in_on_start_adds_nothing_twice(tr
 
 
 @pytest.mark.parametrize("name", ["dropped", "added, then dropped", "reversed"])
-def test_they_keep_their_scheduled_rates(trainer, name):
-    own = learner(scheduler=lambda o, _: lr.StepLR(o, 2, 0.8))
+def test_edited_groups_keep_their_scheduled_rates(trainer, name):
+    scheduled = learner(scheduler=lambda o, _: lr.StepLR(o, 2, 0.8))
     settings = {"epochs": 3, "callbacks": [Editing(EDITS[name])]}
-    resumed = scenarios.resumed(trainer, own, helpers.loader(), stop=5, **settings)
-    helpers.assert_same_bits(resumed.model, trainer(**settings).fit(own, helpers.loader()).model)
+    resumed = scenarios.resumed(trainer, scheduled, helpers.loader(), stop=5, **settings)
+    helpers.assert_same_bits(
+        resumed.model, trainer(**settings).fit(scheduled, helpers.loader()).model
+    )
 
 
-def test_the_edit_of_a_hook_that_fails_is_taken_back(trainer):
+def test_edit_of_a_failed_hook_is_rolled_back(trainer):
     def failing(optimizer, model):
         move(optimizer, model)
         raise RuntimeError("after the edit")
@@ -139,34 +148,38 @@ def test_the_edit_of_a_hook_that_fails_is_taken_back(trainer):
     helpers.assert_close(result.model, plain_loop({2: move}))
 
 
-def test_an_optimizer_of_another_class_gets_the_groups_too(trainer):
+def test_optimizer_of_another_class_gets_the_edited_groups(trainer):
     seen = []
     trainer(name="r", callbacks=[Editing({1: add, 2: take_out})]).fit(learner(), helpers.loader())
-    look = helpers.At(4, lambda context: seen.extend(context.optimizer.param_groups))
+    record_groups = helpers.At(4, lambda context: seen.extend(context.optimizer.param_groups))
     other = learner(optimizer=lambda model: optimizer(model, SGD))
-    trainer(name="r", epochs=2, callbacks=[look]).fit(other, helpers.loader())
-    assert [(len(each["params"]), each["lr"]) for each in seen] == [(1, 0.02), (1, 0.05), (1, 0.1)]
+    trainer(name="r", epochs=2, callbacks=[record_groups]).fit(other, helpers.loader())
+    assert [(len(group["params"]), group["lr"]) for group in seen] == [
+        (1, 0.02),
+        (1, 0.05),
+        (1, 0.1),
+    ]
 
 
-def test_edits_to_groups_that_the_code_no_longer_builds_are_refused(trainer):
+def test_edits_are_refused_if_the_code_builds_other_groups(trainer):
     trainer(name="r", callbacks=[Editing({2: move})]).fit(learner(), helpers.loader())
     other = learner(optimizer=lambda model: Adam(model.parameters()))
     with pytest.raises(rt.ConfigError, match="now builds other groups"):
         trainer(name="r", epochs=2).fit(other, helpers.loader())
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("zero1", marks=pytest.mark.slow)])
-def test_the_worker_that_replaces_a_lost_one_gets_the_groups_and_the_rate(
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+def test_replacement_worker_gets_the_edited_groups_and_the_learning_rate(
     trainer, tmp_path, strategy
 ):
     def scheduler(optimizer, _):
         return lr.LambdaLR(optimizer, lambda n: 1 / (1 + rt.context().loss) if n else 1)
 
     settings = {"epochs": 3, "callbacks": [Editing({2: take_out, 3: append, 7: put_back})]}
-    whole = trainer(**settings).fit(learner(scheduler=scheduler), helpers.loader())
+    unbroken = trainer(**settings).fit(learner(scheduler=scheduler), helpers.loader())
     dying = learner(
         scheduler=scheduler, step=scenarios.dying(helpers.mse, tmp_path / "died", step=5)
     )
     result = trainer(workers=2, strategy=strategy, **settings).fit(dying, helpers.loader())
     assert (tmp_path / "died").exists()
-    helpers.assert_close(result.model, whole.model)
+    helpers.assert_close(result.model, unbroken.model)

@@ -1,4 +1,7 @@
-"""Optimizers, schedulers, modules and callbacks that have ways of their own."""
+"""Tests saving and restoring custom optimizers, schedulers, modules and callbacks.
+
+The oracles are the unbroken run and the plain loop.
+"""
 
 import helpers
 import pytest
@@ -12,7 +15,7 @@ import raytrainer as rt
 
 @pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}], ids=str)
 @pytest.mark.parametrize("kind", ["wrapper", "nested", "coupled"])
-def test_an_optimizer_resumes_and_is_split_only_if_it_can_be(trainer, kind, settings):
+def test_custom_optimizer_resumes_and_is_sharded_only_if_it_can_be(trainer, kind, settings):
     optimizer = OPTIMIZERS[kind]
     result = resumed(trainer, lambda: helpers.learner(optimizer=optimizer), **settings)
     helpers.assert_close(
@@ -21,7 +24,7 @@ def test_an_optimizer_resumes_and_is_split_only_if_it_can_be(trainer, kind, sett
     assert len(result.warnings) == bool(settings and kind != "wrapper")
 
 
-def test_a_scheduler_still_reaches_a_wrapped_optimizer_after_a_resume(trainer):
+def test_scheduler_still_reaches_a_wrapped_optimizer_after_a_resume(trainer):
     def learner():
         scheduler = lambda optimizer, _: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)  # noqa: E731
         return helpers.learner(optimizer=OPTIMIZERS["wrapper"], scheduler=scheduler)
@@ -32,7 +35,7 @@ def test_a_scheduler_still_reaches_a_wrapped_optimizer_after_a_resume(trainer):
 
 @pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}], ids=str)
 @pytest.mark.parametrize("when", ["in a step", "on every start"])
-def test_an_added_group_resumes(trainer, when, settings):
+def test_added_parameter_group_resumes(trainer, when, settings):
     class Adding(rt.Callback):
         def add(self, context):
             context.optimizer.add_param_group({"params": context.model.bias, "lr": 0.01})
@@ -53,7 +56,7 @@ def test_an_added_group_resumes(trainer, when, settings):
     helpers.assert_close(result.model, unbroken.model)
 
 
-def test_state_that_is_wider_than_its_parameter_stays_so(trainer):
+def test_optimizer_state_keeps_its_wider_dtype(trainer):
     class Master(torch.optim.Optimizer):
         @torch.no_grad()
         def step(self, closure=None):
@@ -64,7 +67,7 @@ def test_state_that_is_wider_than_its_parameter_stays_so(trainer):
     def learner():
         return helpers.learner(
             model=lambda: helpers.linear().bfloat16(),
-            step=lambda model, batch: helpers.mse(model, [each.bfloat16() for each in batch]),
+            step=lambda model, batch: helpers.mse(model, [tensor.bfloat16() for tensor in batch]),
             optimizer=lambda model: Master(model.parameters(), {}),
         )
 
@@ -72,13 +75,15 @@ def test_state_that_is_wider_than_its_parameter_stays_so(trainer):
     helpers.assert_same_bits(resumed(trainer, learner).model, unbroken.model)
 
 
-def test_an_optimizer_that_needs_a_closure_is_refused(trainer):
+def test_optimizer_that_needs_a_closure_is_refused(trainer):
     learner = helpers.learner(optimizer=lambda model: torch.optim.LBFGS(model.parameters()))
     with pytest.raises(rt.ConfigError, match=r"LBFGS.*closure"):
         trainer().fit(learner, helpers.loader())
 
 
 class ByCount:
+    """Sets the rate from the count that its `step` is given."""
+
     def __init__(self, optimizer, total):
         self.optimizer = optimizer
 
@@ -87,6 +92,8 @@ class ByCount:
 
 
 class ByMetric(ByCount):
+    """Takes a metric in its `step`, and sets the rate from its own count."""
+
     seen = 0
 
     def step(self, val_loss):
@@ -95,7 +102,7 @@ class ByMetric(ByCount):
 
 
 @pytest.mark.parametrize("scheduler", [ByCount, ByMetric])
-def test_a_scheduler_gets_what_its_step_takes(trainer, scheduler):
+def test_custom_scheduler_gets_the_argument_that_its_step_takes(trainer, scheduler):
     def learner():
         return helpers.learner(scheduler=scheduler, schedule_every="epoch")
 
@@ -106,7 +113,7 @@ def test_a_scheduler_gets_what_its_step_takes(trainer, scheduler):
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1"])
 @pytest.mark.parametrize("cause", ["max_norm", "own optimizer", "callback"])
-def test_replicas_that_drift_are_an_error_and_are_not_saved(trainer, tmp_path, cause, strategy):
+def test_diverging_replicas_are_an_error_and_are_not_saved(trainer, tmp_path, cause, strategy):
     def model():
         table = nn.Embedding(22, 4, max_norm=1 if cause == "max_norm" else None)
         return nn.Sequential(table, helpers.linear())
@@ -126,14 +133,14 @@ def test_replicas_that_drift_are_an_error_and_are_not_saved(trainer, tmp_path, c
     assert rt.open_run(tmp_path / "runs/r").checkpoints == []
 
 
-def test_rounding_between_replicas_is_healed(trainer):
+def test_rounding_differences_between_replicas_are_repaired(trainer):
     nudge = helpers.At(1, lambda context: context.model.weight.data.mul_(1 + 2e-7), rank=1)
     result = trainer(workers=2, callbacks=[nudge]).fit(helpers.learner(), helpers.loader())
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
     assert "as rounding would" in result.warnings[0]
 
 
-def test_a_passed_modules_hooks_reach_the_workers(trainer):
+def test_hooks_of_a_model_instance_reach_the_workers(trainer):
     def step(model, batch):
         assert torch.backends.cuda.is_built() in (True, False)
         assert torch.backends.cudnn.enabled
@@ -147,7 +154,7 @@ def test_a_passed_modules_hooks_reach_the_workers(trainer):
 
 
 @pytest.mark.parametrize("kind", ["frozen norm", "frozen part"])
-def test_a_part_in_eval_mode_stays_so(trainer, capsys, kind):
+def test_submodule_in_eval_mode_stays_in_eval_mode(trainer, capsys, kind):
     learner = helpers.learner(model=MODULES[kind])
     result = trainer(epochs=2, progress="plain").fit(learner, helpers.loader(), helpers.loader())
     helpers.assert_close(
@@ -157,10 +164,12 @@ def test_a_part_in_eval_mode_stays_so(trainer, capsys, kind):
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential])
-def test_a_model_that_was_loaded_in_eval_mode_trains_with_its_dropout(trainer, wrap):
+def test_model_loaded_in_eval_mode_trains_with_dropout(trainer, wrap):
     modes = []
-    look = helpers.At(1, lambda context: modes.extend(m.training for m in context.model.modules()))
-    trainer(callbacks=[look]).fit(
+    record_modes = helpers.At(
+        1, lambda context: modes.extend(m.training for m in context.model.modules())
+    )
+    trainer(callbacks=[record_modes]).fit(
         helpers.learner(model=wrap(helpers.noisy_model().eval())), helpers.loader()
     )
     assert set(modes) == {True}
@@ -168,7 +177,7 @@ def test_a_model_that_was_loaded_in_eval_mode_trains_with_its_dropout(trainer, w
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 @pytest.mark.parametrize("workers", [0, 3])
-def test_buffers_may_grow(trainer, workers):
+def test_buffers_may_change_their_shape(trainer, workers):
     def model():
         from torch.ao import quantization
 
@@ -176,10 +185,8 @@ def test_buffers_may_grow(trainer, workers):
         net.qconfig = quantization.get_default_qat_qconfig("x86")
         return quantization.prepare_qat(net)
 
-    settings = {
-        "workers": workers,
-        "data": lambda: helpers.loader(6, 2),
-    }  # One worker has no piece.
+    # With batches of two, the third worker gets no microbatch.
+    settings = {"workers": workers, "data": lambda: helpers.loader(6, 2)}
     learner = helpers.learner(model=model, batch_scope="local")  # Its observers follow the samples.
     result = resumed(trainer, lambda: learner, **settings)
     unbroken = trainer(epochs=3, workers=workers).fit(learner, helpers.loader(6, 2))
@@ -190,7 +197,7 @@ def test_buffers_may_grow(trainer, workers):
     assert scores["test/loss"] > 0
 
 
-def test_a_module_is_told_the_version_that_saved_it(trainer):
+def test_module_receives_the_version_that_saved_it(trainer):
     model = MODULES["versioned"]
     result = resumed(trainer, lambda: helpers.learner(model=model))
     expected = helpers.plain_loop(helpers.loader(), model=model, epochs=3)
@@ -200,7 +207,7 @@ def test_a_module_is_told_the_version_that_saved_it(trainer):
     assert torch.equal(rt.load_weights(model(), older.path).weight, -older.model.weight)
 
 
-def test_a_compiled_part_is_saved_under_plain_keys(trainer):
+def test_compiled_submodule_is_saved_under_plain_keys(trainer):
     def model(compiled):
         inner = helpers.linear()
         return nn.Sequential(torch.compile(inner, backend="eager") if compiled else inner)
@@ -215,7 +222,7 @@ def test_a_compiled_part_is_saved_under_plain_keys(trainer):
     helpers.assert_same_bits(rt.load_weights(model(True), first.path), first.model)
 
 
-def test_left_out_weights_must_be_the_same_ones(trainer):
+def test_frozen_weights_that_are_not_saved_must_match_on_load(trainer):
     def learner(seed):
         torch.manual_seed(seed)
         return helpers.learner(model=MODULES["frozen part"]())
@@ -229,15 +236,15 @@ def test_left_out_weights_must_be_the_same_ones(trainer):
     assert trainer(epochs=2, **settings).fit(learner(0), helpers.loader()).steps == 6
 
 
-def test_a_frozen_weight_that_the_code_moves_is_not_left_out(trainer):
+def test_frozen_weight_that_the_code_changes_is_saved(trainer):
     def callbacks():
         return [helpers.At(2, lambda context: context.model[0][0].weight.data.mul_(0.5))]
 
     def learner():
         return helpers.learner(model=MODULES["frozen part"])
 
-    lean = rt.Checkpoints(weights="trainable")
-    result = resumed(trainer, learner, callbacks=callbacks, checkpoints=lean)
+    trainable_only = rt.Checkpoints(weights="trainable")
+    result = resumed(trainer, learner, callbacks=callbacks, checkpoints=trainable_only)
     unbroken = trainer(epochs=3, callbacks=callbacks()).fit(learner(), helpers.loader())
     helpers.assert_same_bits(result.model, unbroken.model)
     assert "0.0.bias" not in load_file(f"{result.checkpoint_path}/model.safetensors")
@@ -245,7 +252,7 @@ def test_a_frozen_weight_that_the_code_moves_is_not_left_out(trainer):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("workers", [0, 2])
-def test_rare_kinds_of_buffer_are_saved(trainer, workers):
+def test_complex_sparse_and_float8_buffers_are_saved(trainer, workers):
     def model(scale=1):
         net, values = helpers.linear(), torch.eye(4) * scale
         net.register_buffer("wide", values.to(torch.complex128) * 1j)
@@ -260,8 +267,8 @@ def test_rare_kinds_of_buffer_are_saved(trainer, workers):
     assert torch.equal(result.model.rows.to_dense(), torch.eye(4))
 
 
-def test_state_that_cannot_be_saved_is_refused_before_the_first_step(trainer):
-    class Odd(nn.Linear):
+def test_unsavable_extra_state_is_refused_before_the_first_step(trainer):
+    class Unsavable(nn.Linear):
         def get_extra_state(self):
             return object()
 
@@ -269,12 +276,12 @@ def test_state_that_cannot_be_saved_is_refused_before_the_first_step(trainer):
         raise AssertionError("a step was taken")
 
     with pytest.raises(rt.ConfigError, match="_extra_state"):
-        trainer().fit(helpers.learner(model=lambda: Odd(4, 2), step=step), helpers.loader())
+        trainer().fit(helpers.learner(model=lambda: Unsavable(4, 2), step=step), helpers.loader())
 
 
 @pytest.mark.parametrize("built", [{}, {"total": None}, {"total": 0}], ids=str)
 @pytest.mark.parametrize("fresh", [True, False])
-def test_a_callback_may_make_its_state_in_on_start(trainer, built, fresh):
+def test_callback_may_create_its_state_in_on_start(trainer, built, fresh):
     class Summing(rt.Callback):
         def __init__(self):
             vars(self).update(built)
@@ -299,13 +306,13 @@ def test_a_callback_may_make_its_state_in_on_start(trainer, built, fresh):
 
 
 @pytest.mark.parametrize("name", ["on_train_epoch_end", "onStepEnd", "after_step", "epoch_end"])
-def test_a_hook_of_another_trainer_is_refused(trainer, name):
+def test_hook_name_of_another_framework_is_refused(trainer, name):
     foreign = type("Foreign", (rt.Callback,), {name: lambda self, context: None})
     with pytest.raises(rt.ConfigError, match=f"Foreign.{name} would never .* on_validation_end"):
         trainer(callbacks=[foreign()]).fit(helpers.learner(), helpers.loader())
 
 
-def test_a_hook_that_only_calls_its_parents_is_refused(trainer):
+def test_foreign_hook_that_only_calls_super_is_refused(trainer):
     class Foreign(rt.Callback):
         def on_train_end(self, context):
             super().on_train_end(context)
@@ -314,7 +321,7 @@ def test_a_hook_that_only_calls_its_parents_is_refused(trainer):
         trainer(callbacks=[Foreign()]).fit(helpers.learner(), helpers.loader())
 
 
-def test_a_helper_may_be_named_like_a_hook(trainer):
+def test_helper_method_may_be_named_like_a_hook(trainer):
     called = []
 
     class Helped(rt.Callback):
@@ -335,13 +342,12 @@ def test_a_helper_may_be_named_like_a_hook(trainer):
         return helpers.mse(model, batch)
 
     helped = Helped()
-    assert (
-        trainer(callbacks=[helped]).fit(helpers.learner(step=step), helpers.loader()).warnings == []
-    )
+    result = trainer(callbacks=[helped]).fit(helpers.learner(step=step), helpers.loader())
+    assert result.warnings == []
     assert set(called) == {"batch", "loss"}
 
 
-def test_a_buffer_may_change_its_type_while_a_worker_has_no_piece(trainer):
+def test_buffer_may_change_its_dtype_while_a_worker_has_no_microbatch(trainer):
     class Remembering(nn.Linear):
         def __init__(self):
             super().__init__(4, 2)
@@ -351,8 +357,10 @@ def test_a_buffer_may_change_its_type_while_a_worker_has_no_piece(trainer):
             self.last = inputs[0].double()
             return super().forward(inputs)
 
-    def look(context):
+    def check_buffer(context):
         assert context.model.last.tolist() == helpers.regression(1)[0][0].tolist()
 
-    own = trainer(workers=2, callbacks=[helpers.At(1, look)])
-    assert own.fit(helpers.learner(model=Remembering), helpers.loader(1)).status == "completed"
+    run_trainer = trainer(workers=2, callbacks=[helpers.At(1, check_buffer)])
+    assert (
+        run_trainer.fit(helpers.learner(model=Remembering), helpers.loader(1)).status == "completed"
+    )

@@ -1,4 +1,4 @@
-"""A stopped run goes on as if it had never stopped, or is refused with the reason."""
+"""Tests that a stopped run resumes as if it had never stopped, or is refused with the reason."""
 
 import errno
 import shutil
@@ -16,16 +16,18 @@ from raytrainer.storage.files import Files
 
 
 def full_learner(**overrides):
+    """Return a learner with dropout, AdamW, a scheduler and an EMA."""
+
     def scheduler(optimizer, total):
         return lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=total)
 
-    own = {
+    fields = {
         "model": helpers.noisy_model,
         "optimizer": helpers.adamw,
         "scheduler": scheduler,
         "ema": 0.9,
     }
-    return helpers.learner(**own | overrides)
+    return helpers.learner(**fields | overrides)
 
 
 def noisy(samples=32, **options):
@@ -33,6 +35,7 @@ def noisy(samples=32, **options):
 
 
 def fit_full(trainer, *, stop=None, learner=None, num_workers=0, **settings):
+    """Fit with every kind of state, and stop after step `stop` if it is given."""
     callbacks = [helpers.Counter(), *([helpers.stop_at(stop)] if stop else [])]
     settings = {"epochs": 2, "metrics": {"mae": tm.MeanAbsoluteError()}, **settings}
     return trainer(callbacks=callbacks, **settings).fit(
@@ -44,33 +47,33 @@ def fit_full(trainer, *, stop=None, learner=None, num_workers=0, **settings):
     ("workers", "num_workers", "stop", "strategy"),
     [(2, 0, 3, "ddp"), (2, 2, 3, "ddp"), (0, 0, 4, "ddp"), (0, 0, 5, "ddp"), (2, 0, 3, "zero1")],
 )
-def test_a_resume_gives_the_unbroken_runs_bits(trainer, workers, num_workers, stop, strategy):
+def test_resume_matches_the_unbroken_run_bit_for_bit(trainer, workers, num_workers, stop, strategy):
     settings = {"workers": workers, "num_workers": num_workers, "strategy": strategy}
-    whole = fit_full(trainer, **settings)
+    unbroken = fit_full(trainer, **settings)
     first = fit_full(trainer, name="r", stop=stop, **settings)
     resumed = fit_full(trainer, name="r", **settings)
     assert (first.status, first.steps, resumed.status) == ("interrupted", stop, "completed")
-    helpers.assert_same_bits(resumed.model, whole.model)
-    assert resumed.history == whole.history
+    helpers.assert_same_bits(resumed.model, unbroken.model)
+    assert resumed.history == unbroken.history
     assert rt.open_run(resumed.path).steps()["step"].to_pylist() == list(range(1, 9))
 
 
-def test_the_loss_scale_is_resumed(trainer):
+def test_resume_restores_the_loss_scale(trainer):
     learner = full_learner(precision="fp16", scheduler=None)
-    whole = fit_full(trainer, learner=learner)
-    assert any(rt.open_run(whole.path).steps()["skipped"].to_pylist()[:3])
+    unbroken = fit_full(trainer, learner=learner)
+    assert any(rt.open_run(unbroken.path).steps()["skipped"].to_pylist()[:3])
     fit_full(trainer, learner=learner, name="r", stop=3)
-    helpers.assert_same_bits(fit_full(trainer, learner=learner, name="r").model, whole.model)
+    helpers.assert_same_bits(fit_full(trainer, learner=learner, name="r").model, unbroken.model)
 
 
-def test_a_deterministic_run_may_change_its_workers_and_strategy(trainer):
+def test_deterministic_run_may_change_its_workers_and_strategy(trainer):
     common = {"learner": full_learner(micro_batch_size=2), "deterministic": True}
-    whole = fit_full(trainer, **common)
+    unbroken = fit_full(trainer, **common)
     fit_full(trainer, name="r", stop=2, workers=2, strategy="zero1", **common)
     fit_full(trainer, name="r", stop=5, workers=3, strategy="main", **common)
     resumed = fit_full(trainer, name="r", **common)
-    helpers.assert_same_bits(resumed.model, whole.model)
-    assert resumed.history == [pytest.approx(row) for row in whole.history]
+    helpers.assert_same_bits(resumed.model, unbroken.model)
+    assert resumed.history == [pytest.approx(row) for row in unbroken.history]
 
 
 def test_more_workers_take_the_remaining_samples_in_the_original_steps(trainer, tmp_path):
@@ -84,20 +87,20 @@ def test_more_workers_take_the_remaining_samples_in_the_original_steps(trainer, 
         trainer(**settings).fit(helpers.learner(step=step), data)
         return sorted(notes.rows())
 
-    whole = fit(helpers.Notes(tmp_path / "whole"))
+    unbroken = fit(helpers.Notes(tmp_path / "unbroken"))
     first = fit(
         helpers.Notes(tmp_path / "first"), name="r", workers=2, callbacks=[helpers.stop_at(2)]
     )
     rest = fit(helpers.Notes(tmp_path / "rest"), name="r", workers=3)
-    assert (len(first), first + rest) == (8, whole)
+    assert (len(first), first + rest) == (8, unbroken)
 
 
-def test_early_stopping_is_resumed_and_a_stopped_run_stays_stopped(trainer):
+def test_resume_restores_early_stopping_and_a_stopped_run_stays_stopped(trainer):
     def fit(epochs, **settings):
         learner = helpers.learner(valid_step=helpers.scripted([0.75, 0.4, 2.0, 1.5, 0.1]))
         rule = rt.EarlyStopping(patience=2)
-        own = trainer(name="r", epochs=epochs, early_stopping=rule, **settings)
-        return own.fit(learner, helpers.loader(), helpers.loader(2))
+        run_trainer = trainer(name="r", epochs=epochs, early_stopping=rule, **settings)
+        return run_trainer.fit(learner, helpers.loader(), helpers.loader(2))
 
     events = helpers.Events()
     assert fit(3).status == "completed"
@@ -106,7 +109,7 @@ def test_early_stopping_is_resumed_and_a_stopped_run_stays_stopped(trainer):
     assert not events.of(rt.StepsDone)
 
 
-def test_a_new_learning_rate_applies_and_the_momentum_stays(trainer, tmp_path):
+def test_new_learning_rate_applies_and_the_momentum_is_kept(trainer, tmp_path):
     def fit(lr, steps):
         learner = helpers.learner(optimizer=lambda m: torch.optim.SGD(m.parameters(), lr, 0.9))
         return trainer(name="r", max_steps=steps).fit(learner, helpers.loader(16, 2))
@@ -127,19 +130,17 @@ def test_a_new_learning_rate_applies_and_the_momentum_stays(trainer, tmp_path):
     assert "lr changes from 0.1 to 0.01" in (tmp_path / "runs/r/experiment.log").read_text()
 
 
-def test_a_longer_run_stretches_its_schedule(trainer):
+def test_longer_run_stretches_its_schedule(trainer):
     fit_full(trainer, name="r", epochs=1)
-    longer, whole = fit_full(trainer, name="r", epochs=3), fit_full(trainer, epochs=3)
-    rates = [rt.open_run(each.path).steps()["lr"].to_pylist()[4:] for each in (longer, whole)]
+    longer, unbroken = fit_full(trainer, name="r", epochs=3), fit_full(trainer, epochs=3)
+    rates = [
+        rt.open_run(result.path).steps()["lr"].to_pylist()[4:] for result in (longer, unbroken)
+    ]
     assert (len(rates[0]), rates[0]) == (8, rates[1])
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "message"),
     [
         ({"model": lambda: nn.Linear(4, 3)}, r"shape of weight was \(2, 4\), and is now \(3, 4\)"),
         ({"samples": 30}, "data length was 22, and is now 30"),
@@ -147,25 +148,25 @@ def contents(folder):
         ({"seed": 1}, "seed was 0, and is now 1"),
     ],
 )
-def test_another_training_is_refused_and_the_run_is_untouched(trainer, tmp_path, change, words):
+def test_incompatible_resume_is_refused_and_changes_no_file(trainer, tmp_path, change, message):
     def fit(epochs, model=helpers.linear, samples=22, batch_size=8, seed=0):
-        own = trainer(name="r", epochs=epochs, seed=seed)
-        own.fit(helpers.learner(model=model), helpers.loader(samples, batch_size))
+        run_trainer = trainer(name="r", epochs=epochs, seed=seed)
+        run_trainer.fit(helpers.learner(model=model), helpers.loader(samples, batch_size))
 
     fit(1)
-    before = contents(tmp_path)
-    with pytest.raises(rt.ConfigError, match=words):
+    before = helpers.file_contents(tmp_path)
+    with pytest.raises(rt.ConfigError, match=message):
         fit(2, **change)
-    assert contents(tmp_path) == before
+    assert helpers.file_contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "state.safetensors", "manifest.json"])
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-9] + b"7" + b[-8:] + b"7"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(trainer, tmp_path, caplog, file, damage):
+def test_damaged_checkpoint_falls_back_to_the_previous_one(trainer, tmp_path, caplog, file, damage):
     def fit(steps, **settings):
         every = rt.Checkpoints(every=rt.Every(steps=2))
-        own = trainer(name="r", max_steps=steps, checkpoints=every, **settings)
-        return own.fit(helpers.learner(), helpers.loader(16, 2))
+        run_trainer = trainer(name="r", max_steps=steps, checkpoints=every, **settings)
+        return run_trainer.fit(helpers.learner(), helpers.loader(16, 2))
 
     path = tmp_path / fit(4).checkpoint_path / file
     path.write_bytes(damage(path.read_bytes()))
@@ -176,7 +177,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(trainer, tmp_path, ca
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(16, 2)))
 
 
-def test_one_changed_byte_is_noticed(trainer, tmp_path):
+def test_checksum_detects_one_changed_byte(trainer, tmp_path):
     folder = tmp_path / trainer().fit(helpers.learner(), helpers.loader()).checkpoint_path
     data = bytearray((folder / "model.safetensors").read_bytes())
     data[-1] ^= 1
@@ -185,7 +186,7 @@ def test_one_changed_byte_is_noticed(trainer, tmp_path):
         rt.load_weights(helpers.linear(), folder)
 
 
-def test_a_full_disk_keeps_the_checkpoint_before(trainer, tmp_path, monkeypatch):
+def test_full_disk_keeps_the_previous_checkpoint(trainer, tmp_path, monkeypatch):
     write = Files.write
 
     def fill_up(files, name, data, **options):
@@ -194,35 +195,38 @@ def test_a_full_disk_keeps_the_checkpoint_before(trainer, tmp_path, monkeypatch)
         write(files, name, data, **options)
 
     monkeypatch.setattr(Files, "write", fill_up)
-    own = trainer(name="r", epochs=3, checkpoints=rt.Checkpoints(keep=[rt.KeepLast(1)]))
+    run_trainer = trainer(name="r", epochs=3, checkpoints=rt.Checkpoints(keep=[rt.KeepLast(1)]))
     with pytest.raises(rt.CheckpointError, match=r"step-00000006.*No space"):
-        own.fit(helpers.learner(), helpers.loader())
+        run_trainer.fit(helpers.learner(), helpers.loader())
     saved = rt.load_weights(helpers.linear(), tmp_path / "runs/r")
     helpers.assert_close(saved, helpers.plain_loop(helpers.loader()))
 
 
-def test_a_moved_run_resumes(trainer, tmp_path):
+def test_moved_run_resumes(trainer, tmp_path):
     fit_full(trainer, name="r", stop=3)
     shutil.move(tmp_path / "runs", tmp_path / "moved")
     resumed = fit_full(trainer, name="r", storage_path=tmp_path / "moved")
     helpers.assert_same_bits(resumed.model, fit_full(trainer).model)
 
 
-def test_a_branch_leaves_its_source_untouched(trainer, tmp_path):
+def test_branch_leaves_its_source_untouched(trainer, tmp_path):
     keep_all = rt.Checkpoints(keep=[list])
     source = trainer(name="a", epochs=3, checkpoints=keep_all).fit(
         helpers.learner(), helpers.loader()
     )
-    before, start = contents(tmp_path / "runs/a"), rt.open_run(source.path).checkpoint(epoch=1)
+    before, start = (
+        helpers.file_contents(tmp_path / "runs/a"),
+        rt.open_run(source.path).checkpoint(epoch=1),
+    )
     branch = trainer(name="b", epochs=2).fit(helpers.learner(), helpers.loader(), resume_from=start)
     helpers.assert_close(branch.model, helpers.plain_loop(helpers.loader(), epochs=2))
-    assert contents(tmp_path / "runs/a") == before
+    assert helpers.file_contents(tmp_path / "runs/a") == before
     again = trainer(name="b", epochs=3).fit(helpers.learner(), helpers.loader(), resume_from="gone")
     helpers.assert_same_bits(again.model, source.model)
 
 
 class Stream(IterableDataset):
-    """Notes each batch that it reads."""
+    """Records the number of each batch that it reads."""
 
     def __init__(self, notes):
         self.notes, self.next = notes, 0
@@ -243,12 +247,16 @@ class StatefulStream(Stream):
         self.next = state["next"]
 
 
-@pytest.mark.parametrize(("kind", "first_read"), [(Stream, 1), (StatefulStream, 3)])
+@pytest.mark.parametrize(("stream_class", "first_read"), [(Stream, 1), (StatefulStream, 3)])
 @pytest.mark.parametrize("wrap", [lambda s: rt.Shards(lambda _: s), lambda s: DataLoader(s, None)])
-def test_a_stream_skips_or_jumps(trainer, tmp_path, kind, first_read, wrap):
+def test_stream_resumes_by_replay_or_by_its_state_dict(
+    trainer, tmp_path, stream_class, first_read, wrap
+):
     before, after = helpers.Notes(tmp_path / "before"), helpers.Notes(tmp_path / "after")
-    trainer(name="r", callbacks=[helpers.stop_at(2)]).fit(helpers.learner(), wrap(kind(before)))
-    result = trainer(name="r").fit(helpers.learner(), wrap(kind(after)))
+    trainer(name="r", callbacks=[helpers.stop_at(2)]).fit(
+        helpers.learner(), wrap(stream_class(before))
+    )
+    result = trainer(name="r").fit(helpers.learner(), wrap(stream_class(after)))
     assert after.rows() == [(number,) for number in range(first_read, 7)]
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(24, 4)))
 

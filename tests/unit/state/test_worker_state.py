@@ -1,5 +1,9 @@
-"""`context().state` follows its rank through resumes, faults and replays."""
+"""Tests that `context().state` follows its rank through resumes, faults and replays.
 
+The oracle is a plain loop that keeps one state for each rank.
+"""
+
+import itertools
 from collections import defaultdict
 from functools import partial
 
@@ -10,6 +14,8 @@ import scenarios
 import torch
 import torch.nn.functional as F
 from ray.train import ScalingConfig
+from thread_backend import ThreadActor
+from thread_processes import current_process
 from torch import nn
 
 import raytrainer as rt
@@ -20,7 +26,7 @@ def model():
 
 
 def carry(model, batch, state):
-    """It leaves a tensor with a graph in the state, and changes another in place."""
+    """Return the loss. Leave a tensor with a graph in the state, and change another in place."""
     hidden = state.get("hidden")
     state["hidden"] = model.cell(batch[0], None if hidden is None else hidden.detach())
     calls = state.setdefault("calls", torch.zeros(())).add_(1)
@@ -44,41 +50,44 @@ learner = partial(helpers.learner, model=model, step=step, batch_scope="local")
 
 
 def plain_loop(workers, epochs=2):
+    """Return the model that a plain loop trains with one state for each of the `workers`."""
     states = defaultdict(dict)
 
-    def together(model, numbered):
+    def mean_over_ranks(model, numbered):
         index, batches = numbered
         for state in states.values() if index == 0 else ():
             del state["hidden"]
-        return sum(carry(model, each, states[n]) for n, each in enumerate(batches)) / workers
+        return sum(carry(model, batch, states[n]) for n, batch in enumerate(batches)) / workers
 
     streams = [stream(rt.Shard(rank, workers, 1)) for rank in range(workers)]
     steps = list(enumerate(zip(*streams, strict=True)))
-    return helpers.plain_loop(steps, model=model, step=together, epochs=epochs)
+    return helpers.plain_loop(steps, model=model, step=mean_over_ranks, epochs=epochs)
 
 
 @pytest.mark.parametrize(("workers", "strategy"), [(0, "ddp"), (2, "ddp"), (2, "fsdp")])
-def test_a_hidden_state_is_the_plain_loops_through_a_resume(trainer, workers, strategy):
-    own = {"epochs": 2, "workers": workers, "strategy": strategy}
-    result = scenarios.resumed(trainer, learner(), TRAIN, stop=2, **own)
+def test_hidden_state_matches_the_plain_loop_through_a_resume(trainer, workers, strategy):
+    settings = {"epochs": 2, "workers": workers, "strategy": strategy}
+    result = scenarios.resumed(trainer, learner(), TRAIN, stop=2, **settings)
     helpers.assert_close(result.model, plain_loop(max(workers, 1)))
 
 
-def test_a_lost_worker_sends_all_back_to_the_in_memory_replica(trainer, tmp_path):
+def test_lost_worker_rolls_all_ranks_back_to_the_in_memory_replica(trainer, tmp_path):
     notes = helpers.Notes(tmp_path / "notes")
 
-    class Noting(rt.Callback):
+    class RecordsStart(rt.Callback):
         def on_start(self, context):
             notes.add(context.step + 1)
 
     dying = learner(step=scenarios.dying(step, tmp_path / "died", step=8))
     recovery = rt.Recovery(spare_every=rt.Every(steps=2))
-    result = trainer(epochs=2, workers=2, recovery=recovery, callbacks=[Noting()]).fit(dying, TRAIN)
+    result = trainer(epochs=2, workers=2, recovery=recovery, callbacks=[RecordsStart()]).fit(
+        dying, TRAIN
+    )
     helpers.assert_close(result.model, plain_loop(2))
     assert notes.rows() == [(1,), (1,), (7,), (7,)]
 
 
-def test_a_state_that_only_the_lost_worker_had_is_not_forgotten(trainer, tmp_path):
+def test_state_that_only_the_lost_worker_had_is_recovered(trainer, tmp_path):
     def counting(model, batch):
         if (context := rt.context()).rank == 1:
             context.state["calls"] = context.state.get("calls", 0) + 1
@@ -90,66 +99,68 @@ def test_a_state_that_only_the_lost_worker_had_is_not_forgotten(trainer, tmp_pat
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
 
 
-def test_a_preempted_worker_hands_its_state_over(trainer, tmp_path):
-    blow = fault_injection.Strike(
+def test_preempted_worker_hands_its_state_over(trainer, tmp_path):
+    strike = fault_injection.Strike(
         tmp_path / "struck", fault_injection.preempt, "on_step_end", step=2, rank=0
     )
-    own = trainer(epochs=2, workers=2, checkpoints=None, callbacks=[blow])
-    helpers.assert_close(own.fit(learner(), TRAIN).model, plain_loop(2))
+    run_trainer = trainer(epochs=2, workers=2, checkpoints=None, callbacks=[strike])
+    helpers.assert_close(run_trainer.fit(learner(), TRAIN).model, plain_loop(2))
 
 
 @pytest.mark.parametrize("place", ["train", "valid", "hook"])
-def test_what_is_broken_off_is_taken_back(trainer, place):
+def test_state_changes_of_failed_code_are_rolled_back(trainer, place):
     armed = []
 
-    def strike(where):
+    def maybe_fail(where):
         if where == place and rt.context().batch_index == 2 and armed:
             raise RuntimeError(armed.pop())
 
-    def struck(model, batch):
+    def failing_step(model, batch):
         loss = step(model, batch)
-        strike(rt.context().split)
+        maybe_fail(rt.context().split)
         return loss
 
     class Doubling(rt.Callback):
         def on_step_end(self, context):
             context.state["train"]["calls"] *= 1.1
-            strike("hook")
+            maybe_fail("hook")
 
     def fit(name):
-        own = trainer(name=name, epochs=2, callbacks=[Doubling()])
-        return own.fit(learner(step=struck), TRAIN, TRAIN)
+        run_trainer = trainer(name=name, epochs=2, callbacks=[Doubling()])
+        return run_trainer.fit(learner(step=failing_step), TRAIN, TRAIN)
 
-    whole = fit("whole")
+    unbroken = fit("unbroken")
     armed.append("once")
     with pytest.raises(rt.TrainingError, match="once"):
         fit("broken")
     resumed = fit("broken")
-    helpers.assert_same_bits(resumed.model, whole.model)
-    assert resumed.history == whole.history
+    helpers.assert_same_bits(resumed.model, unbroken.model)
+    assert resumed.history == unbroken.history
 
 
 @pytest.mark.parametrize("outcome", ["redone", "left out", "nan"])
-def test_a_step_counts_once_unless_its_loss_is_not_finite(trainer, outcome):
-    seen, short = [], [True]
+def test_step_counts_once_unless_its_loss_is_not_finite(trainer, outcome):
+    seen, out_of_memory = [], [True]
 
     def counting(model, batch):
         context, loss = rt.context(), helpers.mse(model, batch).loss
         context.state.setdefault("steps", []).append(context.step)
         if context.step != 2:
             return loss
-        if outcome == "redone" and short and short.pop():
+        if outcome == "redone" and out_of_memory and out_of_memory.pop():
             raise torch.OutOfMemoryError
         return {"left out": None, "nan": loss * torch.nan}.get(outcome, loss)
 
-    look = helpers.At(3, lambda context: seen.extend(context.state["steps"]))
-    own = helpers.learner(step=counting, micro_batch_size="auto", batch_scope="local")
-    trainer(callbacks=[look]).fit(own, helpers.loader())
+    record_steps = helpers.At(3, lambda context: seen.extend(context.state["steps"]))
+    counting_learner = helpers.learner(step=counting, micro_batch_size="auto", batch_scope="local")
+    trainer(callbacks=[record_steps]).fit(counting_learner, helpers.loader())
     halves = [1, 2, 2, 3, 3]
     assert seen == {"redone": halves, "left out": [1, 2, 3], "nan": [1, 3]}[outcome]
 
 
 class Counting(rt.Callback):
+    """Counts the steps in each rank's state, and records rank 0's count."""
+
     def __init__(self, notes):
         self.notes = notes
 
@@ -162,12 +173,12 @@ class Counting(rt.Callback):
             self.notes.add(context.state["steps"])
 
 
-def test_the_worker_count_may_change_only_at_an_epochs_end(trainer, tmp_path):
+def test_worker_count_may_change_only_at_the_end_of_an_epoch(trainer, tmp_path):
     notes = helpers.Notes(tmp_path / "notes")
 
     def fit(*callbacks, **settings):
-        own = trainer(name="r", callbacks=[Counting(notes), *callbacks], **settings)
-        return own.fit(helpers.learner(), helpers.loader())
+        run_trainer = trainer(name="r", callbacks=[Counting(notes), *callbacks], **settings)
+        return run_trainer.fit(helpers.learner(), helpers.loader())
 
     fit(helpers.stop_at(2))
     with pytest.raises(rt.ConfigError, match=r"context\(\).state for each of 1. Finish the epoch"):
@@ -178,53 +189,66 @@ def test_the_worker_count_may_change_only_at_an_epochs_end(trainer, tmp_path):
     assert notes.rows() == [(1,), (2,), (3,)] * 2
 
 
-@pytest.mark.parametrize(
-    "blow", [fault_injection.kill, pytest.param(fault_injection.preempt, marks=pytest.mark.slow)]
-)
-def test_an_elastic_run_that_shrinks_keeps_a_state_that_all_ranks_had(trainer, tmp_path, blow):
+@pytest.mark.parametrize("fault", [fault_injection.kill, fault_injection.preempt])
+@pytest.mark.parametrize(("workers", "is_replaced"), [(2, False), (3, True)])
+def test_elastic_run_keeps_a_state_that_all_ranks_share(
+    trainer, tmp_path, monkeypatch, workers, is_replaced, fault
+):
+    """A run that is down to one rank must not grow here, since one rank shares no state."""
+
+    def serve_unless_replacement(actor):
+        if next(started) >= workers:
+            current_process().wait(lambda: False)
+        serve(actor)
+
+    started, serve = itertools.count(), ThreadActor._serve
+    if not is_replaced:
+        monkeypatch.setattr(ThreadActor, "_serve", serve_unless_replacement)
     notes = helpers.Notes(tmp_path / "notes")
-    blow = fault_injection.Strike(tmp_path / "struck", blow, "on_step_end", step=2, rank=1)
+    strike = fault_injection.Strike(tmp_path / "struck", fault, "on_step_end", step=2, rank=1)
     result = trainer(
-        workers=ScalingConfig(num_workers=(1, 2)),
+        workers=ScalingConfig(num_workers=(workers - 1, workers)),
         recovery=rt.Recovery(spare_every=rt.Every(steps=1)),
-        callbacks=[Counting(notes), blow],
+        callbacks=[Counting(notes), strike],
     ).fit(helpers.learner(), helpers.loader(48))
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(48)))
     assert (notes.rows()[-1], result.warnings) == ((6,), [])
 
 
-@pytest.mark.parametrize("alike", [True, False])
-def test_at_an_epochs_end_too_and_in_a_replay(trainer, tmp_path, alike):
+@pytest.mark.parametrize("is_common", [True, False])
+def test_fewer_workers_after_an_epoch_keep_only_a_common_state(trainer, tmp_path, is_common):
     notes = helpers.Notes(tmp_path / "notes")
 
     def annealed(model, batch):
         context = rt.context()
-        context.state["rank"] = 0 if alike else context.rank
+        context.state["rank"] = 0 if is_common else context.rank
         return helpers.mse(model, batch).loss / (1 + context.state.get("steps", 0))
 
     for epochs, workers in ((1, 2), (2, 0)):
-        own = trainer(name="r", epochs=epochs, workers=workers, callbacks=[Counting(notes)])
-        result = own.fit(helpers.learner(step=annealed), helpers.loader())
-    assert notes.rows()[3:] == ([(4,), (5,), (6,)] if alike else [(1,), (2,), (3,)])
-    assert ["from 2 to 1" in warning for warning in result.warnings] == [True] * (not alike)
-    assert own.replay(helpers.learner(step=annealed), helpers.loader(), 5).warnings == []
+        run_trainer = trainer(name="r", epochs=epochs, workers=workers, callbacks=[Counting(notes)])
+        result = run_trainer.fit(helpers.learner(step=annealed), helpers.loader())
+    assert notes.rows()[3:] == ([(4,), (5,), (6,)] if is_common else [(1,), (2,), (3,)])
+    assert ["from 2 to 1" in warning for warning in result.warnings] == [True] * (not is_common)
+    assert run_trainer.replay(helpers.learner(step=annealed), helpers.loader(), 5).warnings == []
 
 
-def test_a_replay_gives_each_rank_its_own(trainer):
+def test_replay_gives_each_rank_its_own_state(trainer):
     class Forgetting(rt.Callback):
         def on_epoch_end(self, context):
             context.state.clear()
 
-    own = {"name": "r", "epochs": 2, "workers": 2, "callbacks": [Forgetting()]}
-    own["checkpoints"] = rt.Checkpoints(every=rt.Every(steps=3), keep=(lambda found: found,))
-    trainer(**own).fit(learner(), TRAIN)
+    settings = {"name": "r", "epochs": 2, "workers": 2, "callbacks": [Forgetting()]}
+    settings["checkpoints"] = rt.Checkpoints(
+        every=rt.Every(steps=3), keep=(lambda checkpoints: checkpoints,)
+    )
+    trainer(**settings).fit(learner(), TRAIN)
     for number in (3, 6):
-        replay = trainer(**own).replay(learner(), TRAIN, number)
+        replay = trainer(**settings).replay(learner(), TRAIN, number)
         assert replay.warnings == []
         assert replay.loss == replay.run() == replay.run() == pytest.approx(replay.recorded_loss)
 
 
-def test_what_a_checkpoint_cannot_hold_is_refused_at_once(trainer):
+def test_unsavable_state_is_refused_at_once(trainer):
     steps = []
 
     def keeping(model, batch):
@@ -237,15 +261,19 @@ def test_what_a_checkpoint_cannot_hold_is_refused_at_once(trainer):
     assert max(steps) == 2
 
 
-def test_each_microbatch_knows_its_batchs_index(trainer):
+def test_each_microbatch_knows_the_index_of_its_batch(trainer):
     seen = defaultdict(set)
     inputs = helpers.regression().tensors[0][:, 0].tolist()
 
-    def noting(model, batch):
-        own = inputs.index(batch[0][0, 0].item()) // 4
-        seen[rt.context().split].add((own, rt.context().batch_index))
+    def recording_step(model, batch):
+        batch_number = inputs.index(batch[0][0, 0].item()) // 4
+        seen[rt.context().split].add((batch_number, rt.context().batch_index))
         return helpers.mse(model, batch)
 
-    own = helpers.learner(step=noting, grad_accumulation=2, micro_batch_size=2, batch_scope="local")
-    scenarios.resumed(trainer, own, helpers.loader(22, 4), helpers.loader(22, 4), stop=1, epochs=2)
+    recording_learner = helpers.learner(
+        step=recording_step, grad_accumulation=2, micro_batch_size=2, batch_scope="local"
+    )
+    scenarios.resumed(
+        trainer, recording_learner, helpers.loader(22, 4), helpers.loader(22, 4), stop=1, epochs=2
+    )
     assert seen["train"] == seen["valid"] == {(index, index) for index in range(6)}

@@ -1,4 +1,4 @@
-"""A metric function gives its value on the whole split, however that was divided."""
+"""Tests metric functions. The oracle is one call of the function on the entire split."""
 
 import math
 from collections import namedtuple
@@ -16,13 +16,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
+from raytrainer.metrics.accumulator import MetricAccumulator
+from raytrainer.state import checkpoint_schema
 from raytrainer.utils import validation
 
 SPLITS = ("train", "valid")
 
 
 def rare_positives(samples=96):
-    """Scores and labels. One in ten is positive, and none of the first twenty."""
+    """Return scores and labels. One label in ten is positive, and none of the first twenty."""
     generator = torch.Generator().manual_seed(0)
     labels = ((torch.arange(samples) % 8 == 3) & (torch.arange(samples) >= 20)).long()
     return (torch.randn(samples, generator=generator) + 2 * labels - 1.2).sigmoid(), labels
@@ -37,7 +39,8 @@ def with_loss(model, loss):
     return loss + 0 * model.bias.sum()
 
 
-def scored(model, batch):
+def scoring_step(model, batch):
+    """Return the batch's scores as predictions, so that training changes no metric."""
     scores, labels = batch
     loss = with_loss(model, F.binary_cross_entropy(scores, labels.to(scores.dtype)))
     return rt.Output(loss, preds=scores, targets=labels, extras={"errors": scores - labels})
@@ -73,58 +76,67 @@ FUNCTIONS = {
 }
 
 
-def on_whole(functions, output, splits=SPLITS):
-    found = {}
+def expected_metrics(functions, output, splits=SPLITS):
+    """Return the metrics that the functions give on one output, named as in the history."""
+    values = {}
     for name, function in functions.items():
         value = function(output)
         if torch.is_tensor(value) and value.ndim:
             value = dict(enumerate(value))
         items = value.items() if isinstance(value, dict) else [(None, value)]
-        found |= {name if key is None else f"{name}/{key}": float(each) for key, each in items}
-    named = {f"{split}/{name}": value for split in splits for name, value in found.items()}
+        values |= {name if key is None else f"{name}/{key}": float(number) for key, number in items}
+    named = {f"{split}/{name}": value for split in splits for name, value in values.items()}
     return pytest.approx(named, rel=1e-5)
 
 
 def measured(row):
+    """Return the metrics in a row of the history, without the losses."""
     return {k: v for k, v in row.items() if k.startswith(SPLITS) and not k.endswith("/loss")}
 
 
-def whole_output(step, batch):
+def full_batch_output(step, batch):
+    """Return the step's output on all the data as one batch."""
     with torch.no_grad():
         return step(helpers.linear(), batch)
 
 
-@pytest.mark.parametrize(("workers", "micro"), [(0, None), (0, 1), (3, 4)])
-def test_each_function_gives_its_value_on_the_whole_split(trainer, workers, micro):
+@pytest.mark.parametrize(("workers", "micro_batch_size"), [(0, None), (0, 1), (3, 4)])
+def test_each_function_gives_its_value_on_the_entire_split(trainer, workers, micro_batch_size):
     data = rare_positives()
     result = trainer(workers=workers, epochs=2, metrics=FUNCTIONS).fit(
-        helpers.learner(step=scored, micro_batch_size=micro), in_batches(*data), in_batches(*data)
+        helpers.learner(step=scoring_step, micro_batch_size=micro_batch_size),
+        in_batches(*data),
+        in_batches(*data),
     )
-    expected = on_whole(FUNCTIONS, whole_output(scored, data))
+    expected = expected_metrics(FUNCTIONS, full_batch_output(scoring_step, data))
     assert [measured(row) for row in result.history] == [expected] * 2
     assert result.warnings == []
 
 
-def test_a_resume_on_other_workers_goes_on_with_the_epochs_outputs(trainer):
+def test_resume_on_other_workers_keeps_the_epochs_outputs(trainer):
     data = rare_positives()
     for workers, callbacks in ((2, [helpers.stop_at(3)]), (0, [])):
         result = trainer(name="r", workers=workers, metrics=FUNCTIONS, callbacks=callbacks).fit(
-            helpers.learner(step=scored), in_batches(*data)
+            helpers.learner(step=scoring_step), in_batches(*data)
         )
-    assert measured(result.metrics) == on_whole(FUNCTIONS, whole_output(scored, data), ["train"])
+    assert measured(result.metrics) == expected_metrics(
+        FUNCTIONS, full_batch_output(scoring_step, data), ["train"]
+    )
 
 
-def test_a_skipped_step_leaves_no_trace(trainer):
+def test_skipped_step_does_not_count(trainer):
     def step(model, batch):
-        output = scored(model, batch)
+        output = scoring_step(model, batch)
         output.loss = output.loss * (math.nan if rt.context().step == 3 else 1)
         return output
 
     data = rare_positives()
     learner = helpers.learner(step=step, on_nonfinite="skip", micro_batch_size=5)
     result = trainer(metrics=FUNCTIONS).fit(learner, in_batches(*data))
-    rest = [torch.cat([each[:32], each[48:]]) for each in data]
-    assert measured(result.metrics) == on_whole(FUNCTIONS, whole_output(scored, rest), ["train"])
+    rest = [torch.cat([tensor[:32], tensor[48:]]) for tensor in data]
+    assert measured(result.metrics) == expected_metrics(
+        FUNCTIONS, full_batch_output(scoring_step, rest), ["train"]
+    )
 
 
 class LogsOnLastRank(rt.Callback):
@@ -137,12 +149,12 @@ class LogsOnLastRank(rt.Callback):
 def test_only_metric_objects_are_partial_after_a_lost_worker(trainer, tmp_path):
     def step(model, batch):
         rt.context().log("score", batch[0].mean())
-        return scored(model, batch)
+        return scoring_step(model, batch)
 
     data, metrics = rare_positives(), FUNCTIONS | {"object": tm.MeanMetric()}
     learner = helpers.learner(step=scenarios.dying(step, tmp_path / "died", step=7))
-    own = trainer(workers=2, metrics=metrics, callbacks=[LogsOnLastRank()])
-    row = own.fit(learner, in_batches(*data, size=12)).history[0]
+    run_trainer = trainer(workers=2, metrics=metrics, callbacks=[LogsOnLastRank()])
+    row = run_trainer.fit(learner, in_batches(*data, size=12)).history[0]
     assert row["partial"] == ["train/object"]
     logged = {
         "score": lambda output: output.preds.mean(),
@@ -150,98 +162,111 @@ def test_only_metric_objects_are_partial_after_a_lost_worker(trainer, tmp_path):
         "alone": lambda _: 25.5,
     }
     del row["train/object"]
-    assert measured(row) == on_whole(FUNCTIONS | logged, whole_output(scored, data), ["train"])
+    assert measured(row) == expected_metrics(
+        FUNCTIONS | logged, full_batch_output(scoring_step, data), ["train"]
+    )
 
 
-def test_a_local_batch_scope_keeps_the_mean_over_microbatches(trainer):
+def test_local_batch_scope_gives_the_mean_over_microbatches(trainer):
     data, metrics = rare_positives(), {"max": lambda output: output.preds.max()}
-    learner = helpers.learner(step=scored, batch_scope="local", micro_batch_size=8)
+    learner = helpers.learner(step=scoring_step, batch_scope="local", micro_batch_size=8)
     result = trainer(metrics=metrics).fit(learner, in_batches(*data))
     assert result.metrics["train/max"] == pytest.approx(float(data[0].view(-1, 8).amax(1).mean()))
 
 
 @pytest.fixture
-def tight(monkeypatch):
-    """Limits that a few batches exceed. They hold for `workers=0`."""
+def limit_outputs(monkeypatch):
+    """Return a function that lowers the limits on stored outputs to a few batches."""
 
-    def tighten(small, most):
-        monkeypatch.setattr(validation, "METRIC_SMALL_OUTPUT_BYTES", small, raising=False)
-        monkeypatch.setattr(validation, "METRIC_OUTPUT_BYTES", most, raising=False)
+    def set_limits(small, maximum):
+        monkeypatch.setattr(validation, "METRIC_SMALL_OUTPUT_BYTES", small)
+        monkeypatch.setattr(validation, "METRIC_OUTPUT_BYTES", maximum)
 
-    return tighten
+    return set_limits
 
 
 @pytest.mark.parametrize("limit", [None, 600, 0], ids=["kept", "dropped", "never kept"])
-def test_accuracy_is_over_samples_while_the_loss_weight_sums_class_weights(trainer, tight, limit):
+def test_accuracy_is_over_samples_when_the_loss_weight_sums_class_weights(
+    trainer, limit_outputs, limit
+):
     def step(model, batch):
-        output = scored(model, batch)
+        output = scoring_step(model, batch)
         output.weight = torch.tensor([1.0, 9.0])[batch[1]].sum()
         return output
 
     if limit is not None:
-        tight(limit, limit)
+        limit_outputs(limit, limit)
     data, metrics = rare_positives(), {"accuracy": accuracy}
     result = trainer(metrics=metrics).fit(helpers.learner(step=step), *[in_batches(*data)] * 2)
-    assert measured(result.metrics) == on_whole(metrics, whole_output(scored, data))
+    assert measured(result.metrics) == expected_metrics(
+        metrics, full_batch_output(scoring_step, data)
+    )
 
 
-def test_a_function_is_not_taken_for_a_mean_while_its_values_are_all_zero(trainer, tight):
-    tight(100, 1 << 20)
+def test_function_is_not_taken_for_a_mean_while_its_values_are_all_zero(trainer, limit_outputs):
+    limit_outputs(100, 1 << 20)
     scores, labels = rare_positives(400)
     labels[:300] = 0
     result = trainer(metrics={"f1": f1}).fit(
-        helpers.learner(step=scored), *[in_batches(scores, labels)] * 2
+        helpers.learner(step=scoring_step), *[in_batches(scores, labels)] * 2
     )
-    assert measured(result.metrics) == on_whole({"f1": f1}, whole_output(scored, (scores, labels)))
+    assert measured(result.metrics) == expected_metrics(
+        {"f1": f1}, full_batch_output(scoring_step, (scores, labels))
+    )
 
 
 @pytest.mark.parametrize("name", ["f1", "strict_auc", "std", "rmse"])
 @pytest.mark.parametrize("split", SPLITS)
-def test_a_function_that_needs_more_outputs_than_are_kept_is_refused(trainer, tight, name, split):
-    tight(300, 600)
+def test_function_that_needs_more_outputs_than_the_limit_is_refused(
+    trainer, limit_outputs, name, split
+):
+    limit_outputs(300, 600)
     data = in_batches(*rare_positives(400))
     with pytest.raises(rt.ConfigError, match=f"'{name}'.*torchmetrics object.*'valid/{name}'"):
         trainer(metrics={f"{split}/{name}": FUNCTIONS[name]}).fit(
-            helpers.learner(step=scored), data, data
+            helpers.learner(step=scoring_step), data, data
         )
 
 
-def test_ranks_whose_outputs_are_too_large_only_together_still_give_a_mean(tight):
-    from raytrainer.metrics.accumulator import MetricAccumulator
-
-    tight(1000, 1000)
+def test_outputs_that_exceed_the_limit_only_across_ranks_still_give_a_mean(limit_outputs):
+    limit_outputs(1000, 1000)
     data = rare_positives()
     options = {"replicated": False, "plain_means": False}
     cpu = torch.device("cpu")
-    tallies = [
+    accumulators = [
         MetricAccumulator({"accuracy": accuracy}, cpu, rt.Output, **options) for _ in range(3)
     ]
-    for number, (tally, batch) in enumerate(zip(tallies, in_batches(*data, size=32), strict=True)):
-        tally.add_output(vars(rt.Output(preds=batch[0], targets=batch[1])), 32, 32, (number,), 3)
-        tally.flush()
-    first, *_ = ledgers = [tally.aggregator for tally in tallies]
-    sizes = [dict(ledger.store.sizes) for ledger in ledgers]
-    for ledger in ledgers:
-        ledger.enforce_size_limit(sizes)
-    for ledger in ledgers[1:]:
-        first.merge(ledger.state_dict())
+    for number, (accumulator, batch) in enumerate(
+        zip(accumulators, in_batches(*data, size=32), strict=True)
+    ):
+        accumulator.add_output(
+            vars(rt.Output(preds=batch[0], targets=batch[1])), 32, 32, (number,), 3
+        )
+        accumulator.flush()
+    first, *_ = aggregators = [accumulator.aggregator for accumulator in accumulators]
+    sizes = [dict(aggregator.store.sizes) for aggregator in aggregators]
+    for aggregator in aggregators:
+        aggregator.enforce_size_limit(sizes)
+    for aggregator in aggregators[1:]:
+        first.merge(aggregator.state_dict())
     assert "targets" not in first.store.data
-    assert first.compute() == {"accuracy": pytest.approx(accuracy(whole_output(scored, data)))}
+    assert first.compute() == {
+        "accuracy": pytest.approx(accuracy(full_batch_output(scoring_step, data)))
+    }
 
 
-def test_a_checkpoint_without_outputs_goes_on_with_its_means(trainer, tmp_path, monkeypatch):
+def test_old_checkpoint_without_outputs_resumes_from_its_means(trainer, tmp_path, monkeypatch):
     """The first releases kept a weighted sum for each name, in each worker's share."""
-    from raytrainer.state import checkpoint_schema
 
     def as_released(captured):
         state = current(captured)
-        del state["ledger"]
+        del state["ledger"]  # The stored key of the metric aggregator.
         means = {"max": (Fraction(64), Fraction(32)), "counted": (Fraction(3), Fraction(2))}
         return state | {"shares": [{"means": means, "objects": {}}]}
 
     current, data = checkpoint_schema._rest, rare_positives()
     settings = {"name": "r", "epochs": 2, "metrics": {"max": lambda output: output.preds.max()}}
-    arguments = helpers.learner(step=scored), in_batches(*data)
+    arguments = helpers.learner(step=scoring_step), in_batches(*data)
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint_schema, "_rest", as_released)
         trainer(callbacks=[helpers.Counter(), helpers.stop_at(2)], **settings).fit(*arguments)
@@ -252,7 +277,7 @@ def test_a_checkpoint_without_outputs_goes_on_with_its_means(trainer, tmp_path, 
 
 
 def sentences(count=24, vocabulary=7, pad=-100, even=0):
-    """A loader that pads each batch to its own length. The first `even` need no padding."""
+    """Return a loader that pads each batch to its own length. The first `even` need no padding."""
     generator = torch.Generator().manual_seed(0)
     lengths = [6 if n < even else 2 + (n * 5) % 9 + n // 8 for n in range(count)]
     rows = []
@@ -271,6 +296,8 @@ def sentences(count=24, vocabulary=7, pad=-100, even=0):
 
 
 def language(pad=-100):
+    """Return a language model's step, and metrics by token and by sentence."""
+
     def step(model, batch):
         logits, labels = batch
         loss = F.cross_entropy(logits.transpose(1, 2), labels, ignore_index=pad)
@@ -297,33 +324,35 @@ def test_batches_of_different_lengths_are_padded_as_the_function_expects(trainer
     data, (step, metrics) = sentences(pad=pad), language(pad)
     metrics["median"] = lambda output: output.targets[output.targets != pad].median()
     result = trainer(metrics=metrics).fit(helpers.learner(step=step), data, data)
-    whole = whole_output(step, data.collate_fn(data.dataset))
-    assert measured(result.metrics) == on_whole(metrics, whole)
+    full_output = full_batch_output(step, data.collate_fn(data.dataset))
+    assert measured(result.metrics) == expected_metrics(metrics, full_output)
 
 
-@pytest.mark.parametrize(("micro", "even"), [(None, 0), (1, 0), (None, 40)])
-def test_means_and_perplexity_need_no_logits_kept(trainer, tight, micro, even):
-    tight(0, 0)
+@pytest.mark.parametrize(("micro_batch_size", "even"), [(None, 0), (1, 0), (None, 40)])
+def test_means_and_perplexity_need_no_stored_logits(trainer, limit_outputs, micro_batch_size, even):
+    limit_outputs(0, 0)
     data, (step, metrics) = sentences(64, even=even), language()
-    learner = helpers.learner(step=step, micro_batch_size=micro)
+    learner = helpers.learner(step=step, micro_batch_size=micro_batch_size)
     result = trainer(metrics=metrics).fit(learner, data, data)
-    whole = whole_output(step, data.collate_fn(data.dataset))
-    assert measured(result.metrics) == on_whole(metrics, whole)
+    full_output = full_batch_output(step, data.collate_fn(data.dataset))
+    assert measured(result.metrics) == expected_metrics(metrics, full_output)
 
 
-@pytest.mark.parametrize("micro", [None, 3])
-def test_token_means_need_neither_logits_kept_nor_a_loss_weight(trainer, tight, micro):
+@pytest.mark.parametrize("micro_batch_size", [None, 3])
+def test_token_means_need_neither_stored_logits_nor_a_loss_weight(
+    trainer, limit_outputs, micro_batch_size
+):
     def unweighted(model, batch):
         output = step(model, batch)
         output.weight = None
         return output
 
-    tight(0, 0)
+    limit_outputs(0, 0)
     data, (step, metrics) = sentences(64), language()
-    learner = helpers.learner(step=unweighted, micro_batch_size=micro)
+    learner = helpers.learner(step=unweighted, micro_batch_size=micro_batch_size)
     result = trainer(metrics=metrics).fit(learner, data, data)
-    whole = whole_output(step, data.collate_fn(data.dataset))
-    assert measured(result.metrics) == on_whole(metrics, whole)
+    full_output = full_batch_output(step, data.collate_fn(data.dataset))
+    assert measured(result.metrics) == expected_metrics(metrics, full_output)
 
 
 def test_large_logits_are_neither_sent_nor_saved_for_a_mean(trainer):
@@ -338,11 +367,11 @@ def test_large_logits_are_neither_sent_nor_saved_for_a_mean(trainer):
             helpers.learner(step=step), data, data
         )
         assert len(helpers.stored_bytes(result.path)) < 1 << 20
-    whole = whole_output(small_step, data.collate_fn(data.dataset))
-    assert measured(result.metrics) == on_whole(metrics, whole)
+    full_output = full_batch_output(small_step, data.collate_fn(data.dataset))
+    assert measured(result.metrics) == expected_metrics(metrics, full_output)
 
 
-def test_lists_of_strings_are_joined_in_the_datas_order(trainer):
+def test_lists_of_strings_are_joined_in_data_order(trainer):
     words = list("abracadabra")
     metrics = {
         "distinct": lambda output: len(set(output.preds)),
@@ -387,29 +416,29 @@ EXTRAS = {
 
 
 @pytest.mark.parametrize("kind", EXTRAS)
-def test_extras_of_any_ordinary_form(trainer, kind):
+def test_extras_of_any_ordinary_type_are_joined(trainer, kind):
     (build, read), (scores, _) = EXTRAS[kind], rare_positives(50)
     learner = helpers.learner(valid_step=lambda model, batch: rt.Output(extras=build(batch[0])))
-    own = trainer(metrics={"m": lambda output: read(output.extras)})
-    found = own.evaluate(learner, {"test": in_batches(scores, size=6)})
-    assert found == {"test/m": pytest.approx(float(read(build(scores))))}
+    run_trainer = trainer(metrics={"m": lambda output: read(output.extras)})
+    values = run_trainer.evaluate(learner, {"test": in_batches(scores, size=6)})
+    assert values == {"test/m": pytest.approx(float(read(build(scores))))}
 
 
-def test_outputs_that_cannot_be_joined_give_a_mean_or_a_refusal(trainer):
+def test_outputs_that_cannot_be_joined_give_a_mean_or_an_error(trainer):
     images = [torch.arange(2.0 * width).view(2, width) for width in (3, 5, 4)]
     learner = helpers.learner(
         valid_step=lambda model, batch: rt.Output(preds=batch, extras=Box(batch))
     )
     data = {"test": DataLoader(images, None)}
-    found = trainer(metrics={"m": lambda output: output.preds.mean()}).evaluate(learner, data)
-    assert found == {"test/m": pytest.approx(3.5)}
+    values = trainer(metrics={"m": lambda output: output.preds.mean()}).evaluate(learner, data)
+    assert values == {"test/m": pytest.approx(3.5)}
     for function in (lambda output: output.preds.std(), lambda output: output.extras.scores.max()):
         with pytest.raises(rt.ConfigError, match="'m' cannot be computed on the joined outputs"):
             trainer(metrics={"m": function}).evaluate(learner, data)
 
 
-def test_a_function_that_always_raises_fails_the_run_with_its_own_error(trainer):
+def test_function_that_always_raises_fails_the_run_with_its_own_error(trainer):
     with pytest.raises(rt.TrainingError, match="Only one class"):
         trainer(metrics={"auc": strict_auc}).fit(
-            helpers.learner(step=scored), in_batches(*rare_positives(16), size=4)
+            helpers.learner(step=scoring_step), in_batches(*rare_positives(16), size=4)
         )

@@ -1,4 +1,4 @@
-"""A program that would record without bounds is refused early."""
+"""Tests that a program which would record without bounds is refused early."""
 
 import helpers
 import pytest
@@ -16,8 +16,8 @@ def test_too_many_names_from_a_hook_are_refused(trainer, tmp_path, monkeypatch, 
                 context.log(f"name{number}", value)
 
         callback = type("Logging", (rt.Callback,), {hook: log})()
-        own = trainer(name=name, callbacks=[callback])
-        return own.fit(helpers.learner(), helpers.loader(), helpers.loader())
+        run_trainer = trainer(name=name, callbacks=[callback])
+        return run_trainer.fit(helpers.learner(), helpers.loader(), helpers.loader())
 
     monkeypatch.setattr(validation, "METRIC_NAMES", 20)
     assert fit("few", 20).status == "completed"
@@ -28,7 +28,7 @@ def test_too_many_names_from_a_hook_are_refused(trainer, tmp_path, monkeypatch, 
     )
 
 
-def cycle():
+def self_referencing():
     params = {}
     params["self"] = params
     return params
@@ -40,7 +40,7 @@ def cycle():
         lambda: {"text": "some words " * 1_200_000},
         lambda: {f"text{n}": "x" * 100_000 for n in range(130)},
         lambda: {"nested": {"indices": [1] * 3_000_000}},
-        cycle,
+        self_referencing,
     ],
 )
 def test_oversized_params_are_refused_when_the_trainer_is_built(trainer, params):

@@ -1,4 +1,4 @@
-"""Remote storage at its worst. fsspec's memory stands in for Azure and Google's."""
+"""Tests unreliable remote storage. fsspec's in-memory filesystem stands in for Azure and GCS."""
 
 import json
 import time
@@ -18,7 +18,7 @@ from raytrainer.tracking.events import WorkersChanged
 
 
 class Blobs(MemoryFileSystem):
-    """Written in place, as an object store is. `before(path, mode)` may raise."""
+    """Writes files in place, as an object store does. `before(path, mode)` may raise."""
 
     protocol = "abfs"
     cachable = False
@@ -40,15 +40,17 @@ def blobs():
 @pytest.fixture
 def fit(trainer, blobs):
     def fit(**settings):
-        own = trainer(name="r", storage_path=blobs.root, storage_filesystem=blobs, **settings)
-        return own.fit(helpers.learner(), helpers.loader())
+        run_trainer = trainer(
+            name="r", storage_path=blobs.root, storage_filesystem=blobs, **settings
+        )
+        return run_trainer.fit(helpers.learner(), helpers.loader())
 
     return fit
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """For retries, time passes only by sleeping."""
+    """Give the retries a clock on which time passes only by sleeping."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(retry, "time", clock)
@@ -56,7 +58,7 @@ def clock(monkeypatch):
 
 
 @pytest.mark.parametrize("failing", ["w", "rw"])
-def test_one_deadline_covers_an_outage_and_the_next_gets_its_own(blobs, clock, failing):
+def test_retries_share_one_deadline_for_each_outage(blobs, clock, failing):
     def fail(path, mode):
         if mode[0] in failing:
             clock.sleep(3)
@@ -76,7 +78,7 @@ def test_one_deadline_covers_an_outage_and_the_next_gets_its_own(blobs, clock, f
         files.write("new", b"")
 
 
-def test_an_error_of_any_class_is_retried(fit, blobs):
+def test_error_of_any_class_is_retried(fit, blobs):
     class HttpError(Exception):
         pass
 
@@ -92,21 +94,21 @@ def test_an_error_of_any_class_is_retried(fit, blobs):
 
 
 @pytest.mark.parametrize("name", ["lease.json", "run.json", "checkpoints/*/manifest.json"])
-def test_a_blob_that_a_kill_left_empty_blocks_no_resume(fit, blobs, monkeypatch, name):
+def test_empty_blob_left_by_a_kill_does_not_block_a_resume(fit, blobs, monkeypatch, name):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
     fit()
     blobs.pipe(f"{blobs.root}/r/{name}".replace("*", "step-00000003"), b"")
     helpers.assert_close(fit(epochs=2).model, helpers.plain_loop(helpers.loader(), epochs=2))
 
 
-def test_a_file_that_is_read_while_it_is_replaced_is_read_again(blobs):
+def test_file_that_is_replaced_during_a_read_is_read_again(blobs):
     versions = [b'{"step": 1', b"", b"", b'{"step": 100}']
     blobs.pipe(f"{blobs.root}/live.json", b"")
     blobs.before = lambda path, mode: mode == "rb" and blobs.pipe(path, versions.pop(0))
     assert Files.at(blobs.root, blobs).read_json("live.json") == {"step": 100}
 
 
-def test_a_clock_that_is_ahead_takes_no_live_run(fit, blobs):
+def test_skewed_clock_does_not_take_over_a_live_lease(fit, blobs):
     def renewed():
         return json.dumps({"owner": "alive", "time": time.time() - 35}).encode()
 
@@ -124,7 +126,7 @@ def test_a_clock_that_is_ahead_takes_no_live_run(fit, blobs):
         fit()
 
 
-def test_a_filesystem_that_reads_from_a_cache_is_refused(trainer, blobs, tmp_path):
+def test_caching_filesystem_is_refused(trainer, blobs, tmp_path):
     class Stale(SimpleCacheFileSystem):
         def _open(self, path, mode="rb", **options):
             return (super() if mode == "rb" else self.fs)._open(path, mode, **options)
@@ -136,14 +138,8 @@ def test_a_filesystem_that_reads_from_a_cache_is_refused(trainer, blobs, tmp_pat
         )
 
 
-def test_a_filesystem_that_the_workers_do_not_share_is_refused(trainer):
-    own = trainer(workers=2, storage_path="/own", storage_filesystem=MemoryFileSystem())
-    with pytest.raises(rt.ConfigError, match="worker 0 does not find the run /own"):
-        own.fit(helpers.learner(), helpers.loader())
-
-
-def test_a_long_run_writes_its_files_ever_less_often(blobs, monkeypatch):
-    """A day on the recorder's clock, with news at every tick."""
+def test_long_run_flushes_less_and_less_often(blobs, monkeypatch):
+    """Simulate a day on the recorder's clock, with a new event in every second."""
 
     class Ticks:
         def wait(self, seconds):
@@ -155,15 +151,16 @@ def test_a_long_run_writes_its_files_ever_less_often(blobs, monkeypatch):
     files, written = Files.at(blobs.root, blobs), []
     files.write_json("run.json", {})
     recorder = recording.Recorder(recording.RecorderConfig("call", files, log_file=False))
-    recorder.abandon()  # Its own thread.
+    recorder.abandon()  # This ends its flushing thread, whose loop the test runs itself.
     recorder.activate()
     monkeypatch.setattr(recording, "time", clock)
+    monkeypatch.setattr(recording, "redact", str)  # It would scan the environment at every tick.
     monkeypatch.setattr(recorder, "_closed", Ticks())
     monkeypatch.setattr(recorder, "flush", lambda: written.append(clock.now))
     recorder._flush_periodically(local=False)
     assert (written[:3], 2880 < len(written) < 3000) == ([2, 4, 6], True)
 
 
-def test_googles_own_retries_are_bounded():
+def test_gcs_client_retries_are_bounded():
     files = Files.at("gs://anonymous@bucket/runs?endpoint_override=127.0.0.1:9&scheme=http")
     assert files.fs.__reduce__()[1][0]["retry_time_limit"].total_seconds() == 5
