@@ -1,4 +1,4 @@
-"""The trainer's settings, as a worker gets them."""
+"""Defines the trainer's settings as a worker receives them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from raytrainer.storage.files import Files
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    """Every default is resolved."""
+    """Holds the trainer's settings for a worker, with every default resolved."""
 
     epochs: int | None
     max_steps: int | None
@@ -28,8 +28,10 @@ class WorkerConfig:
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]
     monitor: Monitor
-    bests: Sequence[Monitor]  # A new best in any of these is saved.
-    watched: Mapping[str, str]  # Metrics that something must produce, and the setting naming each.
+    best_monitors: Sequence[Monitor]  # A new best in any of these is saved.
+    required_metrics: Mapping[
+        str, str
+    ]  # Metrics that something must produce, and the setting naming each.
     validate_every: Every
     early_stopping: Callable[[Sequence[Row]], str | None] | None
     checkpoints: Checkpoints | None

@@ -291,6 +291,6 @@ def kept_pool(keeper, workers, device):
 
     runtime = keeper.ray(workers)
     runtime.connect()
-    pool = keeper.pool(nodes.resolve(workers, device, runtime.own))
+    pool = keeper.pool(nodes.resolve(workers, device, runtime.is_private))
     ray.get([slot.group.ready() for slot in pool.slots])
     return pool

@@ -134,7 +134,7 @@ def test_error_notes_and_nested_errors_are_redacted(trainer, make_error):
 
 
 def test_warning_is_redacted_before_it_is_stored(trainer, tmp_path):
-    warn = helpers.At(1, lambda context: context._outbox.warn(URI))
+    warn = helpers.At(1, lambda context: context._event_buffer.warn(URI))
     result = trainer(callbacks=[warn]).fit(helpers.learner(), helpers.loader())
     assert result.warnings == ["https://host/data"]
     assert b"hunter2" not in helpers.stored_bytes(tmp_path)

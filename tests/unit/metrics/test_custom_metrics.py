@@ -12,7 +12,7 @@ from torchmetrics.segmentation import MeanIoU
 from torchmetrics.text import WordInfoPreserved
 
 import raytrainer as rt
-from raytrainer.config import monitor_of
+from raytrainer.config import resolve_monitor
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -98,7 +98,7 @@ def test_constant_or_unused_attributes_are_accepted(trainer):
     [(WordInfoPreserved, "max"), (DaviesBouldinScore, "min"), (SpectralDistortionIndex, "min")],
 )
 def test_monitor_mode_is_correct_where_torchmetrics_has_it_wrong(trainer, metric, mode):
-    assert monitor_of(trainer(metrics={"m": metric()}, monitor="valid/m")).mode == mode
+    assert resolve_monitor(trainer(metrics={"m": metric()}, monitor="valid/m")).mode == mode
 
 
 class Largest(tm.Metric):

@@ -258,17 +258,17 @@ def test_outputs_that_exceed_the_limit_only_across_ranks_still_give_a_mean(limit
 def test_old_checkpoint_without_outputs_resumes_from_its_means(trainer, tmp_path, monkeypatch):
     """The first releases kept a weighted sum for each name, in each worker's share."""
 
-    def as_released(captured):
-        state = current(captured)
+    def as_released(gathered):
+        state = current(gathered)
         del state["ledger"]  # The stored key of the metric aggregator.
         means = {"max": (Fraction(64), Fraction(32)), "counted": (Fraction(3), Fraction(2))}
         return state | {"shares": [{"means": means, "objects": {}}]}
 
-    current, data = checkpoint_schema._rest, rare_positives()
+    current, data = checkpoint_schema._encode_other_parts, rare_positives()
     settings = {"name": "r", "epochs": 2, "metrics": {"max": lambda output: output.preds.max()}}
     arguments = helpers.learner(step=scoring_step), in_batches(*data)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_schema, "_rest", as_released)
+        patch.setattr(checkpoint_schema, "_encode_other_parts", as_released)
         trainer(callbacks=[helpers.Counter(), helpers.stop_at(2)], **settings).fit(*arguments)
     first, second = trainer(callbacks=[helpers.Counter()], **settings).fit(*arguments).history
     rest = float(data[0][32:].view(4, 16).amax(1).sum())

@@ -35,7 +35,7 @@ def test_resume_survives_any_one_truncated_file(trainer, tmp_path, caplog, keep_
         run_trainer = trainer(name=name, epochs=epochs, loggers=[rt.TensorBoard()], **settings)
         return run_trainer.fit(helpers.learner(), helpers.loader(), helpers.loader())
 
-    unbroken, run = fit("unbroken", 3), Path(fit("whole", 2).path)
+    unbroken, run = fit("unbroken", 3), Path(fit("intact", 2).path)
     for name in ("stop.json", "metrics/mlflow.json"):
         (run / name).write_text('{"reason": "left behind"}')
     names = sorted(str(path.relative_to(run)) for path in run.rglob("*") if path.is_file())
