@@ -194,7 +194,7 @@ VARIANTS = {
         lambda n: job(model=partial(WithClassWeights, n, 1.0)),
         "CrossEntropyLoss.buffers",
     ),
-    "mask": (lambda n: job(model=partial(WithClassWeights, 1, 1.0 + n)), "Weighing.mask"),
+    "mask": (lambda n: job(model=partial(WithClassWeights, 1, 1.0 + n)), "WithClassWeights.mask"),
     "hook": (lambda n: job(model=partial(hooked, 1 + n)), r"hooks\[0\].factor"),
     "valid_step": (lambda n: job(valid_step=[helpers.mse, l1][n]), "valid_step differs"),
     "activation": (lambda n: job(model=partial(mlp, [nn.ReLU, nn.Tanh][n])), "ReLU.*now Tanh"),

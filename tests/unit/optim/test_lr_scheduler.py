@@ -150,10 +150,12 @@ STATE_READING_SCHEDULES = {
 }
 
 
-def fit_reading(trainer, name, *callbacks, cooling=None, every="step", max_steps=12, **settings):
+def fit_reading(
+    trainer, schedule, *callbacks, cooling=None, every="step", max_steps=12, **settings
+):
     cooling = cooling or Cooling()
     learner = helpers.learner(
-        scheduler=STATE_READING_SCHEDULES[name](cooling), schedule_every=every
+        scheduler=STATE_READING_SCHEDULES[schedule](cooling), schedule_every=every
     )
     run_trainer = trainer(max_steps=max_steps, callbacks=[cooling, *callbacks], **settings)
     return run_trainer.fit(learner, helpers.loader())
