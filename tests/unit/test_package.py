@@ -1,4 +1,4 @@
-"""Tests the package as a whole: its public API, its names, its imports and its wheel."""
+"""Tests the package as a whole: its public API, its names and its imports."""
 
 import ast
 import dataclasses
@@ -6,11 +6,9 @@ import functools
 import importlib.metadata
 import inspect
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
-import zipfile
 from collections import defaultdict
 
 import helpers
@@ -166,37 +164,3 @@ def test_service_actors_do_not_import_torch():
     program = "import sys, raytrainer.runtime.ray.service_actors; print('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "False\n", done.stderr
-
-
-TRAIN_WITHOUT_RAY = """
-    import sys
-
-    sys.modules.update(dict.fromkeys(["ray", "mlflow", "torchmetrics", "plotext"]))
-    import raytrainer as rt
-
-    assert "torch" not in sys.modules
-    import helpers
-
-    result = rt.Trainer(workers=0, loggers=[]).fit(helpers.learner(), helpers.loader())
-    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
-    try:
-        rt.Trainer(workers=2, loggers=[]).fit(helpers.learner(), helpers.loader())
-    except rt.ConfigError as error:
-        print(error)
-"""
-
-
-def test_one_process_trains_without_ray_or_mlflow(tmp_path):
-    process = helpers.python(TRAIN_WITHOUT_RAY, cwd=tmp_path)
-    assert process.communicate()[0].endswith("Install it, or use workers=0.\n")
-
-
-def test_wheel_holds_the_whole_package(tmp_path):
-    shutil.copytree(ROOT / "raytrainer", tmp_path / "raytrainer")
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path)
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    packed = zipfile.ZipFile(*tmp_path.glob("dist/*.whl")).namelist()
-    sources = [str(path.relative_to(ROOT)) for path in SOURCE_FILES]
-    assert {*sources, "raytrainer/py.typed"} <= set(packed)

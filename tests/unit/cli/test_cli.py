@@ -53,9 +53,14 @@ def test_ls_shows_a_crashed_run_and_survives_a_damaged_one(stored, tmp_path):
     ],
 )
 def test_usage_error_is_one_line_on_stderr(stored, tmp_path, arguments, message):
-    done = helpers.cli(*arguments, cwd=tmp_path)
+    done = cli_in_process(*arguments, cwd=tmp_path)
     assert (done.returncode > 0, done.stdout, done.stderr.count("\n")) == (True, "", 1)
     assert message in done.stderr
+
+
+def test_error_sets_the_exit_code_of_the_process(tmp_path):
+    done = helpers.cli("show", "nowhere", cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
 
 
 def test_show_imports_no_heavy_library(stored):

@@ -41,16 +41,16 @@ def test_batch_that_the_loader_reshapes_is_not_split(trainer):
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
 
 
-@pytest.mark.parametrize("fresh", [True, False], ids=["new objects", "same objects"])
 @pytest.mark.parametrize("kind", SOURCES)
-def test_stateful_data_resumes_like_the_plain_loop(trainer, kind, fresh):
+def test_stateful_data_resumes_like_the_plain_loop(trainer, kind):
+    """tests/system/exhaustive tries more steps to stop at, each in a run of its own."""
     data, plain = SOURCES[kind]()
-    for stop in (1, 3, 4, 7, None):  # In the first epoch, at its end, and in two later ones.
+    for stop in (3, 4, None):  # At the end of an epoch, and within the next.
         callbacks = [helpers.stop_at(stop)] if stop else []
-        result = trainer(name="r", epochs=4, callbacks=callbacks).fit(helpers.learner(), data)
-        assert (result.steps, result.warnings) == (stop or 12, [])
-        data = SOURCES[kind]()[0] if fresh else data
-    helpers.assert_close(result.model, helpers.plain_loop(plain, epochs=4))
+        result = trainer(name="r", epochs=3, callbacks=callbacks).fit(helpers.learner(), data)
+        assert (result.steps, result.warnings) == (stop or 9, [])
+        data = data if stop == 3 else SOURCES[kind]()[0]  # The same objects, and then new ones.
+    helpers.assert_close(result.model, helpers.plain_loop(plain, epochs=3))
 
 
 @pytest.mark.parametrize("samples", [22, 30_000], ids=["saved", "too large to save"])

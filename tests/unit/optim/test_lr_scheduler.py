@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import helpers
 import pytest
 import torch
+from stateful_schedules import assert_schedule_resumes
 from torch.optim import lr_scheduler as lr
 
 import raytrainer as rt
@@ -98,94 +99,21 @@ def test_plateau_scheduler_inside_another_scheduler_resumes(trainer):
     assert rates[-1] < rates[0]
 
 
-class Cooling(rt.Callback):
-    """Changes a value after each step, when the scheduler has already read it."""
-
-    def __init__(self):
-        self.heat = {"now": 1.0}
-
-    def on_step_end(self, context):
-        self.heat["now"] *= 0.9
-
-    def state_dict(self):
-        return self.heat
-
-    def load_state_dict(self, state):
-        self.heat.update(state)
-
-
-class ByLoss:
-    """Lowers the rate by the sum of the losses, and has no `state_dict`."""
-
-    def __init__(self, optimizer, _):
-        self.optimizer, self.total = optimizer, 0.0
-
-    def step(self):
-        self.total += rt.context().loss
-        self.optimizer.param_groups[0]["lr"] = 0.05 / (1 + self.total / 10)
-
-
-def by_history(step):
-    return 1 / (1 + rt.context().history[-1]["train/loss"]) if step > 3 else 1
-
-
-def by_weights(optimizer, _):
-    weight = optimizer.param_groups[0]["params"][0]
-    return lr.LambdaLR(optimizer, lambda step: 1 / (1 + weight.detach().norm().item()))
-
-
-def by_dict(heat):
-    return lambda o, _: lr.LambdaLR(o, lambda step: heat["now"])
-
-
-# Each entry takes the `Cooling` callback, and returns a scheduler factory.
-STATE_READING_SCHEDULES = {
-    "the epoch": lambda _: lambda o, _: lr.LambdaLR(o, lambda n: 0.5 ** rt.context().epoch),
-    "the step": lambda _: lambda o, _: lr.MultiplicativeLR(o, lambda n: 1 - rt.context().step / 50),
-    "the history": lambda _: lambda o, _: lr.LambdaLR(o, by_history),
-    "the loss": lambda _: ByLoss,
-    "the weights": lambda _: by_weights,
-    "a callback": lambda cooling: lambda o, _: lr.LambdaLR(o, lambda n: cooling.heat["now"]),
-    "a shared dict": lambda cooling: by_dict(cooling.heat),
-}
-
-
-def fit_reading(
-    trainer, schedule, *callbacks, cooling=None, every="step", max_steps=12, **settings
-):
-    cooling = cooling or Cooling()
-    learner = helpers.learner(
-        scheduler=STATE_READING_SCHEDULES[schedule](cooling), schedule_every=every
-    )
-    run_trainer = trainer(max_steps=max_steps, callbacks=[cooling, *callbacks], **settings)
-    return run_trainer.fit(learner, helpers.loader())
-
-
 @pytest.mark.parametrize(
     ("name", "how"),
     [
-        *(
-            (name, how)
-            for name in STATE_READING_SCHEDULES
-            for how in ("stopped", "by epochs", "made longer")
-        ),
-        # Only the callback is reused, and only these schedules read it.
-        *((name, "same objects") for name in ("a callback", "a shared dict")),
+        ("the epoch", "by epochs"),
+        ("the step", "made longer"),
+        ("the history", "stopped"),
+        ("the loss", "stopped"),
+        ("the weights", "made longer"),
+        ("a callback", "same objects"),
+        ("a shared dict", "stopped"),
     ],
 )
 def test_schedule_that_reads_more_than_its_count_resumes(trainer, name, how):
-    options = {"every": "epoch" if how == "by epochs" else "step"}
-    unbroken = fit_reading(trainer, name, checkpoints=None, **options)
-    options |= {"cooling": Cooling() if how == "same objects" else None}
-
-    def resume(*callbacks, **settings):
-        return fit_reading(trainer, name, *callbacks, name="r", **options, **settings)
-
-    for stop in (6, 9) if how == "made longer" else (6, 7):
-        resume(max_steps=stop) if how == "made longer" else resume(helpers.stop_at(stop))
-    resumed = resume()
-    helpers.assert_same_bits(resumed.model, unbroken.model)
-    assert resumed.warnings == unbroken.warnings
+    """tests/system/exhaustive resumes every schedule in every way."""
+    assert_schedule_resumes(trainer, name, how)
 
 
 @pytest.mark.parametrize("every", ["step", "epoch"])
