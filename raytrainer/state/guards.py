@@ -1,6 +1,8 @@
 """Decides whether each step's update is applied, skipped or redone, or the run fails.
 
 Guards judge a step by its loss and its gradient norm, which are equal on all ranks.
+
+The guard for fp16 loss scaling is in `loss_scaler.py`.
 """
 
 from __future__ import annotations
@@ -15,8 +17,6 @@ from raytrainer.distributed.data_parallel import ReducedGradient
 from raytrainer.learner import SkipSpikes
 
 _MAX_CONSECUTIVE_NONFINITE = 10
-_GROWTH_STEPS = 2000
-_SMALLEST_SCALE = 2.0**-14
 _EMPTY_STEP_WARNING = (
     "Steps were skipped, since `step` returned None or weight=0 for all of their samples. If that "
     "is not meant, check that it returns its loss."
@@ -45,13 +45,12 @@ class GuardResult:
 class Guard:
     """Checks each step's loss and gradient before the update. This is the base class."""
 
-    stored_attributes: ClassVar[
-        tuple[str, ...]
-    ] = ()  # The attributes to save. Their names are stored keys.
+    # The attributes to save. Their names are stored keys.
+    stored_attributes: ClassVar[tuple[str, ...]] = ()
 
     @property
     def loss_factor(self) -> float:
-        """Return the factor that scales each loss until the gradients are all-reduced."""
+        """Return 1. Guards that scale each loss before its backward pass override this."""
         return 1.0
 
     def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
@@ -59,7 +58,7 @@ class Guard:
         raise NotImplementedError
 
     def record_update(self, gradient: ReducedGradient) -> None:
-        """Record that a step's update was applied."""
+        """Do nothing. Guards with state override this to learn of each update that was applied."""
 
 
 class EmptyStepGuard(Guard):
@@ -79,46 +78,20 @@ class LossNormalizer(Guard):
     stored_attributes = ("ref",)
 
     def __init__(self, weight: float) -> None:
-        self.ref = _power_of_two(weight)
+        self.ref = _power_of_two(weight)  # It divides each loss weight. Its name is stored.
 
     @property
     def loss_factor(self) -> float:
         return 1 / self.ref
 
     def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        if _overflowed(gradient) and gradient.weight > 2 * self.ref:
+        if has_overflowed(gradient) and gradient.weight > 2 * self.ref:
             self.ref = _power_of_two(gradient.weight)
             return GuardResult(GuardAction.REDO)  # Too small a divisor caused the overflow.
         return None
 
     def record_update(self, gradient: ReducedGradient) -> None:
         self.ref = _power_of_two(gradient.weight)
-
-
-class LossScaler(Guard):
-    """Implements dynamic loss scaling for fp16, and skips the steps that overflow."""
-
-    stored_attributes = ("scale", "scale_steps")
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self.scale, self.scale_steps = 2.0**16, 0
-
-    @property
-    def loss_factor(self) -> float:
-        return self.scale if self._enabled else 1.0
-
-    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        if self._enabled and _overflowed(gradient) and self.scale > _SMALLEST_SCALE:
-            self.scale, self.scale_steps = self.scale / 2, 0
-            text = f"Step {step} overflowed; the loss scale is {self.scale:g}"
-            return GuardResult(GuardAction.SKIP, text)
-        return None
-
-    def record_update(self, gradient: ReducedGradient) -> None:
-        self.scale_steps += self._enabled
-        if self.scale_steps == _GROWTH_STEPS:
-            self.scale, self.scale_steps = self.scale * 2, 0
 
 
 class NonFiniteGuard(Guard):
@@ -187,12 +160,12 @@ class GuardChain:
 
 
 def replay_hint(step: int, phase: str) -> str:
-    """Return a hint that shows the call which replays a step."""
+    """Return a hint that shows the `trainer.replay` call which reproduces a step."""
     named = f", phase={phase!r}" if phase else ""
     return f"To look into it: trainer.replay(learner, train, {step}{named})"
 
 
-def _overflowed(gradient: ReducedGradient) -> bool:
+def has_overflowed(gradient: ReducedGradient) -> bool:
     """Return whether the gradient is not finite although the loss is."""
     return not math.isfinite(gradient.norm) and math.isfinite(gradient.loss)
 
@@ -246,7 +219,11 @@ class SpikeGuard(Guard):
         return ""
 
     def _record_step(self, gradient: ReducedGradient, *, skipped: bool) -> None:
-        """Add a step to the window, and accept a new level after too many skips."""
+        """Add a step's loss and gradient norm to the window of recent steps.
+
+        Once a quarter of the window has been skipped, the skipped steps count toward the mean too,
+        so that a lasting rise in the loss or the norm stops being a spike.
+        """
         self.recent = [*self.recent[1 - self._window :], (gradient.loss, gradient.norm, skipped)]
         if skipped and sum(row[2] for row in self.recent) >= max(self._window // 4, 2):
             self.recent = [(loss, norm, False) for loss, norm, _ in self.recent]

@@ -11,7 +11,7 @@ from typing import Any, Self
 from raytrainer.text import plural
 from raytrainer.tracking import events as ev
 
-PHASES = ("loading", "computing", "waiting")
+ACTIVITIES = ("loading", "computing", "waiting")
 _MAX_RECENT_ITEMS = 50
 _LOSS_WINDOW_STEPS = 20
 _RATE_WINDOW_SECONDS = 10.0
@@ -47,9 +47,9 @@ class RunStatus:
     workers: dict[str, dict[str, Any]] = field(default_factory=dict)  # `WorkerReport`s by rank.
     notices: list[tuple[float, str, str]] = field(default_factory=list)  # (time, kind, text)
     texts: list[dict[str, Any]] = field(default_factory=list)  # The recent `TextLogged` events.
-    warnings: dict[str, str] = field(default_factory=dict)  # By topic.
+    warnings: dict[str, str] = field(default_factory=dict)  # Each topic has its last warning.
     suspect: str = ""  # The text of the `FailureHint` for the work in progress.
-    traceback: str = ""  # Of the last call that failed.
+    traceback: str = ""  # The traceback of the last `fit` that failed.
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -122,15 +122,17 @@ class RunStatus:
             return None
         return max(self.run_total - self.step, 0) / self.steps_per_second
 
-    def phase_fractions(self, rank: str) -> dict[str, float]:
-        """Return the fraction of a worker's time spent in each phase, favouring recent time."""
+    def activity_fractions(self, rank: str) -> dict[str, float]:
+        """Return the fractions of a worker's recent time spent loading, computing and waiting."""
         seconds = self.workers[rank]["seconds"]
         total = sum(seconds.values()) or 1.0
-        return {phase: seconds.get(phase, 0.0) / total for phase in PHASES}
+        return {activity: seconds.get(activity, 0.0) / total for activity in ACTIVITIES}
 
     def find_straggler(self) -> tuple[str, float] | None:
         """Return the rank that the others wait for, if any, and the fraction of time they wait."""
-        waiting = {rank: self.phase_fractions(rank)["waiting"] for rank in self._measured_ranks()}
+        waiting = {
+            rank: self.activity_fractions(rank)["waiting"] for rank in self._measured_ranks()
+        }
         if len(waiting) < 2:
             return None
         slowest = min(waiting, key=waiting.__getitem__)
@@ -146,7 +148,8 @@ class RunStatus:
                 f"Worker {rank} is the straggler: the others wait {share:.0%} of the time."
             )
         loading = max(
-            (self.phase_fractions(rank)["loading"] for rank in self._measured_ranks()), default=0.0
+            (self.activity_fractions(rank)["loading"] for rank in self._measured_ranks()),
+            default=0.0,
         )
         if loading > _STARVED_FRACTION:
             findings.append(
@@ -165,7 +168,7 @@ class RunStatus:
             self.notices = [*self.notices[1 - _MAX_RECENT_ITEMS :], (time.time(), kind, text)]
 
     def _measured_ranks(self) -> list[str]:
-        """Return the ranks that have reported enough time for their fractions to be meaningful."""
+        """Return the ranks that have reported over a second of loading, computing or waiting."""
         return [
             rank for rank, worker in self.workers.items() if sum(worker["seconds"].values()) > 1
         ]
@@ -187,10 +190,10 @@ class RunStatus:
             del self.marks[0]
 
     def _apply_report(self, report: ev.WorkerReport) -> None:
-        """Store a worker's report. Earlier phase times decay with a half-life of 30 seconds."""
+        """Store a worker's report. Earlier activity times decay with a half-life of 30 seconds."""
         previous = self.workers.get(str(report.rank), {}).get("seconds", {})
         decay = 0.5 ** (sum(report.seconds.values()) / 30)
-        seconds = {p: previous.get(p, 0.0) * decay + report.seconds.get(p, 0.0) for p in PHASES}
+        seconds = {p: previous.get(p, 0.0) * decay + report.seconds.get(p, 0.0) for p in ACTIVITIES}
         self.workers[str(report.rank)] = {**vars(report), "seconds": seconds}
 
     def _reset_workers(self, workers: int) -> None:
