@@ -34,10 +34,14 @@ SIGNAL, ENOUGH = StopRequest("interrupted", "SIGTERM"), StopRequest("interrupted
             SyncDecision(stop=ENOUGH),
         ),
         ({"stop": SIGNAL, "regroup": True}, [SyncRequest(stop=ENOUGH)], SyncDecision(stop=SIGNAL)),
-        ({"released": 3}, [SyncRequest(paused_at=6)], None),
-        ({"released": 3, "regroup": True}, [SyncRequest(paused_at=6)], None),
-        ({"released": 6}, [SyncRequest(paused_at=6)], SyncDecision()),
-        ({"released": 3, "stop": SIGNAL}, [SyncRequest(paused_at=6)], SyncDecision(stop=SIGNAL)),
+        ({"decided_step": 3}, [SyncRequest(paused_at=6)], None),
+        ({"decided_step": 3, "regroup": True}, [SyncRequest(paused_at=6)], None),
+        ({"decided_step": 6}, [SyncRequest(paused_at=6)], SyncDecision()),
+        (
+            {"decided_step": 3, "stop": SIGNAL},
+            [SyncRequest(paused_at=6)],
+            SyncDecision(stop=SIGNAL),
+        ),
         ({"generation": 2}, [SyncRequest(stop=ENOUGH)], None),
     ],
 )
