@@ -12,9 +12,9 @@ import raytrainer as rt
 
 
 def runner(folder, monkeypatch, capsys):
-    """Its calls return a script's globals, and the numbers in its last line.
+    """Return a function that runs an example, after `check` has passed on what it trains.
 
-    What the script trains must pass `check` first.
+    That function returns the script's globals, and the decimal numbers in its last printed line.
     """
     fit, sweep = rt.Trainer.fit, rt.Trainer.sweep
 
@@ -42,7 +42,7 @@ def runner(folder, monkeypatch, capsys):
 
 
 def write_images(folder):
-    """300 of noise for each split, in Fashion-MNIST's files."""
+    """Write 300 random images for each split, in Fashion-MNIST's file format."""
     generator = torch.Generator().manual_seed(0)
     for prefix in ("train", "t10k"):
         for name, header, size, top in (("images-idx3", 16, 784, 256), ("labels-idx1", 8, 1, 10)):
@@ -52,8 +52,8 @@ def write_images(folder):
     return folder
 
 
-def write_language_model(folder, spread=0.02):
-    """A GPT-2 that knows five words, with its tokenizer."""
+def write_language_model(folder, init_std=0.02):
+    """Save a five-word GPT-2 and its tokenizer. `init_std` scales the initial weights."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -62,7 +62,7 @@ def write_language_model(folder, spread=0.02):
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", eos_token="?").save_pretrained(
         folder
     )
-    sizes = {"vocab_size": 5, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": spread}
+    sizes = {"vocab_size": 5, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": init_std}
     torch.manual_seed(0)
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
     return folder

@@ -1,4 +1,7 @@
-"""The trainings of which `tests/runs` keeps the first part, as a release stored it."""
+"""Defines the calls whose first part `tests/runs` holds, exactly as a release stored it.
+
+A stored run resumes only as the same job, so the models, steps and settings here must not change.
+"""
 
 import helpers
 import torch
@@ -10,18 +13,18 @@ import raytrainer as rt
 
 
 def fit_plain(trainer, **settings):
-    """`format-N`: stopped after step 4."""
+    """Train the job of `format-N`, which was stopped after step 4."""
     learner = helpers.learner(
         optimizer=helpers.adamw,
         scheduler=lambda optimizer, total: lr_scheduler.StepLR(optimizer, 2, 0.5),
         ema=0.5,
     )
-    own = trainer(epochs=3, metrics={"mae": tm.MeanAbsoluteError()}, **settings)
-    return own.fit(learner, helpers.loader(shuffle=True), helpers.loader())
+    configured = trainer(epochs=3, metrics={"mae": tm.MeanAbsoluteError()}, **settings)
+    return configured.fit(learner, helpers.loader(shuffle=True), helpers.loader())
 
 
 def fit_split(trainer, callbacks=(), strategy="zero1", **settings):
-    """`zero1-N` and `fsdp-N`: stopped after step 7, with state on each of two workers."""
+    """Train the job of `zero1-N` and `fsdp-N`, which was stopped after step 7 on two workers."""
     learner = helpers.learner(
         model=lambda: nn.Sequential(nn.BatchNorm1d(4), helpers.noisy_model()),
         optimizer=helpers.adamw,
@@ -30,7 +33,7 @@ def fit_split(trainer, callbacks=(), strategy="zero1", **settings):
         ema=0.5,
         batch_scope="local",  # As BatchNorm was in those releases.
     )
-    own = trainer(
+    configured = trainer(
         epochs=4,
         workers=2,
         strategy=strategy,
@@ -38,7 +41,7 @@ def fit_split(trainer, callbacks=(), strategy="zero1", **settings):
         callbacks=[helpers.Counter(), *callbacks],
         **settings,
     )
-    return own.fit(
+    return configured.fit(
         learner, torch.utils.data.DataLoader(helpers.Noisy(24), 8, True), helpers.loader()
     )
 
@@ -51,15 +54,15 @@ def at_rate(lr):
 
 
 def sweep(storage, **settings):
-    """`sweep-N`: one trial finished, one stopped after step 5, and one never begun."""
+    """Run the sweep of `sweep-N`: one trial completed, one stopped at step 5, one not begun."""
     from ray import tune
 
     def build(config):
         return helpers.learner(optimizer=at_rate(config["lr"])), helpers.loader(), helpers.loader()
 
     quiet = {"workers": 0, "device": "cpu", "loggers": [], "progress": "none"}
-    own = rt.Trainer(name="sweep", storage_path=storage, epochs=3, **quiet, **settings)
-    return own.sweep(build, {"lr": tune.grid_search(RATES)})
+    configured = rt.Trainer(name="sweep", storage_path=storage, epochs=3, **quiet, **settings)
+    return configured.sweep(build, {"lr": tune.grid_search(RATES)})
 
 
 class Numbers(torch.utils.data.IterableDataset):
@@ -68,7 +71,7 @@ class Numbers(torch.utils.data.IterableDataset):
 
 
 def predict(trainer, folder, kind, fails_at=None):
-    """`predictions-N`: of each kind of data, a folder whose call failed at its ninth batch."""
+    """Predict as for `predictions-N`, whose calls failed at the ninth batch."""
     calls = iter(range(1, 99))
 
     def step(model, batch):

@@ -1,4 +1,4 @@
-"""Ray datasets for the tests, and a run through every kind of break that two Rays must pass."""
+"""Builds Ray datasets for the tests, and records which rows each step trains on."""
 
 import os
 import signal
@@ -8,14 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
+import torch
 from ray import cloudpickle
+from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
 from raytrainer.data.ray_data import seeded_plan
 
 
 def features():
-    """A function that gives ids their inputs and targets. It is local, so tasks import no torch."""
+    """Return a function that adds inputs and targets to a batch of ids.
+
+    The function is nested so that it is pickled by value, and Ray's tasks need not import torch.
+    """
 
     def with_features(batch):
         inputs = np.sin(batch["id"][:, None] * np.arange(1, 5)).astype(np.float32)
@@ -25,20 +30,34 @@ def features():
 
 
 def featured(dataset):
+    """Add the columns `x` and `y` to a dataset of ids."""
     return dataset.map_batches(features())
 
 
 def ranged(rows, blocks):
+    """Return a dataset of the ids 0 to `rows` - 1, with inputs and targets."""
     return featured(ray.data.range(rows, override_num_blocks=blocks))
 
 
+def equivalent_loader(rows, batch_size):
+    """Return a `DataLoader` with the inputs and targets of `ranged(rows, ...)`."""
+    columns = features()({"id": np.arange(rows)})
+    return DataLoader(TensorDataset(*(torch.from_numpy(columns[k]) for k in "xy")), batch_size)
+
+
+def consecutive_batches(rows, batch_size):
+    """Return the set of ids in each batch of an unshuffled epoch."""
+    return [set(range(rows)[n : n + batch_size]) for n in range(0, rows, batch_size)]
+
+
 def ids(dataset, seed=0, epoch=0):
-    """The ids in the order that a run with this seed gives them."""
+    """Return the ids in the order in which a run with this seed reads them."""
     copy = seeded_plan.seeded_copy(cloudpickle.dumps(dataset), seed, epoch)
     return [row["id"] for row in copy.iter_rows()]
 
 
 def write_ids(folder, rows, files=3):
+    """Write consecutive ids to several Parquet files, and return their folder."""
     folder.mkdir(parents=True)
     for number, ids in enumerate(np.array_split(np.arange(rows), files)):
         pq.write_table(pa.table({"id": ids}), folder / f"{number}.parquet")
@@ -46,6 +65,8 @@ def write_ids(folder, rows, files=3):
 
 
 def noting_step(notes):
+    """Return a step that notes (is training, epoch, step, rank, id) for each of its rows."""
+
     def step(model, batch):
         context = rt.context()
         for row in batch["id"].tolist():
@@ -56,7 +77,7 @@ def noting_step(notes):
 
 
 def steps_in(notes):
-    """The set of rows that each step has trained on, in any attempt."""
+    """Return the set of ids that each step has trained on, over all its attempts."""
     steps = {}
     for training, _, step, _, row in notes.rows():
         if training:
@@ -65,11 +86,14 @@ def steps_in(notes):
 
 
 def coordinators():
+    """Return Ray's records of the live `DataCoordinator` actors."""
     actors = ray._private.state.actors().values()
     return [a for a in actors if a["ActorClassName"] == "DataCoordinator" and a["State"] != "DEAD"]
 
 
 def kill_once(step, marker, victims, rank=0):
+    """Return a callback that kills the pids `victims()` the first time that `step` ends."""
+
     def kill(_):
         if helpers.once(marker):
             for pid in victims():
@@ -83,21 +107,22 @@ def kill_worker(step, marker, rank=0):
 
 
 def kill_coordinator(step, marker):
-    return kill_once(step, marker, lambda: [each["Pid"] for each in coordinators()])
+    return kill_once(step, marker, lambda: [actor["Pid"] for actor in coordinators()])
 
 
-def assert_breaks_change_nothing(trainer, folder):
-    """A stop, another worker count, a killed worker and a killed coordinator, in two epochs."""
+def assert_interruptions_change_nothing(trainer, folder):
+    """Assert that a stop, a new worker count and two kills give the uninterrupted run's bits."""
     files = write_ids(folder / "files", 100)
 
     def fit(name, **settings):
-        kept = featured(ray.data.read_parquet(files)).filter(lambda row: row["id"] % 5 != 0)
+        filtered = featured(ray.data.read_parquet(files)).filter(lambda row: row["id"] % 5 != 0)
         notes = helpers.Notes(folder / f"{name}.notes")
         learner = helpers.learner(
             model=helpers.noisy_model, step=noting_step(notes), micro_batch_size=3
         )
-        own = trainer(name=name, epochs=2, deterministic=True, **settings)
-        return own.fit(learner, rt.RayData(kept.random_shuffle(), batch_size=8)), steps_in(notes)
+        data = rt.RayData(filtered.random_shuffle(), batch_size=8)
+        result = trainer(name=name, epochs=2, deterministic=True, **settings).fit(learner, data)
+        return result, steps_in(notes)
 
     unbroken, expected = fit("unbroken")
     stopped, _ = fit("broken", workers=3, callbacks=[helpers.stop_at(3)])

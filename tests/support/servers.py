@@ -1,4 +1,4 @@
-"""Real servers on loopback."""
+"""Starts real servers and torchrun on the loopback interface."""
 
 import contextlib
 import http.server
@@ -17,29 +17,32 @@ from helpers import wait_until
 
 
 def free_ports(count):
+    """Return `count` different ports that are free at this moment."""
     with contextlib.ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
-        return [each.getsockname()[1] for each in sockets]
+        return [listener.getsockname()[1] for listener in sockets]
 
 
 class Server:
-    """It can be stopped and started again on the same port, with the same data."""
+    """Runs a server process, which can be restarted on the same port with the same data."""
 
     def __init__(self, command, folder, uri, health):
         self.uri, self._command, self._folder, self._health = uri, command, folder, health
         self._process = None
 
     def start(self):
+        """Start the server unless it is running, and wait until it answers."""
         if self._process is None:
             with open(self._folder / "server.log", "ab") as log:
                 self._process = subprocess.Popen(
                     self._command, cwd=self._folder, stdout=log, stderr=log, start_new_session=True
                 )
-            wait_until(self._answers)
+            wait_until(self._is_healthy)
 
     def stop(self):
+        """Kill the server and its children."""
         if self._process is not None:
             self._signal(signal.SIGKILL)
             self._process.wait()
@@ -47,7 +50,7 @@ class Server:
 
     @contextlib.contextmanager
     def frozen(self):
-        """It takes connections, and answers none."""
+        """Suspend the server, so that it accepts connections but answers none."""
         self._signal(signal.SIGSTOP)
         try:
             yield
@@ -57,7 +60,7 @@ class Server:
     def _signal(self, number):
         os.killpg(self._process.pid, number)
 
-    def _answers(self):
+    def _is_healthy(self):
         assert self._process.poll() is None, (self._folder / "server.log").read_text()
         with contextlib.suppress(OSError), urllib.request.urlopen(self.uri + self._health, None, 5):
             return True
@@ -65,6 +68,7 @@ class Server:
 
 
 def mlflow(folder):
+    """Return an MLflow server, not yet started, that stores its runs in `folder`."""
     (port,) = free_ports(1)
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     command += ["--workers=1", f"--backend-store-uri=sqlite:///{folder}/mlflow.db"]
@@ -72,13 +76,16 @@ def mlflow(folder):
 
 
 @contextlib.contextmanager
-def gateway(uri, judge):
-    """In front of a server. `judge(headers, body)` may give a status and a text to answer with."""
+def gateway(uri, intercept):
+    """Run a proxy in front of the server at `uri`, and yield the proxy's URI.
+
+    `intercept(headers, body)` returns a status and a body to answer with, or None to forward.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, text = judge(self.headers, body) or self.forward(body)
+            status, text = intercept(self.headers, body) or self.forward(body)
             self.send_response(status)
             self.end_headers()
             self.wfile.write(text)
@@ -106,6 +113,7 @@ def gateway(uri, judge):
 
 
 def seaweed(folder):
+    """Return a SeaweedFS S3 server, not yet started, that stores its objects in `folder`."""
     parts = [f"{p}.port{k}" for p in ("s3", "master", "volume", "filer") for k in ("", ".grpc")]
     ports = dict(zip(parts, free_ports(len(parts)), strict=True))
     command = ["weed", "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
@@ -116,7 +124,7 @@ def seaweed(folder):
 
 
 def torchrun(script, *arguments, cwd):
-    """Runs `script` on two workers, and returns what they printed."""
+    """Run `script` on two workers under torchrun, and return what they printed."""
     Path(cwd, "script.py").write_text(textwrap.dedent(script))
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", "script.py"]

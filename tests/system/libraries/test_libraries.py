@@ -1,4 +1,4 @@
-"""Other libraries' own objects, as their users bring them. The oracle is the plain loop."""
+"""Tests other libraries' datasets, loaders, models and optimizers against a plain loop."""
 
 import importlib.metadata
 import runpy
@@ -27,7 +27,7 @@ import raytrainer as rt
 
 @pytest.fixture
 def timm(monkeypatch):
-    """Its parts that do without torchvision, which the package itself would import."""
+    """Return timm's `Lookahead` and its schedulers, without importing torchvision."""
     folder = importlib.metadata.distribution("timm").locate_file("timm")
     package = types.ModuleType("timm")
     package.__path__ = [str(folder)]
@@ -37,6 +37,7 @@ def timm(monkeypatch):
 
 
 def resumed(trainer, learner, data=helpers.loader, stop=4, valid=None, **settings):
+    """Fit until step `stop`, then resume with new data, and return the final result."""
     settings = {"name": "resumed", "epochs": 3} | settings
     trainer(**settings, callbacks=[helpers.stop_at(stop)]).fit(learner, data(), valid)
     return trainer(**settings).fit(learner, data(), valid)
@@ -44,7 +45,7 @@ def resumed(trainer, learner, data=helpers.loader, stop=4, valid=None, **setting
 
 @pytest.mark.parametrize("stop", [77, 200, 277])
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_shuffled_stream_resumes_with_the_unbroken_runs_rows(trainer, stop, kind):
+def test_shuffled_stream_resumes_with_the_rows_of_an_uninterrupted_run(trainer, stop, kind):
     def data():
         rows = datasets.Dataset.from_dict({"id": range(2000)}).to_iterable_dataset(4)
         return kind(rows.shuffle(seed=1, buffer_size=200), 10)
@@ -62,14 +63,14 @@ def test_a_shuffled_stream_resumes_with_the_unbroken_runs_rows(trainer, stop, ki
     assert result.warnings == []
 
 
-def test_a_stateful_loader_over_a_table_resumes_on_two_workers(trainer):
+def test_stateful_loader_over_a_map_style_dataset_resumes_on_two_workers(trainer):
     result = resumed(
         trainer, helpers.learner(), lambda: StatefulDataLoader(helpers.regression(), 8), workers=2
     )
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), epochs=3))
 
 
-def test_a_shuffled_stateful_loader_gives_each_sample_once_in_a_new_process(trainer):
+def test_shuffled_stateful_loader_gives_each_sample_once_across_restarts(trainer):
     def step(model, batch):
         seen.extend(batch.tolist())
         return model.weight.sum()
@@ -99,32 +100,34 @@ def convolution():
     return GCNConv(4, 2)
 
 
-def pooled(model, batch):
+def pooled_step(model, batch):
     return F.mse_loss(global_mean_pool(model(batch.x, batch.edge_index), batch.batch), batch.y)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_batch_sampler_without_a_length_trains(trainer, workers):
+def test_batch_sampler_without_a_length_resumes(trainer, workers):
     def data():
         return pyg.DataLoader(graphs(), batch_sampler=pyg.DynamicBatchSampler(graphs(), 30))
 
     result = resumed(
-        trainer, helpers.learner(model=convolution, step=pooled), data, workers=workers
+        trainer, helpers.learner(model=convolution, step=pooled_step), data, workers=workers
     )
     helpers.assert_close(
-        result.model, helpers.plain_loop(data(), model=convolution, step=pooled, epochs=3)
+        result.model, helpers.plain_loop(data(), model=convolution, step=pooled_step, epochs=3)
     )
 
 
-def test_ready_batches_of_graphs_weigh_their_graphs(trainer):
+def test_prebatched_graphs_are_weighted_by_their_graph_count(trainer):
     batches = [Batch.from_data_list(part) for part in (graphs()[:16], graphs()[16:])]
-    learner = helpers.learner(model=convolution, step=pooled, grad_accumulation=2)
+    learner = helpers.learner(model=convolution, step=pooled_step, grad_accumulation=2)
     result = trainer().fit(learner, DataLoader(batches, None, collate_fn=lambda batch: batch))
-    whole = [Batch.from_data_list(graphs())]
-    helpers.assert_close(result.model, helpers.plain_loop(whole, model=convolution, step=pooled))
+    combined = [Batch.from_data_list(graphs())]
+    helpers.assert_close(
+        result.model, helpers.plain_loop(combined, model=convolution, step=pooled_step)
+    )
 
 
-def test_subgraphs_are_found_by_check_and_right_when_whole(trainer):
+def test_check_flags_split_subgraphs_and_whole_batches_fixes_them(trainer):
     def step(model, batch):
         return F.mse_loss(model(batch.x, batch.edge_index), batch.x[:, :2])
 
@@ -158,22 +161,22 @@ def texts(masked=True):
     return DataLoader(rows, 4, collate_fn=collate)
 
 
-def by_tokens(model, batch):
+def token_weighted_step(model, batch):
     return rt.Output(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
 
 
-@pytest.mark.parametrize("step", [lambda model, batch: model(**batch).loss, by_tokens])
-def test_a_models_own_loss_in_pieces_of_one_is_that_of_the_batch(trainer, step):
+@pytest.mark.parametrize("step", [lambda model, batch: model(**batch).loss, token_weighted_step])
+def test_builtin_loss_in_microbatches_of_one_matches_the_full_batch(trainer, step):
     result = trainer().fit(
         helpers.learner(model=language_model, step=step, micro_batch_size=1), texts()
     )
     assert result.warnings == []
     helpers.assert_close(
-        result.model, helpers.plain_loop(texts(), model=language_model, step=by_tokens)
+        result.model, helpers.plain_loop(texts(), model=language_model, step=token_weighted_step)
     )
 
 
-def test_a_wrapped_model_is_checkpointed_on_padded_batches(trainer):
+def test_activation_checkpointing_works_on_a_wrapped_model_with_padding(trainer):
     class Wrapper(nn.Module):
         def __init__(self):
             super().__init__()
@@ -184,38 +187,44 @@ def test_a_wrapped_model_is_checkpointed_on_padded_batches(trainer):
             return self.inner(**batch)
 
     calls = []
-    learner = helpers.learner(model=Wrapper, step=by_tokens, grad_checkpointing=True)
+    learner = helpers.learner(model=Wrapper, step=token_weighted_step, grad_checkpointing=True)
     result = trainer().fit(learner, texts())
     assert len(calls) == 2 * result.steps
-    helpers.assert_close(result.model, helpers.plain_loop(texts(), model=Wrapper, step=by_tokens))
+    helpers.assert_close(
+        result.model, helpers.plain_loop(texts(), model=Wrapper, step=token_weighted_step)
+    )
 
 
-def test_a_pretrained_model_trains_with_its_dropout(trainer, tmp_path):
+def test_pretrained_model_is_put_in_training_mode(trainer, tmp_path):
     def step(model, batch):
         assert all(module.training for module in model.modules())
-        return by_tokens(model, batch)
+        return token_weighted_step(model, batch)
 
     language_model(0.1).save_pretrained(tmp_path)
     model = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path)
     assert trainer().fit(helpers.learner(model=model, step=step), texts()).steps == 3
 
 
-def test_an_adapter_resumes_on_its_own_base_only(trainer):
+def test_adapter_resumes_only_on_the_same_base_model(trainer):
     def adapted(shift=0.0, dropout=0.0):
         base = language_model(dropout)
         base.transformer.wte.weight.data += shift
         return peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True))
 
     settings = {"checkpoints": rt.Checkpoints(weights="trainable"), "workers": 2}
-    result = resumed(trainer, helpers.learner(model=adapted, step=by_tokens), texts, **settings)
-    helpers.assert_close(
-        result.model, helpers.plain_loop(texts(), model=adapted, step=by_tokens, epochs=3)
+    result = resumed(
+        trainer, helpers.learner(model=adapted, step=token_weighted_step), texts, **settings
     )
-    other = helpers.learner(model=partial(adapted, 0.1), step=by_tokens)
+    helpers.assert_close(
+        result.model, helpers.plain_loop(texts(), model=adapted, step=token_weighted_step, epochs=3)
+    )
+    other = helpers.learner(model=partial(adapted, 0.1), step=token_weighted_step)
     with pytest.raises(rt.ConfigError, match=r"wte\.weight is not the one"):
         trainer(name="resumed", epochs=4, **settings).fit(other, texts())
     report = trainer(**settings).check(
-        helpers.learner(model=partial(adapted, dropout=0.1), step=by_tokens), texts(), texts()
+        helpers.learner(model=partial(adapted, dropout=0.1), step=token_weighted_step),
+        texts(),
+        texts(),
     )
     assert (report.findings, report.notes) == ([], [])
 
@@ -232,7 +241,7 @@ def test_lookahead_resumes(trainer, timm, stop):
 
 
 @pytest.mark.parametrize("every", ["step", "epoch"])
-def test_a_scheduler_that_is_told_the_time_resumes(trainer, timm, every):
+def test_timm_scheduler_resumes(trainer, timm, every):
     def scheduler(optimizer, total):
         return timm[1].CosineLRScheduler(optimizer, total, t_in_epochs=every == "epoch")
 
@@ -243,7 +252,7 @@ def test_a_scheduler_that_is_told_the_time_resumes(trainer, timm, every):
     assert rt.open_run(result.path).steps()["lr"].to_pylist() == pytest.approx(rates, abs=1e-7)
 
 
-def test_adafactor_on_half_weights_resumes(trainer):
+def test_adafactor_on_bf16_weights_resumes(trainer):
     def step(model, batch):
         return F.mse_loss(model(batch[0].bfloat16()).float(), batch[1])
 
@@ -252,12 +261,12 @@ def test_adafactor_on_half_weights_resumes(trainer):
         step=step,
         optimizer=lambda model: transformers.Adafactor(model.parameters(), beta1=0.9),
     )
-    whole = trainer(epochs=30).fit(learner, helpers.loader())
-    helpers.assert_same_bits(resumed(trainer, learner, epochs=30).model, whole.model)
+    uninterrupted = trainer(epochs=30).fit(learner, helpers.loader())
+    helpers.assert_same_bits(resumed(trainer, learner, epochs=30).model, uninterrupted.model)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "main"])
-def test_prodigy_is_never_split(trainer, strategy):
+def test_prodigy_state_is_never_sharded(trainer, strategy):
     def optimizer(model):
         return prodigyopt.Prodigy(model.parameters(), d0=0.01)
 
@@ -268,7 +277,7 @@ def test_prodigy_is_never_split(trainer, strategy):
 
 
 @pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}])
-def test_a_schedule_free_optimizer_is_validated_and_published_in_eval_mode(trainer, settings):
+def test_schedule_free_optimizer_is_validated_and_saved_in_eval_mode(trainer, settings):
     def optimizer(model):
         built.append(schedulefree.AdamWScheduleFree(model.parameters(), 0.05))
         return built[-1]
@@ -291,7 +300,7 @@ def test_a_schedule_free_optimizer_is_validated_and_published_in_eval_mode(train
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_a_language_model_is_sharded_from_its_files(trainer, tmp_path, lora):
+def test_fsdp_loads_a_language_model_from_its_files(trainer, tmp_path, lora):
     def wrapped(base):
         config = peft.LoraConfig(r=2, fan_in_fan_out=True)
         return peft.get_peft_model(base, config) if lora else base
@@ -301,23 +310,25 @@ def test_a_language_model_is_sharded_from_its_files(trainer, tmp_path, lora):
     learner = helpers.learner(
         model=lambda: wrapped(transformers.AutoModelForCausalLM.from_config(base.config)),
         init=tmp_path / "files",
-        step=by_tokens,
+        step=token_weighted_step,
         grad_checkpointing=True,
     )
     saving = {"checkpoints": rt.Checkpoints(weights="trainable")}
     result = resumed(trainer, learner, texts, workers=3, strategy="fsdp", **saving)
     helpers.assert_close(result.model, trainer(epochs=3).fit(learner, texts()).model, 1e-5)
     first = rt.open_run(result.path).steps()["loss"][0].as_py()
-    assert first == pytest.approx(by_tokens(base, next(iter(texts()))).loss.item())
+    assert first == pytest.approx(token_weighted_step(base, next(iter(texts()))).loss.item())
     if not lora:
         base.config.save_pretrained(result.checkpoint_path)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(result.checkpoint_path)
         helpers.assert_close(
-            loaded, helpers.plain_loop(texts(), model=lambda: base, step=by_tokens, epochs=3), 1e-5
+            loaded,
+            helpers.plain_loop(texts(), model=lambda: base, step=token_weighted_step, epochs=3),
+            1e-5,
         )
 
 
-def test_fsdp_takes_schedule_free_and_refuses_prodigy(trainer):
+def test_fsdp_accepts_schedule_free_and_rejects_prodigy(trainer):
     def free(model):
         return schedulefree.AdamWScheduleFree(model.parameters(), 0.05)
 

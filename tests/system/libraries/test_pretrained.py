@@ -1,4 +1,7 @@
-"""A pretrained network on real data. `make libraries` downloads the weights."""
+"""Fine-tunes a pretrained ResNet-18 on Fashion-MNIST, against a plain loop.
+
+`make install SUITE=libraries` downloads the weights.
+"""
 
 import runpy
 from pathlib import Path
@@ -19,17 +22,17 @@ STEPS = 8
 
 
 class Residual(nn.Module):
-    def __init__(self, channels, more):
+    def __init__(self, channels, out_channels):
         super().__init__()
-        stride = more // channels
-        self.conv1 = nn.Conv2d(channels, more, 3, stride, 1, bias=False)
-        self.bn1 = nn.BatchNorm2d(more)
-        self.conv2 = nn.Conv2d(more, more, 3, 1, 1, bias=False)
-        self.bn2 = nn.BatchNorm2d(more)
+        stride = out_channels // channels
+        self.conv1 = nn.Conv2d(channels, out_channels, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(out_channels)
+        self.conv2 = nn.Conv2d(out_channels, out_channels, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(out_channels)
         self.downsample = nn.Sequential()
         if stride > 1:
-            shortcut = nn.Conv2d(channels, more, 1, stride, bias=False)
-            self.downsample.extend([shortcut, nn.BatchNorm2d(more)])
+            shortcut = nn.Conv2d(channels, out_channels, 1, stride, bias=False)
+            self.downsample.extend([shortcut, nn.BatchNorm2d(out_channels)])
 
     def forward(self, inputs):
         hidden = self.bn2(self.conv2(self.bn1(self.conv1(inputs)).relu_()))
@@ -37,13 +40,17 @@ class Residual(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """It has the keys of timm's, whose models cannot be imported without torchvision."""
+    """Has the keys of timm's ResNet-18, which cannot be imported without torchvision."""
 
     def __init__(self):
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
-        for number, (channels, more) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
-            stage = nn.Sequential(Residual(channels, more), Residual(more, more))
+        for number, (channels, out_channels) in enumerate(
+            [(64, 64), (64, 128), (128, 256), (256, 512)], 1
+        ):
+            stage = nn.Sequential(
+                Residual(channels, out_channels), Residual(out_channels, out_channels)
+            )
             self.add_module(f"layer{number}", stage)
         self.fc = nn.Linear(512, 1000)
 
@@ -53,7 +60,7 @@ class ResNet18(nn.Module):
 
 
 def pretrained():
-    """In float64, since fine-tuning at this batch size amplifies rounding from step to step."""
+    """Load the model in float64, since fine-tuning on small batches amplifies rounding errors."""
     model = ResNet18()
     model.load_state_dict(load_file(WEIGHTS))
     model.fc = nn.Linear(512, 10)
@@ -72,8 +79,8 @@ def optimizer(model):
 
 
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
-def test_a_pretrained_resnet_follows_the_one_process_losses_on_four_workers(trainer):
-    def noting(model, batch):
+def test_pretrained_resnet_on_four_workers_matches_a_plain_loop(pool, tmp_path):
+    def recording_step(model, batch):
         loss = step(model, batch)
         losses.append(loss.item())
         return loss
@@ -81,9 +88,11 @@ def test_a_pretrained_resnet_follows_the_one_process_losses_on_four_workers(trai
     fashion = runpy.run_path(str(helpers.ROOT / "examples/fashion_mnist.py"))["load"](
         FASHION, "valid"
     )
-    data = DataLoader(TensorDataset(*(each.clone() for each in fashion[: 16 * STEPS])), 16)
+    data = DataLoader(TensorDataset(*(tensor.clone() for tensor in fashion[: 16 * STEPS])), 16)
     losses, parts = [], {"model": pretrained, "optimizer": optimizer}
-    expected = helpers.plain_loop(data, step=noting, **parts)
-    result = trainer(workers=4, checkpoints=None).fit(rt.Learner(step=step, **parts), data)
+    expected = helpers.plain_loop(data, step=recording_step, **parts)
+    quiet = {"device": "cpu", "threads": 1, "loggers": [], "progress": "none"}
+    trainer = rt.Trainer(storage_path=tmp_path, workers=4, checkpoints=None, **quiet)
+    result = trainer.fit(rt.Learner(step=step, **parts), data)
     assert rt.open_run(result.path).steps()["loss"].to_pylist() == pytest.approx(losses, rel=1e-6)
     helpers.assert_close(result.model, expected)

@@ -1,4 +1,4 @@
-"""What must work with the lowest versions that pyproject.toml allows."""
+"""Tests the main features with the lowest Ray, MLflow and pyarrow that pyproject.toml allows."""
 
 import os
 import signal
@@ -25,30 +25,32 @@ from raytrainer.data.factory import make_loader
 
 
 @pytest.mark.parametrize("name", ["ray", "mlflow", "pyarrow"])
-def test_these_are_the_floors(name):
+def test_installed_version_is_the_declared_minimum(name):
     declared = tomllib.loads((helpers.ROOT / "pyproject.toml").read_text())["project"][
         "dependencies"
     ]
-    (wanted,) = (each for each in map(Requirement, declared) if each.name == name)
-    (floor,) = (each.version for each in wanted.specifier if each.operator == ">=")
+    (wanted,) = (entry for entry in map(Requirement, declared) if entry.name == name)
+    (floor,) = (bound.version for bound in wanted.specifier if bound.operator == ">=")
     assert Version(version(name)) == Version(floor)
 
 
-class Complex(helpers.Counter):
+class ComplexState(helpers.Counter):
     def state_dict(self):
         return {**super().state_dict(), "phase": torch.ones(2, dtype=torch.complex64)}
 
 
-def test_a_fit_goes_through_a_death_and_a_resume_into_mlflow(trainer, tmp_path):
+def test_fit_survives_a_kill_and_a_resume_and_logs_to_mlflow(trainer, tmp_path):
     def die(_):
         if helpers.once(tmp_path / "died"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     settings = rt.MLflow(f"sqlite:///{tmp_path}/mlflow.db", every_steps=1, log_model=True)
     for epochs in (2, 3):
-        own = trainer(name="r", workers=2, epochs=epochs, loggers=[settings, rt.TensorBoard()])
-        own.callbacks = [helpers.At(2, die, rank=1), Complex()]
-        result = own.fit(helpers.learner(), helpers.loader())
+        configured = trainer(
+            name="r", workers=2, epochs=epochs, loggers=[settings, rt.TensorBoard()]
+        )
+        configured.callbacks = [helpers.At(2, die, rank=1), ComplexState()]
+        result = configured.fit(helpers.learner(), helpers.loader())
     expected = helpers.plain_loop(helpers.loader(), epochs=3)
     helpers.assert_close(result.model, expected)
     assert ((tmp_path / "died").exists(), result.metrics["train/counted"]) == (True, 8)
@@ -57,23 +59,27 @@ def test_a_fit_goes_through_a_death_and_a_resume_into_mlflow(trainer, tmp_path):
     helpers.assert_close(mlflow.pytorch.load_model(f"{folder}/model"), expected)
 
 
-def test_ray_data_is_read_in_whole_steps_and_its_parquet_by_rows(trainer, tmp_path):
+def test_ray_data_and_its_parquet_files_match_a_plain_loop(trainer, tmp_path):
     inputs, targets = helpers.regression(22).tensors
     rows = [{"x": x.numpy(), "y": y.numpy()} for x, y in zip(inputs, targets, strict=True)]
-    own = trainer(workers=2)
+    configured = trainer(workers=2)
     dataset = ray.data.from_items(rows, override_num_blocks=1)
     data = rt.RayData(dataset, batch_size=22)
     learner = helpers.learner(
         step=lambda model, batch: helpers.mse(model, (batch["x"], batch["y"]))
     )
-    helpers.assert_close(own.fit(learner, data).model, helpers.plain_loop(helpers.loader(22, 22)))
+    helpers.assert_close(
+        configured.fit(learner, data).model, helpers.plain_loop(helpers.loader(22, 22))
+    )
     dataset.write_parquet(str(tmp_path / "rows"))
     loader = torch.utils.data.DataLoader(rt.ParquetDataset(tmp_path / "rows"), 8)
-    helpers.assert_close(own.fit(learner, loader).model, helpers.plain_loop(helpers.loader()))
+    helpers.assert_close(
+        configured.fit(learner, loader).model, helpers.plain_loop(helpers.loader())
+    )
 
 
-def test_ray_data_goes_through_a_stop_another_worker_count_and_two_kills(trainer, pool, tmp_path):
-    ray_datasets.assert_breaks_change_nothing(trainer, tmp_path)
+def test_ray_data_survives_a_stop_a_new_worker_count_and_two_kills(trainer, pool, tmp_path):
+    ray_datasets.assert_interruptions_change_nothing(trainer, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +91,7 @@ def test_ray_data_goes_through_a_stop_another_worker_count_and_two_kills(trainer
     ],
     ids=["blocks", "sample", "files"],
 )
-def test_ray_datas_other_shuffles_follow_the_runs_seed(cluster, tmp_path, shuffled):
+def test_ray_data_shuffles_follow_the_run_seed(cluster, tmp_path, shuffled):
     files = ray_datasets.write_ids(tmp_path / "files", 40, files=8)
     first = ray_datasets.ids(shuffled(files), seed=1)
     assert (
@@ -95,30 +101,44 @@ def test_ray_datas_other_shuffles_follow_the_runs_seed(cluster, tmp_path, shuffl
     )
 
 
-def test_ray_datas_fingerprint_tells_filters_apart_but_no_shuffle(cluster, tmp_path):
+def test_ray_data_fingerprint_shows_filters_but_not_shuffles(cluster, tmp_path):
     def fingerprint(folder, modulus):
         files = ray.data.read_parquet(ray_datasets.write_ids(tmp_path / folder, 30))
-        kept = ray_datasets.featured(files).filter(lambda row: row["id"] % modulus).random_shuffle()
-        with closing(make_loader("train", rt.RayData(kept, batch_size=4), modulus, True)) as feed:
-            return feed.fingerprint()
+        filtered = (
+            ray_datasets.featured(files).filter(lambda row: row["id"] % modulus).random_shuffle()
+        )
+        with closing(
+            make_loader("train", rt.RayData(filtered, batch_size=4), modulus, True)
+        ) as loader:
+            return loader.fingerprint()
 
     assert fingerprint("one", 3) == fingerprint("two", 3) != fingerprint("three", 4)
 
 
-def test_a_sweep_finds_the_better_rate(cluster, tmp_path):
+@pytest.fixture
+def one_free_cpu(warm_workers):
+    """Reserve all CPUs but one, so that a second trial reuses the processes of the first."""
+    cpus = ray.cluster_resources()["CPU"] - len(warm_workers.slots) - 1
+    group = ray.util.placement_group([{"CPU": cpus}])
+    ray.get(group.ready())
+    yield
+    ray.util.remove_placement_group(group)
+
+
+def test_sweep_finds_the_better_learning_rate(one_free_cpu, tmp_path):
     def build(config):
         optimizer = lambda model: torch.optim.SGD(model.parameters(), config["lr"])  # noqa: E731
         return helpers.learner(optimizer=optimizer), helpers.loader(), helpers.loader()
 
-    own = rt.Trainer(storage_path=tmp_path, workers=1, epochs=2, progress="none")
-    grid = own.sweep(build, {"lr": tune.grid_search([0.0, 0.1])})
+    configured = rt.Trainer(storage_path=tmp_path, workers=1, epochs=2, progress="none")
+    grid = configured.sweep(build, {"lr": tune.grid_search([0.0, 0.1])})
     assert (grid.num_errors, grid.get_best_result().config) == (0, {"lr": 0.1})
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("raytrainer").experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
 
 
-def test_a_private_ray_lets_in_only_those_who_have_its_token(cluster):
+def test_private_ray_requires_its_token(cluster):
     def joins(environment):
         script = (
             f"from ray._raylet import GcsClient as C; C({cluster.address!r}).internal_kv_exists"
@@ -127,7 +147,7 @@ def test_a_private_ray_lets_in_only_those_who_have_its_token(cluster):
         few_tries = {"RAY_py_gcs_connect_timeout_s": "5", "RAY_nums_py_gcs_reconnect_retry": "1"}
         return subprocess.run(command, env=environment | few_tries, capture_output=True)
 
-    stranger = {name: value for name, value in os.environ.items() if "RAY_AUTH" not in name}
+    without_token = {name: value for name, value in os.environ.items() if "RAY_AUTH" not in name}
     assert joins(dict(os.environ)).returncode == 0
-    assert b"authentication" in joins(stranger).stderr.lower()
+    assert b"authentication" in joins(without_token).stderr.lower()
     assert not (Path.home() / ".ray/auth_token").exists()

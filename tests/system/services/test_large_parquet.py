@@ -1,4 +1,4 @@
-"""Parquet on a real S3 server, and row groups that are far larger than they look."""
+"""Tests `ParquetDataset` on a real S3 server, and its memory on row groups that expand hugely."""
 
 import threading
 
@@ -26,7 +26,7 @@ def test_forked_loader_processes_read_from_s3(trainer, s3):
     assert sorted(seen) == sorted([2 * n + n % 2 for n in range(240)] * 2)
 
 
-def test_reading_outlasts_a_restart_of_the_server(s3, s3_server):
+def test_reading_survives_a_server_restart(s3, s3_server):
     store(Files.at(s3), 4)
     rows = rt.ParquetDataset(s3)
     s3_server.stop()
@@ -55,10 +55,11 @@ READ = """
 
 
 @pytest.mark.parametrize(
-    ("groups", "megabytes", "nested", "most"), [(1, 2200, True, 1300), (8, 200, False, 300)]
+    ("groups", "megabytes", "nested", "max_megabytes"),
+    [(1, 2200, True, 1300), (8, 200, False, 300)],
 )
 def test_huge_row_groups_are_read_within_the_memory_bound(
-    tmp_path, groups, megabytes, nested, most
+    tmp_path, groups, megabytes, nested, max_megabytes
 ):
     ids = np.arange(groups * megabytes)
     blobs = pa.array([bytes([n]) * (1 << 20) for n in range(4)])
@@ -71,4 +72,4 @@ def test_huge_row_groups_are_read_within_the_memory_bound(
     process = helpers.python(READ, cwd=tmp_path)
     output = process.communicate()[0]
     assert process.returncode == 0, output
-    assert int(output) < most
+    assert int(output) < max_megabytes

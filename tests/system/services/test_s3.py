@@ -1,4 +1,4 @@
-"""A real S3 server, under load and when it goes away."""
+"""Tests storage on a real S3 server, under concurrent writes and during outages."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ from raytrainer.storage import lock, retry
 from raytrainer.storage.files import Files
 
 
-def test_an_object_that_keeps_growing_is_always_read_whole(s3):
+def test_object_that_is_being_rewritten_is_never_read_partially(s3):
     files, done = Files.at(s3), threading.Event()
 
     def write():
@@ -35,25 +35,27 @@ def test_an_object_that_keeps_growing_is_always_read_whole(s3):
     assert all(size % 10 == 0 for size in sizes)
 
 
-def test_s3fs_finds_what_the_workers_have_written_since_it_last_looked(trainer, s3, s3_server):
+def test_s3fs_listing_cache_does_not_hide_new_checkpoints(trainer, s3, s3_server):
     fs = s3fs.S3FileSystem(key="tester", secret="s3-password", endpoint_url=s3_server.uri)
     storage = {"storage_path": Files.at(s3).root, "storage_filesystem": fs}
     for epochs in (1, 2):
-        own = trainer(name="r", workers=2, epochs=epochs, **storage)
-        result = own.fit(helpers.learner(), helpers.loader())
+        configured = trainer(name="r", workers=2, epochs=epochs, **storage)
+        result = configured.fit(helpers.learner(), helpers.loader())
         saved = rt.load_weights(helpers.linear(), result.checkpoint)
         helpers.assert_close(saved, helpers.plain_loop(helpers.loader(), epochs=epochs))
 
 
-def test_sharded_workers_write_and_read_their_own_parts_and_their_predictions(trainer, s3):
+def test_fsdp_workers_write_and_read_shards_and_predictions(trainer, s3):
     data = helpers.loader()
     for epochs, workers in [(1, 3), (2, 2)]:
-        own = trainer(name="r", storage_path=s3, workers=workers, strategy="fsdp", epochs=epochs)
-        result = own.fit(block_models.learner(), data)
+        configured = trainer(
+            name="r", storage_path=s3, workers=workers, strategy="fsdp", epochs=epochs
+        )
+        result = configured.fit(block_models.learner(), data)
     assert "model-00002-of-00002.safetensors" in Files.at(result.checkpoint_path).list_names()
     helpers.assert_close(result.model, block_models.plain_loop(data, epochs=2), 2e-5)
     rows = rt.ParquetDataset(
-        own.predict(block_models.learner(), data, output=(Files.at(s3) / "out").uri)
+        configured.predict(block_models.learner(), data, output=(Files.at(s3) / "out").uri)
     )
     assert sorted(rows[n]["index"] for n in range(len(rows))) == list(range(22))
 
@@ -71,25 +73,25 @@ UPLOAD = """
 """
 
 
-def test_a_large_upload_makes_no_second_copy(s3, tmp_path):
+def test_large_upload_makes_no_second_copy(s3, tmp_path):
     process = helpers.python(UPLOAD, s3, cwd=tmp_path)
     output = process.communicate()[0]
     assert (process.returncode, int(output) < 100) == (0, True), output
 
 
-def test_a_run_on_s3_whose_folder_is_deleted_fails(trainer, s3):
+def test_run_fails_if_its_folder_is_deleted(trainer, s3):
     def delete(_):
         Files.at(s3).remove("r")
 
-    own = trainer(name="r", storage_path=s3, max_steps=10**9, callbacks=[helpers.At(2, delete)])
+    configured = trainer(
+        name="r", storage_path=s3, max_steps=10**9, callbacks=[helpers.At(2, delete)]
+    )
     endless = rt.Shards(lambda _: iter(lambda: helpers.regression(2)[:], None))
     with pytest.raises(rt.CheckpointError, match="deleted or moved"):
-        own.fit(helpers.learner(), endless)
+        configured.fit(helpers.learner(), endless)
 
 
-def test_a_server_that_stays_silent_fails_the_run_which_then_resumes(
-    trainer, s3, s3_server, monkeypatch
-):
+def test_frozen_server_fails_the_run_which_then_resumes(trainer, s3, s3_server, monkeypatch):
     def freeze(_):
         helpers.wait_until(lambda: rt.open_run((Files.at(s3) / "r").uri).checkpoints)
         silence.enter_context(s3_server.frozen())

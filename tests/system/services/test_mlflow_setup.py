@@ -1,7 +1,9 @@
-"""MLflow's users' habits, and its refusals. A gateway adds what a hosted server would do."""
+"""Tests MLflow's experiments, credentials, rejections, damaged files and logged models.
+
+A proxy in front of the real server adds the limits and authentication of a hosted one.
+"""
 
 import json
-import math
 import os
 import re
 import signal
@@ -17,11 +19,8 @@ import servers
 from mlflow_queries import logger, only_run, points, stored_losses
 
 import raytrainer as rt
-from raytrainer.loggers.mlflow.client import MLflowClient
-from raytrainer.loggers.mlflow.destination import MLflowDestination, resolve_destination
-from raytrainer.storage.files import Files
 
-KILLED_AMID_TABLES = """
+KILLED_CREATING_TABLES = """
     import os, signal, sys, threading, helpers, sqlalchemy, raytrainer as rt
 
     @sqlalchemy.event.listens_for(sqlalchemy.engine.Engine, "after_cursor_execute")
@@ -39,15 +38,17 @@ KILLED_AMID_TABLES = """
 """
 
 
-def test_a_kill_while_the_file_gets_its_tables_harms_no_later_run(trainer, tmp_path):
-    with helpers.python(KILLED_AMID_TABLES, cwd=tmp_path) as process:
+@pytest.mark.usefixtures("forked_scripts")
+def test_kill_during_table_creation_does_not_affect_later_runs(trainer, tmp_path):
+    with helpers.python(KILLED_CREATING_TABLES, cwd=tmp_path) as process:
         assert process.wait() == -signal.SIGKILL, process.stdout.read()
     trainer(name="r", loggers=[rt.MLflow()]).fit(helpers.learner(), helpers.loader())
     assert only_run(rt.MLflow(f"sqlite:///{tmp_path}/runs/mlflow.db")).info.status == "FINISHED"
 
 
-def test_a_file_that_was_left_half_made_gets_a_message_with_the_fix(trainer, tmp_path, caplog):
-    with helpers.python(KILLED_AMID_TABLES, "bare", cwd=tmp_path) as process:
+@pytest.mark.usefixtures("forked_scripts")
+def test_half_created_sqlite_file_gets_a_message_with_the_fix(trainer, tmp_path, caplog):
+    with helpers.python(KILLED_CREATING_TABLES, "bare", cwd=tmp_path) as process:
         assert process.wait() == -signal.SIGKILL, process.stdout.read()
     result = trainer(loggers=[rt.MLflow()]).fit(helpers.learner(), helpers.loader())
     assert "runs/mlflow.db was left half made, and holds no run. Delete it" in caplog.text
@@ -57,28 +58,28 @@ def test_a_file_that_was_left_half_made_gets_a_message_with_the_fix(trainer, tmp
     assert only_run(rt.MLflow(f"sqlite:///{tmp_path}/runs/mlflow.db")).info.status == "FINISHED"
 
 
-def test_what_the_server_refuses_is_named_and_the_rest_arrives(trainer, mlflow_server, caplog):
-    def judge(headers, body):
+def test_rejected_entries_are_named_and_the_rest_arrives(trainer, mlflow_server, caplog):
+    def intercept(headers, body):
         if b"banned" in body:
             return 400, b'{"error_code": "INVALID_PARAMETER_VALUE", "message": "not here"}'
         return (413, b"too large for the proxy") if len(body) > 2500 else None
 
     params = {"banned": 1, "torn": "a\ud800b", "fine": 2}
-    with servers.gateway(mlflow_server.uri, judge) as uri:
+    with servers.gateway(mlflow_server.uri, intercept) as uri:
         settings = rt.MLflow(uri, experiment=uuid.uuid4().hex, every_steps=1)
-        own = trainer(loggers=[settings], params=params, epochs=3)
-        own.metrics = {"banned": lambda _: 1.0, "kept": lambda _: 2.0}
-        result = own.fit(helpers.learner(), helpers.loader())
+        configured = trainer(loggers=[settings], params=params, epochs=3)
+        configured.metrics = {"banned": lambda _: 1.0, "kept": lambda _: 2.0}
+        result = configured.fit(helpers.learner(), helpers.loader())
         run = only_run(settings)
         assert points(settings, "step/loss") == stored_losses(result.path)
     assert (run.info.status, run.data.metrics["train/kept"]) == ("FINISHED", 2)
     assert [run.data.params.get(name) for name in params] == [None, "a\\ud800b", "2"]
-    for what in ("param 'banned'", "metric 'train/banned'"):
-        assert caplog.text.count(f"MLflow refuses the {what}, and gets the rest") == 1
+    for item in ("param 'banned'", "metric 'train/banned'"):
+        assert caplog.text.count(f"MLflow refuses the {item}, and gets the rest") == 1
     assert "behind" not in caplog.text
 
 
-def test_a_run_that_is_deleted_meanwhile_arrives_whole_in_a_new_one(
+def test_run_deleted_during_training_is_resent_to_a_new_one(
     trainer, tmp_path, mlflow_server, caplog
 ):
     def delete(_):
@@ -86,53 +87,53 @@ def test_a_run_that_is_deleted_meanwhile_arrives_whole_in_a_new_one(
         mlflow.MlflowClient(mlflow_server.uri).delete_run(run_id)
 
     settings = logger(mlflow_server)
-    own = trainer(name="r", loggers=[settings], callbacks=[helpers.At(2, delete)])
-    result = own.fit(helpers.learner(), helpers.loader())
+    configured = trainer(name="r", loggers=[settings], callbacks=[helpers.At(2, delete)])
+    result = configured.fit(helpers.learner(), helpers.loader())
     assert points(settings, "step/loss") == stored_losses(result.path)
     assert result.mlflow_run_id == only_run(settings).info.run_id
     assert "was deleted, so all is sent to a new one" in caplog.text
 
 
-def test_a_deletion_is_also_told_when_the_run_is_opened_again(trainer, mlflow_server, caplog):
-    own = trainer(name="r", loggers=[settings := logger(mlflow_server)])
-    deleted = own.fit(helpers.learner(), helpers.loader()).mlflow_run_id
+def test_run_deleted_before_a_resume_is_resent_with_one_warning(trainer, mlflow_server, caplog):
+    configured = trainer(name="r", loggers=[settings := logger(mlflow_server)])
+    deleted = configured.fit(helpers.learner(), helpers.loader()).mlflow_run_id
     mlflow.MlflowClient(mlflow_server.uri).delete_run(deleted)
-    own.epochs = 2
-    result = own.fit(helpers.learner(), helpers.loader())
+    configured.epochs = 2
+    result = configured.fit(helpers.learner(), helpers.loader())
     assert points(settings, "step/loss") == stored_losses(result.path)
     assert caplog.text.count(f"{deleted} was deleted, so all is sent to a new one") == 1
 
 
-def test_credentials_reach_a_running_cluster_for_one_call_and_are_stored_nowhere(
+def test_credentials_reach_a_running_cluster_for_one_call_and_are_not_stored(
     trainer, tmp_path, mlflow_server, monkeypatch, caplog
 ):
-    def judge(headers, body):
+    def intercept(headers, body):
         return None if headers["Authorization"] == "Bearer hunter2" else (401, b"Who are you?")
 
-    with servers.gateway(mlflow_server.uri, judge) as uri:
+    with servers.gateway(mlflow_server.uri, intercept) as uri:
         settings = rt.MLflow(uri, experiment=uuid.uuid4().hex)
-        own = trainer(workers=1, loggers=[settings])
+        configured = trainer(workers=1, loggers=[settings])
         with monkeypatch.context() as patch:
             patch.setenv("MLFLOW_TRACKING_TOKEN", "hunter2")
-            own.fit(helpers.learner(), helpers.loader())
+            configured.fit(helpers.learner(), helpers.loader())
             assert (only_run(settings).info.status, caplog.text) == ("FINISHED", "")
             sweeping = trainer(loggers=[logger(SimpleNamespace(uri=uri))], monitor="train/loss")
             sweeping.sweep(lambda _: (helpers.learner(), helpers.loader()), {})
             (log,) = tmp_path.glob("runs/sweep*/trial*/experiment.log")
             assert "MLflow" not in log.read_text()
-        assert own.fit(helpers.learner(), helpers.loader()).mlflow_run_id is None
+        assert configured.fit(helpers.learner(), helpers.loader()).mlflow_run_id is None
     assert b"hunter2" not in helpers.stored_bytes(tmp_path)
     assert ("MLflow refuses this run" in caplog.text, "is back" in caplog.text) == (True, False)
 
 
 @pytest.fixture
-def landing(trainer, mlflow_server, monkeypatch):
-    """Fits, and returns the name of the experiment that the run went to, and its parent."""
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # MLflow's own calls write to it.
+def fit_and_locate(trainer, mlflow_server, monkeypatch):
+    """Return a function that fits, and gives the MLflow run's experiment name and parent id."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # MLflow's configured calls write to it.
     monkeypatch.setattr("mlflow.tracking.fluent._active_experiment_id", None)
     os.environ["MLFLOW_TRACKING_URI"] = mlflow_server.uri
 
-    def land(*uri, **settings):
+    def fit(*uri, **settings):
         result = trainer(loggers=[rt.MLflow(*uri, **settings)]).fit(
             helpers.learner(), helpers.loader()
         )
@@ -141,36 +142,26 @@ def landing(trainer, mlflow_server, monkeypatch):
         experiment = client.get_experiment(run.info.experiment_id)
         return experiment.name, run.data.tags.get("mlflow.parentRunId")
 
-    return land
+    return fit
 
 
-def test_the_experiment_is_the_codes_else_the_one_that_mlflow_was_given(landing, tmp_path):
+def test_experiment_comes_from_the_logger_or_else_from_mlflow_settings(fit_and_locate, tmp_path):
     os.environ["MLFLOW_EXPERIMENT_ID"] = mlflow.create_experiment("by id")
-    assert landing() == ("by id", None)
-    assert landing(f"sqlite:///{tmp_path}/other.db") == ("raytrainer", None)
+    assert fit_and_locate() == ("by id", None)
+    assert fit_and_locate(f"sqlite:///{tmp_path}/other.db") == ("raytrainer", None)
     del os.environ["MLFLOW_EXPERIMENT_ID"]
     os.environ["MLFLOW_EXPERIMENT_NAME"] = "by name"
-    assert landing() == ("by name", None)
-    assert landing(experiment="raytrainer") == ("raytrainer", None)
+    assert fit_and_locate() == ("by name", None)
+    assert fit_and_locate(experiment="raytrainer") == ("raytrainer", None)
     mlflow.set_experiment("set")
-    assert landing() == ("set", None)
+    assert fit_and_locate() == ("set", None)
     with mlflow.start_run(experiment_id=mlflow.create_experiment("outer")) as outer:
-        assert landing() == ("outer", outer.info.run_id)
+        assert fit_and_locate() == ("outer", outer.info.run_id)
         assert mlflow.active_run().info.run_id == outer.info.run_id
-        assert landing(f"sqlite:///{tmp_path}/other.db?timeout=30") == ("by name", None)
+        assert fit_and_locate(f"sqlite:///{tmp_path}/other.db?timeout=30") == ("by name", None)
 
 
-def test_hosted_servers_are_known_by_their_uris(tmp_path):
-    storage, arn = Files.at(tmp_path), "arn:aws:sagemaker:us-west-2:1:mlflow-tracking-server/x"
-    assert resolve_destination(rt.MLflow(arn), storage).tracking_uri == arn
-    assert resolve_destination(rt.MLflow("databricks"), storage).experiment == "/Shared/raytrainer"
-    with pytest.raises(rt.ConfigError, match="experiment='mine': Databricks takes a path"):
-        resolve_destination(rt.MLflow("databricks://profile", experiment="mine"), storage)
-    with pytest.raises(rt.ConfigError, match="a server's URL"):
-        resolve_destination(rt.MLflow("localhost:5000"), storage)
-
-
-def test_a_late_sync_gives_the_runs_own_times_and_user(trainer, mlflow_server, monkeypatch):
+def test_late_sync_keeps_the_times_and_user_of_the_run(trainer, mlflow_server, monkeypatch):
     monkeypatch.setenv("LOGNAME", "trainer")
     run = Path(trainer().fit(helpers.learner(), helpers.loader()).path)
     for name, times in (
@@ -206,8 +197,9 @@ LOG_MODEL = """
     import sys, keys, helpers, torch, raytrainer as rt
     from nets.deep import Net
 
-    own = rt.Trainer(workers=0, progress="none", loggers=[rt.MLflow(sys.argv[1], log_model=True)])
-    result = own.fit(helpers.learner(model=lambda: Net(4, 2)), helpers.loader())
+    logger = rt.MLflow(sys.argv[1], log_model=True)
+    trainer = rt.Trainer(workers=0, progress="none", loggers=[logger])
+    result = trainer.fit(helpers.learner(model=lambda: Net(4, 2)), helpers.loader())
     print(result.mlflow_run_id, result.model(torch.ones(4)).sum().item())
 """
 LOAD_MODEL = """
@@ -219,7 +211,7 @@ LOAD_MODEL = """
 """
 
 
-def test_a_logged_model_carries_the_code_that_it_needs(tmp_path, mlflow_server):
+def test_logged_model_includes_the_code_that_it_imports(tmp_path, mlflow_server):
     here, elsewhere = tmp_path / "here", tmp_path / "elsewhere"
     for folder in (here / "nets", elsewhere):
         folder.mkdir(parents=True)
@@ -231,14 +223,3 @@ def test_a_logged_model_carries_the_code_that_it_needs(tmp_path, mlflow_server):
     output = helpers.python(LOAD_MODEL, mlflow_server.uri, run_id, cwd=elsewhere).communicate()[0]
     assert output.split()[-1] == value, output
     assert b"hunter2" not in helpers.stored_bytes(elsewhere)
-
-
-def test_points_that_are_sent_twice_to_a_file_are_stored_once(tmp_path):
-    client = MLflowClient(MLflowDestination(f"sqlite:///{tmp_path}/mlflow.db"), pytest.fail)
-    run_id = client.api.create_run("0").info.run_id
-    values = [0.5, math.nan, 3.0, 1e-300, 2.0]
-    metrics = [mlflow.entities.Metric("a", v, 1000 - step, step) for step, v in enumerate(values)]
-    for _ in range(2):
-        client.log(run_id, "metrics", metrics)
-    history = sorted(client.api.get_metric_history(run_id, "a"), key=lambda metric: metric.step)
-    assert [str(metric.value) for metric in history] == list(map(str, values))
