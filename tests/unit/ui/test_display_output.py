@@ -20,7 +20,7 @@ from raytrainer.ui.live_display import LiveDisplay
 
 
 class FakeTerminal(io.StringIO):
-    """Collects output as a stream that passes for a UTF-8 terminal of 80 by 24 characters."""
+    """Collects output as a stream that passes for a UTF-8 terminal, 80 columns wide."""
 
     encoding = "utf-8"
 
@@ -29,7 +29,7 @@ class FakeTerminal(io.StringIO):
 
     def screen_text(self):
         """Return what a terminal would show of the output."""
-        screen = pyte.Screen(80, 24)
+        screen = pyte.Screen(80, 100)  # Tall enough that nothing scrolls away.
         pyte.Stream(screen).feed(self.getvalue().replace("\n", "\r\n"))
         return "\n".join(screen.display)
 
