@@ -153,7 +153,7 @@ def _import_and_patch(undo):
 def test_irreversible_side_effect_is_detected(change, monkeypatch):
     monkeypatch.setattr("raytrainer.runtime.ray.side_effects._INFRASTRUCTURE", {"raytrainer"})
     detector = SideEffectDetector()
-    assert not detector.found()
+    assert not detector.has_side_effects()
     with contextlib.ExitStack() as undo:
         change(undo)
-        assert detector.found()
+        assert detector.has_side_effects()
