@@ -1,6 +1,6 @@
 """Tests that `keep_workers` reuses its processes, and that no call's state reaches the next.
 
-The cases that need a new process are in tests/system/ray/test_worker_replacement.py.
+The cases that need a new process are in tests/system/ray/test_kept_worker_replacement.py.
 """
 
 import contextlib
