@@ -21,6 +21,8 @@ import pytest
 TESTS = Path(__file__).parent
 _FORK_SERVER = pytest.StashKey[str]()
 
+pytest.register_assert_rewrite("recovery_checks")
+
 
 def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="start no process from the fork server")
@@ -77,7 +79,7 @@ def _isolate(home):
     for name in list(os.environ):
         if name.startswith(("RAY_", "MLFLOW_", "AWS_", "RAYTRAINER_", "FORK_SERVER")):
             del os.environ[name]
-    # Under nohup or `&` these are ignored, which children inherit. A handler they do not.
+    # Under nohup or `&` these signals are ignored. Children inherit that, but not a handler.
     for number in (signal.SIGHUP, signal.SIGINT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
@@ -135,18 +137,18 @@ def cluster(pytestconfig):
 
 @pytest.fixture(scope="session")
 def keeper(cluster):
-    """The state of a `keep_workers` block around all tests. Only those with `pool` are in it."""
+    """The `WorkerCache` of a `keep_workers` block. Only tests with `pool` are inside the block."""
     import raytrainer as rt
     from raytrainer.runtime.ray import worker_reuse
 
     with rt.keep_workers():
-        kept, worker_reuse.current = worker_reuse.current, None
-        yield kept
+        cache, worker_reuse.current = worker_reuse.current, None
+        yield cache
 
 
 @pytest.fixture
 def warm_workers(keeper):
-    """A pool of four workers, so that no test waits for more. It holds half of the cluster."""
+    """A pool of four started workers, which holds half of the cluster's CPUs."""
     import helpers
 
     return helpers.kept_pool(keeper, 4, "cpu")
@@ -154,7 +156,7 @@ def warm_workers(keeper):
 
 @pytest.fixture
 def pool(warm_workers, keeper):
-    """The warm workers, which every call in the test then runs on."""
+    """The warm workers, on which every call in the test then runs."""
     from raytrainer.runtime.ray import worker_reuse
 
     worker_reuse.current = keeper
@@ -179,6 +181,7 @@ def trainer(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
+    """A SeaweedFS server on loopback, shared by the session."""
     import servers
 
     if not shutil.which("weed"):
@@ -206,15 +209,15 @@ def s3(s3_server):
     fs = S3FileSystem(**options, **login, allow_bucket_creation=True)
     folder = f"bucket/{uuid.uuid4().hex}"
 
-    def made():
+    def can_write():
         try:
             fs.create_dir(folder)
             fs.open_output_stream(f"{folder}.probe").close()
-        except OSError:  # It answers before it can store.
+        except OSError:  # The server answers before it can store anything.
             return False
         return True
 
-    helpers.wait_until(made)
+    helpers.wait_until(can_write)
     return f"s3://tester:s3-password@{folder}?" + "&".join(f"{k}={v}" for k, v in options.items())
 
 
@@ -229,5 +232,6 @@ def _mlflow_server(tmp_path_factory):
 
 @pytest.fixture
 def mlflow_server(_mlflow_server):
+    """The session's MLflow server on loopback, restarted if an earlier test has stopped it."""
     _mlflow_server.start()
     return _mlflow_server
