@@ -1,5 +1,5 @@
-// What torch's C++ must know of a device before Python can supply its kernels: the current
-// device and stream of each thread, and two allocators. All of the memory is the host's.
+// Registers what torch's C++ needs of a device before Python can supply its kernels: the current
+// device and stream of each thread, and two allocators. Both allocate host memory.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -29,7 +29,7 @@ void* aligned(size_t bytes) {
   return std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment);
 }
 
-// Autograd restores a forward pass's stream through this. Its events order nothing here.
+// Autograd restores a forward pass's stream through this guard, whose events are no-ops.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return c10::kCUDA; }
   DeviceIndex deviceCount() const noexcept override { return kDevices; }
@@ -57,7 +57,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void*) const override { return true; }
 };
 
-// It lies just before the bytes that it describes.
+// The header of an allocation, stored just before its bytes.
 struct alignas(kAlignment) Label {
   c10::StreamId stream;
   int64_t bytes;
@@ -67,7 +67,7 @@ struct alignas(kAlignment) Label {
 struct DeviceMemory final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     auto* label = new (aligned(sizeof(Label) + bytes)) Label{this_stream, int64_t(bytes), this_device};
-    std::memset(label + 1, 0x7f, bytes);  // Whoever counts on zeros is found out.
+    std::memset(label + 1, 0x7f, bytes);  // Exposes code that expects zeros.
     int64_t now = bytes_now[this_device] += bytes;
     bytes_most[this_device] = std::max(now, bytes_most[this_device].load());
     return {label + 1, label, &release, Device(c10::kCUDA, this_device)};
@@ -118,7 +118,7 @@ at::Tensor empty_strided(c10::IntArrayRef shape, c10::IntArrayRef strides, Maybe
   return at::detail::empty_strided_generic(shape, strides, &device_memory, kOnDevice, c10::dtype_or_default(dtype));
 }
 
-// A CPU tensor over the same bytes. It does not keep them alive.
+// Returns a CPU tensor over the same bytes, without keeping them alive.
 at::Tensor seen_from_host(const at::Tensor& tensor) {
   const c10::Storage& theirs = tensor.storage();
   c10::Storage ours({}, theirs.nbytes(), {theirs.mutable_data(), Device(c10::kCPU)}, c10::GetCPUAllocator(), true);

@@ -1,4 +1,4 @@
-"""Python imports this as it starts. Processes that never import torch stay as light as they are."""
+"""Installs the simulated GPUs when a process imports torch. Python runs this file at startup."""
 
 import ctypes
 import importlib.util
@@ -8,6 +8,8 @@ import sys
 
 
 class AroundTorch:
+    """An import hook that loads the native shim before torch, and `fakecuda` after it."""
+
     def find_spec(self, name, *_):
         if name != "torch":
             return None
@@ -15,7 +17,7 @@ class AroundTorch:
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            sys.meta_path.insert(0, self)  # Some libraries only look whether torch is there.
+            sys.meta_path.insert(0, self)  # Some libraries only check that torch exists.
         execute = spec.loader.exec_module
 
         def execute_between(module):

@@ -52,6 +52,7 @@ _HARMLESS = {
     "PYTHONBREAKPOINT",
     "PYTHONUNBUFFERED",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",  # torchrun sets it, and each new NCCL group reads it.
 }
 
 
@@ -202,7 +203,7 @@ class _Server:
         return None
 
     def _differences(self, request):
-        """Return the names of all that would make a forked process differ from a cold one."""
+        """Return the variables and properties in which a fork would differ from a cold start."""
         import fork_client
 
         variables = request["environment"]
@@ -244,7 +245,7 @@ class _Server:
 
 
 def _hide_from_collector():
-    """Keep all objects that exist for good, where no garbage collection visits them.
+    """Keep all existing objects alive forever, where no garbage collection visits them.
 
     `gc.freeze` would not last: a worker unfreezes and collects after each call, which takes 0.3 s
     with all these libraries, and copies their pages.

@@ -1,4 +1,4 @@
-"""What the tests on GPUs share. It needs neither Ray nor MLflow."""
+"""Models, data, markers and a plain loop for the GPU tests. Needs neither Ray nor MLflow."""
 
 import os
 
@@ -13,23 +13,35 @@ import raytrainer as rt
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 SIMULATED = "FAKECUDA" in os.environ
 
-needed = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-real = pytest.mark.skipif(SIMULATED, reason="the simulator lacks these kernels")
-simulated = pytest.mark.skipif(not SIMULATED, reason="only the simulator can bring this about")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+real_only = pytest.mark.skipif(SIMULATED, reason="the simulator lacks these kernels")
+simulated_only = pytest.mark.skipif(
+    not SIMULATED, reason="only the simulator can inject this fault or event"
+)
 
 
 def loader(samples=128, **options):
+    """Return a loader of a four-class problem, in batches of 16."""
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(samples, 16, generator=generator)
     return DataLoader(TensorDataset(inputs, inputs[:, :4].argmax(1)), 16, **options)
 
 
 def network(dropout=0.0):
+    """Return a small MLP that always starts from the same weights."""
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Dropout(dropout), nn.Linear(32, 4))
 
 
+def block_network():
+    """Return an MLP of three blocks, which FSDP shards one by one."""
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(3))
+    return nn.Sequential(*blocks, nn.Linear(16, 4))
+
+
 def step(model, batch):
+    """Return the cross-entropy of a batch, which must be on the GPU already."""
     assert all(tensor.is_cuda for tensor in batch)
     return F.cross_entropy(model(batch[0]), batch[1])
 
@@ -43,6 +55,7 @@ def learner(**settings):
 
 
 def plain_loop(data, epochs=1, precision="fp32", clip_norm=None, model=network, step=step):
+    """Train on one GPU with plain PyTorch, and return the model on the CPU."""
     model = model().cuda()
     optimizer = sgd(model)
     scaler = torch.amp.GradScaler(init_scale=1024, enabled=precision == "fp16")

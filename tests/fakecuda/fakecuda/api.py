@@ -1,4 +1,4 @@
-"""`torch.cuda`."""
+"""Replaces the functions of `torch.cuda` with simulated ones."""
 
 import contextlib
 import os
@@ -10,10 +10,11 @@ from fakecuda import streams
 from fakecuda.kernels import generators
 from fakecuda.shim import native
 
-_started_in = []  # The process that has started CUDA.
+_started_in = []  # The pid of the process that has initialized CUDA.
 
 
 def count():
+    """Return the number of visible devices."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (
         int(os.environ["FAKECUDA"]) if visible is None else len(visible.replace(",", " ").split())
@@ -21,6 +22,7 @@ def count():
 
 
 def start():
+    """Initialize CUDA, which fails in a child that was forked after that, as it really does."""
     if _is_forked():
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
     if not count():
@@ -34,6 +36,7 @@ def _is_forked():
 
 
 def index_of(device=None):
+    """Return the index of `device`, or of the current device."""
     start()
     index = device if isinstance(device, int | None) else torch.device(device).index
     if index is not None and index >= count():
@@ -59,6 +62,8 @@ def _switched(get, put, value):
 
 
 class OnDevice:
+    """Implements the context manager `torch.cuda.device`."""
+
     def __init__(self, device):
         self._switch = _switched(native.get_device, native.set_device, index_of(device))
 
@@ -79,7 +84,7 @@ def _as_bytes(storage):
 
 
 def _install_storages():
-    """A CPU build's `UntypedStorage` cannot make or resize one on a GPU."""
+    """Patch `UntypedStorage`, which in a CPU build cannot be created or resized on a GPU."""
     clone, move = torch.UntypedStorage.clone, torch.UntypedStorage.to
 
     def cloned(storage):

@@ -1,4 +1,4 @@
-"""The kernels behind `SyncBatchNorm`, which only CUDA has."""
+"""Implements the kernels behind `SyncBatchNorm`, which torch has only for CUDA."""
 
 from fakecuda.kernels import aten
 

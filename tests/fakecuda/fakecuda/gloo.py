@@ -1,4 +1,4 @@
-"""Gloo takes a GPU's tensors too, as it does in a CUDA build."""
+"""Makes Gloo accept GPU tensors, as it does in a CUDA build."""
 
 import torch
 import torch.distributed as dist
@@ -6,7 +6,7 @@ from fakecuda import streams
 
 
 class _Staged:
-    """A collective on a copy in the host's memory."""
+    """Runs a collective on a copy in host memory."""
 
     def __init__(self, tensor, start):
         self._tensor, self._copy = tensor, tensor.cpu()

@@ -1,4 +1,4 @@
-"""Every CUDA kernel is the CPU's, run on the same bytes under CUDA's rules."""
+"""Implements each CUDA kernel by running the CPU's on the same bytes, under CUDA's rules."""
 
 from functools import cache, partial
 
@@ -12,14 +12,16 @@ _any = torch.library.Library("_", "IMPL")
 
 _CPU = torch.device("cpu")
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-# These touch no number, and so the CPU's kernel takes a tensor of any device.
+# These read no element, so the CPU's kernel takes a tensor of any device.
 _FORMAL = {"resize_", "set_", "is_set_to"}
-# These give the host a number, or a tensor whose shape depends on numbers.
+# These synchronize: they return a number, or a tensor whose shape depends on the data.
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}  # Their indices may be on the host.
 
 
 class Operator:
+    """Runs one ATen operator on the CPU, after checking its tensors' devices and streams."""
+
     def __init__(self, op):
         self.op, self.name = op, op._schema.name.partition("::")[2]
         self.names = [argument.name for argument in op._schema.arguments]
@@ -118,7 +120,7 @@ def install():
     aten.impl("copy_", _copy, "CUDA")
     aten.impl("native_dropout", _dropout, "CUDA")  # The CPU's takes no generator.
     _any.fallback(_run, "CUDA")
-    # A kernel for all devices goes before a fallback, even where the CPU has a better one.
+    # A composite kernel takes precedence over a fallback, even where the CPU has a better one.
     having = lambda key: set(torch._C._dispatch_get_registrations_for_dispatch_key(key))  # noqa: E731
     general = having("CompositeExplicitAutograd") | having("CompositeExplicitAutogradNonFunctional")
     for name in having("CPU") & general - having("CUDA"):

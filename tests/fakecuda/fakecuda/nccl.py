@@ -1,6 +1,6 @@
-"""torch's `ProcessGroupNCCL` in blocking mode and with its error handling off, over Gloo.
+"""Simulates `ProcessGroupNCCL` over Gloo, in blocking mode and with error handling off.
 
-README.md lists what it takes from the real one.
+README.md lists the behaviour that it copies from the real one.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from fakecuda import api, streams
 from fakecuda.shim import on_host
 from torch.distributed import distributed_c10d as c10d
 
-before_collective = []  # Functions to call with its name and its tensor.
-before_abort = []  # Likewise, with whether the host has yet to see some collective end.
+before_collective = []  # Hooks that get each collective's name and first tensor.
+before_abort = []  # Hooks that get whether the host has yet to wait for some collective.
 
 _POLL = datetime.timedelta(milliseconds=20)
 _NEVER = datetime.timedelta(days=30)
@@ -26,12 +26,14 @@ _communicators = []
 
 
 def cut_link():
-    """No further collective of this process's communicators ends, until they are aborted."""
+    """Make all further collectives of this process hang until they are aborted."""
     for each in _communicators:
         each.cut = True
 
 
 class _Communicator:
+    """Holds one rank's connection to a group, and its own stream."""
+
     def __init__(self, store, rank, size):
         self.store, self.rank, self.size = store, rank, size
         self.stream, self.running = streams.Stream(), []
@@ -52,7 +54,7 @@ class _Communicator:
         _communicators.append(self)
 
     def abort(self):
-        """It frees memory, and so waits for every other kernel on the device."""
+        """Abort. That frees memory, and so waits for every other kernel on the device."""
         for hook in before_abort:
             hook(self.stream.is_unseen)
         self.aborted = True
@@ -65,14 +67,14 @@ class _Communicator:
         streams.check_device()
 
     def is_fed_garbage(self):
-        """An aborted kernel stops waiting, and still tells the next rank that data is there."""
+        """Return whether the previous rank of the ring has aborted, which still signals data."""
         with contextlib.suppress(dist.DistError):
             return self.store.check([f"aborted/{(self.rank - 1) % self.size}"])
         return False
 
 
 def _any_interface():
-    """Loopback only if there is no other."""
+    """Return an IPv4 interface, and loopback only if there is no other."""
     interfaces = psutil.net_if_addrs().items()
     names = (name for name, found in interfaces if any(a.family == socket.AF_INET for a in found))
     return next((name for name in names if name != "lo"), "lo")
@@ -95,7 +97,7 @@ class _Work(dist.Work):
         communicator.running.append(self)
 
     def wait(self, timeout=None):
-        """A real host would go on until its queue is full. This one's queue is full at once."""
+        """Block until the collective ends. A real host would go on until its queue is full."""
         if self in self._communicator.running and not streams.device.error:
             whole = self._arrives()
             for tensor, result in zip(self._outputs, self._results, strict=True):
@@ -106,7 +108,7 @@ class _Work(dist.Work):
 
     def _arrives(self):
         while not self._communicator.aborted:
-            with contextlib.suppress(RuntimeError):  # The kernel hears nothing of a dead peer.
+            with contextlib.suppress(RuntimeError):  # The kernel does not notice a dead peer.
                 if self._sent is not None and self._sent.wait(_POLL):
                     return True
             if self._sent is None or self._sent.is_completed():
@@ -117,7 +119,7 @@ class _Work(dist.Work):
 
 
 def _garbage(like):
-    """Numbers that nothing gives away."""
+    """Return wrong values that look plausible."""
     return torch.randint(1, 60, like.shape, generator=torch.Generator()).to(like.dtype)
 
 
@@ -164,7 +166,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         return self.allreduce([torch.zeros(1, device="cuda")])
 
     def abort(self):
-        """A communicator that is still connecting is not known yet, and is missed."""
+        """Abort the communicator, unless it is still connecting and so not known yet."""
         if self._communicator is not None:
             self._communicator.abort()
 
@@ -172,7 +174,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         pass
 
     def _group_start(self):
-        """It would not gather aborts, since torch runs each on a thread of its own."""
+        """Do nothing. A real group would not batch aborts, which each run on their own thread."""
 
     _group_end = _group_start
 

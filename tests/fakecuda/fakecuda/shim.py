@@ -1,4 +1,4 @@
-"""The functions of shim.cpp."""
+"""Loads the functions of shim.cpp."""
 
 import ctypes
 import os
@@ -12,5 +12,5 @@ native.stream_of.argtypes = [ctypes.c_void_p]
 
 
 def on_host(tensor):
-    """The same bytes as a CPU tensor, for as long as `tensor` lives."""
+    """Return a CPU view of the same bytes, which is valid as long as `tensor` lives."""
     return torch.ops.fakecuda.seen_from_host.default(tensor) if tensor.is_cuda else tensor

@@ -1,5 +1,6 @@
-"""Work is done at once, but each stream keeps a vector clock of what it is known to come after.
+"""Simulates CUDA streams, events and device faults, and detects races between streams.
 
+Work is done at once, but each stream keeps a vector clock of the work that it is ordered after.
 Two uses of one allocation that the clocks leave unordered would race on a real device.
 """
 
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 import torch
 from fakecuda.shim import native
 
-waits = Counter()  # The host's, by the line outside torch that led to them.
+waits = Counter()  # Counts synchronizations, by the line outside torch that caused them.
 device = SimpleNamespace(error=None, noticed=False, hung=None, warns=False)
 _streams = []
 _lock = threading.RLock()
@@ -24,7 +25,7 @@ class StreamRaceError(AssertionError):
 
 
 class Clock(dict):
-    """For each stream's number, how much of its work is over."""
+    """Maps each stream's number to how much of its work is known to be complete."""
 
     def learn(self, other):
         for number, tick in list(other.items()):
@@ -50,7 +51,7 @@ class Stream:
 
     @property
     def is_unseen(self):
-        """Whether it has work that the host has not waited for."""
+        """Whether the stream has work that the host has not waited for."""
         return not _seen_by_host.is_after(self.number, self.clock.get(self.number, 0))
 
     def is_capturing(self):
@@ -107,6 +108,7 @@ def current():
 
 
 def everything():
+    """Return a clock that covers the work of all streams."""
     clock = Clock()
     for stream in _streams:
         clock.learn(stream.clock)
@@ -114,6 +116,7 @@ def everything():
 
 
 def host_waits(clock):
+    """Synchronize the host with the work that `clock` covers, and count the wait."""
     if clock.is_stuck:
         forever()
     notice_faults()
@@ -124,11 +127,13 @@ def host_waits(clock):
 
 
 class _Allocation:
+    """Tracks the last reads and writes of one storage, by stream."""
+
     def __init__(self, storage):
         self.home = _streams[native.stream_of(storage.data_ptr())]
         self.written, self.read = {}, {}
         self.recorded = {self.home.number}
-        self.lent = {}  # Uses by other streams, of which the allocator has not been told.
+        self.lent = {}  # Uses by other streams, without `record_stream`.
         weakref.finalize(self, self.home.freed.append, self.lent).atexit = False
 
 
@@ -146,7 +151,7 @@ def record_stream(tensor, stream):
 
 
 def use(read, written, stream=None):
-    """One kernel's tensors."""
+    """Record that one kernel reads and writes these tensors. Raise if that is a race."""
     with _lock:
         stream = stream or current()
         number, tick = stream.tick()
@@ -180,12 +185,12 @@ def _caller():
 
 
 def hang_kernel():
-    """The current stream gets a kernel that never ends. Nothing shows until someone waits."""
+    """Queue a kernel that never ends on the current stream. It shows only when awaited."""
     device.hung = current().tick()
 
 
 def break_device(message="uncorrectable ECC error encountered"):
-    """The host's next wait or query raises, and from then on everything does."""
+    """Make the host's next wait or query raise, and every call after that."""
     device.error, device.noticed = f"CUDA error: {message}", False
 
 

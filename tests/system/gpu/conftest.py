@@ -1,4 +1,4 @@
-"""Four warm workers with a GPU each. On a machine with fewer GPUs they share, still over NCCL."""
+"""Provides four warm workers with a GPU each. With fewer GPUs they share, still over NCCL."""
 
 import os
 from functools import partial
@@ -13,18 +13,19 @@ WORKERS = 4
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _gpus():
+def _require_gpus():
     if not torch.cuda.is_available():
         pytest.fail("torch finds no GPU. `make test-system` simulates some.", pytrace=False)
     with pytest.MonkeyPatch.context() as patch:
         if torch.cuda.device_count() < WORKERS and not gpus.SIMULATED:
-            patch.setenv("PYTHONPATH", str(Path(__file__).with_name("apart")), prepend=os.pathsep)
+            startup = Path(__file__).with_name("shared_gpu")
+            patch.setenv("PYTHONPATH", str(startup), prepend=os.pathsep)
         yield
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    """None: the keeper starts a private Ray, where workers may share a GPU."""
+    """Start no Ray, so that `keep_workers` starts a private one, where workers may share a GPU."""
 
 
 @pytest.fixture

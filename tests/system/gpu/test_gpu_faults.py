@@ -1,4 +1,4 @@
-"""Workers, devices and links fail, and the run ends with the bits of an unbroken one."""
+"""Fails workers, GPUs and network links. The oracle is the same run without the fault."""
 
 import gc
 import os
@@ -9,6 +9,7 @@ import fault_injection
 import gpus
 import helpers
 import pytest
+import recovery_checks
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -20,34 +21,40 @@ from raytrainer.distributed.torch_process_group import TorchProcessGroup
 if gpus.SIMULATED:
     import fakecuda
 
-pytestmark = pytest.mark.slow
 WORKERS = 3
-IMPATIENT = rt.Recovery(stall_seconds=8)
+SHORT_STALL = rt.Recovery(stall_seconds=8)
 
 
-def fit(trainer, *blows, learner=None, **settings):
+def fit(trainer, *faults, **settings):
+    """Train on three GPUs. Return the result, and the reasons for which the workers changed."""
     events = helpers.Events()
-    result = fault_injection.fit(
-        trainer, *blows, learner=learner, workers=WORKERS, progress=events, **settings
-    )
+    result = fault_injection.fit(trainer, *faults, workers=WORKERS, progress=events, **settings)
     return result, "\n".join(change.reason for change in events.of(rt.WorkersChanged))
 
 
-def assert_recovers(trainer, *blows, saying, recovery=IMPATIENT, **settings):
-    """The first run also waits for the workers that an earlier test has cost."""
-    whole, said = fit(trainer, **settings)
-    assert not said
-    result, said = fit(trainer, *blows, recovery=recovery, **settings)
-    assert saying in said
-    fault_injection.assert_same_end(result, whole, lossy=True)
-    return said
+def reference_run(trainer, strategy="ddp", **settings):
+    """Return the result of a run without faults, which tests with equal settings share."""
+    result, reasons = recovery_checks.reference_run(trainer, fit, strategy=strategy, **settings)
+    assert not reasons
+    return result
 
 
-def strike(folder, blow, rank=1, hook="on_step_end", step=4):
-    return fault_injection.Strike(folder / blow.__name__, blow, hook, step=step, rank=rank)
+def assert_recovers(trainer, *faults, reason, recovery=SHORT_STALL, **settings):
+    """Check that faults are reported with `reason` and change nothing. Return all reasons."""
+    expected = reference_run(trainer, **settings)
+    result, reasons = fit(trainer, *faults, recovery=recovery, **settings)
+    assert reason in reasons
+    fault_injection.assert_same_end(result, expected, lossy=True)
+    return reasons
 
 
-def before_collective(nth, blow):
+def inject(folder, fault, rank=1, hook="on_step_end", step=4):
+    """Return a callback that calls `fault` once, on one rank."""
+    return fault_injection.Strike(folder / fault.__name__, fault, hook, step=step, rank=rank)
+
+
+def before_collective(nth, fault):
+    """Return a fault that calls `fault` just before the worker's nth NCCL collective from then."""
 
     def arm():
         calls = []
@@ -56,7 +63,7 @@ def before_collective(nth, blow):
             calls.append(None)
             if len(calls) == nth:
                 fakecuda.before_collective.remove(hook)
-                blow()
+                fault()
 
         fakecuda.before_collective.append(hook)
 
@@ -64,139 +71,151 @@ def before_collective(nth, blow):
 
 
 @pytest.mark.parametrize(("strategy", "rank"), [("ddp", 0), ("zero1", 2)])
-def test_a_worker_is_killed(trainer, tmp_path, strategy, rank):
-    blow = strike(tmp_path, fault_injection.kill, rank)
-    assert_recovers(trainer, blow, saying=f"Worker {rank} died", strategy=strategy)
+def test_killed_worker_is_replaced(trainer, tmp_path, strategy, rank):
+    fault = inject(tmp_path, fault_injection.kill, rank)
+    assert_recovers(trainer, fault, reason=f"Worker {rank} died", strategy=strategy)
 
 
-def synced():
+@pytest.mark.parametrize(
+    "nth", [0, pytest.param(5, marks=gpus.simulated_only)], ids=["hook", "backward"]
+)
+def test_killed_fsdp_worker_leaves_no_garbage_in_the_shards(trainer, tmp_path, nth):
+    kill = before_collective(nth, fault_injection.kill) if nth else fault_injection.kill
+    recovery = rt.Recovery(spare_every=rt.Every(steps=2))
+    fault = inject(tmp_path, kill)
+    assert_recovers(trainer, fault, reason="Worker 1 died", strategy="fsdp", recovery=recovery)
+
+
+def sync_batch_norm_model():
     return nn.Sequential(nn.Linear(4, 4), nn.SyncBatchNorm(4), helpers.noisy_model())
 
 
-@pytest.mark.parametrize("own_sum", [False, True], ids=["SyncBatchNorm", "lockstep"])
-def test_a_worker_is_killed_while_the_others_are_in_the_steps_own_sum(trainer, tmp_path, own_sum):
+@pytest.mark.parametrize("has_all_reduce", [False, True], ids=["SyncBatchNorm", "lockstep"])
+def test_kill_while_the_others_wait_in_a_collective_of_the_step(trainer, tmp_path, has_all_reduce):
     armed = tmp_path / "armed"
 
     def step(model, batch):
         context = rt.context()
-        due = model.training and (context.step, context.rank) == (5, 1)
-        if due and armed.exists() and helpers.once(tmp_path / "killed"):
+        is_due = model.training and (context.step, context.rank) == (5, 1)
+        if is_due and armed.exists() and helpers.once(tmp_path / "killed"):
             fault_injection.kill()
-        if own_sum and model.training:
+        if has_all_reduce and model.training:
             count = batch[0].new_ones(())
             dist.all_reduce(count)
-            assert count == WORKERS, "The user's code trips over garbage"
+            assert count == WORKERS, "The all-reduce has returned garbage"
         return helpers.mse(model, batch)
 
-    parts = {
+    options = {
         "step": step,
-        "lockstep": own_sum,
-        "model": fault_injection.model if own_sum else synced,
+        "lockstep": has_all_reduce,
+        "model": fault_injection.model if has_all_reduce else sync_batch_norm_model,
     }
-    parts["batch_scope"] = "global" if own_sum else "local"  # For torch's own SyncBatchNorm.
+    options["batch_scope"] = (
+        "global" if has_all_reduce else "local"
+    )  # For torch's own SyncBatchNorm.
     arm = helpers.At(1, lambda _: armed.touch())
-    assert_recovers(trainer, arm, saying="Worker 1 died", learner=parts)
+    assert_recovers(trainer, arm, reason="Worker 1 died", learner=options)
 
 
-def test_a_second_worker_is_lost_while_the_group_connects(trainer, tmp_path):
-    def die_in_connecting():
+def test_second_kill_while_nccl_connects(trainer, tmp_path):
+    def die_while_connecting():
         NcclCommunicators.connect = lambda *_: fault_injection.kill()
 
-    blows = (
-        strike(tmp_path, die_in_connecting, 0, step=3),
-        strike(tmp_path, fault_injection.kill, 2),
+    faults = (
+        inject(tmp_path, die_while_connecting, 0, step=3),
+        inject(tmp_path, fault_injection.kill, 2),
     )
-    said = assert_recovers(trainer, *blows, saying="Worker 2 died")
-    assert ("Worker 0 died" in said, "stalled" in said) == (True, False)
+    reasons = assert_recovers(trainer, *faults, reason="Worker 2 died")
+    assert ("Worker 0 died" in reasons, "stalled" in reasons) == (True, False)
 
 
-def test_a_kernel_hangs(trainer, tmp_path):
+def test_hung_kernel_is_reported_as_one_stall(trainer, tmp_path):
     def hang():
         fakecuda.hang_kernel() if gpus.SIMULATED else torch.cuda._sleep(1 << 37)  # A minute.
 
-    said = assert_recovers(trainer, strike(tmp_path, hang), saying="Worker 1 stalled")
-    assert said.count("stalled") == 1
+    reasons = assert_recovers(trainer, inject(tmp_path, hang), reason="Worker 1 stalled")
+    assert reasons.count("stalled") == 1
 
 
-@gpus.simulated
-def test_a_link_hangs(trainer, tmp_path):
-    blow = strike(tmp_path, fakecuda.cut_link)
-    assert_recovers(trainer, blow, saying="The workers stalled")
+@gpus.simulated_only
+def test_hung_link_is_reported_as_a_stall_of_all(trainer, tmp_path):
+    fault = inject(tmp_path, fakecuda.cut_link)
+    assert_recovers(trainer, fault, reason="The workers stalled")
 
 
-@gpus.simulated
+@gpus.simulated_only
 @pytest.mark.parametrize("hook", ["on_step_end", "on_validation_end"])
-def test_a_device_breaks_and_no_stall_is_waited_for(trainer, tmp_path, hook):
-    blow = strike(tmp_path, fakecuda.break_device, 0, hook, step=7 if "step" in hook else 6)
-    assert_recovers(trainer, blow, saying="Worker 0 lost its device (", recovery=rt.Recovery())
+def test_broken_device_is_replaced_without_waiting_for_a_stall(trainer, tmp_path, hook):
+    fault = inject(tmp_path, fakecuda.break_device, 0, hook, step=7 if "step" in hook else 6)
+    assert_recovers(trainer, fault, reason="Worker 0 lost its device (", recovery=rt.Recovery())
 
 
-@gpus.simulated
+@gpus.simulated_only
 @pytest.mark.parametrize(
     ("strategy", "nth"),
     [("ddp", 1), ("ddp", 2), ("zero1", 4)],
     ids=["gradients", "buffers", "weights"],
 )
-def test_no_step_is_kept_on_a_sum_that_a_neighbours_abort_has_filled(
-    trainer, tmp_path, strategy, nth
-):
-    """Worker 0 dies in a sum, worker 1 aborts, and worker 2 hears of neither for a while."""
+def test_step_is_dropped_if_a_peers_abort_corrupts_a_collective(trainer, tmp_path, strategy, nth):
+    """Rank 0 dies in a collective, rank 1 aborts, and rank 2 learns of neither for a while."""
 
-    def deafen():
+    def delay_abort():
         for group in gc.get_objects():
             if type(group) is TorchProcessGroup:
-                flag = group._aborted.set
-                group._aborted.set = lambda flag=flag: (time.sleep(2), flag())
+                set_aborted = group._aborted.set
+                group._aborted.set = lambda set_aborted=set_aborted: (time.sleep(2), set_aborted())
 
-    def die_in_it():
+    def die_in_collective():
         fakecuda.cut_link()  # Its host goes on as far as it can.
         threading.Timer(1, fault_injection.kill).start()
 
-    at = {"step": 10}  # In the next, no audit's collective stands before the update.
-    blows = (
-        strike(tmp_path, deafen, 2, **at),
-        strike(tmp_path, before_collective(nth, die_in_it), 0, **at),
+    at = {"step": 10}  # In the next step, no consistency check runs before the update.
+    faults = (
+        inject(tmp_path, delay_abort, 2, **at),
+        inject(tmp_path, before_collective(nth, die_in_collective), 0, **at),
     )
-    assert_recovers(trainer, *blows, saying="Worker 0 died", strategy=strategy)
+    assert_recovers(trainer, *faults, reason="Worker 0 died", strategy=strategy)
 
 
-def overrun():
+def index_out_of_bounds():
+    """Trigger a device-side assert, which the host sees only when it next synchronizes."""
     if gpus.SIMULATED:
         fakecuda.break_device("device-side assert triggered")
     else:
         torch.zeros(1, device="cuda")[torch.ones(1, dtype=torch.long, device="cuda")]
 
 
-@pytest.mark.parametrize(("rank", "step"), [(1, 4), (0, 6)], ids=["unseen", "in validation"])
-def test_a_failed_assertion_on_the_device_ends_the_run_and_the_others_save(
-    trainer, tmp_path, rank, step
-):
+@pytest.mark.parametrize(
+    ("rank", "step"), [(1, 4), (0, 6)], ids=["unsynchronized", "in validation"]
+)
+def test_device_side_assert_fails_the_run_and_the_others_save(trainer, tmp_path, rank, step):
     def valid_step(model, batch):
-        if (rt.context().rank, rt.context().step) == (rank, step) and helpers.once(
-            tmp_path / "bad"
-        ):
-            overrun()
+        is_due = (rt.context().rank, rt.context().step) == (rank, step)
+        if is_due and helpers.once(tmp_path / "bad"):
+            index_out_of_bounds()
             torch.cuda.synchronize()
         return fault_injection.valid_step(model, batch)
 
-    blows = (
-        [strike(tmp_path, overrun, rank, step=step)] if step % fault_injection.EPOCH_STEPS else []
+    faults = (
+        [inject(tmp_path, index_out_of_bounds, rank, step=step)]
+        if step % fault_injection.EPOCH_STEPS
+        else []
     )
     with pytest.raises(rt.TrainingError, match="device-side assert") as caught:
-        fit(trainer, *blows, learner={"valid_step": valid_step}, name="r")
+        fit(trainer, *faults, learner={"valid_step": valid_step}, name="r")
     assert caught.value.rank == rank
     assert rt.open_run(tmp_path / "runs" / "r").checkpoints[-1].step == step
-    resumed, whole = fit(trainer, name="r")[0], fit(trainer)[0]
-    fault_injection.assert_same_end(resumed, whole, lossy=True)
+    resumed, _ = fit(trainer, name="r")
+    fault_injection.assert_same_end(resumed, reference_run(trainer), lossy=True)
 
 
-def test_a_worker_is_killed_in_predict(trainer, tmp_path):
+def test_predict_survives_a_kill(trainer, tmp_path):
     def predict(model, batch):
         if rt.context().rank == 1 and helpers.once(tmp_path / "killed"):
             os._exit(1)
         return model(batch[0])
 
-    data, parts = gpus.loader(70), gpus.learner(predict_step=predict)
-    found = trainer(workers=WORKERS).predict(parts, data)
+    data, learner = gpus.loader(70), gpus.learner(predict_step=predict)
+    predictions = trainer(workers=WORKERS).predict(learner, data)
     assert (tmp_path / "killed").exists()
-    torch.testing.assert_close(found, gpus.network()(data.dataset.tensors[0]))
+    torch.testing.assert_close(predictions, gpus.network()(data.dataset.tensors[0]))

@@ -1,22 +1,22 @@
-"""The simulator objects to what it is there to find."""
+"""Checks that the CUDA simulator detects the mistakes that it exists to find."""
 
 import gpus
 import helpers
 import pytest
 import torch
 
-pytestmark = gpus.simulated
+pytestmark = gpus.simulated_only
 if gpus.SIMULATED:
     import fakecuda
 
 
 @pytest.mark.parametrize("other", ["cpu", "cuda:1"])
-def test_a_kernel_refuses_tensors_of_two_devices(other):
+def test_kernel_rejects_tensors_on_two_devices(other):
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="cuda:0") + torch.ones(2, device=other)
 
 
-def test_it_counts_the_waits_and_nothing_else():
+def test_only_synchronizing_calls_are_counted():
     before, tensor = fakecuda.waits.total(), torch.ones(3, device="cuda")
     torch.ones(3).pin_memory().to("cuda", non_blocking=True).add(tensor)
     assert fakecuda.waits.total() == before
@@ -26,47 +26,47 @@ def test_it_counts_the_waits_and_nothing_else():
         assert fakecuda.waits.total() == before + 1
 
 
-def test_it_counts_memory():
+def test_memory_is_counted():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    kept = torch.ones(100, device="cuda") * 2
-    assert torch.cuda.memory_allocated() - before == kept.nbytes
-    assert torch.cuda.max_memory_allocated() - before == 2 * kept.nbytes
+    tensor = torch.ones(100, device="cuda") * 2
+    assert torch.cuda.memory_allocated() - before == tensor.nbytes
+    assert torch.cuda.max_memory_allocated() - before == 2 * tensor.nbytes
 
 
-def test_a_stream_may_use_anothers_tensor_only_after_waiting_and_saying_so():
+def test_use_on_another_stream_needs_a_wait_and_record_stream():
     side, main = torch.cuda.Stream(), torch.cuda.current_stream()
 
-    def use(waits, says):
+    def use(synchronizes, records):
         with torch.cuda.stream(side):
             tensor = torch.ones(3, device="cuda")
-        if waits:
+        if synchronizes:
             main.wait_stream(side)
-        if says:
+        if records:
             tensor.record_stream(main)
         tensor.sum()
         del tensor
         with torch.cuda.stream(side):
             torch.ones(3, device="cuda")
 
-    use(waits=True, says=True)
+    use(synchronizes=True, records=True)
     with pytest.raises(fakecuda.StreamRaceError, match="reads what is being written"):
-        use(waits=False, says=True)
+        use(synchronizes=False, records=True)
     with pytest.raises(fakecuda.StreamRaceError, match="lacks record_stream"):
-        use(waits=True, says=False)
+        use(synchronizes=True, records=False)
 
 
-RING = """
+RING_SCRIPT = """
     import os, sys, threading, torch, torch.distributed as dist
 
     rank = int(sys.argv[1])
     torch.cuda.set_device(rank)
     store = dist.FileStore("store", 3)
     nccl = dist.ProcessGroupNCCL(store, rank, 3)
-    for lost in (False, True):
-        if lost and rank == 0:
+    for is_broken in (False, True):
+        if is_broken and rank == 0:
             os._exit(0)
-        if lost and rank == 1:
+        if is_broken and rank == 1:
             threading.Timer(0.2, nccl.abort).start()
         tensor = torch.ones(4, device="cuda")
         nccl.allreduce([tensor]).wait()
@@ -75,10 +75,10 @@ RING = """
 """
 
 
-def test_an_abort_leaves_garbage_without_a_word_also_on_a_neighbour(tmp_path):
+def test_abort_silently_leaves_garbage_on_the_next_rank_too(tmp_path):
     for rank in range(3):
         (tmp_path / str(rank)).mkdir()
         (tmp_path / str(rank) / "store").symlink_to(tmp_path / "store")
-    ranks = [helpers.python(RING, rank, cwd=tmp_path / str(rank)) for rank in range(3)]
-    said = [process.communicate()[0].split() for process in ranks]
-    assert said == [["True"], ["True", "False"], ["True", "False"]]
+    ranks = [helpers.python(RING_SCRIPT, rank, cwd=tmp_path / str(rank)) for rank in range(3)]
+    outputs = [process.communicate()[0].split() for process in ranks]
+    assert outputs == [["True"], ["True", "False"], ["True", "False"]]

@@ -1,4 +1,7 @@
-"""Two machines with two GPUs each, whose names lead to loopback."""
+"""Trains on two hosts with two GPUs each, against a plain loop.
+
+Each host's name resolves to loopback, so NCCL and Gloo must be given the right interface.
+"""
 
 import contextlib
 import os
@@ -10,18 +13,18 @@ import gpus
 import pytest
 from hosts.machines import CHECKOUT, Machine, skip_unless_possible
 
-pytestmark = gpus.simulated
+pytestmark = gpus.simulated_only
 
 SCRIPT = """
 import socket, sys, gpus, helpers, raytrainer as rt
 
-def look(context):
+def check_placement(context):
     place = socket.gethostname(), context.device.index
     assert place[0] == ["head", "second"][context.rank // 2]
     context.log("gpu", place[1])
 
-own = {"workers": 4} if sys.argv[1] == "ray" else {"storage_path": sys.argv[1]}
-trainer = rt.Trainer(epochs=2, loggers=[], callbacks=[helpers.At(1, look)], **own)
+settings = {"workers": 4} if sys.argv[1] == "ray" else {"storage_path": sys.argv[1]}
+trainer = rt.Trainer(epochs=2, loggers=[], callbacks=[helpers.At(1, check_placement)], **settings)
 result = trainer.fit(gpus.learner(), gpus.loader(98), gpus.loader(37))
 gpus.assert_close(result.model, gpus.plain_loop(gpus.loader(98), 2))
 assert result.history[0]["train/gpu"] == 0.5
@@ -52,7 +55,6 @@ def hosts(tmp_path_factory):
         yield hosts
 
 
-@pytest.mark.slow
 def test_under_torchrun(hosts):
     torchrun = "python3 -m torch.distributed.run --nnodes=2 --nproc-per-node=2"
     torchrun += f" --master-addr={hosts[0].address}"
@@ -65,7 +67,6 @@ def test_under_torchrun(hosts):
         assert "on 4 workers (cuda, NCCL)" in first.succeed()
 
 
-@pytest.mark.slow
 def test_on_ray(hosts):
     head, second = hosts
     for host in hosts:

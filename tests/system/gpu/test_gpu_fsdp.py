@@ -1,0 +1,66 @@
+"""Trains with FSDP over NCCL. The oracles are a plain loop on one GPU, and DDP."""
+
+import gpus
+import helpers
+import pytest
+import torch
+from gpus import assert_close, block_network, learner, loader, plain_loop
+from torch import nn
+
+import raytrainer as rt
+
+
+@pytest.mark.parametrize(
+    "strategy", [rt.FSDP(), rt.FSDP(replicas=2, reshard=False), rt.FSDP(offload=True)], ids=str
+)
+def test_idle_workers_and_a_penalty_on_all_parameters_match_a_plain_loop(trainer, strategy):
+    def step(model, batch):
+        return gpus.step(model, batch) + 0.01 * sum(p.square().sum() for p in model.parameters())
+
+    fsdp_learner = learner(
+        model=block_network, step=step, micro_batch_size=3, grad_checkpointing=True
+    )
+    fsdp_learner.clip_norm, data = 0.5, loader(34)
+    result = trainer(workers=4, strategy=strategy).fit(fsdp_learner, data, loader(5))
+    assert_close(result.model, plain_loop(data, clip_norm=0.5, model=block_network, step=step))
+
+
+@pytest.mark.parametrize("precision", gpus.HALF)
+def test_half_precision_matches_ddp(trainer, precision):
+    fsdp_learner = learner(model=block_network, precision=precision, ema=0.5)
+    models = (
+        trainer(workers=2, strategy=s).fit(fsdp_learner, loader(64)).model for s in ("fsdp", "ddp")
+    )
+    assert_close(*models)
+
+
+def test_device_holds_only_its_shard_and_none_with_offload(trainer, tmp_path):
+    def large_model():
+        return nn.Sequential(nn.Linear(16, 256), *(nn.Linear(256, 256) for _ in range(16)))
+
+    def allocated_bytes(strategy):
+        notes = helpers.Notes(tmp_path / str(strategy))
+        record = helpers.At(2, lambda _: notes.add(torch.cuda.memory_allocated()), rank=0)
+        trainer(workers=4, strategy=strategy, callbacks=[record]).fit(
+            learner(model=large_model), loader(32)
+        )
+        return notes.rows()[0][0]
+
+    offloaded, sharded, unsharded = map(allocated_bytes, (rt.FSDP(offload=True), "fsdp", "ddp"))
+    weights = 16 * 256 * 256 * 4  # With their gradients and momentum, three times as much.
+    assert sharded - offloaded == pytest.approx(3 * weights / 4, rel=0.2)
+    assert unsharded - offloaded >= 2.9 * weights
+
+
+def test_error_inside_a_block_is_reported_and_the_run_is_saved(trainer):
+    class FailingLinear(nn.Linear):
+        def forward(self, inputs):
+            if (rt.context().step, rt.context().rank) == (3, 1):
+                raise KeyError("broken layer")
+            return super().forward(inputs)
+
+    fsdp_learner = learner(
+        model=lambda: nn.Sequential(block_network(), FailingLinear(4, 4), FailingLinear(4, 4))
+    )
+    with pytest.raises(rt.TrainingError, match=r"Worker 1 failed.*broken layer.*step 2 stands"):
+        trainer(workers=3, strategy="fsdp").fit(fsdp_learner, loader())
