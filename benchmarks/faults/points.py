@@ -1,4 +1,4 @@
-"""The named points at which a worker can be struck, and the files that order a strike."""
+"""Names the points at which a fault can be injected, and passes requests for one to workers."""
 
 import json
 import os
@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 
 class Point(NamedTuple):
-    hook: str  # The victim is struck in this hook, or from there on:
-    call: str | None = None  # As soon as this is called.
-    first_only: bool = False  # Only worker 0 gets there.
-    in_regroup: bool = False
+    """Says where in a worker a fault is injected: in a hook, or in the first `call` after it."""
+
+    hook: str
+    call: str | None = None  # As `module:Class.method`.
+    first_only: bool = False  # Only rank 0 reaches this point.
+    in_regroup: bool = False  # The point is reached only when a new generation of workers starts.
 
 
 _STORE = "raytrainer.checkpoint.store:CheckpointStore"
@@ -20,11 +22,11 @@ POINTS = {
     "in on_epoch_end": Point("on_epoch_end"),
     "in an update": Point("on_step_end", "raytrainer.optim.ema:MovingAverage.update"),
     "between a validation and its save": Point("on_validation_end", "raytrainer:Training.save"),
-    "in a save's copy": Point(
+    "in a save's staging": Point(
         "on_step_end", "raytrainer.state.distributed_state:DistributedState.gather_state_dict"
     ),
     "in a save's write": Point("on_step_end", f"{_STORE}.write", first_only=True),
-    "in a meeting": Point("on_step_end", "raytrainer.train.errors:ErrorSync.broadcast_result"),
+    "in a control sync": Point("on_step_end", "raytrainer.train.errors:ErrorSync.broadcast_result"),
     "in a regroup": Point(
         "on_step_end", "raytrainer.runtime.fit_session:FitSession.run", in_regroup=True
     ),
@@ -32,26 +34,30 @@ POINTS = {
 
 
 class Trap:
-    """Its file is renamed as it goes: set, armed, sprung. So only one worker takes it."""
+    """Passes a request for one fault from the supervisor to a worker, through files in a folder.
+
+    The request is "set" by the supervisor, "armed" once a worker has claimed it, and "sprung" once
+    the fault is injected. A worker claims it by renaming its file, so only one can succeed.
+    """
 
     def __init__(self, folder):
         self._folder = folder
 
     def set(self, name, rank, signal):
-        """Without a `rank` any worker will do. `signal` is a number, a function's name, or `None`.
+        """Request a fault at the point `name`, on `rank` or, if that is None, on any worker.
 
-        With `None` the worker raises.
+        `signal` is a signal's number, the name of a function to call, or None to raise an error.
         """
-        for old in self._folder.glob("trap.*"):
-            old.unlink()
+        for stale_file in self._folder.glob("trap.*"):
+            stale_file.unlink()
         (self._folder / "draft").write_text(json.dumps([name, rank, signal]))
         (self._folder / "draft").rename(self._folder / "trap.set")
 
     def take(self, hook, rank):
-        """The point and the signal, if the trap is for this worker in this hook."""
+        """Claim a request that is for this hook and rank. Return its point and signal, or None."""
         try:
-            name, victim, signal = json.loads((self._folder / "trap.set").read_text())
-            if POINTS[name].hook != hook or victim not in (None, rank):
+            name, wanted_rank, signal = json.loads((self._folder / "trap.set").read_text())
+            if POINTS[name].hook != hook or wanted_rank not in (None, rank):
                 return None
             (self._folder / "trap.set").rename(self._folder / f"trap.armed.{os.getpid()}")
         except FileNotFoundError:
@@ -59,13 +65,16 @@ class Trap:
         return POINTS[name], signal
 
     def spring(self):
+        """Record that this process is about to inject the fault."""
         (self._folder / f"trap.sprung.{os.getpid()}").touch()
 
     def armed(self):
-        return self._victim("armed")
+        """Return the pid of the worker that has claimed the request, or None."""
+        return self._pid_in_state("armed")
 
     def sprung(self):
-        return self._victim("sprung")
+        """Return the pid of the worker that has injected the fault, or None."""
+        return self._pid_in_state("sprung")
 
-    def _victim(self, state):
+    def _pid_in_state(self, state):
         return next((int(path.suffix[1:]) for path in self._folder.glob(f"trap.{state}.*")), None)
