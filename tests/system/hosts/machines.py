@@ -1,4 +1,4 @@
-"""Machines made of Linux namespaces, on a network that leads nowhere else.
+"""Builds machines from Linux namespaces, on a network with no route to anywhere else.
 
 Each has its own processes, name, address, accounts, home and temporary folders. Nothing is added
 to the real machine, and all of it ends when this process does, however that happens.
@@ -43,10 +43,12 @@ _ENVIRONMENT = {
     "PYTHONPATH": "/srv/site-packages",
     "PIP_CONFIG_FILE": os.devnull,
     "PIP_NO_INDEX": "1",
-    "PIP_NO_BUILD_ISOLATION": "false",  # pip reads this one backwards.
+    "PIP_NO_BUILD_ISOLATION": "false",  # pip inverts this variable.
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     # One CPU each, so that two workers need two hosts however large the real machine is.
     "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}',
+    # Ray gives a silent host up after about 40 s instead of 65, still long after a stall is seen.
+    "RAY_health_check_failure_threshold": "3",
     "CUDA_VISIBLE_DEVICES": "",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
@@ -80,6 +82,7 @@ _SSHD = (
 
 
 def skip_unless_possible():
+    """Skip the test if namespaces cannot be created, and fail it if a program is missing."""
     if not hasattr(os, "geteuid") or os.geteuid() != 0:
         pytest.skip("Building hosts from Linux namespaces needs root")
     path = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -93,7 +96,7 @@ def skip_unless_possible():
 
 
 def wait_until(condition, what):
-    """Returns the condition's first true value. `what` may be a function, asked on failure."""
+    """Return the condition's first true value. `what` is a text, or a function that gives it."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -103,6 +106,8 @@ def wait_until(condition, what):
 
 
 class Command:
+    """A command that runs on a machine, with its output in a log file."""
+
     def __init__(self, arguments, folder):
         # A file, not a pipe, which a daemon that the command starts would hold open.
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".log", delete=False) as log:
@@ -132,45 +137,37 @@ class Command:
         return self._process.returncode
 
     def succeed(self):
+        """Wait for the command, check that it has succeeded, and return its output."""
         assert self.wait() == 0, str(self)
         return self.output
 
 
 class Machine:
-    """Without a `laptop` this is the laptop: it has the checkout and the network's bridge."""
+    """A host, or without `laptop` the laptop itself, which has the checkout and the bridge."""
 
     def __init__(self, name, number, folder, laptop=None):
         self.name, self.address = name, f"{SUBNET}.{number}"
         self.disk, self.home = folder / name, folder / name / "home"
-        self._laptop, self._holder = laptop, None
+        self._laptop, self._unshare = laptop, None
         self._install()
 
     @property
-    def on(self):
-        return self._holder is not None
+    def is_on(self):
+        return self._unshare is not None
 
     def boot(self):
+        """Create the machine's namespaces, connect it to the network, and start sshd on a host."""
         role = "host" if self._laptop else "laptop"
         unshare = ["unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
-        self._holder = subprocess.Popen(
-            [
-                *unshare,
-                "bash",
-                "-c",
-                _BOOT,
-                "boot",
-                self.name,
-                self.disk,
-                _PACKAGES,
-                CHECKOUT,
-                role,
-            ],
+        arguments = [self.name, self.disk, _PACKAGES, CHECKOUT, role]
+        self._unshare = subprocess.Popen(
+            [*unshare, "bash", "-c", _BOOT, "boot", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=_ENVIRONMENT,
         )
-        assert self._holder.stdout.readline() == b"up\n", f"{self.name} did not boot"
-        (self._init,) = psutil.Process(self._holder.pid).children()
+        assert self._unshare.stdout.readline() == b"up\n", f"{self.name} did not boot"
+        (self._init,) = psutil.Process(self._unshare.pid).children()
         if self._laptop:
             self._laptop._network(
                 f"link add {self.name} up master eth0 type veth peer eth0 netns {self._init.pid}"
@@ -183,20 +180,20 @@ class Machine:
             self.run(_SSHD)
 
     def power_off(self):
-        """As when the plug is pulled: the others are not even told that a connection has closed."""
-        if self._holder is None:
+        """Kill the machine as a power cut would: its peers see no connection close."""
+        if self._unshare is None:
             return
         try:
-            if self._laptop and self._laptop.on:
+            if self._laptop and self._laptop.is_on:
                 self._laptop._network(f"link delete {self.name}")
         finally:
-            for init in psutil.Process(self._holder.pid).children():
+            for init in psutil.Process(self._unshare.pid).children():
                 init.send_signal(signal.SIGKILL)  # The kernel ends the rest of its namespace.
-            self._holder.communicate()
-            self._holder = None
+            self._unshare.communicate()
+            self._unshare = None
 
     def cut_off(self):
-        """Its processes live on, but every packet to or from it is lost without a word."""
+        """Silently drop every packet to or from the machine, whose processes keep running."""
         self._laptop._network(f"link set {self.name} nomaster")
 
     def reconnect(self):
@@ -220,9 +217,10 @@ class Machine:
         )
 
     def _install(self):
+        """Write the machine's disk: its accounts, its Python environment and its ssh keys."""
         exports = (f"export {name}={shlex.quote(value)}\n" for name, value in _ENVIRONMENT.items())
         files = {
-            # ssh takes `~` from the account. It is root's twin, since Python may lie in /root.
+            # ssh takes `~` from the account. Its uid is 0, since Python may lie in /root.
             "etc/passwd": f"{LOGIN}:*:0:0::{HOME}:/bin/bash\nsshd:*:99:99::/run/sshd:/bin/false\n",
             # As on Debian, the machine's name leads to loopback, where no peer can reach it.
             "etc/hosts": f"127.0.0.1 localhost\n127.0.1.1 {self.name}\n",

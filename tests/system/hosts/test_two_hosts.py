@@ -1,4 +1,7 @@
-"""Training through the real cluster launcher, on two hosts that share no disk."""
+"""Trains through Ray's real cluster launcher, on two hosts that share no disk.
+
+The oracles are a plain loop and, for deterministic runs, the same run in a single process.
+"""
 
 import itertools
 import re
@@ -19,13 +22,13 @@ SCRIPT = "tests/system/hosts/script/train.py"
 
 
 def steps_on(host, name):
-    """(step, rank, workers) for each step that a worker on this host took part in."""
+    """Return (step, rank, workers) for each step that a worker on this host took part in."""
     notes = host.home / f"{name}.steps"
     lines = notes.read_text().split("\n")[:-1] if notes.exists() else []
     return sorted(tuple(map(int, line.split())) for line in lines)
 
 
-def stored(cluster, name):
+def stored_run(cluster, name):
     return rt.open_run(cluster.head.home / "runs" / name)
 
 
@@ -33,13 +36,13 @@ def weights(run):
     return load_file(f"{run.checkpoint().path}/model.safetensors")
 
 
-def assert_as_if_unbroken(run, steps, folder):
-    unbroken = recipe.fit(
+def assert_matches_single_process(run, steps, folder):
+    expected = recipe.fit(
         exact=True, workers=0, device="cpu", max_steps=steps, storage_path=folder, progress="none"
     )
     assert run.status == "completed"
     assert run.steps()["step"].to_pylist() == list(range(1, steps + 1))
-    torch.testing.assert_close(weights(run), unbroken.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(weights(run), expected.model.state_dict(), rtol=0, atol=0)
 
 
 def plain_loop(steps):
@@ -52,30 +55,30 @@ def plain_loop(steps):
     return model.state_dict()
 
 
-def held_at(cluster, name, step, options="--exact"):
-    """Starts an elastic run, and returns once both hosts wait at the end of `step`."""
+def start_and_hold(cluster, name, step, options="--exact"):
+    """Start an elastic run, and return its command once both hosts wait at the end of `step`."""
     command = cluster.submit(SCRIPT, f"{name} {options} --elastic --hold {step}")
 
-    def both_there():
+    def both_are_waiting():
         assert command.running, str(command)
         hosts = enumerate((cluster.head, cluster.second))
         return all((step, rank, 2) in steps_on(host, name) for rank, host in hosts)
 
-    wait_until(both_there, command.__str__)
+    wait_until(both_are_waiting, command.__str__)
     return command
 
 
-def test_the_example_trains_on_both_hosts_straight_after_ray_up(launched):
+def test_example_trains_on_both_hosts_right_after_ray_up(launched):
     output = launched.submit("examples/digits.py", "--epochs 3 --name digits").succeed()
 
     assert float(re.search(r"Validation accuracy: ([\d.]+)%", output)[1]) > 90
     actors = launched.listing("actors")
     nodes = {actor["node_id"] for actor in actors if actor["class_name"] == "TrainWorker"}
     assert len(nodes) == 2
-    assert stored(launched, "digits").mlflow_run_id
+    assert stored_run(launched, "digits").mlflow_run_id
 
 
-def test_the_machines_have_a_route_to_each_other_and_no_other(launched):
+def test_machines_have_a_route_only_to_each_other(launched):
     for machine in (launched.laptop, launched.head, launched.second):
         routes = machine.run("ip -4 route; ip -6 route").splitlines()
         assert {route.split()[0] for route in routes} - {"fe80::/64"} == {f"{SUBNET}.0/24"}
@@ -90,7 +93,7 @@ def test_each_host_installs_the_package_and_gets_nothing_else(cluster):
     assert shipped - made_by_pip == {"raytrainer", "pyproject.toml", "README.md", "versions.txt"}
 
 
-def test_every_host_has_the_laptops_token_and_the_cluster_asks_for_it(cluster):
+def test_all_hosts_share_the_laptops_token_and_the_cluster_requires_it(cluster):
     machines = (cluster.laptop, cluster.head, cluster.second)
     assert len({(machine.home / ".ray/auth_token").read_text() for machine in machines}) == 1
 
@@ -101,31 +104,31 @@ def test_every_host_has_the_laptops_token_and_the_cluster_asks_for_it(cluster):
     assert "Authentication" in refused.output
 
 
-def test_two_hosts_compute_what_a_plain_loop_does(cluster):
+def test_two_hosts_match_a_plain_loop(cluster):
     cluster.submit(SCRIPT, "plain --steps 30").succeed()
 
     assert steps_on(cluster.head, "plain") == [(step, 0, 2) for step in range(1, 31)]
     assert steps_on(cluster.second, "plain") == [(step, 1, 2) for step in range(1, 31)]
-    assert not (cluster.second.home / "recipe.py").exists()  # So raytrainer has carried it over.
-    torch.testing.assert_close(weights(stored(cluster, "plain")), plain_loop(30))
+    assert not (cluster.second.home / "recipe.py").exists()  # So raytrainer has shipped it.
+    torch.testing.assert_close(weights(stored_run(cluster, "plain")), plain_loop(30))
 
 
-def test_worker_0_on_another_host_saves_to_and_resumes_from_the_drivers_disk(cluster, tmp_path):
-    away = f"away --exact --only-on {cluster.second.address}"
-    cluster.submit(SCRIPT, f"{away} --steps 10").succeed()
-    assert stored(cluster, "away").checkpoint().step == 10
-    cluster.submit(SCRIPT, f"{away} --steps 30").succeed()
+def test_rank_0_on_another_host_saves_to_and_resumes_from_the_drivers_disk(cluster, tmp_path):
+    options = f"away --exact --only-on {cluster.second.address}"
+    cluster.submit(SCRIPT, f"{options} --steps 10").succeed()
+    assert stored_run(cluster, "away").checkpoint().step == 10
+    cluster.submit(SCRIPT, f"{options} --steps 30").succeed()
 
     assert steps_on(cluster.head, "away") == []
     each_once = [(step, rank, 2) for step in range(1, 31) for rank in (0, 1)]
     assert steps_on(cluster.second, "away") == each_once
     assert not (cluster.second.home / "runs").exists()
-    run = stored(cluster, "away")
+    run = stored_run(cluster, "away")
     assert [checkpoint.step for checkpoint in run.checkpoints] == [28, 30]  # The rest was pruned.
-    assert_as_if_unbroken(run, 30, tmp_path)
+    assert_matches_single_process(run, 30, tmp_path)
 
 
-def test_a_request_that_can_never_be_met_is_refused_with_the_numbers(cluster):
+def test_infeasible_request_is_rejected_with_the_numbers(cluster):
     command = cluster.submit(SCRIPT, "greedy --workers 5")
 
     assert command.wait() != 0
@@ -133,7 +136,7 @@ def test_a_request_that_can_never_be_met_is_refused_with_the_numbers(cluster):
     assert "Waiting for room" not in command.output
 
 
-def test_a_stopped_job_leaves_a_run_that_resumes(cluster, tmp_path):
+def test_stopped_job_leaves_a_run_that_resumes(cluster, tmp_path):
     cluster.laptop.run("ray rsync-up ~/cluster.yaml tests/system/hosts/script/ '~/project/'")
     submit = "ray job submit --working-dir project"
     script = "python train.py job --exact --steps"
@@ -143,7 +146,7 @@ def test_a_stopped_job_leaves_a_run_that_resumes(cluster, tmp_path):
     cluster.head.run("ray job stop endless")
     job.wait()
 
-    run = stored(cluster, "job")
+    run = stored_run(cluster, "job")
     assert (run.status, run.reason) == ("interrupted", "SIGTERM"), str(job)
     assert "The script went on" not in job.output
     last = run.checkpoint().step
@@ -152,35 +155,37 @@ def test_a_stopped_job_leaves_a_run_that_resumes(cluster, tmp_path):
     output = cluster.head.run(f"{submit} -- {script} {last + 10}")
     assert f"The script went on after {last + 10} steps" in output
     assert steps_on(cluster.second, "job") == [(step, 1, 2) for step in range(1, last + 11)]
-    assert_as_if_unbroken(run, last + 10, tmp_path)
+    assert_matches_single_process(run, last + 10, tmp_path)
 
 
-def test_the_run_survives_the_second_host_being_cut_off(cluster, tmp_path):
-    command = held_at(cluster, "cut", 10)
+def test_run_survives_a_network_partition(cluster, tmp_path):
+    command = start_and_hold(cluster, "cut", 10)
+    cluster.is_complete = False
     cluster.second.cut_off()
     try:
         for host in (cluster.head, cluster.second):
             (host.home / "cut.go").touch()
         command.succeed()
-        # Else the next test could take a node that Ray is about to give up for a sound one.
+        # Else the next test could mistake the node, which Ray is about to drop, for a live one.
         wait_until(lambda: cluster.second.address not in cluster.live_nodes(), "Ray to notice")
     finally:
         cluster.second.reconnect()
 
     assert steps_on(cluster.head, "cut")[10:] == [(step, 0, 1) for step in range(11, 31)]
-    assert_as_if_unbroken(stored(cluster, "cut"), 30, tmp_path)
+    assert_matches_single_process(stored_run(cluster, "cut"), 30, tmp_path)
 
 
-def test_a_model_that_is_sharded_over_both_hosts_survives_one_being_killed(cluster):
-    command = held_at(cluster, "killed", 10, "--strategy fsdp")
-    wait_until(lambda: stored(cluster, "killed").checkpoints, command.__str__)
-    saved = Path(stored(cluster, "killed").checkpoint().path)
+def test_fsdp_run_survives_a_host_losing_power(cluster):
+    command = start_and_hold(cluster, "killed", 10, "--strategy fsdp")
+    wait_until(lambda: stored_run(cluster, "killed").checkpoints, command.__str__)
+    saved = Path(stored_run(cluster, "killed").checkpoint().path)
     assert len(list(saved.glob("model-*-of-00002.safetensors"))) == 2
     torch.testing.assert_close(block_models.stored_weights(saved), plain_loop(7))
+    cluster.is_complete = False
     cluster.second.power_off()
     (cluster.head.home / "killed.go").touch()
     command.succeed()
 
     alone = [step for step, _, workers in steps_on(cluster.head, "killed") if workers == 1]
-    assert alone == list(range(10, 31))  # The spare copy is of step 9, and the checkpoint of 7.
-    torch.testing.assert_close(weights(stored(cluster, "killed")), plain_loop(30))
+    assert alone == list(range(10, 31))  # The replica has step 9, and the checkpoint step 7.
+    torch.testing.assert_close(weights(stored_run(cluster, "killed")), plain_loop(30))

@@ -1,4 +1,4 @@
-"""`keep_workers` in a script of its own, where it keeps a private Ray too."""
+"""Checks that `keep_workers` in a script reuses a private Ray, and leaves no process behind."""
 
 import os
 import signal
@@ -10,30 +10,30 @@ import pytest
 SCRIPT = """
     import os, pathlib, signal, sys, helpers, psutil, torch, raytrainer as rt
 
-    def ask(question, workers):
+    def on_workers(function, workers):
         def step(model, batch):
-            return rt.Output(torch.zeros(()), preds=torch.tensor([question()]))
+            return rt.Output(torch.zeros(()), preds=torch.tensor([function()]))
         learner = helpers.learner(model=helpers.linear(), step=step)
         trainer = rt.Trainer(workers=workers, device="cpu")
         return set(trainer.predict(learner, helpers.loader(10, 10)).tolist())
 """
 
 
-def test_calls_share_processes_follow_the_script_and_leave_none(tmp_path):
+def test_calls_share_workers_follow_the_environment_and_leave_no_process(tmp_path):
     calls = """
     handlers = [signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)]
     with rt.keep_workers():
-        two = ask(os.getpid, 2)
-        assert ask(os.getpid, 2) == two and len(two) == 2
-        assert ask(os.getpid, None) == {os.getpid()}
+        two = on_workers(os.getpid, 2)
+        assert on_workers(os.getpid, 2) == two and len(two) == 2
+        assert on_workers(os.getpid, None) == {os.getpid()}
         os.environ["LATER"] = "3"
-        assert ask(lambda: int(os.environ["LATER"]), 1) == {3}
+        assert on_workers(lambda: int(os.environ["LATER"]), 1) == {3}
         del os.environ["LATER"]
-        assert ask(lambda: "LATER" in os.environ, 1) == {False}
-        assert len(ask(os.getpid, 5)) == 5
+        assert on_workers(lambda: "LATER" in os.environ, 1) == {False}
+        assert len(on_workers(os.getpid, 5)) == 5
         import ray
         ray.shutdown()
-        assert len(ask(os.getpid, 2)) == 2
+        assert len(on_workers(os.getpid, 2)) == 2
     assert not psutil.Process().children(recursive=True) and not ray.is_initialized()
     assert handlers == [signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)]
     """
@@ -42,7 +42,7 @@ def test_calls_share_processes_follow_the_script_and_leave_none(tmp_path):
     assert process.returncode == 0, output
 
 
-def test_a_call_in_another_thread_may_outlast_the_block(tmp_path):
+def test_call_in_another_thread_may_outlast_the_block(tmp_path):
     calls = """
     from concurrent.futures import ThreadPoolExecutor
 
@@ -51,10 +51,10 @@ def test_a_call_in_another_thread_may_outlast_the_block(tmp_path):
         return helpers.wait_until(pathlib.Path("go").exists)
 
     with rt.keep_workers():
-        answer = ThreadPoolExecutor().submit(ask, hold, 1)
+        future = ThreadPoolExecutor().submit(on_workers, hold, 1)
         helpers.wait_until(pathlib.Path("reached").exists)
     pathlib.Path("go").touch()
-    assert answer.result() == {True}
+    assert future.result() == {True}
     assert not psutil.Process().children(recursive=True)
     """
     with helpers.python(SCRIPT + calls, cwd=tmp_path) as process:
@@ -62,21 +62,24 @@ def test_a_call_in_another_thread_may_outlast_the_block(tmp_path):
     assert process.returncode == 0, output
 
 
-@pytest.mark.parametrize("where", ["reached() or time.sleep(1000)", "train_for_good()"])
-def test_ctrl_c_between_calls_or_in_one_leaves_no_process(tmp_path, where):
+@pytest.mark.parametrize(
+    "where", ["reached() or time.sleep(1000)", "train_forever()"], ids=["between_calls", "in_fit"]
+)
+def test_ctrl_c_leaves_no_process(cold_start, tmp_path, where):
     calls = f"""
     import time
 
     def reached(*_):
         pathlib.Path("reached").touch()
 
-    def train_for_good():
-        trainer = rt.Trainer(workers=1, epochs=10**6, loggers=[], callbacks=[helpers.At(1, reached)])
+    def train_forever():
+        callbacks = [helpers.At(1, reached)]
+        trainer = rt.Trainer(workers=1, epochs=10**6, loggers=[], callbacks=callbacks)
         trainer.fit(helpers.learner(), helpers.loader())
 
     try:
         with rt.keep_workers():
-            ask(os.getpid, 1)
+            on_workers(os.getpid, 1)
             {where}
     except KeyboardInterrupt:
         print("children:", len(psutil.Process().children(recursive=True)))

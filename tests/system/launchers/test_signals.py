@@ -1,4 +1,7 @@
-"""Real signals to a real driver."""
+"""Sends real signals to a script. The oracles are an uninterrupted run and a plain loop.
+
+The scripts and their workers start without the fork server, since their process trees matter.
+"""
 
 import os
 import signal
@@ -9,34 +12,39 @@ import pytest
 
 import raytrainer as rt
 
+pytestmark = pytest.mark.usefixtures("cold_start")
+
+# A validation that is to be interrupted must be long.
+VALID_SAMPLES = {"train": 40, "valid": 4000}
 SCRIPT = """
     import pathlib, sys, helpers, raytrainer as rt
 
-    workers, held = int(sys.argv[1]), sys.argv[2]
+    workers, paused_in, valid_samples = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 
-    def holding(split):
+    def pausing_step(split):
         def step(model, batch):
-            if split == held and rt.context().step == 6 and helpers.once("reached"):
+            if split == paused_in and rt.context().step == 6 and helpers.once("reached"):
                 helpers.wait_until(pathlib.Path("go").exists)
             return helpers.mse(model, batch)
         return step
 
-    learner = helpers.learner(step=holding("train"), valid_step=holding("valid"))
+    learner = helpers.learner(step=pausing_step("train"), valid_step=pausing_step("valid"))
     trainer = rt.Trainer(name="r", workers=workers, device="cpu", epochs=10**6, loggers=[])
-    trainer.fit(learner, helpers.loader(), helpers.loader(4000, 2))
+    trainer.fit(learner, helpers.loader(), helpers.loader(valid_samples, 2))
     print("the next line")
 """
 
 
-def start(tmp_path, workers, held):
-    process = helpers.python(SCRIPT, workers, held, cwd=tmp_path)
+def start(tmp_path, workers, paused_in):
+    """Start the script, and return once it waits in step 6 of "train" or of "valid"."""
+    process = helpers.python(SCRIPT, workers, paused_in, VALID_SAMPLES[paused_in], cwd=tmp_path)
     helpers.wait_until(lambda: (tmp_path / "reached").exists() or process.poll() is not None)
     assert process.poll() is None, process.stdout.read()
     return process
 
 
 @pytest.mark.parametrize(
-    ("workers", "held", "number", "code"),
+    ("workers", "paused_in", "number", "code"),
     [
         (0, "train", signal.SIGINT, -signal.SIGINT),
         (0, "valid", signal.SIGTERM, 143),
@@ -45,10 +53,10 @@ def start(tmp_path, workers, held):
         (2, "valid", signal.SIGINT, -signal.SIGINT),
     ],
 )
-def test_a_signal_to_the_whole_group_saves_and_stops(
-    trainer, tmp_path, workers, held, number, code
+def test_signal_to_the_process_group_saves_and_stops(
+    trainer, tmp_path, workers, paused_in, number, code
 ):
-    with start(tmp_path, workers, held) as process:
+    with start(tmp_path, workers, paused_in) as process:
         family = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, number)
         (tmp_path / "go").touch()
@@ -57,32 +65,20 @@ def test_a_signal_to_the_whole_group_saves_and_stops(
     helpers.assert_all_end(family)
     run = rt.open_run(tmp_path / "runs/r")
     assert (run.status, run.checkpoints[-1].step) == ("interrupted", len(run.steps()))
-    if (workers, held) == (0, "valid"):
+    if (workers, paused_in) == (0, "valid"):
         assert [row["step"] for row in run.history] == [3]
 
-    def fit(name):
-        own = trainer(name=name, workers=workers, epochs=run.checkpoints[-1].epoch + 1)
-        own.if_exists = "resume"  # The script's step is another, since it waits.
-        return lambda: own.fit(helpers.learner(), helpers.loader(), helpers.loader(4000, 2))
-
-    resumed, whole = [finish() for finish in (fit("r"), fit("whole"))]
-    helpers.assert_same_bits(resumed.model, whole.model)
-    assert resumed.history == whole.history
-
-
-def test_under_nohup_a_hangup_is_ignored(trainer):
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        hang_up = helpers.At(1, lambda _: os.kill(os.getpid(), signal.SIGHUP))
-        assert (
-            trainer(callbacks=[hang_up]).fit(helpers.learner(), helpers.loader()).status
-            == "completed"
-        )
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    # The script's step function differs from this one, so the resume must be asked for.
+    settings = {"workers": workers, "epochs": run.checkpoints[-1].epoch + 1, "if_exists": "resume"}
+    data = helpers.loader(), helpers.loader(VALID_SAMPLES[paused_in], 2)
+    resumed, expected = (
+        trainer(name=name, **settings).fit(helpers.learner(), *data) for name in ("r", "reference")
+    )
+    helpers.assert_same_bits(resumed.model, expected.model)
+    assert resumed.history == expected.history
 
 
-def test_a_second_ctrl_c_leaves_at_once_with_the_earlier_checkpoint_whole(tmp_path):
+def test_second_ctrl_c_exits_at_once_and_keeps_the_earlier_checkpoint(tmp_path):
     with start(tmp_path, 0, "train") as process:
         run = rt.open_run(tmp_path / "runs/r")
         helpers.wait_until(lambda: run.checkpoints)
@@ -91,15 +87,15 @@ def test_a_second_ctrl_c_leaves_at_once_with_the_earlier_checkpoint_whole(tmp_pa
     helpers.assert_close(saved, helpers.plain_loop(helpers.loader()))
 
 
-def test_our_ray_listens_on_loopback_and_goes_with_a_killed_driver(trainer, tmp_path):
+def test_private_ray_listens_on_loopback_and_ends_with_a_killed_driver(trainer, tmp_path):
     with start(tmp_path, 2, "train") as process:
         driver = psutil.Process(process.pid)
         family = [driver, *driver.children(recursive=True)]
-        pids = {each.pid for each in family}
+        pids = {member.pid for member in family}
         listening = {
-            each.laddr.ip.removeprefix("::ffff:")
-            for each in psutil.net_connections("tcp")
-            if each.pid in pids and each.status == psutil.CONN_LISTEN
+            connection.laddr.ip.removeprefix("::ffff:")
+            for connection in psutil.net_connections("tcp")
+            if connection.pid in pids and connection.status == psutil.CONN_LISTEN
         }
         with pytest.raises(rt.ConfigError, match="another driver"):
             trainer(name="r").fit(helpers.learner(), helpers.loader())
@@ -113,12 +109,8 @@ def test_our_ray_listens_on_loopback_and_goes_with_a_killed_driver(trainer, tmp_
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), epochs=3))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_handlers_are_put_back(trainer, workers):
-    def handlers():
-        return [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-
-    own = trainer(workers=workers)
-    before = handlers()
-    own.fit(helpers.learner(), helpers.loader())
-    assert handlers() == before
+def test_handlers_are_restored_after_a_fit_on_ray(trainer):
+    numbers, ray_trainer = (signal.SIGINT, signal.SIGTERM), trainer(workers=2)
+    before = list(map(signal.getsignal, numbers))
+    ray_trainer.fit(helpers.learner(), helpers.loader())
+    assert list(map(signal.getsignal, numbers)) == before

@@ -1,4 +1,4 @@
-"""`fit` inside a group that torchrun or Ray Train has started."""
+"""Trains in a process group that torchrun or Ray Train has started, against a plain loop."""
 
 import helpers
 import pytest
@@ -14,7 +14,8 @@ SCRIPT = """
     result = trainer.fit(helpers.learner(), helpers.loader(), helpers.loader())
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), epochs=2))
     assert len(trainer.predict(helpers.learner(), helpers.loader())) == 22
-    assert [piece.rank for piece in trainer.replay(helpers.learner(), helpers.loader(), 5).pieces] == [0, 1]
+    replay = trainer.replay(helpers.learner(), helpers.loader(), 5)
+    assert [microbatch.rank for microbatch in replay.pieces] == [0, 1]
     assert trainer.find_lr(helpers.learner(), helpers.loader(22, 22), steps=30).suggestion > 1e-3
     assert "ray" not in sys.modules
 """
@@ -28,11 +29,11 @@ def test_under_torchrun(tmp_path, monkeypatch, switch, transport):
     assert rt.open_run(tmp_path / "runs/r").history[0]["train/workers"] == 2
 
 
-SHARDED = """
+SHARDED_SCRIPT = """
     import os, helpers, block_models, torch, raytrainer as rt
 
-    os.makedirs(own := os.environ["RANK"], exist_ok=True)
-    os.chdir(own)  # As on machines that share no disk.
+    os.makedirs(folder := os.environ["RANK"], exist_ok=True)
+    os.chdir(folder)  # As on machines that share no disk.
     data, expected = helpers.loader(), block_models.plain_loop(helpers.loader(), epochs=3)
     for epochs, strategy in enumerate(["fsdp", "zero1", "fsdp"], 1):
         torch.manual_seed(0)
@@ -40,24 +41,23 @@ SHARDED = """
         trainer = rt.Trainer(name="r", epochs=epochs, device="cpu", strategy=strategy, loggers=[])
         trainer.fit(block_models.learner(model=model), data, data)
     helpers.assert_close(model, expected, 2e-5)
-    preds = rt.Trainer(device="cpu", strategy="fsdp").predict(block_models.learner(model=model), data)
+    trainer = rt.Trainer(device="cpu", strategy="fsdp")
+    preds = trainer.predict(block_models.learner(model=model), data)
     torch.testing.assert_close(preds, model(data.dataset.tensors[0]))
 """
 
 
-def test_sharded_under_torchrun_without_a_shared_disk(tmp_path):
-    servers.torchrun(SHARDED, cwd=tmp_path)
-    assert (rt.open_run(tmp_path / "0/runs/r").checkpoint().step, list(tmp_path.glob("1/*"))) == (
-        9,
-        [],
-    )
+def test_sharded_under_torchrun_without_a_shared_disk(forked_scripts, tmp_path):
+    servers.torchrun(SHARDED_SCRIPT, cwd=tmp_path)
+    assert rt.open_run(tmp_path / "0/runs/r").checkpoint().step == 9
+    assert list(tmp_path.glob("1/*")) == []
 
 
-RAY_DATA = """
+RAY_DATA_SCRIPT = """
     import sys, helpers, numpy, ray_datasets, ray, torch, raytrainer as rt
 
     ray.init(sys.argv[1], log_to_driver=False)
-    learner = helpers.learner(step=lambda model, batch: helpers.mse(model, (batch["x"], batch["y"])))
+    learner = helpers.learner(step=lambda model, rows: helpers.mse(model, (rows["x"], rows["y"])))
     for max_steps in (3, None):
         trainer = rt.Trainer(name="r", epochs=2, max_steps=max_steps, device="cpu", loggers=[])
         result = trainer.fit(learner, rt.RayData(ray_datasets.ranged(40, 3), batch_size=8))
@@ -67,12 +67,12 @@ RAY_DATA = """
 """
 
 
-def test_ray_data_resumes_within_an_epoch_under_torchrun(cluster, tmp_path):
-    output = servers.torchrun(RAY_DATA, cluster.address, cwd=tmp_path)
+def test_ray_data_resumes_within_an_epoch_under_torchrun(cluster, forked_scripts, tmp_path):
+    output = servers.torchrun(RAY_DATA_SCRIPT, cluster.address, cwd=tmp_path)
     assert "Resuming r at step 3: Linear on 2 workers" in output
 
 
-def test_under_ray_train_which_gets_the_metrics_and_checkpoints(cluster, tmp_path):
+def test_ray_train_gets_the_metrics_and_checkpoints(cluster, tmp_path):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 

@@ -1,4 +1,4 @@
-"""Real Ray nodes on one machine. This process is connected to them, so they run apart."""
+"""Runs real Ray nodes on one machine. This process connects to them, so no other Ray is used."""
 
 import pytest
 import ray

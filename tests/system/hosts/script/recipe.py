@@ -1,4 +1,4 @@
-"""A module beside the script. Only the head has this file, yet every worker must import it."""
+"""Defines the model and the training. Only the head has this file, yet all workers import it."""
 
 import time
 from pathlib import Path
@@ -20,7 +20,7 @@ class Net(nn.Sequential):
 
 
 def loader(shuffle):
-    """Seven batches. The last holds one sample, so a worker has to sit that step out."""
+    """Return seven batches. The last holds one sample, which leaves a worker idle."""
     inputs = torch.randn(97, 8, generator=torch.Generator().manual_seed(2))
     samples = TensorDataset(inputs, inputs[:, :3].argmax(1))
     return DataLoader(samples, batch_size=16, shuffle=shuffle)
@@ -41,8 +41,8 @@ def fit(*, exact, **settings):
     return rt.Trainer(deterministic=exact, loggers=[], **settings).fit(learner, loader(exact))
 
 
-class Witness(rt.Callback):
-    """Notes each step on the disk of the host that took part in it.
+class StepRecorder(rt.Callback):
+    """Records each step on the disk of the host that took part in it.
 
     After step `hold` it waits for the test, so that a fault always comes in mid-run.
     """

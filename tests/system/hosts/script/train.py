@@ -1,4 +1,4 @@
-"""The user's script in these tests. Its runs go to `runs` in the head's home."""
+"""Trains as a user's script would. Its runs go to `runs` in the head's home folder."""
 
 import argparse
 from pathlib import Path
@@ -24,10 +24,8 @@ if args.only_on:
     share = {"CPU": 0.5, f"node:{args.only_on}": 0.01}
     workers = ScalingConfig(num_workers=2, resources_per_worker=share)
 if args.elastic:
-    workers, recovery = (
-        ScalingConfig(num_workers=(1, 2)),
-        rt.Recovery(stall_seconds=10, spare_every=rt.Every(steps=3)),
-    )
+    workers = ScalingConfig(num_workers=(1, 2))
+    recovery = rt.Recovery(stall_seconds=10, spare_every=rt.Every(steps=3))
 
 result = recipe.fit(
     exact=args.exact,
@@ -37,6 +35,6 @@ result = recipe.fit(
     workers=workers,
     strategy=args.strategy,
     recovery=recovery,
-    callbacks=[recipe.Witness(args.name, args.hold)],
+    callbacks=[recipe.StepRecorder(args.name, args.hold)],
 )
 print(f"The script went on after {result.steps} steps")
