@@ -1,7 +1,7 @@
-"""Does what the agenda says is owed. Every worker makes the same calls.
+"""Runs the actions between steps: hooks, validation, the end of an epoch, saves and reports.
 
-Each duty ends its collectives before it changes the state, and is struck off with that change.
-So a lost worker leaves it either done or still owed.
+Each action finishes its collectives before it changes the state, and is marked done with that
+change. A lost worker therefore leaves an action either done or still pending.
 """
 
 from __future__ import annotations
@@ -31,235 +31,286 @@ from raytrainer.train.evaluation import Evaluator, all_reduce_metrics
 
 @dataclass(kw_only=True)
 class ActionRunner:
-    """`gated`: somebody judges each row of the history before the run goes on."""
+    """Runs the pending actions between training steps. Every rank must make the same calls.
+
+    Attributes:
+        is_gated: A sweep judges each row of the history before the run goes on.
+    """
 
     state: TrainState
     parallel: DataParallel
-    faults: ErrorSync
-    hooks: CallbackRunner
-    meetings: ControlSync
-    audit: ConsistencyChecker
-    saver: CheckpointManager
+    error_sync: ErrorSync
+    callbacks: CallbackRunner
+    control_sync: ControlSync
+    consistency: ConsistencyChecker
+    checkpoint_manager: CheckpointManager
     distributed_state: DistributedState
     evaluator: Evaluator
-    valid: Sequence[StepLoader]
+    valid_loaders: Sequence[StepLoader]
     monitor: Monitor
     context: Context
-    link: ControlClient
-    outbox: EventBuffer
-    gated: bool
+    control_client: ControlClient
+    event_buffer: EventBuffer
+    is_gated: bool
 
-    def catch_up(self) -> None:
-        """All that waits for no call of the loop's."""
-        agenda = self.state.agenda
-        while duty := agenda.next_automatic(has_monitor_value=self.monitor.metric in self._row):
-            match duty:
+    def run_automatic_actions(self) -> None:
+        """Run the pending hooks, plateau schedulers, end of the epoch and early stopping."""
+        pending_actions = self.state.pending_actions
+        while action := pending_actions.next_automatic(
+            has_monitor_value=self.monitor.metric in self._current_row
+        ):
+            match action:
                 case PendingAction.PLATEAU:
                     self._step_plateaus()
                 case PendingAction.END_EPOCH:
                     self._end_epoch()
                 case PendingAction.EARLY_STOPPING:
-                    self.meetings.sync_decision()
-                    agenda.mark_done(duty)
+                    self.control_sync.sync_decision()
+                    pending_actions.mark_done(action)
                 case _:
-                    self.hooks.run(duty)
-                    self.meetings.sync_hooks_and_errors()
+                    self.callbacks.run(action)
+                    self.control_sync.sync_hooks_and_errors()
 
-    def pass_turn(self, *, leaving: bool = False) -> None:
-        """The loop goes on from its chance to validate, whether or not it took it."""
-        stopping = self.meetings.stop is not None
-        self.state.agenda.on_turn_passed(self.state.position, stopping=stopping, leaving=leaving)
-        self.catch_up()
+    def leave_validation_point(self, *, leaving: bool = False) -> None:
+        """Move past the loop's chance to validate, used or not, and run the actions after it."""
+        stopping = self.control_sync.stop is not None
+        self.state.pending_actions.on_turn_passed(
+            self.state.progress, stopping=stopping, leaving=leaving
+        )
+        self.run_automatic_actions()
 
     def after_step(self) -> None:
-        """Its hook is settled by the next vote or meeting, so this waits for nobody."""
-        if self.state.agenda.is_pending(PendingAction.STEP_HOOK) and not self.hooks.is_tentative:
-            self.hooks.run(PendingAction.STEP_HOOK)
+        """Step the schedulers and call `on_step_end`, if that is pending.
+
+        The next step status or control sync commits the hook, so this does not wait for other
+        ranks.
+        """
+        if (
+            self.state.pending_actions.is_pending(PendingAction.STEP_HOOK)
+            and not self.callbacks.is_tentative
+        ):
+            self.callbacks.run(PendingAction.STEP_HOOK)
 
     def start_training(self) -> None:
-        state, at = self.state, self.state.position
-        self.meetings.sync_hooks_and_errors()
-        self.outbox.announce(
+        """Raise any rank's captured error, then announce that training steps begin."""
+        state, progress = self.state, self.state.progress
+        self.control_sync.sync_hooks_and_errors()
+        self.event_buffer.announce(
             ev.SplitStarted(
                 split="train",
-                epoch=at.epoch + 1,
-                step=at.step,
-                done=at.epoch_steps,
-                total=state.clock.epoch_steps or at.learnt_steps,
+                epoch=progress.epoch + 1,
+                step=progress.step,
+                done=progress.epoch_steps,
+                total=state.clock.epoch_steps or progress.learnt_steps,
                 run_total=state.clock.total_steps,
             )
         )
 
     def end_training(self) -> None:
-        self.meetings.sync_hooks_and_errors()
-        if self.state.position.trained:
+        """Raise any captured error, and announce the train metrics if the epoch's data is over."""
+        self.control_sync.sync_hooks_and_errors()
+        if self.state.progress.trained:
             self._announce_end("train", self._all_reduce_train_metrics())
 
     def validate(self) -> None:
-        """It stays owed if the pass is broken off."""
-        state, at = self.state, self.state.position
-        self.context.epoch, self.context.step = at.last_epoch, at.step
+        """Evaluate every validation set and write the metrics to the history. This is a collective.
+
+        The validation stays pending if it is interrupted.
+        """
+        state, progress = self.state, self.state.progress
+        self.context.epoch, self.context.step = progress.last_epoch, progress.step
         train_values = self._all_reduce_train_metrics()
         self.sync_weights()
-        computed, take_state_back = None, state.worker_state.mark()
+        computed, roll_back_state = None, state.worker_state.snapshot()
         try:
             with state.weights.published():
-                computed = self._measure_all()
+                computed = self._evaluate_all_sets()
         finally:
             if computed is None:
-                take_state_back()
-        source = state.feed.source
-        if source and not at.trained and any(source.shares_epochs(f.source) for f in self.valid):
-            with self.faults.held("in set_epoch"):
-                source.set_epoch(at.epoch)
+                roll_back_state()
+        source = state.loader.source
+        if (
+            source
+            and not progress.trained
+            and any(source.shares_epochs(loader.source) for loader in self.valid_loaders)
+        ):
+            with self.error_sync.capturing("in set_epoch"):
+                source.set_epoch(progress.epoch)
         if computed is not None:
             with state.changing():
-                state.history.write(at, train_values | computed.values)
-                state.remembered.update(computed.memory)
-                at.validated = at.step
-                state.agenda.on_validated(at)
+                state.history.write(progress, train_values | computed.values)
+                state.metric_memory.update(computed.memory)
+                progress.validated = progress.step
+                state.pending_actions.on_validated(progress)
             self._announce_end("valid", computed.values)
 
     def sync_weights(self) -> None:
-        """Make sure that all workers have the same weights."""
-        self.parallel.sync_weights(self.state.position.step)
-        self.audit.sync_replicas_if_changed()
+        """Make sure that all ranks have the same weights. This is a collective."""
+        self.parallel.sync_weights(self.state.progress.step)
+        self.consistency.sync_replicas_if_changed()
 
     def check_effects(self) -> None:
-        """Refuse a run that is about to finish without having trained or measured anything."""
-        effects, stop = self.state.effects, self.meetings.stop
+        """Raise on all ranks if the run would end without having trained or measured anything."""
+        effects, stop = self.state.no_op_detector, self.control_sync.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
-            everyones = self.faults.sync_errors(effects.state_dict())
-            with self.faults.held():
-                effects.check(everyones)
-            self.faults.sync_errors()
+            by_rank = self.error_sync.sync_errors(effects.state_dict())
+            with self.error_sync.capturing():
+                effects.check_run(by_rank)
+            self.error_sync.sync_errors()
 
     def add_last_row(self) -> None:
-        """For a run without validation that completes within an epoch."""
-        state, at = self.state, self.state.position
-        if not self.valid and at.epoch_steps and not self._row:
+        """Add a history row of train metrics if a run without validation ends within an epoch."""
+        state, progress = self.state, self.state.progress
+        if not self.valid_loaders and progress.epoch_steps and not self._current_row:
             values = self._all_reduce_train_metrics()
             with state.changing():
-                state.history.write(at, values)
+                state.history.write(progress, values)
 
     def save(self) -> None:
-        agenda = self.state.agenda
-        if self.saver.needs_save(self.state.position.progress):
-            self.meetings.sync_hooks_and_errors()
+        """Start writing a checkpoint, unless the current state is saved already.
+
+        This is a collective.
+        """
+        pending_actions = self.state.pending_actions
+        if self.checkpoint_manager.needs_save(self.state.progress.progress):
+            self.control_sync.sync_hooks_and_errors()
             self.sync_weights()
-            self.saver.save(
-                self.distributed_state, is_required=agenda.is_pending(PendingAction.SAVE)
+            self.checkpoint_manager.save(
+                self.distributed_state, is_required=pending_actions.is_pending(PendingAction.SAVE)
             )
-        agenda.mark_done(PendingAction.SAVE, PendingAction.TIMED_SAVE)
+        pending_actions.mark_done(PendingAction.SAVE, PendingAction.TIMED_SAVE)
 
     def save_and_wait(self) -> None:
+        """Save a checkpoint, wait until it is written, and raise on all ranks if that failed."""
         self.save()
-        self.saver.wait()
-        self.meetings.sync_hooks_and_errors()
+        self.checkpoint_manager.wait()
+        self.control_sync.sync_hooks_and_errors()
 
     def store_record(self) -> None:
-        self.faults.broadcast_result(self.saver.store_record, "in a save")
+        """Have rank 0 store the run's record, and raise on all ranks if that fails."""
+        self.error_sync.broadcast_result(self.checkpoint_manager.store_record, "in a save")
 
-    def report(self) -> None:
-        """Hand the last row, with its checkpoint, to whoever judges this run."""
-        state, at = self.state, self.state.position
-        if self.gated and state.agenda.is_pending(PendingAction.REPORT):
+    def report_to_sweep(self) -> None:
+        """Send the last history row and its checkpoint to any sweep, and await its decision."""
+        state, progress = self.state, self.state.progress
+        if self.is_gated and state.pending_actions.is_pending(PendingAction.REPORT):
             self.save_and_wait()
             rows = rows_for_sweep(state.history.rows)
             paused = ev.TrialPaused(
-                row=dict(rows[-1]), number=len(rows), folder=self.saver.newest_folder
+                row=dict(rows[-1]), number=len(rows), folder=self.checkpoint_manager.newest_folder
             )
-            self.link.report(paused)
-            if self.meetings.stop is None and not state.agenda.is_finished(at):
-                self.outbox.announce(paused)
-                self.outbox.flush()
-                self.meetings.sync_decision(paused_at=at.step)
-        state.agenda.mark_done(PendingAction.REPORT)
+            self.control_client.report(paused)
+            if self.control_sync.stop is None and not state.pending_actions.is_finished(progress):
+                self.event_buffer.announce(paused)
+                self.event_buffer.flush()
+                self.control_sync.sync_decision(paused_at=progress.step)
+        state.pending_actions.mark_done(PendingAction.REPORT)
 
-    def save_as_it_stands(self) -> None:
-        """Only if the state is whole on all. What is owed is saved as owed."""
+    def save_if_consistent(self) -> None:
+        """Save after an interruption, unless a step, an update or a hook is half done on some rank.
+
+        Pending actions are saved as pending. This is a collective.
+        """
         state = self.state
-        self.hooks.abandon()
-        told = self.parallel.mesh.world.all_gather_object(
+        self.callbacks.resolve_locally()
+        by_rank = self.parallel.mesh.world.all_gather_object(
             (
-                state.whole,
-                self.saver.needs_save(state.position.progress),
-                state.tally.has_lost_updates,
+                state.is_consistent,
+                self.checkpoint_manager.needs_save(state.progress.progress),
+                state.accumulator.has_lost_updates,
             )
         )
-        whole, lacking, lossy = zip(*told, strict=True)
-        if not all(whole) or state.phases.done:
-            what = "A step" if all(whole) else "An update or a hook"
+        is_consistent, needs_save, lost_updates = zip(*by_rank, strict=True)
+        if not all(is_consistent) or state.phases.completed:
+            what = "A step" if all(is_consistent) else "An update or a hook"
             text = f"{what} is left half done, so the state is not saved"
-            self.outbox.note(text, "WARNING")
-        elif any(lacking):
-            state.position.partial |= any(lossy)
+            self.event_buffer.note(text, "WARNING")
+        elif any(needs_save):
+            state.progress.partial |= any(lost_updates)
             self.sync_weights()
-            self.saver.save(self.distributed_state, is_required=False)
-        self.saver.wait()
+            self.checkpoint_manager.save(self.distributed_state, is_required=False)
+        self.checkpoint_manager.wait()
 
     @property
-    def _row(self) -> Row:
-        return self.state.history.row_at(self.state.position.step)
+    def _current_row(self) -> Row:
+        """Return the history row of the current step, which is empty if there is none."""
+        return self.state.history.row_at(self.state.progress.step)
 
-    def _measure_all(self) -> ComputedMetrics | None:
-        """The first set's values are also under `valid/` alone."""
+    def _evaluate_all_sets(self) -> ComputedMetrics | None:
+        """Return the metrics of all validation sets, or None if an evaluation pass was interrupted.
+
+        The first set's metrics also appear directly under `valid/`.
+        """
         state, values, memory = self.state, dict[str, float](), dict[str, Any]()
-        for feed in self.valid:
+        for loader in self.valid_loaders:
             if (
-                own := self.evaluator.measure(feed, state.clock.total_steps, state.remembered)
+                computed := self.evaluator.measure(
+                    loader, state.clock.total_steps, state.metric_memory
+                )
             ) is None:
                 return None
-            if feed is self.valid[0]:
-                values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
+            if loader is self.valid_loaders[0]:
+                values = {
+                    f"valid{k.removeprefix(loader.name)}": v for k, v in computed.values.items()
+                }
                 sets = set(self.evaluator.sets)
                 values = {k: v for k, v in values.items() if not validation_set_of(k, sets)}
-            values |= own.values
-            memory |= own.memory
-        for feed in self.valid:
-            feed.end_eval_pass()
+            values |= computed.values
+            memory |= computed.memory
+        for loader in self.valid_loaders:
+            loader.end_eval_pass()
         return ComputedMetrics(values, memory)
 
     def _step_plateaus(self) -> None:
-        state, optimization = self.state, self.state.optimization
-        with self.faults.held("in the scheduler"):
-            optimization.step_plateaus(self._row[self.monitor.metric])
-            state.agenda.mark_done(PendingAction.PLATEAU)
-            state.position.progress += optimization.has_plateaus
+        """Step the `ReduceLROnPlateau` schedulers with the monitored metric."""
+        state, optimization = self.state, self.state.optimizers
+        with self.error_sync.capturing("in the scheduler"):
+            optimization.step_plateaus(self._current_row[self.monitor.metric])
+            state.pending_actions.mark_done(PendingAction.PLATEAU)
+            state.progress.progress += optimization.has_plateaus
         if optimization.has_plateaus:
-            self.meetings.sync_hooks_and_errors()
+            self.control_sync.sync_hooks_and_errors()
 
     def _end_epoch(self) -> None:
-        state, at = self.state, self.state.position
-        self.meetings.sync_hooks_and_errors()
+        """Write the epoch's train metrics to the history, and move on to the next epoch."""
+        state, progress = self.state, self.state.progress
+        self.control_sync.sync_hooks_and_errors()
         values = self._all_reduce_train_metrics()
         with state.changing():
-            row = state.history.write(at, values)
-            at.epoch, at.learnt_steps = at.epoch + 1, at.epoch_steps
-            at.restart_epoch()
+            row = state.history.write(progress, values)
+            progress.epoch, progress.learnt_steps = progress.epoch + 1, progress.epoch_steps
+            progress.restart_epoch()
             state.phases.restart_epoch()
-            state.tally.reset()
-            state.agenda.on_epoch_ended(at)
-        self.outbox.announce(ev.EpochEnded(epoch=at.epoch, step=at.step, metrics=dict(row)))
+            state.accumulator.reset()
+            state.pending_actions.on_epoch_ended(progress)
+        self.event_buffer.announce(
+            ev.EpochEnded(epoch=progress.epoch, step=progress.step, metrics=dict(row))
+        )
 
     def _all_reduce_train_metrics(self) -> Row:
-        """The train metrics of the epoch so far. Once merged, no lost worker can take any."""
-        state, at = self.state, self.state.position
+        """Return the train metrics of the epoch so far, merged over all ranks.
+
+        The result is kept until the next step, so that losing a worker cannot lose a part of it.
+        """
+        state, progress = self.state, self.state.progress
         if (values := state.last_step.train_values) is None:
-            mesh, known = self.parallel.mesh, state.remembered
+            mesh, remembered = self.parallel.mesh, state.metric_memory
             values, memory, objects = all_reduce_metrics(
-                mesh, self.faults, state.tally, "train", known
+                mesh, self.error_sync, state.accumulator, "train", remembered
             )
-            partial: Row = {"partial": list(objects)} if at.partial and objects else {}
-            loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
+            partial: Row = {"partial": list(objects)} if progress.partial and objects else {}
+            loss = {} if (mean := progress.mean_loss()) is None else {"train/loss": mean}
             with state.changing():
                 state.last_step.train_values = values = (
                     loss | state.phases.mean_losses() | values | partial
                 )
-                state.remembered.update(memory)
+                state.metric_memory.update(memory)
         return values
 
     def _announce_end(self, split: str, values: Row) -> None:
-        at = self.state.position
-        event = ev.SplitEnded(split=split, epoch=at.last_epoch, step=at.step, metrics=dict(values))
-        self.outbox.announce(event)
+        """Announce that a split has ended, with its metrics."""
+        progress = self.state.progress
+        event = ev.SplitEnded(
+            split=split, epoch=progress.last_epoch, step=progress.step, metrics=dict(values)
+        )
+        self.event_buffer.announce(event)

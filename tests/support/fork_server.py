@@ -47,6 +47,9 @@ _NOT_IN_WORKERS = ("raytrainer.__main__", "raytrainer.cli")
 _READ_NATIVELY = ("LD_", "MALLOC_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTHON", "FAKECUDA")
 # A difference in these changes nothing in a forked process.
 _HARMLESS = {
+    "COLUMNS",  # Importing readline exports this and LINES, unseen by `os.environ`.
+    "LINES",
+    "LOCAL_RANK",  # torchmetrics reads it only to warn on one rank.
     "PATH",
     "PYTHONPATH",
     "PYTHONBREAKPOINT",

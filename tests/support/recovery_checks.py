@@ -30,7 +30,7 @@ _NEW_GENERATION = "raytrainer.runtime.fit_session:FitSession.run"
 SHARDED_CALLS = {
     "staging": "raytrainer.checkpoint.staging:StagingBuffers.put",
     "replica fetch": "raytrainer.checkpoint.staging:StagingBuffers.fetch",
-    "shard write": "raytrainer.checkpoint.shard_writer:ShardWriter._write",
+    "shard write": "raytrainer.checkpoint.shard_writer:ShardWriter._write_files",
     "reduce-scatter": "raytrainer.distributed.torch_process_group:TorchProcessGroup.reduce_scatter",
 }
 
@@ -50,7 +50,7 @@ KILL_POINTS = {
     "update": KillPoint("on_step_end", 0, _UPDATE, BEST - 1, loses_train_metrics=True),
     "on_validation_end": KillPoint("on_validation_end", 1),
     "on_epoch_end": KillPoint("on_epoch_end", 0),
-    "control sync": KillPoint("on_epoch_end", 0, "raytrainer.train.control_sync.ask"),
+    "control sync": KillPoint("on_epoch_end", 0, "raytrainer.train.control_sync.ask_coordinator"),
     "before save": KillPoint("on_epoch_end", 1, "raytrainer:Training.save"),
     "state gathering": KillPoint("on_epoch_end", 0, _GATHER),
     "write": KillPoint("on_epoch_end", 0, WRITE),

@@ -17,7 +17,7 @@ from ray.train import ScalingConfig
 from recovery_checks import assert_matches_single_process, deterministic_fit, signalling_step
 
 import raytrainer as rt
-from raytrainer.runtime.ray import driver_client
+from raytrainer.runtime.ray.driver_client import DriverClient
 
 
 def pid_of(actor):
@@ -69,15 +69,15 @@ def test_metrics_actor_may_die_before_the_driver_learns_of_a_resume(
     stop = helpers.At(2, lambda context: context.stop("enough"))
     path, events = deterministic_fit(trainer, name="r", callbacks=[stop]).path, helpers.Events()
     victim, killed = psutil.Process(pid_of(pool.metrics)), tmp_path / "fault"
-    period, catch_up = driver_client.DriverClient._period, driver_client.DriverClient.catch_up
+    interval, catch_up = DriverClient._exchange_interval, DriverClient.catch_up
     monkeypatch.setattr(
-        driver_client.DriverClient, "_period", math.inf
+        DriverClient, "_exchange_interval", math.inf
     )  # It never polls for events.
 
     def kill_actor():
         victim.kill()
         helpers.assert_all_end([victim])
-        driver_client.DriverClient._period = period
+        DriverClient._exchange_interval = interval
         killed.touch()
 
     def kill_actor_after_a_save():
@@ -90,7 +90,7 @@ def test_metrics_actor_may_die_before_the_driver_learns_of_a_resume(
     else:
         callbacks = []
         monkeypatch.setattr(
-            driver_client.DriverClient, "catch_up", lambda self: (kill_actor(), catch_up(self))
+            DriverClient, "catch_up", lambda self: (kill_actor(), catch_up(self))
         )
     result = deterministic_fit(trainer, name="r", workers=2, callbacks=callbacks, progress=events)
     assert killed.exists()

@@ -356,9 +356,9 @@ def test_checksum_detects_regular_changes_to_a_large_buffer(change):
     model.table[-1] = 2
     buffers = StepBufferTracker(model, pytest.fail)
     buffers.sync_constant_buffers(ProcessGroup())
-    assert not float(buffers.stirred())
+    assert not float(buffers.has_constant_changed())
     change(model.table.data)
-    assert float(buffers.stirred())
+    assert float(buffers.has_constant_changed())
 
 
 def test_generic_accelerator_trains(on_gpu, monkeypatch):

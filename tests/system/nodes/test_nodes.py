@@ -184,7 +184,7 @@ def test_autoscaler_is_detected_from_another_node(nodes, tmp_path):
 
     def resolve_workers():
         os.environ["HOME"] = "/nowhere"
-        return str(resolve(2, "auto", ray_trainer=False))
+        return str(resolve(2, "auto", is_private=False))
 
     nodes.add_node(num_cpus=1)
     file = Path("~/ray_bootstrap_config.yaml").expanduser()

@@ -27,13 +27,13 @@ TWO_NODES = """
     cluster.add_node(num_cpus=2, num_gpus=1)
     try:
         ray.init(cluster.address, log_to_driver=False)
-        pool = ActorPool(resolve(None, "auto", own=False))
+        pool = ActorPool(resolve(None, "auto", is_private=False))
         descriptions = ray.get([slot.actor.__ray_call__.remote(describe) for slot in pool.slots])
         members = [WorkerHandle(None, gpu, ready=ready) for ready, gpu, _ in descriptions]
-        members.sort(key=lambda member: (member.worker, member.place.node != pool.node))
+        members.sort(key=lambda member: (member.worker, member.info.node != pool.node))
         ranked = in_rank_order(members, pool.node)
         result = {
-            "ranks": [[m.place.node == pool.node, m.worker] for m in ranked],
+            "ranks": [[m.info.node == pool.node, m.worker] for m in ranked],
             "environments": [environment for *_, environment in descriptions],
         }
         json.dump(result, open("result.json", "w"))

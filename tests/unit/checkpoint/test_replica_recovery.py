@@ -80,7 +80,7 @@ def test_without_memory_for_a_replica_the_run_warns_and_uses_a_checkpoint(
     _, steps = fit_recording_steps(trainer, tmp_path, *callbacks, progress=events, **settings)
     assert steps[:5] == ALL_STEPS[:5]
     assert steps[5] < 5
-    assert any("A spare copy would take" in getattr(event, "text", "") for event in events)
+    assert any("An in-memory replica would take" in getattr(event, "text", "") for event in events)
 
 
 class StatefulBatches:
