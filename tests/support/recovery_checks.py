@@ -1,9 +1,10 @@
 """Scenarios in which workers are lost, each checked against the same run without the fault.
 
-tests/unit runs every case with workers on threads, and tests/system/faults repeats a few of each
-kind with real processes.
+tests/unit and tests/system/exhaustive run them with workers on threads, and tests/system/faults
+runs a few of each kind with real processes.
 """
 
+import itertools
 import os
 import signal
 import time
@@ -58,7 +59,21 @@ KILL_POINTS = {
     "last pruning": KillPoint("on_epoch_end", 0, _PRUNE, STEPS),
 }
 
+# Each list is half of the combinations with "ddp" and "zero1". `other_strategy` gives the rest.
+KILL_CASES = list(zip(KILL_POINTS, itertools.cycle(["ddp", "zero1"])))
+SECOND_KILL_CASES = [
+    ("survivor", fault_injection.kill, "zero1"),
+    ("survivor", fault_injection.preempt, "ddp"),
+    ("replacement", fault_injection.kill, "ddp"),
+    ("replacement", fault_injection.preempt, "zero1"),
+]
+
 _references = {}
+
+
+def other_strategy(cases):
+    """Return the cases with "ddp" and "zero1" swapped."""
+    return [(*rest, "zero1" if strategy == "ddp" else "ddp") for *rest, strategy in cases]
 
 
 def reference_run(trainer, fit=fault_injection.fit, **settings):

@@ -1,6 +1,6 @@
 """Kills and preempts real worker processes. The oracle is the same run without the fault.
 
-These are a few cases of each kind. tests/unit runs all of them with workers on threads.
+These are a few cases of each kind. tests/unit runs many more with workers on threads.
 """
 
 import fault_injection

@@ -70,9 +70,7 @@ def test_metrics_actor_may_die_before_the_driver_learns_of_a_resume(
     path, events = deterministic_fit(trainer, name="r", callbacks=[stop]).path, helpers.Events()
     victim, killed = psutil.Process(pid_of(pool.metrics)), tmp_path / "fault"
     interval, catch_up = DriverClient._exchange_interval, DriverClient.catch_up
-    monkeypatch.setattr(
-        DriverClient, "_exchange_interval", math.inf
-    )  # It never polls for events.
+    monkeypatch.setattr(DriverClient, "_exchange_interval", math.inf)  # It never polls for events.
 
     def kill_actor():
         victim.kill()
@@ -89,9 +87,7 @@ def test_metrics_actor_may_die_before_the_driver_learns_of_a_resume(
         threading.Thread(target=kill_actor_after_a_save).start()
     else:
         callbacks = []
-        monkeypatch.setattr(
-            DriverClient, "catch_up", lambda self: (kill_actor(), catch_up(self))
-        )
+        monkeypatch.setattr(DriverClient, "catch_up", lambda self: (kill_actor(), catch_up(self)))
     result = deterministic_fit(trainer, name="r", workers=2, callbacks=callbacks, progress=events)
     assert killed.exists()
     assert_matches_single_process(result, trainer)

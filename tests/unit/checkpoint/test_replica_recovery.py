@@ -114,15 +114,7 @@ def test_replica_restores_each_ranks_loader_state(trainer, tmp_path):
     assert steps.done() == ALL_STEPS[:7] + ALL_STEPS[4:]
 
 
-@pytest.mark.parametrize(
-    ("call", "rank"),
-    [
-        ("staging", 1),
-        ("replica fetch", 0),
-        ("shard write", 1),
-        ("shard write", 0),
-        ("reduce-scatter", 1),
-    ],
-)
-def test_kill_in_a_sharded_save_or_backward_pass(trainer, tmp_path, call, rank):
+@pytest.mark.parametrize(("call", "rank"), [("staging", 1), ("shard write", 0)])
+def test_kill_in_a_sharded_save(trainer, tmp_path, call, rank):
+    """tests/system/faults has the other calls of `SHARDED_CALLS`."""
     recovery_checks.check_kill_in_sharded_call(trainer, tmp_path, call, rank)

@@ -21,7 +21,10 @@ def test_rays_gpu_id_maps_to_its_index_among_the_visible_devices(monkeypatch, hi
 
 def test_only_a_private_ray_lets_workers_share_a_gpu():
     nodes = [{"CPU": 8, "GPU": 2}]
-    assert [choose_spec(4, "auto", nodes, is_private).gpu for is_private in (True, False)] == [0.5, 1]
+    assert [choose_spec(4, "auto", nodes, is_private).gpu for is_private in (True, False)] == [
+        0.5,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(

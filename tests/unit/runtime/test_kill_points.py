@@ -9,20 +9,18 @@ import recovery_checks
 
 import raytrainer as rt
 
-pytestmark = pytest.mark.parametrize("strategy", ["ddp", "zero1"])
 
-
-@pytest.mark.parametrize("point", recovery_checks.KILL_POINTS)
+@pytest.mark.parametrize(("point", "strategy"), recovery_checks.KILL_CASES)
 def test_kill_at_point_does_not_change_the_result(trainer, tmp_path, point, strategy):
     recovery_checks.check_kill_at_point(trainer, tmp_path, point, strategy)
 
 
-@pytest.mark.parametrize("first_fault", [fault_injection.kill, fault_injection.preempt])
-@pytest.mark.parametrize("victim", ["survivor", "replacement"])
+@pytest.mark.parametrize(("victim", "first_fault", "strategy"), recovery_checks.SECOND_KILL_CASES)
 def test_second_kill_during_recovery(trainer, tmp_path, victim, first_fault, strategy):
     recovery_checks.check_second_kill(trainer, tmp_path, victim, first_fault, strategy)
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
 def test_early_stop_is_decided_again_after_its_checkpoint_is_lost(trainer, tmp_path, strategy):
     settings = {"workers": 2, "strategy": strategy, "early_stopping": rt.EarlyStopping(patience=1)}
     point = {"then": recovery_checks.WRITE, "step": 9, "rank": 0}
