@@ -1,4 +1,4 @@
-"""`"zero1"` and `"main"`: each parameter's one owner holds its optimizer state and updates it."""
+"""Implements the `"zero1"` and `"main"` strategies, which shard the optimizer state."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.strategy import Peers, optimized
+from raytrainer.distributed.strategy import Peers, optimized_parameters
 
 
 class Zero1(DataParallel):
-    """The first `owners` workers own parameters."""
+    """Gives each parameter one owner, which holds its optimizer state, updates and broadcasts it.
 
-    spreads_state = True
+    Only the first `owners` ranks own parameters.
+    """
+
+    shards_optimizer_state = True
 
     def __init__(self, *arguments: Any, owners: int, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -22,26 +25,28 @@ class Zero1(DataParallel):
         self._loads = [0] * owners
 
     @property
-    def survives_loss(self) -> bool:
+    def survives_worker_loss(self) -> bool:
         return False
 
     def owns(self, parameter: torch.Tensor) -> bool:
         if id(parameter) not in self._owners:
-            self._assign()
+            self._assign_owners()
         return self._owners.get(id(parameter), 0) == self.mesh.data.rank
 
     def saves(self, parameter: torch.Tensor) -> bool:
         return self.owns(parameter)
 
-    def _assign(self) -> None:
-        """Largest first evens the loads out."""
-        new = [p for p in optimized(self._optimizers) if id(p) not in self._owners]
-        for parameter in sorted(new, key=lambda p: (not p.requires_grad, -p.numel())):
+    def _assign_owners(self) -> None:
+        """Assign each unowned parameter, largest first, to the rank with the fewest elements."""
+        unowned = [p for p in optimized_parameters(self._optimizers) if id(p) not in self._owners]
+        for parameter in sorted(unowned, key=lambda p: (not p.requires_grad, -p.numel())):
             owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
             self._loads[owner] += parameter.numel()
 
     def apply_gradients(self, peers: Peers) -> None:
-        updated = [(p, p.grad) for p in optimized(self._optimizers) if p.grad is not None]
+        updated = [
+            (p, p.grad) for p in optimized_parameters(self._optimizers) if p.grad is not None
+        ]
         by_owner = defaultdict(list)
         for parameter, _ in updated:
             if not self.owns(parameter):
