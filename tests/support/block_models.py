@@ -1,4 +1,4 @@
-"""Models with blocks, for the tests of sharding."""
+"""Models made of blocks, for the tests of sharding."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,8 @@ import raytrainer as rt
 
 
 class Block(nn.Module):
+    """A residual block, which FSDP shards as one unit."""
+
     def __init__(self, width=5):
         super().__init__()
         self.norm, self.linear = nn.LayerNorm(width), nn.Linear(width, width)
@@ -21,7 +23,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """Its widths divide among no number of workers, and its head leaves the third no row."""
+    """Has blocks whose width no worker count divides, and a head with no row for a third rank."""
 
     def __init__(self, block=Block):
         super().__init__()
@@ -40,15 +42,17 @@ class Net(nn.Module):
 
 
 def learner(**overrides):
+    """Return a learner that trains `Net` with AdamW."""
     return helpers.learner(**{"model": Net, "optimizer": helpers.adamw, **overrides})
 
 
 def plain_loop(batches, **overrides):
+    """Return `Net` as the plain loop trains it with AdamW."""
     return helpers.plain_loop(batches, **{"model": Net, "optimizer": helpers.adamw, **overrides})
 
 
 class Steps(rt.Callback):
-    """Notes each step that worker 0 ends, and on how many workers."""
+    """Records each step that rank 0 ends, with the number of workers."""
 
     def __init__(self, path):
         self.notes = helpers.Notes(path)
@@ -58,13 +62,14 @@ class Steps(rt.Callback):
             self.notes.add(context.step, context.world_size)
 
     def done(self):
+        """Return the recorded steps in order, including those that were redone."""
         return [step for step, _ in self.notes.rows()]
 
 
 def stored_weights(checkpoint):
-    """As Hugging Face's loaders read them."""
+    """Return a checkpoint's weights, read as Hugging Face's loaders read them."""
     folder = Path(checkpoint)
     if (folder / "model.safetensors").exists():
         return load_file(folder / "model.safetensors")
-    places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    return {name: load_file(folder / file)[name] for name, file in places.items()}
+    files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    return {name: load_file(folder / file)[name] for name, file in files.items()}

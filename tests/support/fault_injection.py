@@ -1,4 +1,4 @@
-"""One training with every kind of state, and ways to strike a worker at a named point of it."""
+"""A training run with every kind of state, and ways to inject a fault at a named point of it."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ BEST = 2 * EPOCH_STEPS  # The step of the best validation, which only `KeepBest`
 
 
 class Stateful(rt.Callback):
-    """Whatever it does would show if it were skipped or done twice."""
+    """Has hooks whose effects show in the result if one is skipped or runs twice."""
 
     def __init__(self):
         self.calls = {"step": 0, "validation": 0, "epoch": 0}
@@ -49,27 +49,28 @@ class Stateful(rt.Callback):
 
 
 class Strike(rt.Callback):
-    """Calls `blow()` once, at a point: a hook, or the first call of `module:Class.method` after it.
+    """Calls `fault()` once, in `hook` or in the next call of `then` after that hook.
 
-    Only the victim is patched, also where the workers are threads.
+    `then` has the form `module:Class.method`. Only the failing rank is patched, also where the
+    workers are threads.
     """
 
-    def __init__(self, marker, blow, hook, *, then=None, step=BEST, rank=None):
-        self.marker, self.blow, self.then = marker, blow, then
+    def __init__(self, marker, fault, hook, *, then=None, step=BEST, rank=None):
+        self.marker, self.fault, self.then = marker, fault, then
         self.hook, self.step, self.rank = hook, step, rank
         assert then is None or callable(resolve_name(then))
         setattr(self, hook, self.reached)
 
     def reached(self, context):
-        here = context.step == self.step and self.rank in (None, context.rank)
-        if not here or not helpers.once(f"{self.marker}-{context.rank}"):
+        is_due = context.step == self.step and self.rank in (None, context.rank)
+        if not is_due or not helpers.once(f"{self.marker}-{context.rank}"):
             return
         if self.then is None:
-            self.blow()
+            self.fault()
         else:
             owner, _, method = self.then.rpartition(".")
             patch = process.patch if (process := current_process()) else setattr
-            patch(resolve_name(owner), method, lambda *_, **__: self.blow())
+            patch(resolve_name(owner), method, lambda *_, **__: self.fault())
 
 
 def kill():
@@ -83,20 +84,24 @@ def preempt():
 
 
 def fail():
+    """Raise the error that the tests match on."""
     raise RuntimeError("the first time")
 
 
 def model():
+    """Return a model with BatchNorm and dropout."""
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), helpers.noisy_model())
 
 
 def valid_step(model, batch):
+    """Return a loss that is lowest in step `BEST`."""
     output = helpers.mse(model, batch)
     output.loss = output.loss + 100 * (rt.context().step != BEST)
     return output
 
 
-def fit(trainer, *strikes, learner=None, **settings):
+def fit(trainer, *callbacks, learner=None, **settings):
+    """Train with a scheduler, an EMA, metrics and callbacks. `learner` overrides its fields."""
     parts = {
         "model": model,
         "optimizer": helpers.adamw,
@@ -106,32 +111,40 @@ def fit(trainer, *strikes, learner=None, **settings):
     }
     metrics = {"mae": MeanAbsoluteError(), "spread": lambda output: output.preds.std()}
     settings = {"metrics": metrics, **settings}
-    own = trainer(epochs=EPOCHS, callbacks=[Stateful(), *strikes], **settings)
+    runner = trainer(epochs=EPOCHS, callbacks=[Stateful(), *callbacks], **settings)
     train = DataLoader(helpers.Noisy(8 * EPOCH_STEPS), 8, shuffle=True)
-    return own.fit(helpers.learner(**parts | (learner or {})), train, helpers.loader(12, 4))
+    return runner.fit(helpers.learner(**parts | (learner or {})), train, helpers.loader(12, 4))
 
 
 def kept(result):
-    """Each checkpoint's step and weights."""
+    """Return the weights of each checkpoint that the run has kept, by step."""
     with torch.random.fork_rng(devices=[]):
-        found = rt.open_run(result.path).checkpoints
-        return {each.step: rt.load_weights(model(), each).state_dict() for each in found}
+        checkpoints = rt.open_run(result.path).checkpoints
+        return {
+            checkpoint.step: rt.load_weights(model(), checkpoint).state_dict()
+            for checkpoint in checkpoints
+        }
 
 
-def assert_same_end(result, whole, *, lossy=False):
-    """With `lossy`, one row may say that a lost worker took its share of the metric object."""
-    helpers.assert_same_bits(result.model, whole.model)
-    helpers.assert_same_bits(kept(result), kept(whole))
-    assert (result.status, result.best_epoch) == (whole.status, whole.best_epoch)
+def assert_same_end(result, uninterrupted, *, lossy=False):
+    """Assert that weights, checkpoints, history and steps equal the uninterrupted run's.
+
+    With `lossy`, one row may be partial, since a lost worker took its share of a metric's state.
+    """
+    helpers.assert_same_bits(result.model, uninterrupted.model)
+    helpers.assert_same_bits(kept(result), kept(uninterrupted))
+    assert (result.status, result.best_epoch) == (uninterrupted.status, uninterrupted.best_epoch)
     assert rt.open_run(result.path).history == result.history
     assert sum("partial" in row for row in result.history) <= lossy
     assert {name for row in result.history for name in row.get("partial", ())} <= {"train/mae"}
-    mended = [
+    completed = [
         {k: v for k, v in row.items() if k != "partial"}
         | {name: expected[name] for name in row.get("partial", ())}
-        for row, expected in zip(result.history, whole.history, strict=True)
+        for row, expected in zip(result.history, uninterrupted.history, strict=True)
     ]
-    assert mended == whole.history
+    assert completed == uninterrupted.history
     columns = ["step", "loss", "lr", "grad_norm"]
-    steps = [rt.open_run(each.path).steps().select(columns) for each in (result, whole)]
+    steps = [
+        rt.open_run(trained.path).steps().select(columns) for trained in (result, uninterrupted)
+    ]
     assert steps[0].to_pylist() == steps[1].to_pylist()

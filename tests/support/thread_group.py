@@ -101,7 +101,7 @@ class ThreadProcessGroup(TorchProcessGroup):
     all_gather_object_fast = _checked("all_gather_object_fast")
 
     def become_default(self, device):
-        refuse("torch's default group needs real processes: use the fixture ray_workers")
+        refuse("torch's default group needs real processes: test it in tests/integration")
 
 
 @dataclass(frozen=True, kw_only=True)

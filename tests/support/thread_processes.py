@@ -292,7 +292,7 @@ def _kill_simulated(pid, number):
         process.kill()
         process.stop_if_dead()
     else:
-        refuse(f"{signal.Signals(number).name} needs real processes: use the fixture ray_workers")
+        refuse(f"{signal.Signals(number).name} needs real processes: test it in tests/integration")
 
 
 def _exit_simulated(status):

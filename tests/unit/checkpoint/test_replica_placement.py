@@ -1,4 +1,4 @@
-"""Who holds a spare copy, and when one is due."""
+"""Which rank holds each in-memory replica, and when a new replica is due."""
 
 from types import SimpleNamespace
 
@@ -23,26 +23,26 @@ from raytrainer.checkpoint.replication import (
         ("AAa", [2, 2, 0]),  # Those in capitals are leaving.
     ],
 )
-def test_a_holder_stays_and_is_on_another_machine(machines, holders):
+def test_holder_is_not_leaving_and_is_on_another_machine(machines, holders):
     assert (
         choose_holders([ReplicaNeed(m.lower(), 5, 99, leaving=m.isupper()) for m in machines])
         == holders
     )
 
 
-def test_a_machine_needs_room_for_its_own_shelves_and_its_wards():
+def test_machine_needs_memory_for_its_staging_buffers_and_the_replicas_it_holds():
     needs = [ReplicaNeed("a", 30, 100), ReplicaNeed("a", 30, 100), ReplicaNeed("b", 10, 80)]
     assert find_memory_shortage(needs, [2, 2, 0]) == (70, 80)
     needs[2] = needs[2]._replace(reclaimable=70)
     assert find_memory_shortage(needs, [2, 2, 0]) is None
 
 
-def test_the_timer_leaves_the_training_sixty_times_what_a_copy_takes():
-    at, now = SimpleNamespace(step=0, epoch=0), [0.0]
-    timer = ReplicationTimer(Every(seconds=30), at, lambda: now[0])
+def test_timer_trains_sixty_times_as_long_as_replication_takes():
+    progress, now = SimpleNamespace(step=0, epoch=0), [0.0]
+    timer = ReplicationTimer(Every(seconds=30), progress, lambda: now[0])
 
     def due(seconds, **options):
-        at.step, now[0] = at.step + 1, seconds
+        progress.step, now[0] = progress.step + 1, seconds
         return timer.is_due(**options)
 
     assert [due(29), due(30, busy=True), due(30)] == [False, False, True]
@@ -50,10 +50,10 @@ def test_the_timer_leaves_the_training_sixty_times_what_a_copy_takes():
     assert [due(149), due(150)] == [False, True]
 
 
-def test_steps_and_epochs():
-    at = SimpleNamespace(step=0, epoch=0)
-    timer = ReplicationTimer(Every(steps=3, epochs=2), at)
-    at.step = 2
+def test_timer_counts_steps_and_epochs():
+    progress = SimpleNamespace(step=0, epoch=0)
+    timer = ReplicationTimer(Every(steps=3, epochs=2), progress)
+    progress.step = 2
     assert (timer.is_due(), timer.is_due(ahead=1)) == (False, True)
-    at.epoch = 2
+    progress.epoch = 2
     assert timer.is_due(busy=True)

@@ -1,4 +1,7 @@
-"""`check` finds what breaks the promise, says why, and leaves sound code alone."""
+"""`check` finds code whose result depends on the split, a resume or the workers, and says why.
+
+Sound code must pass, and the caller's objects must stay unchanged.
+"""
 
 import itertools
 import threading
@@ -8,7 +11,6 @@ import helpers
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.nn
 import torch.nn.functional as F
 from custom_objects import MODULES, OPTIMIZERS, SOURCES
@@ -23,7 +25,7 @@ CALLS = 0
 
 
 @pytest.fixture
-def check(trainer, pool):
+def check(trainer):
     def run(learner=None, train=None, valid=None, steps=4, **settings):
         data = helpers.loader(48) if train is None else train
         return trainer(**settings).check(learner or helpers.learner(), data, valid, steps=steps)
@@ -31,7 +33,7 @@ def check(trainer, pool):
     return run
 
 
-def found(report):
+def findings_of(report):
     assert report.ok == (not report.findings)
     return {finding.kind: finding.message for finding in report.findings}
 
@@ -46,14 +48,14 @@ def augmented():
     return DataLoader(helpers.Noisy(48), 8, shuffle=True)
 
 
-def test_dropout_augmentation_and_batch_norm_raise_no_alarm(check, tmp_path, capsys):
+def test_dropout_augmentation_and_batch_norm_pass_without_side_effects(check, tmp_path, capsys):
     model, counter = noisy_norm(), helpers.Counter()
     before = {name: value.clone() for name, value in model.state_dict().items()}
     random_state = torch.get_rng_state()
     learner = helpers.learner(model=model, optimizer=helpers.adamw, ema=0.9)
     settings = {"name": "mine", "callbacks": [counter], "metrics": {"mse": MeanSquaredError()}}
     report = check(learner, augmented(), helpers.loader(), **settings)
-    assert found(report) == {}
+    assert findings_of(report) == {}
     assert report.notes == []
     assert capsys.readouterr().out == f"{report}\n"
     helpers.assert_same_bits(model, before)
@@ -74,7 +76,7 @@ class Attending(nn.Module):
         return self.head(inputs + self.layer(inputs.view(-1, 2, 2)).flatten(1))
 
 
-def counting_for_nothing(model, batch):
+def counting_without_effect(model, batch):
     global CALLS
     CALLS += 1
     return helpers.mse(model, batch).loss * rt.context().step
@@ -83,9 +85,11 @@ def counting_for_nothing(model, batch):
 SOUND = {
     "dropout inside modules": lambda: {"learner": helpers.learner(model=Attending)},
     "a counter that changes nothing": lambda: {
-        "learner": helpers.learner(step=counting_for_nothing)
+        "learner": helpers.learner(step=counting_without_effect)
     },
-    "pieces of one": lambda: {"learner": helpers.learner(micro_batch_size=1, grad_accumulation=2)},
+    "microbatches of one": lambda: {
+        "learner": helpers.learner(micro_batch_size=1, grad_accumulation=2)
+    },
     "bf16": lambda: {"learner": helpers.learner(precision="bf16"), "strategy": "zero1"},
     "objects with state": lambda: {
         "learner": helpers.learner(model=MODULES["hook"](), optimizer=OPTIMIZERS["wrapper"]),
@@ -105,7 +109,7 @@ SOUND = {
 @pytest.mark.parametrize("kind", SOUND)
 def test_sound_code_passes(check, kind):
     report = check(**SOUND[kind]())
-    assert found(report) == {}
+    assert findings_of(report) == {}
     assert not any("could not be compared" in note for note in report.notes)
 
 
@@ -126,8 +130,8 @@ def hand_masked(model, batch):
 @pytest.mark.parametrize(
     "step", [class_weighted, centred, hand_masked, lambda m, b: helpers.mse(m, b).loss.sqrt()]
 )
-def test_a_loss_that_fit_makes_right_passes(check, step):
-    assert found(check(helpers.learner(model=noisy_norm, step=step), augmented())) == {}
+def test_loss_that_fit_combines_exactly_passes(check, step):
+    assert findings_of(check(helpers.learner(model=noisy_norm, step=step), augmented())) == {}
 
 
 class Centring(nn.Module):
@@ -141,31 +145,31 @@ class Functional(nn.Module):
 
 
 @pytest.mark.parametrize("layer", [Centring, Functional])
-def test_mixing_inside_the_model_is_found_through_the_noise(check, layer):
+def test_mixing_inside_the_model_is_found_despite_noise(check, layer):
     def model():
         return nn.Sequential(layer(), noisy_norm())
 
-    message = found(check(helpers.learner(model=model), augmented()))["cutting"]
+    message = findings_of(check(helpers.learner(model=model), augmented()))["cutting"]
     assert "The output of model" in message
     assert 'batch_scope="local"' in message
     assert check(helpers.learner(model=model, batch_scope="local"), augmented()).ok
 
 
-def test_padding_that_counts_passes(check):
+def test_unmasked_padding_passes(check):
     def step(model, batch):
         return model(batch).square().mean()
 
     rows = [torch.ones(1 + number % 7, 4) for number in range(32)]
     data = DataLoader(rows, 8, collate_fn=lambda rows: pad_sequence(rows, batch_first=True))
-    assert found(check(helpers.learner(step=step), data)) == {}
+    assert findings_of(check(helpers.learner(step=step), data)) == {}
 
 
-def test_a_step_that_needs_the_whole_batch_passes(check):
+def test_step_that_needs_the_global_batch_passes(check):
     learner = helpers.learner(step=lambda model, batch: model(batch[0].view(8, 4)).mean())
-    assert found(check(learner)) == {}
+    assert findings_of(check(learner)) == {}
 
 
-class Carrying(nn.Module):
+class WithHiddenState(nn.Module):
     def __init__(self):
         super().__init__()
         self.cell, self.head, self.hidden = nn.GRUCell(4, 4), nn.Linear(4, 2), None
@@ -191,21 +195,21 @@ def closure():
 @pytest.mark.parametrize(
     ("learner", "name"),
     [
-        (lambda: helpers.learner(model=Carrying), "model.hidden"),
+        (lambda: helpers.learner(model=WithHiddenState), "model.hidden"),
         (lambda: helpers.learner(step=warming_up), "step's global CALLS"),
         (lambda: helpers.learner(step=closure()), "step.calls"),
     ],
 )
-def test_what_a_step_remembers_is_named(check, learner, name):
+def test_hidden_state_of_a_step_is_named(check, learner, name):
     calls = CALLS
-    findings = found(check(learner()))
+    findings = findings_of(check(learner()))
     assert list(findings) == ["cutting", "resume", "workers"]
     assert all(name in message for message in findings.values())
     assert "rt.context().state" in findings["resume"]
     assert calls == CALLS
 
 
-def test_a_callback_that_saves_too_little_is_named(check):
+def test_unsaved_callback_state_is_named(check):
     class Decay(rt.Callback):
         factor = 1.0
 
@@ -213,7 +217,7 @@ def test_a_callback_that_saves_too_little_is_named(check):
             self.factor *= 0.9
             context.optimizer.param_groups[0]["lr"] = 0.05 * self.factor
 
-    findings = found(check(callbacks=[Decay()]))
+    findings = findings_of(check(callbacks=[Decay()]))
     assert list(findings) == ["resume"]
     assert "No checkpoint holds Decay.factor" in findings["resume"]
 
@@ -229,12 +233,12 @@ class Jittered(helpers.Noisy):
         return inputs + generator.random(), targets
 
 
-def test_a_data_sets_own_generator_is_sound(check):
-    assert found(check(train=DataLoader(Jittered(seed=True), 8))) == {}
+def test_seeded_generator_of_a_dataset_passes(check):
+    assert findings_of(check(train=DataLoader(Jittered(seed=True), 8))) == {}
 
 
-def test_what_a_data_set_remembers_is_named(check):
-    class Tiring(helpers.Noisy):
+def test_hidden_state_of_a_dataset_is_named(check):
+    class CountingLoads(helpers.Noisy):
         loads = 0
 
         def __getitem__(self, index):
@@ -242,7 +246,7 @@ def test_what_a_data_set_remembers_is_named(check):
             inputs, targets = self.clean[index]
             return inputs / self.loads, targets
 
-    findings = found(check(train=DataLoader(Tiring(48), 8)))
+    findings = findings_of(check(train=DataLoader(CountingLoads(48), 8)))
     assert list(findings) == ["resume", "workers"]
     assert all("train.dataset.loads" in message for message in findings.values())
 
@@ -252,7 +256,7 @@ def mixing(samples):
     return inputs.lerp(inputs.flip(0), torch.rand(())), targets
 
 
-def test_what_an_unseeded_generator_hides_is_a_note(check):
+def test_unseeded_generator_gives_a_note(check):
     report = check(train=DataLoader(Jittered(seed=False), 8))
     assert report.ok
     assert "Two runs of the same code" in str(report)
@@ -265,30 +269,19 @@ def test_what_an_unseeded_generator_hides_is_a_note(check):
         lambda: {"learner": helpers.learner(step=lambda m, b: m(torch.randn_like(b[0])).mean())},
     ],
 )
-def test_torchs_random_draws_hide_nothing(check, arguments):
+def test_random_draws_from_torch_give_no_note(check, arguments):
     report = check(**arguments())
     assert (report.findings, report.notes) == ([], [])
 
 
-def test_weights_that_drift_between_workers_are_named(check):
+def test_weights_that_drift_between_ranks_are_named(check):
     learner = helpers.learner(
         model=lambda: nn.Embedding(48, 4, max_norm=1.0),
         step=lambda model, batch: model(batch).square().mean(),
     )
-    assert "copies of weight differ" in found(check(learner, DataLoader(range(48), 8)))["workers"]
-
-
-@pytest.mark.parametrize("sound", [True, False])
-def test_a_step_with_collectives_is_held_to_one_worker(check, sound):
-    def step(model, batch):
-        preds = model(batch[0])
-        mean = preds.mean(0) if sound else preds.mean(0).detach().clone()
-        if sound:
-            mean = torch.distributed.nn.all_reduce(mean) / dist.get_world_size()
-        return F.mse_loss(preds - mean, batch[1])
-
-    assert list(found(check(helpers.learner(step=step, lockstep=True)))) == ["workers"] * (
-        not sound
+    assert (
+        "copies of weight differ"
+        in findings_of(check(learner, DataLoader(range(48), 8)))["workers"]
     )
 
 
@@ -321,8 +314,8 @@ class Unsavable(rt.Callback):
         (lambda: {"train": lambda: 1 / 0}, "ZeroDivisionError"),
     ],
 )
-def test_what_would_fail_hours_in_fails_now(check, capsys, arguments, cause):
-    findings = found(check(**{"valid": helpers.loader(), **arguments()}))
+def test_errors_that_a_long_run_would_hit_later_are_found(check, capsys, arguments, cause):
+    findings = findings_of(check(**{"valid": helpers.loader(), **arguments()}))
     assert list(findings) == ["error"]
     assert cause in findings["error"]
     assert "\x1b" not in capsys.readouterr().out
@@ -333,44 +326,21 @@ def test_only_the_start_of_the_data_is_read(check):
     assert check(train=endless, valid=endless).ok
 
 
-def test_a_scripts_own_classes_and_globals_are_left_as_they_were(tmp_path):
-    script = """
-        import helpers, torch, raytrainer as rt
-
-        scale = 1
-
-        class Net(torch.nn.Linear):
-            calls = 0
-
-            def forward(self, inputs):
-                Net.calls += 1
-                return super().forward(inputs) * scale * Net.calls
-
-        net = Net(4, 2)
-        report = rt.Trainer(device="cpu").check(helpers.learner(model=net), helpers.loader(48))
-        scale = 0
-        print(Net.calls, net(torch.ones(4)).tolist() == [0, 0], [f.kind for f in report.findings])
-    """
-    output = helpers.python(script, cwd=tmp_path).communicate()[0]
-    assert output.splitlines()[-1] == "0 True ['cutting', 'resume', 'workers']", output
-    assert "Net.calls" in output
-
-
 @pytest.mark.parametrize("arguments", [{"steps": 0}, {"train": [1, 2]}, {"learner": "mine"}])
 def test_bad_arguments_are_refused(check, arguments):
     with pytest.raises(rt.ConfigError, match=next(iter(arguments))):
         check(**arguments)
 
 
-def test_batch_norm_raises_no_alarm_if_the_step_sets_the_mode(check):
+def test_batch_norm_passes_if_the_step_sets_the_mode(check):
     learner = helpers.learner(
         model=lambda: nn.Sequential(*noisy_norm()[:2], nn.Linear(16, 2)),
         step=lambda model, batch: helpers.mse(model.train(), batch),
     )
-    assert found(check(learner)) == {}
+    assert findings_of(check(learner)) == {}
 
 
-def test_a_callback_that_counts_epochs_is_named(check):
+def test_callback_that_counts_epochs_is_named(check):
     class Halving(rt.Callback):
         epochs = 0
 
@@ -378,10 +348,10 @@ def test_a_callback_that_counts_epochs_is_named(check):
             self.epochs += 1
             context.optimizer.param_groups[0]["lr"] = 0.05 / 2**self.epochs
 
-    assert "Halving.epochs" in found(check(epochs=9, callbacks=[Halving()]))["resume"]
+    assert "Halving.epochs" in findings_of(check(epochs=9, callbacks=[Halving()]))["resume"]
 
 
-def test_an_imported_backbone_and_large_data_are_left_as_they_were(check):
+def test_imported_backbone_and_large_data_are_unchanged(check):
     class InPlace(torch.utils.data.Dataset):
         def __init__(self):
             self.rows = torch.full((48, 50_000), 255.0)

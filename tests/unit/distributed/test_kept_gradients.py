@@ -7,15 +7,15 @@ import torch
 
 import raytrainer as rt
 
-WAYS = {
+REFERENCES = {
     "itself": lambda gradient: gradient,
     "view": lambda gradient: gradient.detach().view(-1),
     "array": lambda gradient: gradient.numpy(),
 }
 
 
-class Keeping(rt.Callback):
-    """Only rank 0 keeps any, and only from the second step on."""
+class KeepGradients(rt.Callback):
+    """Keeps gradients on rank 0 from the second step on, and checks them in later steps."""
 
     def __init__(self, way):
         self.way, self.kept = way, []
@@ -25,7 +25,7 @@ class Keeping(rt.Callback):
             assert torch.equal(torch.as_tensor(kept).flatten(), copy.flatten())
         if context.step >= 2 and context.rank == 0:
             gradient = context.model.weight.grad
-            self.kept.append((WAYS[self.way](gradient), gradient.clone()))
+            self.kept.append((REFERENCES[self.way](gradient), gradient.clone()))
             context.log("kept", len(self.kept))
 
 
@@ -44,36 +44,36 @@ def in_place(model, batch):
     ],
     ids=str,
 )
-def test_a_kept_gradient_is_not_overwritten(trainer, way, settings):
-    own = trainer(**{"workers": 2, "callbacks": [Keeping(way)], **settings})
-    result = own.fit(helpers.learner(step=in_place, micro_batch_size=2), helpers.loader(40))
+def test_kept_gradient_is_not_overwritten(trainer, way, settings):
+    runner = trainer(**{"workers": 2, "callbacks": [KeepGradients(way)], **settings})
+    result = runner.fit(helpers.learner(step=in_place, micro_batch_size=2), helpers.loader(40))
     assert result.metrics["train/kept"] > 0
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(40), step=in_place), 1e-5)
 
 
-def test_a_kept_gradient_is_not_overwritten_under_fsdp(trainer):
-    class Everywhere(rt.Callback):
+def test_kept_gradient_is_not_overwritten_under_fsdp(trainer):
+    class KeepOnAllRanks(rt.Callback):
         kept = ()
 
         def on_step_end(self, context):
             for kept, copy in self.kept:
                 assert torch.equal(kept, copy)
             gradients = [p.grad for p in context.model.parameters() if p.grad is not None]
-            self.kept += tuple((each, each.clone()) for each in gradients)
+            self.kept += tuple((gradient, gradient.clone()) for gradient in gradients)
 
-    own = trainer(workers=2, strategy="fsdp", callbacks=[Everywhere()])
-    result = own.fit(block_models.learner(), helpers.loader())
+    runner = trainer(workers=2, strategy="fsdp", callbacks=[KeepOnAllRanks()])
+    result = runner.fit(block_models.learner(), helpers.loader())
     helpers.assert_close(result.model, block_models.plain_loop(helpers.loader()), 2e-5)
 
 
-def test_a_hook_that_keeps_nothing_is_given_no_copies(trainer):
-    class Looking(rt.Callback):
+def test_gradients_are_not_copied_for_a_hook_that_keeps_none(trainer):
+    class CheckStorage(rt.Callback):
         def on_step_end(self, context):
             weight, bias = (p.grad.untyped_storage().data_ptr() for p in context.model.parameters())
             assert weight == bias == vars(self).setdefault("bucket", weight)
-            context.log("slope", context.model.weight.grad[0, 0])
+            context.log("gradient", context.model.weight.grad[0, 0])
 
-    assert (
-        trainer(workers=2, callbacks=[Looking()]).fit(helpers.learner(), helpers.loader(40)).steps
-        == 5
+    result = trainer(workers=2, callbacks=[CheckStorage()]).fit(
+        helpers.learner(), helpers.loader(40)
     )
+    assert result.steps == 5

@@ -1,4 +1,4 @@
-"""The group and the back end on threads behave as those on processes do."""
+"""The tests' process group and back end on threads, against real Gloo and against one process."""
 
 import os
 import random
@@ -25,7 +25,6 @@ from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
-from raytrainer.launch import Launch
 from raytrainer.tracking.timers import ActivityTimer
 
 CPU = torch.device("cpu")
@@ -75,7 +74,7 @@ def every_collective(group):
     return [
         group.transport,
         [tensor.tolist() for tensor in tensors],
-        {owner: [tensor.tolist() for tensor in own] for owner, own in owned.items()},
+        {owner: [tensor.tolist() for tensor in parts] for owner, parts in owned.items()},
         group.all_gather_object("x" * 1000 * rank),
         group.all_gather_object_fast({"rank": rank}),
         group.broadcast_object(rank, 1),
@@ -85,13 +84,13 @@ def every_collective(group):
 
 @both_transports
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_each_collective_gives_what_gloo_gives(size, shared_memory):
+def test_each_collective_matches_gloo(size, shared_memory):
     results = run_ranks(size, every_collective, shared_memory=shared_memory)
     assert results == run_on_gloo(size, every_collective, shared_memory)
 
 
 @both_transports
-def test_an_abort_frees_a_rank_that_waits_as_it_does_on_gloo(shared_memory):
+def test_abort_frees_a_waiting_rank_as_on_gloo(shared_memory):
     def abandoned(group):
         buffer = group.buffer(4, torch.float32, CPU)
         if group.rank == 1:
@@ -112,12 +111,12 @@ def test_mismatched_collectives_are_named(shared_memory):
         run_ranks(2, lambda g: g.all_reduce(torch.ones(g.rank + 1)), shared_memory=shared_memory)
 
 
-def test_a_deadlock_shows_where_each_rank_waits():
+def test_deadlock_shows_where_each_rank_waits():
     with pytest.raises(SimulationError, match=r"(?s)Deadlock.*rank 1:.*all_gather_object"):
         run_ranks(2, lambda group: group.rank and group.all_gather_object(None))
 
 
-def test_each_rank_has_global_generators_of_its_own():
+def test_each_rank_has_its_own_global_generators():
     def draws(seed, between=lambda: None):
         torch.manual_seed(seed)
         random.seed(seed)
@@ -130,7 +129,7 @@ def test_each_rank_has_global_generators_of_its_own():
 
 
 @pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "zero1"), (3, "ddp")])
-def test_a_deterministic_run_has_the_bits_of_one_process(trainer, workers, strategy):
+def test_deterministic_run_has_the_bits_of_one_process(trainer, workers, strategy):
     def fit(**settings):
         learner = helpers.learner(
             model=helpers.noisy_model, optimizer=helpers.adamw, micro_batch_size=2
@@ -138,52 +137,46 @@ def test_a_deterministic_run_has_the_bits_of_one_process(trainer, workers, strat
         data = DataLoader(helpers.Noisy(22), 8, shuffle=True)
         return trainer(epochs=2, deterministic=True, **settings).fit(learner, data, data)
 
-    result, alone = fit(workers=workers, strategy=strategy), fit()
-    helpers.assert_same_bits(result.model, alone.model)
-    assert result.history == alone.history
+    result, single = fit(workers=workers, strategy=strategy), fit()
+    helpers.assert_same_bits(result.model, single.model)
+    assert result.history == single.history
 
 
 @pytest.mark.parametrize(("strategy", "then"), [("ddp", WRITE), ("zero1", WRITE), ("fsdp", None)])
-def test_a_killed_rank_is_replaced_and_leaves_this_process_as_it_was(
-    trainer, tmp_path, strategy, then
-):
+def test_killed_rank_is_replaced_and_this_process_is_unchanged(trainer, tmp_path, strategy, then):
     def process_state():
         patched = CheckpointStore.write, os.kill, time.sleep, sys.stdout
         return patched, torch.get_rng_state().tolist(), torch.get_num_threads()
 
     events, settings = helpers.Events(), {"workers": 2, "strategy": strategy}
-    strike = Strike(tmp_path / "struck", fault_injection.kill, "on_epoch_end", then=then, rank=0)
+    injector = Strike(tmp_path / "struck", fault_injection.kill, "on_epoch_end", then=then, rank=0)
     before = process_state()
-    result = fault_injection.fit(trainer, strike, progress=events, **settings)
+    result = fault_injection.fit(trainer, injector, progress=events, **settings)
     assert process_state() == before
     (change,) = events.of(rt.WorkersChanged)
     assert (change.workers, change.reason.startswith("Worker 0 died")) == (2, True)
     fault_injection.assert_same_end(result, fault_injection.fit(trainer, **settings))
 
 
-def test_an_elastic_run_shrinks_and_grows_back(trainer, tmp_path):
+def test_elastic_run_shrinks_and_grows_back(trainer, tmp_path):
     from ray.train import ScalingConfig
 
     events, workers = helpers.Events(), ScalingConfig(num_workers=(1, 2))
-    strike = Strike(tmp_path / "struck", fault_injection.kill, "on_step_end", step=2, rank=1)
-    fault_injection.fit(trainer, strike, workers=workers, progress=events)
+    injector = Strike(tmp_path / "struck", fault_injection.kill, "on_step_end", step=2, rank=1)
+    fault_injection.fit(trainer, injector, workers=workers, progress=events)
     assert [change.workers for change in events.of(rt.WorkersChanged)] == [1, 2]
 
 
-def test_a_rank_may_wait_for_another(trainer, tmp_path):
+def test_rank_may_wait_for_another(trainer, tmp_path):
     waits = helpers.At(1, lambda _: helpers.wait_until((tmp_path / "there").exists), rank=0)
     comes = helpers.At(1, lambda _: time.sleep(0.01) or (tmp_path / "there").touch(), rank=1)
     result = trainer(workers=2, callbacks=[waits, comes]).fit(helpers.learner(), helpers.loader())
     assert result.status == "completed"
 
 
-def test_what_needs_real_processes_is_refused(trainer):
+def test_features_that_need_real_processes_are_refused(trainer):
     resize = helpers.At(1, lambda _: os.kill(os.getpid(), signal.SIGWINCH))
     with pytest.raises(SimulationError, match="SIGWINCH needs real processes"):
         trainer(workers=2, callbacks=[resize]).fit(helpers.learner(), helpers.loader())
     with pytest.raises(SimulationError, match="default group needs real processes"):
         trainer(workers=2).fit(helpers.learner(lockstep=True), helpers.loader(16))
-
-
-def test_a_test_can_ask_for_ray(trainer, ray_workers):
-    assert Launch._backend.__module__ == Launch.__module__

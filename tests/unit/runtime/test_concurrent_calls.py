@@ -14,9 +14,9 @@ import raytrainer as rt
 from raytrainer.utils import process_lock
 
 
-def noisy(trainer, seed, **settings):
-    own = trainer(**{"seed": seed, "epochs": 4, **settings})
-    return own.fit(helpers.learner(model=helpers.noisy_model), helpers.loader()).model
+def fit_with_dropout(trainer, seed, **settings):
+    runner = trainer(**{"seed": seed, "epochs": 4, **settings})
+    return runner.fit(helpers.learner(model=helpers.noisy_model), helpers.loader()).model
 
 
 def in_joined_thread(work):
@@ -30,28 +30,28 @@ def in_future(work):
         threads.submit(work).result(timeout=helpers.PATIENCE_SECONDS)
 
 
-def test_fits_with_dropout_have_their_own_bits(trainer):
-    alone = [noisy(trainer, seed) for seed in range(3)]
+def test_concurrent_fits_with_dropout_keep_their_bits(trainer):
+    sequential = [fit_with_dropout(trainer, seed) for seed in range(3)]
     with ThreadPoolExecutor() as threads:
-        together = list(threads.map(lambda seed: noisy(trainer, seed), range(3)))
-    for model, expected in zip(together, alone, strict=True):
+        concurrent = list(threads.map(lambda seed: fit_with_dropout(trainer, seed), range(3)))
+    for model, expected in zip(concurrent, sequential, strict=True):
         helpers.assert_same_bits(model, expected)
 
 
 @pytest.mark.parametrize("way", [lambda work: work(), in_joined_thread, in_future])
-def test_a_callback_may_fit_and_evaluate(trainer, way):
+def test_callback_may_fit_and_evaluate(trainer, way):
     inner = []
 
     def work():
         trainer().evaluate(helpers.learner(model=helpers.linear()), {"test": helpers.loader()})
-        inner.append(noisy(trainer, 1))
+        inner.append(fit_with_dropout(trainer, 1))
 
-    outer = noisy(trainer, 0, callbacks=[helpers.At(2, lambda _: way(work))])
-    helpers.assert_same_bits(outer, noisy(trainer, 0))
-    helpers.assert_same_bits(*inner, noisy(trainer, 1))
+    outer = fit_with_dropout(trainer, 0, callbacks=[helpers.At(2, lambda _: way(work))])
+    helpers.assert_same_bits(outer, fit_with_dropout(trainer, 0))
+    helpers.assert_same_bits(*inner, fit_with_dropout(trainer, 1))
 
 
-def test_a_prediction_does_not_wait_for_the_end_of_a_fit_or_take_its_settings(trainer):
+def test_predict_neither_waits_for_a_running_fit_nor_takes_its_settings(trainer):
     def step(model, batch):
         draws = torch.rand(len(batch[0])) + torch.backends.mkldnn.enabled
         return rt.Output(torch.zeros(()), preds=draws)
@@ -76,26 +76,28 @@ def test_a_prediction_does_not_wait_for_the_end_of_a_fit_or_take_its_settings(tr
         endless.interrupter.stop()
     assert torch.equal(predictions, expected)
     steps = fit.result().steps
-    alone = noisy(trainer, 0, epochs=10**6, max_steps=steps, callbacks=[helpers.At(1, begin)])
-    helpers.assert_same_bits(fit.result().model, alone)
+    sequential = fit_with_dropout(
+        trainer, 0, epochs=10**6, max_steps=steps, callbacks=[helpers.At(1, begin)]
+    )
+    helpers.assert_same_bits(fit.result().model, sequential)
 
 
-def test_a_call_that_a_callback_awaits_in_another_way_is_refused(trainer, monkeypatch):
+def test_call_that_would_deadlock_with_a_callback_is_refused(trainer, monkeypatch):
     monkeypatch.setattr(process_lock, "_DEADLOCK_SECONDS", 0.0)
     with ThreadPoolExecutor() as threads:
         done, fits = threading.Event(), []
 
         def wait(context):
-            fits.append(threads.submit(noisy, trainer, 1))
+            fits.append(threads.submit(fit_with_dropout, trainer, 1))
             fits[0].add_done_callback(lambda _: done.set())
             done.wait()
 
-        noisy(trainer, 0, callbacks=[helpers.At(1, wait)])
+        fit_with_dropout(trainer, 0, callbacks=[helpers.At(1, wait)])
     with pytest.raises(rt.ConfigError, match="Make the call directly"):
         fits[0].result()
 
 
-def test_a_call_waits_for_a_library_that_another_thread_is_importing(trainer, monkeypatch):
+def test_call_waits_for_a_library_that_another_thread_is_importing(trainer, monkeypatch):
     class SlowIPython(importlib.abc.Loader):
         def find_spec(self, name, *_):
             return importlib.util.spec_from_loader(name, self) if name == "IPython" else None
@@ -109,7 +111,7 @@ def test_a_call_waits_for_a_library_that_another_thread_is_importing(trainer, mo
         return "importlib" in sys._current_frames()[thread].f_code.co_filename
 
     begun, done, caller = threading.Event(), threading.Event(), threading.get_ident()
-    expected = noisy(trainer, 0, progress="auto")  # Now it has nothing else to import.
+    expected = fit_with_dropout(trainer, 0, progress="auto")  # Now it has nothing else to import.
     monkeypatch.setitem(sys.modules, "IPython", None)
     del sys.modules["IPython"]
     monkeypatch.setattr(sys, "meta_path", [SlowIPython(), *sys.meta_path])
@@ -117,30 +119,6 @@ def test_a_call_waits_for_a_library_that_another_thread_is_importing(trainer, mo
         threads.submit(importlib.import_module, "IPython")
         begun.wait()
         try:
-            helpers.assert_same_bits(noisy(trainer, 0, progress="auto"), expected)
+            helpers.assert_same_bits(fit_with_dropout(trainer, 0, progress="auto"), expected)
         finally:
             done.set()
-
-
-BOTH_START_RAY = """
-    import contextlib, sys, helpers, psutil, raytrainer as rt
-    from concurrent.futures import ThreadPoolExecutor
-
-    def fit(workers):
-        trainer = rt.Trainer(workers=workers, epochs=workers, device="cpu", loggers=[])
-        return trainer.fit(helpers.learner(), helpers.loader()).model
-
-    with rt.keep_workers() if sys.argv[1] == "kept" else contextlib.nullcontext():
-        models = list(ThreadPoolExecutor().map(fit, [1, 2]))
-    for epochs, model in enumerate(models, 1):
-        helpers.assert_close(model, helpers.plain_loop(helpers.loader(), epochs=epochs))
-    assert not psutil.Process().children(recursive=True)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["kept", "unkept"])
-def test_two_trainers_may_both_need_a_private_ray(tmp_path, how):
-    with helpers.python(BOTH_START_RAY, how, cwd=tmp_path) as process:
-        output = process.communicate()[0]
-    assert process.returncode == 0, output

@@ -1,4 +1,4 @@
-"""Who is to blame when workers stand still."""
+"""Which workers count as hung when a run makes no progress."""
 
 import pytest
 
@@ -12,20 +12,20 @@ def worker(phase, seconds, silent=0):
     return WorkerHealth(silent, Heartbeat(phase, 1, phase, seconds))
 
 
-def test_one_that_waits_for_its_peers_is_never_blamed():
+def test_worker_that_waits_for_its_peers_is_not_hung():
     working = worker("computing", 11)
     others = [worker(phase, 500) for phase in ("exchanging", "connecting", "waiting")]
     assert find_hung_workers(RECOVERY, [*others, working]) == [working]
 
 
-def test_while_waiting_looks_like_work_only_silence_is_blamed():
+def test_only_missing_heartbeats_count_when_waiting_looks_like_work():
     working, silent = worker("computing", 11), worker("computing", 1, silent=11)
     assert find_hung_workers(RECOVERY, [working], silent_only=True) == []
     assert find_hung_workers(RECOVERY, [working, silent], silent_only=True) == [silent]
 
 
 @pytest.mark.parametrize(
-    ("phase", "seconds", "jam"),
+    ("phase", "seconds", "is_stuck"),
     [
         ("exchanging", 11, True),
         ("exchanging", 9, False),
@@ -34,5 +34,7 @@ def test_while_waiting_looks_like_work_only_silence_is_blamed():
         ("waiting", 500, False),
     ],
 )
-def test_a_jam_is_when_nobody_has_got_on_for_as_long_as_their_phase_allows(phase, seconds, jam):
-    assert all_workers_stuck(RECOVERY, [worker("computing", 11), worker(phase, seconds)]) is jam
+def test_all_are_stuck_when_each_exceeds_the_limit_of_its_activity(phase, seconds, is_stuck):
+    assert (
+        all_workers_stuck(RECOVERY, [worker("computing", 11), worker(phase, seconds)]) is is_stuck
+    )

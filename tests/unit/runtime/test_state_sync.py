@@ -1,4 +1,4 @@
-"""Whether a new group goes on from its survivors, or back to a checkpoint."""
+"""Whether a new generation continues from its survivors, or rolls back to a checkpoint."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from raytrainer.runtime.state_sync import RankState, rollback_reason
 
 
 @pytest.mark.parametrize(
-    ("standings", "words"),
+    ("rank_states", "message"),
     [
         ([RankState(9), RankState()], None),
         ([RankState(), RankState()], "No worker"),
@@ -26,6 +26,6 @@ from raytrainer.runtime.state_sync import RankState, rollback_reason
         ([RankState(9, saved=9, required_saves=[7, 9])], "A checkpoint was lost"),
     ],
 )
-def test_with_a_checkpoint_at_progress_5(standings, words):
-    why = rollback_reason(standings, 5)
-    assert why is None if words is None else why.startswith(words)
+def test_reason_to_roll_back_to_a_checkpoint_at_progress_5(rank_states, message):
+    reason = rollback_reason(rank_states, 5)
+    assert reason is None if message is None else reason.startswith(message)

@@ -1,4 +1,7 @@
-"""What a run owes, such as a hook or a save, is done although a worker is lost or code raises."""
+"""Pending actions, such as hooks and saves, run exactly once despite lost workers and errors.
+
+The oracle is an uninterrupted run, or the plain loop.
+"""
 
 import contextlib
 import time
@@ -7,9 +10,9 @@ import fault_injection
 import helpers
 import pytest
 import torch
+from cases.error_recovery import assert_failed_hook_runs_on_resume
 from custom_objects import Rows
-from fault_injection import BEST, Strike
-from ray import tune
+from fault_injection import Strike
 from ray.train import ScalingConfig
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -20,66 +23,51 @@ from raytrainer.data.microbatch import BatchSplitter
 
 
 @pytest.mark.parametrize(
-    ("blow", "rank"), [(fault_injection.kill, 0), (fault_injection.preempt, 1)]
+    ("fault", "rank"), [(fault_injection.kill, 0), (fault_injection.preempt, 1)]
 )
-def test_a_worker_lost_in_the_best_validations_hook_costs_no_checkpoint_and_no_value(
-    trainer, tmp_path, blow, rank
+def test_worker_lost_in_validation_hook_keeps_best_checkpoint_and_logged_values(
+    trainer, tmp_path, fault, rank
 ):
     events = helpers.Events()
-    strike = Strike(tmp_path / "struck", blow, "on_validation_end", rank=rank)
-    result = fault_injection.fit(trainer, strike, workers=2, progress=events)
+    injector = Strike(tmp_path / "struck", fault, "on_validation_end", rank=rank)
+    result = fault_injection.fit(trainer, injector, workers=2, progress=events)
     assert len(events.of(rt.WorkersChanged)) == 1
     assert (result.best_epoch, list(fault_injection.kept(result))) == (2, [6, 9, 12])
     assert (result.history[1]["valid/bleu"], result.history[1]["valid/first"]) == (2.5, 6)
     fault_injection.assert_same_end(result, fault_injection.fit(trainer, workers=2))
 
 
-def test_a_steps_save_outlives_a_worker(trainer, tmp_path):
-    strike = Strike(tmp_path / "struck", fault_injection.preempt, "on_step_end", step=3, rank=1)
+def test_save_by_steps_survives_a_lost_worker(trainer, tmp_path):
+    injector = Strike(tmp_path / "struck", fault_injection.preempt, "on_step_end", step=3, rank=1)
     checkpoints = rt.Checkpoints(every=rt.Every(steps=4), keep=[list])
-    own = trainer(workers=ScalingConfig(num_workers=(1, 2)), checkpoints=checkpoints)
-    own.callbacks = [strike]
-    result = own.fit(helpers.learner(), helpers.loader(20, 2))
-    assert [each.step for each in rt.open_run(result.path).checkpoints] == [4, 8, 10]
+    runner = trainer(workers=ScalingConfig(num_workers=(1, 2)), checkpoints=checkpoints)
+    runner.callbacks = [injector]
+    result = runner.fit(helpers.learner(), helpers.loader(20, 2))
+    assert [checkpoint.step for checkpoint in rt.open_run(result.path).checkpoints] == [4, 8, 10]
 
 
-def test_the_save_timer_outlives_a_worker(trainer, tmp_path):
+def test_save_timer_survives_a_lost_worker(trainer, tmp_path):
     slow = helpers.At(2, lambda _: time.sleep(2))
-    strike = Strike(tmp_path / "struck", fault_injection.kill, "on_step_end", step=2, rank=1)
+    injector = Strike(tmp_path / "struck", fault_injection.kill, "on_step_end", step=2, rank=1)
     checkpoints = rt.Checkpoints(every=rt.Every(seconds=2), keep=[list])
-    own = trainer(workers=ScalingConfig(num_workers=(1, 2)), checkpoints=checkpoints)
-    own.callbacks = [slow, strike]
-    result = own.fit(helpers.learner(), helpers.loader(20, 2))
-    assert 3 in [each.step for each in rt.open_run(result.path).checkpoints]
+    runner = trainer(workers=ScalingConfig(num_workers=(1, 2)), checkpoints=checkpoints)
+    runner.callbacks = [slow, injector]
+    result = runner.fit(helpers.learner(), helpers.loader(20, 2))
+    assert 3 in [checkpoint.step for checkpoint in rt.open_run(result.path).checkpoints]
 
 
-def test_tune_hears_of_each_validation_although_a_worker_is_lost(cluster, tmp_path):
-    strike = Strike(tmp_path / "struck", fault_injection.kill, "on_validation_end", rank=1)
-    quiet = {"device": "cpu", "loggers": [], "progress": "none", "storage_path": tmp_path}
-    (result,) = rt.Trainer(workers=2, epochs=3, callbacks=[strike], **quiet).sweep(
-        lambda config: (helpers.learner(), helpers.loader(), helpers.loader()),
-        {"unused": tune.choice([1])},
-    )
-    assert (tmp_path / "struck-1").exists()
-    assert list(result.metrics_dataframe["step"]) == [3, 6, 9]
-
-
-@pytest.mark.parametrize("hook", ["on_step_end", "on_validation_end", "on_epoch_end"])
 @pytest.mark.parametrize(
-    ("workers", "rank", "strategy"), [(0, 0, "ddp"), (2, 1, "ddp"), (2, 0, "zero1")]
+    ("hook", "workers", "rank", "strategy"),
+    [
+        ("on_step_end", 2, 1, "ddp"),
+        ("on_validation_end", 0, 0, "ddp"),
+        ("on_epoch_end", 2, 0, "zero1"),
+    ],
 )
-def test_a_hook_that_raises_is_taken_back_saved_as_owed_and_run_on_resuming(
+def test_failed_hook_is_rolled_back_and_runs_on_resume(
     trainer, tmp_path, hook, workers, rank, strategy
 ):
-    settings = {"workers": workers, "strategy": strategy}
-    strike = Strike(tmp_path / "struck", fault_injection.fail, hook, rank=rank)
-    with pytest.raises(rt.TrainingError, match="the first time"):
-        fault_injection.fit(trainer, strike, fault_injection.Stateful(), name="r", **settings)
-    assert rt.open_run(tmp_path / "runs/r").checkpoint().step == BEST
-    resumed = fault_injection.fit(trainer, strike, fault_injection.Stateful(), name="r", **settings)
-    fault_injection.assert_same_end(
-        resumed, fault_injection.fit(trainer, fault_injection.Stateful(), **settings)
-    )
+    assert_failed_hook_runs_on_resume(trainer, tmp_path, hook, workers, rank, strategy)
 
 
 @pytest.mark.parametrize(
@@ -89,21 +77,19 @@ def test_a_hook_that_raises_is_taken_back_saved_as_owed_and_run_on_resuming(
         ("on_epoch_end", lambda weight: weight.data.mul_(0.5)),
     ],
 )
-def test_a_hook_that_raises_after_changing_weights_is_not_saved(trainer, tmp_path, hook, change):
+def test_hook_that_raises_after_changing_weights_is_not_saved(trainer, tmp_path, hook, change):
     shrink = rt.Callback()
     setattr(shrink, hook, lambda context: change(context.model[0].weight))
-    strike = Strike(tmp_path / "struck", fault_injection.fail, hook)
+    injector = Strike(tmp_path / "struck", fault_injection.fail, hook)
     with pytest.raises(rt.TrainingError, match=r"checkpoint of step 3 stands"):
-        fault_injection.fit(trainer, shrink, strike, name="r")
-    resumed = fault_injection.fit(trainer, shrink, strike, name="r")
+        fault_injection.fit(trainer, shrink, injector, name="r")
+    resumed = fault_injection.fit(trainer, shrink, injector, name="r")
     fault_injection.assert_same_end(resumed, fault_injection.fit(trainer, shrink))
 
 
 @pytest.mark.parametrize("split", ["train", "valid"])
 @pytest.mark.parametrize("batch_size", [4, 20])
-def test_a_stream_that_runs_out_of_memory_in_its_first_step_loses_nothing(
-    trainer, split, batch_size
-):
+def test_stream_loses_no_samples_when_first_step_runs_out_of_memory(trainer, split, batch_size):
     def step(model, batch):
         if len(batch[0]) > 2 and model.training == (split == "train"):
             raise torch.OutOfMemoryError("out of memory")
@@ -117,49 +103,52 @@ def test_a_stream_that_runs_out_of_memory_in_its_first_step_loses_nothing(
     first, expected = (helpers.plain_loop(helpers.loader(16, batch_size), epochs=n) for n in (1, 2))
     helpers.assert_close(result.model, expected)
     losses = [
-        helpers.mse(each, helpers.regression(16).tensors).loss.item() for each in (first, expected)
+        helpers.mse(trained, helpers.regression(16).tensors).loss.item()
+        for trained in (first, expected)
     ]
     assert [row["valid/loss"] for row in result.history] == pytest.approx(losses, rel=1e-5)
 
 
-def test_a_first_batch_that_the_step_has_changed_is_redone_as_it_was(trainer):
+def test_first_batch_is_reloaded_unchanged_after_the_step_modified_it(trainer):
     class Batches(Rows):
         def __iter__(self):
-            return ([each[None].clone() for each in row] for row in super().__iter__())
+            return ([tensor[None].clone() for tensor in row] for row in super().__iter__())
 
     stream = Batches(16)
     for data in (rt.Shards(lambda _: stream), DataLoader(Batches(16), None)):
-        feed = make_loader("train", data, 0, training=True)
+        loader = make_loader("train", data, 0, training=True)
         for _ in range(2):
-            next(feed.open(0, 0, BatchSplitter())).microbatches[0].batch.pop().zero_()
-        targets = [window.microbatches[0].batch[1] for window in feed.open(0, 0, BatchSplitter())]
+            next(loader.open(0, 0, BatchSplitter())).microbatches[0].batch.pop().zero_()
+        targets = [
+            step_batch.microbatches[0].batch[1] for step_batch in loader.open(0, 0, BatchSplitter())
+        ]
         assert torch.equal(torch.cat(targets), helpers.regression(16).tensors[1])
 
 
-def test_a_stream_loses_nothing_with_a_worker_in_an_epochs_first_step(trainer, tmp_path):
+def test_stream_loses_no_samples_when_a_worker_dies_in_first_step_of_epoch(trainer, tmp_path):
     def step(model, batch):
         if (rt.context().step, rt.context().rank) == (5, 1) and helpers.once(tmp_path / "struck"):
             fault_injection.kill()
         return helpers.mse(model, batch)
 
-    own = trainer(epochs=2, workers=ScalingConfig(num_workers=(1, 2)))
-    result = own.fit(helpers.learner(step=step), DataLoader(Rows(16), 4))
+    runner = trainer(epochs=2, workers=ScalingConfig(num_workers=(1, 2)))
+    result = runner.fit(helpers.learner(step=step), DataLoader(Rows(16), 4))
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(16, 4), epochs=2))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_skipped_steps_hook_sees_its_gradients_and_is_told(trainer, workers):
+def test_hook_of_skipped_step_sees_gradients_and_skipped_flag(trainer, workers):
     def step(model, batch):
         return helpers.mse(model, batch).loss + (torch.inf if rt.context().step == 2 else 0)
 
-    class Looking(rt.Callback):
+    class CheckGradients(rt.Callback):
         def on_step_end(self, context):
             norm = torch.cat([p.grad.flatten() for p in context.model.parameters()]).norm()
             assert norm == pytest.approx(context.grad_norm, rel=1e-5)
             assert context.skipped == (context.step == 2) == (context.loss == torch.inf)
             context.log(f"norm/{context.step}", norm)
 
-    result = trainer(workers=workers, callbacks=[Looking()]).fit(
+    result = trainer(workers=workers, callbacks=[CheckGradients()]).fit(
         helpers.learner(step=step), helpers.loader()
     )
     first, second, _ = helpers.loader()
@@ -173,7 +162,7 @@ def test_a_skipped_steps_hook_sees_its_gradients_and_is_told(trainer, workers):
 @pytest.mark.parametrize(
     ("scores", "rates"), [([1, 2, 3, 4], [0.05] * 4), ([1, 2, 0, 4], [0.05] * 3 + [0.005])]
 )
-def test_a_plateau_scheduler_follows_the_monitors_direction_whoever_logs_it(
+def test_plateau_scheduler_follows_monitor_mode_wherever_it_is_logged(
     trainer, source, scores, rates
 ):
     def log(context):
@@ -191,19 +180,19 @@ def test_a_plateau_scheduler_follows_the_monitors_direction_whoever_logs_it(
     )
     monitor = "train/score" if source == "on_epoch_end" else "valid/score"
     for epochs in (2, 4):
-        own = trainer(name="r", epochs=epochs, monitor=monitor, mode="max", callbacks=[callback])
-        result = own.fit(learner, helpers.loader(8), helpers.loader(8))
+        runner = trainer(name="r", epochs=epochs, monitor=monitor, mode="max", callbacks=[callback])
+        result = runner.fit(learner, helpers.loader(8), helpers.loader(8))
     assert rt.open_run(result.path).steps()["lr"].to_pylist() == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda: model])
-def test_scoring_another_checkpoint_leaves_the_given_module_as_it_was(trainer, wrap):
+def test_evaluating_another_checkpoint_leaves_the_given_module_unchanged(trainer, wrap):
     torch.manual_seed(0)
-    model, own = helpers.linear(), trainer(epochs=2)
+    model, runner = helpers.linear(), trainer(epochs=2)
     learner = helpers.learner(model=wrap(model))
-    first = rt.open_run(own.fit(learner, helpers.loader()).path).checkpoint(epoch=1)
-    scores = own.evaluate(learner, {"test": helpers.loader()}, checkpoint=first)
-    own.predict(learner, helpers.loader(), checkpoint=first)
+    first = rt.open_run(runner.fit(learner, helpers.loader()).path).checkpoint(epoch=1)
+    scores = runner.evaluate(learner, {"test": helpers.loader()}, checkpoint=first)
+    runner.predict(learner, helpers.loader(), checkpoint=first)
     helpers.assert_close(model, helpers.plain_loop(helpers.loader(), epochs=2))
     loss = helpers.mse(
         helpers.plain_loop(helpers.loader()), helpers.regression().tensors
@@ -212,7 +201,7 @@ def test_scoring_another_checkpoint_leaves_the_given_module_as_it_was(trainer, w
 
 
 @pytest.mark.parametrize("output", [None, rt.Output(weight=0)])
-def test_what_a_left_out_piece_logs_is_left_out(trainer, output):
+def test_values_logged_by_a_left_out_microbatch_are_ignored(trainer, output):
     def step(model, batch):
         left_out = rt.context().step == 2
         rt.context().log("value", torch.nan if left_out else 1)
@@ -222,7 +211,7 @@ def test_what_a_left_out_piece_logs_is_left_out(trainer, output):
     assert result.metrics["train/value"] == 1
 
 
-def test_a_loop_that_never_validates_or_saves_sees_each_epoch_end(trainer):
+def test_custom_loop_without_validation_or_saves_sees_each_epoch_end(trainer):
     seen = []
 
     def loop(training):
@@ -236,7 +225,7 @@ def test_a_loop_that_never_validates_or_saves_sees_each_epoch_end(trainer):
     helpers.assert_close(rt.load_weights(helpers.linear(), result.path), result.model)
 
 
-def test_a_loop_that_skips_a_validation_finds_the_epoch_ended_at_its_top(trainer):
+def test_custom_loop_that_skips_validation_starts_with_the_epoch_ended(trainer):
     def loop(training):
         while not training.should_stop():
             if training.epoch == 2:
@@ -252,26 +241,26 @@ def test_a_loop_that_skips_a_validation_finds_the_epoch_ended_at_its_top(trainer
     assert rt.open_run(result.path).steps()["lr"].to_pylist() == [0.05, 0.01, 0.005]
 
 
-def test_a_loops_own_randomness_is_the_same_on_all_workers(trainer):
+def test_custom_loop_draws_the_same_random_numbers_on_all_ranks(trainer):
     def loop(training):
         while not training.should_stop():
             training.train()
             training.validate()
             training.model.weight.detach().add_(torch.rand(2, 4))
 
-    alone, two = (
+    single, distributed = (
         trainer(epochs=2, workers=n, loop=loop).fit(
             helpers.learner(), helpers.loader(), helpers.loader()
         )
         for n in (0, 2)
     )
-    helpers.assert_close(two.model, alone.model, 1e-5)
+    helpers.assert_close(distributed.model, single.model, 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("step", "blow"), [(2, fault_injection.fail), (6, lambda: rt.context().stop())]
+    ("step", "fault"), [(2, fault_injection.fail), (6, lambda: rt.context().stop())]
 )
-def test_a_forced_validation_is_made_up_for(trainer, tmp_path, step, blow):
+def test_interrupted_forced_validation_runs_on_resume(trainer, tmp_path, step, fault):
     def loop(training):
         while not training.should_stop():
             training.train()
@@ -280,39 +269,41 @@ def test_a_forced_validation_is_made_up_for(trainer, tmp_path, step, blow):
 
     def step_function(model, batch):
         if rt.context().step == step == 6 and helpers.once(tmp_path / "struck"):
-            blow()
+            fault()
         return helpers.mse(model, batch)
 
     saving = rt.Checkpoints(every=rt.Every(steps=2))
     settings = {"loop": loop, "checkpoints": saving, "validate_every": rt.Every(epochs=9)}
-    strike = Strike(tmp_path / "struck", blow, "on_step_end", step=2 if step == 2 else None)
+    injector = Strike(tmp_path / "struck", fault, "on_step_end", step=2 if step == 2 else None)
     with contextlib.suppress(rt.TrainingError):
-        fault_injection.fit(trainer, strike, name="r", learner={"step": step_function}, **settings)
+        fault_injection.fit(
+            trainer, injector, name="r", learner={"step": step_function}, **settings
+        )
     assert rt.open_run(tmp_path / "runs/r").checkpoint().step == step
     resumed = fault_injection.fit(trainer, name="r", learner={"step": step_function}, **settings)
     assert resumed.history == fault_injection.fit(trainer, **settings).history
 
 
-def test_a_callbacks_state_may_have_a_graph_and_a_large_one_is_not_copied_each_step(trainer):
-    class Keeping(rt.Callback):
+def test_callback_state_may_have_a_graph_and_large_state_is_not_copied_each_step(trainer):
+    class StoreNorm(rt.Callback):
         def __init__(self, size):
-            self.size, self.kept, self.asked = size, None, 0
+            self.size, self.norm, self.snapshots = size, None, 0
 
         def on_step_end(self, context):
-            self.kept = context.model.weight.norm().expand(self.size)
+            self.norm = context.model.weight.norm().expand(self.size)
 
         def state_dict(self):
-            self.asked += 1
-            return {"kept": self.kept}
+            self.snapshots += 1
+            return {"norm": self.norm}
 
-    small, large = Keeping(1), Keeping(10**6)
+    small, large = StoreNorm(1), StoreNorm(10**6)
     trainer(callbacks=[small, large], checkpoints=None).fit(
         helpers.learner(), helpers.loader(22, 2)
     )
-    assert (small.asked, large.asked) == (2 + 11, 2 + 2)  # Twice around on_start.
+    assert (small.snapshots, large.snapshots) == (2 + 11, 2 + 2)  # Two are taken around on_start.
 
 
-def test_asking_whether_to_stop_changes_nothing(trainer):
+def test_should_stop_has_no_side_effects(trainer):
     def loop(training):
         while not training.should_stop():
             for call in (training.train, training.validate, training.save):

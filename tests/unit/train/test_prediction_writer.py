@@ -1,4 +1,4 @@
-"""`predict(output=)` writes Parquet, and goes on where it stopped."""
+"""`predict(output=)` writes Parquet and resumes. The oracle is `predict` without `output`."""
 
 import helpers
 import pyarrow.parquet as pq
@@ -25,16 +25,17 @@ def uneven(shard):
         (rt.Shards(uneven), 2, "ddp"),
     ],
 )
-def test_the_rows_are_those_that_predict_returns(trainer, tmp_path, data, workers, strategy):
-    own, learner = trainer(workers=workers, strategy=strategy), helpers.learner(micro_batch_size=1)
-    path = own.predict(learner, data, output=tmp_path / "out")
-    expected = own.predict(learner, data)
+def test_written_rows_equal_the_returned_predictions(trainer, tmp_path, data, workers, strategy):
+    runner = trainer(workers=workers, strategy=strategy)
+    learner = helpers.learner(micro_batch_size=1)
+    path = runner.predict(learner, data, output=tmp_path / "out")
+    expected = runner.predict(learner, data)
     assert path == str(tmp_path / "out")
     assert read(path) == {"index": list(range(len(expected))), "preds": expected.tolist()}
     assert len(rt.ParquetDataset(path)) == len(expected)
 
 
-def test_a_dicts_keys_are_columns_and_a_left_out_piece_keeps_its_place(trainer, tmp_path):
+def test_dict_keys_become_columns_and_left_out_microbatch_keeps_its_indices(trainer, tmp_path):
     def step(model, batch):
         if batch[0] != 2:
             rows = torch.ones(2, int(batch[0]), 1, dtype=torch.bfloat16)
@@ -50,7 +51,7 @@ def test_a_dicts_keys_are_columns_and_a_left_out_piece_keeps_its_place(trainer, 
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_second_call_goes_on_where_the_first_failed(trainer, tmp_path, sharded):
+def test_second_call_resumes_where_the_first_failed(trainer, tmp_path, sharded):
     notes = helpers.Notes(tmp_path / "notes")
 
     def step(model, batch):
@@ -79,7 +80,7 @@ def test_a_second_call_goes_on_where_the_first_failed(trainer, tmp_path, sharded
     assert read(tmp_path / "o") == {"index": list(range(40)), "preds": list(range(0, 80, 2))}
 
 
-def test_a_folder_with_anything_else_is_refused_and_left_alone(trainer, tmp_path):
+def test_folder_with_other_contents_is_refused_and_unchanged(trainer, tmp_path):
     folder = tmp_path / "out"
     before = read(trainer().predict(helpers.learner(), helpers.loader(), output=folder))
     for seed, data, cause in [
@@ -102,7 +103,7 @@ def test_a_folder_with_anything_else_is_refused_and_left_alone(trainer, tmp_path
         ([object()] * 8, "cannot be written as Parquet"),
     ],
 )
-def test_predictions_without_a_row_for_each_sample(trainer, tmp_path, preds, message):
+def test_predictions_that_cannot_be_written_are_refused(trainer, tmp_path, preds, message):
     learner = helpers.learner(predict_step=lambda model, batch: preds)
     with pytest.raises(rt.ConfigError, match=message):
         trainer().predict(learner, helpers.loader(), output=tmp_path)
@@ -117,7 +118,7 @@ class Stream(IterableDataset):
 
 
 @pytest.mark.parametrize(
-    "kind",
+    "make_data",
     [
         lambda numbers: DataLoader(Stream(numbers), 2),
         lambda numbers: rt.Shards(lambda shard: DataLoader(numbers, 2)),
@@ -125,15 +126,15 @@ class Stream(IterableDataset):
     ],
 )
 @pytest.mark.parametrize(("workers", "length"), [(0, 40), (0, 6), (2, 5)])
-def test_a_stream_is_told_from_another_by_all_its_batches(trainer, tmp_path, kind, workers, length):
+def test_streams_are_compared_by_all_their_batches(trainer, tmp_path, make_data, workers, length):
     learner, numbers = helpers.learner(predict_step=lambda model, batch: batch), list(range(length))
     for _ in range(2):
-        trainer(workers=workers).predict(learner, kind(numbers), output=tmp_path)
+        trainer(workers=workers).predict(learner, make_data(numbers), output=tmp_path)
     before = helpers.stored_bytes(tmp_path)
     assert read(tmp_path)["preds"][:length] == numbers
     for other in ([9, *numbers[1:]], [*numbers[:-1], 99], numbers * 2, [*numbers, 9], numbers[:-2]):
         with pytest.raises(rt.ConfigError, match="another job's predictions"):
-            trainer(workers=workers).predict(learner, kind(other), output=tmp_path)
+            trainer(workers=workers).predict(learner, make_data(other), output=tmp_path)
         assert helpers.stored_bytes(tmp_path) == before
 
 
@@ -141,7 +142,7 @@ def times(factor):
     return helpers.learner(predict_step=lambda model, batch: batch * factor)
 
 
-def test_other_code_or_later_rows_are_refused_unless_the_folder_is_moved_aside(trainer, tmp_path):
+def test_changed_code_or_rows_are_refused_unless_if_exists_allows(trainer, tmp_path):
     folder, data = tmp_path / "out", DataLoader(list(range(8)), 2)
     first = read(trainer().predict(times(1), data, output=folder))
     with pytest.raises(rt.ConfigError, match=r'predict_step.factor was 1.*"restart".*"resume"'):
@@ -155,7 +156,7 @@ def test_other_code_or_later_rows_are_refused_unless_the_folder_is_moved_aside(t
     assert read(*tmp_path.glob("out.*")) == first
 
 
-def test_a_predict_step_that_failed_may_be_mended(trainer, tmp_path):
+def test_failed_predict_step_may_be_fixed_and_resumed(trainer, tmp_path):
     failing = helpers.learner(predict_step=lambda model, batch: batch if 37 not in batch else 1 / 0)
     with pytest.raises(rt.TrainingError):
         trainer().predict(failing, DataLoader(range(40), 2), output=tmp_path)
@@ -166,7 +167,7 @@ def test_a_predict_step_that_failed_may_be_mended(trainer, tmp_path):
         trainer().predict(times(2), DataLoader(range(40), 2), output=tmp_path)
 
 
-def test_all_parts_get_the_keys_and_types_that_only_later_batches_show(trainer, tmp_path):
+def test_all_files_get_keys_and_types_that_appear_in_later_batches(trainer, tmp_path):
     def step(model, batch):
         return {"boxes": [[0.5]], "late": batch} if batch == 3 else {"boxes": [[]]}
 

@@ -1,4 +1,7 @@
-"""Each prediction belongs to its own sample, whatever the sampler and the `collate_fn` do."""
+"""Each prediction belongs to its own sample, whatever the sampler and the `collate_fn` do.
+
+Each sample holds its own index, which the step returns as its prediction.
+"""
 
 import json
 import random
@@ -32,13 +35,13 @@ def padded(samples, **options):
     return pad_sequence(samples, batch_first=True, **options)
 
 
-def whose(model, batch):
-    """The index of each row's sample."""
+def sample_indices(model, batch):
+    """Return the index of each row's sample."""
     return batch.amax(1).long() - 1
 
 
 def without(*dropped):
-    return lambda samples: padded([each for each in samples if each[0] - 1 not in dropped])
+    return lambda samples: padded([sample for sample in samples if sample[0] - 1 not in dropped])
 
 
 def with_undoing(samples):
@@ -62,38 +65,46 @@ def noisy(samples):
 
 
 def doubled(samples):
-    return padded([each for sample in samples for each in [sample] * (int(sample[0] - 1) % 3)])
+    return padded([sample for sample in samples for _ in range(int(sample[0] - 1) % 3)])
 
 
 # The collate_fn, the step, and the samples that the rows belong to.
 COLLATING = {
-    "pads": (padded, whose, ALL),
-    "drops one": (without(2), whose, BUT_2),
-    "drops all but one": (without(0, 1, 3), whose, [2, *ALL[4:]]),
-    "sorts": (sorting_in_place, lambda model, batch: whose(model, batch["x"]), ALL),
+    "pads": (padded, sample_indices, ALL),
+    "drops one": (without(2), sample_indices, BUT_2),
+    "drops all but one": (without(0, 1, 3), sample_indices, [2, *ALL[4:]]),
+    "sorts": (sorting_in_place, lambda model, batch: sample_indices(model, batch["x"]), ALL),
     "sorts and pads on the left": (
         lambda samples: padded(sorted(samples, key=len), padding_side="left"),
-        whose,
+        sample_indices,
         ALL,
     ),
-    "sorts, and the step undoes it": (with_undoing, lambda m, b: whose(m, b[0])[b[1]], ALL),
-    "sorts and drops": (lambda samples: without(2)(sorted(samples, key=len)), whose, BUT_2),
+    "sorts, and the step undoes it": (
+        with_undoing,
+        lambda m, b: sample_indices(m, b[0])[b[1]],
+        ALL,
+    ),
+    "sorts and drops": (
+        lambda samples: without(2)(sorted(samples, key=len)),
+        sample_indices,
+        BUT_2,
+    ),
     "sorts with time first": (
         lambda samples: pad_sequence(sorted(samples, key=len)),
-        lambda model, batch: whose(model, batch.T),
+        lambda model, batch: sample_indices(model, batch.T),
         ALL,
     ),
     "sorts a list": (
         lambda samples: sorted(samples, key=len),
-        lambda model, batch: [int(each[0]) - 1 for each in batch],
+        lambda model, batch: [int(row[0]) - 1 for row in batch],
         ALL,
     ),
-    "reverses": (lambda samples: padded(samples[::-1]), whose, ALL),
-    "shuffles": (lambda samples: padded(random.sample(samples, len(samples))), whose, ALL),
-    "sorts and adds noise": (noisy, whose, ALL),
+    "reverses": (lambda samples: padded(samples[::-1]), sample_indices, ALL),
+    "shuffles": (lambda samples: padded(random.sample(samples, len(samples))), sample_indices, ALL),
+    "sorts and adds noise": (noisy, sample_indices, ALL),
     "packs": (
         lambda samples: pack_sequence(samples, enforce_sorted=False),
-        lambda model, batch: whose(model, pad_packed_sequence(batch, batch_first=True)[0]),
+        lambda model, batch: sample_indices(model, pad_packed_sequence(batch, batch_first=True)[0]),
         ALL,
     ),
     "flattens": (flattened, lambda model, batch: batch.x[batch.starts].long() - 1, ALL),
@@ -102,78 +113,78 @@ COLLATING = {
         lambda model, batch: batch.x.long() - 1,
         [n for n in ALL for _ in range(LENGTHS[n])],
     ),
-    "expands and drops": (doubled, whose, [n for n in ALL for _ in range(n % 3)]),
-    "gives two views": (lambda samples: padded(samples * 2), whose, sorted(ALL * 2)),
+    "expands and drops": (doubled, sample_indices, [n for n in ALL for _ in range(n % 3)]),
+    "gives two views": (lambda samples: padded(samples * 2), sample_indices, sorted(ALL * 2)),
 }
 
 
 @pytest.fixture
 def predict(trainer, tmp_path_factory):
-    """Returns the rows that `output` gets, by index, and what `predict` returns without it."""
+    """Give a function that returns the written rows by index, and the returned predictions."""
 
     def predict(data, step, workers=0, **fields):
-        own, learner = trainer(workers=workers), helpers.learner(predict_step=step, **fields)
-        path = own.predict(learner, data, output=tmp_path_factory.mktemp("out"))
-        return pq.read_table(path).sort_by("index").to_pydict(), own.predict(learner, data)
+        runner, learner = trainer(workers=workers), helpers.learner(predict_step=step, **fields)
+        path = runner.predict(learner, data, output=tmp_path_factory.mktemp("out"))
+        return pq.read_table(path).sort_by("index").to_pydict(), runner.predict(learner, data)
 
     return predict
 
 
-def assert_own_indices(found, expected, order=None):
-    written, returned = found
+def assert_indices(outputs, expected, order=None):
+    written, returned = outputs
     assert written == {"index": sorted(expected), "preds": sorted(expected)}
     assert list(map(int, returned)) == (order or sorted(expected))
 
 
 @pytest.mark.parametrize("name", COLLATING)
 @pytest.mark.parametrize(("samples", "micro"), [(SAMPLES, None), (Stream(SAMPLES), 3)])
-def test_whatever_the_collate_fn_does(predict, name, samples, micro):
+def test_indices_follow_any_collate_fn(predict, name, samples, micro):
     collate, step, expected = COLLATING[name]
     data = td.DataLoader(samples, 4, collate_fn=collate)
-    assert_own_indices(predict(data, step, micro_batch_size=micro), expected)
+    assert_indices(predict(data, step, micro_batch_size=micro), expected)
 
 
 @pytest.mark.parametrize(
     ("name", "processes"), [("sorts and drops", 1), ("reverses", 0), ("expands and drops", 0)]
 )
-def test_on_several_workers_and_shuffled(predict, name, processes):
+def test_indices_hold_with_several_workers_and_shuffling(predict, name, processes):
     collate, step, expected = COLLATING[name]
     data = td.DataLoader(SAMPLES, 12, shuffle=True, collate_fn=collate, num_workers=processes)
-    assert_own_indices(predict(data, step, workers=2), expected)
+    assert_indices(predict(data, step, workers=2), expected)
 
 
 @pytest.mark.parametrize("name", ["pads", "sorts", "flattens", "sorts with time first"])
-def test_an_order_that_can_be_shown_costs_no_further_call_of_the_step(trainer, name):
+def test_evident_order_needs_no_extra_call_of_the_step(trainer, name):
     (collate, step, _), calls = COLLATING[name], []
-    learner = helpers.learner(predict_step=lambda *given: calls.append(1) or step(*given))
+    learner = helpers.learner(predict_step=lambda *arguments: calls.append(1) or step(*arguments))
     trainer().predict(learner, td.DataLoader(SAMPLES, 4, collate_fn=collate))
     assert len(calls) == 3
 
 
 @pytest.mark.parametrize("micro", [None, 1])
-def test_samples_that_could_not_be_read(predict, micro):
+def test_unreadable_samples_are_left_out(predict, micro):
     def collate(samples):
-        present = [each for each in samples if each is not None]
+        present = [sample for sample in samples if sample is not None]
         return padded(present) if present else None
 
-    samples = [None if n in (1, 4, 5, 6, 7) else each for n, each in enumerate(SAMPLES)]
+    samples = [None if n in (1, 4, 5, 6, 7) else sample for n, sample in enumerate(SAMPLES)]
     data = td.DataLoader(samples, 4, collate_fn=collate)
-    assert_own_indices(predict(data, whose, micro_batch_size=micro), [0, 2, 3, 8, 9, 10, 11])
+    assert_indices(predict(data, sample_indices, micro_batch_size=micro), [0, 2, 3, 8, 9, 10, 11])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_under_encode(trainer, tmp_path, workers):
+def test_indices_hold_with_encode(trainer, tmp_path, workers):
     def step(model, rows):
         return rt.Output(preds=rows)
 
-    learner = helpers.learner(encode=whose, valid_step=step, micro_batch_size=3)
+    learner = helpers.learner(encode=sample_indices, valid_step=step, micro_batch_size=3)
     data = td.DataLoader(SAMPLES, 6, shuffle=True, collate_fn=COLLATING["sorts and drops"][0])
-    own = trainer(workers=workers)
-    written = pq.read_table(own.predict(learner, data, output=tmp_path / "out")).sort_by("index")
-    assert_own_indices((written.to_pydict(), own.predict(learner, data)), BUT_2)
+    runner = trainer(workers=workers)
+    written = pq.read_table(runner.predict(learner, data, output=tmp_path / "out")).sort_by("index")
+    assert_indices((written.to_pydict(), runner.predict(learner, data)), BUT_2)
 
 
-def test_a_collate_fn_that_normalizes_keeps_its_batch(predict):
+def test_normalizing_collate_fn_keeps_its_batch(predict):
     def centred(samples):
         return torch.stack(samples) - torch.stack(samples).mean()
 
@@ -196,7 +207,7 @@ class Backwards(td.Sampler):
 
 
 @pytest.mark.parametrize(
-    ("options", "expected", "kept"),
+    ("options", "expected", "keeps_order"),
     [
         ({"shuffle": True}, ALL, False),
         ({"sampler": Shuffling()}, ALL, False),
@@ -208,21 +219,21 @@ class Backwards(td.Sampler):
         ({"batch_size": None, "sampler": [[8, 1, 4], [11, 5]]}, [8, 1, 4, 11, 5], True),
     ],
 )
-@pytest.mark.parametrize("whole", [False, True])
-def test_whatever_the_sampler_does(predict, options, expected, kept, whole):
+@pytest.mark.parametrize("prebatched", [False, True])
+def test_indices_follow_any_sampler(predict, options, expected, keeps_order, prebatched):
     """In memory, an order that the user can know is kept, and a random one is undone."""
     data = td.DataLoader(td.TensorDataset(torch.arange(12)), **{"batch_size": 4, **options})
-    data = rt.WholeBatches(data) if whole else data
-    found = predict(data, lambda model, batch: batch[0], micro_batch_size=3)
-    assert_own_indices(found, expected, expected if kept else None)
+    data = rt.WholeBatches(data) if prebatched else data
+    outputs = predict(data, lambda model, batch: batch[0], micro_batch_size=3)
+    assert_indices(outputs, expected, expected if keeps_order else None)
 
 
-def test_a_samplers_strings_are_the_index(predict):
+def test_string_keys_of_a_sampler_are_the_index(predict):
     data = td.DataLoader({"a": 1, "b": 2, "c": 3}, 2, sampler=["c", "a"])
     assert predict(data, lambda model, batch: batch)[0] == {"index": ["a", "c"], "preds": [1, 3]}
 
 
-class Moving(td.DataLoader):
+class CustomLoader(td.DataLoader):
     def __iter__(self):
         yield from super().__iter__()
 
@@ -230,19 +241,19 @@ class Moving(td.DataLoader):
 @pytest.mark.parametrize(
     "data",
     [
-        Moving(SAMPLES, 4, shuffle=True, collate_fn=padded),
-        Moving(SAMPLES, 4, collate_fn=without(2)),
+        CustomLoader(SAMPLES, 4, shuffle=True, collate_fn=padded),
+        CustomLoader(SAMPLES, 4, collate_fn=without(2)),
         td.DataLoader([padded(SAMPLES[:4]), padded(SAMPLES[4:])], None, sampler=[1, 0]),
     ],
 )
-def test_indices_that_cannot_be_known_are_refused(trainer, tmp_path, data):
+def test_unknown_indices_are_refused(trainer, tmp_path, data):
     with pytest.raises(rt.ConfigError, match=r"indices are unknown|have no index"):
-        trainer().predict(helpers.learner(predict_step=whose), data, output=tmp_path)
+        trainer().predict(helpers.learner(predict_step=sample_indices), data, output=tmp_path)
     assert not list(tmp_path.glob("*.parquet"))
 
 
-def test_a_subclass_that_keeps_the_order_is_served(predict):
-    assert_own_indices(predict(Moving(SAMPLES, 5, collate_fn=padded), whose), ALL)
+def test_loader_subclass_that_keeps_the_order_is_accepted(predict):
+    assert_indices(predict(CustomLoader(SAMPLES, 5, collate_fn=padded), sample_indices), ALL)
 
 
 Pair = namedtuple("Pair", ["first", "second"])
@@ -250,7 +261,7 @@ Pair = namedtuple("Pair", ["first", "second"])
 
 @pytest.mark.parametrize("kind", [list, tuple, lambda heads: Pair(*heads)])
 @pytest.mark.parametrize(("size", "micro"), [(2, None), (4, None), (5, 2), (4, 1)])
-def test_heads_also_if_there_are_as_many_as_samples(predict, kind, size, micro):
+def test_heads_are_recognized_when_as_many_as_samples(predict, kind, size, micro):
     def step(model, batch):
         return kind([batch, batch[:, None] * torch.tensor([2, 3])])
 
@@ -265,7 +276,7 @@ def test_heads_also_if_there_are_as_many_as_samples(predict, kind, size, micro):
 
 @pytest.mark.parametrize("kind", [list, tuple])
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_an_item_for_each_sample_is_not_taken_for_a_head(predict, kind, size):
+def test_item_for_each_sample_is_not_taken_for_a_head(predict, kind, size):
     def step(model, batch):
         return {"items": kind(n + torch.arange(size) * 100 for n in batch), "heads": [batch] * size}
 
@@ -287,7 +298,7 @@ def test_lengths_that_vary_between_batches_give_a_list(predict):
     assert written["x"] == [row.tolist() for row in returned["x"]] == expected
 
 
-def test_a_step_may_squeeze_a_batch_of_one(predict):
+def test_step_may_squeeze_a_batch_of_one(predict):
     data = td.DataLoader(torch.arange(15).reshape(5, 3), 4, shuffle=True)
     written, returned = predict(data, lambda model, batch: batch.squeeze())
     assert written["preds"] == returned.tolist() == data.dataset.tolist()
@@ -301,16 +312,16 @@ def test_a_step_may_squeeze_a_batch_of_one(predict):
         ({"batch_size": 1, "batch_sampler": [[3, 4], [0, 1], [9]]}, False),
     ],
 )
-def test_a_folder_that_counted_rows_goes_on_only_if_they_were_the_samples(
+def test_folder_indexed_by_row_number_resumes_only_if_rows_were_the_samples(
     trainer, tmp_path, options, is_right
 ):
     seen, fails = [], [True]
 
     def step(model, batch):
-        if 9 in whose(model, batch) and fails and fails.pop():
+        if 9 in sample_indices(model, batch) and fails and fails.pop():
             raise KeyError("the first time")
-        seen.extend(whose(model, batch).tolist())
-        return whose(model, batch)
+        seen.extend(sample_indices(model, batch).tolist())
+        return sample_indices(model, batch)
 
     def predict():
         data = td.DataLoader(SAMPLES, **{"batch_size": 3, "collate_fn": padded, **options})
@@ -331,14 +342,14 @@ def test_a_folder_that_counted_rows_goes_on_only_if_they_were_the_samples(
         assert pq.read_table(tmp_path) == before
 
 
-def test_a_users_own_parquet_file_stays(trainer, tmp_path):
+def test_foreign_parquet_file_in_the_folder_is_kept(trainer, tmp_path):
     trainer().predict(helpers.learner(), helpers.loader(), output=tmp_path)
-    (own := tmp_path / "part-00007-00001.parquet").write_text("mine")
+    (foreign := tmp_path / "part-00007-00001.parquet").write_text("mine")
     trainer().predict(helpers.learner(), helpers.loader(), output=tmp_path)
-    assert own.read_text() == "mine"
+    assert foreign.read_text() == "mine"
 
 
-def test_heads_of_ready_batches_that_have_time_first(predict):
+def test_heads_of_prebatched_data_with_time_first(predict):
     batches = [(torch.arange(3).expand(5, 3) + start, torch.ones(3)) for start in (0, 3)]
     written, returned = predict(rt.WholeBatches(batches), lambda _, b: [b[0][0], -b[0][0]])
     assert written == {"index": ALL[:6], "preds": [{"0": n, "1": -n} for n in range(6)]}

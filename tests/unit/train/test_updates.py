@@ -1,16 +1,14 @@
-"""Each of the learner's options against the plain loop that it stands for."""
+"""Each of the learner's options, against the plain loop that it stands for."""
 
 import copy
 
 import helpers
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
 
@@ -24,7 +22,7 @@ def rates(result):
 
 
 @pytest.mark.parametrize("workers", [0, 3])
-def test_clipping(trainer, workers):
+def test_gradient_clipping(trainer, workers):
     norms = []
     expected = helpers.plain_loop(
         helpers.loader(),
@@ -36,7 +34,7 @@ def test_clipping(trainer, workers):
     assert logged == pytest.approx([norm.item() for norm in norms], rel=1e-5)
 
 
-def test_a_schedule_by_epochs(trainer):
+def test_schedule_by_epochs(trainer):
     def scheduler(optimizer, total):
         return lr_scheduler.LambdaLR(optimizer, lambda epoch: 1 - epoch / total)
 
@@ -45,7 +43,7 @@ def test_a_schedule_by_epochs(trainer):
     assert rates(result) == [0.05] * 3 + [0.025] * 3
 
 
-def test_a_plateau_follows_the_monitor(trainer):
+def test_plateau_scheduler_follows_the_monitor(trainer):
     learner = helpers.learner(
         valid_step=helpers.scripted([1.0, 2.0, 0.5, 0.6]),
         scheduler=lambda o, _: lr_scheduler.ReduceLROnPlateau(o, factor=0.5, patience=0),
@@ -54,7 +52,7 @@ def test_a_plateau_follows_the_monitor(trainer):
     assert rates(result) == [0.05, 0.05, 0.025, 0.025]
 
 
-class Together:
+class JointOptimizer:
     def __init__(self, optimizers):
         self.optimizers = optimizers
 
@@ -83,14 +81,14 @@ def test_frozen_unused_tied_and_sparse_parameters_under_two_optimizers(trainer, 
     learner = rt.Learner(model=model, step=step, optimizer=optimizers)
     result = trainer(workers=workers, strategy=strategy).fit(learner, train)
     expected = helpers.plain_loop(
-        train, model=model, step=step, optimizer=lambda m: Together(optimizers(m))
+        train, model=model, step=step, optimizer=lambda m: JointOptimizer(optimizers(m))
     )
     helpers.assert_close(result.model, expected)
     helpers.assert_same_bits(rt.load_weights(model(), result.checkpoint_path), result.model)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half)])
-def test_half_precision_is_the_plain_loop_under_autocast(trainer, precision, dtype):
+def test_mixed_precision_matches_the_plain_loop_under_autocast(trainer, precision, dtype):
     torch.manual_seed(0)
     model, scaler = helpers.linear(), torch.amp.GradScaler("cpu")
     optimizer = helpers.sgd(model)
@@ -108,7 +106,7 @@ def test_half_precision_is_the_plain_loop_under_autocast(trainer, precision, dty
     assert any(rt.open_run(result.path).steps()["skipped"].to_pylist()) == (precision == "fp16")
 
 
-def test_compiling_keeps_the_results_and_the_plain_keys(trainer):
+def test_compile_keeps_results_and_state_dict_keys(trainer):
     compiled = []
 
     def backend(graph, inputs):
@@ -136,7 +134,7 @@ class Block(nn.Sequential):
 
 
 @pytest.mark.parametrize("blocks", [True, (Block,)])
-def test_gradient_checkpointing_recomputes_and_changes_nothing(trainer, blocks):
+def test_activation_checkpointing_recomputes_and_keeps_the_bits(trainer, blocks):
     def fit(**options):
         Block.calls = 0
         learner = helpers.learner(
@@ -144,29 +142,13 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(trainer, blocks):
         )
         return trainer().fit(learner, helpers.loader()).model, Block.calls
 
-    (plain, once), (saving, twice) = fit(), fit(grad_checkpointing=blocks)
-    helpers.assert_same_bits(saving, plain)
+    (plain, once), (checkpointed, twice) = fit(), fit(grad_checkpointing=blocks)
+    helpers.assert_same_bits(checkpointed, plain)
     assert (once, twice) == (6, 12)
 
 
-def test_a_gradient_that_arrives_after_its_bucket_left_is_kept(trainer, monkeypatch):
-    def model():
-        layers = [nn.Linear(4, 2600), nn.Linear(2600, 2600), nn.Linear(2600, 2)]
-        return nn.Sequential(*layers)
-
-    def step(model, batch):
-        hidden = model[0](batch[0])
-        preds = sum(checkpoint(model[1:], hidden * n, use_reentrant=True) for n in (1, 2))
-        return F.mse_loss(preds, batch[1])
-
-    monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", "0")
-    parts = {"model": model, "step": step, "optimizer": lambda m: torch.optim.SGD(m.parameters())}
-    result = trainer(workers=2, checkpoints=None).fit(rt.Learner(**parts), helpers.loader(16))
-    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(16), **parts))
-
-
 @pytest.mark.parametrize("workers", [0, 2])
-def test_the_average_is_validated_and_published(trainer, workers):
+def test_ema_is_validated_and_published(trainer, workers):
     raws = []
     last = helpers.plain_loop(
         helpers.loader(), before=lambda m: raws.append(copy.deepcopy(m.state_dict()))
@@ -184,7 +166,7 @@ def test_the_average_is_validated_and_published(trainer, workers):
     assert result.metrics["valid/loss"] == pytest.approx(score, rel=1e-6)
 
 
-def test_a_custom_backward(trainer):
+def test_custom_backward(trainer):
     def backward(loss):
         parameters = list(rt.context().model.parameters())
         for parameter, grad in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
@@ -198,7 +180,7 @@ def test_a_custom_backward(trainer):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_running_out_of_memory_halves_the_pieces_and_redoes_the_step(trainer, workers):
+def test_out_of_memory_halves_microbatches_and_redoes_the_step(trainer, workers):
     def step(model, batch):
         if len(batch[0]) > 2 and rt.context().rank == max(workers - 1, 0):
             raise torch.OutOfMemoryError("out of memory")
@@ -210,48 +192,7 @@ def test_running_out_of_memory_halves_the_pieces_and_redoes_the_step(trainer, wo
     assert result.steps == 3
 
 
-def centred(model, batch):
-    total = batch[0].sum(0)
-    dist.all_reduce(total)
-    return helpers.mse(model, (batch[0] - total / 8, batch[1]))
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_step_may_use_collectives_under_lockstep(trainer, workers):
-    data = helpers.loader(drop_last=True)
-    result = trainer(workers=workers).fit(helpers.learner(step=centred, lockstep=True), data, data)
-    helpers.assert_close(result.model, helpers.plain_loop([(x - x.mean(0), y) for x, y in data]))
-
-
-@pytest.mark.parametrize("unreadable", [(0, 1, 6, 7), (2, 3, 4, 5)])
-def test_lockstep_passes_over_pieces_whose_samples_were_all_dropped(trainer, unreadable):
-    def collate(samples):
-        left = [sample for sample in samples if sample is not None]
-        return default_collate(left) if left else None
-
-    rows = [None if n in unreadable else row for n, row in enumerate(helpers.regression(8))]
-    data = DataLoader(rows, 8, collate_fn=collate)
-    result = trainer(workers=2).fit(helpers.learner(lockstep=True, micro_batch_size=2), data, data)
-    helpers.assert_close(result.model, helpers.plain_loop(data))
-
-
-def test_lockstep_refuses_data_that_would_hang_it(trainer):
-    with pytest.raises(rt.ConfigError, match="drop_last"):
-        trainer(workers=2).fit(helpers.learner(step=centred, lockstep=True), helpers.loader(17))
-
-
-def test_an_error_frees_the_workers_that_wait_in_the_steps_collective(trainer):
-    def step(model, batch):
-        if (rt.context().rank, rt.context().step) == (1, 2):
-            raise KeyError("mine")
-        return centred(model, batch)
-
-    with pytest.raises(rt.TrainingError, match="mine") as caught:
-        trainer(workers=2).fit(helpers.learner(step=step, lockstep=True), helpers.loader(24))
-    assert caught.value.rank == 1
-
-
-def test_the_logged_score_is_the_saved_models_also_with_batch_norm(trainer):
+def test_logged_score_is_that_of_the_saved_model_with_batch_norm(trainer):
     def model():
         return nn.Sequential(nn.BatchNorm1d(4), helpers.linear())
 
@@ -265,7 +206,7 @@ def test_the_logged_score_is_the_saved_models_also_with_batch_norm(trainer):
 
 
 @pytest.mark.parametrize(("mode", "step"), [("raise", 1), ("skip", 10)])
-def test_a_loss_that_stays_not_finite_is_an_error(trainer, mode, step):
+def test_persistently_non_finite_loss_is_an_error(trainer, mode, step):
     learner = helpers.learner(
         step=lambda m, b: helpers.mse(m, b).loss * torch.inf, on_nonfinite=mode
     )
@@ -274,13 +215,13 @@ def test_a_loss_that_stays_not_finite_is_an_error(trainer, mode, step):
     assert caught.value.step == step
 
 
-def test_zero1_keeps_each_parameters_state_on_one_worker(trainer, tmp_path):
+def test_zero1_keeps_each_optimizer_state_on_one_rank(trainer, tmp_path):
     notes = helpers.Notes(tmp_path / "state")
-    look = helpers.At(
+    record_state_size = helpers.At(
         3, lambda c: notes.add(sum(s["exp_avg"].numel() for s in c.optimizer.state.values()))
     )
     parts = {"model": mlp, "optimizer": helpers.adamw}
-    run = trainer(workers=2, strategy="zero1", callbacks=[look])
+    run = trainer(workers=2, strategy="zero1", callbacks=[record_state_size])
     helpers.assert_close(
         run.fit(helpers.learner(**parts), helpers.loader()).model,
         helpers.plain_loop(helpers.loader(), **parts),
@@ -289,7 +230,7 @@ def test_zero1_keeps_each_parameters_state_on_one_worker(trainer, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_given_module_holds_the_trained_weights(trainer, workers):
+def test_given_module_holds_the_trained_weights(trainer, workers):
     torch.manual_seed(0)
     model = helpers.linear()
     generator = torch.get_rng_state()

@@ -1,4 +1,4 @@
-"""Any kinds of data, optimizer and module together, stopped anywhere, on any workers."""
+"""Random combinations of data, optimizer, module, stop and workers, against the plain loop."""
 
 import uuid
 
@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 import raytrainer as rt
 
 
-def built_as_meant(kind):
+def build_seeded(kind):
     torch.manual_seed(0)
     return MODULES[kind]()
 
@@ -32,19 +32,21 @@ def built_as_meant(kind):
     strategy=st.sampled_from(["ddp", "zero1", "main", "fsdp"]),
     micro=st.sampled_from([None, 3]),
 )
-def test_a_resumed_run_equals_the_plain_loop_or_is_refused(
-    trainer, source, optimizer, module, passed, stop, workers, strategy, micro
+def test_resumed_run_equals_the_plain_loop_or_is_refused(
+    trainer, source, optimizer, module, as_instance, stop, workers, strategy, micro
 ):
     def fit(count, *callbacks):
         data = SOURCES[source]()[0]
-        if source == "shards":  # Worker 0 has them all, so that there is one plain loop.
-            data = rt.Shards(lambda shard, own=data.fn: [] if shard.rank else own(shard))
-        model = built_as_meant(module) if passed else MODULES[module]
+        if source == "shards":  # Rank 0 gets all batches, so that one plain loop is the oracle.
+            data = rt.Shards(
+                lambda shard, make_shard=data.fn: [] if shard.rank else make_shard(shard)
+            )
+        model = build_seeded(module) if as_instance else MODULES[module]
         learner = helpers.learner(
             model=model, optimizer=OPTIMIZERS[optimizer], micro_batch_size=micro
         )
-        chosen = {"workers": count, "strategy": strategy, "callbacks": callbacks}
-        return trainer(name=name, epochs=3, **chosen).fit(learner, data)
+        options = {"workers": count, "strategy": strategy, "callbacks": callbacks}
+        return trainer(name=name, epochs=3, **options).fit(learner, data)
 
     name, refusal = uuid.uuid4().hex, None
     if strategy == "fsdp" and optimizer in ("nested", "coupled"):

@@ -1,0 +1,63 @@
+"""Each method of combining microbatch losses with each other feature, against the plain loop.
+
+The representative cases are in tests/unit/losses/test_global_loss_features.py.
+"""
+
+import pytest
+import scenarios
+from cases.global_loss import (
+    EACH_METHOD,
+    WithBatchNorm,
+    WithDropout,
+    assert_batch_norm_matches_plain_loop,
+    assert_error_in_loss_ends_the_run,
+    assert_mixed_precision_keeps_method,
+    assert_replay_gives_recorded_loss,
+)
+from example_losses import assert_as_plain_loop, loader, make_learner
+
+
+@EACH_METHOD
+@pytest.mark.parametrize("micro", [None, 2])
+def test_fsdp_matches_the_plain_loop_and_resumes(trainer, loss, micro):
+    settings = {"workers": 3, "strategy": "fsdp", "epochs": 2}
+    arguments = make_learner(loss, micro_batch_size=micro), loader(18), loader(18)
+    uninterrupted = trainer(**settings).fit(*arguments)
+    assert_as_plain_loop(uninterrupted, arguments[0], loader(18), epochs=2, valid=loader(18))
+    scenarios.assert_same_run(
+        scenarios.resumed(trainer, *arguments, stop=3, **settings), uninterrupted
+    )
+
+
+@EACH_METHOD
+@pytest.mark.parametrize("strategy", ["fsdp"])
+def test_global_batch_norm_matches_the_plain_loop(trainer, loss, strategy):
+    assert_batch_norm_matches_plain_loop(trainer, loss, strategy)
+
+
+@EACH_METHOD
+@pytest.mark.parametrize(("strategy", "rank"), [("ddp", 0), ("fsdp", 0), ("fsdp", 1)])
+def test_error_on_one_rank_does_not_hang(trainer, loss, strategy, rank):
+    assert_error_in_loss_ends_the_run(trainer, loss, strategy, rank)
+
+
+@pytest.mark.parametrize(
+    ("loss", "precision"),
+    [("padded", "fp16"), ("two terms", "bf16"), ("contrastive", "bf16"), ("contrastive", "fp16")],
+)
+def test_mixed_precision_takes_the_same_method(trainer, loss, precision):
+    assert_mixed_precision_keeps_method(trainer, loss, precision)
+
+
+@pytest.mark.parametrize(
+    ("loss", "model"),
+    [
+        ("padded", WithDropout),
+        ("padded", WithBatchNorm),
+        ("two terms", WithDropout),
+        ("two terms", WithBatchNorm),
+        ("contrastive", WithDropout),
+    ],
+)
+def test_replay_gives_the_recorded_loss(trainer, loss, model):
+    assert_replay_gives_recorded_loss(trainer, loss, model)
