@@ -52,7 +52,7 @@ def assert_setting_matches_plain_loop(
         assert actual == pytest.approx([loss.item(), error.item()], rel=1e-4, abs=1e-6)
 
 
-def assert_same_bits_on_any_worker_count(trainer, strategy):
+def assert_same_bits_on_any_worker_count(trainer, strategy, worker_counts):
     """Assert that a deterministic run depends on its seed, but not on the number of workers."""
     learner = helpers.learner(
         model=helpers.noisy_model, optimizer=helpers.adamw, micro_batch_size=3, grad_accumulation=2
@@ -62,7 +62,7 @@ def assert_same_bits_on_any_worker_count(trainer, strategy):
         trainer(workers=workers, deterministic=True, epochs=4, strategy=strategy).fit(
             learner, train, valid
         )
-        for workers in range(5)
+        for workers in worker_counts
     )
     for other in others:
         helpers.assert_same_bits(other.model, first.model)

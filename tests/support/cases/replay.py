@@ -132,7 +132,7 @@ CASES = {
     "fp16": {"precision": "fp16"},
 }
 
-QUICK_CASES = ["a stream", "encode", "a callback"]
+QUICK_CASES = ["a stream", "encode"]
 
 
 def assert_case_replays(trainer, case):

@@ -13,7 +13,7 @@ from cases.error_recovery import (
 @pytest.mark.parametrize(
     ("hook", "workers", "rank", "strategy"),
     [
-        ("on_step_end", 0, 0, "ddp"),
+        ("on_step_end", 2, 1, "ddp"),
         ("on_step_end", 2, 0, "zero1"),
         ("on_validation_end", 2, 1, "ddp"),
         ("on_validation_end", 2, 0, "zero1"),

@@ -32,6 +32,6 @@ def test_weighted_loss_and_metrics_match_the_plain_loop(
     )
 
 
-@pytest.mark.parametrize("strategy", ["zero1"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
 def test_deterministic_gives_the_same_bits_on_any_worker_count(trainer, strategy):
-    assert_same_bits_on_any_worker_count(trainer, strategy)
+    assert_same_bits_on_any_worker_count(trainer, strategy, range(5))

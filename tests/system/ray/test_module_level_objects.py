@@ -4,6 +4,24 @@ import helpers
 import pytest
 from cases.fsdp import fit_sharded
 
+CALLS = 0
+
+
+def warming_up(model, batch):
+    global CALLS
+    CALLS += 1
+    return helpers.mse(model, batch).loss * CALLS
+
+
+def test_check_names_a_global_that_the_step_changes_and_restores_it(trainer, pool):
+    report = trainer().check(helpers.learner(step=warming_up), helpers.loader(48), steps=4)
+    findings = {finding.kind: finding.message for finding in report.findings}
+    assert not report.ok
+    assert list(findings) == ["cutting", "resume", "workers"]
+    assert all("step's global CALLS" in message for message in findings.values())
+    assert "rt.context().state" in findings["resume"]
+    assert CALLS == 0
+
 
 def test_imported_submodule_is_usable_after_fsdp_sharded_it(trainer):
     from custom_objects import on_backbone

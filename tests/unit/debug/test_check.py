@@ -181,12 +181,6 @@ class WithHiddenState(nn.Module):
         return self.head(hidden)
 
 
-def warming_up(model, batch):
-    global CALLS
-    CALLS += 1
-    return helpers.mse(model, batch).loss * CALLS
-
-
 def closure():
     calls = itertools.count(1)
     return lambda model, batch: helpers.mse(model, batch).loss / next(calls)
@@ -196,17 +190,14 @@ def closure():
     ("learner", "name"),
     [
         (lambda: helpers.learner(model=WithHiddenState), "model.hidden"),
-        (lambda: helpers.learner(step=warming_up), "step's global CALLS"),
         (lambda: helpers.learner(step=closure()), "step.calls"),
     ],
 )
 def test_hidden_state_of_a_step_is_named(check, learner, name):
-    calls = CALLS
     findings = findings_of(check(learner()))
     assert list(findings) == ["cutting", "resume", "workers"]
     assert all(name in message for message in findings.values())
     assert "rt.context().state" in findings["resume"]
-    assert calls == CALLS
 
 
 def test_unsaved_callback_state_is_named(check):

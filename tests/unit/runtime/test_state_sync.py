@@ -14,14 +14,10 @@ from raytrainer.runtime.state_sync import RankState, rollback_reason
         ([RankState(9), RankState(9, irreplaceable=True)], "Part of the state"),
         ([RankState(9, handed_over=True, irreplaceable=True)], None),
         ([RankState(9, saved=5, required_saves=[2, 5])], None),
-        (
-            [RankState(9, saved=7, required_saves=[5])],
-            None,
-        ),  # Only a timer's is lost, and any step will do.
-        (
-            [RankState(9, saved=9, required_saves=[5, 9])],
-            None,
-        ),  # This very state can be saved again.
+        # Only a timed checkpoint is lost, for which any step will do.
+        ([RankState(9, saved=7, required_saves=[5])], None),
+        # This very state can be saved again.
+        ([RankState(9, saved=9, required_saves=[5, 9])], None),
         ([RankState(9, saved=7, required_saves=[5, 7])], "A checkpoint was lost"),
         ([RankState(9, saved=9, required_saves=[7, 9])], "A checkpoint was lost"),
     ],

@@ -59,7 +59,7 @@ def test_save_timer_survives_a_lost_worker(trainer, tmp_path):
 @pytest.mark.parametrize(
     ("hook", "workers", "rank", "strategy"),
     [
-        ("on_step_end", 2, 1, "ddp"),
+        ("on_step_end", 0, 0, "ddp"),
         ("on_validation_end", 0, 0, "ddp"),
         ("on_epoch_end", 2, 0, "zero1"),
     ],

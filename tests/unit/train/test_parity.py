@@ -187,9 +187,8 @@ def test_weighted_loss_and_metrics_match_the_plain_loop(
     )
 
 
-@pytest.mark.parametrize("strategy", ["ddp"])
-def test_deterministic_gives_the_same_bits_on_any_worker_count(trainer, strategy):
-    assert_same_bits_on_any_worker_count(trainer, strategy)
+def test_deterministic_gives_the_same_bits_on_any_worker_count(trainer):
+    assert_same_bits_on_any_worker_count(trainer, "ddp", [0, 3])
 
 
 @pytest.mark.parametrize("shared", ["1", "0"])
