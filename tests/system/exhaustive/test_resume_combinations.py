@@ -26,7 +26,7 @@ def build_seeded(kind):
     source=st.sampled_from(list(SOURCES)),
     optimizer=st.sampled_from(list(OPTIMIZERS)),
     module=st.sampled_from(list(MODULES)),
-    passed=st.booleans(),
+    as_instance=st.booleans(),
     stop=st.integers(1, 8),
     workers=st.tuples(st.integers(0, 3), st.integers(0, 3)),
     strategy=st.sampled_from(["ddp", "zero1", "main", "fsdp"]),
