@@ -20,7 +20,7 @@ import processes
 import report
 
 from raytrainer.control.coordinator import DriverCommand, SyncRequest
-from raytrainer.control.recovery import heartbeat_interval
+from raytrainer.control.recovery_config import heartbeat_interval
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.event_buffer import EventBuffer

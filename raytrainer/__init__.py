@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from raytrainer.checkpoint.retention import (
+    from raytrainer.checkpoint.config import (
         Checkpoints as Checkpoints,
         KeepBest as KeepBest,
         KeepLast as KeepLast,
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from raytrainer.checkpoint.store import StoredCheckpoint as StoredCheckpoint
     from raytrainer.control.early_stopping import EarlyStopping as EarlyStopping
     from raytrainer.control.pending_actions import Every as Every
-    from raytrainer.control.recovery import Recovery as Recovery
+    from raytrainer.control.recovery_config import Recovery as Recovery
     from raytrainer.control.signals import Interrupter as Interrupter
     from raytrainer.data.parquet.dataset import ParquetDataset as ParquetDataset
     from raytrainer.data.prebatched import WholeBatches as WholeBatches
@@ -68,13 +68,13 @@ if TYPE_CHECKING:
 # These are loaded on first use, so that the command line and the service actors never import torch.
 _MODULES = {
     "debug.check.report": ("Report",),
-    "checkpoint.retention": ("Checkpoints", "KeepBest", "KeepLast"),
+    "checkpoint.config": ("Checkpoints", "KeepBest", "KeepLast"),
     "checkpoint.store": ("StoredCheckpoint",),
     "runtime.ray.worker_reuse": ("keep_workers",),
     "control.early_stopping": ("EarlyStopping",),
     "control.pending_actions": ("Every",),
     "control.signals": ("Interrupter",),
-    "control.recovery": ("Recovery",),
+    "control.recovery_config": ("Recovery",),
     "data.parquet.dataset": ("ParquetDataset",),
     "data.ray_data": ("RayData",),
     "data.prebatched": ("WholeBatches",),

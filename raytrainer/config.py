@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from raytrainer.checkpoint.retention import Checkpoints, KeepBest
+from raytrainer.checkpoint.config import Checkpoints, KeepBest
 from raytrainer.checkpoint.store import (
     CheckpointStore,
     StoredCheckpoint,
@@ -29,14 +29,14 @@ from raytrainer.control.early_stopping import (
     unknown_metric_error,
 )
 from raytrainer.control.pending_actions import Every
-from raytrainer.control.recovery import Recovery
+from raytrainer.control.recovery_config import Recovery
 from raytrainer.control.signals import Interrupter
 from raytrainer.data.factory import check_data
 from raytrainer.distributed.factory import check_strategy
 from raytrainer.distributed.fsdp.config import FSDP
 from raytrainer.distributed.strategy import Strategy
 from raytrainer.errors import CheckpointError
-from raytrainer.identity.facts import Facts, digest
+from raytrainer.identity.comparison import Facts, digest
 from raytrainer.identity.settings import setting_facts
 from raytrainer.learner import Learner, learner_fields, phases_of
 from raytrainer.loggers.factory import Logger

@@ -25,11 +25,11 @@ from raytrainer.loggers.mlflow.model_logging import log_model
 from raytrainer.redaction import redact_error
 from raytrainer.result import Result
 from raytrainer.run import Run
+from raytrainer.runtime.driver_session import Backend, DriverSession
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.local import LocalBackend
 from raytrainer.runtime.ray import connection, resources, worker_reuse
 from raytrainer.runtime.run_dir import RunDirectory, check_durable_storage
-from raytrainer.runtime.session import Backend, DriverSession
 from raytrainer.runtime.torchrun import TorchrunBackend, is_launched
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files

@@ -1,4 +1,4 @@
-"""Defines the trainings of `recovery.py`, in which one worker kills itself."""
+"""Defines the trainings of `recovery_config.py`, in which one worker kills itself."""
 
 import os
 import signal

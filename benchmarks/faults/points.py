@@ -28,7 +28,7 @@ POINTS = {
     "in a save's write": Point("on_step_end", f"{_STORE}.write", first_only=True),
     "in a control sync": Point("on_step_end", "raytrainer.train.errors:ErrorSync.broadcast_result"),
     "in a regroup": Point(
-        "on_step_end", "raytrainer.runtime.fit_session:FitSession.run", in_regroup=True
+        "on_step_end", "raytrainer.runtime.worker_fit:FitSession.run", in_regroup=True
     ),
 }
 

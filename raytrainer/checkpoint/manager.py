@@ -23,11 +23,11 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from raytrainer.checkpoint import staging
+from raytrainer.checkpoint.config import Checkpoints
 from raytrainer.checkpoint.contents import CheckpointContents, read_contents
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.checkpoint.pruning import CheckpointPruner
 from raytrainer.checkpoint.replication import HeldBuffers, Replica, Replicator
-from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.checkpoint.shard_writer import ShardWriter
 from raytrainer.checkpoint.staging import RankContents, SnapshotId, StagingBuffers
 from raytrainer.checkpoint.store import (

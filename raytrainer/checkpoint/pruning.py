@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from raytrainer.checkpoint.retention import KeepRule, folders_to_keep
+from raytrainer.checkpoint.config import KeepRule, folders_to_keep
 from raytrainer.checkpoint.store import (
     INDEX,
     MANIFEST,

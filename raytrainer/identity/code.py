@@ -26,7 +26,7 @@ from torch import nn
 from torch.utils import data as td
 
 from raytrainer.identity import bytecode
-from raytrainer.identity.facts import Facts, digest, fingerprint_values, is_path
+from raytrainer.identity.comparison import Facts, digest, fingerprint_values, is_path
 from raytrainer.redaction import redact_all
 from raytrainer.utils.machine import is_user_file
 

@@ -24,7 +24,7 @@ from raytrainer.data.prebatched import WholeBatches
 from raytrainer.data.resume.epochs import seed_paths
 from raytrainer.data.resume.source import BatchSource
 from raytrainer.data.sampler_order import is_map_style, sampler_of
-from raytrainer.identity.facts import (
+from raytrainer.identity.comparison import (
     Facts,
     SeriesFingerprint,
     digest,

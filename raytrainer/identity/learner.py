@@ -12,7 +12,7 @@ from torch import nn
 
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.identity.code import code_facts
-from raytrainer.identity.facts import Facts, Identity, digest, fingerprint_values
+from raytrainer.identity.comparison import Facts, Identity, digest, fingerprint_values
 from raytrainer.learner import Learner, phases_of, valid_step_of
 from raytrainer.model.build import plain_name
 

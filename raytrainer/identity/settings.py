@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from raytrainer.identity.facts import Difference, Facts, are_valid_facts, digest, facts_match
+from raytrainer.identity.comparison import Difference, Facts, are_valid_facts, digest, facts_match
 from raytrainer.redaction import redact_all
 
 # Each entry has a `step`, and the `values` that hold for the steps after it. The first entry has

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from raytrainer.distributed.batch_norm.scope import is_batch_norm
+from raytrainer.distributed.batch_norm.layers import is_batch_norm
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.model_layout import blocks_of
 from raytrainer.utils import validation

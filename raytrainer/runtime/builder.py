@@ -15,12 +15,12 @@ from raytrainer.control.pending_actions import Intervals, PendingActions
 from raytrainer.data.factory import build_data, make_loader
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.source import ResumeOptions
-from raytrainer.distributed.batch_norm import scope
+from raytrainer.distributed.batch_norm import layers
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.factory import fsdp_of, make_layout, make_strategy
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.strategy import optimized_parameters
-from raytrainer.identity.facts import Identity
+from raytrainer.identity.comparison import Identity
 from raytrainer.identity.learner import learner_identity, predicting_steps
 from raytrainer.integrations.huggingface import ExportFiles
 from raytrainer.learner import Output, phases_of
@@ -34,7 +34,7 @@ from raytrainer.optim.ema import MovingAverage
 from raytrainer.progress import Progress
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.resume_check import JobDescription
-from raytrainer.state import guards
+from raytrainer.state import update_guards
 from raytrainer.state.loss_scaler import LossScaler
 from raytrainer.state.microbatch_size import MicrobatchSize
 from raytrainer.state.no_op_detection import NoOpDetector
@@ -52,7 +52,7 @@ from raytrainer.train.errors import ErrorSync
 from raytrainer.train.evaluation import Evaluator
 from raytrainer.train.forward_backward import ForwardBackward
 from raytrainer.train.grad_cache import GradCache
-from raytrainer.train.loss_rescaling import LossWeighting
+from raytrainer.train.loss_weighting import LossWeighting
 from raytrainer.train.output_gathering import OutputGathering
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.device import accelerator_for
@@ -128,11 +128,11 @@ class Components:
             learner.batch_scope == "global" and make_strategy(config.strategy).shares_gradients
         )
         self._pooled_layers = (
-            scope.batch_norm_layers(self.model, frozen) if pools_statistics else {}
+            layers.batch_norm_layers(self.model, frozen) if pools_statistics else {}
         )
         # The worker enters this context around the user's code.
         self.sync_batch_norm = (
-            scope.plain_sync_batch_norm
+            layers.plain_sync_batch_norm
             if has_sync_batch_norm and pools_statistics
             else contextlib.nullcontext
         )
@@ -228,22 +228,22 @@ class Components:
             container.check_elementwise()
         return container
 
-    def _build_guards(self, phase: str) -> guards.GuardChain:
+    def _build_guards(self, phase: str) -> update_guards.GuardChain:
         """Build the checks that may skip or redo an optimizer update, such as for a NaN loss."""
         config, learner = self.job.config, self.job.learner
-        chain: list[guards.Guard] = [
-            guards.SkipListGuard(config.skip_steps),
-            guards.EmptyStepGuard(),
-            guards.LossNormalizer(
+        chain: list[update_guards.Guard] = [
+            update_guards.SkipListGuard(config.skip_steps),
+            update_guards.EmptyStepGuard(),
+            update_guards.LossNormalizer(
                 (self.loaders["train"].batch_size or 1) * learner.grad_accumulation
             ),
             LossScaler(learner.precision == "fp16"),
-            guards.NonFiniteGuard(learner.on_nonfinite == "skip", phase),
+            update_guards.NonFiniteGuard(learner.on_nonfinite == "skip", phase),
         ]
         if learner.on_spike is not None:
             shared_norm = make_strategy(config.strategy).shares_gradients
-            chain.append(guards.SpikeGuard(learner.on_spike, phase, shared_norm=shared_norm))
-        return guards.GuardChain(*chain)
+            chain.append(update_guards.SpikeGuard(learner.on_spike, phase, shared_norm=shared_norm))
+        return update_guards.GuardChain(*chain)
 
     def free_memory(self) -> None:
         """Free the optimizer state, gradients and EMA weights before the model is rebuilt.
@@ -304,10 +304,10 @@ class Components:
         for loader in self.loaders.values():
             loader.connect(mesh.data.rank, mesh.data.size, error_sync.broadcast_result)
 
-    def build_batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
+    def build_batch_norm(self, parallel: DataParallel) -> layers.LocalBatchNorm:
         """Return the BatchNorm handler, which pools statistics over all microbatches if needed."""
         if not self._pooled_layers:
-            return scope.LocalBatchNorm()
+            return layers.LocalBatchNorm()
         return self.build_global_batch_norm(
             layers=self._pooled_layers,
             parallel=parallel,
@@ -318,12 +318,12 @@ class Components:
             event_buffer=self._event_buffer,
         )
 
-    def build_global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
+    def build_global_batch_norm(self, **parts: Any) -> layers.GlobalBatchNorm:
         """Build the handler that pools BatchNorm statistics over all microbatches and ranks.
 
         Subclasses may substitute their own handler.
         """
-        return scope.GlobalBatchNorm(**parts)
+        return layers.GlobalBatchNorm(**parts)
 
     @property
     def probes_loss(self) -> bool:

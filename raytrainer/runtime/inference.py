@@ -15,8 +15,8 @@ from raytrainer.data.map_style import MapStyleLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed.data_parallel import broadcast_model
 from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.identity.comparison import Identity
 from raytrainer.identity.data import data_facts, describe_order
-from raytrainer.identity.facts import Identity
 from raytrainer.introspection.value_state import digest
 from raytrainer.metrics.accumulator import ComputedMetrics
 from raytrainer.model import load

@@ -20,9 +20,9 @@ from raytrainer.control.coordinator import (
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.model.build import preserving_device, preserving_modes
+from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Generation, Job, JobFinished, RegroupResult
 from raytrainer.runtime.process_setup import ProcessSetup
-from raytrainer.runtime.session import DriverSession
 from raytrainer.runtime.worker import Worker
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev

@@ -22,8 +22,7 @@ from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import CheckpointError
 from raytrainer.identity import settings as log
 from raytrainer.identity.code import code_facts
-from raytrainer.identity.data import FirstBatch, data_facts, describe_order
-from raytrainer.identity.facts import (
+from raytrainer.identity.comparison import (
     Difference,
     Facts,
     Identity,
@@ -34,6 +33,7 @@ from raytrainer.identity.facts import (
     merge_identities,
     mismatch_error,
 )
+from raytrainer.identity.data import FirstBatch, data_facts, describe_order
 from raytrainer.identity.learner import (
     CODE_PART,
     FROZEN_WEIGHTS,

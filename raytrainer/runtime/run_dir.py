@@ -23,7 +23,7 @@ import pyarrow.fs as pafs
 from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.control.coordinator import TraceRequest
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.identity.facts import are_valid_facts
+from raytrainer.identity.comparison import are_valid_facts
 from raytrainer.identity.settings import is_valid_log
 from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import resolve_destination

@@ -24,9 +24,9 @@ from raytrainer.distributed import default_group
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous, choose_interface
 from raytrainer.errors import TrainingError
+from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.local import LocalBackend, LocalControlClient
-from raytrainer.runtime.session import DriverSession
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev

@@ -19,11 +19,11 @@ from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.model.build import preserving_weights
 from raytrainer.runtime.builder import Components
-from raytrainer.runtime.fit_session import FitSession
 from raytrainer.runtime.inference import infer, load_inference_weights
 from raytrainer.runtime.job import Generation, Job, JobFinished, Outcome, RegroupResult
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.state_sync import CarriedState
+from raytrainer.runtime.worker_fit import FitSession
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.system_stats import SystemStatsReporter
 from raytrainer.tracking.timers import ActivityTimer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from raytrainer.distributed.data_parallel import ReducedGradient
-from raytrainer.state.guards import Guard, GuardAction, GuardResult, has_overflowed
+from raytrainer.state.update_guards import Guard, GuardAction, GuardResult, has_overflowed
 
 _GROWTH_STEPS = 2000  # The scale doubles after this many updates without an overflow.
 _SMALLEST_SCALE = 2.0**-14

@@ -13,8 +13,8 @@ from raytrainer.distributed.buffers import StepBufferTracker
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.strategy import Strategy
+from raytrainer.global_loss.plan import LossPlans
 from raytrainer.integrations.huggingface import ExportFiles
-from raytrainer.losses.plan import LossPlans
 from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
 from raytrainer.optim.container import OptimizerContainer, ParameterStates

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raytrainer.checkpoint.retention import Checkpoints
+from raytrainer.checkpoint.config import Checkpoints
 from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.control.pending_actions import Every
 from raytrainer.distributed.factory import Choice

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from raytrainer.control.recovery import COLLECTIVE_ACTIVITIES
+from raytrainer.control.recovery_config import COLLECTIVE_ACTIVITIES
 from raytrainer.tracking.run_status import ACTIVITIES
 
 

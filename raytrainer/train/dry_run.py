@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from raytrainer.distributed.batch_norm.scope import is_batch_norm
+from raytrainer.distributed.batch_norm.layers import is_batch_norm
 from raytrainer.distributed.buffers import BufferTracker
-from raytrainer.losses.tracer import ScalarTracer, exclude_from_compile
+from raytrainer.global_loss.tracer import ScalarTracer, exclude_from_compile
 from raytrainer.model.build import preserving_requires_grad
 from raytrainer.train.context import Context
 from raytrainer.utils.pytree import tensors_in

@@ -22,18 +22,18 @@ from raytrainer.data.probe_samples import probe_candidates
 from raytrainer.data.sample_matching import SampleOrigins
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
-from raytrainer.learner import StepFunction
-from raytrainer.losses import model_calls
-from raytrainer.losses.batch_loss import (
+from raytrainer.global_loss import model_calls
+from raytrainer.global_loss.batch_loss import (
     BatchLoss,
     MicrobatchLossReport,
     UnknownLossError,
     build_loss_report,
 )
-from raytrainer.losses.formula import TracedLoss
-from raytrainer.losses.model_calls import ModelCall
-from raytrainer.losses.plan import LossMethod, LossPlan
-from raytrainer.losses.tracer import ScalarNode, ScalarTracer
+from raytrainer.global_loss.formula import TracedLoss
+from raytrainer.global_loss.model_calls import ModelCall
+from raytrainer.global_loss.plan import LossMethod, LossPlan
+from raytrainer.global_loss.tracer import ScalarNode, ScalarTracer
+from raytrainer.learner import StepFunction
 from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.train import grad_cache
 from raytrainer.train.errors import ErrorSync, is_out_of_memory

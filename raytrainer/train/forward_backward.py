@@ -22,13 +22,13 @@ import torch
 from raytrainer.data.loader import Microbatch, StepBatch
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed import step_status as flags
-from raytrainer.distributed.batch_norm.scope import LocalBatchNorm
+from raytrainer.distributed.batch_norm.layers import LocalBatchNorm
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.step_status import StepStatus
 from raytrainer.errors import ConfigError
+from raytrainer.global_loss.plan import LossPlan
 from raytrainer.learner import Learner, Output, StepFunction
-from raytrainer.losses.plan import LossPlan
 from raytrainer.state.phases import LoggedSums
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction

@@ -23,8 +23,8 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
+from raytrainer.global_loss import model_calls
 from raytrainer.learner import StepFunction
-from raytrainer.losses import model_calls
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.train import lockstep
 from raytrainer.train.errors import ErrorSync

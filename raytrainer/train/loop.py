@@ -12,7 +12,7 @@ from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.early_stopping import Row
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.state.train_state import TrainState
-from raytrainer.train.actions import ActionRunner
+from raytrainer.train.between_steps import ActionRunner
 from raytrainer.train.control_sync import ControlSync
 from raytrainer.train.step import TrainStep
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from raytrainer.data.loader import Microbatch
 from raytrainer.data.probe_samples import ProbeSamples, probe_candidates
 from raytrainer.distributed import step_status as flags
-from raytrainer.losses.plan import LossMethod, LossPlan
+from raytrainer.global_loss.plan import LossMethod, LossPlan
 from raytrainer.model.build import preserving_requires_grad
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.dry_run import DryRun, use_running_statistics

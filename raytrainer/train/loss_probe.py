@@ -20,18 +20,18 @@ from torch import nn
 from raytrainer.data.loader import Microbatch
 from raytrainer.data.probe_samples import ProbeSamples
 from raytrainer.errors import ConfigError
-from raytrainer.learner import StepFunction
-from raytrainer.losses import model_calls
-from raytrainer.losses.formula import LossFormula, TracedLoss
-from raytrainer.losses.formula_fitting import (
+from raytrainer.global_loss import model_calls
+from raytrainer.global_loss.formula import LossFormula, TracedLoss
+from raytrainer.global_loss.formula_fitting import (
     NOISE_MARGIN,
     ProbeTraces,
     guess_formula,
     with_weighting,
 )
-from raytrainer.losses.model_calls import ModelCall, Tensors
-from raytrainer.losses.plan import LossMethod, LossPlan
-from raytrainer.losses.probe_noise import ConstantDraws, RoundingNoise
+from raytrainer.global_loss.model_calls import ModelCall, Tensors
+from raytrainer.global_loss.plan import LossMethod, LossPlan
+from raytrainer.global_loss.probe_noise import ConstantDraws, RoundingNoise
+from raytrainer.learner import StepFunction
 from raytrainer.text import join_names
 from raytrainer.train.context import Context
 from raytrainer.train.dry_run import DryRun, use_running_statistics

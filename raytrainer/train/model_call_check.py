@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from raytrainer.data.probe_samples import uneven_parts
-from raytrainer.losses import model_calls
-from raytrainer.losses.model_calls import ModelCall, Tensors
+from raytrainer.global_loss import model_calls
+from raytrainer.global_loss.model_calls import ModelCall, Tensors
 from raytrainer.train.dry_run import DryRun
 from raytrainer.train.errors import is_out_of_memory
 

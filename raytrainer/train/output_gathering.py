@@ -16,8 +16,8 @@ import torch
 
 from raytrainer.data.loader import Microbatch
 from raytrainer.errors import ConfigError
-from raytrainer.losses import model_calls
-from raytrainer.losses.model_calls import ModelCall
+from raytrainer.global_loss import model_calls
+from raytrainer.global_loss.model_calls import ModelCall
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.train import grad_cache
 from raytrainer.train.forward_backward import Fetch

@@ -25,7 +25,7 @@ from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
 from raytrainer.data.parquet.encoding import encode_predictions
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.identity.facts import Identity, differences, mismatch_error
+from raytrainer.identity.comparison import Identity, differences, mismatch_error
 from raytrainer.identity.learner import CODE_PART
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, wrap_storage_errors

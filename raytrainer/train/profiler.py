@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from raytrainer.control.coordinator import PROFILE_FAILED_PREFIX, TraceRequest
-from raytrainer.control.recovery import COLLECTIVE_ACTIVITIES
+from raytrainer.control.recovery_config import COLLECTIVE_ACTIVITIES
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking.event_buffer import EventBuffer

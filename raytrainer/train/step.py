@@ -25,10 +25,10 @@ from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.errors import ConfigError
-from raytrainer.state.guards import GuardAction, GuardResult
 from raytrainer.state.phases import LoggedSums, PhaseResult
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction
+from raytrainer.state.update_guards import GuardAction, GuardResult
 from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import StepRecord, StepValues

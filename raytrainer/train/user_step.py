@@ -16,12 +16,12 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.data.sample_count import Counts, possible_counts
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.errors import ConfigError
+from raytrainer.global_loss.formula import TracedLoss
+from raytrainer.global_loss.model_calls import ModelCall, callable_modules, intercept_calls
+from raytrainer.global_loss.tracer import ScalarTracer
 from raytrainer.integrations.huggingface import IGNORE_INDEX, count_labels, from_model_output
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.learner import Learner, Output, StepFunction
-from raytrainer.losses.formula import TracedLoss
-from raytrainer.losses.model_calls import ModelCall, callable_modules, intercept_calls
-from raytrainer.losses.tracer import ScalarTracer
 from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.train.context import Context, UserRequests
 from raytrainer.utils import validation

@@ -19,8 +19,7 @@ from raytrainer.data.factory import build_data, make_loader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.errors import CheckpointError
 from raytrainer.identity.code import code_facts
-from raytrainer.identity.data import FirstBatch, data_facts
-from raytrainer.identity.facts import (
+from raytrainer.identity.comparison import (
     Difference,
     Identity,
     differences,
@@ -28,6 +27,7 @@ from raytrainer.identity.facts import (
     facts_match,
     mismatch_error,
 )
+from raytrainer.identity.data import FirstBatch, data_facts
 from raytrainer.identity.learner import CODE_PART
 from raytrainer.identity.settings import changes_affecting_model
 from raytrainer.learner import Learner, Phase

@@ -39,13 +39,13 @@ from raytrainer.launch import Launch
 from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.redaction import redact_all
 from raytrainer.result import Result
+from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.ray import nodes, resources, worker_reuse
 from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob, pack
 from raytrainer.runtime.ray.nodes import resolve
 from raytrainer.runtime.ray.resources import ResourceSpec
 from raytrainer.runtime.ray.worker_group import ActorPool
-from raytrainer.runtime.session import DriverSession
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tracking.events import TrialPaused

@@ -27,7 +27,7 @@ WRITE = "raytrainer.checkpoint.store:CheckpointStore.write"
 _GATHER = "raytrainer.state.distributed_state:DistributedState.gather_state_dict"
 _UPDATE = "raytrainer.optim.ema:MovingAverage.update"
 _PRUNE = "raytrainer.checkpoint.pruning.remove_checkpoint"
-_NEW_GENERATION = "raytrainer.runtime.fit_session:FitSession.run"
+_NEW_GENERATION = "raytrainer.runtime.worker_fit:FitSession.run"
 SHARDED_CALLS = {
     "staging": "raytrainer.checkpoint.staging:StagingBuffers.put",
     "replica fetch": "raytrainer.checkpoint.staging:StagingBuffers.fetch",

@@ -28,7 +28,7 @@ from raytrainer.launch import Launch
 from raytrainer.runtime.job import JobFinished
 from raytrainer.runtime.local import LocalControlClient
 from raytrainer.runtime.process_setup import ProcessSetup
-from raytrainer.runtime.ray import backend, controller, job_pickling, nodes, resources
+from raytrainer.runtime.ray import backend, job_pickling, nodes, recovery_controller, resources
 from raytrainer.runtime.ray.driver_client import DriverClient
 from raytrainer.runtime.ray.placement import PlacementGroups, WorkerSlot
 from raytrainer.runtime.ray.worker_actor import WorkerInfo
@@ -82,7 +82,9 @@ class ThreadBackend:
             pool = ThreadActorPool(scheduler, driver, most)
             workers = ThreadWorkerGroup(pool, most, load, setup)
             recovery = self._settings.recovery
-            return controller.Controller(pool, spec, workers, driver, session, recovery).run()
+            return recovery_controller.Controller(
+                pool, spec, workers, driver, session, recovery
+            ).run()
 
     def close(self, last, short_wait):
         return self._driver.close(last, short_wait) if self._driver else ()
@@ -129,7 +131,9 @@ class ThreadDriverClient(DriverClient):
     def _wanted(self):
         session = self.session
         stop = self.command.stop or session.stop_request()
-        return replace(self.command, stop=stop, decided_step=session.decided_step, trace=session.trace)
+        return replace(
+            self.command, stop=stop, decided_step=session.decided_step, trace=session.trace
+        )
 
 
 class ThreadControlClient(LocalControlClient):
@@ -367,8 +371,8 @@ def _without_ray():
     with (
         mock.patch.object(nodes, "alive", return_value={_NODE: {"CPU": 1.0}}),
         mock.patch.object(nodes, "draining", set),
-        mock.patch.object(controller, "CrashTrace", return_value=no_trace),
-        mock.patch.object(controller, "_describe_free_resources", return_value=""),
+        mock.patch.object(recovery_controller, "CrashTrace", return_value=no_trace),
+        mock.patch.object(recovery_controller, "_describe_free_resources", return_value=""),
         mock.patch.object(PeerServer, "__init__", start_mortal_server),
     ):
         yield

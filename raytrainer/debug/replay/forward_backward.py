@@ -20,14 +20,14 @@ from raytrainer.debug.replay.rank_states import RankStates
 from raytrainer.debug.replay.recorded_step import RecordedStep
 from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.buffers import BufferTracker
+from raytrainer.global_loss.plan import LossMethod
 from raytrainer.learner import Output, StepFunction
-from raytrainer.losses.plan import LossMethod
 from raytrainer.optim import hyperparameters
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.train.context import context
 from raytrainer.train.forward_backward import Fetch, ForwardBackward
 from raytrainer.train.grad_cache import GradCache
-from raytrainer.train.loss_rescaling import LossWeighting
+from raytrainer.train.loss_weighting import LossWeighting
 from raytrainer.train.output_gathering import OutputGathering
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number

@@ -35,10 +35,10 @@ from raytrainer.errors import ConfigError
 from raytrainer.metrics.accumulator import ComputedMetrics
 from raytrainer.model.build import materialize_all
 from raytrainer.runtime.builder import Components
-from raytrainer.runtime.fit_session import FitSession
 from raytrainer.runtime.job import Generation, Job
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.state_sync import CarriedState
+from raytrainer.runtime.worker_fit import FitSession
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.event_buffer import EventBuffer

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 from raytrainer.distributed import replica_check
+from raytrainer.distributed.fsdp.collective_order import CollectiveNegotiator
 from raytrainer.distributed.fsdp.config import FSDP
-from raytrainer.distributed.fsdp.negotiation import CollectiveNegotiator
 from raytrainer.distributed.fsdp.parameter_shard import ParameterShard, all_gather_parameter
 from raytrainer.distributed.fsdp.unshard_on_access import ParameterUnsharder
 from raytrainer.distributed.mesh import Mesh

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from raytrainer.distributed.fsdp import parameter_shard as collectives
-from raytrainer.distributed.fsdp.negotiation import CollectiveKind, CollectiveNegotiator
+from raytrainer.distributed.fsdp.collective_order import CollectiveKind, CollectiveNegotiator
 from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
 from raytrainer.distributed.fsdp.unshard_on_access import UnshardOnAccess, unshard
 from raytrainer.distributed.process_group import ProcessGroup

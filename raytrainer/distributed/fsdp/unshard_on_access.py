@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from raytrainer.distributed.fsdp import parameter_shard as collectives
-from raytrainer.distributed.fsdp.negotiation import (
+from raytrainer.distributed.fsdp.collective_order import (
     CollectiveKind,
     CollectiveNegotiator,
     local_shard,

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from raytrainer.control.recovery import Recovery, heartbeat_interval
+from raytrainer.control.recovery_config import Recovery, heartbeat_interval
 from raytrainer.learner import learner_fields
+from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.ray import nodes
 from raytrainer.runtime.ray.connection import RayConnection
-from raytrainer.runtime.ray.controller import Controller
 from raytrainer.runtime.ray.driver_client import DriverClient
 from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob, pack
+from raytrainer.runtime.ray.recovery_controller import Controller
 from raytrainer.runtime.ray.resources import ResourceSpec
 from raytrainer.runtime.ray.worker_actor import WorkerArgs
 from raytrainer.runtime.ray.worker_client import ServiceHandles
 from raytrainer.runtime.ray.worker_group import ActorPool, WorkerGroup
 from raytrainer.runtime.ray.worker_reuse import WorkerCache
-from raytrainer.runtime.session import DriverSession
 from raytrainer.tracking.events import Event
 from raytrainer.utils.machine import usable_cores
 

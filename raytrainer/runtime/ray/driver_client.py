@@ -12,9 +12,9 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from raytrainer.control.coordinator import DriverCommand, WorkerHealth
 from raytrainer.errors import RaytrainerError, TrainingError
+from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.ray.job_pickling import PickledJob
 from raytrainer.runtime.ray.worker_group import ActorPool
-from raytrainer.runtime.session import DriverSession
 from raytrainer.tracking.events import Event
 
 _START_SECONDS = 0.25

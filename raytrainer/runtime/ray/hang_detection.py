@@ -7,9 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from raytrainer.control.coordinator import WorkerHealth
-from raytrainer.control.recovery import Recovery, all_workers_stuck, find_hung_workers
+from raytrainer.control.recovery_config import Recovery, all_workers_stuck, find_hung_workers
+from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.ray.driver_client import DriverClient
-from raytrainer.runtime.session import DriverSession
 
 _GRACE_SECONDS = 10.0  # The time for an abort to unblock workers that only waited for a peer.
 

@@ -1,6 +1,6 @@
 """Each method of combining microbatch losses with each other feature, against the plain loop.
 
-The representative cases are in tests/unit/losses/test_global_loss_features.py.
+The representative cases are in tests/unit/global_loss/test_global_loss_features.py.
 """
 
 import pytest

@@ -1,6 +1,6 @@
 """Each example loss on two workers, and random compositions of them, against the plain loop.
 
-The representative cases are in tests/unit/losses/test_global_loss.py.
+The representative cases are in tests/unit/global_loss/test_global_loss.py.
 """
 
 import pytest

@@ -32,7 +32,7 @@ from torch import nn
 from torch.utils import data as td
 
 import raytrainer as rt
-from raytrainer.identity.facts import facts_match, fingerprint_values
+from raytrainer.identity.comparison import facts_match, fingerprint_values
 
 # Each makes one job from 0 and another from 1, with words that the refusal must have.
 

@@ -3,7 +3,7 @@
 import pytest
 
 from raytrainer.control.coordinator import Heartbeat, WorkerHealth
-from raytrainer.control.recovery import Recovery, all_workers_stuck, find_hung_workers
+from raytrainer.control.recovery_config import Recovery, all_workers_stuck, find_hung_workers
 
 RECOVERY = Recovery(stall_seconds=10, start_seconds=100)
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.formula import (
+from raytrainer.global_loss.formula import (
     CombineRule,
     LossFormula,
     Term,
@@ -26,7 +26,7 @@ from raytrainer.losses.formula import (
     combine_leaf,
     leaf_matches,
 )
-from raytrainer.losses.tracer import NUMBER, ScalarNode, node_from_graph
+from raytrainer.global_loss.tracer import NUMBER, ScalarNode, node_from_graph
 
 _ADDITIVE_OPS = frozenset({"add", "sub", "rsub", "stack", "cat", "lerp"})
 # These operations are linear in their one varying operand.

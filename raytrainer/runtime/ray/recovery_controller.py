@@ -15,8 +15,9 @@ import ray
 from ray.exceptions import RayError
 
 from raytrainer.control.coordinator import StopRequest
-from raytrainer.control.recovery import Recovery
+from raytrainer.control.recovery_config import Recovery
 from raytrainer.errors import MEMORY_REMEDIES, TrainingError
+from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Generation, JobFinished, RegroupResult
 from raytrainer.runtime.ray import nodes
 from raytrainer.runtime.ray.crash_trace import CrashTrace
@@ -32,7 +33,6 @@ from raytrainer.runtime.ray.worker_group import (
     in_rank_order,
     threads_per_worker,
 )
-from raytrainer.runtime.session import DriverSession
 from raytrainer.tracking.events import WorkersChanged
 from raytrainer.train.errors import AgreedFailureError, WorkerFailure
 

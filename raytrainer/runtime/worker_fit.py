@@ -36,7 +36,7 @@ from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import RunStarted, SettingsResolved
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train import loop
-from raytrainer.train.actions import ActionRunner
+from raytrainer.train.between_steps import ActionRunner
 from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.consistency import ConsistencyChecker
 from raytrainer.train.context import use_context

@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from raytrainer.losses.formula import LossFormula, TracedLoss
-from raytrainer.losses.tracer import ScalarNode
+from raytrainer.global_loss.formula import LossFormula, TracedLoss
+from raytrainer.global_loss.tracer import ScalarNode
 
 _MAX_FORMULAS = 64
 

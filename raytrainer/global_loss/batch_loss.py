@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.formula import FormulaResult, LossFormula, Reductions, TracedLoss
-from raytrainer.losses.plan import LossPlan
-from raytrainer.losses.tracer import ScalarNode
+from raytrainer.global_loss.formula import FormulaResult, LossFormula, Reductions, TracedLoss
+from raytrainer.global_loss.plan import LossPlan
+from raytrainer.global_loss.tracer import ScalarNode
 
 
 class MicrobatchLossReport(NamedTuple):

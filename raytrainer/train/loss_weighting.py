@@ -15,16 +15,16 @@ from torch._C._autograd import _get_sequence_nr
 
 from raytrainer.data.loader import Microbatch
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Output
-from raytrainer.losses.batch_loss import (
+from raytrainer.global_loss.batch_loss import (
     BatchLoss,
     MicrobatchLossReport,
     UnknownLossError,
     build_loss_report,
 )
-from raytrainer.losses.formula import LossFormula, TracedLoss
-from raytrainer.losses.plan import LossMethod, LossPlan
-from raytrainer.losses.tracer import ScalarTracer, graph_root
+from raytrainer.global_loss.formula import LossFormula, TracedLoss
+from raytrainer.global_loss.plan import LossMethod, LossPlan
+from raytrainer.global_loss.tracer import ScalarTracer, graph_root
+from raytrainer.learner import Output
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.train.dry_run import DryRun
 from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismatch

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.tracer import NUMBER, OPAQUE, ScalarNode, ScalarTracer, node_from_graph
+from raytrainer.global_loss.tracer import NUMBER, OPAQUE, ScalarNode, ScalarTracer, node_from_graph
 
 
 class CombineRule(StrEnum):
