@@ -24,8 +24,8 @@ _STEPS, _EPOCHS = 468, 3
 
 def instrument_checks():
     """Wrap each check in a timer. Return a counter of their seconds, which grows as they run."""
-    from raytrainer.data.resume import epochs
-    from raytrainer.train import callbacks, consistency, loss_planner
+    from raytrainer.data.resume import epoch_reader
+    from raytrainer.train import callbacks, divergence_check, loss_planner
 
     seconds = Counter()
 
@@ -42,10 +42,10 @@ def instrument_checks():
         setattr(owner, name, timed)
 
     add_timer("the state can be saved", callbacks.CallbackRunner, "_check_storable")
-    add_timer("the replicas agree", consistency.ConsistencyChecker, "sync_replicas")
+    add_timer("the replicas agree", divergence_check.DivergenceChecker, "sync_replicas")
     add_timer("the loss is a mean", loss_planner.LossPlanner, "prepare")
-    add_timer("the data resumes correctly", epochs.EpochReader, "seek")
-    add_timer("the data resumes correctly", epochs.EpochReader, "capture_state")
+    add_timer("the data resumes correctly", epoch_reader.EpochReader, "seek")
+    add_timer("the data resumes correctly", epoch_reader.EpochReader, "capture_state")
     return seconds
 
 

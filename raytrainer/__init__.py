@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from raytrainer.control.signals import Interrupter as Interrupter
     from raytrainer.data.parquet.dataset import ParquetDataset as ParquetDataset
     from raytrainer.data.prebatched import WholeBatches as WholeBatches
+    from raytrainer.data.presharded import Shard as Shard, Shards as Shards
     from raytrainer.data.ray_data import RayData as RayData
-    from raytrainer.data.shards import Shard as Shard, Shards as Shards
     from raytrainer.debug.check.report import Report as Report
     from raytrainer.debug.replay.runner import Replay as Replay
     from raytrainer.distributed.fsdp.config import FSDP as FSDP
@@ -78,7 +78,7 @@ _MODULES = {
     "data.parquet.dataset": ("ParquetDataset",),
     "data.ray_data": ("RayData",),
     "data.prebatched": ("WholeBatches",),
-    "data.shards": ("Shard", "Shards"),
+    "data.presharded": ("Shard", "Shards"),
     "train.context": ("Callback", "Context", "context"),
     "train.loop": ("Training",),
     "distributed.fsdp.config": ("FSDP",),

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from raytrainer.checkpoint.contents import CheckpointContents, read_contents
-from raytrainer.checkpoint.pinned_weights import PinnedWeights
+from raytrainer.checkpoint.retained_weights import RetainedWeights
 from raytrainer.checkpoint.store import (
     CHECKSUM_ATTRIBUTE,
     CheckpointStore,
@@ -118,12 +118,12 @@ class Result:
             except CheckpointError as error:
                 self._best_error = str(error)
         self._ray_checkpoints: dict[str, Checkpoint] = {}
-        self._pinned: PinnedWeights | None = None
+        self._retained: RetainedWeights | None = None
         if isinstance(self._model_or_factory, nn.Module):
             self._load_final_weights(self._model_or_factory)
         elif self._weights is None and self._checkpoints:
             # A later fit may prune that checkpoint before `model` is read.
-            self._pinned = PinnedWeights(self._checkpoints[-1], SMALL_WEIGHTS)
+            self._retained = RetainedWeights(self._checkpoints[-1], SMALL_WEIGHTS)
 
     def __repr__(self) -> str:
         return f"Result({self.status!r}, steps={self.steps}, metrics={self.metrics})"
@@ -204,9 +204,9 @@ class Result:
         if self._weights is not None:
             load_state(model, self._weights)
             self._weights = None
-        elif self._pinned is not None:
-            _load_contents(model, self._pinned.contents())
-            self._pinned = None
+        elif self._retained is not None:
+            _load_contents(model, self._retained.contents())
+            self._retained = None
         elif self._checkpoints:
             load_weights(model, self._checkpoints[-1])
         elif self._has_trained:

@@ -26,7 +26,9 @@ POINTS = {
         "on_step_end", "raytrainer.state.distributed_state:DistributedState.gather_state_dict"
     ),
     "in a save's write": Point("on_step_end", f"{_STORE}.write", first_only=True),
-    "in a control sync": Point("on_step_end", "raytrainer.train.errors:ErrorSync.broadcast_result"),
+    "in a control sync": Point(
+        "on_step_end", "raytrainer.train.error_sync:ErrorSync.broadcast_result"
+    ),
     "in a regroup": Point(
         "on_step_end", "raytrainer.runtime.worker_fit:FitSession.run", in_regroup=True
     ),

@@ -1,12 +1,9 @@
-"""Defines the fault tolerance settings, and detects hung workers from their heartbeats."""
+"""Defines the fault tolerance settings, and the heartbeat interval that follows from them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raytrainer.control.coordinator import WorkerHealth
 from raytrainer.control.pending_actions import Every
 from raytrainer.utils import validation
 
@@ -47,38 +44,3 @@ class Recovery:
 def heartbeat_interval(workers: int, stall_seconds: float) -> float:
     """Return the seconds between two heartbeats. The interval grows with the worker count."""
     return min(max(workers / 128, 2.0), stall_seconds / 4)
-
-
-def find_hung_workers(
-    recovery: Recovery, workers: Sequence[WorkerHealth], silent_only: bool = False
-) -> list[WorkerHealth]:
-    """Return the hung workers that should be replaced.
-
-    If any are silent, only they are returned, since the rest may just be waiting for them.
-    `silent_only` ignores all others. That is for GPUs, where a worker that waits for a peer looks
-    busy.
-    """
-    silent = [worker for worker in workers if worker.silent_seconds >= recovery.stall_seconds]
-    if silent or silent_only:
-        return silent
-    return [
-        worker
-        for worker in workers
-        if worker.heartbeat.activity not in COLLECTIVE_ACTIVITIES and _is_overdue(recovery, worker)
-    ]
-
-
-def all_workers_stuck(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
-    """Return whether every worker has been in its current activity for longer than allowed.
-
-    After the group is aborted, only a worker that is at fault stays stuck.
-    """
-    return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
-
-
-def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
-    """Return whether a worker has been in one activity, such as loading, longer than allowed."""
-    stall = recovery.stall_seconds
-    start = max(recovery.start_seconds, stall)
-    limits = {"waiting": math.inf, "starting": start, "connecting": start}
-    return worker.heartbeat.seconds >= limits.get(worker.heartbeat.activity, stall)

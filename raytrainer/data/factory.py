@@ -10,9 +10,9 @@ from raytrainer.data.iterable import IterableLoader
 from raytrainer.data.loader import StepLoader, length_of
 from raytrainer.data.map_style import MapStyleLoader
 from raytrainer.data.prebatched import PrebatchedLoader, WholeBatches, is_plain
+from raytrainer.data.presharded import Shards, ShardsLoader
 from raytrainer.data.ray_data import RayData
 from raytrainer.data.resume.source import ResumeOptions
-from raytrainer.data.shards import Shards, ShardsLoader
 from raytrainer.errors import ConfigError
 from raytrainer.utils import validation
 from raytrainer.utils.seeding import reseed

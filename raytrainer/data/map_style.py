@@ -25,7 +25,7 @@ from raytrainer.data.loader import (
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.data.sampler_order import SamplerOrder
-from raytrainer.data.sampler_settings import apply_settings
+from raytrainer.data.sampler_side_effects import apply_settings
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.utils.pytree import fingerprint
 from raytrainer.utils.seeding import Key

@@ -12,7 +12,7 @@ from torch.utils import data as td
 from raytrainer.data.fingerprint import FieldDigests
 from raytrainer.data.parquet.dataset import ParquetDataset, shuffled_row_indices
 from raytrainer.data.resume.source import BatchSource, seed_each_batch, with_set_epoch
-from raytrainer.data.sampler_settings import SamplerSettings
+from raytrainer.data.sampler_side_effects import SamplerSettings
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
 from raytrainer.introspection.value_state import batch_digest

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from raytrainer.errors import ConfigError
-from raytrainer.metrics import probe
+from raytrainer.metrics import mean_detection
 from raytrainer.metrics.functions import (
     DATA_FIELDS,
     ConcatenatedResult,
@@ -54,7 +54,7 @@ class FunctionResult(NamedTuple):
     values: dict[str, Any]
     reads: set[str]
     error: str
-    evidence: probe.Evidence
+    evidence: mean_detection.Evidence
 
 
 class MicrobatchEntry(NamedTuple):
@@ -115,7 +115,7 @@ class MetricAggregator:
                 state = self.function_states[name]
                 state.reads |= call.reads
                 state.error = state.error or (call.error if loss_weight else "")
-                probe.merge(state.evidence, call.evidence)
+                mean_detection.merge(state.evidence, call.evidence)
                 for key, value in call.values.items():
                     before = state.averages.get(key, CandidateMeans())
                     state.averages[key] = before.plus(value, samples, loss_weight)
@@ -131,7 +131,7 @@ class MetricAggregator:
         if sum(sum(rank_sizes.values()) for rank_sizes in sizes) > validation.METRIC_OUTPUT_BYTES:
             self._probe_stored()
             for name, state in self.function_states.items():
-                probe.merge(state.evidence, self._probe_rows(self._functions[name], state))
+                mean_detection.merge(state.evidence, self._probe_rows(self._functions[name], state))
         self.store.drop(
             name for name in DATA_FIELDS if any(name not in rank_sizes for rank_sizes in sizes)
         )
@@ -240,16 +240,22 @@ class MetricAggregator:
                 # A function that fails here may still succeed on more samples.
                 with suppress_warnings(), contextlib.suppress(Exception):
                     result = self._compute_on_stored(self._functions[name], state.reads)
-                    probe.merge(state.evidence, probe.compare(result, state.averages))
+                    mean_detection.merge(
+                        state.evidence, mean_detection.compare(result, state.averages)
+                    )
 
-    def _probe_rows(self, function: MetricFunction, state: FunctionState) -> probe.Evidence:
+    def _probe_rows(
+        self, function: MetricFunction, state: FunctionState
+    ) -> mean_detection.Evidence:
         """Test whether a function is a mean, on slices of the first stored microbatches."""
-        evidence: probe.Evidence = {}
+        evidence: mean_detection.Evidence = {}
         reads, host = state.reads, torch.device("cpu")
         for index, (_, samples, weight, _) in enumerate(self.store.microbatches[:_ROW_PROBES]):
             fields = {name: from_bytes(data[index], host) for name, data in self.store.data.items()}
             with suppress_warnings():
-                probe.merge(evidence, probe.probe_rows(function, fields, reads, samples, weight))
+                mean_detection.merge(
+                    evidence, mean_detection.probe_rows(function, fields, reads, samples, weight)
+                )
         return evidence
 
     def _has_fields(self, fields: Iterable[str]) -> bool:
@@ -300,7 +306,7 @@ class MetricAggregator:
             return self._fall_back_to_means(function, state, error)
         values: dict[str, float | None] = dict(result.values)
         for key in values.keys() & averages.keys():
-            means_of_key = [getattr(averages[key], kind).value for kind in probe.KINDS]
+            means_of_key = [getattr(averages[key], kind).value for kind in mean_detection.KINDS]
             if key in result.scalar_dependent:
                 values[key] = means_of_key[0]
             else:  # Prefer a mean that matches, so the bits do not depend on what was stored.
@@ -320,7 +326,7 @@ class MetricAggregator:
         if self._max_samples == 1 and not state.needs_outputs:
             return {key: candidates.by_samples.value for key, candidates in state.averages.items()}
         evidence = self._probe_rows(function, state)
-        probe.merge(evidence, state.evidence)
+        mean_detection.merge(evidence, state.evidence)
         if (means := _proven_means(state, evidence)) is None:
             raise ConfigError(
                 f"The metric {function.name!r} cannot be computed on the joined outputs of the "
@@ -340,7 +346,7 @@ class FunctionState:
 
     reads: set[str] = field(default_factory=set)  # The output fields that the function has read.
     averages: dict[str, CandidateMeans] = field(default_factory=dict)
-    evidence: probe.Evidence = field(default_factory=dict)
+    evidence: mean_detection.Evidence = field(default_factory=dict)
     error: str = ""  # The first error that the function raised on a microbatch.
     # The function has no value for this split: it was refused before a resume, or added at one.
     refused: bool = False
@@ -348,18 +354,20 @@ class FunctionState:
     @property
     def needs_outputs(self) -> bool:
         """Whether the function must run on all outputs, because it raised or is not a mean."""
-        return bool(self.error) or any(map(probe.is_refuted, self.evidence.values()))
+        return bool(self.error) or any(map(mean_detection.is_refuted, self.evidence.values()))
 
     @property
     def needs_calls(self) -> bool:
         """Whether the function's values on single microbatches may still be of use."""
-        all_refuted = self.evidence and all(map(probe.is_refuted, self.evidence.values()))
+        all_refuted = self.evidence and all(map(mean_detection.is_refuted, self.evidence.values()))
         return not (all_refuted or self.refused)
 
     @property
     def is_mean(self) -> bool:
         """Whether tests have confirmed that all the function's values are weighted means."""
-        confirmed = (probe.is_confirmed(self.evidence.get(key, {})) for key in self.averages)
+        confirmed = (
+            mean_detection.is_confirmed(self.evidence.get(key, {})) for key in self.averages
+        )
         return bool(self.averages) and all(confirmed) and not self.needs_outputs
 
     @property
@@ -374,7 +382,8 @@ class FunctionState:
     def has_two_candidates(self) -> bool:
         """Whether some value could still be either a mean by samples or a mean by loss weight."""
         return any(
-            probe.REFUTED not in self.evidence.get(key, {}).values() for key in self.averages
+            mean_detection.REFUTED not in self.evidence.get(key, {}).values()
+            for key in self.averages
         )
 
     @property
@@ -383,8 +392,8 @@ class FunctionState:
         for key, means in self.averages.items():
             kinds = self.evidence.get(key, {})
             differ = not _is_close(means.by_samples.value, means.by_loss_weight.value)
-            if not probe.kind_of_mean(kinds, means) or (
-                differ and probe.REFUTED not in kinds.values()
+            if not mean_detection.kind_of_mean(kinds, means) or (
+                differ and mean_detection.REFUTED not in kinds.values()
             ):
                 return True
         return False
@@ -393,7 +402,7 @@ class FunctionState:
         """Add another rank's state of the same function to this one."""
         self.reads |= other.reads
         self.error, self.refused = self.error or other.error, self.refused or other.refused
-        probe.merge(self.evidence, other.evidence)
+        mean_detection.merge(self.evidence, other.evidence)
         for key, means in other.averages.items():
             self.averages[key] = self.averages.get(key, CandidateMeans()).merged(means)
 
@@ -490,13 +499,15 @@ class OutputStore:
         self.sizes = {name: sum(map(len, chunks)) for name, chunks in self.data.items()}
 
 
-def _proven_means(state: FunctionState, evidence: probe.Evidence) -> dict[str, float | None] | None:
+def _proven_means(
+    state: FunctionState, evidence: mean_detection.Evidence
+) -> dict[str, float | None] | None:
     """Return each metric value as the mean that tests support, by samples or by loss weight.
 
     Return None if any value is not shown to be a mean.
     """
     kinds = {
-        key: probe.kind_of_mean(evidence.get(key, {}), means)
+        key: mean_detection.kind_of_mean(evidence.get(key, {}), means)
         for key, means in state.averages.items()
     }
     if state.needs_outputs or None in kinds.values():
@@ -511,7 +522,7 @@ def _is_close(one: float | None, other: float | None) -> bool:
 
 def _too_large_error(name: str, state: FunctionState) -> ConfigError:
     """Build the error for a metric function that needs more outputs than can be stored."""
-    refuted = [key for key, kinds in state.evidence.items() if probe.is_refuted(kinds)]
+    refuted = [key for key, kinds in state.evidence.items() if mean_detection.is_refuted(kinds)]
     if state.error:
         finding = f"{name!r} raises on a microbatch ({state.error})"
     elif refuted:

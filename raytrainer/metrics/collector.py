@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.errors import ConfigError
-from raytrainer.metrics import probe
+from raytrainer.metrics import mean_detection
 from raytrainer.metrics.aggregation import FunctionResult, MetricAggregator, MicrobatchEntry
 from raytrainer.metrics.functions import (
     DATA_FIELDS,
@@ -223,10 +223,10 @@ class MetricCollector:
         function, schedule = self._functions[name], self._schedules[name]
         previous, schedule.unpaired = schedule.unpaired, None
         call.evidence.update(
-            probe.probe_rows(function, fields, reads, info.samples, info.loss_weight)
+            mean_detection.probe_rows(function, fields, reads, info.samples, info.loss_weight)
         )
         if call.evidence and all(
-            len(kinds) == len(probe.KINDS) for kinds in call.evidence.values()
+            len(kinds) == len(mean_detection.KINDS) for kinds in call.evidence.values()
         ):
             return
         data = {field: FieldSnapshot(fields[field]).to_bytes() for field in reads & DATA_FIELDS}
@@ -243,7 +243,10 @@ class MetricCollector:
                 [previous.info, info],
                 {field: [previous.data[field], data[field]] for field in data},
             )
-            probe.merge(call.evidence, probe.compare(concatenated, probe.candidate_means(parts)))
+            mean_detection.merge(
+                call.evidence,
+                mean_detection.compare(concatenated, mean_detection.candidate_means(parts)),
+            )
 
 
 def _call_function(function: MetricFunction, fields: Mapping[str, Any]) -> FunctionResult:

@@ -29,17 +29,18 @@ from raytrainer.model.activation_checkpointing import checkpointing_activations
 from raytrainer.model.build import build_frozen, build_model, set_training_mode
 from raytrainer.model.meta_init import MetaInitializer
 from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
+from raytrainer.optim import update_guards
 from raytrainer.optim.container import OptimizerContainer
 from raytrainer.optim.ema import MovingAverage
+from raytrainer.optim.mixed_precision import LossScaler
 from raytrainer.progress import Progress
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.resume_check import JobDescription
-from raytrainer.state import update_guards
-from raytrainer.state.loss_scaler import LossScaler
+from raytrainer.state.empty_run_check import EmptyRunCheck
+from raytrainer.state.history import History
 from raytrainer.state.microbatch_size import MicrobatchSize
-from raytrainer.state.no_op_detection import NoOpDetector
+from raytrainer.state.parts import CallbackStates, ModelState, PendingGradients
 from raytrainer.state.phases import PhaseStates, ScheduleClock
-from raytrainer.state.stateful import CallbackStates, History, ModelState, PendingGradients
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.storage.files import Files
@@ -48,7 +49,7 @@ from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.context import Context, UserRequests, use_context
 from raytrainer.train.control_client import ControlClient
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.evaluation import Evaluator
 from raytrainer.train.forward_backward import ForwardBackward
 from raytrainer.train.grad_cache import GradCache
@@ -194,7 +195,7 @@ class Components:
             phases=clock.phases,
             history=history,
             accumulator=accumulator,
-            no_op_detector=NoOpDetector(learner, layout, optimizers.by_phase, event_buffer.warn),
+            empty_run_check=EmptyRunCheck(learner, layout, optimizers.by_phase, event_buffer.warn),
             worker_state=self.worker_state,
             seed=config.seed,
             model=model,

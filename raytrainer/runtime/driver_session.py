@@ -28,7 +28,7 @@ from raytrainer.text import one_line
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.log_capture import copying_logs
 from raytrainer.tracking.recorder import RecorderConfig
-from raytrainer.train.errors import traceback_of
+from raytrainer.train.error_sync import traceback_of
 from raytrainer.ui.display import Display
 from raytrainer.utils import validation
 

@@ -23,10 +23,10 @@ from raytrainer.model import load
 from raytrainer.model.build import load_state
 from raytrainer.runtime.builder import Components
 from raytrainer.runtime.job import JobFinished
-from raytrainer.state.no_op_detection import NOTHING_MEASURED
+from raytrainer.state.empty_run_check import NOTHING_MEASURED
 from raytrainer.tracking.events import SplitEnded
 from raytrainer.train.control_sync import RegroupError, ask_coordinator
-from raytrainer.train.errors import AgreedFailureError
+from raytrainer.train.error_sync import AgreedFailureError
 from raytrainer.train.evaluation import Evaluator, Predictions
 from raytrainer.train.prediction_writer import PredictionIdentity, PredictionWriter
 from raytrainer.utils.pytree import fingerprint, tensors_in

@@ -11,7 +11,7 @@ from raytrainer.control.early_stopping import Row
 from raytrainer.learner import Learner
 from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.storage.files import Files
-from raytrainer.train.errors import WorkerFailure
+from raytrainer.train.error_sync import WorkerFailure
 
 SMALL_WEIGHTS = 256 << 20  # Bytes. Larger weights return through a checkpoint if possible.
 NO_SOURCE = "not given"

@@ -28,7 +28,7 @@ from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.recorder import EventBatch, Recorder
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.train.errors import WorkerFailure
+from raytrainer.train.error_sync import WorkerFailure
 from raytrainer.utils.device import accelerator_for, choose_device
 from raytrainer.utils.process_lock import TORCH_LOCK
 

@@ -48,7 +48,7 @@ from raytrainer.state.train_state import TrainState
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.tracking.event_buffer import EventBuffer
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 
 _REMEMBERED_RUNS = 256
 _REREADINGS = 24

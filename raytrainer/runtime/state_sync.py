@@ -30,7 +30,7 @@ from raytrainer.state.worker_state import saved_world_size
 from raytrainer.storage.files import Files
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.callbacks import CallbackRunner
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 
 
 @dataclass

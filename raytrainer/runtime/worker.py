@@ -30,7 +30,12 @@ from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.context import use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import RegroupError
-from raytrainer.train.errors import AgreedFailureError, ErrorSync, WorkerExitError, WorkerFailure
+from raytrainer.train.error_sync import (
+    AgreedFailureError,
+    ErrorSync,
+    WorkerExitError,
+    WorkerFailure,
+)
 from raytrainer.utils.device import accelerator_for
 
 

@@ -38,11 +38,11 @@ from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train import loop
 from raytrainer.train.between_steps import ActionRunner
 from raytrainer.train.callbacks import CallbackRunner
-from raytrainer.train.consistency import ConsistencyChecker
 from raytrainer.train.context import use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync, RegroupError
-from raytrainer.train.errors import ErrorSync, WorkerExitError
+from raytrainer.train.divergence_check import DivergenceChecker
+from raytrainer.train.error_sync import ErrorSync, WorkerExitError
 from raytrainer.train.forward_backward import DeterministicMode
 from raytrainer.train.loss_planner import LossPlanner
 from raytrainer.train.profiler import Profiler
@@ -101,7 +101,7 @@ class FitSession:
         self._callbacks = callbacks = CallbackRunner(
             state, config, context, user_requests, error_sync, event_buffer, mesh
         )
-        consistency = ConsistencyChecker(
+        divergence_checker = DivergenceChecker(
             state=state, parallel=parallel, error_sync=error_sync, event_buffer=event_buffer
         )
         self._state_sync = StateSync(
@@ -125,7 +125,7 @@ class FitSession:
             state=state,
             parallel=parallel,
             error_sync=error_sync,
-            consistency=consistency,
+            divergence_checker=divergence_checker,
             user_step=components.user_step,
             batch_norm=components.build_batch_norm(parallel),
             learner=learner,
@@ -141,7 +141,7 @@ class FitSession:
             state=state,
             parallel=parallel,
             make_forward_backward=make_forward_backward,
-            consistency=consistency,
+            divergence_checker=divergence_checker,
             error_sync=error_sync,
             callbacks=callbacks,
             config=config,
@@ -185,7 +185,7 @@ class FitSession:
             error_sync=error_sync,
             callbacks=callbacks,
             control_sync=control_sync,
-            consistency=consistency,
+            divergence_checker=divergence_checker,
             checkpoint_manager=checkpoint_manager,
             distributed_state=distributed_state,
             evaluator=components.build_evaluator(mesh, error_sync, client, timer),

@@ -9,7 +9,7 @@ from typing import Any
 
 from raytrainer.checkpoint.contents import CheckpointContents, fits_safetensors
 from raytrainer.checkpoint.migrate import upgrade_manifest, upgrade_state
-from raytrainer.data.resume.loader_state import LoaderState
+from raytrainer.data.resume.saved_position import LoaderState
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
@@ -20,7 +20,7 @@ from raytrainer.optim.ema import tensors_by_name
 from raytrainer.progress import Progress
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import TensorShard
-from raytrainer.state.stateful import VERSIONS_KEY
+from raytrainer.state.parts import VERSIONS_KEY
 from raytrainer.state.train_state import StateDict, TrainState
 from raytrainer.state.worker_state import saved_world_size
 

@@ -14,7 +14,7 @@ from raytrainer.model.build import materialize_all
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import materialize
 from raytrainer.state import checkpoint_schema
-from raytrainer.state.stateful import StateScope
+from raytrainer.state.parts import StateScope
 from raytrainer.state.train_state import StateDict, TrainState
 
 # These hold users' tensors, which must return to the device. Other parts place their own.

@@ -17,7 +17,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.optim.lr_scheduler import GroupSettings
 from raytrainer.optim.param_groups import GroupMembership
 from raytrainer.serialization import nested_state
-from raytrainer.state.stateful import Stateful
+from raytrainer.state.parts import Stateful
 from raytrainer.state.worker_state import WorkerState
 
 Packed = tuple[Any, dict[str, torch.Tensor]]

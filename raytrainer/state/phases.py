@@ -19,8 +19,8 @@ from raytrainer.metrics.accumulator import NO_MEAN, Mean, add_to_mean
 from raytrainer.optim import lr_scheduler
 from raytrainer.optim.container import OptimizerContainer, SchedulerProgress
 from raytrainer.optim.scheduler_dry_run import epoch_schedule_warning
+from raytrainer.optim.update_guards import GuardChain
 from raytrainer.progress import Progress
-from raytrainer.state.update_guards import GuardChain
 
 LoggedSums = dict[str, tuple[float, float]]  # Each name maps to a weighted sum and its weight.
 

@@ -21,13 +21,12 @@ from raytrainer.optim.container import OptimizerContainer, ParameterStates
 from raytrainer.optim.ema import MovingAverage
 from raytrainer.optim.hyperparameters import HyperparameterTracker
 from raytrainer.progress import Progress
+from raytrainer.state.empty_run_check import EmptyRunCheck
+from raytrainer.state.history import History
 from raytrainer.state.hook_rollback import HookWatcher
 from raytrainer.state.microbatch_size import BatchSplitHistory, MicrobatchSize
-from raytrainer.state.no_op_detection import NoOpDetector
-from raytrainer.state.phases import PhaseStates, ScheduleClock
-from raytrainer.state.stateful import (
+from raytrainer.state.parts import (
     CallbackStates,
-    History,
     LastStep,
     LoaderStates,
     ModelState,
@@ -38,6 +37,7 @@ from raytrainer.state.stateful import (
     StateScope,
     UserObjectStates,
 )
+from raytrainer.state.phases import PhaseStates, ScheduleClock
 from raytrainer.state.worker_state import WorkerState
 
 StateDict = dict[str, Any]  # Each part's state, by the part's name.
@@ -66,7 +66,7 @@ class TrainState:
     phases: PhaseStates
     history: History
     accumulator: MetricAccumulator
-    no_op_detector: NoOpDetector
+    empty_run_check: EmptyRunCheck
     callbacks: CallbackStates
     worker_state: WorkerState
     last_step: LastStep = field(default_factory=LastStep)
@@ -107,7 +107,7 @@ class TrainState:
             "guards": (self.phases.guards[0], replicated),
             "phases": (self.phases, replicated),
             "history": (self.history, replicated),
-            "effects": (self.no_op_detector, replicated),
+            "effects": (self.empty_run_check, replicated),
             "ever_trained": (self.ever_trained, replicated),
             "arrival": (self.gradient_order, replicated),
             "micro": (self.microbatch_size, replicated),

@@ -24,11 +24,11 @@ from raytrainer.state.train_state import TrainState
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.callbacks import CallbackRunner
-from raytrainer.train.consistency import ConsistencyChecker
 from raytrainer.train.context import Context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.divergence_check import DivergenceChecker
+from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.evaluation import Evaluator, all_reduce_metrics
 
 
@@ -45,7 +45,7 @@ class ActionRunner:
     error_sync: ErrorSync
     callbacks: CallbackRunner
     control_sync: ControlSync
-    consistency: ConsistencyChecker
+    divergence_checker: DivergenceChecker
     checkpoint_manager: CheckpointManager
     distributed_state: DistributedState
     evaluator: Evaluator
@@ -153,15 +153,15 @@ class ActionRunner:
     def sync_weights(self) -> None:
         """Make sure that all ranks have the same weights. This is a collective."""
         self.parallel.sync_weights(self.state.progress.step)
-        self.consistency.sync_replicas_if_changed()
+        self.divergence_checker.sync_replicas_if_changed()
 
-    def raise_if_no_op(self) -> None:
+    def raise_if_run_is_empty(self) -> None:
         """Raise on all ranks if the run ends with no parameter trained or an empty validation."""
-        detector, stop = self.state.no_op_detector, self.control_sync.stop
+        check, stop = self.state.empty_run_check, self.control_sync.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
-            by_rank = self.error_sync.sync_errors(detector.state_dict())
+            by_rank = self.error_sync.sync_errors(check.state_dict())
             with self.error_sync.capturing():
-                detector.check_run(by_rank)
+                check.check_run(by_rank)
             self.error_sync.sync_errors()
 
     def add_last_row(self) -> None:

@@ -34,7 +34,7 @@ from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import StepValues
 from raytrainer.train.context import Callback, Context, UserRequests
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 from raytrainer.utils.deferred_scalar import DeferredScalar
 from raytrainer.utils.seeding import reseed
 
@@ -393,7 +393,7 @@ class CallbackRunner:
             has_numbers = any(name.startswith("valid/") for name in state.history.names)
             measured = has_numbers or any(outcome.has_media for outcome in outcomes)
             with self._error_sync.capturing("in validation"):
-                state.no_op_detector.record_validation(
+                state.empty_run_check.record_validation(
                     measured, bool(self._callbacks_by_hook[PendingAction.VALIDATION_HOOK])
                 )
         watched = dict(config.required_metrics)

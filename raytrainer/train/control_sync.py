@@ -24,7 +24,7 @@ from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.context import UserRequests
 from raytrainer.train.control_client import ControlClient
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.profiler import Profiler
 
 

@@ -36,7 +36,7 @@ from raytrainer.global_loss.tracer import ScalarNode, ScalarTracer
 from raytrainer.learner import StepFunction
 from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.train import grad_cache
-from raytrainer.train.errors import ErrorSync, is_out_of_memory
+from raytrainer.train.error_sync import ErrorSync, is_out_of_memory
 from raytrainer.train.loss_probe import LossProbe
 from raytrainer.train.predictions import joined_origins, unknown_order_error
 from raytrainer.train.prefetch import move_microbatch

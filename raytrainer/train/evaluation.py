@@ -43,7 +43,7 @@ from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train import lockstep
 from raytrainer.train.context import Context
 from raytrainer.train.control_client import ControlClient
-from raytrainer.train.errors import ErrorSync, is_out_of_memory
+from raytrainer.train.error_sync import ErrorSync, is_out_of_memory
 from raytrainer.train.eval_forward import (
     EncodedEvalForward,
     EvalForward,

@@ -34,8 +34,8 @@ from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train import lockstep
-from raytrainer.train.consistency import ConsistencyChecker
-from raytrainer.train.errors import ErrorSync, is_out_of_memory, is_torch_input_error
+from raytrainer.train.divergence_check import DivergenceChecker
+from raytrainer.train.error_sync import ErrorSync, is_out_of_memory, is_torch_input_error
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
 from raytrainer.utils.pytree import copy_batch
@@ -122,7 +122,7 @@ class ForwardBackward:
     state: TrainState
     parallel: DataParallel
     error_sync: ErrorSync
-    consistency: ConsistencyChecker
+    divergence_checker: DivergenceChecker
     user_step: UserStep
     batch_norm: LocalBatchNorm
     learner: Learner
@@ -429,7 +429,7 @@ class ForwardBackward:
         Unless `logged` is given, the numbers that the step has logged get the loss weight.
         """
         scale = self.state.phases.guards[self.phase].loss_scale
-        self.state.no_op_detector.inspect_loss(self.phase, output.loss)
+        self.state.empty_run_check.inspect_loss(self.phase, output.loss)
         self.parallel.backward(
             output.loss, weight, scale=scale, last=last, run=self.learner.backward
         )

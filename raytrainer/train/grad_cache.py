@@ -27,7 +27,7 @@ from raytrainer.global_loss import model_calls
 from raytrainer.learner import StepFunction
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.train import lockstep
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.forward_backward import Fetch, ForwardBackward
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.pytree import leaves_with_paths, map_tensors
@@ -432,7 +432,7 @@ class GradCache(ForwardBackward):
         culprit = "The model" if self.learner.encode is None else "encode"
         if (recomputed := call.recompute(index)) is None:
             raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
-        if self.consistency.is_due:
+        if self.divergence_checker.is_due:
             tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
             for path, tensor in call.local_rows[index].items():
                 before, after = tensor.double(), recomputed[path].detach().double()

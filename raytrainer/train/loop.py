@@ -210,7 +210,7 @@ def run_loop(training: Training, loop: Callable[[Training], None] | None) -> Sto
             (loop or built_in_loop)(training)
         actions.control_sync.sync_decision()
         actions.leave_validation_point(leaving=True)
-        actions.raise_if_no_op()
+        actions.raise_if_run_is_empty()
         if limit := pending_actions.intervals.reached_limit(progress):
             actions.add_last_row()
         actions.sync_weights()

@@ -21,7 +21,7 @@ from raytrainer.global_loss.plan import LossMethod, LossPlan
 from raytrainer.model.build import preserving_requires_grad
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.dry_run import DryRun, use_running_statistics
-from raytrainer.train.errors import is_out_of_memory
+from raytrainer.train.error_sync import is_out_of_memory
 from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismatch, MismatchReport
 from raytrainer.train.loss_probe import LossProbe
 from raytrainer.utils.pytree import copy_batch

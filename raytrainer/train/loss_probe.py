@@ -35,7 +35,7 @@ from raytrainer.learner import StepFunction
 from raytrainer.text import join_names
 from raytrainer.train.context import Context
 from raytrainer.train.dry_run import DryRun, use_running_statistics
-from raytrainer.train.errors import is_out_of_memory
+from raytrainer.train.error_sync import is_out_of_memory
 from raytrainer.train.model_call_check import ModelCallCheck
 from raytrainer.train.prefetch import move_microbatch
 from raytrainer.train.user_step import UserStep

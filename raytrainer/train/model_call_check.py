@@ -14,7 +14,7 @@ from raytrainer.data.probe_samples import uneven_parts
 from raytrainer.global_loss import model_calls
 from raytrainer.global_loss.model_calls import ModelCall, Tensors
 from raytrainer.train.dry_run import DryRun
-from raytrainer.train.errors import is_out_of_memory
+from raytrainer.train.error_sync import is_out_of_memory
 
 
 @dataclass

@@ -30,7 +30,7 @@ from raytrainer.identity.learner import CODE_PART
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.storage.if_exists import move_aside
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.predictions import MicrobatchPredictions
 from raytrainer.utils.pytree import (
     combine_fingerprints,

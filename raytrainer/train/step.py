@@ -25,19 +25,19 @@ from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.errors import ConfigError
+from raytrainer.optim.update_guards import GuardAction, GuardResult
 from raytrainer.state.phases import LoggedSums, PhaseResult
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction
-from raytrainer.state.update_guards import GuardAction, GuardResult
 from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import StepRecord, StepValues
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train import lockstep
 from raytrainer.train.callbacks import CallbackRunner
-from raytrainer.train.consistency import ConsistencyChecker
 from raytrainer.train.context import Context, UserRequests
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.divergence_check import DivergenceChecker
+from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.forward_backward import ForwardBackward, phase_key
 from raytrainer.train.prefetch import BatchPrefetcher
 from raytrainer.utils.seeding import reseed_torch
@@ -86,7 +86,7 @@ class TrainStep:
     state: TrainState
     parallel: DataParallel
     make_forward_backward: Callable[..., ForwardBackward]  # It follows the current loss plans.
-    consistency: ConsistencyChecker
+    divergence_checker: DivergenceChecker
     error_sync: ErrorSync
     callbacks: CallbackRunner
     config: WorkerConfig
@@ -144,7 +144,7 @@ class TrainStep:
                 return status
             self._passes.log_loss_method()
             state.hyperparameters.add(hyperparameters)
-            self.consistency.all_gather_fingerprints()
+            self.divergence_checker.all_gather_fingerprints()
             gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].loss_scale)
 
             # Update, unless a guard objects to the loss or the gradient.
@@ -174,7 +174,7 @@ class TrainStep:
         self.parallel.begin(phase)
         passes.begin(phase)
         self._step_batch = step_batch = self._read_step_batch()
-        self.consistency.observe_batch(step_batch)
+        self.divergence_checker.observe_batch(step_batch)
         is_computed = context.step not in self.config.skip_steps
         microbatches = step_batch.microbatches if step_batch and is_computed else []
         passes.forward_backward(step_batch, microbatches, self._prefetcher.on_device, transaction)
@@ -271,9 +271,9 @@ class TrainStep:
     def _note_result(
         self, phase: int, status: StepStatus, gradient: ReducedGradient, lr: float, applies: bool
     ) -> PhaseResult:
-        """Tell the `NoOpDetector` whether an update trains, and return its loss, norm and rate."""
+        """Tell the `EmptyRunCheck` whether an update trains, and return its loss, norm and rate."""
         with self.error_sync.capturing():
-            self.state.no_op_detector.record_step(
+            self.state.empty_run_check.record_step(
                 phase, self.state.progress.step + 1, gradient, applies
             )
         total, loss_weight = gradient.weighted_loss, gradient.weight
@@ -291,9 +291,11 @@ class TrainStep:
     ) -> None:
         """Clip the gradient, step the phase's optimizers, and commit the transaction."""
         state, phase, step = self.state, result.phase, self.state.progress.step
-        self.consistency.sync_batch_check()
-        if self.consistency.is_due:  # An owner's update would hide what the step did to weights.
-            self.consistency.sync_replicas()
+        self.divergence_checker.sync_batch_check()
+        if (
+            self.divergence_checker.is_due
+        ):  # An owner's update would hide what the step did to weights.
+            self.divergence_checker.sync_replicas()
         self.parallel.broadcast_buffers(state.buffers, status)
         with state.changing():
             reseed_torch(state.seed, "update", step, *phase_key(phase), device=self.context.device)

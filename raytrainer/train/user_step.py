@@ -23,12 +23,11 @@ from raytrainer.integrations.huggingface import IGNORE_INDEX, count_labels, from
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.metrics.accumulator import MetricAccumulator
+from raytrainer.optim.mixed_precision import autocast
 from raytrainer.train.context import Context, UserRequests
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 from raytrainer.utils.pytree import map_tensors
-
-_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def protect_gradients_from_replay(model: nn.Module) -> None:
@@ -99,7 +98,7 @@ class UserStep:
         self._layout, self._run = layout, layout.run_step
         self.context, self._user_requests, model = context, user_requests, context.model
         self.data_size = 1  # The number of ranks that split each batch.
-        self._autocast_dtype = _AUTOCAST_DTYPES.get(learner.precision)
+        self._precision = learner.precision
         self._counts_labels = learner.batch_scope == "global"
         self.is_compiled = learner.compile is not False
         self.generators = _generators_of(learner, context)
@@ -124,9 +123,7 @@ class UserStep:
         if microbatch.batch is None and not microbatch.samples:
             return None
         protect_gradients_from_replay(self.context.model)
-        if self._autocast_dtype is None:
-            return self._run(step, self._model, microbatch.batch)
-        with torch.autocast(self.context.device.type, self._autocast_dtype):
+        with autocast(self._precision, self.context.device):
             return self._run(step, self._model, microbatch.batch)
 
     def call_weighted(self, step: StepFunction, microbatch: Microbatch) -> tuple[Output, float]:

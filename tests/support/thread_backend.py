@@ -37,7 +37,7 @@ from raytrainer.runtime.worker import Worker
 from raytrainer.tracking.log_capture import capturing_prints, copying_logs
 from raytrainer.tracking.recorder import Recorder
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.train.errors import WorkerFailure
+from raytrainer.train.error_sync import WorkerFailure
 
 _CPU = torch.device("cpu")
 _NODE = "threads"

@@ -23,7 +23,7 @@ from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.ray_data import RayData, StreamLostError, block_ops, coordinator
 from raytrainer.data.ray_data.block_reader import BlockReader, RankRows, detect_lost_stream
 from raytrainer.data.ray_data.order_check import OrderChecker
-from raytrainer.data.resume.loader_state import LoaderState
+from raytrainer.data.resume.saved_position import LoaderState
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.errors import ConfigError
 from raytrainer.introspection.generators import ObjectGenerators

@@ -21,8 +21,8 @@ from torch import nn
 from raytrainer.data.loader import Microbatch
 from raytrainer.debug.replay.rank_states import RankStates
 from raytrainer.distributed.batch_norm.layers import GlobalBatchNorm
-from raytrainer.distributed.batch_norm.protocol import StatisticsExchange
 from raytrainer.distributed.batch_norm.running_stats import RunningStatistics
+from raytrainer.distributed.batch_norm.statistics_exchange import StatisticsExchange
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.train.context import Context, UserRequests

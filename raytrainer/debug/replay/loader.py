@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from raytrainer.data.loader import Collate, StepBatch, StepLoader
 from raytrainer.data.microbatch import BatchSplitter, MicrobatchSpan
-from raytrainer.data.resume.loader_state import LoaderState
+from raytrainer.data.resume.saved_position import LoaderState
 from raytrainer.tracking.events import BatchSplit
 
 

@@ -14,7 +14,7 @@ from raytrainer.config import TrainerConfig, make_fit_job
 from raytrainer.control.pending_actions import Every
 from raytrainer.data.factory import check_data
 from raytrainer.data.loader import Microbatch
-from raytrainer.data.shards import Shards
+from raytrainer.data.presharded import Shards
 from raytrainer.debug.isolation import copy_user_objects, restoring_data_state
 from raytrainer.debug.replay.forward_backward import ReplayForwardBackward
 from raytrainer.debug.replay.recorded_step import FidelityChecker, RecordedStep, ReplayStart
@@ -27,7 +27,7 @@ from raytrainer.run import Run, folder_of
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.state.transaction import StepTransaction
-from raytrainer.train.errors import is_out_of_memory
+from raytrainer.train.error_sync import is_out_of_memory
 from raytrainer.train.grad_cache import GradCache
 from raytrainer.utils import validation
 from raytrainer.utils.device import accelerator_for, choose_device

@@ -45,7 +45,7 @@ from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.recorder import EventBatch
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.context import use_context
-from raytrainer.train.errors import AgreedFailureError, ErrorSync, WorkerExitError
+from raytrainer.train.error_sync import AgreedFailureError, ErrorSync, WorkerExitError
 from raytrainer.train.evaluation import Evaluator
 from raytrainer.train.forward_backward import ForwardBackward
 from raytrainer.train.grad_cache import GradCache

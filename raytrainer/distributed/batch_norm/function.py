@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raytrainer.distributed.batch_norm.protocol import (
+from raytrainer.distributed.batch_norm.statistics_exchange import (
     Channels,
     GlobalStatistics,
     LocalStatistics,

@@ -22,8 +22,8 @@ from torch.overrides import TorchFunctionMode
 
 from raytrainer.data.loader import Microbatch, StepLoader
 from raytrainer.distributed.batch_norm.function import global_batch_norm
-from raytrainer.distributed.batch_norm.protocol import StatisticsExchange
 from raytrainer.distributed.batch_norm.running_stats import RunningStatistics
+from raytrainer.distributed.batch_norm.statistics_exchange import StatisticsExchange
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.tracking.event_buffer import EventBuffer
 

@@ -7,11 +7,46 @@ import time
 from collections.abc import Mapping, Sequence
 
 from raytrainer.control.coordinator import WorkerHealth
-from raytrainer.control.recovery_config import Recovery, all_workers_stuck, find_hung_workers
+from raytrainer.control.recovery_config import COLLECTIVE_ACTIVITIES, Recovery
 from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.ray.driver_client import DriverClient
 
 _GRACE_SECONDS = 10.0  # The time for an abort to unblock workers that only waited for a peer.
+
+
+def find_hung_workers(
+    recovery: Recovery, workers: Sequence[WorkerHealth], silent_only: bool = False
+) -> list[WorkerHealth]:
+    """Return the hung workers that should be replaced.
+
+    If any are silent, only they are returned, since the rest may just be waiting for them.
+    `silent_only` ignores all others. That is for GPUs, where a worker that waits for a peer looks
+    busy.
+    """
+    silent = [worker for worker in workers if worker.silent_seconds >= recovery.stall_seconds]
+    if silent or silent_only:
+        return silent
+    return [
+        worker
+        for worker in workers
+        if worker.heartbeat.activity not in COLLECTIVE_ACTIVITIES and _is_overdue(recovery, worker)
+    ]
+
+
+def all_workers_stuck(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
+    """Return whether every worker has been in its current activity for longer than allowed.
+
+    After the group is aborted, only a worker that is at fault stays stuck.
+    """
+    return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
+
+
+def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
+    """Return whether a worker has been in one activity, such as loading, longer than allowed."""
+    stall = recovery.stall_seconds
+    start = max(recovery.start_seconds, stall)
+    limits = {"waiting": math.inf, "starting": start, "connecting": start}
+    return worker.heartbeat.seconds >= limits.get(worker.heartbeat.activity, stall)
 
 
 class HangDetector:

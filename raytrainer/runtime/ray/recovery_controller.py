@@ -34,7 +34,7 @@ from raytrainer.runtime.ray.worker_group import (
     threads_per_worker,
 )
 from raytrainer.tracking.events import WorkersChanged
-from raytrainer.train.errors import AgreedFailureError, WorkerFailure
+from raytrainer.train.error_sync import AgreedFailureError, WorkerFailure
 
 _QUIET_WAIT_SECONDS = 5.0  # A longer wait for resources is reported to the user.
 

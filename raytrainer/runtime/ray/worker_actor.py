@@ -31,7 +31,7 @@ from raytrainer.runtime.ray.worker_client import RayControlClient, ServiceHandle
 from raytrainer.runtime.worker import Worker
 from raytrainer.tracking.log_capture import ForkRelay, capturing_prints, copying_logs
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.train.errors import WorkerFailure
+from raytrainer.train.error_sync import WorkerFailure
 from raytrainer.utils import machine
 from raytrainer.utils.device import accelerator_for, device_for_gpu_id
 

@@ -26,7 +26,7 @@ from raytrainer.runtime.ray.resources import ResourceSpec
 from raytrainer.runtime.ray.service_actors import MetricsActor, StepCoordinator
 from raytrainer.runtime.ray.worker_actor import TrainWorker, WorkerArgs, WorkerInfo
 from raytrainer.tracking.log_capture import filtering_stderr
-from raytrainer.train.errors import WorkerFailure
+from raytrainer.train.error_sync import WorkerFailure
 
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
 _ALL_GPUS_VISIBLE = {

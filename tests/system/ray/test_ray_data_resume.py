@@ -20,7 +20,7 @@ from ray_datasets import (
 
 import raytrainer as rt
 from raytrainer.data.ray_data.loader import RayDataLoader
-from raytrainer.data.resume.loader_state import LoaderState
+from raytrainer.data.resume.saved_position import LoaderState
 
 pytestmark = pytest.mark.usefixtures("pool")
 

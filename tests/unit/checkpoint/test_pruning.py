@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import raytrainer as rt
-from raytrainer.checkpoint.pinned_weights import PinnedWeights
+from raytrainer.checkpoint.retained_weights import RetainedWeights
 from raytrainer.storage.files import Files
 
 LOSSES = [3.0, 1.0, 4.0, 5.0, 6.0, 7.0]  # The best is that of step 6.
@@ -138,7 +138,7 @@ def test_sharded_result_keeps_its_model_through_later_fits(fit):
 
 
 def test_large_weights_are_held_open_instead_of_read(fit):
-    pinned = PinnedWeights(rt.open_run(fit(1).path).checkpoint(), max_bytes=0)
+    pinned = RetainedWeights(rt.open_run(fit(1).path).checkpoint(), max_bytes=0)
     copy = pickle.loads(pickle.dumps(pinned))
     fit(4)
     helpers.assert_close(

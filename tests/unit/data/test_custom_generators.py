@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.data.resume.loader_state import LoaderState
+from raytrainer.data.resume.saved_position import LoaderState
 
 GENERATORS = {
     "numpy": np.random.default_rng,

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.data.resume.loader_state import LoaderState, SavedAttribute
+from raytrainer.data.resume.saved_position import LoaderState, SavedAttribute
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.introspection.value_state import digest
 

@@ -3,7 +3,8 @@
 import pytest
 
 from raytrainer.control.coordinator import Heartbeat, WorkerHealth
-from raytrainer.control.recovery_config import Recovery, all_workers_stuck, find_hung_workers
+from raytrainer.control.recovery_config import Recovery
+from raytrainer.runtime.ray.hang_detection import all_workers_stuck, find_hung_workers
 
 RECOVERY = Recovery(stall_seconds=10, start_seconds=100)
 

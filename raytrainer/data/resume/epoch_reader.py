@@ -16,14 +16,14 @@ import numpy as np
 import torch
 
 from raytrainer.data.fingerprint import BatchDigests, FieldDigests
-from raytrainer.data.resume.loader_state import END, MATCH_ANY, LoaderState, SavedAttribute
-from raytrainer.data.resume.seek import (
+from raytrainer.data.resume.mid_epoch import (
     BatchSeeker,
     EpochOpener,
     EpochRestorer,
     SeekResult,
     warn_of_changed_data,
 )
+from raytrainer.data.resume.saved_position import END, MATCH_ANY, LoaderState, SavedAttribute
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
 from raytrainer.introspection.object_graph import GENERATOR_TYPES

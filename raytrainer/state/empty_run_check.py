@@ -46,7 +46,7 @@ class StepEffect(IntEnum):
     TRAINED = 5
 
 
-class NoOpDetector:
+class EmptyRunCheck:
     """Detects a run that trains or validates nothing.
 
     A step may do nothing for a long time on purpose, so most runs are judged only at their end.

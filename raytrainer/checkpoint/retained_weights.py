@@ -33,7 +33,7 @@ class _OpenFile:
         return os.pread(self._descriptor, length, offset)
 
 
-class PinnedWeights:
+class RetainedWeights:
     """Keeps a checkpoint's weights readable even if the checkpoint is pruned.
 
     Weights of up to `max_bytes` are read at once, and larger ones on a local disk are kept open.
@@ -74,7 +74,7 @@ class PinnedWeights:
         return open_contents(manifest, location, read, only_weights=True)
 
     def _matches_checksum(self, name: str) -> bool:
-        """Return whether a pinned file still matches its checksum in the manifest."""
+        """Return whether a retained file still matches its checksum in the manifest."""
         entry, digest = manifest_of(self._checkpoint)["files"][name], hashlib.sha256()
         with contextlib.suppress(OSError):  # Another machine may delete a file on a network mount.
             for chunk in read_chunks([ByteRange(self._sources[name], 0, entry["size"])]):

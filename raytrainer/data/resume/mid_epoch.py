@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from raytrainer.data.fingerprint import BatchDigests, have_same_samples
-from raytrainer.data.resume.loader_state import END, LoaderState
+from raytrainer.data.resume.saved_position import END, LoaderState
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
 from raytrainer.introspection.object_graph import GENERATOR_TYPES

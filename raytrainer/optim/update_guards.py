@@ -2,7 +2,7 @@
 
 Guards judge a step by its loss and its gradient norm, which are equal on all ranks.
 
-The guard for fp16 loss scaling is in `loss_scaler.py`.
+The guard for fp16 loss scaling is in `mixed_precision.py`.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.errors import ConfigError
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
-from raytrainer.train.errors import ErrorSync
+from raytrainer.train.error_sync import ErrorSync
 
 _FIRST_STEPS = 8
 _FINGERPRINTED_STEPS = 4
@@ -30,7 +30,7 @@ _DIFFERENT_BATCHES_WARNING = (
 
 
 @dataclass(kw_only=True)
-class ConsistencyChecker:
+class DivergenceChecker:
     """Compares the ranks' batches and weights. Every rank must make the same calls.
 
     It changes no state, except that it repairs rounding differences between the replicas.

@@ -1,12 +1,24 @@
-"""Implements dynamic loss scaling for fp16 mixed precision, as `torch.amp.GradScaler` does."""
+"""Implements mixed precision: autocast, and dynamic loss scaling as in `torch.amp.GradScaler`."""
 
 from __future__ import annotations
 
-from raytrainer.distributed.data_parallel import ReducedGradient
-from raytrainer.state.update_guards import Guard, GuardAction, GuardResult, has_overflowed
+import contextlib
+from typing import Any
 
+import torch
+
+from raytrainer.distributed.data_parallel import ReducedGradient
+from raytrainer.optim.update_guards import Guard, GuardAction, GuardResult, has_overflowed
+
+_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GROWTH_STEPS = 2000  # The scale doubles after this many updates without an overflow.
 _SMALLEST_SCALE = 2.0**-14
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Return the autocast context for `Learner.precision`. For fp32 it changes nothing."""
+    dtype = _AUTOCAST_DTYPES.get(precision)
+    return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 class LossScaler(Guard):
