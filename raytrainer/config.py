@@ -225,9 +225,10 @@ class TrainerConfig:
         return directions
 
     def _worker_config(self, learner: Learner, *, validates: bool = True) -> WorkerConfig:
-        """Validate the settings and the learner, and return them with every default resolved.
+        """Validate this trainer and `learner`, and return the settings that the workers need.
 
-        `validates` says whether the job has validation data, which some monitors need.
+        The result has every default resolved. `validates` says whether there is validation data,
+        without which a `valid/` metric cannot be monitored.
         """
         self.__post_init__()  # A field may have been set after construction.
         validation.check_instance("learner", learner, Learner, "an rt.Learner")
@@ -283,7 +284,7 @@ class TrainerConfig:
         )
 
     def _run_folder(self, unnamed: Files | None) -> Files | None:
-        """Return the folder of the run with this trainer's name, or `unnamed` if it has none."""
+        """Return the folder of this trainer's named run, or `unnamed` if `name` is not set."""
         if self.name is None:
             return unnamed
         return Files.at(self.storage_path, self.storage_filesystem) / self.name
@@ -295,7 +296,10 @@ class TrainerConfig:
 
 
 def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
-    """Return the settings, params and metric directions that go into `run.json` and MLflow."""
+    """Return the description of a fit that goes into `run.json` and MLflow.
+
+    It has the settings, the user's params, and whether higher is better for each metric.
+    """
     settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["batch_size"] = getattr(train, "batch_size", None)
     settings["skip_steps"] = sorted(map(int, config.skip_steps)) or None
@@ -312,7 +316,10 @@ def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[st
 
 
 def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Facts:
-    """Return the settings and params by which a stored run or sweep is compared with this job."""
+    """Return the trainer's and learner's settings and the params as comparable values, by name.
+
+    A resumed run or sweep compares them with the stored ones to find what has changed.
+    """
     settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["skip_steps"] = sorted(map(int, config.skip_steps))
     if learner is not None:
@@ -329,7 +336,10 @@ def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Fact
 
 
 def make_resume_info(config: TrainerConfig, learner: Learner, resume_from: Any) -> ResumeInfo:
-    """Return what the workers need to check that a stored run of this name is the same job."""
+    """Return what the workers need to decide whether this fit may resume a run of the same name.
+
+    That includes `if_exists`, the settings, and a checksum of the `resume_from` weights.
+    """
     source = None if resume_from is not None else NO_SOURCE
     run = config._run_folder(None)
     with contextlib.suppress(CheckpointError):  # The source may be gone by now.
@@ -350,7 +360,11 @@ def make_resume_info(config: TrainerConfig, learner: Learner, resume_from: Any) 
 def resolve_monitor(
     settings: TrainerConfig, metric: str | None = None, mode: str | None = None
 ) -> Monitor:
-    """Return the `Monitor` for `metric` and `mode`, which default to the trainer's own."""
+    """Return a `Monitor`: the name of a metric to track, and whether its min or max is best.
+
+    `metric` defaults to the trainer's `monitor`. `mode` defaults to the trainer's `mode` for that
+    metric, and is otherwise inferred from the metric.
+    """
     metric = redact_name(metric or settings.monitor)
     mode = mode or (settings.mode if metric == settings.monitor else None)
     return Monitor(metric, mode or choose_mode(metric, settings._metric_directions()))

@@ -48,10 +48,11 @@ _MODEL_UPLOAD_SECONDS = 600.0
 
 
 class Launch:
-    """Runs one job on the driver, on the back end that the settings and the environment select.
+    """Runs one `fit`, `evaluate` or `predict` in this process, on Ray or under torchrun.
 
-    As a context manager it defers Ctrl-C and termination signals, so that the run can save, and
-    raises them on exit. A sweep's trial passes the `pool` of actors that Tune has reserved for it.
+    The trainer's settings and the environment select the back end. As a context manager it defers
+    Ctrl-C and termination signals, so that the run can save, and raises them on exit. A sweep's
+    trial passes the `pool` of actors that Tune has reserved for the trial.
     """
 
     def __init__(self, settings: TrainerConfig, pool: ActorPool | None = None) -> None:
@@ -166,7 +167,10 @@ class Launch:
         folder: RunDirectory | None = None,
         prepare: Callable[[DriverSession], None] = lambda session: None,
     ) -> JobFinished:
-        """Run `job` to its end. Without a `folder`, nothing is recorded or displayed."""
+        """Run `job` to its end on the selected back end, and return its result.
+
+        Without a run `folder`, as for `evaluate`, no metrics are stored and no progress is shown.
+        """
         settings = self._settings
         if job.output is not None:
             check_durable_storage("output", job.output)
@@ -186,7 +190,7 @@ class Launch:
             return session.run(backend, job)
 
     def _backend(self, stack: contextlib.ExitStack) -> Backend:
-        """Return the in-process or the Ray back end. `stack` releases Ray after the call."""
+        """Return the in-process or the Ray back end. Closing `stack` disconnects from Ray."""
         settings, pool = self._settings, self._pool
         workers, device = settings.workers, str(settings.device)
         gpus = torch.cuda.device_count() if device != "cpu" else 0
@@ -210,7 +214,7 @@ class Launch:
 
 
 def _handle_existing_run(if_exists: str, storage: Files, name: str, job: Job) -> None:
-    """Apply `if_exists` to a stored run of this name, which may move it aside or raise."""
+    """Apply `if_exists` to a stored run named `name`: keep the run, move it aside, or raise."""
     inside = job.start_from and job.start_from.root.startswith(f"{(storage / name).root}/")
     if if_exists == "restart" and inside:
         validation.refuse(

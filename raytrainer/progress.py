@@ -1,4 +1,4 @@
-"""Counts a run's steps and epochs. Every random seed is derived from these and the run's seed."""
+"""Counts a run's steps and epochs. Random seeds are derived from these counts and `seed`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _MAX_BUFFERED_LOSSES = 64
 
 @dataclass
 class Progress:
-    """Tracks how far a run has come. It is equal on all ranks, and its field names are stored."""
+    """Holds a run's step and epoch counters and the epoch's mean loss, equal on all ranks.
+
+    The field names are keys in checkpoints, so renaming one changes the stored format.
+    """
 
     progress: int = 0  # This counts all changes to the state, and so tells which copy is newer.
     step: int = 0
@@ -35,13 +38,17 @@ class Progress:
         self._buffered_losses: list[tuple[float, float]] = []
 
     def add_loss(self, total: float, weight: float) -> None:
-        """Add a step's weighted loss sum and its loss weight to the epoch's mean loss."""
+        """Add an optimizer step's loss to the epoch's weighted mean loss.
+
+        `total` is the weighted sum of the step's losses, and `weight` is the sum of their weights,
+        by default the number of samples.
+        """
         self._buffered_losses.append((total, weight))
         if len(self._buffered_losses) >= _MAX_BUFFERED_LOSSES:
             self._sum_losses()
 
     def mean_loss(self) -> float | None:
-        """Return the mean loss of the epoch so far, or None if no step has counted."""
+        """Return the epoch's mean loss so far, or None if its total loss weight is zero."""
         self._sum_losses()
         return float(self.loss[0] / self.loss[1]) if self.loss[1] else None
 
@@ -72,7 +79,7 @@ class Progress:
         return self.epoch + math.ceil((steps - self.step + self.epoch_steps) / steps_per_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the fields as a dict, with all buffered losses added."""
+        """Return the fields as a dict for a checkpoint, with the epoch's mean loss up to date."""
         self._sum_losses()
         return asdict(self)
 
@@ -81,7 +88,7 @@ class Progress:
         vars(self).update(vars(Progress(**state)))
 
     def _sum_losses(self) -> None:
-        """Add the buffered losses to the epoch's exact mean."""
+        """Add the losses that `add_loss` has buffered to the epoch's mean, without rounding."""
         if self._buffered_losses:
             self.loss = add_to_mean(
                 self.loss, *map(_exact_sum, zip(*self._buffered_losses, strict=True))

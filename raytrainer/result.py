@@ -55,8 +55,8 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
         The same `model`.
 
     Raises:
-        ConfigError: The checkpoint holds only the trained weights, and the model's other weights
-            differ from those that it was trained with. The model is left unchanged.
+        ConfigError: The checkpoint holds only the trainable weights, and the frozen weights of
+            `model` differ from those used in training. The model is left unchanged.
         CheckpointError: The checkpoint cannot be found or read.
     """
     validation.check_instance("model", model, nn.Module, "an nn.Module")
@@ -143,7 +143,10 @@ class Result:
 
     @property
     def checkpoint_path(self) -> str | None:
-        """Return the last checkpoint's folder, also after a restart has moved the run aside."""
+        """Return the last checkpoint's folder, or `None` if none was saved.
+
+        The path stays correct after a later fit with `if_exists="restart"` has renamed the run.
+        """
         return _relocate(self._checkpoints[-1]).path if self._checkpoints else None
 
     @property
@@ -179,14 +182,21 @@ class Result:
         return self._checkpoints[self._best[0]] if self._best else None
 
     def _as_ray(self, checkpoint: StoredCheckpoint) -> Checkpoint:
-        """Return `checkpoint` as Ray's type. These compare by identity, so each is cached."""
+        """Return `checkpoint` as a `ray.train.Checkpoint`, the same object for the same path.
+
+        The objects are cached because Ray's checkpoints compare by identity.
+        """
         current = _relocate(checkpoint)
         if current.path not in self._ray_checkpoints:
             self._ray_checkpoints[current.path] = to_ray_checkpoint(current)
         return self._ray_checkpoints[current.path]
 
     def _build_model(self) -> nn.Module:
-        """Return a new model on the CPU, with any initial weights that checkpoints leave out."""
+        """Return a new model on the CPU, into which trained weights can be loaded.
+
+        A module is copied. A factory is called, and the learner's `init` weights are loaded if the
+        checkpoints omit frozen weights or no step was trained.
+        """
         if isinstance(self._model_or_factory, nn.Module):
             return copy.deepcopy(self._model_or_factory).cpu()
         with TORCH_LOCK.acquire(brief=True), preserve_rng_state(_CPU):
@@ -218,7 +228,11 @@ class Result:
 
 
 def to_ray_checkpoint(checkpoint: StoredCheckpoint) -> Checkpoint:
-    """Return a `ray.train.Checkpoint` for `checkpoint`, tagged with its manifest's digest."""
+    """Return `checkpoint` as a `ray.train.Checkpoint`.
+
+    The result carries the manifest's checksum, by which the checkpoint is found again if its run's
+    folder is renamed.
+    """
     from ray.train import Checkpoint
 
     ray_checkpoint = Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
@@ -227,9 +241,10 @@ def to_ray_checkpoint(checkpoint: StoredCheckpoint) -> Checkpoint:
 
 
 def _relocate(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
-    """Return `checkpoint` at its current path, which changes when a restart moves the run aside.
+    """Return `checkpoint` at its current path, which a later `if_exists="restart"` changes.
 
-    A deleted checkpoint keeps its path. Raises `ReplacedError` if another one has taken that path.
+    A restart renames the old run's folder. A deleted checkpoint keeps its old path. Raises
+    `ReplacedError` if a different checkpoint has taken that path.
     """
     try:
         return reopen_checkpoint(checkpoint)

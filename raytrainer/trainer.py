@@ -47,9 +47,10 @@ class Trainer(TrainerConfig):
         storage_path: The folder or URI that holds the runs, such as `s3://bucket/runs`.
         storage_filesystem: A `pyarrow.fs` or fsspec filesystem. By default it is inferred from
             `storage_path`.
-        if_exists: What to do when a run of this name exists. `"auto"` resumes the same job and
-            refuses a different one; `"resume"` continues whatever has changed; `"error"` raises;
-            `"restart"` moves the old run to `name.<time>` and deletes nothing.
+        if_exists: What to do when a run of this name exists. `"auto"` resumes it if the model,
+            code, data, seed and batch size are the same, and raises otherwise; `"resume"` resumes
+            it even if they have changed; `"error"` always raises; `"restart"` moves the old run to
+            `name.<time>` and deletes nothing.
         epochs: The number of epochs after which the run is complete. With no limit of any kind, the
             run trains for one epoch.
         max_steps: The number of steps after which the run is complete. The first limit reached
@@ -108,24 +109,26 @@ class Trainer(TrainerConfig):
         resume_from: Any = None,
         new_data: bool = False,
     ) -> Result:
-        """Train the learner, or resume the run of this name if it belongs to the same job.
+        """Train the learner, resuming the stored run of this trainer's name if there is one.
+
+        By default, a resume requires the same model, code, data, seed and batch size.
 
         Args:
-            learner: The model, step and optimizer to train.
+            learner: The model, step function and optimizer to train.
             train: The training data, such as a `DataLoader`. Its batch size is the global one: each
                 batch is split among the workers.
             valid: The validation data, or a dict of named validation sets.
-            resume_from: Another run's checkpoint, or the path of a checkpoint or run, to branch
-                from. It is ignored once this run has a checkpoint of its own.
-            new_data: Whether the branch starts a new epoch, which allows different data. It
-                requires `resume_from`.
+            resume_from: Another run's checkpoint, or the path of a checkpoint or run, from which
+                this run starts. It is ignored once this run has a checkpoint of its own.
+            new_data: Whether to start a new epoch instead of continuing at the data position in
+                `resume_from`, which allows different data. It requires `resume_from`.
 
         Returns:
             The run's status, history, trained model and checkpoints.
 
         Raises:
-            ConfigError: If a setting or an input is invalid, or the name belongs to a different
-                job.
+            ConfigError: If a setting or an input is invalid, or the run of this name was trained
+                with another model, code, data, seed or batch size.
             TrainingError: If a worker fails and the run cannot recover.
             CheckpointError: If the storage cannot be read or written.
         """
@@ -137,9 +140,10 @@ class Trainer(TrainerConfig):
         return result
 
     def check(self, learner: Learner, train: Any, valid: Any = None, *, steps: int = 4) -> Report:
-        """Test that microbatching, more workers and a resume do not change the code's results.
+        """Test that microbatching, more workers and a resume do not change the training results.
 
-        The check trains copies for a few steps, stores nothing, and prints its report.
+        The check trains copies of the learner for a few steps, stores nothing, and prints its
+        report.
 
         Args:
             learner: The learner to test.
@@ -214,7 +218,7 @@ class Trainer(TrainerConfig):
     def replay(
         self, learner: Learner, train: Any, step: int, *, phase: str | None = None
     ) -> Replay:
-        """Rebuild one step of this trainer's run in this process, for debugging.
+        """Rebuild one optimizer step of this trainer's run in this process, for debugging.
 
         The stored run is not changed.
 
@@ -222,7 +226,8 @@ class Trainer(TrainerConfig):
             learner: The learner that the run trained.
             train: The data that the run trained on.
             step: The number of the step, counted from 1.
-            phase: The name of the `Phase` to rebuild. The default is the first.
+            phase: The name of the `Phase` to rebuild, if a step has several optimizer updates, as
+                in a GAN. The default is the first.
 
         Returns:
             The step's model and microbatches, with a `run()` method that runs the step again.

@@ -1,4 +1,4 @@
-"""Builds one worker's model, loaders and training state from the job, without communicating."""
+"""Builds one worker's model, loaders and training state from a `Job`, without any collective."""
 
 from __future__ import annotations
 
@@ -60,10 +60,11 @@ from raytrainer.utils.device import accelerator_for
 
 
 class Components:
-    """Builds and holds one worker's model, loaders, context and, in a fit, training state.
+    """Builds and holds one worker's model, loaders, `Context` and, in a fit, `TrainState`.
 
-    Cleanup is registered on `undo`. `resolve_files` makes the driver's files accessible from this
-    machine. `borrowed` means that the job holds the caller's own objects, not copies.
+    Closing the `undo` stack cleans up all that was built. `resolve_files` makes the driver's files
+    accessible from this machine. `borrowed` means that `job` holds the user's original model and
+    data, as with `workers=0`, not unpickled copies.
     """
 
     _worker_state_class = WorkerState
@@ -249,7 +250,7 @@ class Components:
     def free_memory(self) -> None:
         """Free the optimizer state, gradients and EMA weights before the model is rebuilt.
 
-        Reference cycles may keep their owners alive.
+        Dropping this object is not enough, since reference cycles may keep those tensors alive.
         """
         if (state := self.state) is not None:
             for optimizer in state.optimizers.optimizers:
@@ -292,7 +293,10 @@ class Components:
             self.initializer.place(self.layout, mesh)
 
     def assign_rank(self, mesh: Mesh) -> ErrorSync:
-        """Adopt this worker's rank in `mesh`, and return an `ErrorSync` to share errors over it."""
+        """Record this worker's rank and the world size of `mesh` for the user's code.
+
+        Returns a new `ErrorSync`, through which the ranks of `mesh` learn of each other's errors.
+        """
         self.context.rank, self.context.world_size = mesh.world.rank, mesh.world.size
         self.user_step.data_size = mesh.data.size
         return ErrorSync(mesh, self.layout, self.context, self.user_requests, self.lockstep)
@@ -306,7 +310,12 @@ class Components:
             loader.connect(mesh.data.rank, mesh.data.size, error_sync.broadcast_result)
 
     def build_batch_norm(self, parallel: DataParallel) -> layers.LocalBatchNorm:
-        """Return the BatchNorm handler, which pools statistics over all microbatches if needed."""
+        """Return the object that decides which statistics BatchNorm layers use in training.
+
+        `GlobalBatchNorm` pools them over all microbatches and ranks. It is used if the model has
+        BatchNorm layers, `batch_scope` is `"global"` and the ranks share gradients. Otherwise
+        `LocalBatchNorm` leaves each microbatch its own statistics.
+        """
         if not self._pooled_layers:
             return layers.LocalBatchNorm()
         return self.build_global_batch_norm(
@@ -328,9 +337,10 @@ class Components:
 
     @property
     def probes_loss(self) -> bool:
-        """Whether to test that the microbatches' losses combine into the whole batch's loss.
+        """Whether to test how the microbatches' losses combine into the whole batch's loss.
 
-        That test is called the probe. A step function with collectives of its own is not probed.
+        The test applies if `batch_scope` is `"global"` and the ranks share gradients, unless the
+        step function runs collectives of its own.
         """
         shares = self.state is not None and self.state.strategy.shares_gradients
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep
@@ -346,7 +356,11 @@ class Components:
         return pass_class(**parts, **options)
 
     def forward_backward_class(self) -> type[ForwardBackward]:
-        """Return the `ForwardBackward` class that suits the learner and its loss."""
+        """Return the class that runs the forward and backward passes over the microbatches.
+
+        This is `GradCache` for a learner with `encode`. Otherwise it depends on how the microbatch
+        losses are to be combined into the global batch's loss.
+        """
         if self.job.learner.encode is not None:
             return GradCache
         if self.state is None or not self.probes_loss:
@@ -375,17 +389,19 @@ class Components:
         )
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context with the EMA weights in the model.
+        """Return a context manager that swaps the EMA weights into the model for its block.
 
-        Outside a fit it does nothing, since a checkpoint's weights are the average already.
+        In `evaluate` and `predict` nothing is swapped, since the weights that they load from a
+        checkpoint are the EMA weights already.
         """
         return contextlib.nullcontext() if self.state is None else self.state.weights.averaged()
 
 
 def existing_parameters() -> list[nn.Parameter]:
-    """Return every parameter that exists in this process, by walking all objects.
+    """Return every `nn.Parameter` in this process, by scanning the garbage collector's objects.
 
-    A model may be built around some of them, such as a backbone that a module has imported.
+    A model factory may reuse such a parameter, as with a backbone in a global variable. FSDP needs
+    to know these parameters, since they belong to the user and outlive the model.
     """
     frozen_count = gc.get_freeze_count()
     gc.unfreeze()

@@ -27,10 +27,10 @@ def choose_checkpoint(
 
     Args:
         given: The `checkpoint` argument of `evaluate` or `predict`.
-        run: The trainer's run, if it has a name or has fitted.
-        monitor: What `"best"` means, unless it is the run's own `monitor`.
-        is_module: The learner's model is a module, which holds weights of its own.
-        has_init: The learner's `init` names its weights.
+        run: The folder of the trainer's run, or None if the trainer has no name and no earlier fit.
+        monitor: The metric and mode that decide `"best"`, or None for those stored with the run.
+        is_module: Whether the learner's model is an `nn.Module` instance, not a factory.
+        has_init: Whether the learner's `init` names initial weights to load.
     """
     if given is not None and not (isinstance(given, str) and given in ("best", "last")):
         return locate_checkpoint(given)
@@ -68,9 +68,10 @@ def choose_checkpoint(
 
 
 def _is_misspelt(given: str, stored: str) -> bool:
-    """Return whether two names differ only in case, separators, or one missing or moved letter.
+    """Return whether the run name `given` looks like a typo for the existing run name `stored`.
 
-    The names in a series of runs differ in a digit or a replaced letter instead.
+    The two may differ in case, in separators, and in one missing or moved letter. Another number or
+    a replaced letter is no typo, since that is how a series of runs is named.
     """
     if re.findall(r"\d+", given) != re.findall(r"\d+", stored):
         return False
@@ -86,7 +87,10 @@ def _one_letter_deletions(name: str) -> set[str]:
 
 
 def _best_checkpoint(run: Files, monitor: Monitor | None) -> StoredCheckpoint:
-    """Return the run's best checkpoint, or raise `ConfigError` if none has the metric."""
+    """Return the run's best checkpoint by `monitor`, or by the run's stored monitor if None.
+
+    Raises `ConfigError` if no checkpoint has a value of the monitored metric.
+    """
     stored = Run(run)
     best = CheckpointStore(run).best(monitor, stored.history) if monitor else stored.best_checkpoint
     if best is None:

@@ -42,14 +42,18 @@ class Backend(Protocol):
         """Run the job to its end, and return its result."""
 
     def close(self, last: Sequence[ev.Event], short_wait: bool) -> Sequence[ev.Event]:
-        """Record the `last` events, shut down, and return the events not yet shown.
+        """Record the `last` events, shut down, and return the events still to be displayed.
 
         With `short_wait`, as after a second Ctrl-C, the loggers get only a moment to finish.
         """
 
 
 class DriverSession:
-    """Tracks one `fit`, `evaluate` or `predict` on the driver: display, folder, stop requests."""
+    """Holds the driver's side of one `fit`, `evaluate` or `predict`, whatever the back end.
+
+    It feeds the progress display, updates the run's status in its folder, and tells the back end
+    when the run should stop.
+    """
 
     def __init__(
         self,
@@ -121,7 +125,11 @@ class DriverSession:
         return replace(finished, warnings=warnings)
 
     def stop_request(self) -> StopRequest | None:
-        """Return why the run should stop (a signal, a request, a lost lock, time), or None."""
+        """Return a `StopRequest` that says why the run should stop, or None if it should go on.
+
+        The causes are a signal, the trainer's `Interrupter`, a stop file in the run's folder, the
+        loss of the lock on that folder, and `max_seconds`.
+        """
         reason = self.signals.reason or stop_reason_of(self._interrupter)
         if reason is None and self.folder is not None:
             reason = self.folder.stop_reason or self._lost_reason or None
@@ -136,20 +144,20 @@ class DriverSession:
 
     @property
     def has_lost_lock(self) -> bool:
-        """Whether the run's folder is gone or another driver's, so that nothing may be written."""
+        """Whether the run's folder is deleted or locked by another driver, so writes must stop."""
         self._lost_reason = self._lost_reason or (self.folder.lost_reason if self.folder else "")
         return bool(self._lost_reason)
 
     @property
     def tick_seconds(self) -> float:
-        """The interval at which the driver polls its workers and the recorder."""
+        """The interval at which the driver polls for worker results and for events to display."""
         return 0.2 if self.decided_step is None else 0.02
 
     @property
     def event_delay_seconds(self) -> float:
-        """The longest time that events may be buffered before they are sent.
+        """The longest time that workers may buffer events, such as step metrics, before sending.
 
-        With no core to spare, each message delays all workers.
+        Events are batched because, on a machine with no idle core, each message delays all workers.
         """
         if (
             self.decided_step is not None
@@ -169,19 +177,23 @@ class DriverSession:
         self._posted.append(replace(event, shown=True))
 
     def warn(self, text: str) -> None:
-        """Show and log a warning, which is also kept among the run's warnings."""
+        """Show and log a warning, and keep it for `Result.warnings` and the run's summary."""
         self.log(text, "WARNING", topic=redact(text))
 
     def post(self, event: ev.Event) -> None:
-        """Queue an event of the driver's for the recorder."""
+        """Queue a driver event for the `Recorder`, which writes the run's log and metrics."""
         self._posted.append(event)
 
     def take_posted(self) -> list[ev.Event]:
-        """Remove and return the events that are queued for the recorder."""
+        """Remove and return the driver events that are waiting to be written to the run's log."""
         return [self._posted.popleft() for _ in range(len(self._posted))]
 
     def show(self, events: Sequence[ev.Event]) -> None:
-        """Update the session and the run's folder from `events`, and display them."""
+        """Pass `events` to the progress display, after acting on those that concern the driver.
+
+        They advance the step count, mark the run as started, store its settings in `run.json`, and
+        call `on_pause` when a sweep's trial waits for Tune.
+        """
         for event in events:
             if isinstance(event, ev.RunStarted):
                 self.step, self._first_step = max(self.step, event.step), event.step

@@ -1,4 +1,4 @@
-"""Runs an `evaluate` or `predict` call on one worker, until it ends or the workers regroup."""
+"""Runs `evaluate` or `predict` on one worker, until it ends or the set of workers changes."""
 
 from __future__ import annotations
 
@@ -74,7 +74,8 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
 def infer(components: Components, evaluator: Evaluator) -> JobFinished:
     """Evaluate or predict over each data set, and return the result. This is a collective.
 
-    Raises `RegroupError` if the workers are to form a new generation first.
+    Raises `RegroupError` if interrupted because a worker is joining or leaving. The new set of
+    workers then calls this again.
     """
     error_sync, client = evaluator.error_sync, evaluator.control_client
     values: dict[str, float] = {}
@@ -149,7 +150,10 @@ def _run_pass(
 
 
 def _job_identity(loader: StepLoader, components: Components) -> Identity:
-    """Fingerprint the learner and the data, to tell whether stored predictions are this job's."""
+    """Fingerprint the learner's code and model and the data, for `predict` with `output`.
+
+    The fingerprints tell whether predictions already in that folder came from the same inputs.
+    """
     data = components.data[loader.name]
     order = {"the order": describe_order(data), "the number of batches": loader.batches_per_epoch}
     return components.initial_identity | {
@@ -160,7 +164,7 @@ def _job_identity(loader: StepLoader, components: Components) -> Identity:
 def _first_batch_fingerprint(loader: StepLoader) -> int | None:
     """Return a fingerprint of the first batch, or None unless the data is map-style.
 
-    A stream might not yield that batch again.
+    Reading ahead in an `IterableDataset` might use that batch up.
     """
     step_batch = (
         next(loader.open_limited(0, 0, BatchSplitter()), None)

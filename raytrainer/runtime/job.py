@@ -1,4 +1,4 @@
-"""Defines the job that a worker receives, and the outcomes that it returns."""
+"""Defines `Job`, the work that the driver sends to a worker, and the outcomes that come back."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ NO_SOURCE = "not given"
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeInfo:
-    """Holds what a worker needs to tell whether a stored result belongs to this job.
+    """Holds what a worker needs to decide whether to continue a stored run or stored predictions.
+
+    They are continued only if they came from the same code, model and data, unless `if_exists` is
+    `"resume"`.
 
     Attributes:
-        if_exists: The trainer's setting.
-        is_named: The user chose the name, so another job may choose it too.
+        if_exists: The trainer's `if_exists` setting.
+        is_named: Whether the user chose the run's name, which an unrelated fit may then reuse.
         settings: The trainer's and the learner's settings and the params, in comparable form.
         source: A description of the checkpoint that `resume_from` names, if that is known.
     """
@@ -35,7 +38,7 @@ class ResumeInfo:
 
     @property
     def accepts_changes(self) -> bool:
-        """Whether `if_exists="resume"` asks to continue a stored run even if the job differs."""
+        """Whether to resume even if the code, model or data has changed (`if_exists="resume"`)."""
         return self.if_exists == "resume"
 
 
@@ -59,7 +62,7 @@ class Job:
 
     @property
     def accepts_changes(self) -> bool:
-        """Whether `if_exists="resume"` asks to continue a stored run even if the job differs."""
+        """Whether to resume even if the code, model or data has changed (`if_exists="resume"`)."""
         return self.resume_info is not None and self.resume_info.accepts_changes
 
 
@@ -99,7 +102,7 @@ class RegroupResult:
     broken: bool  # The group broke, instead of ending by agreement at a control sync.
     leaving: bool = False  # This worker was asked to leave, as by SIGTERM.
     save_first: bool = False  # The control sync decided to save before regrouping.
-    saved: bool = False  # A checkpoint holds its state.
+    saved: bool = False  # A checkpoint holds this worker's training state.
     failing: bool = False  # The worker will report a failure to the next group, which then saves.
     cause: str = ""
 

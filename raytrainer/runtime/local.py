@@ -1,4 +1,4 @@
-"""Implements `workers=0`: the worker, coordinator and recorder are objects in this process."""
+"""Implements `workers=0`, which trains and records metrics in the caller's process, without Ray."""
 
 from __future__ import annotations
 
@@ -34,7 +34,11 @@ from raytrainer.utils.process_lock import TORCH_LOCK
 
 
 class LocalControlClient:
-    """Implements `ControlClient` by calling the driver session and the recorder directly."""
+    """Connects a worker to a driver in the same process, with plain method calls.
+
+    Through this `ControlClient` the worker learns when to stop or save, and delivers its metrics
+    and log lines.
+    """
 
     is_leaving = False
     machine = ""
@@ -55,7 +59,10 @@ class LocalControlClient:
         return self._session.trace
 
     def request_sync(self) -> None:
-        """Do nothing, since there is no other worker to alert."""
+        """Ask the other workers to pause for a joint stop or save decision.
+
+        This implementation does nothing, since there is no other worker.
+        """
 
     def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         session = self._session
@@ -77,14 +84,17 @@ class LocalControlClient:
         return self._recorder.receive(batch)
 
     def report(self, paused: ev.TrialPaused) -> None:
-        """Do nothing, since there is no launcher to report to."""
+        """Report a history row and its checkpoint to a launcher such as Ray Train.
+
+        This implementation does nothing, since no launcher has started this process.
+        """
 
     def resolve_files(self, files: Files) -> Files:
         return files
 
 
 class LocalBackend:
-    """Runs a job on a single worker in the caller's process, on the caller's own objects."""
+    """Runs a job on one worker in the caller's process, without copying the model or the data."""
 
     def __init__(self, device: str | torch.device, threads: int | None, deterministic: bool):
         self._device = choose_device(device)
@@ -99,7 +109,7 @@ class LocalBackend:
             return self._run(job, session)
 
     def _run(self, job: Job, session: DriverSession) -> JobFinished:
-        """Build and run the worker, and raise its failure if it has one."""
+        """Run `job` on a new `Worker` in this process, and return its result or raise its error."""
         self._recorder = recorder = Recorder(session.recording)
         self._session = session
         if session.folder is not None and session.folder.is_written:
@@ -124,7 +134,7 @@ class LocalBackend:
         return outcome
 
     def close(self, last: Sequence[ev.Event], short_wait: bool) -> Sequence[ev.Event]:
-        """Record the `last` events, close the recorder, and return the events not yet shown."""
+        """Record the `last` events, close the run's logs, and return events still to be shown."""
         if self._recorder is None:
             return ()
         if self._session.has_lost_lock:
@@ -138,11 +148,11 @@ class LocalBackend:
         return LocalControlClient(session, recorder)
 
     def _pauses_after_rows(self, session: DriverSession) -> bool:
-        """Return whether the run must wait for Tune's decision after each row of metrics."""
+        """Return whether training waits for Tune's decision after each epoch end or validation."""
         return session.decided_step is not None
 
     def _tick(self, session: DriverSession, recorder: Recorder) -> None:
-        """Pass the driver's events to the recorder, and show the recorder's new events."""
+        """Write the driver's queued log events to `recorder`, and display newly recorded events."""
         if session.has_lost_lock:
             recorder.abandon()
         recorder.add(session.take_posted())
@@ -150,7 +160,10 @@ class LocalBackend:
 
     @contextlib.contextmanager
     def _polling_in_background(self, session: DriverSession, recorder: Recorder) -> Iterator[None]:
-        """Call `_tick` on a thread during the block, and raise its first error afterwards."""
+        """Keep the run's log and the progress display current from a thread during the block.
+
+        The thread calls `_tick` periodically. Its first error is raised after the block.
+        """
         done = threading.Event()
         errors: list[Exception] = []
 

@@ -105,7 +105,7 @@ class TorchSettings:
 
     @classmethod
     def current(cls) -> Self:
-        """Return the settings that are in force in this process."""
+        """Return torch's process-wide settings, such as TF32, as they are in this process now."""
         modules = filter(None, map(imported_module, _COMPILERS))
         changed = {
             module.__name__: module._get_dict(ignored_prefixes=["_"], skip_default=True)
@@ -117,7 +117,10 @@ class TorchSettings:
 
     @classmethod
     def of_script(cls) -> TorchSettings:
-        """Return torch's settings as the script chose them, ignoring another thread's `fit`."""
+        """Return torch's process-wide settings, such as TF32, as the user's script chose them.
+
+        If a `fit` on another thread has changed them for its duration, the earlier values are used.
+        """
         current, thread = cls.current(), threading.get_ident()
         for caller, before in _outer_settings[:1]:
             if caller != thread:
@@ -130,7 +133,10 @@ class TorchSettings:
         return replace(self, switches=self.switches | {"threads": threads})
 
     def reproducible(self) -> Self:
-        """Return a copy that selects deterministic kernels, and warns where there is none."""
+        """Return a copy of these settings that makes torch use deterministic kernels.
+
+        An operation without such a kernel only warns, unless the user had set torch to raise.
+        """
         is_enabled, warn_only = self.switches["determinism"]
         changes = {"cudnn.benchmark": False, "cudnn.deterministic": True}
         return replace(
@@ -156,9 +162,10 @@ _outer_settings: list[tuple[int, TorchSettings]] = []
 
 
 def unrestored_torch_state() -> list[Any]:
-    """Return the global torch state that `TorchSettings.applied` does not restore.
+    """Return the global torch state that is not reset after a job, such as hooks and modes.
 
-    Comparing two results shows whether the user's code has left hooks or modes behind.
+    `TorchSettings.applied` does not restore this state. Comparing the values from before and after
+    a job shows whether the user's code has changed it.
     """
     holders = (vars(sys.modules[f"torch.{n}"]) for n in ("nn.modules.module", "optim.optimizer"))
     hooks = [
@@ -206,13 +213,16 @@ def _read_switch(get: Callable[[], Any]) -> Any:
     """Return the value of a process-wide torch setting, or None if torch refuses to report it."""
     try:
         return get()
-    except RuntimeError:  # The finer switches below it disagree.
+    except RuntimeError:  # The per-operator settings that this one covers disagree.
         return None
 
 
 @dataclass(frozen=True)
 class ProcessSetup:
-    """Holds the torch settings and shared memory choice that workers copy from the driver."""
+    """Holds the process-wide settings that each worker copies from the driver.
+
+    These are torch's settings, such as TF32, and whether collectives may use shared memory.
+    """
 
     settings: TorchSettings
     shared_memory: bool
@@ -261,9 +271,9 @@ class ProcessSetup:
 
 @contextlib.contextmanager
 def _diverting_loader_deaths(report: Callable[[Exception], None]) -> Iterator[None]:
-    """Pass the death of a DataLoader process to `report` during the block.
+    """Call `report` with the error when a DataLoader subprocess dies during the block.
 
-    torch would raise it from a signal handler, possibly in the middle of an update.
+    torch would raise that error from a signal handler, possibly during an optimizer update.
     """
     signal_handling._set_SIGCHLD_handler()
     torch_handler = signal.getsignal(signal.SIGCHLD)

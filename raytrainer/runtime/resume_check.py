@@ -1,7 +1,8 @@
-"""Checks that a stored run is this job's before a fit continues it, and records the job.
+"""Checks that a fit has the same code, model, data and seed as the stored run that it resumes.
 
-A fact is a named value or fingerprint, such as the seed or a hash of the step's code. A job's
-identity is the facts that must stay the same on resume. A stream is an `IterableDataset`.
+Their fingerprints are kept in the run's `job.json`. A fact is a named value or fingerprint, such as
+the seed or a hash of the step function's code. A job's identity is the facts that must stay the
+same on resume. A stream is an `IterableDataset`.
 """
 
 from __future__ import annotations
@@ -60,7 +61,10 @@ _identities_after_fit: dict[str, Identity] = {}
 
 
 class JobDescription:
-    """Fingerprints a fit's code, model, data and settings, before anything is restored."""
+    """Fingerprints a fit's code, model, data and settings, to detect changes when a run resumes.
+
+    It must be created before a checkpoint is loaded into the model.
+    """
 
     def __init__(
         self,
@@ -115,7 +119,11 @@ class JobDescription:
         )
 
     def remember_final_identity(self) -> None:
-        """Fingerprint the caller's objects after a fit, so that a later fit accepts its changes."""
+        """Fingerprint the user's learner and data again after a fit, and cache the result.
+
+        Training may change these objects in place, as when a callback anneals a loss weight. With
+        the cached fingerprints, a later fit in this process can still resume the run with them.
+        """
         if (run := self.trained_run) is None:
             return
         config = self.job.config
@@ -136,9 +144,10 @@ class JobDescription:
 
 
 class ResumeCheck:
-    """Compares a fit with the run's `job.json`, and keeps that file up to date.
+    """Refuses to resume a run with other code, model, data or seed than it was trained with.
 
-    Only rank 0 reads and writes the file. `check` and `record` are collectives.
+    Their fingerprints are in the run's `job.json`, which this class keeps up to date. Only rank 0
+    reads and writes the file. `check` and `record` are collectives.
     """
 
     def __init__(
@@ -189,14 +198,19 @@ class ResumeCheck:
         )
 
     def record(self, is_starting: bool) -> None:
-        """Write this job's fingerprints and settings to `job.json`, once they have been checked.
+        """Store this fit's fingerprints and settings in `job.json`, for later resumes to check.
 
-        The first batch of each `IterableDataset` is added when it arrives.
+        Call this after `check`. The fingerprint of each `IterableDataset`'s first batch is added
+        when that batch is read.
         """
         self._error_sync.broadcast_result(partial(self._record, is_starting))
 
     def _read_stored(self) -> list[str]:
-        """Read the stored run, and return the iterable data sets whose first batch to compare."""
+        """Read the stored run's `run.json`, `job.json` and newest checkpoint manifest.
+
+        Also fingerprints this fit. Returns the names of the `IterableDataset`s whose first batch
+        must be read and compared with its stored fingerprint.
+        """
         description, optimizers = self._description, self._state.optimizers
         self._identity, names = description.identity(), optimizers.parameter_names
         updated = sorted(
@@ -207,7 +221,7 @@ class ResumeCheck:
         with wrap_storage_errors(self._run, "read"):
             self._run_info = layout.read_run(self._run)
             newest = CheckpointStore(self._run).newest()
-            # A run that never got to store a result may be taken by any job.
+            # A run with no steps and no checkpoint may be reused with any code and data.
             if newest or self._run_info.get("steps"):
                 self._stored = self._run.read_json(layout.JOB)
         self._manifest = manifest_of(newest) if newest else None
@@ -221,7 +235,11 @@ class ResumeCheck:
         ]
 
     def _has_ended(self) -> bool:
-        """Return whether the stored run has reached this fit's limits or has stopped early."""
+        """Return whether the stored run has nothing left to train.
+
+        That is so if it has reached this fit's `epochs` or `max_steps`, or has stopped early under
+        the same stopping settings.
+        """
         if (manifest := self._manifest) is None:
             return False
         config = self._description.job.config
@@ -236,7 +254,10 @@ class ResumeCheck:
         return same_rule and self._run_info.get("status") == "early_stopped"
 
     def _differences(self) -> list[Difference]:
-        """Return the differences between the stored job and this one that prevent a resume."""
+        """Return how this fit's code, model, data and seed differ from the stored run's.
+
+        Differences that need not prevent a resume are left out.
+        """
         assert self._identity is not None
         stored = self._stored.get("identity", {})
         final_identity = _identities_after_fit.get(self._run_info.get("id", ""), {})
@@ -246,10 +267,10 @@ class ResumeCheck:
             if (fact := final_identity.get(item.part, {}).get(item.name)) is None
             or not facts_match(fact, item.now)
         ]
-        # Loading such a checkpoint names the weight that differs.
+        # If the checkpoint omits frozen weights, loading it names the weight that differs.
         if self._manifest and self._manifest["left_out"]:
             mismatches = [item for item in mismatches if not item.name.startswith(FROZEN_WEIGHTS)]
-        if not self._is_over:  # A branch may be resumed by its name alone.
+        if not self._is_over:  # An unfinished run may resume without repeating `resume_from`.
             mismatches = [item for item in mismatches if item.now != NO_SOURCE]
         missing_sets = [
             name for name in stored if name.startswith("valid") and name not in self._identity
@@ -261,9 +282,11 @@ class ResumeCheck:
         return mismatches
 
     def _differing_data(self, first_batches: Identity) -> list[str]:
-        """Add the first batches' fingerprints, and return the data sets that differ from storage.
+        """Return the names of the data sets whose fingerprints differ from the stored run's.
 
-        Random data may differ at each reading, so the caller reads these again.
+        `first_batches` has the fingerprints of the `IterableDataset`s' first batches, which are
+        first added to this fit's own. Random data may differ at each reading, so the caller reads
+        the returned data sets again.
         """
         assert self._identity is not None
         self._identity = merge_identities(self._identity, first_batches)
@@ -272,7 +295,11 @@ class ResumeCheck:
         )
 
     def _decide(self, first_batches: Identity) -> bool:
-        """Raise if the stored run is another job's, and return whether it has a `job.json`."""
+        """Raise `ConfigError` if this fit's code, model, data or seed is not the stored run's.
+
+        It also raises if the run is finished and had other settings. `if_exists="resume"` accepts
+        all differences. Returns whether there were stored fingerprints to compare with.
+        """
         description, name = self._description, self._run.name
         mismatches = [
             item for item in self._differences() if self._is_repeatable(item, first_batches)
@@ -297,9 +324,10 @@ class ResumeCheck:
         return True
 
     def _is_repeatable(self, difference: Difference, first_batches: Identity) -> bool:
-        """Return whether a difference from the stored job persists when the data is read again.
+        """Return whether a mismatch with the stored run is real, not due to random data loading.
 
-        Two readings are not enough, since random augmentation may well agree twice.
+        A data set's mismatch is real if its fingerprint stays the same over repeated readings. Two
+        readings are not enough, since random augmentation may well agree twice.
         """
         part, name = difference.part, difference.name
         if part not in first_batches:
@@ -321,7 +349,7 @@ class ResumeCheck:
         entries = self._stored["settings"]
         config, manifest = self._description.job.config, self._manifest
         entries = log.entries_before(entries, manifest["step"]) if manifest else entries
-        # A script that trains in stages calls each again when it is restarted.
+        # A restarted script that trains in stages repeats the `fit` of each earlier stage.
         if not all(
             log.changes_affecting_model(item, self._settings)
             for item in log.settings_history(entries)
@@ -339,7 +367,11 @@ class ResumeCheck:
         return log.changes_affecting_model(log.latest_settings(entries), self._settings, ignored)
 
     def _record(self, is_starting: bool) -> None:
-        """On rank 0, write `job.json` if needed, and arrange to add missing first batches to it."""
+        """On rank 0, store this fit's fingerprints and settings in `job.json`, if needed.
+
+        Each `IterableDataset` whose first batch has no stored fingerprint gets a hook that adds one
+        when that batch is read.
+        """
         if self._identity is None and is_starting:  # A worker was lost right after the check.
             self._read_stored()
             self._accepted = self._differences()
@@ -360,7 +392,10 @@ class ResumeCheck:
                 )
 
     def _updated_document(self, identity: Identity) -> dict[str, Any]:
-        """Return the new contents of `job.json`, and log what has changed since the last fit."""
+        """Return the fingerprints and settings history to store in the run's `job.json`.
+
+        Also logs what has changed since the run's last fit.
+        """
         step, stored = self._state.progress.step, self._stored.get("identity", {})
         entries = log.entries_before(self._stored.get("settings", []), step)
         changed = [
@@ -370,7 +405,7 @@ class ResumeCheck:
         if changed and entries:
             self._event_buffer.note(f"Changed after step {step:,}: {format_differences(changed)}")
         replaced = {item.part for item in self._accepted}
-        if self._description.resume_info.accepts_changes:  # Its first batch was not compared.
+        if self._description.resume_info.accepts_changes:  # `train` was not fully compared.
             replaced.add("train")
         kept_parts = {part: facts for part, facts in stored.items() if part not in replaced}
         versions = {part: digest(identity.get(part)) for part in {e.part for e in self._accepted}}

@@ -1,4 +1,7 @@
-"""Manages a run's folder for the driver: its lock, `run.json`, `job.json` and outside requests."""
+"""Manages a run's folder for the driver: its lock, `run.json`, `job.json` and request files.
+
+Another process writes a request file to ask the run to stop or to record a profiler trace.
+"""
 
 from __future__ import annotations
 
@@ -40,11 +43,13 @@ _STOP_POLL_SECONDS = 1.0
 
 
 def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
-    """Move a damaged `job.json` to the `damaged` folder, and return warnings for the user.
+    """Move the run's `job.json` to the `damaged` folder if it is malformed, and return warnings.
+
+    That file has the fingerprints of the code, model and data that the run was trained with.
 
     Raises:
-        ConfigError: The run has a result, which may be another job's, and the user has not asked
-            to go on whatever has changed.
+        ConfigError: The file is damaged and the run has steps or checkpoints, so a resume cannot be
+            verified. `accepts_changes`, from `if_exists="resume"`, allows the resume anyway.
     """
     if not (error := find_damage(partial(_read_identity, run))):
         return []
@@ -78,9 +83,10 @@ def _has_steps(run: Files) -> bool:
 
 
 def check_durable_storage(setting: str, files: Files, loggers: Iterable[object] = ()) -> None:
-    """Raise `ConfigError` if `files`, or an MLflow logger's file, is in a folder Ray deletes.
+    """Raise `ConfigError` if `files`, or an MLflow logger's database, would be deleted by Ray.
 
-    `setting` is the argument that gave `files`. Call this before anything is written.
+    Ray deletes its temporary copy of a Ray job's working folder, with all that is stored there.
+    `setting` names the argument that gave `files`. Call this before anything is written.
     """
     if (path := _path_on_disk(files)) is not None and is_in_ray_cache(path):
         raise ConfigError(
@@ -105,9 +111,10 @@ def _path_on_disk(files: Files) -> str | None:
 
 
 class RunDirectory:
-    """Locks a run's folder, maintains its `run.json`, and polls for stop and profile requests.
+    """Locks a run's folder for one driver, and keeps the run's status and settings in `run.json`.
 
-    An existing run is left untouched until `start`, and keeps its settings and params until
+    It also polls for the files with which another process asks the run to stop or be profiled. An
+    existing run is left untouched until `start`, and keeps its settings and params until
     `record_settings`.
     """
 
@@ -159,7 +166,7 @@ class RunDirectory:
             self._write(status="running", reason="")
 
     def add_settings(self, settings: dict[str, Any]) -> None:
-        """Add to the settings that `record_settings` will store."""
+        """Add `settings` to the run settings that `record_settings` will write to `run.json`."""
         known = self._pending_info.get("settings", self._document["settings"])
         self._pending_info = self._pending_info | {"settings": known | redact_all(settings)}
 
@@ -182,7 +189,10 @@ class RunDirectory:
                 )
 
     def release(self) -> None:
-        """Stop polling, remove leftover requests, and release the run's lock."""
+        """Release the run's lock, stop polling for stop and profile request files, and delete them.
+
+        The id of the MLflow run, if any, is first copied into `run.json`.
+        """
         self._is_released.set()
         with contextlib.suppress(OSError, CheckpointError):
             if self.is_written and not self.lost_reason:
@@ -197,7 +207,10 @@ class RunDirectory:
         self.files.write_json(layout.RUN, self._document)
 
     def _poll_requests(self) -> None:
-        """Poll the folder for stop and profile requests until `release` is called."""
+        """Watch for the files with which another process asks the run to stop or be profiled.
+
+        This sets `stop_reason` and `trace` from them, until `release` is called.
+        """
         while not self._is_released.wait(_STOP_POLL_SECONDS):
             with contextlib.suppress(OSError, CheckpointError):
                 if request := self.files.read_json(layout.STOP):
@@ -208,14 +221,14 @@ class RunDirectory:
 
 
 def _drop_requests(run: Files) -> None:
-    """Remove the run's stop and profile requests."""
+    """Delete the files with which another process has asked the run to stop or be profiled."""
     run.remove(layout.STOP)
     run.remove(layout.PROFILE_REQUEST)
 
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    """Return the versions of Python and the main packages. Parsing their metadata is slow."""
+    """Return the versions of Python and the main packages, cached since looking them up is slow."""
     versions = {"python": platform.python_version()}
     for package in ("raytrainer", "torch", "ray", "mlflow"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

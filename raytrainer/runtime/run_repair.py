@@ -53,7 +53,7 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
         contents = zip(numbers, threads.map(find_damage, readers), strict=True)
         damaged = {number: error for number, error in contents if error}
     moved_notes = {number: set_aside(run, tables.part_path(folder, number)) for number in damaged}
-    # A reader's place may lie within the lost rows, so new ones go into a file of their own.
+    # A reader's offset may lie within the lost rows, so new rows go into a file of their own.
     following = [numbers[-1] + 1] if damaged and numbers[-1] in damaged else []
     for number in (*following, *damaged):
         tables.write_part(run, folder, number, tables.empty_table(folder))
@@ -78,7 +78,10 @@ def _read_live(run: Files) -> None:
 
 
 def _describe_missing(run: Files, folder: str, number: int) -> str:
-    """Describe the rows that are lost with a metrics table's Parquet file `number`, if any."""
+    """Return a sentence for the user on what is lost without one Parquet file of a metrics table.
+
+    `folder` names the table and `number` the file. The result is empty if nothing is lost.
+    """
     if folder in _ROW_DESCRIPTIONS:
         return f"Its {_ROW_DESCRIPTIONS[folder]} are missing"
     first = tables.last_step(run, below=number) + 1

@@ -1,9 +1,9 @@
-"""Brings all workers to one training state: the survivors', a saved one or a fresh one.
+"""Gives all workers one training state, from surviving workers, a checkpoint or a fresh start.
 
 This happens at the start of each generation, which is the set of workers between two changes of
-membership. An in-memory replica is a snapshot of a worker's unique state in a peer's memory.
-"Progress" is a counter that tells which of two states is further along, and `in_storage` is the
-progress of the newest stored checkpoint.
+membership. An in-memory replica is a snapshot, in a peer's memory, of the state that only one
+worker holds. "Progress" is a counter that tells which of two states is further along, and
+`in_storage` is the progress of the newest stored checkpoint.
 """
 
 from __future__ import annotations
@@ -35,33 +35,45 @@ from raytrainer.train.error_sync import ErrorSync
 
 @dataclass
 class CarriedState:
-    """Holds the state that a worker keeps when the workers regroup, and the old group's size."""
+    """Holds what a worker carries from one process group to the next when workers join or leave.
 
-    workers: int = 0  # That generation's size, or 0 if the worker has had no state yet.
+    That is the old group's size and, after a planned change, the training state of all its ranks.
+    """
+
+    workers: int = 0  # The old group's size, or 0 if the worker has not begun to train.
     handover: StateDict | None = None  # The complete state, gathered before a planned regrouping.
 
     def progress(self, state: TrainState) -> int | None:
-        """Return how far `state` has advanced, as a counter, or None if unused or inconsistent."""
+        """Return the change counter of `state`, which tells whose training state is newest.
+
+        Returns None if this worker has not begun to train, or an interruption has left `state`
+        inconsistent.
+        """
         return state.progress.progress if self.workers and state.is_consistent else None
 
 
 class RankState(NamedTuple):
-    """Describes the training state that a worker holds when the workers regroup.
+    """Summarizes the training state that one rank still holds after workers have joined or left.
 
-    The most advanced worker has rank 0.
+    The ranks exchange these summaries to choose between continuing and rolling back. The worker
+    with the newest state has rank 0.
     """
 
     progress: int | None = None
     workers: int = 0
     handed_over: bool = False
-    irreplaceable: bool = False  # Each worker held something that no other did.
-    saved: int = 0  # The progress of the last save that it took part in.
+    irreplaceable: bool = False  # Each worker held state that no other worker had.
+    saved: int = 0  # The progress of the last save that this rank took part in.
     required_saves: Sequence[int] = ()  # See `CheckpointManager.required_saves`.
-    staged: HeldBuffers = ()  # The contents of its staging buffers.
+    staged: HeldBuffers = ()  # The snapshots in this rank's host memory.
 
 
 class ReplicaFallback(NamedTuple):
-    """Holds a snapshot in peers' memory to roll back to, and the facts on which it was chosen."""
+    """Names the in-memory snapshot of the training state to roll back to after a worker is lost.
+
+    `rank_states` and `in_storage` say what each rank holds and how new the last stored checkpoint
+    is, so that a save that was lost with the worker can be scheduled again.
+    """
 
     replica: Replica
     rank_states: Sequence[RankState]
@@ -69,7 +81,10 @@ class ReplicaFallback(NamedTuple):
 
 
 def rollback_reason(rank_states: Sequence[RankState], in_storage: int) -> str | None:
-    """Return why training cannot continue from the survivors' state, or None if it can."""
+    """Return why training must roll back after workers have joined or left, or None if not.
+
+    With None, training continues from the state that the surviving workers hold in memory.
+    """
     lead = rank_states[0]
     if lead.progress is None:
         return "No worker has a consistent state"
@@ -90,7 +105,11 @@ def choose_replica(rank_states: Sequence[RankState], in_storage: int) -> Replica
 
 
 def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, progress: int) -> bool:
-    """Return whether continuing from `progress` would skip a required, unwritten checkpoint."""
+    """Return whether continuing from the state at `progress` would lose a required checkpoint.
+
+    That is a checkpoint that no later one can replace, such as a new best, whose write was cut
+    short. `progress` and `in_storage`, the newest stored checkpoint's, count changes of the state.
+    """
     return any(
         in_storage < wanted < progress
         for rank_state in rank_states
@@ -124,7 +143,10 @@ class StateSync:
     first: bool  # In a fit's first generation only, the user chose the worker count.
 
     def all_gather_rank_states(self, carried: CarriedState) -> list[RankState]:
-        """Wait for any checkpoint being written, and return every rank's `RankState`."""
+        """All-gather a `RankState`, a summary of the training state in memory, from every rank.
+
+        This first waits for any checkpoint that is being written.
+        """
         state, checkpoint_manager = self.state, self.checkpoint_manager
         checkpoint_manager.wait_until_idle()
         rank_state = RankState(
@@ -141,7 +163,10 @@ class StateSync:
     def resume_from_survivors(
         self, rank_states: Sequence[RankState], carried: CarriedState, in_storage: int
     ) -> None:
-        """Continue from rank 0's state. Ranks that have that state already keep theirs."""
+        """Give all ranks the training state in rank 0's memory, after workers have joined or left.
+
+        Ranks that are as far along as rank 0 keep their own copy.
+        """
         state, group, lead = self.state, self.parallel.mesh.world, rank_states[0]
         is_current = [rank_state.progress == lead.progress for rank_state in rank_states]
         if lead.handed_over:
@@ -177,7 +202,11 @@ class StateSync:
         self._reschedule_lost_save(replica_fallback.rank_states, replica_fallback.in_storage)
 
     def start(self, source: Files | None, new_data: bool) -> None:
-        """Load the run's newest checkpoint, else `source`, else start from the model as built."""
+        """Load the training state from the run's newest checkpoint, or initialize a new state.
+
+        A run without a checkpoint of its own starts from the checkpoint folder `source`, if given.
+        With `new_data`, the data position in `source` is ignored.
+        """
         state, read_on_rank_0 = self.state, list[CheckpointContents]()
         self.checkpoint_manager.drop_staged()
 
@@ -252,7 +281,11 @@ class StateSync:
         branch: bool = False,
         new_data: bool = False,
     ) -> None:
-        """Decode a checkpoint or replica on the ranks that read it, and restore it on all."""
+        """Restore the training state on all ranks from a checkpoint or an in-memory snapshot.
+
+        `contents` is None on the ranks that do not read it, which get the state from rank 0.
+        `branch` means that the checkpoint is another run's.
+        """
         state, group, state_dict = self.state, self.parallel.mesh.world, {}
         with self.error_sync.capturing():
             if contents is not None:
@@ -282,7 +315,11 @@ class StateSync:
         self._restore(state_dict)
 
     def _prepare_model(self, needs_init: bool) -> None:
-        """Place the model, load its `init` weights if needed, and fingerprint its frozen base."""
+        """Move the model to its device, and load the learner's `init` weights if `needs_init`.
+
+        If checkpoints hold only the trainable weights, this also takes the parameters' checksums,
+        by which a resume verifies the frozen weights.
+        """
         self.components.is_as_built = False
         self.components.place_model(self.parallel.mesh)
         if needs_init:
@@ -293,7 +330,11 @@ class StateSync:
             self.state.weights.base_signatures = load.all_reduce_signatures(self.state.layout)
 
     def _reschedule_lost_save(self, rank_states: Sequence[RankState], in_storage: int) -> None:
-        """Schedule a save again if its writer died, and tell the manager what is in storage."""
+        """Schedule a new checkpoint if a worker died while writing the last one.
+
+        Also resets the `CheckpointManager` to `in_storage`, the newest stored checkpoint's
+        progress.
+        """
         # The writer of a checkpoint has died if storage is behind the last save.
         if in_storage < max(rank_state.saved for rank_state in rank_states):
             needed = any(

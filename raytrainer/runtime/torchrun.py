@@ -1,7 +1,7 @@
 """Runs a job under a launcher, torchrun or Ray Train, which has started the worker processes.
 
-Rank 0 is also the driver. A control sync is a point between steps at which all ranks agree on
-whether to stop, save or validate.
+Rank 0 is also the driver. A sync request asks all ranks to pause between optimizer steps and agree
+on whether to stop, save or validate.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def is_launched() -> bool:
 
 
 def _ray_train() -> Any:
-    """Return the `ray.train` module if this process is one of its workers, else None."""
+    """Return the `ray.train` module if this process is a Ray Train worker, else None."""
     train = imported_module("ray.train")
     try:
         return train if train and train.get_context().get_world_size() else None
@@ -60,19 +60,23 @@ def _local_rank() -> int | None:
 
 
 class _StoreChannel:
-    """Carries events to rank 0, and sync requests to all ranks, through the launcher's store."""
+    """Passes messages between ranks through the launcher's `dist.Store`, without collectives.
+
+    Metric and log events go to rank 0. A request to pause and agree on stopping or saving goes to
+    all ranks.
+    """
 
     def __init__(self, store: dist.Store) -> None:
         self._store, self._received_count = store, 0
         self.sync_requested = False
 
     def send(self, events: Sequence[ev.Event]) -> None:
-        """Put events into the store for rank 0."""
+        """Put metric and log events into the `dist.Store`, for rank 0 to record."""
         key = f"mail/{self._store.add('mail', 1)}"
         self._store.set(key, pickle.dumps(events))  # type: ignore[arg-type]
 
     def receive(self) -> list[ev.Event]:
-        """Remove and return the events that have arrived, in order."""
+        """Remove and return, in order, the events that other ranks have put in the `dist.Store`."""
         events = []
         while self._store.check([key := f"mail/{self._received_count + 1}"]):
             events += pickle.loads(self._store.get(key))
@@ -81,16 +85,20 @@ class _StoreChannel:
         return events
 
     def request_sync(self) -> None:
-        """Set a key in the store that asks all ranks to sync on whether to stop or save."""
+        """Ask all ranks, through the `dist.Store`, to pause and agree on stopping or saving."""
         self._store.set("alarm", "")
 
     def poll_sync_request(self) -> None:
-        """Set `sync_requested` if any rank has called `request_sync`."""
+        """Set `sync_requested` if any rank has asked for a joint decision to stop or save."""
         self.sync_requested = self._store.check(["alarm"])
 
 
 class _TorchrunControlClient(LocalControlClient):
-    """Implements `ControlClient` under torchrun or Ray Train, which cannot replace a worker."""
+    """Gives a rank under torchrun or Ray Train its stop and save decisions, and sends its events.
+
+    Events go to rank 0. These launchers cannot replace a single worker, so the whole run stops if
+    one worker is asked to leave.
+    """
 
     def __init__(
         self,

@@ -40,10 +40,11 @@ from raytrainer.utils.device import accelerator_for
 
 
 class Worker:
-    """Builds a job's model and data, and runs the job in one process group after another.
+    """Builds a job's model and data on one worker, and runs the fit, evaluation or prediction.
 
-    `load` returns the job as the user gave it, each time it is called. A `borrowed` model is the
-    caller's own object, whose weights only a fit may change.
+    When other workers join or leave, `run` is called again with the new process group. `load` must
+    return the `Job` as the user gave it, each time it is called. With `borrowed`, the model is the
+    user's original object, not a copy, and only a fit may change its weights.
     """
 
     components: Components
@@ -88,7 +89,7 @@ class Worker:
         return None
 
     def run(self, generation: Generation, group: ProcessGroup) -> Outcome:
-        """Run the job in `group` until it finishes, fails, or the workers must regroup."""
+        """Run the job in `group` until it finishes or fails, or until workers join or leave."""
         mesh = Mesh(group)
         self.event_buffer.assign_rank(mesh.world.rank, generation.number)
         self._peer_rpc.set_group(mesh.world, generation.number)
@@ -142,14 +143,19 @@ class Worker:
         )
 
     def _assign_rank(self, mesh: Mesh) -> None:
-        """Adopt this worker's rank in `mesh`, and keep an unreported failure for the new group."""
+        """Take this worker's rank from `mesh`, and set up error sharing with the other ranks.
+
+        A failure that this worker could not report to its old process group is reported to this
+        one.
+        """
         self._error_sync = self.components.assign_rank(mesh)
         self._error_sync.earlier_failure = self._unreported
 
     def _fit(self, generation: Generation, mesh: Mesh) -> JobFinished:
-        """Sync or load the training state, and train until the run ends or the workers regroup.
+        """Sync or load the training state, and train until the run ends or workers join or leave.
 
-        The model is rebuilt first if the state must be loaded anew.
+        If the state cannot be taken from surviving workers, a model that has been used is rebuilt
+        before the state is loaded.
         """
         session = self._make_fit_session(generation, mesh)
         attempt = session.resume_from_survivors(self._carried)
@@ -167,7 +173,10 @@ class Worker:
         return finished
 
     def _make_fit_session(self, generation: Generation, mesh: Mesh) -> FitSession:
-        """Return a `FitSession` for the ranks of `mesh`. The checkpoint manager outlives it."""
+        """Return a `FitSession`, which runs the training on this worker among the ranks of `mesh`.
+
+        All of this worker's sessions share one `CheckpointManager`, which the first call creates.
+        """
         job, client = self.components.job, self._client
         event_buffer, timer = self.event_buffer, self._timer
         peer_rpc = self._peer_rpc
@@ -197,7 +206,7 @@ class Worker:
         )
 
     def _infer(self, generation: Generation, mesh: Mesh) -> JobFinished:
-        """Load the weights, and evaluate or predict until done or until the workers regroup."""
+        """Load the weights, and evaluate or predict until done or until workers join or leave."""
         if self._needs_rebuild:
             self._build()
             self._assign_rank(mesh)
@@ -246,7 +255,10 @@ class Worker:
         return replace(self._regroup_result(cause), failing=own_failure is not None)
 
     def _regroup_result(self, cause: GroupBrokenError | None) -> RegroupResult:
-        """Describe this worker's progress to the driver, which forms the next process group."""
+        """Return a report for the driver on how far this worker got before its process group ended.
+
+        The driver uses it to form the next group. `cause` is None if the group ended as planned.
+        """
         state = self.components.state
         if self._checkpoint_manager is not None:
             # There may be no next generation to wait for the checkpoint.
@@ -265,12 +277,16 @@ class Worker:
         )
 
     def _record_failure(self, failure: WorkerFailure) -> WorkerFailure:
-        """Return `failure`, and keep its exception in `error` if this worker raised it."""
+        """Return `failure`, and keep its exception in `self.error` if this worker raised it."""
         self.error = self._error_sync.error if failure == self._error_sync.failure else None
         return failure
 
     def _on_loader_death(self, error: Exception) -> None:
-        """Fail the run at the next safe point, or at once if the worker is waiting for data."""
+        """Fail the run because a DataLoader subprocess has died.
+
+        `error` is raised at once if this worker is waiting for data. Otherwise it is deferred, so
+        that it cannot interrupt an optimizer update.
+        """
         if hasattr(self, "components"):
             self.components.user_requests.fail(error)
         if self._timer.activity == "loading":  # The loader might otherwise wait forever.

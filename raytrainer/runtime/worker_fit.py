@@ -1,4 +1,4 @@
-"""Runs a fit on one worker: wires up the training, syncs its state, and runs the loop.
+"""Runs a fit on one worker: builds the training loop, syncs the training state, and trains.
 
 Everything here lasts for one generation, which is the set of workers between two changes of
 membership.
@@ -50,14 +50,17 @@ from raytrainer.train.step import TrainStep
 
 
 class ResumeAttempt(NamedTuple):
-    """Holds whether training continues from the surviving workers' state, and if not, from what."""
+    """Says whether training could continue from the state in the surviving workers' memory.
+
+    If not, it rolls back to `replica`, an in-memory snapshot, or to a checkpoint if that is None.
+    """
 
     has_resumed: bool
     replica: ReplicaFallback | None = None  # Without a replica, the state comes from storage.
 
 
 class FitSession:
-    """Wires up and runs a fit on one worker, until it ends or the set of workers changes.
+    """Builds and runs one worker's training loop, until the fit ends or workers join or leave.
 
     Call `resume_from_survivors`, then `start` unless training has resumed, then `run`. All three
     are collectives.
@@ -229,7 +232,10 @@ class FitSession:
         return ResumeAttempt(has_resumed=False, replica=replica)
 
     def start(self, replica: ReplicaFallback | None) -> None:
-        """Load the state from an in-memory replica, else from a checkpoint, else initialize it."""
+        """Load the training state from `replica`, else from a checkpoint, else initialize it.
+
+        `replica` names a snapshot in the workers' memory, to roll back to after a worker is lost.
+        """
         job = self._components.job
         source = None if job.start_from is None else self._client.resolve_files(job.start_from)
         if self._resume_check and self._generation.announces_start and replica is None:
@@ -243,14 +249,14 @@ class FitSession:
     def run(self, carried: CarriedState) -> JobFinished:
         """Train until the run stops, and return its result.
 
-        Raises `RegroupError`, after handing the state over, if the workers are to form a new
-        generation.
+        Raises `RegroupError` if workers are to join or leave, after preserving the training state
+        for the next set of workers.
         """
         state, progress = self._state, self._state.progress
         is_recovering = not self._generation.first
         self._components.connect_loaders(self._mesh, self._error_sync, is_recovering)
         state.loader.broadcast_fingerprints(self._mesh.data)
-        self._mesh.world.barrier()  # All have the state, so nobody needs the handover again.
+        self._mesh.world.barrier()  # All ranks have the state, so `handover` can be freed.
         carried.workers, carried.handover = self._mesh.world.size, None
         with use_context(self._components.context):
             if self._generation.first:
@@ -293,9 +299,11 @@ class FitSession:
         )
 
     def _hand_over(self, carried: CarriedState, save_first: bool) -> None:
-        """Preserve the training state for the next set of workers; save it too if `save_first`.
+        """Preserve the training state for the next set of workers, before workers join or leave.
 
-        No worker could hold all of a sharded model, so its state passes through in-memory replicas.
+        Each rank gathers the whole state into `carried`. A sharded model's state would not fit, so
+        each shard is copied to a peer's memory instead. With `save_first`, or if that copy is not
+        made, a checkpoint is saved too.
         """
         sharded = self._state.layout.needs_group
         if not sharded:
@@ -318,7 +326,7 @@ class FitSession:
         weight_bytes = sum(
             math.prod(layout.full_shape(p)) * p.itemsize for p in components.model.parameters()
         )
-        # Under a launcher every worker is a caller, and may not see the storage.
+        # Under torchrun every rank returns a `Result`, and some may not see the storage.
         must_gather = components.borrowed and (
             weight_bytes <= SMALL_WEIGHTS or components.job.learner.model is components.model
         )
@@ -330,7 +338,7 @@ class FitSession:
         )
 
     def _train(self) -> StopRequest:
-        """Sync the buffers and the gradient layout across ranks, and run the training loop."""
+        """Sync the model's buffers and gradient buckets across ranks, and run the training loop."""
         self._error_sync.restore_earlier_failure()
         if not self._components.job.config.deterministic:  # That mode restores the buffers itself.
             self._state.buffers.sync_constant_buffers(self._mesh.data)
@@ -338,7 +346,11 @@ class FitSession:
         return loop.run_loop(self._training, self._components.job.config.loop)
 
     def _announce_start(self) -> None:
-        """Report the run's start and settings, and warn about data that splits badly."""
+        """Send the driver the events that announce the run's start and its optimizer settings.
+
+        Also warns if the way the data is split among workers leaves some idle, or defeats
+        `deterministic=True`.
+        """
         job, loader, model = self._components.job, self._state.loader, self._state.model
         world, data = self._mesh.world, self._mesh.data
         assert job.files is not None
@@ -371,6 +383,9 @@ class FitSession:
 
 
 def _needs_replica(state: TrainState, parallel: DataParallel) -> bool:
-    """Return whether a worker may hold unique state, which a peer must back up in memory."""
+    """Return whether each worker's state must be backed up in a peer's memory.
+
+    That is so if a worker may hold state that no other has, such as an optimizer shard.
+    """
     has_local_state = state.loader.is_presharded or state.worker_state.in_use
     return parallel.shards_optimizer_state or (has_local_state and parallel.survives_worker_loss)

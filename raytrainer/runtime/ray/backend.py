@@ -31,7 +31,7 @@ from raytrainer.utils.machine import usable_cores
 
 
 class WorkerRequest(NamedTuple):
-    """Holds the workers, device and threads that the user asked for."""
+    """Holds the trainer's `workers`, `device` and `threads` settings, for the Ray back end."""
 
     workers: Any
     device: str
@@ -86,7 +86,7 @@ class RayBackend:
         return controller.run()
 
     def close(self, last: Sequence[Event], short_wait: bool) -> Sequence[Event]:
-        """Release the workers, close the metrics recorder, and return the events not yet shown."""
+        """Release the workers, close the run's logs, and return events still to be shown."""
         with self._pool_cleanup:
             self._worker_cleanup.close()
             return self._driver_client.close(last, short_wait) if self._driver_client else ()
@@ -144,6 +144,9 @@ class RayBackend:
 
 
 def _named_parts(job: Job) -> dict[str, Any]:
-    """Return the job's parts under the user's names for them, for pickling errors."""
+    """Return the objects in `job` by the argument names under which the user passed them.
+
+    A pickling error uses these names to say which object is at fault.
+    """
     learner = learner_fields(job.learner)
     return {**learner, **vars(job.config), **job.data, "storage_filesystem": job.files}

@@ -44,8 +44,9 @@ _REMOTE_DRIVER_MESSAGE = (
 def requiring_token() -> Iterator[None]:
     """Turn on token authentication for a Ray that is started or joined inside the block.
 
-    Nothing changes if the user has set `RAY_AUTH_MODE`, or this Ray version does it by default. A
-    new token is kept in the environment, since Ray would write it to a file that all can read.
+    Nothing changes if the user has set `RAY_AUTH_MODE`, or this Ray version uses a token by
+    default. A new token is kept in the environment, since Ray would write it to a world-readable
+    file.
     """
     version = tuple(map(int, importlib.metadata.version("ray").split(".")[:2]))
     if version >= _TOKEN_DEFAULT_SINCE or "RAY_AUTH_MODE" in os.environ:
@@ -102,11 +103,11 @@ def cluster_is_running() -> bool:
 
 
 class RayConnection:
-    """Manages the connection to Ray, and starts a private Ray if no cluster is running.
+    """Manages the connection to Ray, and starts a local Ray instance if no cluster is running.
 
-    Entering starts that Ray, with `cpus`, in the background. Leaving undoes whatever entering and
-    `connect` did. A process has only one connection to Ray, so instances that overlap share the
-    first one's, and the last to leave closes it.
+    Entering starts that instance, with `cpus` CPUs, in the background. Leaving undoes whatever
+    entering and `connect` did. A process has only one connection to Ray, so `RayConnection` objects
+    that are open at the same time share it, and the last to leave closes it.
     """
 
     _lock = threading.RLock()
@@ -201,7 +202,11 @@ class RayConnection:
             raise ConfigError(f"Cannot attach to the Ray cluster at {address}: {error}") from None
 
     def _keep_private(self) -> None:
-        """Keep Ray on loopback and off `uv run`, by patching constants that it read on import."""
+        """Make Ray use only loopback addresses, and not start its workers through `uv run`.
+
+        Ray has read both options on import, so this patches its constants until the connection
+        ends.
+        """
         constants: Any = imported_module("ray._private.ray_constants")
         for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
             if hasattr(constants, switch):

@@ -52,15 +52,18 @@ class CrashTrace:
 
 
 def _path(worker: str) -> Path:
-    """Return the path of a worker's crash file on this node.
+    """Return the path of the file in this node's Ray logs that gets a worker's stack on a crash.
 
-    It is derived from the raylet's socket, which older versions of Ray report too.
+    The log folder is derived from the raylet's socket path, which older versions of Ray report too.
     """
     return Path(nodes.current_node()["RayletSocketName"]).parent.parent / f"logs/crash-{worker}.txt"
 
 
 def _read(worker: str) -> str:
-    """Return the signal and the innermost user frames from a worker's crash file."""
+    """Return the fatal signal and the innermost user frames from a worker's `faulthandler` dump.
+
+    The result is empty if the worker left no dump on this node.
+    """
     lines = []
     with contextlib.suppress(OSError, LookupError):
         lines = _path(worker).read_text(errors="replace").splitlines()

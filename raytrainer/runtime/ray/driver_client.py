@@ -1,4 +1,4 @@
-"""Connects the driver to the coordinator actor and the metrics actor."""
+"""Connects the driver to the actors that coordinate the workers and record the run's metrics."""
 
 from __future__ import annotations
 
@@ -22,9 +22,11 @@ _CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for whe
 
 
 class DriverClient:
-    """Sends the driver's commands and events to the service actors, and polls for replies.
+    """Connects the driver to the coordinator actor and the metrics actor, by polling.
 
-    Only `catch_up` and `close` block.
+    Commands for the workers, such as to stop, go to the coordinator, which replies with the
+    workers' health. The driver's log events go to the metrics actor, which replies with events to
+    display. Only `catch_up` and `close` block.
     """
 
     def __init__(
@@ -43,7 +45,10 @@ class DriverClient:
         self.send_command()
 
     def send_command(self, **changes: Any) -> None:
-        """Update what the driver wants of the workers, and send it to the coordinator actor."""
+        """Apply `changes` to the driver's command to the workers, and send it to the coordinator.
+
+        The `DriverCommand` says which workers take part, and whether to stop, abort or regroup.
+        """
         self.command, self.health = replace(self.command, **changes), []
         self._command_time = time.monotonic()
         self._command_rpc = self._pool.coordinator.set_command.remote(
@@ -86,7 +91,10 @@ class DriverClient:
             self.tick()
 
     def close(self, last: Sequence[Event], short_wait: bool) -> list[Event]:
-        """Revoke all workers' right to write, close the recorder, and return unshown events."""
+        """Forbid all workers to write to the run, and have the metrics actor close the run's logs.
+
+        The `last` events are recorded first. Returns the events still to be displayed.
+        """
         self.send_command(members=frozenset(), aborted=True)
         unseen: list[Event] = []
         timeout = 2 if short_wait else _CLOSE_SECONDS
@@ -108,7 +116,10 @@ class DriverClient:
         return unseen
 
     def _receive(self) -> None:
-        """Show the metrics actor's events, or reopen its recorder if the actor has restarted."""
+        """Display the events in the metrics actor's reply.
+
+        If that actor has restarted, ask it instead to start recording this job again.
+        """
         events, self._exchange_rpc = _result(self._exchange_rpc, "metrics actor"), None
         if events is None:
             self._open_rpc = self._open()
@@ -123,7 +134,7 @@ class DriverClient:
 
     @property
     def _exchange_interval(self) -> float:
-        """The seconds between requests for events. It is short until the first step is done."""
+        """The seconds between polls of the metrics actor, fewer until the first step is done."""
         session = self._session
         return (
             session.event_delay_seconds

@@ -19,9 +19,10 @@ def find_hung_workers(
 ) -> list[WorkerHealth]:
     """Return the hung workers that should be replaced.
 
-    If any are silent, only they are returned, since the rest may just be waiting for them.
-    `silent_only` ignores all others. That is for GPUs, where a worker that waits for a peer looks
-    busy.
+    A worker is hung if its heartbeats have stopped, or if it has spent too long in an activity
+    other than a collective. If any heartbeats have stopped, only those workers are returned, since
+    the rest may just be waiting for them. `silent_only` counts stopped heartbeats alone. That is
+    for GPUs, where a worker that waits for a peer looks busy.
     """
     silent = [worker for worker in workers if worker.silent_seconds >= recovery.stall_seconds]
     if silent or silent_only:
@@ -34,9 +35,9 @@ def find_hung_workers(
 
 
 def all_workers_stuck(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
-    """Return whether every worker has been in its current activity for longer than allowed.
+    """Return whether every worker has been in one activity, such as a collective, for too long.
 
-    After the group is aborted, only a worker that is at fault stays stuck.
+    The caller then aborts the process group, after which only a worker at fault stays stuck.
     """
     return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
 
@@ -65,7 +66,11 @@ class HangDetector:
         self.group_stall_reason = ""  # Set if the group was aborted because all workers were stuck.
 
     def find_stalled(self, ranks: Mapping[str, int]) -> dict[int, str]:
-        """Return the reason for replacing each stalled rank, among the busy workers in `ranks`."""
+        """Return a message for each stalled worker that must be replaced, by rank, and warn of it.
+
+        `ranks` maps the ids of the workers that are still running to their ranks. If all are stuck
+        and none can be blamed yet, this aborts their process group.
+        """
         now, stall = time.monotonic(), self._recovery.stall_seconds
         if self._driver_client.command.aborted:
             self._peers_may_block_until = min(

@@ -86,7 +86,10 @@ def reduce_torch_object(value: Any) -> Any:
 
 
 class PortableTensors(dict[str, Any]):
-    """Holds named tensors so that any pickler can send them. It unpickles as a plain dict."""
+    """Holds a state dict so that any pickler can send it, even with dtypes such as float8.
+
+    It unpickles as a plain dict.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ({name: _Reduced.of(value) for name, value in self.items()},)
@@ -94,13 +97,16 @@ class PortableTensors(dict[str, Any]):
 
 @dataclass
 class _Reduced:
-    """Wraps a ready `__reduce__` tuple, so that any pickler uses it."""
+    """Stands in for an object during pickling, and unpickles as that object.
+
+    It holds the object's custom `__reduce__` tuple, which thus works with any pickler.
+    """
 
     parts: tuple[Any, ...]
 
     @classmethod
     def of(cls, value: Any) -> Any:
-        """Wrap `value` if it needs special pickling, else return it unchanged."""
+        """Return a picklable stand-in if plain pickling gets `value` wrong, else `value`."""
         return cls(parts) if (parts := reduce_torch_object(value)) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +114,7 @@ class _Reduced:
 
 
 def _rebuild_device(index: int) -> Any:
-    """Unpickle a CUDA device as the target device, if one is set."""
+    """Unpickle a CUDA device as the device given to `unpickling_to`, or else as `cuda:index`."""
     import torch
 
     return _target_device.get() or torch.device("cuda", index)
@@ -145,7 +151,7 @@ class ImportPaths:
 
     @classmethod
     def capture(cls, *, with_sources: bool) -> ImportPaths:
-        """Capture this process's paths and, with `with_sources`, the user's source files."""
+        """Capture `sys.path`, the working folder and, if `with_sources`, the user's modules."""
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
         path = [os.path.abspath(entry) for entry in sys.path]
         return cls(node, os.getcwd(), path, _user_sources() if with_sources else {})
@@ -200,9 +206,10 @@ class PickledJob:
 def pack(
     code: Any, data: Any, named: Mapping[str, Any], advice: str = ", or use workers=0"
 ) -> tuple[bytes, list[np.ndarray]]:
-    """Pickle `code` and `data` with one memo, so that an object in both stays one object.
+    """Pickle `code` and `data` for the workers, and return the bytes and the data's large arrays.
 
-    `named` has the user's names for what is inside, to say which of them cannot be pickled.
+    An object that occurs in both stays one object. If pickling fails, a `ConfigError` names the
+    culprit from `named`, which maps the user's argument names to the objects being pickled.
     """
     stream = io.BytesIO()
     arrays: list[np.ndarray] = []
@@ -233,7 +240,8 @@ def make_copier(
 ) -> Callable[[], tuple[Any, Any]]:
     """Return a function that copies `code` and `data` as a worker would receive them.
 
-    Large arrays go to files in `folder`. A copy takes memory only for what it changes of them.
+    Large arrays are written to files in `folder` and mapped copy-on-write, so each copy needs
+    memory only for the pages that it modifies.
     """
     stream, arrays = pack(code, data, named, ". Even with workers=0, check needs copies")
     paths = [Path(folder, f".array-{number}") for number in range(len(arrays))]
@@ -249,9 +257,10 @@ def make_copier(
 
 
 class _FreshClassUnpickler(pickle.Unpickler):
-    """Unpickles a script's classes as new classes.
+    """Unpickles each class defined in the user's script as a new class, so the original is intact.
 
-    cloudpickle would find the original class again, and overwrite its methods with copies.
+    In the process that pickled a class, cloudpickle would reuse the original class and overwrite
+    its methods with copies.
     """
 
     def find_class(self, module: str, name: str) -> Any:
@@ -262,7 +271,11 @@ class _FreshClassUnpickler(pickle.Unpickler):
 
 
 class _JobPickler(cloudpickle.CloudPickler):
-    """Extends cloudpickle for torch objects, and sends tensors out of band while `sharing`."""
+    """Extends cloudpickle to torch objects that it gets wrong, such as tensors with hooks.
+
+    While `sharing` is set, plain CPU tensors are pickled as protocol 5 buffers, so that the workers
+    on a machine can share one copy of a large tensor.
+    """
 
     sharing = False
 
@@ -291,7 +304,10 @@ def _tensor_from_buffer(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _find_unpicklable(path: str, value: Any, seen: set[int]) -> str | None:
-    """Return the path of the innermost part of `value` that cannot be pickled, or None."""
+    """Return the innermost object in `value` that cannot be pickled, as `model.lock (a lock)`.
+
+    `path` is the expression that names `value` itself. Returns None if `value` can be pickled.
+    """
     if id(value) in seen:
         return None
     seen.add(id(value))
@@ -303,7 +319,7 @@ def _find_unpicklable(path: str, value: Any, seen: set[int]) -> str | None:
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the objects that `value` refers to, each with the path suffix that reaches it."""
+    """Yield the objects that `value` refers to, each after its accessor, such as `.x` or `[0]`."""
     if inspect.isfunction(value):
         used = inspect.getclosurevars(value)
         yield from ((f" -> {k}", part) for k, part in {**used.globals, **used.nonlocals}.items())
@@ -323,14 +339,20 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=1)
 def _source_folder(sources: Hashable) -> Path:
-    """Return a temporary folder for `sources`. Other sources get a new, empty folder."""
+    """Return a temporary folder into which a worker writes the user's source files, to import them.
+
+    The folder is reused until the function is called with different `sources`.
+    """
     folder = tempfile.mkdtemp(prefix="raytrainer-modules-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
 
 def _user_sources() -> dict[str, bytes]:
-    """Return the source of the user's imported modules, and of those in the script's folder."""
+    """Return the user's Python source files by relative path, to send to other machines.
+
+    These are the user's imported modules, and the modules and packages in the script's folder.
+    """
     script = getattr(sys.modules["__main__"], "__file__", None)
     script_folder = Path(script).resolve().parent if script else Path.cwd()
     files: dict[str, Path] = {}

@@ -1,5 +1,6 @@
-"""Moves workers off draining or unsuitable nodes, without losing their state.
+"""Moves workers off Ray nodes that are draining, without losing their training state.
 
+It also moves workers that break a strict placement strategy or can return to their original bundle.
 A generation is the set of workers between two changes of membership.
 """
 
@@ -18,7 +19,10 @@ _CHECK_SECONDS = 1.0
 
 
 class DrainHandler:
-    """Replaces workers on draining or unsuitable nodes, once their state is safe elsewhere."""
+    """Restarts workers on other nodes when theirs is draining or their placement is wrong.
+
+    A worker that has trained is restarted only once a checkpoint or another worker has its state.
+    """
 
     def __init__(self, pool: ActorPool, worker_group: WorkerGroup) -> None:
         self._pool, self._worker_group = pool, worker_group
@@ -27,7 +31,11 @@ class DrainHandler:
         self._handed_over = self._saved = False  # What the last generation did with its state.
 
     def on_generation_end(self, results: Sequence[Any]) -> None:
-        """Record whether the workers handed over or saved their state when their group ended."""
+        """Note whether the training state is safe now that the workers' process group has ended.
+
+        `results` says whether each worker shared the state with its peers or saved a checkpoint,
+        which decides the workers that `move_workers` may restart.
+        """
         self._handed_over = all(isinstance(r, RegroupResult) and not r.broken for r in results)
         self._saved = self._handed_over and all(result.saved for result in results)
         self._last_check = -math.inf  # Check again before any rank is assigned.
@@ -35,10 +43,10 @@ class DrainHandler:
             self._asked.clear()  # The generation ended before it got the request.
 
     def move_workers(self, active: Sequence[WorkerHandle] = ()) -> str:
-        """Replace the workers on draining or unsuitable nodes that hold no state at risk.
+        """Restart workers that must change nodes, as on a drain, if no training state is lost.
 
-        Returns why the `active` workers, which are training, should save and regroup, or an empty
-        string if they need not.
+        The `active` workers are training and are left alone. Returns why they should save and form
+        a new process group, so that some can move, or an empty string if they need not.
         """
         ready, now = set(self._worker_group.ready), time.monotonic()
         if ready == self._ready and now - self._last_check < _CHECK_SECONDS:
@@ -66,9 +74,10 @@ class DrainHandler:
         movers: Sequence[WorkerHandle],
         draining: Collection[str],
     ) -> str:
-        """Return why the training workers should save and regroup, such as a draining node.
+        """Return why the `active` workers should save and form a new process group, or "".
 
-        Each reason is given once, so a worker whose state has nowhere to go trains while it can.
+        The reason is that one of them must change nodes, or that the driver's node is draining.
+        Each is reported only once, so a worker that cannot pass its state on keeps training.
         """
         reasons = {
             member.worker: f"Worker {rank}'s node is draining"

@@ -28,9 +28,9 @@ def alive() -> dict[str, Resources]:
 
 
 def draining() -> set[str]:
-    """Return the ids of the nodes that Ray is draining, or none if it cannot tell.
+    """Return the ids of the nodes that Ray is draining, or an empty set if Ray cannot tell.
 
-    The loss of a node that was not seen draining is handled like any other death.
+    If a drain is missed, its workers are later handled like any others that die.
     """
     with contextlib.suppress(Exception):  # This also fails behind a ray:// address.
         from ray._private.state import state

@@ -1,4 +1,4 @@
-"""Manages the placement groups of a pool's workers.
+"""Manages the Ray placement groups that reserve the workers' resources.
 
 A group cannot grow, shrink or leave a node. So a worker that must move gets a temporary group of
 its own, and a group is removed once no worker uses it.
@@ -21,7 +21,10 @@ _NODE_LABEL = "ray.io/node-id"
 
 @dataclass(eq=False)
 class WorkerSlot:
-    """Holds one worker's bundle and actor. If its node dies, Ray places the bundle elsewhere."""
+    """Holds the placement group bundle reserved for one worker, and the actor that now runs in it.
+
+    If the bundle's node dies, Ray places the bundle on another node.
+    """
 
     group: PlacementGroup
     bundle: int
@@ -58,10 +61,10 @@ class PlacementGroups:
             ]
 
     def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
-        """Return the worker slots that must change nodes.
+        """Return the slots (a bundle and its actor) of the workers that must change nodes.
 
-        Such a slot is on a draining node, breaks a strict placement strategy, or can return to its
-        original bundle.
+        Such a worker is on a draining node, breaks `STRICT_PACK` or `STRICT_SPREAD`, waits for a
+        bundle with an outdated node selector, or was moved and can return to its original bundle.
         """
         strategy = self._spec.strategy
         if not (draining or strategy.startswith("STRICT") or any(s.home for s in self.slots)):
@@ -83,9 +86,10 @@ class PlacementGroups:
         ]
 
     def move(self, slots: Sequence[WorkerSlot], draining: Collection[str]) -> None:
-        """Move worker slots to their original bundles or to new placement groups.
+        """Give each worker slot a bundle on another node, such as when its own is draining.
 
-        The caller must replace their actors.
+        A slot returns to its original bundle if that is usable, and otherwise gets a new placement
+        group. The caller must then restart the slots' actors.
         """
         spec, slot_nodes = self._spec, self._current_nodes()
         leaving = []
@@ -111,7 +115,7 @@ class PlacementGroups:
         self._remove_groups(list(self._groups))
 
     def _remove_groups(self, groups: Sequence[PlacementGroup]) -> None:
-        """Remove placement groups, and forget the slots' original bundles in them."""
+        """Remove placement groups from Ray, so that no moved worker returns to a bundle in them."""
         for group in groups:
             self._groups.remove(group)
             ray.util.remove_placement_group(group)
@@ -121,9 +125,9 @@ class PlacementGroups:
     def _can_return(
         self, slot: WorkerSlot, slot_nodes: list[str | None], draining: Collection[str]
     ) -> bool:
-        """Return whether a moved slot's original bundle is usable again.
+        """Return whether a worker that was moved off its original bundle can go back to it.
 
-        Holding both bundles would keep a machine idle.
+        Going back frees the temporary bundle. Holding both bundles would keep a machine idle.
         """
         if slot.home is None or (node := _node_of(*slot.home, nodes.alive())) is None:
             return False
@@ -142,7 +146,10 @@ class PlacementGroups:
         return [_node_of(slot.group, slot.bundle, alive) for slot in self.slots]
 
     def _reserve(self, numbers: Sequence[int], wanted: str | None = None) -> PlacementGroup:
-        """Request a placement group for the numbered workers, on nodes that match `wanted`."""
+        """Request a placement group with one bundle for each worker index in `numbers`.
+
+        `wanted` is a Ray label selector on node ids that restricts where the bundles may go.
+        """
         spec = self._spec
         labels = [
             {**spec.labels_of(number), **({_NODE_LABEL: wanted} if wanted else {})}

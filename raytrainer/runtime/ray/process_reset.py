@@ -18,7 +18,10 @@ class ProcessSnapshot:
         self._path, self._packages = list(sys.path), set(sys.modules)
 
     def restore(self, *, modules: bool) -> None:
-        """Restore the environment and `sys.path` and, with `modules`, unload the user's modules."""
+        """Restore the recorded environment and `sys.path`.
+
+        If `modules` is true, also unload the user's modules that were imported since the snapshot.
+        """
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment)

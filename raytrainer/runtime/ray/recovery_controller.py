@@ -41,7 +41,7 @@ _QUIET_WAIT_SECONDS = 5.0  # A longer wait for resources is reported to the user
 
 @dataclass(frozen=True)
 class WorkerLost:
-    """Stands for the outcome of a worker that died, stalled or lost its device."""
+    """Takes the place of the result of a worker that died, stalled, or whose GPU failed."""
 
     reason: str
 
@@ -73,9 +73,10 @@ class Controller:
         self._tick_seconds = session.tick_seconds
 
     def run(self) -> JobFinished:
-        """Run the job to its end, regrouping the workers after each loss, and return its result.
+        """Run the job to its end, and return its result.
 
-        Raises the job's failure if it cannot recover.
+        Whenever a worker is lost or joins, the workers continue in a new process group. Raises the
+        job's failure if recovery is impossible.
         """
         change_reason = None
         while members := self._wait_for_members():
@@ -112,7 +113,7 @@ class Controller:
             slot.inherited = True
 
     def _result_or_raise(self, finished: JobFinished) -> JobFinished:
-        """Return `finished`, unless a fatal error was waiting for the survivors to save."""
+        """Return `finished`, or raise an error that was deferred to let the workers save."""
         if self._fatal_error is not None:
             raise self._fatal_error
         return finished
@@ -161,7 +162,8 @@ class Controller:
     def _admit(self, seconds: float, enough: bool) -> bool:
         """Mark the workers that have started as ready, and return whether any failed to start.
 
-        With `enough` other workers, a death while starting does not count as a failure.
+        This waits up to `seconds`. `enough` says that the run has its minimum number of workers, in
+        which case a worker that dies while starting does not count toward `max_failures`.
         """
         failures = self._worker_group.admit(seconds)
         for member, failure in failures.items():
@@ -192,7 +194,10 @@ class Controller:
     def _run_generation(
         self, members: list[WorkerHandle], hang_detector: HangDetector, first: bool
     ) -> dict[WorkerHandle, Any]:
-        """Train on `members` until each has returned or is lost, and return their outcomes."""
+        """Run the job on the workers `members` as one process group, and return their outcomes.
+
+        This monitors the workers until each has returned, died or stalled.
+        """
         driver_client = self._driver_client
         self._assign_ranks(members, first)
         outcomes: dict[WorkerHandle, Any] = {}
@@ -254,7 +259,10 @@ class Controller:
             member.rpc = member.slot.actor.train.remote(assignment)
 
     def _handle_losses(self, outcomes: dict[WorkerHandle, Any]) -> None:
-        """Abort a broken process group, revoke lost workers' right to write, and replace them."""
+        """Abort the process group if a worker has failed or is lost, and replace the lost workers.
+
+        A lost worker, one that died or stalled, is also forbidden to write to the run's folder.
+        """
         command = self._driver_client.command
         lost = {m.worker for m, result in outcomes.items() if isinstance(result, WorkerLost)}
         broken = any(
@@ -269,7 +277,11 @@ class Controller:
     def _review_generation(
         self, members: Sequence[WorkerHandle], results: Sequence[Any], stall_reason: str
     ) -> str:
-        """Record the workers' progress after their process group ended, and return why it ended."""
+        """Return why the workers' process group ended early, and prepare for the next group.
+
+        This records how far each worker got, replaces the workers that were asked to leave, and
+        counts an unplanned end toward `max_failures`.
+        """
         reasons, culprit, step = [], None, self._session.step
         self._drain_handler.on_generation_end(results)
         for rank, (member, result) in enumerate(zip(members, results, strict=True)):
@@ -317,13 +329,14 @@ class Controller:
             )
 
     def _give_up(self, message: str, rank: int | None = None) -> None:
-        """Fail the run with a `TrainingError`, once the survivors have saved."""
+        """Fail the run with a `TrainingError`, after surviving workers have saved a checkpoint."""
         self._fail_after_save(TrainingError(message, rank, max(self._furthest_step, 0) + 1))
 
     def _fail(self, failure: WorkerFailure, outcomes: dict[WorkerHandle, Any]) -> None:
-        """Raise a worker's failure, or defer it until workers that missed it have saved.
+        """Raise a worker's `failure`, now or after the other workers have saved a checkpoint.
 
-        Workers that synced the failure have saved already.
+        Workers that learned of the failure have saved already. The error is deferred if some
+        workers only saw their process group break, and still hold a training state to save.
         """
         unaware = {m: r for m, r in outcomes.items() if isinstance(r, RegroupResult)}
         busy = any(
@@ -339,7 +352,7 @@ class Controller:
                 self._worker_group.drop(member)
 
     def _fail_after_save(self, error: BaseException) -> None:
-        """Ask the survivors to save and stop, and keep `error` to raise afterwards.
+        """Ask the surviving workers to save a checkpoint and stop, and keep `error` to raise then.
 
         A second call raises the first error at once.
         """

@@ -36,7 +36,7 @@ def _batched(data: Data | Stream) -> Iterator[Data]:
 
 @dataclass(frozen=True)
 class RemoteDriverFiles(Files):
-    """Implements `Files` by running each operation as a Ray task on the driver's node."""
+    """Accesses a folder on the driver's disk from another machine, one Ray task per operation."""
 
     node: str = ""
 
@@ -55,7 +55,10 @@ class RemoteDriverFiles(Files):
     def write(
         self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
     ) -> None:
-        """Write a file through Ray's object store, which spills chunks that do not fit."""
+        """Write a file on the driver's disk, sending `data` in chunks through Ray's object store.
+
+        Ray spills the chunks that do not fit in memory. `guard` may raise to prevent the write.
+        """
         chunks = [ray.put(np.frombuffer(chunk, np.uint8)) for chunk in _batched(data)]
         guard()
         self._relay("write", name, partial(map, ray.get, chunks))

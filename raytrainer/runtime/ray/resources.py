@@ -32,7 +32,7 @@ class ResourceSpec:
         return self.resources.get("GPU", 0.0)
 
     def labels_of(self, worker: int) -> dict[str, str]:
-        """Return the node label selector of the numbered worker."""
+        """Return the Ray label selector that restricts the nodes of the worker with this index."""
         return dict(self.labels[worker]) if self.labels else {}
 
     def __str__(self) -> str:
@@ -69,7 +69,8 @@ def plan_resources(
 ) -> ResourceSpec:
     """Return a run's worker counts and resources, or raise `ConfigError` if they can never fit.
 
-    `addable` is the result of `addable_nodes`.
+    `alive` has the resources of each live node, and `addable` those of each node that an autoscaler
+    can add, or None if unknown. `is_private` means a local Ray that raytrainer has started.
     """
     possible = [*alive, *(addable or [])]
     if workers is None and device != "cpu" and _count_gpus(possible) and not _count_gpus(alive):
@@ -136,7 +137,10 @@ def worker_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> int:
 
 
 def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
-    """Return whether node labels satisfy a Ray selector: `a`, `in(a,b)`, or either after `!`."""
+    """Return whether a node's `labels` satisfy every condition of a Ray label selector.
+
+    A condition is a value, `in(a,b)`, or either of these negated by a leading `!`.
+    """
 
     def holds(key: str, condition: str) -> bool:
         wanted = condition.removeprefix("!")
@@ -159,9 +163,10 @@ def check_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
 
 
 def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[str]) -> set[int]:
-    """Return the indices of the workers on a draining node, or that break a strict strategy.
+    """Return the indices of the workers that must move, given each one's node id in `places`.
 
-    Of two workers that clash under `STRICT_SPREAD` or `STRICT_PACK`, the earlier stays.
+    A worker must move if its node is draining or it breaks `STRICT_SPREAD` or `STRICT_PACK`. Of two
+    workers that clash under such a strategy, the one with the lower index stays.
     """
     wrong: set[int] = set()
     taken: list[str] = []
@@ -180,7 +185,11 @@ def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[
 def wanted_nodes(
     strategy: str, places: Sequence[str | None], number: int, draining: Collection[str]
 ) -> str | None:
-    """Return a selector of the nodes where a worker meets a strict placement strategy, or None."""
+    """Return a Ray label selector for the node ids to which worker `number` may move.
+
+    That is the other workers' node under `STRICT_PACK`, and any node but theirs under
+    `STRICT_SPREAD`. `places` has each worker's node id. Returns None if any node will do.
+    """
     gone = {number, *misplaced(strategy, places, draining)}
     others = [node for other, node in enumerate(places) if node and other not in gone]
     if not others or not strategy.startswith("STRICT"):

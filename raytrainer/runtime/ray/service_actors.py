@@ -1,4 +1,7 @@
-"""Defines the coordinator actor and the metrics actor, thin wrappers that never import torch."""
+"""Defines the Ray actors that coordinate the workers and record the run's metrics.
+
+They are thin wrappers around `Coordinator` and `Recorder`, and never import torch.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,11 @@ class StepCoordinator:
         self._changed = asyncio.Event()
 
     async def set_command(self, command: DriverCommand, at_least: float) -> list[WorkerHealth]:
-        """Store the driver's command, and return the workers that have been silent or stuck."""
+        """Store what the driver wants the workers to do, and return the health of slow workers.
+
+        A worker is slow if it has sent no heartbeat, or stayed in one activity, for `at_least`
+        seconds.
+        """
         changed = command != self._coordinator.command
         self._coordinator.set_command(command)
         if changed:
@@ -48,7 +55,11 @@ class StepCoordinator:
     async def record_heartbeat(
         self, heartbeat: Heartbeat, known: HeartbeatReply, seconds: float
     ) -> HeartbeatReply:
-        """Record a heartbeat, and reply. Wait up to `seconds` if the reply equals `known`."""
+        """Record a worker's heartbeat, and reply whether it should pause, abort or profile.
+
+        This is a long poll: if the reply would equal `known`, the worker's last reply, it waits up
+        to `seconds` for a change.
+        """
         self._coordinator.record_heartbeat(heartbeat)
         if heartbeat.urgent_sync:
             self._notify_change()
@@ -70,12 +81,12 @@ class StepCoordinator:
         return self._coordinator.may_write(worker, generation)
 
     def _notify_change(self) -> None:
-        """Wake all RPCs that are waiting for a new command or an urgent heartbeat."""
+        """Wake the long-polling RPCs, after a new driver command or a worker's request to sync."""
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def _wait_for_change(self, seconds: float) -> None:
-        """Wait up to `seconds` for a new command or an urgent heartbeat."""
+        """Wait up to `seconds` for a new driver command, or a worker's request that all sync."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), seconds)
 
@@ -83,7 +94,7 @@ class StepCoordinator:
 class MetricsActor:
     """Serves the `Recorder`, which writes the run's metrics and feeds the loggers, as an actor.
 
-    After a restart, its methods return None until the driver has opened the recording again.
+    After Ray restarts this actor, its methods return None until the driver calls `open` again.
     """
 
     def __init__(self) -> None:
@@ -92,9 +103,11 @@ class MetricsActor:
         gc.set_threshold(50_000)  # Collections would take a tenth of MLflow's import time.
 
     def open(self, call: str, payload: PickledJob, active: bool, started: bool) -> None:
-        """Create the recorder for the trainer call with the id `call`, unless it exists already.
+        """Start recording the metrics and logs of one `fit`, `evaluate` or `predict`.
 
-        After a restart, Ray repeats RPCs in any order, so this may arrive twice.
+        `call` is its id. Nothing is written to the run until `active` is true or training starts.
+        Repeating this RPC keeps the existing `Recorder`, since Ray repeats RPCs in any order after
+        restarting this actor.
         """
         if self._recorder is None or self._recorder.call != call:
             self._recorder = self._make_recorder(payload, started, needs_repair=started and active)
@@ -102,7 +115,11 @@ class MetricsActor:
             self._recorder.activate()
 
     def _make_recorder(self, payload: PickledJob, started: bool, needs_repair: bool) -> Recorder:
-        """Reset the process, repair the run's files if needed, and return a new recorder."""
+        """Return a new `Recorder`, the writer of a run's metrics, from its config in `payload`.
+
+        This first undoes an earlier job's changes to the environment and imports. With
+        `needs_repair`, it also sets aside the files that a crash of this actor has damaged.
+        """
         self.abandon()
         self._snapshot.restore(modules=payload.import_paths.reimports)
         try:
@@ -126,12 +143,15 @@ class MetricsActor:
         return recorder
 
     def abandon(self) -> None:
-        """Make the recorder stop writing to the run."""
+        """Stop writing the run's metrics and logs at once, without flushing them."""
         if self._recorder is not None:
             self._recorder.abandon()
 
     def receive(self, batch: EventBatch) -> str | None:
-        """Pass a worker's events to the recorder, and return its acknowledgement."""
+        """Record a batch of a worker's metric and log events, and return an acknowledgement token.
+
+        None asks the worker to send the batch again later.
+        """
         return self._recorder.receive(batch) if self._recorder else None
 
     def exchange(self, events: Sequence[Event]) -> list[Event] | None:
@@ -142,7 +162,7 @@ class MetricsActor:
         return self._recorder.drain()
 
     def close(self, last: Sequence[Event], active: bool, short_wait: bool) -> list[Event] | None:
-        """Record the `last` events, close the recorder, and return the events not yet shown."""
+        """Record the `last` events, close the run's logs, and return events still to be shown."""
         recorder, self._recorder = self._recorder, None
         if recorder and active:
             recorder.activate()

@@ -53,7 +53,10 @@ class SideEffectDetector:
         return any(any(map(_is_users_code, entry.values())) for entry in self._watch_new_modules())
 
     def _watch_new_modules(self) -> list[dict[str, Any]]:
-        """Snapshot the attributes of newly imported libraries, and return the snapshots."""
+        """Start watching newly imported libraries for monkey patches, by copying their attributes.
+
+        Returns the copies, one dict for each module and class.
+        """
         modules = sys.modules.copy()
         new = [pair for pair in modules.items() if self._modules.get(pair[0]) is not pair[1]]
         self._modules = modules
@@ -63,7 +66,10 @@ class SideEffectDetector:
 
 
 def _settings() -> list[Any]:
-    """Return the global settings of torch, NumPy, warnings and logging that are not restored."""
+    """Return the global torch, NumPy, warnings and logging settings that outlast a job.
+
+    Nothing resets these between jobs, so a changed value means that the worker must be replaced.
+    """
     errors = [
         entry for entry in warnings.filters if entry[0] == "error" and entry[1:4:2] == (None,) * 2
     ]

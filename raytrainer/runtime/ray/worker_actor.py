@@ -1,4 +1,4 @@
-"""Defines the worker actor, which runs a `Worker` on its main thread."""
+"""Defines `TrainWorker`, the Ray actor that trains, evaluates or predicts as one rank."""
 
 from __future__ import annotations
 
@@ -70,7 +70,10 @@ class RankAssignment:
 
 
 class TrainWorker:
-    """Serves a `Worker` as a Ray actor, for one job after another."""
+    """Runs one rank of a `fit`, `evaluate` or `predict` as a Ray actor, by wrapping a `Worker`.
+
+    The actor can be reused for later jobs.
+    """
 
     def __init__(self, worker: str) -> None:
         self._id = worker
@@ -211,7 +214,7 @@ class TrainWorker:
 
     @contextlib.contextmanager
     def _capturing_output(self, worker: Worker) -> Iterator[None]:
-        """Send prints and log records to the worker's event buffer during the block."""
+        """Forward this worker's prints and log records to the driver during the block."""
         with (
             self._relay.relaying_to(worker.event_buffer.log) as sink,
             capturing_prints(sink),
@@ -220,9 +223,10 @@ class TrainWorker:
             yield
 
     def _trim_result(self, finished: JobFinished, rank: int) -> JobFinished:
-        """Drop the history and weights from a result, if the driver gets them elsewhere.
+        """Drop from a worker's result the history and weights that need not be sent to the driver.
 
-        The driver takes them from rank 0, and large weights from the checkpoint.
+        Only rank 0 sends either. It omits large weights if the driver can read them from a
+        checkpoint.
         """
         if rank != 0 or finished.weights is None:
             return replace(finished, history=[] if rank else finished.history, weights=None)

@@ -1,4 +1,4 @@
-"""Connects a worker actor to the coordinator actor and the metrics actor."""
+"""Connects a Ray worker to the actors that coordinate the workers and record the metrics."""
 
 from __future__ import annotations
 
@@ -45,9 +45,10 @@ class ServiceHandles:
 
 
 class RayControlClient:
-    """Implements `ControlClient` with RPCs to the coordinator and metrics actors.
+    """Connects a Ray worker to the coordinator actor and the metrics actor, with RPCs.
 
-    It also sends the worker's heartbeats.
+    Through this `ControlClient` the worker sends heartbeats, learns when to stop or save, and
+    delivers its metrics and log lines.
     """
 
     def __init__(
@@ -78,9 +79,10 @@ class RayControlClient:
         return self._reply.trace
 
     def start_heartbeats(self, generation: int, abort: Callable[[], None]) -> threading.Event:
-        """Send heartbeats on a thread until the returned event is set.
+        """Send heartbeats to the coordinator actor on a thread, until the returned event is set.
 
-        The thread calls `abort` if the coordinator aborts the generation.
+        `generation` numbers the worker's current process group. The thread calls `abort` if the
+        coordinator replies that this group is aborted.
         """
         self._generation, self._reply = generation, HeartbeatReply()
         done = threading.Event()
@@ -129,7 +131,10 @@ class RayControlClient:
         return token
 
     def report(self, paused: TrialPaused) -> None:
-        """Do nothing, since the driver reports to Tune."""
+        """Report a history row and its checkpoint to a launcher such as Ray Train.
+
+        This implementation does nothing, since on Ray the driver reports to Tune itself.
+        """
 
     def resolve_files(self, files: Files) -> Files:
         return reachable_files(files, self._services.driver_node)
@@ -145,7 +150,10 @@ class RayControlClient:
             return None
 
     def _make_heartbeat(self) -> Heartbeat:
-        """Return a heartbeat with the current activity and, if that is slow, the main stack."""
+        """Return a heartbeat that says what the worker is doing, such as loading, and for how long.
+
+        After half of `stall_seconds` in one activity, it includes the main thread's stack trace.
+        """
         activity, seconds = self._timer.activity, time.monotonic() - self._timer.since
         stacks = ""
         if seconds >= self._services.stall_seconds / 2:

@@ -37,7 +37,8 @@ _ALL_GPUS_VISIBLE = {
 class ActorPool:
     """Owns the worker, coordinator and metrics actors and the rendezvous store, across jobs.
 
-    With `reserved`, the workers use the last bundles of a group that Tune has reserved.
+    `reserved` is a placement group that Tune has made for a trial. The workers use its last
+    bundles.
     """
 
     def __init__(self, spec: ResourceSpec, reserved: PlacementGroup | None = None) -> None:
@@ -65,7 +66,7 @@ class ActorPool:
         )
 
     def start_worker(self, slot: WorkerSlot) -> None:
-        """Start a worker in `slot`, killing the one that was there."""
+        """Start a worker actor in the placement bundle of `slot`, killing its old actor."""
         if slot.actor is not None:
             ray.kill(slot.actor)
         options: dict[str, Any] = {"num_gpus": self.spec.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
@@ -84,7 +85,7 @@ class ActorPool:
         self.placement.release()
 
     def close(self) -> None:
-        """Kill all actors, wait briefly until they are gone, and close the store."""
+        """Kill all actors, wait briefly until they are gone, and close the rendezvous store."""
         self.end_workers()
         ray.kill(self.coordinator)
         ray.kill(self.metrics)
@@ -105,9 +106,9 @@ class ActorPool:
 
 
 def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
-    """Start the rendezvous store in the driver, and return its address and the store.
+    """Start the workers' rendezvous `TCPStore`, and return its host and port, and the store.
 
-    The driver outlives every worker.
+    It runs in the driver, so that it survives the loss of any worker.
     """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)  # torch would listen everywhere.
@@ -131,7 +132,7 @@ class WorkerHandle:
 
     @property
     def info(self) -> WorkerInfo:
-        """The node, core count and data split that the worker reported when it became ready."""
+        """What the worker reported when it became ready, such as its node and core count."""
         assert self.ready is not None
         return self.ready
 
@@ -197,7 +198,7 @@ class WorkerGroup:
         return failures
 
     def _prepare_worker(self, slot: WorkerSlot) -> WorkerHandle:
-        """Ask a slot's actor to build the job, and return its handle."""
+        """Ask the actor in `slot` to build the job's model and data, and return its handle."""
         rpc = slot.actor.prepare.remote(
             self._payload, self._worker_args, self._pool.slots.index(slot)
         )
@@ -205,7 +206,11 @@ class WorkerGroup:
 
 
 def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[WorkerHandle]:
-    """Sort workers by rank: the most advanced first, as the source of state, then by node."""
+    """Return the workers in the order in which they get ranks.
+
+    The worker with the newest training state comes first, since the others copy from rank 0. The
+    rest are grouped by node.
+    """
     first = max(
         members,
         key=lambda m: (-1 if m.progress is None else m.progress, m.info.node == driver_node),
@@ -215,7 +220,10 @@ def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[Wor
 
 
 def threads_per_worker(members: Sequence[WorkerHandle], cpus: dict[str, float]) -> int:
-    """Return one thread count for all workers, since a kernel's bits can depend on it."""
+    """Return the torch thread count for each worker: the smallest even share of a node's cores.
+
+    All workers get the same count, since a CPU kernel's rounding can depend on it.
+    """
     sharing = Counter(member.info.node for member in members)
     return min(
         max(int(min(m.info.cores, cpus.get(m.info.node, 1))) // sharing[m.info.node], 1)

@@ -22,7 +22,10 @@ _LEAST_CPUS = 4  # A private Ray cannot grow, so it leaves room for a few more w
 
 
 class WorkerCache:
-    """Keeps a Ray connection and an actor pool, and replaces either if a job needs another."""
+    """Keeps a Ray connection and a pool of worker actors alive between jobs, for `keep_workers`.
+
+    Either is replaced if the next job needs other resources.
+    """
 
     def __init__(self) -> None:
         self.holders = 0  # The blocks and the calls that are open, in all threads.
@@ -43,7 +46,10 @@ class WorkerCache:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[WorkerCache | None]:
-        """Yield this cache for one job's use, or None while another thread's job is using it."""
+        """Reserve the cached workers for one job during the block, and yield this cache.
+
+        Yields None instead if another thread's job is using them.
+        """
         self._calls.add(call := object())
         acquired = self._busy.acquire(blocking=False)
         try:
@@ -99,11 +105,11 @@ _private_calls = 0  # The number of calls outside `keep_workers` that have a pri
 
 @contextlib.contextmanager
 def keep_workers() -> Iterator[None]:
-    """Keep Ray and the workers alive between the calls inside a `with` block.
+    """Keep Ray and the workers alive between `fit`, `evaluate` and `predict` calls in a block.
 
-    Calls of any trainer in the block reuse them, which saves their start-up time. A worker is
-    replaced if a call has left lasting changes in its process. Leaving the outermost block ends the
-    workers, and Ray too if the block started it.
+    All trainers in the `with` block reuse the workers, which saves their start-up time. A worker is
+    replaced if the user's code has left lasting changes in its process, such as a monkey patch.
+    Leaving the outermost block ends the workers, and Ray too if the block started it.
     """
     with _hold_cache(create=True):
         yield
@@ -111,7 +117,10 @@ def keep_workers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def borrow_cache() -> Iterator[WorkerCache | None]:
-    """Yield the cache of `keep_workers` for one job on Ray, or None if it is absent or busy."""
+    """Reserve the workers that `keep_workers` keeps alive for one job, and yield their cache.
+
+    Yields None outside `keep_workers`, or if another thread's job is using those workers.
+    """
     with (
         _hold_cache(create=False) as cache,
         cache.borrowed() if cache else _uncached_call() as free,
@@ -121,7 +130,11 @@ def borrow_cache() -> Iterator[WorkerCache | None]:
 
 @contextlib.contextmanager
 def _uncached_call() -> Iterator[None]:
-    """Wrap a job outside `keep_workers`. If it starts a local Ray, other threads' jobs wait."""
+    """Make other threads' jobs wait during a job that will start its own local Ray.
+
+    This wraps each job on Ray outside `keep_workers`. If a cluster is running already, the lock is
+    released at once.
+    """
     global _private_calls
     with contextlib.ExitStack() as stack:
         stack.enter_context(PRIVATE_RAY_LOCK.acquire())
@@ -137,9 +150,10 @@ def _uncached_call() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _hold_cache(*, create: bool) -> Iterator[WorkerCache | None]:
-    """Keep the global `WorkerCache` open during the block, creating it if `create`.
+    """Keep the global `WorkerCache` of Ray workers alive during the block, and yield it.
 
-    The last holder closes it, so a block that ends does not interrupt another thread's job.
+    If there is no cache, `create` makes one, and otherwise None is yielded. The last block to end
+    closes the cache, so that no other thread's job is interrupted.
     """
     global current
     with _counting:
