@@ -1,7 +1,8 @@
-"""Decides, for all workers at once, when they stop, save, validate or regroup.
+"""Decides, for all workers at once, when they stop, save, validate or change membership.
 
-The coordinator holds nothing that cannot be sent again: the driver repeats its command, and workers
-repeat their requests. So a restarted coordinator has recovered as soon as it hears from the driver.
+The `Coordinator` holds nothing that cannot be sent again: the driver repeats its `DriverCommand`,
+and each worker repeats its `SyncRequest` to stop, save or validate. So a restarted coordinator has
+recovered as soon as it hears from the driver.
 
 A control sync is a point between steps at which all workers send their requests and get one shared
 decision. A generation is the set of workers between two changes of membership, and to regroup is to
@@ -19,7 +20,7 @@ PROFILE_FAILED_PREFIX = "A profile has failed"  # The command line looks for thi
 
 @dataclass(frozen=True)
 class StopRequest:
-    """Holds the status with which a run should end, and the reason."""
+    """Holds a request to end a run: its final status, such as `"interrupted"`, and the reason."""
 
     status: str
     reason: str
@@ -35,14 +36,17 @@ class TraceRequest:
 
 @dataclass(frozen=True)
 class DriverCommand:
-    """Holds everything that the driver currently wants the workers to do."""
+    """Holds the driver's current instructions to all workers, such as to stop or to abort.
+
+    It also says which workers belong to the run, and whether that set is about to change.
+    """
 
     call: str = ""  # Identifies one invocation of `fit`, `evaluate` or `predict`.
     generation: int = 0  # The number goes up with every change of membership.
     members: frozenset[str] = frozenset()  # The workers that may write to storage.
     aborted: bool = False
     regroup: bool = False
-    save_first: bool = False  # The regrouping may leave no worker that holds the state.
+    save_first: bool = False  # Save before regrouping, which may remove every current worker.
     stop: StopRequest | None = None
     decided_step: int | None = None  # In a sweep, the last step whose result Tune has decided on.
     trace: TraceRequest | None = None
@@ -55,7 +59,7 @@ class SyncRequest:
     stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
-    replicate: bool = False  # An in-memory replica is due.
+    replicate: bool = False  # It is time to back up the worker's state in a peer's memory.
     leaving: bool = False  # The worker is about to leave the group.
     paused_at: int | None = None  # In a sweep, the step at which the worker waits for Tune.
     trace: TraceRequest | None = None
@@ -68,14 +72,18 @@ class SyncDecision:
     stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
-    replicate: bool = False  # Make an in-memory replica.
+    replicate: bool = False  # Back up each worker's unique state in a peer's memory.
     regroup: bool = False
     save_first: bool = False  # Save before regrouping.
 
 
 @dataclass(frozen=True)
 class HeartbeatReply:
-    """Holds the coordinator's reply to a worker's background heartbeat."""
+    """Holds the answer to a worker's periodic heartbeat: whether the worker must act.
+
+    It may have to abort, start a profiler trace, or meet the other workers between steps for a
+    shared decision, such as to stop.
+    """
 
     wants_sync: bool = False  # The worker should ask for a control sync.
     abort: bool = False  # The worker's generation has been aborted or replaced.
@@ -104,7 +112,11 @@ class WorkerHealth:
 
 @dataclass
 class Coordinator:
-    """Combines the driver's command and the workers' requests into shared decisions."""
+    """Decides for all workers at once whether to stop, save, validate or change membership.
+
+    It combines the driver's instructions with what each worker asks for between steps, and tracks
+    the workers' heartbeats.
+    """
 
     command: DriverCommand | None = None
     _stop: StopRequest | None = None
@@ -112,9 +124,10 @@ class Coordinator:
     _heartbeats: dict[str, tuple[float, Heartbeat]] = field(default_factory=dict)
 
     def set_command(self, command: DriverCommand) -> None:
-        """Store the driver's latest command to the workers.
+        """Store the driver's latest instructions to the workers, such as to stop.
 
-        A new trainer call or generation clears the recorded heartbeats and stop request.
+        If they are for a new `fit`, `evaluate` or `predict` call, or for a new set of workers, the
+        recorded heartbeats and any earlier request to stop are cleared.
         """
         previous, self.command = self.command, command
         new_generation = command.call, command.generation
@@ -133,7 +146,12 @@ class Coordinator:
             self._urgent_sync_requested |= heartbeat.urgent_sync
 
     def heartbeat_reply(self, generation: int) -> HeartbeatReply:
-        """Return whether a worker of `generation` should sync, abort or start a profiler trace."""
+        """Return the answer to a worker's heartbeat, which says whether the worker must act.
+
+        It may have to start a profiler trace, or meet the other workers between steps for a shared
+        decision, such as to stop. `generation` numbers the worker's set of peers, and the worker
+        must abort if the driver has aborted or replaced that set.
+        """
         command = self.command
         if command is None or generation > command.generation:
             return HeartbeatReply()
@@ -146,8 +164,9 @@ class Coordinator:
     def decide(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
         """Merge all workers' requests to stop, save or validate into one shared decision.
 
-        The first stop request overrides all other requests. Returns None if the workers must ask
-        again later: the driver's command is for another generation, or Tune has yet to decide.
+        The first request to stop overrides all other requests. Returns None if the workers must ask
+        again later: `generation`, the number of their set of workers, is not the one that the
+        driver last announced, or Ray Tune has yet to decide whether the trial continues.
         """
         if self.command is None or generation != self.command.generation:
             return None
@@ -168,17 +187,21 @@ class Coordinator:
         )
 
     def may_write(self, worker: str, generation: int) -> bool | None:
-        """Return whether a worker is still a member, and so may write to storage.
+        """Return whether a worker still belongs to the run, and so may write to the run's storage.
 
-        Returns None until the driver's command for the worker's generation, or a later one, has
-        come.
+        `generation` numbers the worker's set of peers. The answer is None, for not yet known, until
+        the driver has announced that set or a later one.
         """
         if self.command is None or self.command.generation < generation:
             return None
         return worker in self.command.members
 
     def slow_workers(self, at_least_seconds: float) -> list[WorkerHealth]:
-        """Return the workers that have been silent, or in one activity, for `at_least_seconds`."""
+        """Return the workers that may be dead or hung, with their last heartbeats.
+
+        For `at_least_seconds`, each has either sent no heartbeat or stayed in one activity, such as
+        a collective.
+        """
         now = time.monotonic()
         return [
             WorkerHealth(now - received, heartbeat)

@@ -1,6 +1,7 @@
-"""Ranks history rows by a monitored metric, and decides when to stop early.
+"""Ranks a run's validation results by a monitored metric, and decides when to stop early.
 
-Early stopping is a pure function of the history, so it has no state to save.
+Early stopping is a pure function of the run's history, which has a row of metrics for each
+validation or epoch end. So it has no state to save.
 """
 
 from __future__ import annotations
@@ -20,13 +21,16 @@ MODES = (None, "min", "max")
 
 @dataclass(frozen=True)
 class Monitor:
-    """Ranks history rows by one metric. `mode` is `"min"` or `"max"`, whichever is better."""
+    """Ranks a run's history rows, the metrics of each validation or epoch, by one metric.
+
+    `mode` is `"min"` if lower values are better, and `"max"` if higher ones are.
+    """
 
     metric: str
     mode: str
 
     def cost(self, row: Mapping[str, Any]) -> float:
-        """Return the metric in a history row, signed so that lower is better.
+        """Return the monitored metric from a dict of metrics, signed so that lower is better.
 
         A NaN or missing value gives infinity.
         """
@@ -36,22 +40,28 @@ class Monitor:
         return value if self.mode == "min" else -value
 
     def best(self, rows: Sequence[Mapping[str, Any]], count: int = 1) -> list[int]:
-        """Return the indices of the `count` best rows, best first. The earlier row wins a tie."""
+        """Return the indices of the `count` rows with the best monitored metric, best first.
+
+        The earlier row wins a tie. Rows in which the metric is missing or NaN are left out.
+        """
         costs = sorted((self.cost(row), index) for index, row in enumerate(rows))
         return [index for cost, index in costs[:count] if cost < math.inf]
 
 
 def rows_for_sweep(history: Sequence[Row]) -> list[Row]:
-    """Return the history rows to report to Tune: the validations, or all if there are none."""
+    """Return the rows of a run's metric history that a sweep reports to Ray Tune.
+
+    They are the rows with validation metrics, or all rows if the run has not validated.
+    """
     validations = [row for row in history if any(name.startswith("valid/") for name in row)]
     return validations or list(history)
 
 
 def choose_mode(metric: str, higher_is_better: Mapping[str, bool | None]) -> str:
-    """Infer `"min"` or `"max"` for a metric, or raise `ConfigError` if that is unknown.
+    """Return `"min"` or `"max"` for whether lower or higher values of a metric are better.
 
-    A loss is minimised. Another metric follows the longest prefix of its name that is in
-    `higher_is_better`.
+    A loss is minimised. Any other metric is looked up in `higher_is_better`, by the longest
+    slash-separated prefix of its name. Raises `ConfigError` if that gives no answer.
     """
     if metric.endswith("loss"):
         return "min"
@@ -107,14 +117,14 @@ class EarlyStopping:
         validation.check_integer("EarlyStopping.warmup", self.warmup, 0)
 
     def __call__(self, history: Sequence[Row]) -> str | None:
-        """Return the reason to stop after the rows in `history`, or None to continue."""
+        """Return the reason to stop early, given the run's metrics so far, or None to continue."""
         return _PatienceTracker(self)(history)
 
 
 class _PatienceTracker:
-    """Evaluates `EarlyStopping` incrementally over a growing history.
+    """Evaluates an `EarlyStopping` rule repeatedly, reading only the new rows of a run's metrics.
 
-    The last row may still change, so it is read again on each call.
+    The last row may still gain metrics, so it is read again on each call.
     """
 
     def __init__(self, rule: EarlyStopping) -> None:
@@ -131,7 +141,7 @@ class _PatienceTracker:
         return None
 
     def _state_after(self, row: Row) -> _PatienceState:
-        """Return the best value and validation counts after one more history row."""
+        """Return early stopping's best value and patience counters after a new row of metrics."""
         best, waited, seen = self._state
         if self._monitor.metric not in row:
             return self._state
@@ -141,7 +151,10 @@ class _PatienceTracker:
 
 
 class _PatienceState(NamedTuple):
-    """Holds the best cost and the validation counts that early stopping depends on."""
+    """Holds early stopping's best metric value, and counts validations since then and in total.
+
+    The value is signed so that lower is better.
+    """
 
     best: float = math.inf  # The lowest cost so far.
     waited: int = 0  # Validations since the last improvement.
@@ -149,14 +162,17 @@ class _PatienceState(NamedTuple):
 
 
 class StoppingEvaluator:
-    """Applies a stopping rule to a growing history. The rule gets copies of the rows."""
+    """Applies an `EarlyStopping`, or the user's stopping function, to a run's metric history.
+
+    The rule gets copies of the history's rows, so that it cannot change the run's metrics.
+    """
 
     def __init__(self, rule: Callable[[Sequence[Row]], str | None] | None) -> None:
         self._rule = _PatienceTracker(rule) if type(rule) is EarlyStopping else rule
         self._copies: list[Row] = []
 
     def __call__(self, history: Sequence[Row]) -> str | None:
-        """Return the rule's reason to stop, or None to continue."""
+        """Apply the early stopping rule to the metric history. Return why to stop, or else None."""
         if self._rule is None or not history:
             return None
         first_stale = max(len(self._copies) - 1, 0)

@@ -1,8 +1,8 @@
 """Tracks what a run must do between steps: hooks, scheduler steps, validation and saving.
 
-The pending actions are saved and transferred with the rest of the training state, and an action is
-removed only once it is done. So after a lost worker or a resume, whoever holds the state finds what
-is left and does it.
+The pending actions are checkpointed and sent to new workers with the rest of the training state,
+and an action is removed only once it is done. So after a lost worker or a resume, the workers that
+continue the run carry out the actions that were left.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ from raytrainer.utils import validation
 
 @dataclass(frozen=True, kw_only=True)
 class Every:
-    """Describes an interval. It is due whenever any of the given periods has passed.
+    """Describes how often something happens, such as validation, in epochs, steps or seconds.
+
+    If several periods are given, it happens whenever any of them has passed.
 
     Args:
         epochs: The period in epochs.
@@ -44,20 +46,21 @@ class Every:
 
 
 def is_multiple_of(count: int, period: int | None) -> bool:
-    """Return whether `count` is a positive multiple of `period`. None never matches."""
+    """Return whether `count` is a positive multiple of `period`, or False if `period` is None."""
     return period is not None and count > 0 and count % period == 0
 
 
 class PendingAction(StrEnum):
-    """Names an action that can be pending between steps.
+    """Names something that a run may have to do between steps, such as validate or call a hook.
 
-    The values are stored in checkpoints. A hook's value is the name of its callback method.
+    The enum's values are stored in checkpoints. A hook's value is the name of its callback method.
     """
 
     SCHEDULE = "schedule"  # Step the learning rate schedulers.
     STEP_HOOK = "on_step_end"
     LOOP_TURN = "turn"  # Give the training loop its chance to validate and save at this step.
-    # The timer or the loop asks for this. Step and epoch intervals need no entry.
+    # A validation that the timer or the training loop has asked for. One that is due by a step or
+    # epoch interval is computed from the run's progress instead.
     VALIDATE = "validate"
     PLATEAU = "plateau"  # Step the `ReduceLROnPlateau` schedulers.
     VALIDATION_HOOK = "on_validation_end"
@@ -83,7 +86,7 @@ _EXPIRING_ACTIONS = {PendingAction.VALIDATE, PendingAction.PLATEAU}
 
 
 class StepPosition(Protocol):
-    """Describes the part of a run's progress that decides which actions are due."""
+    """Describes a run's step and epoch counters, which decide when to validate, save and finish."""
 
     step: int
     epoch: int  # The number of finished epochs.
@@ -93,7 +96,10 @@ class StepPosition(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Intervals:
-    """Holds a run's limits and how often it validates and saves. None means never."""
+    """Holds a run's epoch and step limits, and how often it validates, saves and steps schedulers.
+
+    None means no limit, or never.
+    """
 
     epochs: int | None = None
     max_steps: int | None = None
@@ -110,7 +116,7 @@ class Intervals:
         return None
 
     def is_validation_point(self, progress: StepPosition) -> bool:
-        """Return whether the step or epoch interval calls for a validation at this step."""
+        """Return whether validating every N steps or epochs calls for a validation at this step."""
         every = self.validate
         return every is not None and (
             is_multiple_of(progress.step, every.steps)
@@ -118,7 +124,7 @@ class Intervals:
         )
 
     def is_complete(self, progress: StepPosition) -> bool:
-        """Return whether the run has reached a limit or the end of its last epoch's data."""
+        """Return whether the run has reached `max_steps`, or used up its last epoch's data."""
         return self.reached_limit(progress) is not None or (
             progress.trained and progress.epoch + 1 == self.epochs
         )
@@ -143,24 +149,28 @@ class PendingActions:
         self._timer_starts: dict[PendingAction, float] = {}
 
     def is_pending(self, *actions: PendingAction) -> bool:
-        """Return whether any of the actions is pending."""
+        """Return whether any of `actions`, such as a save or a validation, has yet to be done."""
         return not self._pending.isdisjoint(actions)
 
     def add(self, *actions: PendingAction) -> None:
-        """Mark the actions as pending."""
+        """Mark `actions`, such as a save or a validation, as due between steps."""
         self._pending.update(actions)
 
     def mark_done(self, *actions: PendingAction) -> None:
-        """Mark the actions as done, and restart their timers."""
+        """Mark `actions`, such as a save or a validation, as no longer due.
+
+        An action that recurs every so many seconds has its timer restarted.
+        """
         self._pending.difference_update(actions)
         for action in self._periods.keys() & actions:
             self._timer_starts[action] = self._clock()
 
     def next_automatic(self, *, has_monitor_value: bool) -> PendingAction | None:
-        """Return the next pending hook, plateau step, epoch end or early stopping check, if any.
+        """Return the next due action that runs without a call from the training loop, or None.
 
-        `has_monitor_value` says that the last history row has the monitored metric, which a hook
-        may have yet to log. Until then the plateau schedulers wait.
+        Such actions are callback hooks, stepping `ReduceLROnPlateau` schedulers, ending the epoch
+        and checking early stopping. Those schedulers wait until `has_monitor_value` says that the
+        latest metrics include the monitored one, which a hook may have yet to log.
         """
         ready = (
             action
@@ -170,37 +180,51 @@ class PendingActions:
         return next((action for action in ready if action in self._pending), None)
 
     def timer_expired(self, action: PendingAction) -> bool:
-        """Return whether the `TIMED_SAVE` or `VALIDATE` timer has expired by this rank's clock."""
+        """Return whether a time-based save or validation is due, by this rank's clock.
+
+        `action` is `TIMED_SAVE` or `VALIDATE`.
+        """
         return (
             action in self._timer_starts
             and self._clock() - self._timer_starts[action] >= self._periods[action]
         )
 
     def can_validate(self, progress: StepPosition) -> bool:
-        """Return whether the run has validation and this step is not yet validated."""
+        """Return whether validation is configured, and has not yet run at the current step."""
         return self.intervals.validate is not None and progress.validated != progress.step
 
     def validation_due(self, progress: StepPosition) -> bool:
-        """Return whether an interval, a request or the run's end calls for a validation."""
+        """Return whether the run should validate at the current step, and has not yet done so.
+
+        It should if the validation interval has passed, if the training loop has asked for a
+        validation, or if training is complete.
+        """
         return self.can_validate(progress) and (
             self._is_scheduled_validation(progress) or self.intervals.is_complete(progress)
         )
 
     def is_finished(self, progress: StepPosition) -> bool:
-        """Return whether the run is at its limit, and has had its last chance to validate."""
+        """Return whether the run has reached its epoch or step limit, and may now end.
+
+        It may not end until the training loop has had its chance to validate after the last step.
+        """
         return self.intervals.is_complete(progress) and not self.is_pending(PendingAction.LOOP_TURN)
 
     def on_loop_entered(self, progress: StepPosition) -> None:
-        """Start the save and validation timers, and add the actions due on entering the loop."""
+        """Start the save and validation timers when the training loop begins or resumes.
+
+        Also mark as due an early stopping check, and the loop's chance to validate if the run is
+        resuming at a validation or at an epoch's end.
+        """
         self._timer_starts = dict.fromkeys(self._periods, self._clock()) | self._timer_starts
         self.add(PendingAction.EARLY_STOPPING)  # A run that was stopped early stays stopped.
         if progress.trained or self.validation_due(progress):
             self.add(PendingAction.LOOP_TURN)
 
     def on_step(self, progress: StepPosition, *, applied: bool) -> None:
-        """Mark the hook, scheduler step, save and validation that follow a step as pending.
+        """Mark what is due after an optimizer step, such as `on_step_end`, a save or a validation.
 
-        `applied` is False if the step's optimizer update was skipped.
+        `applied` is False if the optimizer update was skipped. The schedulers then do not step.
         """
         intervals, pending = self.intervals, self._pending
         pending -= _EXPIRING_ACTIONS
@@ -217,7 +241,7 @@ class PendingActions:
             pending.add(PendingAction.LOOP_TURN)
 
     def on_timer(self, action: PendingAction) -> None:
-        """Mark a timed save or validation as pending, and restart its timer.
+        """Mark a time-based save or validation as due, and restart its timer.
 
         Call this once all ranks know that the timer has expired.
         """
@@ -225,7 +249,11 @@ class PendingActions:
         self.add(action, PendingAction.LOOP_TURN)
 
     def on_validated(self, progress: StepPosition) -> None:
-        """Mark validation as done, and its hook, plateau step and early stopping as pending."""
+        """Mark a validation as done, and the actions that follow a validation as due.
+
+        They are `on_validation_end`, stepping `ReduceLROnPlateau` schedulers, checking early
+        stopping, reporting to a sweep and, if its data has run out, ending the epoch.
+        """
         # The extra validation at a run's end must not step the plateau schedulers, or a run
         # that is extended would differ from one that was long from the start.
         if self._is_scheduled_validation(progress):
@@ -238,10 +266,10 @@ class PendingActions:
     def on_turn_passed(
         self, progress: StepPosition, *, stopping: bool, leaving: bool = False
     ) -> None:
-        """Schedule the epoch's end, if its data has run out and no validation must come first.
+        """Mark the epoch's end as due if its data has run out, unless a validation comes first.
 
-        Call this when the training loop has passed its chance to validate, or is `leaving` for
-        good. The epoch stays open if a stop has interrupted its validation.
+        Call this when the training loop has passed its chance to validate, or has returned
+        (`leaving`). If the run is `stopping` with a validation still due, the epoch is not ended.
         """
         if progress.trained:
             due = self.validation_due(progress)
@@ -250,7 +278,11 @@ class PendingActions:
                 self.add(PendingAction.END_EPOCH)
 
     def on_epoch_ended(self, progress: StepPosition) -> None:
-        """Mark the epoch as ended, and its hook, scheduler step and save as pending if due."""
+        """Mark the end of an epoch as done, and the actions that follow it as due.
+
+        They are `on_epoch_end`, checking early stopping, and any per-epoch scheduler step or save.
+        A run without validation also steps `ReduceLROnPlateau` schedulers and reports to a sweep.
+        """
         intervals = self.intervals
         self.mark_done(PendingAction.END_EPOCH, PendingAction.LOOP_TURN)
         self.add(PendingAction.EPOCH_HOOK, PendingAction.EARLY_STOPPING)
@@ -262,13 +294,16 @@ class PendingActions:
             self.add(PendingAction.SAVE)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the pending actions, under the key `"owed"`, and each timer's age."""
+        """Return the actions that are still due, and the save and validation timers, to checkpoint.
+
+        The key `"owed"` lists the actions, and `"ages"` has the seconds since each timer started.
+        """
         now = self._clock()
         ages = {action.value: now - since for action, since in self._timer_starts.items()}
         return {"owed": sorted(action.value for action in self._pending), "ages": ages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore the pending actions, and resume the timers at their saved ages."""
+        """Restore the actions that were still due, and the save and validation timers' progress."""
         now, ages = self._clock(), state["ages"]
         self._pending = set(map(PendingAction, state["owed"]))
         self._timer_starts = {
@@ -276,6 +311,9 @@ class PendingActions:
         }
 
     def _is_scheduled_validation(self, progress: StepPosition) -> bool:
-        """Return whether a validation is requested or is due by an interval."""
+        """Return whether the validation interval or the training loop asks to validate now.
+
+        The extra validation at the end of a run does not count.
+        """
         is_requested = PendingAction.VALIDATE in self._pending
         return is_requested or self.intervals.is_validation_point(progress)

@@ -16,11 +16,13 @@ class Recovery:
     """Configures fault tolerance: how long to wait for workers and how often to replace them.
 
     Args:
-        max_failures: The number of lost workers to recover from without a new step in between.
+        max_failures: How many lost workers the run recovers from without completing a step in
+            between. After one more, `fit` raises.
         stall_seconds: A worker that is silent or stuck for this long is replaced.
         start_seconds: How long to wait for workers to be placed, to start and to build the model.
-        exact_streams: Whether a stream whose own saved position proves lossy is read again from its
-            start, so that it resumes exactly.
+        exact_streams: Whether a resume must give exactly the batches that would have come next. If
+            an `IterableDataset`'s own saved position loses or repeats samples, the dataset is then
+            read again from its start. With False, an inexact resume continues with a warning.
         spare_every: How often state that only one worker holds is replicated to another worker's
             memory. `None` turns replication off.
     """

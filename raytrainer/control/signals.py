@@ -1,4 +1,4 @@
-"""Turns signals, and calls from any thread, into a request to save and stop the run."""
+"""Turns OS signals and `Interrupter.stop` calls into a request to save and stop the run."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from typing import Any, Self
 
 
 class Interrupter:
-    """Asks a run to save and stop, from any thread. The first reason given is kept.
+    """Lets any thread ask a run to save and stop.
 
-    Pass one as `Trainer(interrupter=...)`. A request stays in force until a run has ended because
-    of it; the next `fit` then starts without it. A copy that is sent to the workers, inside a
-    callback or a step, stops the run from there.
+    Pass an instance as `Trainer(interrupter=...)`. If it is asked several times, the first reason
+    is kept. A request to stop stays in force until a run has ended because of it, so the `fit`
+    after that run starts normally. A callback or a step function may hold the interrupter too, and
+    its copy on a worker stops the run from there.
     """
 
     def __init__(self) -> None:
@@ -58,7 +59,10 @@ class Interrupter:
 
 @contextlib.contextmanager
 def interrupter_scope(interrupter: Interrupter) -> Iterator[None]:
-    """Scope an interrupter to one run, dropping a request that already ended an earlier run."""
+    """Wrap one run, so that an `Interrupter`'s request to stop ends this run but not the next.
+
+    On entry, a request that has already ended an earlier run is cleared.
+    """
     with interrupter._lock:
         if interrupter._has_ended_a_run:
             interrupter._reason, interrupter._error = None, None
@@ -81,10 +85,13 @@ def stop_error_of(interrupter: Interrupter) -> BaseException | None:
 
 
 class _WorkerInterrupter(Interrupter):
-    """Forwards stop requests to the run on a worker. An `Interrupter` unpickles as this."""
+    """Stands in for the user's `Interrupter` on a worker, so that code there can stop the run.
+
+    Pickling an `Interrupter` and loading it gives an instance of this class.
+    """
 
     def _request(self, reason: str, error: BaseException | None) -> None:
-        """Record a stop request, and pass it to this process's run."""
+        """Record a request to stop, and forward it to the run that this worker is training."""
         super()._request(reason, error)
         for deliver in worker_stop_handlers:
             deliver(reason, error)
@@ -119,13 +126,16 @@ class SignalHandler:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def install(self) -> None:
-        """Install the signal handlers. Call this again after Ray has replaced them."""
+        """Install the handlers that defer SIGINT, SIGTERM and SIGHUP until the run has saved.
+
+        Call this again after Ray has replaced the handlers with its own.
+        """
         for number in self._previous_handlers:
             signal.signal(number, self._handle)
 
     @property
     def reason(self) -> str | None:
-        """The name of the deferred signal, as a reason to stop, or None."""
+        """The name of the signal that asked the run to stop, such as `"SIGTERM"`, or else None."""
         if self.received is None:
             return None
         return "Ctrl-C" if self.received == signal.SIGINT else self.received.name
@@ -136,14 +146,17 @@ class SignalHandler:
         os.kill(os.getpid(), signal.SIGINT)
 
     def raise_deferred(self) -> None:
-        """Raise the deferred signal, if any, as `KeyboardInterrupt` or `SystemExit`."""
+        """Let a signal that was held back while the run saved take effect, if one was received.
+
+        Ctrl-C raises `KeyboardInterrupt`, and any other signal raises `SystemExit`.
+        """
         if self.received == signal.SIGINT:
             raise KeyboardInterrupt
         if self.received is not None:
             raise SystemExit(128 + self.received)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        """Record the first signal, and raise `KeyboardInterrupt` on a later Ctrl-C."""
+        """Record the first signal so that the run can save and stop. Raise on a later Ctrl-C."""
         if self.received is None:
             self.received = signal.Signals(number)
         elif number == signal.SIGINT:

@@ -1,6 +1,7 @@
-"""The fingerprints that tell whether a stored run, sweep or prediction belongs to this job.
+"""Fingerprints that tell whether a stored result came from the same model, code and data.
 
-A job is the model, code and data that a result comes from. It is described by "facts": named values
-or digests, such as the dataset's length. The names and digests of facts are stored, as in
-`job.json`. Changing how one is computed would make existing results look like those of another job.
+The result may be a run, a sweep or a prediction. The model, code and data that it comes from are
+called its job. A job is described by "facts": named values or digests, such as the dataset's
+length. The names and digests of facts are stored, as in `job.json`, so changing how a fact is
+computed would make existing results look as if their model, code or data had changed.
 """

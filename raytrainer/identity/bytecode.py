@@ -40,17 +40,20 @@ _STATEMENT_ENDS = ("STORE_", "DELETE_", "RETURN_", "YIELD_", "JUMP_FORWARD", "JU
 
 @dataclass
 class BytecodeInfo:
-    """Holds what one function's bytecode shows, including the functions nested in it.
+    """Holds a function's bytecode digests, and the names that the function reads and changes.
+
+    Nested functions are included.
 
     Attributes:
-        digests: A digest of the instructions, under this interpreter's cache tag. Under `"words"`
-            is a weaker digest of the names and constants, which other Python versions can compare.
+        digests: Two digests. One covers the instructions, and its key is this interpreter's cache
+            tag, such as `"cpython-312"`. The other, under `"words"`, covers only names, operators
+            and constants, so that other Python versions can compare it.
         variables: The globals and closure variables that the function reads.
         words: The attribute names and string constants that it reads.
-        imports: The modules that it imports, with a leading dot for each level.
+        imports: The modules that it imports, with a leading dot for each relative level.
         used_whole: The variables and attributes that it unpacks, iterates, or indexes by a key
             that is not a constant.
-        indexed: The variables and attributes that it takes single items of.
+        indexed: The variables and attributes that it subscripts, as in `a[i]`.
         modified_variables: The variables that it changes, which are state and not settings.
         modified_members: The attributes and keys that it changes, of `self` or an outer variable.
     """
@@ -84,12 +87,15 @@ def _hash(value: Any) -> str:
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """Return the code's instructions, without those that only serve the interpreter."""
+    """Return a code object's instructions, except bookkeeping ones such as `NOP` and `RESUME`."""
     return [op for op in dis.get_instructions(code) if op.opname not in _IGNORED_OPCODES]
 
 
 def _operation(instruction: dis.Instruction) -> str:
-    """Return an instruction's name, with equivalent ways of loading mapped to one name."""
+    """Return an instruction's opcode name, with one name for all equivalent load opcodes.
+
+    For example, `LOAD_METHOD` becomes `LOAD_ATTR`.
+    """
     return _SYNONYMS.get(instruction.opname, instruction.opname)
 
 
@@ -122,7 +128,10 @@ def _normalize(code: CodeType) -> list[Any]:
 
 
 def _portable_words(code: CodeType) -> Iterator[str]:
-    """Yield the code's names, operators and constants, which Python versions have in common."""
+    """Yield the names, operators and constants in bytecode, for a digest across Python versions.
+
+    Opcodes are left out, since they differ between versions.
+    """
     for op in _instructions(code):
         constant = op.argval if op.opname == "LOAD_SMALL_INT" else _constant(code, op)
         if isinstance(constant, CodeType):
@@ -166,13 +175,20 @@ def _collect_names(code: CodeType, free: set[str], info: BytecodeInfo) -> None:
 
 
 def _is_local(instruction: dis.Instruction, free: set[str]) -> bool:
-    """Return whether an instruction refers to a variable that does not outlast the call."""
+    """Return whether an instruction's variable is local to one call of the analyzed function.
+
+    `free` names the variables of enclosing functions, which are not local.
+    """
     is_cell = instruction.opcode in dis.hasfree and instruction.argval not in free
     return is_cell or instruction.opcode in dis.haslocal
 
 
 def _uses_whole(following: Sequence[dis.Instruction]) -> bool:
-    """Return whether these instructions iterate, unpack or freely index the value just loaded."""
+    """Return whether the instructions that follow a load may use any item of the loaded value.
+
+    They may if they iterate over the value, unpack it with `**`, or index it by a key that is not a
+    constant.
+    """
     first, last = following[0], following[-1]
     if first.opname in ("DICT_MERGE", "DICT_UPDATE", "GET_ITER"):
         return True
@@ -194,7 +210,10 @@ def _record_mutation(
     free: set[str],
     info: BytecodeInfo,
 ) -> None:
-    """Add to `info` the name that this instruction changes, if the change outlasts the call."""
+    """Record in `info` the variable, attribute or key that `instructions[index]` modifies, if any.
+
+    Changes to local variables, other than to the members of `self`, are ignored.
+    """
     instruction = instructions[index]
     if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF") and not _is_local(instruction, free):
         info.modified_variables.add(instruction.argval)
@@ -217,8 +236,8 @@ def _receiver_chain(
 ) -> list[dis.Instruction]:
     """Return the instructions that compute the object on which the instruction `last` acts.
 
-    Their expressions begin where that of `last` does. For `a.b(c).d`, they load `a` and `b`, and
-    make the call.
+    They are the instructions in `before` whose expression starts at the same source position as
+    that of `last`. If `last` loads `d` in `a.b(c).d`, they load `a` and `b`, and make the call.
     """
     span = _span(last)
     return [op for op in before if span and (_span(op) or [()])[0] == span[0]]
@@ -234,10 +253,13 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
 
 
 def _inert_instructions(instructions: Sequence[dis.Instruction], free: set[str]) -> set[int]:
-    """Return the indices of instructions that cannot change the function's result.
+    """Return the indices of the instructions that are assumed not to affect a function's result.
 
-    Those belong to a `raise`, to a call whose value is dropped if it only reports or is given no
-    local variable, or to a condition that guards nothing else.
+    These are the instructions of:
+
+    - a `raise` statement;
+    - a call whose value is discarded, if it only reports, like `print`, or uses no local variable;
+    - a condition that guards only such statements.
     """
     inert: set[int] = set()
     for index, op in enumerate(instructions):

@@ -1,7 +1,7 @@
-"""Fingerprints the user's code, with the functions, numbers and objects that it refers to.
+"""Fingerprints the user's code and the values that it refers to, so that a resume detects edits.
 
-To "describe" a value is to record facts about it: values or digests, named by its dotted path, that
-a resumed run compares with stored ones.
+A `CodeDescription` records "facts": values or digests, each named by the dotted path that leads to
+it, such as `step.config.alpha`. A resumed run compares its facts with the stored ones.
 """
 
 from __future__ import annotations
@@ -49,7 +49,11 @@ _DATA_TYPES = (td.Dataset, td.DataLoader, td.Sampler)
 
 
 class _MemberName(str):
-    """Marks an element of a path as an attribute or a key, as opposed to a variable."""
+    """Marks a name in a dotted path as an attribute or a dict key, as opposed to a variable.
+
+    In `step.config.alpha`, the path from a function to a value that it reads, `alpha` is such a
+    name and the global `config` is not.
+    """
 
 
 @dataclass
@@ -59,15 +63,18 @@ class _MemberScope:
     path: Path
     members: Mapping[Any, Any]
     in_model: bool
-    always: set[str] = field(default_factory=set)  # These count even if no code names them.
+    always: set[str] = field(default_factory=set)  # Members to include even if no code names them.
     followed: set[Any] = field(default_factory=set)
     by_words: bool = True  # Whether to follow the members that the user's code names.
     is_table: bool = False  # The code may use all its keys without naming them.
 
     def unfollowed(self, words: set[str], used_whole: set[str] | None) -> set[Any]:
-        """Return the object's attributes or keys that the code names, and that lack a fingerprint.
+        """Return the object's attributes or keys that are in use and not yet fingerprinted.
 
-        Given `used_whole`, return instead the remaining keys of a dict that is used as a whole.
+        `words` has the names and strings that appear in the code. `used_whole`, if given, names the
+        variables that the code iterates, unpacks or indexes by a computed key. The result is then
+        all the remaining keys, provided that this object is a dict or a named tuple that is used in
+        that way, or none of whose keys the code names.
         """
         if used_whole is not None:
             is_used_whole = self.is_table and (self.path[-1] in used_whole or not self.followed)
@@ -96,18 +103,21 @@ class CodeDescription:
         self._info_by_code: dict[CodeType, bytecode.BytecodeInfo] = {}
         self._seen: dict[int, Any] = {}
         self._scopes: list[_MemberScope] = []
-        # This is the union over all functions that have been read so far.
+        # The names that are read or changed by any function that has been analyzed so far.
         self._combined_info = bytecode.BytecodeInfo({}, words={"forward", "__call__", *words})
         self._packages = {"__main__", *packages} - {"raytrainer", "torch", "builtins"}
         self._arguments_by_class: dict[type, set[str]] = {}
         self._budget = _MAX_VALUES
 
     def add(self, name: str, value: Any) -> None:
-        """Add a function, or any other value, to the fingerprint under this name."""
+        """Fingerprint a function or any other value, and store the results under `name`."""
         self._add((name,), value, in_model=False)
 
     def add_model(self, model: nn.Module) -> None:
-        """Fingerprint each module's code and settings under its class's name, but no weights."""
+        """Fingerprint the code and attributes of each of a model's layers, but not the weights.
+
+        The results are stored under the name of the layer's class.
+        """
         self._seen |= {id(item): item for item in (*model.parameters(), *model.buffers())}
         modules = [item for item in model.modules() if self._visit_once(item)]
         for module in (item for item in modules if not hasattr(item, "_orig_mod")):
@@ -126,11 +136,15 @@ class CodeDescription:
                 )
 
     def facts(self) -> Facts:
-        """Follow all remaining references, and return each value or digest by its dotted path."""
+        """Finish fingerprinting everything that was added, and return the fingerprints by name.
+
+        Each is a plain value or a digest. Its name is the dotted path from an added function or
+        class to the value, such as `step.config.alpha`.
+        """
         while self._follow_members(None) or self._follow_members(self._combined_info.used_whole):
             pass
         for scope in self._scopes:
-            if scope.is_table:  # A key that only one side has would not be compared.
+            if scope.is_table:  # Otherwise an added or removed key would go unnoticed.
                 keys = map(str, scope.followed - self._combined_info.modified_members)
                 self._add_fact((*scope.path, "[keys]"), digest(sorted(keys)))
         return {
@@ -140,14 +154,21 @@ class CodeDescription:
         }
 
     def _is_modified(self, name: str) -> bool:
-        """Return whether the code changes this variable or member, which makes it state."""
+        """Return whether the user's code modifies the variable, attribute or key of this name.
+
+        Such a value is state and not a setting, so it is left out of the fingerprint.
+        """
         info = self._combined_info
         return name in (
             info.modified_members if type(name) is _MemberName else info.modified_variables
         )
 
     def _follow_members(self, used_whole: set[str] | None) -> bool:
-        """Fingerprint the attributes and keys that the code uses. Return whether any was new."""
+        """Fingerprint the attributes and keys that the user's code uses, on all objects found.
+
+        Return whether any had not been fingerprinted before. Given `used_whole`, the names of the
+        variables that the code iterates or unpacks, cover those dicts' remaining keys instead.
+        """
         followed_any, words = False, self._combined_info.words
         for scope in list(self._scopes):
             with contextlib.suppress(Exception):  # A mapping may be closed, or lack a value.
@@ -162,7 +183,11 @@ class CodeDescription:
         return followed_any
 
     def _add_fact(self, path: Path, fact: Any) -> None:
-        """Record a value or a digest under a dotted path, which may get several."""
+        """Add a value or a digest to the code's fingerprint, under a name such as `Linear.bias`.
+
+        `path` has the name's components. One name may collect several values, as from each layer of
+        a class.
+        """
         self._facts.setdefault(path, []).append(fact)
 
     def _visit_once(self, value: Any) -> bool:
@@ -183,7 +208,11 @@ class CodeDescription:
         return file is not None and is_user_file(file)
 
     def _add(self, path: Path, value: Any, in_model: bool) -> None:
-        """Fingerprint any value, unless it is ignored, too deep or beyond `_MAX_VALUES`."""
+        """Fingerprint a value that the user's code refers to, under the dotted name `path`.
+
+        Secrets and incidental values such as devices are skipped. So is everything nested deeper
+        than `_MAX_DEPTH`, or found after the first `_MAX_VALUES` values.
+        """
         self._budget -= 1
         if self._budget >= 0 and len(path) <= _MAX_DEPTH and not _is_left_out(path[-1], value):
             # Any access to a user's object may raise, as with a dead proxy. Its facts stay unknown.
@@ -221,7 +250,7 @@ class CodeDescription:
             self._add_other(path, value, in_model)
 
     def _add_scalar(self, path: Path, value: Any) -> None:
-        """Add a scalar to the fingerprint, unless it is a path, a device or a recent timestamp."""
+        """Fingerprint a scalar, unless it is a file path, a device name or a recent timestamp."""
         if isinstance(value, enum.Enum | torch.dtype) or value is None:
             self._add_fact(path, str(value))
         elif isinstance(value, str):
@@ -231,7 +260,11 @@ class CodeDescription:
             self._add_fact(path, value if abs(value) < 1e300 else str(value))
 
     def _add_items(self, path: Path, items: Any, in_model: bool) -> None:
-        """Fingerprint a sequence or a set: item by item if it is short, and else by its numbers."""
+        """Fingerprint a sequence or a set that the user's code refers to.
+
+        A short one is fingerprinted item by item. Of a long one, only a sample of the items that
+        are numbers counts.
+        """
         if hasattr(items, "_fields"):
             self._scopes.append(_MemberScope(path, items._asdict(), in_model, is_table=True))
             return
@@ -250,7 +283,10 @@ class CodeDescription:
             )
 
     def _add_function(self, path: Path, function: FunctionType, in_model: bool) -> None:
-        """Fingerprint a user's function by its bytecode and references, and a library's by name."""
+        """Fingerprint a function by its bytecode and the values that it refers to.
+
+        A function from a library is identified by its name alone.
+        """
         code = function.__code__
         wrapped = getattr(function, "__wrapped__", None)
         if wrapped is not None and not is_user_file(code.co_filename):
@@ -303,7 +339,7 @@ class CodeDescription:
                 self._add_object(path, value, in_model)
 
     def _add_namespace(self, path: Path, owner: Any, in_model: bool) -> None:
-        """Queue the members of a user's Python module or class for fingerprinting."""
+        """Queue the members of a user's Python module or class, to be fingerprinted later."""
         if isinstance(owner, type):
             self._add_classes(owner, in_model, {"__init__", "backward"})
         elif self._visit_once(owner):
@@ -325,7 +361,11 @@ class CodeDescription:
                 self._add_object((*path, type(layer).__name__) if name else path, layer, in_model)
 
     def _add_object(self, path: Path, value: Any, in_model: bool) -> None:
-        """Queue an object's attributes and methods, to be fingerprinted if the code names them."""
+        """Queue an object's attributes and methods, so that `facts` fingerprints those in use.
+
+        A member is in use if its name appears in the user's code. The constructor arguments that a
+        library's layer or loss keeps always count.
+        """
         cls, members = type(value), getattr(value, "__dict__", None)
         members = dict(members) if isinstance(members, dict) else {}
         for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
@@ -339,9 +379,9 @@ class CodeDescription:
         self._scopes.append(_MemberScope(path, members, in_model, always, by_words=by_words))
 
     def _add_classes(self, cls: type, in_model: bool, extra_methods: set[str]) -> bool:
-        """Queue the methods of a class's user-defined bases for fingerprinting.
+        """Queue the methods that the user wrote for `cls` or its bases, to be fingerprinted later.
 
-        Return whether it has such a base.
+        Return whether the user wrote `cls` or any of its bases.
         """
         user_bases = list(filter(self._is_user_code, cls.__mro__))
         library_bases = [base for base in cls.__mro__ if base not in user_bases]
@@ -354,7 +394,7 @@ class CodeDescription:
         return bool(user_bases)
 
     def _library_arguments(self, cls: type) -> set[str]:
-        """Return the names of the constructor arguments of a class's bases from libraries."""
+        """Return the constructor argument names of each library class in the MRO of `cls`."""
         if cls not in self._arguments_by_class:
             bases = (base for base in cls.__mro__ if not self._is_user_code(base))
             inits = (inspect.unwrap(vars(base).get("__init__", len)) for base in bases)
@@ -368,7 +408,11 @@ class CodeDescription:
 def code_facts(
     named: Mapping[str, Any], models: Iterable[nn.Module] = (), words: Iterable[str] = ()
 ) -> Facts:
-    """Return fingerprints of the named functions, the models' code, and what those refer to."""
+    """Return fingerprints of the user's code, by which a resume detects that the code has changed.
+
+    They cover the functions in `named`, the code of `models`, and the values that all this code
+    refers to. `words` names attributes to include even if none of the code mentions them.
+    """
     functions = (step.func if isinstance(step, partial) else step for step in named.values())
     description = CodeDescription(map(_package_name, filter(callable, functions)), words)
     for model in models:
@@ -379,7 +423,11 @@ def code_facts(
 
 
 def _is_left_out(name: str, value: Any) -> bool:
-    """Return whether to ignore a value, as a secret or as one that says where the code runs."""
+    """Return whether to leave a variable or an attribute out of the code's fingerprint.
+
+    That applies to secrets, and to names such as `device` or `world_size`, which say where the code
+    runs and not what it computes.
+    """
     is_secret = isinstance(value, str | int) and redact_all({name: value}) != {name: value}
     return is_secret or bool(_INCIDENTAL.fullmatch(name))
 
@@ -404,7 +452,10 @@ def _package_name(value: Any) -> str:
 
 
 def _bound_values(function: FunctionType, variables: set[str]) -> Iterator[tuple[str, Any]]:
-    """Yield the function's default arguments, and those of `variables` that have a value."""
+    """Yield the name and value of a function's defaults, and of the outer variables that it reads.
+
+    `variables` names those globals and closure variables. Builtins and unbound names are skipped.
+    """
     code = function.__code__
     arguments = reversed(code.co_varnames[: code.co_argcount])
     yield from zip(arguments, reversed(function.__defaults__ or ()), strict=False)
@@ -416,7 +467,10 @@ def _bound_values(function: FunctionType, variables: set[str]) -> Iterator[tuple
 
 
 def _combine_facts(values: list[Any]) -> Any:
-    """Return one value or digest for a path with many values, such as each layer's attribute."""
+    """Merge the fingerprints that share one name, such as `in_features` of every `Linear` layer.
+
+    Return their common value if all are equal, and otherwise digests of the whole list.
+    """
     if all(value == values[0] for value in values):
         return values[0]
     tag = sys.implementation.cache_tag

@@ -1,8 +1,8 @@
-"""Represents a job's identity as JSON, and says how two identities differ.
+"""Represents the fingerprints of a run's model, code and data as JSON, and compares two sets.
 
-An identity maps each part of a job, such as `"model"` or `"train"`, to named facts. A fact is a
-plain value that a message can show, or a dict of digests. A fact that one side lacks, or that is
-`None`, is unknown and is not compared.
+Such a set is an `Identity`. It maps each part, such as `"model"` or `"train"` for the training
+data, to named facts. A fact is a plain value that a message can show, or a dict of digests. A fact
+that either identity lacks, or that is `None`, is unknown and is not compared.
 """
 
 from __future__ import annotations
@@ -34,7 +34,11 @@ _MAX_LISTED = 6
 
 
 class Difference(NamedTuple):
-    """Holds a job's property, such as its data length, whose stored and current values differ."""
+    """Holds one way in which the current model, code, data or settings differ from a stored run's.
+
+    An example is the training data's length, with its stored value in `was` and its current value
+    in `now`.
+    """
 
     part: str
     name: str
@@ -48,18 +52,21 @@ class Difference(NamedTuple):
 
 
 def digest(value: Any) -> dict[str, str]:
-    """Return `{"sha256": hash}` for a JSON value, which can be compared without revealing it."""
+    """Hash a JSON value into `{"sha256": hash}`, to compare the value without storing it."""
     text = json.dumps(value, sort_keys=True, default=repr)
     return {"sha256": hashlib.sha256(text.encode()).hexdigest()[:16]}
 
 
 def are_valid_facts(stored: Any) -> bool:
-    """Return whether a value read from JSON is a well-formed dict of a job's fingerprints."""
+    """Return whether a value read from JSON is a well-formed dict of values and digests by name."""
     return isinstance(stored, dict) and all(map(_is_valid_fact, stored.values()))
 
 
 def _is_valid_fact(fact: Any) -> bool:
-    """Return whether a stored value or digest is well formed. Only float sums can be malformed."""
+    """Return whether a fingerprint that was read from JSON has a form that can be compared.
+
+    Any value has, except a `SeriesFingerprint` result whose `sums` or `norm` is malformed.
+    """
     if not isinstance(fact, dict) or "sums" not in fact:
         return True
     sums = fact["sums"]
@@ -82,7 +89,10 @@ class SeriesFingerprint:
         self._floats: list[np.ndarray] = []
 
     def add(self, value: Any) -> None:
-        """Add a tensor, an array, a list, a number or a string. A path counts by its base name."""
+        """Extend the fingerprint with a tensor, an array, a list, a number or a string.
+
+        Of a string that looks like a file path, only the base name counts.
+        """
         if isinstance(value, torch.Tensor):
             self._add_tensor(value)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -102,7 +112,11 @@ class SeriesFingerprint:
             )
 
     def fact(self) -> dict[str, Any]:
-        """Return the fingerprint as JSON: a hash of the exact values, and sums of the floats."""
+        """Return the fingerprint of all the added values, as a dict that can be stored as JSON.
+
+        Values other than floats are covered by a hash. Floats are covered by a few weighted sums
+        and a norm, which can be compared with a tolerance for rounding.
+        """
         fact: dict[str, Any] = {"sha256": self._exact.hexdigest()[:16]}
         if self._floats:
             # The arcsinh keeps a column of large numbers from hiding the others.
@@ -114,11 +128,17 @@ class SeriesFingerprint:
         return fact
 
     def _stride(self, size: int) -> int:
-        """Return a stride that shares no factor with the size, and so reaches every column."""
+        """Return the stride at which to sample a flattened array of `size` elements.
+
+        The stride shares no factor with `size`, so that the sample does not keep to a few columns.
+        """
         return next(n for n in count(size // self._numbers_per_array + 1) if math.gcd(n, size) == 1)
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
-        """Add a sample of a tensor's values. Meta, nested and quantized tensors are skipped."""
+        """Add a tensor's shape and evenly spaced elements to the fingerprint.
+
+        Meta, nested and quantized tensors are skipped.
+        """
         is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
         if tensor.is_sparse:
             self.add([tensor.coalesce().indices(), tensor.coalesce().values()])
@@ -132,7 +152,10 @@ class SeriesFingerprint:
             self._add_tensor(tensor.as_subclass(torch.Tensor))
 
     def _add_array(self, shape: tuple[int, ...], values: np.ndarray) -> None:
-        """Add an array's shape and sampled values, hashing them unless they are floats."""
+        """Add an array's shape and sampled elements to the fingerprint.
+
+        Integers are hashed. Floats are kept aside, to be compared up to rounding.
+        """
         self._hash_exactly(shape)
         if values.dtype.kind == "f":
             self._floats.append(values.astype(np.float64).reshape(-1))
@@ -140,7 +163,7 @@ class SeriesFingerprint:
             self._exact.update(values.astype("<i8").tobytes())
 
     def _hash_exactly(self, value: Any) -> None:
-        """Feed a value's `repr` into the exact hash."""
+        """Add a value's `repr` to the fingerprint's hash, which covers everything but floats."""
         self._exact.update(f"{value!a};".encode())
 
 
@@ -155,8 +178,9 @@ def fingerprint_values(values: Iterable[Any], numbers_per_array: int = 4096) -> 
 def facts_match(was: Any, now: Any) -> bool:
     """Return whether a stored value or fingerprint matches the current one, up to rounding.
 
-    None means unknown, and matches anything. If there are several digests, the first that both
-    sides have decides.
+    None means unknown, and matches anything. A fingerprint may be a dict of alternative digests,
+    such as one for this Python version and one for all versions. Then only the first key that both
+    `was` and `now` have is compared.
     """
     if was is None or now is None:
         return True
@@ -170,7 +194,11 @@ def facts_match(was: Any, now: Any) -> bool:
 
 
 def differences(was: Mapping[str, Facts], now: Mapping[str, Facts]) -> Iterator[Difference]:
-    """Yield each property, known to both, in which a stored job and the current one differ."""
+    """Yield each way in which the current model, code and data differ from a stored result's.
+
+    `was` has the stored fingerprints and `now` the current ones. A fingerprint that only one of the
+    two has is not compared.
+    """
     for part, facts in now.items():
         before = was.get(part, {})
         for name, fact in facts.items():
@@ -179,7 +207,10 @@ def differences(was: Mapping[str, Facts], now: Mapping[str, Facts]) -> Iterator[
 
 
 def merge_identities(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> Identity:
-    """Return the union of two job identities. Where both know a value, the newer one wins."""
+    """Return the union of two sets of fingerprints of a run's model, code and data.
+
+    Where both have a fingerprint of the same name, that of `newer` wins, unless it is None.
+    """
     return {
         part: base.get(part, {}) | {k: v for k, v in newer.get(part, {}).items() if v is not None}
         for part in {**base, **newer}
@@ -187,7 +218,7 @@ def merge_identities(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> I
 
 
 def format_differences(mismatches: Iterable[object]) -> str:
-    """Format the first few differences as one line of a message."""
+    """Format the first few differences from a stored run as one line of a message."""
     texts = list(map(str, mismatches))
     more = f"; and {len(texts) - _MAX_LISTED:,} more" if len(texts) > _MAX_LISTED else ""
     return one_line("; ".join(texts[:_MAX_LISTED]) + more)
@@ -196,10 +227,10 @@ def format_differences(mismatches: Iterable[object]) -> str:
 def mismatch_error(
     problem: str, mismatches: Iterable[object], resume_effect: str | None
 ) -> ConfigError:
-    """Return the error for a stored result that belongs to another job, with the user's options.
+    """Return the error for a stored result that came from a different model, code or data.
 
-    `resume_effect` says what `if_exists="resume"` would do. It is None if resuming is not an
-    option.
+    The message lists the `mismatches` and the user's options. `resume_effect` says what
+    `if_exists="resume"` would do. It is None if resuming is not an option.
     """
     resume_hint = (
         f'; or if_exists="resume" to {resume_effect}'

@@ -50,9 +50,11 @@ _advanced_roots: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def data_facts(step_loader: StepLoader, data: Any, *, load_samples: bool) -> Facts:
-    """Return the data's length and fingerprints of its indices and rows, without iterating over it.
+    """Return a dataset's length and fingerprints, by which a resume detects changed data.
 
-    With `load_samples`, a few samples are loaded and fingerprinted too.
+    The fingerprints cover the indices that select the samples, and the samples that are already in
+    memory, so the loader is not iterated. With `load_samples`, a few samples are loaded and
+    fingerprinted too.
     """
     facts: Facts = {
         "data length": step_loader.num_samples,
@@ -79,10 +81,11 @@ def describe_order(data: Any) -> str:
 
 
 class FirstBatch:
-    """Fingerprints a stream, or a user-defined sampler, by its first batch.
+    """Fingerprints an `IterableDataset`, or a user-defined sampler, by its first batch.
 
-    Create it before anything is read. The fact's name includes everything besides the data that the
-    batch depends on, such as the batch size, so the fact is not compared once any of that changes.
+    Create this object before any data is read. The fingerprint is stored under a name that includes
+    the settings on which the batch depends, such as the batch size. A resume with other settings
+    therefore skips the comparison, instead of reporting changed data.
     """
 
     NAME = "the first batch"
@@ -92,9 +95,10 @@ class FirstBatch:
 
     @classmethod
     def for_loader(cls, loader: StepLoader) -> FirstBatch | None:
-        """Return a `FirstBatch` for the loader, or None if its first batch would not identify it.
+        """Return a `FirstBatch`, which fingerprints the loader's data by its first batch, or None.
 
-        That is so if raytrainer decides the order, or if an earlier fit has advanced the data.
+        The result is None if that batch would not identify the data: raytrainer decides the order
+        of the samples, or an earlier `fit` has changed the state of the dataset or sampler.
         """
         source = loader.source
         if source is None or not source.has_own_order:
@@ -106,7 +110,7 @@ class FirstBatch:
         )
 
     def read(self, splitter: BatchSplitter) -> Facts:
-        """Read the first batch and return its named fingerprint, or nothing if reading fails."""
+        """Read the loader's first batch and return `{name: fingerprint}`, or `{}` if that fails."""
         with contextlib.suppress(Exception):  # The data may need the training's context.
             return self.facts(self._loader.first_batch(splitter))
         return {}
@@ -114,13 +118,17 @@ class FirstBatch:
     def read_repeatable(self, splitter: BatchSplitter) -> Facts:
         """Read the first batch several times, and return its fingerprint only if it never varies.
 
-        One repetition is not enough, since a few random samples may agree by chance.
+        Otherwise return an empty dict. Two reads are not enough, since a few random samples may
+        agree by chance.
         """
         facts, *others = (self.read(splitter) for _ in range(_READINGS))
         return {k: v for k, v in facts.items() if all(facts_match(v, o.get(k, {})) for o in others)}
 
     def facts(self, batch: Any) -> Facts:
-        """Return the fingerprint of an already loaded first batch, as a named fact."""
+        """Return `{name: fingerprint}` for a loader's first batch, which the caller has loaded.
+
+        The name includes the batch size, and any worker count and seeds that the batch depends on.
+        """
         size, rank_and_size = self._loader.batch_size, self._source.rank_and_size
         name = (
             self.NAME
@@ -133,9 +141,10 @@ class FirstBatch:
         return {} if batch is None else {name: fingerprint_values(_leaf_values(batch), _NUMBERS)}
 
     def record_advanced_state(self) -> None:
-        """Remember that this fit has changed the data's state, if it has. Call this after a fit.
+        """Exempt the dataset and sampler from later first-batch checks if training changed them.
 
-        A later fit on the same objects then does not compare their first batch.
+        Call this after `fit`. A later `fit` in this process on the same objects would start with
+        another batch, which must not be mistaken for changed data.
         """
         source = self._source
         if (
@@ -148,13 +157,17 @@ class FirstBatch:
 
 
 def _indexed_loader(data: Any) -> td.DataLoader[Any] | None:
-    """Return the `DataLoader` behind the data if it is map-style, and otherwise None."""
+    """Return the `DataLoader` that `data` is or wraps if its dataset is map-style, or else None."""
     loader: Any = data.loader if isinstance(data, WholeBatches) else data
     return loader if is_map_style(loader) else None
 
 
 def _row_selection(loader: td.DataLoader[Any]) -> Iterator[Any]:
-    """Yield the indices and weights that select the loader's rows, as cross-validation folds do."""
+    """Yield the indices and sampling weights that decide which samples a loader draws.
+
+    They come from its sampler and from any `Subset` or `ConcatDataset`. They tell apart loaders
+    over the same dataset, such as the folds of a cross-validation.
+    """
     sampler = sampler_of(loader)
     if isinstance(sampler, td.SubsetRandomSampler):
         yield _as_array(sampler.indices)
@@ -208,9 +221,10 @@ def _rows_in_memory(dataset: Any) -> Iterable[Any] | None:
 
 
 class _SampleFactsDataset(td.Dataset[Facts]):
-    """Loads evenly spaced samples under fixed seeds, and gives their fingerprints as one item.
+    """Fingerprints a few evenly spaced samples of the user's dataset, loaded under fixed seeds.
 
-    It is a dataset so that it can run in a `DataLoader` worker process.
+    It is itself a dataset, whose only item is the dict of fingerprints, so that the loading can run
+    in a `DataLoader` worker process.
     """
 
     def __init__(self, loader: td.DataLoader[Any]) -> None:
@@ -219,7 +233,10 @@ class _SampleFactsDataset(td.Dataset[Facts]):
         self._generators = ObjectGenerators([loader.dataset, loader.collate_fn], code=True)
 
     def __getitem__(self, _: int) -> Facts:
-        """Return the fingerprints of the samples, and of a batch if `collate_fn` is the user's."""
+        """Load a few samples of the user's dataset, and return their fingerprints by name.
+
+        With a custom `collate_fn`, a small collated batch is fingerprinted too.
+        """
         last = (length_of(self._dataset) or 1) - 1
         indices = sorted({round(last * n / (_LOADED_SAMPLES - 1)) for n in range(_LOADED_SAMPLES)})
         facts = _field_facts(map(self._load, indices), "the samples")
@@ -247,8 +264,8 @@ class _SampleFactsDataset(td.Dataset[Facts]):
 def _load_sample_facts(loader: td.DataLoader[Any]) -> Facts:
     """Load a few samples and return their fingerprints, leaving the dataset's state as it was.
 
-    If the loader has worker processes, one is used here too: a file that the dataset opened before
-    a fork would be shared by all of them.
+    If the loader has worker processes, the samples are loaded in such a process too. Otherwise the
+    dataset might open a file in this process, and all workers forked later would share the handle.
     """
     if loader.num_workers:
         in_subprocess = loader_workers.uncollated_loader(
@@ -279,7 +296,10 @@ def _nested_datasets(dataset: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def _field_facts(samples: Iterable[Any], name: str) -> Facts:
-    """Fingerprint each top-level field separately, so that a random field does not hide others."""
+    """Return one fingerprint for each top-level field of the samples, such as image and label.
+
+    The fields are kept apart so that one that varies randomly does not prevent comparing the rest.
+    """
     fingerprints: dict[str, SeriesFingerprint] = {}
     for sample in samples:
         # A key may be the user's text, so a dict's fields go by their sorted positions.

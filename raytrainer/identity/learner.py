@@ -1,4 +1,7 @@
-"""Fingerprints a learner: the structure of its model, its code and its frozen modules."""
+"""Fingerprints a `Learner` by its model's structure, its code and its frozen modules.
+
+A resume compares the fingerprints with stored ones, to detect that any of these has changed.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from raytrainer.identity.comparison import Facts, Identity, digest, fingerprint_
 from raytrainer.learner import Learner, phases_of, valid_step_of
 from raytrainer.model.build import plain_name
 
-CODE_PART = "code"  # This part of an identity may change after the run has failed in it.
+CODE_PART = "code"  # The key of the code's fingerprints, which may change after the code failed.
 FROZEN_WEIGHTS = "the set of frozen weights"
 _MAX_NAMED = 200  # This many layers and parameters are listed by name. One digest covers all.
 # Matches a traceback of an error in a callback, the data, a metric, a save or a scheduler.
@@ -28,7 +31,12 @@ _OUTSIDE_STEP = re.compile(
 
 
 def training_steps(learner: Learner, validates: bool) -> dict[str, Any]:
-    """Return the learner's step functions, phase schedule and `encode`, by name, to fingerprint."""
+    """Return the learner's functions that define training, by name, for the code's fingerprint.
+
+    They are the training step functions, the `encode` function and, if `validates`, the validation
+    step function. The result also lists each `Phase`, one of several optimizer updates in a step,
+    with how often it runs.
+    """
     phases = phases_of(learner)
     steps: dict[str, Any] = {f"{phase.name} step".strip(): phase.step for phase in phases}
     steps |= {"phases": [(phase.name, phase.every) for phase in phases], "encode": learner.encode}
@@ -36,7 +44,10 @@ def training_steps(learner: Learner, validates: bool) -> dict[str, Any]:
 
 
 def predicting_steps(learner: Learner) -> dict[str, Any]:
-    """Return the functions and settings that decide a prediction, besides the model."""
+    """Return the learner's step function, `encode` and precision for prediction, to fingerprint.
+
+    Together with the model, they decide what `predict` returns.
+    """
     step = learner.predict_step or valid_step_of(learner)
     return {"predict_step": step, "encode": learner.encode, "precision": learner.precision}
 
@@ -52,7 +63,7 @@ def learner_identity(
         "model": _structure_facts(model),
         CODE_PART: code_facts(steps, [model, *frozen.values()]),
     }
-    # A module that was built without the run's seed may have drawn its frozen weights too.
+    # A module that was built without the run's seed may have random frozen weights.
     if learner.init is None and (model is not learner.model or pretrained_name(model)):
         identity["model"] |= _frozen_weight_facts(model)
     identity["frozen"] = {"the list of modules": ", ".join(sorted(frozen)) or "empty"}
@@ -63,16 +74,16 @@ def learner_identity(
 
 
 def pretrained_name(model: nn.Module) -> str:
-    """Return the name, without folders, of what `from_pretrained` has loaded into the model."""
+    """Return the base name of the Hugging Face checkpoint that the model was loaded from, or ""."""
     names = (vars(module).get("name_or_path") for module in model.modules())
     return os.path.basename(str(next(filter(None, names), "")).rstrip("/"))
 
 
 def _frozen_weight_facts(model: nn.Module) -> Facts:
-    """Fingerprint the model's frozen weights.
+    """Return `{name: fingerprint}` for the model's frozen weights, or `{}` if there are none.
 
-    The fact's name depends on which parameters are frozen and on their dtypes, so it is compared
-    only while those stay the same.
+    The name includes a hash of the frozen parameters' names and dtypes. A resume that freezes other
+    parameters therefore skips the comparison, instead of reporting changed weights.
     """
     frozen = {plain_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
     selection = digest([(name, p.dtype) for name, p in frozen.items()])["sha256"][:8]
@@ -80,9 +91,9 @@ def _frozen_weight_facts(model: nn.Module) -> Facts:
 
 
 def may_be_code_failure(error: BaseException) -> bool:
-    """Return whether an error may come from the user's step or model, judging by its traceback.
+    """Return whether an error's traceback suggests a bug in the user's step function or model.
 
-    After such a failure, a resume accepts changed code.
+    After such a failure, a resume accepts changed code, so that the user can fix the bug.
     """
     if not isinstance(error, TrainingError | ConfigError):
         return False

@@ -14,7 +14,7 @@ SettingsLog = list[dict[str, Any]]
 
 LIMIT_SETTINGS = ("epochs", "max_steps", "max_seconds")
 STOPPING_SETTINGS = ("early_stopping", "monitor", "mode")
-# The trained model does not depend on these, beyond rounding.
+# The trained model does not depend on these settings, beyond rounding.
 _WITHOUT_EFFECT = {
     *("workers", "device", "strategy", "deterministic", "validate_every", "checkpoints"),
     *("learner.micro_batch_size", "learner.compile", "learner.grad_checkpointing"),
@@ -29,9 +29,10 @@ _MAX_TEXT_LENGTH = 80
 
 
 def setting_facts(settings: Mapping[str, Any], params: Mapping[str, Any] = {}) -> Facts:
-    """Return settings and params as short JSON values, to store and compare at a resume.
+    """Return a run's settings and the user's `params` as short JSON values, to compare at a resume.
 
-    Secrets are redacted, and a long value becomes a digest.
+    `params` are the hyperparameters that the user records with the run. Secrets are redacted, and a
+    long value becomes a digest.
     """
     safe_params = redact_all(dict(params))
     safe_params = safe_params if len(safe_params) <= _MAX_PARAMS else {"*": safe_params}
@@ -52,8 +53,9 @@ def _to_fact(value: Any) -> Any:
 def changed_settings(was: Facts, now: Facts) -> list[Difference]:
     """Return the settings that differ between the stored run (`was`) and this one (`now`).
 
-    A user's param counts as changed even if one side lacks it. Other settings do not, since they
-    come and go with the versions of libraries.
+    A hyperparameter from the user's `params` counts as changed if it was added or removed too. Any
+    other setting is compared only if both runs have it, since library versions add and remove
+    settings.
     """
     names = [n for n in was | now if n.startswith(_PARAM_PREFIX) or (n in was and n in now)]
     pairs = ((name, was.get(name, "unset"), now.get(name, "unset")) for name in names)
@@ -63,7 +65,10 @@ def changed_settings(was: Facts, now: Facts) -> list[Difference]:
 def changes_affecting_model(
     was: Facts, now: Facts, ignored: Sequence[str] = ()
 ) -> list[Difference]:
-    """Return the changed settings that would give another trained model, except `ignored`."""
+    """Return the settings that differ between `was` and `now` and that affect the trained model.
+
+    The settings named in `ignored` are left out.
+    """
     return [
         change
         for change in changed_settings(was, now)
@@ -73,7 +78,10 @@ def changes_affecting_model(
 
 
 def is_valid_log(stored: Any) -> bool:
-    """Return whether a value read from JSON has the structure of a `SettingsLog`."""
+    """Return whether a value read from JSON is a well-formed log of a run's setting changes.
+
+    Such a `SettingsLog` is a list of dicts, each with a `step` and the changed `values`.
+    """
     return isinstance(stored, list) and all(
         isinstance(entry, dict)
         and isinstance(entry.get("step"), int)
@@ -83,7 +91,7 @@ def is_valid_log(stored: Any) -> bool:
 
 
 def settings_history(log: SettingsLog) -> Iterator[Facts]:
-    """Yield the complete settings as they stood after each entry of the log."""
+    """Replay a run's log of setting changes, and yield the complete settings after each entry."""
     current: Facts = {}
     for entry in log:
         current = {k: v for k, v in (current | entry["values"]).items() if v is not None}
@@ -91,19 +99,23 @@ def settings_history(log: SettingsLog) -> Iterator[Facts]:
 
 
 def latest_settings(log: SettingsLog) -> Facts:
-    """Return the complete settings after the log's last entry."""
+    """Return a run's complete current settings, by replaying its log of setting changes."""
     return [{}, *settings_history(log)][-1]
 
 
 def entries_before(log: SettingsLog, step: int) -> SettingsLog:
-    """Return the logged setting changes before `step`. Later ones did not affect its checkpoint."""
+    """Return the entries of a run's log of setting changes that affected its checkpoint at `step`.
+
+    They are the initial settings and the changes that were made before that step.
+    """
     return log[:1] + [entry for entry in log[1:] if entry["step"] < step]
 
 
 def append_changes(log: SettingsLog, step: int, now: Facts) -> SettingsLog:
-    """Return the log with an entry for the settings that change after `step`, if any do.
+    """Return a run's log of setting changes, extended by how the settings `now` differ from it.
 
-    A value of None in the entry marks a setting that was removed.
+    The new entry holds for the steps after `step`, and gives None for a setting that was removed.
+    If nothing differs, the log is returned unchanged.
     """
     was = latest_settings(log)
     values = {name: now.get(name) for name in was | now if was.get(name) != now.get(name)}

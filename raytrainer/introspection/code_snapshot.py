@@ -1,8 +1,8 @@
 """Snapshots a user's objects together with the closures and globals of their functions.
 
-The snapshot lets a scheduler's dry run, `find_lr` and `check` undo what they have done to the
-caller's objects, and lets `check` name a cause. It stays in memory: no checkpoint and no resume
-uses it.
+A scheduler's dry run, `find_lr` and the `check` diagnostic run the user's code on trial. The
+snapshot lets them undo the side effects on the caller's objects, and lets `check` name the variable
+that changed. It stays in memory: no checkpoint and no resume uses it.
 """
 
 from __future__ import annotations
@@ -23,13 +23,15 @@ from raytrainer.introspection.value_state import digest
 
 
 class CodeSnapshot(ObjectSnapshot):
-    """Extends `ObjectSnapshot` to closures, globals, defaults and the progress of iterators.
+    """Snapshots a user's objects and their functions' variables, to detect and undo changes.
 
-    Unlike in the base class, equal values have equal digests even if they contain text.
+    It extends `ObjectSnapshot`, which records attributes, to closures, globals, default arguments
+    and the progress of iterators. It compares strings by content, where the base class compares
+    them by identity.
     """
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
-        """Record a function's closure variables, globals, attributes and defaults."""
+        """Add a function's closure variables, globals, attributes and defaults to the snapshot."""
         code, names = function.__code__, referenced_names(function.__code__)
         self.references_training |= "context" in names
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -39,22 +41,36 @@ class CodeSnapshot(ObjectSnapshot):
         self.follow(f"{path}.<default>", function.__defaults__, depth)
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
-        """Record an object's attributes, and follow the methods that iterate or call it."""
+        """Snapshot an object's attributes, and the outer variables that its special methods use.
+
+        Those methods are `__iter__`, `__next__` and `__call__`.
+        """
         super().enter_object(path, value, depth)
         for name in ("__iter__", "__next__", "__call__"):
             self.follow(f"{path}.{name}", getattr(type(value), name, None), depth)
 
     def record_value(self, path: str, value: Any) -> None:
-        """Record one value with a digest of its contents, or of its progress for an iterator."""
+        """Add a value to the snapshot under `path`, with a digest by which to detect a change.
+
+        The digest covers the value's contents or, for an iterator, how far it has advanced.
+        """
         self.entries[path] = ValueSnapshot.of(value, digest(_iterator_progress(value, 4)))
 
     def item_label(self, key: Any, index: int) -> str:
-        """Return the key's `repr` for use in a path, which is safe since paths are not stored."""
+        """Return the subscript for a container's item in a name such as `config['lr']`.
+
+        It is the key's `repr`. Unlike in the base class, a key may reveal the user's text, since
+        these names are never written to a checkpoint.
+        """
         return repr(key)
 
 
 def collect_user_code(parts: Collection[Any]) -> list[Any]:
-    """Return the user's own functions among `parts`, and their own classes with their methods."""
+    """Return the user-written functions, classes and methods behind the objects in `parts`.
+
+    These are the objects that are themselves such code, the other objects' user-written classes and
+    bases, and the methods of those classes.
+    """
     classes = dict.fromkeys(
         cls for part in parts for cls in type(part).__mro__ if is_user_defined(cls)
     )

@@ -1,8 +1,8 @@
-"""Detects whether a sampler's or a stream's code could keep state outside its own attributes.
+"""Detects whether a sampler or an `IterableDataset` could keep state in closures or globals.
 
-The analysis goes by the names in the code and by the types of the objects that they refer to. It
-copies, compares and stores none of those objects. Data that could keep such state is replayed at a
-resume.
+A checkpoint cannot hold such state, so a resume rebuilds it by reading the earlier epochs again.
+The analysis goes by the names in the code and by the types of the objects that those names refer
+to. It copies, compares and stores none of those objects.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class ExternalState:
         may_keep_state: The code refers to something that can change, such as a list.
         keeps_state: The code refers to a random generator or an iterator, or assigns to a global
             or a nonlocal variable.
-        references_training: The code refers to a model, a callback or the context.
+        references_training: The code refers to a model, a callback or raytrainer's `context()`.
         generators: The random generators that the code refers to.
     """
 
@@ -57,7 +57,10 @@ class ExternalState:
         self.may_keep_state |= self.keeps_state
 
     def _visit(self, value: Any) -> None:
-        """Record whether an object can hold state, and visit the objects that it refers to."""
+        """Check an object that the user's code refers to for mutable state, recursively.
+
+        The findings go into this instance's attributes, such as `may_keep_state`.
+        """
         cls = type(value)
         if id(value) in self._seen or issubclass(cls, enum.Enum):
             return
@@ -84,7 +87,10 @@ class ExternalState:
             self._visit(child)
 
     def _scan_function(self, function: FunctionType) -> list[Any]:
-        """Record whether a function assigns globals or nonlocals, and return what it refers to."""
+        """Return the globals, closure values and defaults that a function refers to.
+
+        Also set `keeps_state` if the function assigns to a global or a nonlocal variable.
+        """
         if str(function.__module__).startswith("raytrainer."):
             return []
         code, global_names = function.__code__, set()
@@ -99,7 +105,11 @@ class ExternalState:
 
 
 def _reachable_methods(classes: list[type], functions: list[FunctionType]) -> list[FunctionType]:
-    """Return the methods that reading an epoch may call, such as `__iter__` and all it names."""
+    """Return the user-written methods of `classes` that iterating over the data may call.
+
+    The search starts from `__iter__`, `__next__`, `__call__`, `set_epoch` and the names used in
+    `functions`, and adds each method whose name appears in a method found so far.
+    """
     members = (
         pair for k in classes for b in k.__mro__ if is_user_defined(b) for pair in vars(b).items()
     )

@@ -23,7 +23,10 @@ _MAX_OBJECTS = 20_000  # The search looks at no more objects than this beneath o
 
 
 class _TrackedGenerator(NamedTuple):
-    """Holds one of the user's random generators, and the salt that is mixed into its seeds."""
+    """Holds one of the user's random generators, and a number to mix into each new seed for it.
+
+    That number, the salt, stands for the user's own seed, which thus still affects the results.
+    """
 
     generator: Any
     salt: int  # Stands for the seed that the user gave the generator.
@@ -34,16 +37,17 @@ class _TrackedGenerator(NamedTuple):
 class ObjectGenerators:
     """Finds, seeds and restores the random generators inside the user's objects.
 
-    It searches `roots` and, with `code`, what their functions name. `reseed` makes each generator's
-    random numbers a function of a key and of the state in which it was found, and `restore` puts
-    the previous states back. So other code that uses the generators in between is not disturbed.
+    It searches the objects in `roots` and, with `code`, the closures and globals of their
+    functions. `reseed` derives each generator's seed from a key, such as `(seed, epoch, index)`,
+    and from the state in which the generator was found. `restore` puts the previous states back, so
+    that other code which uses the same generators is not disturbed.
     """
 
     def __init__(self, roots: Iterable[Any], *, code: bool = False) -> None:
         self._roots, self._follows_code = list(roots), code
         self._tracked: list[_TrackedGenerator] = []
         self._saved_states: list[tuple[Any, Any]] = []  # What `restore` puts back.
-        self._searched_pid: int | None = None  # The process that has searched after a load.
+        self._searched_pid: int | None = None  # The process in which `run_seeded` last searched.
         self.discover()
 
     def __bool__(self) -> bool:
@@ -56,7 +60,10 @@ class ObjectGenerators:
             self.reseed_objects(*key)
 
     def reseed_objects(self, *key: int | str) -> None:
-        """Seed only the user's own random generators, and save their states for `restore`."""
+        """Seed the random generators in the user's objects from `key`, but not the global ones.
+
+        Their previous states are saved for `restore`.
+        """
         if not self._saved_states:
             self._saved_states = [
                 (entry.generator, _get_state(entry.generator)) for entry in self._tracked
@@ -67,16 +74,19 @@ class ObjectGenerators:
             _seed(generator, derive_seed(*key, "own", salt, salt_counts[salt]))
 
     def restore(self) -> None:
-        """Give the user's random generators the states that they had before the first `reseed`."""
+        """Undo `reseed` for the random generators in the user's objects, by restoring their states.
+
+        After several calls of `reseed`, these are the states from before the first call.
+        """
         while self._saved_states:
             _set_state(*self._saved_states.pop())
 
     def run_seeded(self, key: Key, load: Callable[[], T]) -> T:
-        """Seed the global and the user's random generators, and return the result of `load`.
+        """Return `load()`, run with the global and the user's random generators seeded from `key`.
 
-        A process's first use after a `discover` also looks for generators that were made since, as
-        by a `worker_init_fn` or on first use. If there are any, it seeds them and calls `load`
-        again.
+        The user's objects may create generators late, as in a `worker_init_fn` or on first use. So
+        the first call in each process, and the first after `discover`, searches the objects again
+        afterwards. If it finds new generators, it seeds them too and repeats `load`.
         """
         self.reseed(*key)
         try:
@@ -89,9 +99,10 @@ class ObjectGenerators:
         return self.run_seeded(key, load) if self._rescan(created_late=True) else loaded
 
     def discover(self, *, reseeded: bool = False) -> None:
-        """Search the user's objects for random generators.
+        """Search the user's objects for random generators, so that `reseed` covers them.
 
-        Pass `reseeded` if the user may have given them new seeds, as in `set_epoch`.
+        Pass `reseeded` if the user's code may have given the generators new seeds, as in
+        `set_epoch`. Later seeds are then derived from the generators' current states.
         """
         self.restore()
         if reseeded:
@@ -125,7 +136,11 @@ def global_generators() -> tuple[Any, ...]:
 
 
 def find_generators(roots: Iterable[Any], *, code: bool = False) -> list[Any]:
-    """Return the random generators that `roots` refer to, except global ones and samplers'."""
+    """Return the random generators that can be reached from the objects in `roots`.
+
+    The global generators are left out, and so are those inside a nested `Sampler` or `DataLoader`.
+    With `code`, the closures and globals of the user's functions are searched too.
+    """
     seen = set(map(id, global_generators()))
     walks = (walk_objects(root, code=code, skip=(DataLoader, Sampler), seen=seen) for root in roots)
     return [value for walk in walks for _, value in islice(walk, _MAX_OBJECTS) if _can_seed(value)]

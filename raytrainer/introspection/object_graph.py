@@ -40,9 +40,10 @@ def walk_objects(
 ) -> Iterator[tuple[Path, Any]]:
     """Yield `root` and each object that it refers to, breadth first, with the path to each.
 
-    The walk follows attributes, containers, partials and bound methods. With `code` it also follows
-    the closures, defaults and globals of the user's own functions and methods. Instances of `skip`
-    are left out, and so are the objects whose ids are in `seen`. Visited ids are added to `seen`.
+    A path is a tuple of attribute names, keys and indices. The walk follows attributes, containers,
+    partials and bound methods. With `code` it also follows the closures, defaults and globals of
+    the user's own functions and methods. It leaves out scalars, arrays, tensors, Python modules,
+    instances of `skip`, and the objects whose ids are in `seen`. Visited ids are added to `seen`.
     """
     seen = set() if seen is None else seen
     queue: deque[tuple[Path, Any]] = deque([((), root)])
@@ -84,7 +85,11 @@ def _references(value: Any, code: bool) -> Iterator[tuple[Any, Any]]:
 
 
 def _followed_items(items: Any, length: int) -> Iterator[tuple[Any, Any]]:
-    """Yield all items of a short container, or a long one's callables, datasets and generators."""
+    """Yield the `(key, item)` pairs of a container that are worth searching for nested objects.
+
+    In a short container, all are. A long one probably holds samples, so only its callables,
+    datasets and random generators are yielded, and the search gives up after many other items.
+    """
     num_skipped = 0
     for key, item in items:
         if (
@@ -98,7 +103,10 @@ def _followed_items(items: Any, length: int) -> Iterator[tuple[Any, Any]]:
 
 
 def _indirect_references(value: Any, code: bool) -> Iterator[Any]:
-    """Yield the objects that `value` refers to other than by its `__dict__` and its items."""
+    """Yield the objects that `value` refers to other than through its `__dict__` and its items.
+
+    Examples are its slots, its class, a bound method's instance and a partial's arguments.
+    """
     cls = type(value)
     if issubclass(cls, type):
         yield from _class_references(value, code)
@@ -136,9 +144,10 @@ def _class_references(cls: type, code: bool) -> Iterator[Any]:
 
 
 def referenced_objects(function: FunctionType, globals_: Iterable[str]) -> Iterator[Any]:
-    """Yield a function's defaults, its closure's values, and the globals with the given names.
+    """Yield a function's defaults, its closure's values, and the globals named in `globals_`.
 
-    For a user's module among those, also yield the module's attributes that the function names.
+    If one of these values is a Python module that the user wrote, also yield the attributes of that
+    module whose names appear in the function.
     """
     names = sorted(referenced_names(function.__code__))
     bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -152,7 +161,7 @@ def referenced_objects(function: FunctionType, globals_: Iterable[str]) -> Itera
 
 
 def _look_up(namespace: Mapping[str, Any], names: list[str]) -> list[Any]:
-    """Return the values of those names that the namespace defines."""
+    """Return `namespace[name]` for each of `names`, skipping the names that are missing."""
     return [namespace[name] for name in names if name in namespace]
 
 

@@ -1,8 +1,8 @@
 """Snapshots the attributes of a user's objects, to detect changes and to undo them.
 
-A snapshot enters the user's own classes and torch's samplers, iterable datasets and loaders. It
-looks into no closure and no global, and reads no text: a string counts as changed once another
-object has taken its place.
+A snapshot recurses into instances of the user's own classes, and into torch's samplers, iterable
+datasets and loaders. It does not cover closures or globals. It compares strings by identity and not
+by content, so a string attribute counts as changed once another string object replaces it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _MAX_NAMESPACES = 500
 
 
 class ValueSnapshot(NamedTuple):
-    """Holds one attribute's value, a copy of its contents, and a digest to compare it by."""
+    """Holds an attribute's value at one moment, with a copy to restore and a digest to compare."""
 
     value: Any
     contents: Any  # A shallow copy of the contents, which may change in place.
@@ -44,15 +44,16 @@ class ValueSnapshot(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, digest: int, texts: list[Any] | None = None) -> ValueSnapshot:
-        """Snapshot a value under the given digest, copying its mutable contents."""
+        """Snapshot a value, with a copy of its mutable contents and the caller's `digest` of it."""
         return cls(value, value_state.copy_contents(value), digest, texts)
 
 
 class ObjectSnapshot:
-    """Records the attributes of a user's objects at one moment, by their paths from the roots.
+    """Records the attributes of a user's objects at one moment, to detect and undo later changes.
 
-    A path is a root's name followed by attribute names, such as `sampler.epoch`. The objects in
-    `ignored` are neither recorded nor entered.
+    `roots` gives the objects by name. Each attribute, including those of nested objects, is
+    recorded under a path: a root's name followed by attribute names, such as `sampler.epoch`. The
+    objects in `ignored` are left out, along with their attributes.
     """
 
     def __init__(self, roots: Mapping[str, Any], ignored: Collection[Any] = ()) -> None:
@@ -76,17 +77,20 @@ class ObjectSnapshot:
         return any(entry.texts for entry in self.entries.values())
 
     def differences(self, other: ObjectSnapshot) -> list[str]:
-        """Return the paths whose values differ between the snapshots, or that only one has."""
+        """Return the attributes that differ between two snapshots, as paths like `sampler.epoch`.
+
+        An attribute that only one snapshot has counts as different.
+        """
         paths = dict.fromkeys([*self.digests, *other.digests])
         return [path for path in paths if self.digests.get(path) != other.digests.get(path)]
 
     def digest_except(self, paths: Collection[str]) -> int:
-        """Return one digest of all numeric attributes except those at `paths`."""
+        """Return one digest of the snapshot's numeric attributes, except those in `paths`."""
         numeric = self.digests.keys() - self.unsaved - {*paths}
         return value_state.digest(ascii(sorted((path, self.digests[path]) for path in numeric)))
 
     def value(self, path: str) -> Any:
-        """Return the object that was at `path`, or None if there was none."""
+        """Return the recorded value of the attribute at `path`, like `sampler.epoch`, or None."""
         return self.entries[path].value if path in self.entries else None
 
     def contains_object(self, value: Any) -> bool:
@@ -94,7 +98,10 @@ class ObjectSnapshot:
         return any(entry.value is value for entry in self.entries.values())
 
     def has_owner(self, path: str) -> bool:
-        """Return whether the object that would own the attribute at `path` was recorded."""
+        """Return whether the snapshot covers an attribute's parent: `sampler` for `sampler.epoch`.
+
+        The attribute at `path` itself need not exist.
+        """
         return path.rpartition(".")[0] in self._namespaces
 
     def is_blank(self, path: str) -> bool:
@@ -104,7 +111,10 @@ class ObjectSnapshot:
         return isinstance(entry.value, list | dict | set) and not entry.contents
 
     def export_attribute(self, path: str) -> list[Any]:
-        """Return an attribute's type name and data, or an empty list if it cannot be stored."""
+        """Return the attribute at `path` as `[type name, data]`, for storing in a checkpoint.
+
+        The list is empty if the attribute is missing or cannot be stored, as when it is too large.
+        """
         if (entry := self.entries.get(path)) is None or path in self.unsaved:
             return []
         return value_state.to_stored(
@@ -112,9 +122,11 @@ class ObjectSnapshot:
         )
 
     def load_attribute(self, path: str, stored: list[Any]) -> None:
-        """Set an attribute of the live objects from its stored form, unless that replaces text.
+        """Set the attribute at `path` on the user's object to a value from a checkpoint.
 
-        An empty `stored` deletes the instance attribute, so that the class attribute shows again.
+        `stored` is the output of `export_attribute`. If it is empty, the instance attribute is
+        deleted, so that the class attribute shows again. An attribute is left alone if this
+        snapshot found a value there that a checkpoint cannot hold, such as text.
         """
         owner, _, name = path.rpartition(".")
         if name == STATE_DICT_NAME:
@@ -129,10 +141,10 @@ class ObjectSnapshot:
     def restore(
         self, now: ObjectSnapshot, paths: Collection[str] | None = None, use_state_dict: bool = True
     ) -> None:
-        """Restore the live objects' attributes that differ between this snapshot and `now`.
+        """Undo the changes to the user's objects between this snapshot and the later one, `now`.
 
-        `paths` limits which are restored. Unless `use_state_dict` is set, no `load_state_dict` is
-        called.
+        If `paths` is given, only the attributes that it names are restored. Unless `use_state_dict`
+        is set, no object's `load_state_dict` is called.
         """
         changed = [path for path in self.differences(now) if paths is None or path in paths]
         for path in sorted(changed, key=is_state_dict_path):
@@ -147,7 +159,10 @@ class ObjectSnapshot:
                 namespace.pop(name, None)
 
     def _enter(self, path: str, value: Any, depth: int) -> None:
-        """Record the state inside an object, a class or a callable, once for each object."""
+        """Add the state inside an object, a class or a callable to the snapshot, recursively.
+
+        An object that was already visited is skipped.
+        """
         if not depth or id(value) in self._entered or len(self._namespaces) > _MAX_NAMESPACES:
             return
         self._entered.add(id(value))
@@ -170,11 +185,17 @@ class ObjectSnapshot:
             self.follow(path, value, depth)
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
-        """Add a function to the list `code`. `CodeSnapshot` records its closure and globals."""
+        """Note a function that was found among the user's objects, by appending it to `self.code`.
+
+        The subclass `CodeSnapshot` overrides this to snapshot the function's closure and globals.
+        """
         self.code.append(function)
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
-        """Record an object's `state_dict()` and attributes, and those of a user-defined class."""
+        """Add an object's attributes and any `state_dict()` to the snapshot, under `path`.
+
+        If the user wrote the object's class, the class attributes are added too.
+        """
         if has_state_dict(value) and not isinstance(value, torch.nn.Module):
             with contextlib.suppress(Exception):  # There may be no state before the first epoch.
                 state = copy.deepcopy(value.state_dict())
@@ -193,7 +214,10 @@ class ObjectSnapshot:
     def record_attributes(
         self, path: str, namespace: Any, names: Collection[str], depth: int
     ) -> None:
-        """Record the named attributes of a namespace, and follow their values."""
+        """Add an object's attributes called `names` to the snapshot, and recurse into their values.
+
+        `namespace` is the object's `__dict__`, or a view that acts like one.
+        """
         self._namespaces[path] = namespace
         for name in names:
             value = namespace.get(name, ObjectSnapshot)
@@ -202,7 +226,10 @@ class ObjectSnapshot:
                 self.follow(f"{path}.{name}", value, depth)
 
     def record_value(self, path: str, value: Any) -> None:
-        """Record one value: by its contents if it is numeric, and otherwise by identity."""
+        """Add a value to the snapshot under `path`, with a digest by which to detect a change.
+
+        The digest covers numbers by their values, and strings by their `id`.
+        """
         if value_state.is_numeric(value):
             self.entries[path] = ValueSnapshot.of(value, value_state.digest(value))
         elif _is_dict_of_numbers(value):
@@ -212,7 +239,11 @@ class ObjectSnapshot:
             self.entries[path] = ValueSnapshot.of(value, *value_state.identity_digest(value))
 
     def follow(self, path: str, value: Any, depth: int) -> None:
-        """Record the attributes of a value, or of its items, if it may decide the data's order."""
+        """Extend the snapshot into a nested object, if that object may affect the order of samples.
+
+        Samplers and instances of the user's own classes are examples. In a short list, tuple or
+        dict, each item is considered. Models and callbacks only set `references_training`.
+        """
         if is_model_or_callback(value):
             self.references_training = True  # Models and callbacks are checkpointed separately.
         elif type(value) in (list, tuple, dict):
@@ -224,9 +255,10 @@ class ObjectSnapshot:
             self._enter(path, value, depth - 1)
 
     def item_label(self, key: Any, index: int) -> str:
-        """Return how a container's item appears in a path: by its integer key, or else its index.
+        """Return the subscript for a container's item in a name such as `sampler.parts[0].epoch`.
 
-        A key of text is never used, since checkpoints store the paths.
+        It is the item's key if that is an integer, and otherwise `#<index>`. A string key is never
+        used, since checkpoints store these names and must not reveal the user's text.
         """
         return str(key) if type(key) is int else f"#{index}"
 
@@ -245,7 +277,10 @@ class _AttributeView:
 
 
 class _DictValuesView:
-    """Exposes a dict's values as one list attribute, in the order of their sorted keys."""
+    """Exposes a dict's values as a single list, ordered by key, that can be read and assigned.
+
+    It lets a snapshot save and restore the values without storing the keys, which are user text.
+    """
 
     def __init__(self, owner: dict[str, Any]) -> None:
         self._owner = owner
@@ -260,7 +295,10 @@ class _DictValuesView:
 
 
 def is_state_dict_path(path: str) -> bool:
-    """Return whether the path refers to an object's `state_dict()` rather than an attribute."""
+    """Return whether an `ObjectSnapshot` entry is an object's `state_dict()`, and not an attribute.
+
+    `path` is the entry's name, such as `sampler.state_dict()` or `sampler.epoch`.
+    """
     return path.endswith(STATE_DICT_NAME)
 
 
@@ -283,7 +321,11 @@ def is_user_defined(code: Any) -> bool:
 
 
 def may_decide_order(value: Any) -> bool:
-    """Return whether the object may decide the data's order, so that a snapshot should enter it."""
+    """Return whether an object may affect the order in which a loader yields its samples.
+
+    Samplers, iterable datasets, and the user's own functions and objects may, but map-style
+    datasets do not. An `ObjectSnapshot` recurses only into objects that may.
+    """
     cls = type(value)
     if cls is FunctionType:
         return is_user_defined(value)

@@ -35,21 +35,24 @@ def digest(value: Any, depth: int = 4) -> int:
 
 
 def batch_digest(batch: Any) -> int:
-    """Return a batch's digest, ignoring the folders of any paths in it, since data may move."""
+    """Return a CRC of a batch that ignores the folders in file paths, since the files may move."""
     return zlib.crc32(_FOLDER_PREFIX.sub("", ascii(_outline(batch, 4))).encode())
 
 
 def identity_digest(value: Any) -> tuple[int, list[Any]]:
-    """Return a digest in which strings count by their `id`, and the strings themselves.
+    """Return a CRC of a value that hashes each string's `id` and not its text, and those strings.
 
-    The caller must keep the strings alive, or their ids could be reused.
+    The caller must keep the returned strings alive, or their ids could be reused.
     """
     texts: list[Any] = []
     return zlib.crc32(ascii(_outline(value, 4, texts)).encode()), texts
 
 
 def is_numeric(value: Any) -> bool:
-    """Return whether the value is a random generator, or only numbers and small enough to store."""
+    """Return whether a value is purely numeric state that is small enough for a checkpoint.
+
+    Numbers, None, arrays, tensors, containers of these, and random generators qualify.
+    """
     return (
         _generator_state(value) is not None
         or _remaining_budget(value, _MAX_STORED_ITEMS, _NUMBERS) >= 0
@@ -57,12 +60,19 @@ def is_numeric(value: Any) -> bool:
 
 
 def has_only_numbers(saved: list[Any]) -> bool:
-    """Return whether the output of `to_stored` came from a numeric value."""
+    """Return whether a stored attribute holds only numbers, or a random generator's state.
+
+    `saved` is the `[type name, data]` pair that `to_stored` made for a checkpoint.
+    """
     return bool(saved) and (saved[0] in _GENERATOR_TYPE_NAMES or is_numeric(saved[1]))
 
 
 def copy_contents(value: Any) -> Any:
-    """Return a shallow copy of a value's mutable contents, or None if it has none or too many."""
+    """Return a shallow copy of a container or an array, or the state of a random generator.
+
+    `restore_contents` uses the result to undo in-place changes. The result is None for any other
+    value, and for an array or a tensor that is too large to copy.
+    """
     if isinstance(value, _CONTAINERS):
         return copy.copy(value)
     if _can_refill(value) and value.nbytes <= _MAX_COPIED_BYTES:
@@ -71,7 +81,11 @@ def copy_contents(value: Any) -> Any:
 
 
 def restore_contents(value: Any, contents: Any) -> Any:
-    """Put what `copy_contents` returned back into `value`, in place if possible, and return it."""
+    """Reset a container, an array or a random generator to its earlier `contents`, and return it.
+
+    `contents` comes from `copy_contents`. `value` is changed in place, except that a new array is
+    returned if the shape or dtype differs.
+    """
     if contents is None:
         return value
     if isinstance(value, _CONTAINERS):
@@ -92,9 +106,10 @@ def restore_contents(value: Any, contents: Any) -> Any:
 
 
 def to_stored(value: Any, contents: Any, allow_text: bool) -> list[Any]:
-    """Return a value's type name and data for a checkpoint, or `[]` unless it is small and plain.
+    """Return `[type name, data]` for storing a value in a checkpoint, or `[]` if it is unsuitable.
 
-    Strings and bytes count as plain only with `allow_text`.
+    The value must be small and numeric. With `allow_text`, it may hold strings and bytes too.
+    `contents`, unless None, is an earlier copy of the value's contents, and is stored in its place.
     """
     data = value if contents is None else contents
     fits = (
@@ -106,9 +121,10 @@ def to_stored(value: Any, contents: Any, allow_text: bool) -> list[Any]:
 
 
 def from_stored(current: Any, saved: list[Any]) -> Any:
-    """Rebuild a value from the output of `to_stored`.
+    """Rebuild a value from the `[type name, data]` pair that `to_stored` made for a checkpoint.
 
-    If `current` can hold the contents, it is filled in place, since other objects may refer to it.
+    If `current`, the value to be replaced, is mutable and of the same type, it is filled in place,
+    since other objects may refer to it.
     """
     type_name, data = copy.deepcopy(saved)
     if type(current).__name__ == type_name and copy_contents(current) is not None:
@@ -195,9 +211,11 @@ def _outline(value: Any, depth: int, texts: list[Any] | None = None) -> Any:
 
 
 def _remaining_budget(value: Any, budget: int, scalars: frozenset[Any]) -> int:
-    """Return what is left of a budget of items after storing `value`.
+    """Subtract the size of `value`, counted in items, from `budget`, and return the remainder.
 
-    The result is negative if the value is too large, or of a type that a checkpoint must not hold.
+    This checks whether a value is small enough for a checkpoint. The result is negative if the
+    value is too large, or holds a type that a checkpoint must not store. `scalars` has the allowed
+    scalar types.
     """
     if type(value) in scalars or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
         return budget - 1

@@ -1,1 +1,1 @@
-"""Pickle-free encodings of tensors and nested state. `checkpoint` arranges them into files."""
+"""Pickle-free encodings of tensors and nested state, which the `checkpoint` package stores."""

@@ -14,9 +14,9 @@ from raytrainer.storage.files import CHUNK_BYTES, Data
 
 
 class ByteSource(Protocol):
-    """Gives random access to bytes, such as those of a file or of a peer's staging buffer.
+    """Gives random access to bytes, such as those of a file or in another worker's memory.
 
-    A source may have a `chunk_bytes` attribute, which sets how much is read at a time.
+    An implementation may have a `chunk_bytes` attribute, which sets how much is read at a time.
     """
 
     def read(self, offset: int, length: int) -> Data:
@@ -34,7 +34,7 @@ class MemorySource(NamedTuple):
 
 
 class ByteRange(NamedTuple):
-    """Refers to `length` bytes of a source, starting at `offset`, without reading them."""
+    """Refers to `length` bytes at `offset` in a file or a buffer, without reading them."""
 
     source: ByteSource
     offset: int
@@ -56,7 +56,10 @@ def read_chunks(extents: Iterable[ByteRange]) -> Iterator[Data]:
 
 @dataclass(frozen=True)
 class TensorShard:
-    """Holds one rank's rows of a tensor whose full shape is `shape`. Shards go in rank order."""
+    """Holds one rank's slice, along dimension 0, of a tensor whose full shape is `shape`.
+
+    Concatenating the slices in rank order gives the full tensor.
+    """
 
     tensor: torch.Tensor
     shape: tuple[int, ...]
@@ -64,7 +67,10 @@ class TensorShard:
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Describes a tensor that has not been read yet. Its bytes are its `extents`, concatenated."""
+    """Describes a tensor whose data stays in files or memory buffers until it is read.
+
+    `extents` lists the byte ranges that, concatenated, make up the data.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -72,7 +78,7 @@ class LazyTensor:
 
     @classmethod
     def of(cls, tensor: torch.Tensor | LazyTensor) -> LazyTensor:
-        """Wrap a contiguous copy of a CPU tensor. A `LazyTensor` is returned unchanged."""
+        """Copy a CPU tensor into an in-memory `LazyTensor`. Return a `LazyTensor` as it is."""
         if isinstance(tensor, LazyTensor):
             return tensor
         dense = tensor.clone(memory_format=torch.contiguous_format)
@@ -85,11 +91,11 @@ class LazyTensor:
 
     @property
     def is_partial(self) -> bool:
-        """Return whether the extents cover only part of the tensor, as for one rank's shard."""
+        """Return whether this holds only part of the tensor's bytes, such as one rank's shard."""
         return sum(extent.length for extent in self.extents) < self.nbytes
 
     def __getitem__(self, rows: slice) -> LazyTensor:
-        """Return the rows from `rows.start` to `rows.stop` as a lazy tensor, without reading."""
+        """Return a slice along dimension 0 as another `LazyTensor`, without reading any data."""
         row_bytes = self.nbytes // max(self.shape[0], 1)
         start, stop, extents = rows.start * row_bytes, rows.stop * row_bytes, []
         for source, offset, length in self.extents:
@@ -99,11 +105,11 @@ class LazyTensor:
         return LazyTensor(self.dtype, (rows.stop - rows.start, *self.shape[1:]), tuple(extents))
 
     def read(self) -> torch.Tensor:
-        """Read the bytes into a new CPU tensor."""
+        """Read this tensor's data into a new CPU tensor."""
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
-        """Read the bytes into `target` and return it.
+        """Read this tensor's data into `target`, and return `target`.
 
         A temporary copy is needed unless `target` is a contiguous CPU tensor of the same dtype.
         """

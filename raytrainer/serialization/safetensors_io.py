@@ -72,9 +72,10 @@ def open_tensors(read: Callable[[int, int], Data], size: int) -> dict[str, LazyT
 
 
 class _ReadAheadSource:
-    """Serves small reads from a buffered block, since each request to an object store is slow.
+    """Reads a file a megabyte ahead, so that many small reads need only one request to storage.
 
-    Small tensors lie next to each other, and a request costs more than transferring a megabyte.
+    Small tensors lie next to each other, and a request to an object store costs more than
+    transferring a megabyte.
     """
 
     def __init__(self, read: Callable[[int, int], Data], size: int) -> None:
@@ -82,7 +83,7 @@ class _ReadAheadSource:
         self._start, self._block = 0, memoryview(b"")
 
     def read(self, offset: int, length: int) -> Data:
-        """Return `length` bytes from `offset`. Large reads bypass the buffer."""
+        """Return `length` bytes of the file from `offset`. Small reads use a read-ahead buffer."""
         if length >= _READ_AHEAD_BYTES:
             return self._read(offset, length)
         if not self._start <= offset <= self._start + len(self._block) - length:

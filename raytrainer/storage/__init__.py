@@ -1,4 +1,5 @@
-"""Access to a run's folder on any filesystem: atomic writes, file names and the lock.
+"""Access to a run's folder on any filesystem: atomic writes, file names and locking.
 
-`checkpoint/` and `tracking/` decide what the files contain.
+The lock keeps two drivers from training the same run. `checkpoint/` and `tracking/` decide what the
+files contain.
 """

@@ -56,7 +56,10 @@ class Files:
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], filesystem: Any = None) -> Self:
-        """Open the folder at a path or URI, on a given pyarrow or fsspec filesystem if any."""
+        """Return a `Files` for the folder at a path or URI.
+
+        `filesystem` may be a pyarrow or fsspec filesystem. By default it is inferred from `path`.
+        """
         path = os.fspath(path)
         if filesystem is not None and not isinstance(filesystem, pafs.FileSystem):
             filesystem = pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
@@ -101,11 +104,11 @@ class Files:
 
     @property
     def in_object_store(self) -> bool:
-        """Whether the folder is in an object store, which every machine sees alike."""
+        """Whether the folder is in an object store such as S3, and so is shared by all machines."""
         return is_object_store(self.fs)
 
     def with_short_retries(self) -> Self:
-        """Return a copy that fails after a short retry instead of waiting out an outage."""
+        """Return a `Files` for this folder that retries for 2 seconds instead of a whole outage."""
         return replace(self, retry_seconds=2.0)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
@@ -166,9 +169,9 @@ class Files:
     def parse(self, name: str, parser: Callable[[bytes], T], limit: int) -> T:
         """Read and parse a file, rereading it if a concurrent write has left it incomplete.
 
-        `parser` must raise `ValueError` on incomplete data. That can happen with a remote file,
-        whose size and contents take two requests, and which Azure empties before writing. Raises
-        `DamagedError` if the file stays unparsable.
+        `parser` must raise `ValueError` on incomplete data. A remote read can be incomplete because
+        it fetches the size and the contents in two requests, and because Azure empties a file
+        before rewriting it. Raises `DamagedError` if the file stays unparsable.
         """
         pauses, previous = list(() if self.is_local else _REREAD_PAUSES), None
         deadline = time.monotonic() + self.retry_seconds
@@ -188,7 +191,11 @@ class Files:
     def write(
         self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
     ) -> None:
-        """Create or replace a file atomically. `guard` may raise to cancel the write."""
+        """Create or replace a file atomically.
+
+        `guard` is called before each attempt and before any final rename. It may raise to cancel
+        the write.
+        """
         path = self._path(name)
         parent, _, leaf = path.rpartition("/")
         # The leading dot hides a leftover from pyarrow's and pandas's readers.
@@ -254,7 +261,7 @@ class Files:
         self._make_folder(self.root)
 
     def with_retries(self, operation: Callable[[], T], *, writing: bool = False) -> T:
-        """Run a function that uses `fs`, retrying after transient errors of remote storage."""
+        """Run an operation on the folder's filesystem, retrying transient errors if remote."""
 
         def call_uncached() -> T:
             clear_listing_cache(self.fs)
@@ -267,7 +274,7 @@ class Files:
         )
 
     def _list(self, name: str) -> list[pafs.FileInfo]:
-        """Return the entries of a subfolder, or none if it does not exist."""
+        """Return the entries of the subfolder `name`, or an empty list if it does not exist."""
         selector = pafs.FileSelector(self._path(name), allow_not_found=True)
         return list(self.with_retries(lambda: self.fs.get_file_info(selector)))
 
@@ -309,7 +316,10 @@ class Files:
 
 
 def check_file_size(data: Data, where: Files, limit: int = validation.JSON_BYTES) -> Data:
-    """Return `data`, or raise `CheckpointError` if it is larger than a reader would accept."""
+    """Return a file's `data` before it is written, or raise `CheckpointError` if it is too large.
+
+    `limit` is the size in bytes above which raytrainer would refuse to read the file back.
+    """
     if len(data) > limit:
         raise CheckpointError(f"{where} would be larger than {limit:,} bytes")
     return data
@@ -325,7 +335,10 @@ def wrap_storage_errors(files: Files, action: str) -> Iterator[None]:
 
 
 def filesystem_from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
-    """Return a URI's filesystem and the path on it, with the client's own retries shortened."""
+    """Return the pyarrow filesystem for a URI, and the URI's path on that filesystem.
+
+    The built-in retries of the S3 and GCS clients are shortened, since `Files` does its own.
+    """
     limited = uri
     if uri.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in uri:
         limited += f"{'&' if '?' in uri else '?'}retry_limit_seconds=5"  # The default: 15 min.

@@ -1,4 +1,4 @@
-"""Applies the `if_exists` setting to a run or sweep whose folder already exists."""
+"""Refuses or moves aside the existing folder of a run or sweep, as the `if_exists` setting asks."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def apply_if_exists(storage: Files, name: str, if_exists: str) -> Files | None:
 
 
 def move_aside(files: Files) -> Files:
-    """Rename a folder to `<name>.<time>`, and return its new place."""
+    """Rename a folder to `<name>.<time>`, and return the renamed folder."""
     stem = f"{files.name}.{time.strftime('%Y%m%d-%H%M%S')}"
     folders = (files.sibling(f"{stem}-{number}" if number else stem) for number in count())
     _move_folder(files, aside := next(folder for folder in folders if not folder.exists()))

@@ -45,7 +45,7 @@ class NewerFormatError(CheckpointError):
 
 
 def check_format(document: dict[str, Any], where: Files) -> None:
-    """Raise `CheckpointError` unless a stored document has a format that this version reads."""
+    """Raise `CheckpointError` unless this raytrainer can read a JSON file's `"format"` version."""
     version = document.get("format")
     if not isinstance(version, int):
         raise CheckpointError(f"{where} was not written by raytrainer: it has no format version")
@@ -78,9 +78,9 @@ def check_name(name: Any) -> None:
 
 
 def rewrite_interval(age: float, min_seconds: float, max_seconds: float) -> float:
-    """Return the seconds to wait between rewrites of a remote file, which grow with the run's age.
+    """Return the seconds to wait before rewriting a remote file, for a run `age` seconds old.
 
-    The reason is that a versioned bucket keeps every write.
+    The interval grows with the run's age, because a versioned bucket keeps a copy of every write.
     """
     return min(max(age / 30, min_seconds), max_seconds)
 

@@ -1,7 +1,7 @@
-"""Locks a run's folder, so that only one live driver trains it.
+"""Locks a run's folder, so that only one live driver trains the run.
 
-A local folder uses a POSIX file lock. Storage without locks uses a lease: a file that its owner
-keeps rewriting. Either is freed by itself when the driver dies.
+A local folder uses a POSIX file lock. Storage without locks uses a lease: a file that the driver
+keeps rewriting, and that expires otherwise. So either kind of lock is freed when the driver dies.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def acquire_run_lock(files: Files) -> FileLock | Lease:
 
 
 def is_run_locked(files: Files) -> bool:
-    """Return whether a live driver holds the folder's file lock or lease."""
+    """Return whether a live driver has locked a run's folder, by a file lock or a lease file."""
     return (files.is_local and _is_locked(files)) or is_leased(files)
 
 
@@ -63,18 +63,20 @@ def already_locked_error(files: Files) -> ConfigError:
 
 
 def is_leased(files: Files) -> bool:
-    """Return whether a driver has recently renewed the run's `lease.json`.
+    """Return whether a driver holds a run's lease, the lock for storage without file locks.
 
-    This trusts that two machines' clocks agree.
+    The lease is held if the time in `lease.json` is recent. This assumes that the clocks of the
+    driver's machine and of this one agree.
     """
     return time.time() - float(_read_lease(files).get("time", 0)) < LEASE_SECONDS
 
 
 def wait_for_lease_expiry(files: Files) -> None:
-    """Wait until another driver's lock on the run, its `lease.json`, has expired.
+    """Wait until another driver's lock on the run, the file `lease.json`, has expired.
 
-    Raises `ConfigError` if it is renewed. A lease that already looks expired is watched for one
-    renewal interval too, since this machine's clock may be ahead.
+    Raises `ConfigError` if that driver renews the lease meanwhile, and so is still alive. A lease
+    that already looks expired is watched for one renewal interval too, since this machine's clock
+    may be ahead.
     """
     initial, began = _read_lease(files), time.monotonic()
     age = time.time() - float(initial.get("time", time.time() - LEASE_SECONDS))
@@ -90,7 +92,10 @@ def wait_for_lease_expiry(files: Files) -> None:
 
 
 def _read_lease(files: Files) -> dict[str, Any]:
-    """Return the stored lease, a placeholder if it is unreadable, or an empty dict if absent."""
+    """Return the contents of a run's `lease.json`, the file by which a driver locks the run.
+
+    A missing file gives an empty dict, and a damaged one gives a placeholder without an owner.
+    """
     try:
         return files.read_json(LEASE)
     except DamagedError:  # Its writer was killed while writing, or is slow.
@@ -98,10 +103,10 @@ def _read_lease(files: Files) -> dict[str, Any]:
 
 
 class Lease:
-    """Locks a run on storage without file locks, by renewing a file from a background thread.
+    """Locks a run on storage without file locks, by rewriting `lease.json` from a thread.
 
-    The constructor waits for an earlier lease to expire, and raises `ConfigError` if another driver
-    holds it.
+    The constructor waits for an earlier driver's lease to expire, and raises `ConfigError` if that
+    driver is still renewing it.
     """
 
     def __init__(self, files: Files) -> None:
@@ -130,7 +135,10 @@ class Lease:
                 self._files.remove(LEASE)
 
     def _check_read_after_write(self) -> None:
-        """Check that a replaced file reads back as written, which leases and resuming rely on."""
+        """Raise `ConfigError` unless the storage returns a rewritten file's latest contents.
+
+        Locking and resuming rely on that. The test rewrites the lease file and reads it back.
+        """
         written = self._renew()
         if (stored := _read_lease(self._files)).get("owner") not in (self._owner, None):
             raise already_locked_error(self._files)
@@ -142,7 +150,10 @@ class Lease:
             )
 
     def _renew(self) -> dict[str, Any]:
-        """Write the lease with the current time, schedule the next renewal, and return it."""
+        """Extend the run's lock by rewriting `lease.json` with the current time.
+
+        Also set the time of the next renewal. Return the contents that were written.
+        """
         now = time.monotonic()
         renewal = rewrite_interval(now - self._began, *_RENEW_SECONDS)
         lease = {"owner": self._owner, "host": socket.gethostname(), "time": time.time()}
@@ -207,9 +218,10 @@ class FileLock:
 
     @property
     def lost_reason(self) -> str:
-        """The reason why the lock was lost, or an empty string while it is held.
+        """The reason why this driver has lost the run's lock, or an empty string while it holds it.
 
-        If only the lock file has been deleted, reading this takes the lock again.
+        If the lock file has been deleted but the run's folder is intact, reading this property
+        creates and locks the file again.
         """
         taken_over = TAKEN_OVER.format(self._files)
         with _locked_paths_mutex:
@@ -248,7 +260,10 @@ class FileLock:
 
 
 def _is_same_file(path: str, identity: os.stat_result) -> bool:
-    """Return whether `path` is still the file with this `stat`. An unclear error counts as yes."""
+    """Return whether `path` is still the file whose earlier `os.stat` result is `identity`.
+
+    If `os.stat` fails for any reason other than a missing file, the answer is True.
+    """
     try:
         return os.path.samestat(identity, os.stat(path))
     except OSError as error:

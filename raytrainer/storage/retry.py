@@ -1,4 +1,7 @@
-"""Retries operations on remote storage. All operations share one deadline for an outage."""
+"""Retries operations on remote storage, for a limited time from the start of an outage.
+
+All operations share that deadline, so each one does not wait out the outage anew.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +28,9 @@ _PERMANENT_WORDS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SI
 
 
 class OutageTracker:
-    """Tracks how long a storage has been failing, and retries operations on it.
+    """Tracks how long a remote filesystem has been failing, and retries operations on it.
 
-    Threads share it without a lock, since a race costs only one attempt.
+    Threads share one tracker without a lock, since a race costs only one attempt.
     """
 
     def __init__(self) -> None:
@@ -40,9 +43,9 @@ class OutageTracker:
         return OutageTracker, ()  # Another process has another clock.
 
     def retry(self, call: Callable[[], T], retry_seconds: float, writing: bool) -> T:
-        """Retry `call` with backoff until it succeeds or the outage is `retry_seconds` old.
+        """Return `call()`, retrying with backoff until the storage has failed for `retry_seconds`.
 
-        Raises `OSError` then, and at once for an error that retrying cannot fix.
+        Raises `OSError` after that time, or at once for an error that retrying cannot fix.
         """
         now = time.monotonic()
         if now - self._last_failure > _OUTAGE_GAP_SECONDS:
@@ -79,7 +82,10 @@ class OutageTracker:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _record_success(self, writing: bool) -> None:
-        """Note a successful operation. A successful read does not end an outage of writes."""
+        """End the current storage outage after a successful operation.
+
+        A successful read does not end the outage if writes have been failing too.
+        """
         self._failing = set() if writing else self._failing - {"read"}
         if not self._failing:
             self._started = math.inf
@@ -95,7 +101,7 @@ def _is_permanent(error: Exception) -> bool:
 
 
 def _as_os_error(error: Exception) -> OSError:
-    """Wrap an error as an `OSError`. fsspec lets its HTTP libraries' errors through."""
+    """Wrap an error in an `OSError` unless it is one, since fsspec raises HTTP clients' errors."""
     if isinstance(error, OSError):
         return error
     wrapped = OSError(f"{type(error).__name__}: {error}")

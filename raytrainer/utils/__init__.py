@@ -1,1 +1,1 @@
-"""Helpers that know nothing of training: validation, devices, seeds and nested values."""
+"""Helpers that know nothing of training: argument checks, devices, seeds and nested values."""

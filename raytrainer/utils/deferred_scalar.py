@@ -12,9 +12,9 @@ _lock = threading.Lock()
 
 
 class DeferredScalar:
-    """Holds a scalar on its device until `float()` is called on it.
+    """Keeps a scalar tensor on its device until `float()` is called, to postpone synchronizing.
 
-    That call waits for the device once, and reads all the unread scalars on that device.
+    That call synchronizes once, and fetches the values of all unread instances on the same device.
     """
 
     def __init__(self, tensor: torch.Tensor) -> None:

@@ -29,7 +29,10 @@ _USER_ERROR_PHRASES = (
 
 
 class Accelerator:
-    """Defines the device-specific operations, with defaults for any device, such as `"mps"`."""
+    """Defines the operations that differ by device type, such as seeding and copying batches.
+
+    The CPU and CUDA have subclasses. This base class serves any other device, such as `"mps"`.
+    """
 
     on_host = False
     backend = "gloo"  # The best torch.distributed backend for all-reduces between such devices.
@@ -40,19 +43,19 @@ class Accelerator:
 
     @property
     def uuid(self) -> str | None:
-        """The device's UUID. It is None here, and only a GPU has one."""
+        """The GPU's UUID, or None if the device is not a CUDA GPU."""
         return None
 
     @property
     def identity(self) -> object:
-        """A value by which two workers can tell that they share a GPU. It is None by default."""
+        """A value that is equal for two workers if they share a GPU. It is None without CUDA."""
         return None
 
     def set_current(self) -> None:
-        """Do nothing. On CUDA, make this GPU the calling thread's current device."""
+        """Make this GPU the calling thread's current device. Without CUDA, this does nothing."""
 
     def as_current(self) -> AbstractContextManager[Any]:
-        """Return a null context. On CUDA, the context makes this GPU the current device."""
+        """Return a context in which this GPU is the current device. Without CUDA, it is a no-op."""
         return contextlib.nullcontext()
 
     def seed(self, seed: int) -> None:
@@ -60,33 +63,36 @@ class Accelerator:
         torch.manual_seed(seed)
 
     def fork_rng(self) -> AbstractContextManager[Any]:
-        """Return a context that restores torch's CPU random generator, and on CUDA the GPU's."""
+        """Return a context that restores torch's CPU and CUDA random state when it exits."""
         return torch.random.fork_rng(devices=[])
 
     def new_copy_stream(self) -> CopyStream | None:
-        """Return a new `CopyStream` to this device. The CPU's override returns None."""
+        """Return a new `CopyStream`, which copies batches to this device, or None for the CPU."""
         return CopyStream(self.device)
 
     def synchronize(self) -> None:
-        """Do nothing. On CUDA, wait until the GPU has finished all queued work."""
+        """Wait until the GPU has finished all queued work. Without CUDA, this does nothing."""
 
     def fatal_error(self) -> RuntimeError | None:
-        """Return None. On CUDA, return any error that has made the GPU unusable for this process.
+        """Return any CUDA error that has made the GPU unusable for this process, or else None.
 
-        This does not wait for the device.
+        This does not wait for the device. Without CUDA, the result is always None.
         """
         return None
 
     def is_device_fault(self, error: BaseException) -> bool:
-        """Return False. On CUDA, return whether a faulty GPU, and not the code, caused `error`."""
+        """Return whether a faulty GPU, and not the code, caused `error`. False without CUDA."""
         return False
 
     def empty_cache(self) -> None:
-        """Do nothing. On CUDA, release the cached GPU memory that no tensor uses."""
+        """Release the cached GPU memory that no tensor uses. Without CUDA, this does nothing."""
 
 
 class CpuAccelerator(Accelerator):
-    """Implements `Accelerator` for the CPU, which needs no copies and has no second generator."""
+    """Implements the device-specific operations for the CPU.
+
+    Batches need no copying, and there is no device generator to seed besides torch's default one.
+    """
 
     on_host = True
 
@@ -151,7 +157,10 @@ class CudaAccelerator(Accelerator):
 
     @cached_property
     def _copy_stream(self) -> Any:
-        """The CUDA stream that all `CopyStream`s share, as torch caches freed memory per stream."""
+        """The side CUDA stream on which all batches are copied to this GPU.
+
+        There is only one, because torch caches freed memory separately for each stream.
+        """
         return torch.cuda.Stream(self.device)
 
 
@@ -166,16 +175,20 @@ class CopyStream:
         return value.to(self._device) if hasattr(value, "to") else value
 
     def prefetch(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
-        """Return a function that copies a batch to the device when called, which must be only once.
+        """Prepare a batch's copy to the device, and return a function that gives the copied batch.
 
-        `CudaCopyStream` starts the copy at once instead. `move_batch` is given a function that
-        moves one value, and returns the moved batch.
+        Call that function only once. This class copies during that call, while `CudaCopyStream`
+        starts at once, in the background. `move_batch` receives a function that moves one value to
+        the device, and must apply it to the batch and return the result.
         """
         return partial(move_batch, self.move)
 
 
 class CudaCopyStream(CopyStream):
-    """Copies batches to a GPU during training: a thread pins tensors, and a side stream copies."""
+    """Copies batches to a GPU in the background, so that the copies overlap with training.
+
+    A thread pins the tensors, and copies them on a side CUDA stream.
+    """
 
     def __init__(self, device: torch.device, copy_stream: Any) -> None:
         super().__init__(device)
@@ -193,7 +206,10 @@ class CudaCopyStream(CopyStream):
         return receive
 
     def _upload_batch(self, move_batch: Callable[[Move], T]) -> tuple[T, Any]:
-        """Start a batch's copies on the upload thread. Return the batch and their CUDA event."""
+        """Start copying a batch to the GPU on the side stream. This runs in a background thread.
+
+        Return the batch on the GPU, and a CUDA event that marks the end of the copies.
+        """
         torch.cuda.set_device(self._device)
         torch.cuda.set_stream(self._copy_stream)
         return move_batch(self._upload), self._copy_stream.record_event()
@@ -228,8 +244,8 @@ def accelerator_for(device: torch.device) -> Accelerator:
 def choose_device(requested: str | torch.device, index: int | None = None) -> torch.device:
     """Resolve a `device` setting, such as "auto" or "cuda", to a concrete device.
 
-    `index` is the GPU to use by default. A GPU that the script has selected takes precedence.
-    Raises `ConfigError` if CUDA is requested and not available.
+    If the setting names no GPU index, the GPU is the one that the script has made current, or
+    `index` if that is still GPU 0. Raises `ConfigError` if CUDA is requested and not available.
     """
     if requested == "auto":
         requested = "cuda" if torch.cuda.is_available() else "cpu"

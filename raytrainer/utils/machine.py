@@ -1,4 +1,4 @@
-"""Inspects this machine's cores, memory, addresses and modules, and tunes the allocator."""
+"""Inspects this machine's cores, memory, addresses and Python modules, and tunes `malloc`."""
 
 from __future__ import annotations
 
@@ -73,7 +73,10 @@ def is_own_address(host: str) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse a step's memory, instead of returning it and faulting it in again."""
+    """Tune glibc's `malloc` to keep freed memory, so that each training step can reuse it.
+
+    Otherwise glibc returns the memory to the system, and the next step pays for the page faults.
+    """
     trim_threshold, mmap_threshold = -1, -3
     with contextlib.suppress(OSError, AttributeError):
         if not any(name.startswith("MALLOC_") for name in os.environ):
@@ -83,10 +86,11 @@ def keep_freed_memory() -> None:
 
 
 class HeapTrimmer:
-    """Returns free heap memory to the system when called, if the process has grown past its need.
+    """Returns free heap memory to the system when called, to keep fragmentation from growing RSS.
 
-    glibc seldom fits an aligned block into the hole that one of the same size has left. So blocks
-    that come and go leave holes of several times the memory in use, and those stay resident.
+    It calls `malloc_trim` only if RSS is well above the highest value seen right after a trim.
+    glibc seldom fits an aligned block into the hole that one of the same size has left, so
+    allocating and freeing such blocks leaves resident holes of several times the memory in use.
     """
 
     _SLACK_BYTES = 32 << 20
@@ -107,9 +111,10 @@ class HeapTrimmer:
 
 
 def imported_module(name: str) -> Any:
-    """Return a module if this process has imported it, and otherwise None.
+    """Return a module if this process has already imported it, and otherwise None.
 
-    If another thread is still importing it, wait for that. `sys.modules` holds it half built.
+    If another thread is still importing the module, wait for the import to finish, since the entry
+    in `sys.modules` is incomplete until then.
     """
     if sys.modules.get(name) is None:
         return None

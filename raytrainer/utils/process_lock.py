@@ -1,7 +1,8 @@
 """Makes `fit`, `evaluate` and `predict` calls in several threads take turns at a shared resource.
 
-A thread never waits for a lock holder that is itself waiting for that thread, as when a callback
-evaluates in a thread and joins it. The thread proceeds as a nested trainer call would.
+The resources are torch's global state and the local Ray instance that raytrainer starts. If a
+lock's holder is waiting for the thread that wants the lock, as when a callback evaluates in a
+thread and joins it, that thread proceeds as a nested call would, instead of deadlocking.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ _awaited_locks: dict[threading.Thread, ProcessLock] = {}
 
 
 class ProcessLock:
-    """Implements a reentrant lock that detects deadlocks, and that its holder can briefly yield.
+    """Implements a reentrant thread lock that detects deadlocks, and that its holder can lend out.
 
-    The holder calls `pause` to hand the lock to a thread that asked for it with `brief=True`. That
-    thread must undo its own changes.
+    The holder calls `pause` to lend the lock to a thread that asked for it with `brief=True`. That
+    thread must leave the guarded state as it found it.
     """
 
     def __init__(self) -> None:
@@ -41,9 +42,12 @@ class ProcessLock:
 
     @contextlib.contextmanager
     def acquire(self, *, brief: bool = False) -> Iterator[None]:
-        """Acquire the lock for a `with` block. With `brief`, a holder's `pause` also grants it.
+        """Acquire the lock for a `with` block, waiting for any other thread that holds it.
 
-        Raises `ConfigError` if the holder seems to be waiting for this thread.
+        With `brief`, this thread may also borrow the lock when the holder calls `pause`. If the
+        holder is known to be waiting for this thread, this thread proceeds at once. Raises
+        `ConfigError` on a suspected deadlock: the user's code in the holder's thread has been
+        blocked for a minute, without a timeout.
         """
         current = threading.current_thread()
         with _condition:
@@ -58,7 +62,7 @@ class ProcessLock:
                 _condition.notify_all()
 
     def pause(self) -> None:
-        """Hand the lock to one thread that waits with `brief=True`, if any, and wait for it."""
+        """Lend the lock to one thread waiting with `brief=True`, if any, and wait to regain it."""
         current = threading.current_thread()
         with _condition:
             if self._brief_waiters and set(self._holders) == {current}:
@@ -69,7 +73,11 @@ class ProcessLock:
             )
 
     def _wait(self, current: threading.Thread, brief: bool) -> None:
-        """Block until the lock is free, is yielded to this thread, or its holder waits for it."""
+        """Block the thread `current` until it may take the lock.
+
+        It may once the lock is free, once the holder lends it through `pause`, or if the holder is
+        itself waiting for `current`. Raises `ConfigError` on a suspected deadlock.
+        """
         _awaited_locks[current] = self
         self._brief_waiters += [current] * brief
         blocked_in, since = None, 0.0
@@ -109,7 +117,11 @@ def _stack_frames(thread: threading.Thread) -> list[FrameType]:
 
 
 def _waits_for(holder: threading.Thread, current: threading.Thread) -> bool:
-    """Return whether `holder` is blocked on `current`: by a join, on its future or on its lock."""
+    """Return whether the thread `holder` is blocked waiting for the thread `current`.
+
+    It may be joining `current`, awaiting a future that `current` runs, or acquiring a `ProcessLock`
+    that `current` holds.
+    """
     if (lock := _awaited_locks.get(holder)) is not None and current in lock._holders:
         return True
     awaitables: list[object] = [current]
@@ -124,7 +136,11 @@ def _waits_for(holder: threading.Thread, current: threading.Thread) -> bool:
 
 
 def _untimed_user_wait(holder: threading.Thread) -> FrameType | None:
-    """Return the frame in which the user's code waits without a timeout, if it does."""
+    """Return the stack frame in which the thread `holder` waits without a timeout, or None.
+
+    Only a wait that the user's own code began counts, such as on an event or a queue. If it lasts,
+    it suggests a deadlock.
+    """
     frames = _stack_frames(holder)
     if not frames or frames[0].f_code is not threading.Condition.wait.__code__:
         return None
@@ -137,7 +153,7 @@ def _untimed_user_wait(holder: threading.Thread) -> FrameType | None:
 
 
 def _reset_in_child() -> None:
-    """Forget the parent's other threads after a fork, since the child has none of them."""
+    """Free the locks that the parent's other threads held at a fork, as the child lacks those."""
     global _condition
     _condition = threading.Condition()
     for lock in (TORCH_LOCK, PRIVATE_RAY_LOCK):

@@ -72,7 +72,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def leaves_with_paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each leaf of a nested value after its path, such as `['left'][0]`, depth first."""
+    """Yield `(path, leaf)` for each leaf of a nested value, with paths like `['left'][0]`.
+
+    The order is depth first.
+    """
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves_with_paths(item, f"{path}[{key!r}]")
@@ -84,7 +87,7 @@ def leaves_with_paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def copy_batch(value: Any) -> Any:
-    """Return a copy of a batch that shares no tensor, array or container with it."""
+    """Return a copy of a batch that shares no tensor, array or container with the original."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, np.ndarray):
@@ -103,7 +106,10 @@ def copy_batch(value: Any) -> Any:
 
 
 def concatenate_batches(batches: list[Any]) -> Any:
-    """Concatenate collated batches of the same structure. Lists of strings count as rows too."""
+    """Concatenate collated batches of the same structure along the batch dimension.
+
+    A list of strings is taken to have one string for each sample, and is concatenated too.
+    """
     first = batches[0]
     if isinstance(first, torch.Tensor):
         return torch.cat(batches) if first.ndim else first
@@ -118,7 +124,7 @@ def concatenate_batches(batches: list[Any]) -> Any:
 
 
 def _direct_items(value: Any) -> list[Any]:
-    """Return a container's direct items, in the order in which `_map_items` visits them."""
+    """Return a container's top-level items, in the order in which `_map_items` visits them."""
     items: list[Any] = []
     _map_items(value, lambda item: items.append(item) or item)  # type: ignore[func-returns-value]
     return items
@@ -154,8 +160,9 @@ def tensors_in(batch: Any, depth: int = 2, *, scalars: bool = False) -> list[Any
 def fingerprint(value: Any) -> int:
     """Return a 63-bit hash that is equal for equal samples, in any process.
 
-    The low 32 bits are the `checksum` of the values. The others cover everything that it leaves
-    out: nesting, keys, lengths, shapes, types, and the state of objects of any other class.
+    The low 32 bits are `checksum(value)`, a CRC of the numbers and strings. The high bits cover
+    what the CRC leaves out: nesting, keys, lengths, shapes, types, and the state of objects of
+    other classes.
     """
     # A fast path for lists of indices, which are hashed in every step.
     if type(value) is list and _INTS.issuperset(map(type, value)):
@@ -166,16 +173,20 @@ def fingerprint(value: Any) -> int:
 
 
 def combine_fingerprints(fingerprints: list[int]) -> int:
-    """Combine several fingerprints into one, which `is_same_fingerprint` can compare."""
+    """Combine several samples' hashes from `fingerprint` into one hash of the same layout.
+
+    Its low 32 bits depend only on the inputs' low 32 bits, their checksums, so that it can still be
+    compared with a value from a release that stored only checksums.
+    """
     return fingerprint(fingerprints) & ~CHECKSUM_MASK | checksum(
         [f & CHECKSUM_MASK for f in fingerprints]
     )
 
 
 def is_same_fingerprint(stored: Any, actual: Any) -> bool:
-    """Return whether a fingerprint matches a stored one, which may be only its `checksum`.
+    """Return whether the `actual` hash of some samples matches the one that a run has stored.
 
-    Runs from earlier releases stored only the checksum.
+    Earlier releases stored only the hash's low 32 bits, its `checksum`, so these match too.
     """
     return bool(stored == actual or (type(actual) is int and stored == actual & CHECKSUM_MASK))
 
@@ -200,7 +211,10 @@ def checksum(value: Any) -> int:
 
 
 def _describe_structure(value: Any, depth: int, entered: set[int]) -> Any:
-    """Describe what `checksum` leaves out of a value: its structure, shapes and types."""
+    """Return a value's nesting, keys, shapes and types as plain data, to be hashed.
+
+    This complements `checksum`, which covers only the numbers and strings.
+    """
     if value is None or isinstance(value, str | bytes | int | float | np.generic):
         return len(value) if isinstance(value, str | bytes) else ascii(value)
     if isinstance(value, Mapping):
@@ -231,14 +245,15 @@ def _describe_structure(value: Any, depth: int, entered: set[int]) -> Any:
 
 
 def _describe_fully(value: Any, depth: int, entered: set[int]) -> Any:
-    """Describe a value completely, by its structure and its checksum."""
+    """Return a value's structure and a CRC of its contents, as plain data to be hashed."""
     return _describe_structure(value, depth, entered), checksum(value)
 
 
 def _is_infrastructure(value: Any) -> bool:
     """Return whether a value is a dataset, iterator, random generator or function, and not data.
 
-    A sample may refer to such an object, which can differ between processes.
+    A sample may refer to such an object. Its state can differ between processes, so the sample's
+    fingerprint covers only its type.
     """
     if isinstance(
         value, Dataset | Iterator | random.Random | np.random.Generator | torch.Generator

@@ -35,7 +35,7 @@ def reseed(*key: int | str, device: torch.device | None = None) -> None:
 
 
 def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
-    """Seed torch's generators for the CPU and for `device` from a key, and return the seed.
+    """Seed torch's generators for the CPU and `device` from a hash of `key`, and return the seed.
 
     `torch.manual_seed`, which seeds every device, costs a hundred times as much.
     """
@@ -47,7 +47,10 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
 
 
 def seeded_like(generator: object, seed: int) -> object | None:
-    """Return a new, seeded random generator of the same type, or None for any other object."""
+    """Return a new random generator of the same type as `generator`, seeded from `seed`.
+
+    Return None if `generator` is not a torch, NumPy or Python random generator.
+    """
     if isinstance(generator, torch.Generator):
         return torch.Generator(generator.device).manual_seed(
             derive_seed(seed, generator.initial_seed())
@@ -60,7 +63,10 @@ def seeded_like(generator: object, seed: int) -> object | None:
 
 
 def seed_everything(seed: int) -> None:
-    """Seed torch, NumPy and `random` as a plain script does, so that both build the same model."""
+    """Seed torch, NumPy and `random` with `seed` itself, as a plain PyTorch script would.
+
+    A model that is built next gets the same initial weights as in such a script.
+    """
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002

@@ -1,6 +1,7 @@
-"""Validates settings and defines size limits, so that every `ConfigError` reads alike.
+"""Validates the user's settings with uniform `ConfigError` messages, and defines size limits.
 
-The limits are far above real use, so that a runaway program fails early and clearly.
+The limits apply to what a run logs and stores. They are far above real use, and exist so that a
+runaway program fails early and clearly.
 """
 
 from __future__ import annotations
@@ -59,7 +60,10 @@ def check_positive(
 
 
 def check_label(name: str, value: Any) -> None:
-    """Raise `ConfigError` unless a name can be one slash-separated part of a metric's key."""
+    """Raise `ConfigError` unless `value` can be a component of a metric key like `valid/loss`.
+
+    `name` is the setting to blame in the message.
+    """
     if not isinstance(value, str) or not 0 < len(value) <= 100 or "/" in value:
         refuse(name, value, "use a name of 1 to 100 characters, without a slash")
     if redact(value) != value:
@@ -73,13 +77,19 @@ def check_choice(name: str, value: Any, options: Collection[Any]) -> None:
 
 
 def check_instance(name: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> None:
-    """Raise `ConfigError` unless a setting is an instance of `kind`, which `wanted` describes."""
+    """Raise `ConfigError` unless a setting's value is an instance of `kind`.
+
+    `wanted` describes the accepted values in the message, as in "a string".
+    """
     if not isinstance(value, kind):
         refuse(name, value, f"use {wanted}")
 
 
 def check_callable(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
-    """Raise `ConfigError` unless a setting can be called with these positional arguments."""
+    """Raise `ConfigError` unless a setting is a callable that accepts `arguments` by position.
+
+    `arguments` are names, such as `"model", "batch"`, which the message shows.
+    """
     if value is None and optional:
         return
     fix = f"use a function of ({', '.join(arguments)})"
