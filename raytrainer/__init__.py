@@ -1,4 +1,4 @@
-"""Trains PyTorch models on Ray: exactly, through crashes, and fast."""
+"""Trains PyTorch models on Ray, with data parallelism, crash recovery and exact resume."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Defines `Learner`, which describes a training step, and the settings that it takes.
+"""Defines `Learner`, which describes the model and how it is trained, and its option classes.
 
 A phase is one of several optimizer updates in a step, such as a GAN's two updates.
 """
@@ -20,15 +20,14 @@ StepFunction = Callable[[Any, Any], Any]
 
 @dataclass
 class Output:
-    """Holds a step's loss with its loss weight, predictions and targets.
+    """Holds what a step function returns: a loss, its weight, predictions and targets.
 
-    A step may return an `Output` instead of a bare loss.
+    A step function may return an `Output` instead of a bare loss.
 
     Attributes:
         loss: The loss, as one process would compute it on these samples. Only training needs one.
-        weight: The loss weight, such as the number of tokens, by which batches count in gradient
-            accumulation and in an epoch's mean. The default is the number of samples; 0 leaves the
-            microbatch out.
+        weight: How much this loss counts in gradient accumulation and in an epoch's mean, such as
+            the number of tokens. The default is the number of samples; 0 leaves the microbatch out.
         preds: The predictions, which metric objects receive and `predict` returns.
         targets: The targets, which metric objects receive.
         extras: Anything else that a metric function needs.
@@ -76,7 +75,7 @@ class Phase:
 
 
 class _OnlyPhase(Phase):
-    """Wraps the step and optimizer of a learner without phases, as a phase with no name."""
+    """Represents the one optimizer update of a learner without `phases`, as an unnamed `Phase`."""
 
     def __post_init__(self) -> None:
         pass
@@ -86,7 +85,7 @@ class _OnlyPhase(Phase):
 class EMA:
     """Configures an exponential moving average of the trained weights.
 
-    The average is what is validated, and is the checkpoint's model.
+    Validation uses the averaged weights, and a checkpoint stores them as its model.
 
     Args:
         decay: The decay, between 0 and 1, such as 0.999. It is warmed up from 0.
@@ -237,7 +236,10 @@ class Learner:
         validation.check_instance("on_spike", self.on_spike, spike_types, "rt.SkipSpikes() or None")
 
     def _check_init(self) -> None:
-        """Raise `ConfigError` unless `init` is of a supported type and suits `model`."""
+        """Raise `ConfigError` unless `init`, the source of the initial weights, is valid.
+
+        It must be a path, a checkpoint or a function, and `model` must then be a function too.
+        """
         if callable(self.init):
             validation.check_callable("init", self.init, "model")
         elif self.init is not None and not (
@@ -252,7 +254,11 @@ class Learner:
             validation.refuse("model", type(self.model).__name__, fix)
 
     def _check_phases(self) -> None:
-        """Raise `ConfigError` unless the phases are distinct and one runs in every step."""
+        """Raise `ConfigError` unless `phases`, the optimizer updates of each step, are valid.
+
+        Their names must be distinct, at least one must run in every step, and the learner must not
+        also have `step` or `optimizer`.
+        """
         validation.check_instance("phases", self.phases, (list, tuple), "a list of rt.Phase")
         for phase in self.phases:
             validation.check_instance("phases", phase, Phase, "a list of rt.Phase")
@@ -271,7 +277,8 @@ class Learner:
 def phases_of(learner: Learner) -> list[Phase]:
     """Return the optimizer updates (`Phase`s) of a step, with the learner's defaults filled in.
 
-    A learner without phases has one. Raises `ConfigError` if the learner cannot train.
+    A learner without `phases` gives a single update, from its `step` and `optimizer`. Raises
+    `ConfigError` if either of these is then missing.
     """
     phases = learner.phases
     if not phases:

@@ -82,7 +82,7 @@ class Histogram:
 
 
 def to_media_event(value: Image | Histogram, name: str, step: int) -> MediaLogged:
-    """Wrap an image or histogram in the event that carries it to the driver."""
+    """Wrap a logged image or histogram in a `MediaLogged` event, for the run's loggers."""
     return MediaLogged(name=name, kind=value._kind, data=value._data, step=step)
 
 

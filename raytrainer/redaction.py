@@ -1,8 +1,9 @@
 """Removes secrets from text and data before they are stored or shown.
 
-A secret is recognised by its place in a URI, by the name that it is stored under, by an issuer's
-prefix, or by its value. The known values come from the environment, from Hugging Face's token file,
-and from whatever this process has seen under a secret's name. A value is never forgotten.
+A secret is recognised by its place in a URI, by a name such as `api_key` that it is stored under,
+by a token prefix such as `hf_`, or by being a known value. The known values come from the
+environment, from Hugging Face's token file, and from whatever this process has seen stored under
+such a name. A known value is never forgotten.
 """
 
 from __future__ import annotations
@@ -81,9 +82,10 @@ class _KnownSecrets:
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def add(self, values: Iterable[str], *, given: bool) -> None:
-        """Register the secret values that are unusual enough to hide wherever they occur.
+        """Add secrets to those that redaction hides wherever they occur in a text.
 
-        `given` is False for values from this machine's environment.
+        Values that may also occur in ordinary text, such as short words, are skipped. `given` is
+        True for values passed to `register_secrets`, and False for this machine's environment.
         """
         known = self.given if given else self.all
         if new := {value for value in values if value not in known and _is_distinctive(value)}:
@@ -109,13 +111,13 @@ _values = _KnownSecrets()
 
 
 def register_secrets(secrets: Iterable[str]) -> None:
-    """Register secret values, so that all later redaction hides them."""
+    """Add values to this process's known secrets, so that all later redaction hides them."""
     _values.add(secrets, given=True)
     _values.refresh()
 
 
 def register_named_secrets(value: Any) -> None:
-    """Register every value that is stored under a secret's name, at any depth of `value`."""
+    """Make later redaction hide each value that `value` holds under a key such as `api_key`."""
     register_secrets(_find_named_secrets(value, "", _MAX_DEPTH))
 
 
@@ -126,20 +128,21 @@ def secrets_in(data: bytes | mmap.mmap) -> set[str]:
 
 
 def secrets_to_send(data: bytes) -> set[str]:
-    """Return the secrets that another process must hide if it is sent `data`.
+    """Return the secrets that another process must know to redact its output, if it gets `data`.
 
-    This machine's other secrets are left out, since that process could never print them.
+    These are the known secrets that occur in `data`, and those passed to `register_secrets`. Other
+    secrets in this machine's environment are left out, since that process could never print them.
     """
     return secrets_in(data) | _values.given
 
 
 def contains_secret(text: str) -> bool:
-    """Return whether `text` contains a known secret. This is cheap enough for every step."""
+    """Return whether `text` contains a known secret. It is fast enough for every training step."""
     return _values.pattern.search(text) is not None
 
 
 def redact(text: str) -> str:
-    """Return `text` without known secrets, URI credentials, or values under a secret's name."""
+    """Hide known secrets, URI credentials and the values of pairs like `password=x` in `text`."""
     _values.refresh()
     return _redact(text)
 
@@ -157,12 +160,18 @@ def for_display(text: str) -> str:
 
 
 def redact_name(name: str) -> str:
-    """Redact a metric's name. Unlike `redact`, this keeps pairs such as `secret=1`."""
+    """Hide the known secrets, access tokens and URI credentials in a name, such as a metric's.
+
+    Unlike `redact`, this keeps text that only looks like a secret's assignment, such as `secret=1`.
+    """
     return _hide_values(_hide_in_uris(name) if "://" in name else name)
 
 
 def redact_all(value: Any) -> Any:
-    """Convert `value` to JSON data without secrets, and register the secrets that it names."""
+    """Convert `value` to JSON data with its secrets hidden.
+
+    Values under keys such as `api_key` are also remembered, so that all later redaction hides them.
+    """
     register_named_secrets(value)
     return _redact_all(value)
 
@@ -184,7 +193,10 @@ def _redact_all(value: Any) -> Any:
 
 
 def redact_error(error: BaseException | None) -> None:
-    """Redact an exception and its whole chain in place, as Python prints them if uncaught."""
+    """Hide the secrets in an exception and in all exceptions chained to it, in place.
+
+    Python prints the whole chain if the exception is not caught.
+    """
     pending, seen = [error], {id(None)}
     while pending:
         if id(current := pending.pop()) not in seen and current is not None:
@@ -206,14 +218,14 @@ def _hide_in_uris(text: str) -> str:
 
 
 def _redact_texts(value: Any) -> Any:
-    """Apply `for_display` to a string, or to the strings in nested lists and tuples."""
+    """Hide secrets and escape control codes in a string, or in the strings of nested sequences."""
     if type(value) in (tuple, list):
         return type(value)(map(_redact_texts, value))
     return for_display(value) if isinstance(value, str) else value
 
 
 def _hide_pair(pair: re.Match[str]) -> str:
-    """Return a matched name and value, with the value hidden if it is a secret."""
+    """Return the text of a regex match like `token="abc"`, with the value hidden if secret."""
     name, between, value = pair.groups()
     return f"{name}{between}{HIDDEN}" if is_secret(name, value[1:-1]) else pair[0]
 
@@ -238,18 +250,24 @@ def _to_snake_case(name: str) -> str:
 
 
 def _hide_values(text: str) -> str:
-    """Hide the known secret values, and the tokens that have a known issuer's prefix."""
+    """Hide the known secret values in `text`, and access tokens with a prefix such as `hf_`."""
     return _ISSUED_TOKEN.sub(HIDDEN, _values.pattern.sub(HIDDEN, text))
 
 
 def _is_distinctive(value: str) -> bool:
-    """Return whether a value is unusual enough to be hidden wherever it occurs."""
+    """Return whether a secret can be hidden wherever it occurs without garbling ordinary text.
+
+    Short words, numbers and the paths of existing files cannot.
+    """
     is_path = value.startswith(("/", "~", ".")) and os.path.exists(os.path.expanduser(value))
     return not (is_path or _COMMON_VALUE.fullmatch(value))
 
 
 def _spellings(value: str) -> set[str]:
-    """Return the value as it appears in plain text, a URI, a `repr`, JSON, or line by line."""
+    """Return the forms that a secret may take in text: plain, URL-quoted, or repr- or JSON-escaped.
+
+    Each random-looking line of a multi-line secret is included too.
+    """
     lines = (line.strip() for line in value.splitlines())
     quoted = quote(value, safe="", errors="backslashreplace")
     forms = {value, quoted, repr(value)[1:-1], json.dumps(value)[1:-1]}
@@ -257,7 +275,7 @@ def _spellings(value: str) -> set[str]:
 
 
 def _as_pattern(value: str) -> str:
-    """Return a regex for a secret. A short word does not match inside a longer word."""
+    """Return a regex that matches a secret. A short alphabetic one does not match inside a word."""
     is_word = value.isalpha() and len(value) < 12
     return rf"(?<![a-z]){re.escape(value)}(?![a-z])" if is_word else re.escape(value)
 
@@ -285,9 +303,10 @@ def _read_token_file(path: str, second: int) -> str:
 
 
 def _find_named_secrets(value: Any, name: str, depth: int, inside: bool = False) -> Iterator[str]:
-    """Yield the secrets in `value`, which is stored under `name`, down to `depth` levels.
+    """Yield the strings in `value` that are stored under names like `api_key`, and URI passwords.
 
-    `inside` says that a parent has a secret's name, which makes any random-looking string a secret.
+    `name` is the key of `value` itself, and `depth` limits the recursion. `inside` says that an
+    enclosing mapping is stored under such a name, which makes any random-looking string a secret.
     """
     if isinstance(value, bytes):
         value = value.decode(errors="replace")

@@ -101,7 +101,7 @@ class Run:
 
     @property
     def history(self) -> list[Row]:
-        """The metrics of each epoch and validation, as one dict for each, oldest first."""
+        """The run's metrics, as one dict for each validation or epoch end, oldest first."""
         with wrap_storage_errors(self._files, "read"):
             rows = read_history(self._files)
         return [{key: value for key, value in row.items() if key != "time"} for row in rows]
@@ -118,7 +118,10 @@ class Run:
 
     @property
     def best_checkpoint(self) -> StoredCheckpoint | None:
-        """The kept checkpoint that is best by the run's `monitor`, or None if none has a value."""
+        """The stored checkpoint with the best value of the run's monitored metric.
+
+        It is None if no checkpoint has a value of that metric.
+        """
         metadata = read_run_metadata(self._files)
         settings = metadata.get("settings", {})
         metric = settings.get("monitor", "valid/loss")
@@ -171,7 +174,10 @@ class Run:
 
 
 def format_run_summary(run: Run, live: RunStatus) -> str:
-    """Return the text of `Run.summary`, from a status that the caller already has."""
+    """Describe a run's status and model, and each metric's lowest and highest value, as text.
+
+    This is `Run.summary` for a caller that has already read `live`, the run's `RunStatus`.
+    """
     reason = f" ({live.reason})" if live.reason else ""
     headline = f"{run.name}: {live.status}{reason} after {plural(live.step, 'step')}"
     return format_summary(headline, live, run.history)
@@ -192,7 +198,7 @@ def read_run_metadata(files: Files) -> dict[str, Any]:
 
 
 def read_run_status(run: Run) -> RunStatus:
-    """Read the run's last stored progress, together with its current status and reason."""
+    """Read a run's last stored progress, with its current status and the reason if it has ended."""
     live = RunStatus.from_json(run._files.read_json(layout.LIVE))
     live.name, live.status, live.reason = run.name, run.status, run.reason
     return live

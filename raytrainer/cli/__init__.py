@@ -1,4 +1,7 @@
-"""The `raytrainer` command, which works through storage alone, without torch or Ray."""
+"""The `raytrainer` command, which inspects and controls runs through their stored files.
+
+It imports neither torch nor Ray.
+"""
 
 from __future__ import annotations
 

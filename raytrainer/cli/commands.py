@@ -120,13 +120,13 @@ def watch(path: RunPath) -> None:
 
 
 def _read_trials(sweep: Files) -> list[Run]:
-    """Return the trials of a sweep, after checking its stored format."""
+    """Return the runs of a sweep's trials, or raise if the sweep's stored format is unsupported."""
     layout.check_format(sweep.read_json(layout.SWEEP), sweep)
     return list_runs(sweep)
 
 
 def _show_sweep(files: Files, as_json: bool) -> None:
-    """Print a sweep's state and its ranked trials."""
+    """Print whether a sweep is running, and its trials from best to worst."""
     ranked = comparison.RunComparison(_read_trials(files), metric=None, mode=None, lenient=True)
     trials, running = ranked.to_json(), is_run_locked(files)
     if as_json:
@@ -165,7 +165,7 @@ def _failure_traceback(live: RunStatus) -> str | None:
 
 
 def _listing_entry(name: str, run: Run) -> dict[str, Any]:
-    """Return what `ls` shows of a run. A damaged run is marked unreadable instead of raising."""
+    """Return the fields that `ls` shows for a run. A damaged run gets the status "unreadable"."""
     entry = {"name": name, "path": str(folder_of(run)), "status": "unreadable"}
     try:
         metadata, live = read_run_metadata(folder_of(run)), read_run_status(run)
@@ -255,7 +255,7 @@ def sync(
         str | None, typer.Option(help="The MLflow tracking URI. Default: the run's own.")
     ] = None,
 ) -> None:
-    """Send MLflow whatever it is missing of a run that has ended."""
+    """Upload to MLflow whatever it lacks of a run that has ended, such as after an outage."""
     from raytrainer.loggers.mlflow.logger import sync_run
 
     run = resolve_run(path)
@@ -266,6 +266,6 @@ def sync(
 
 
 def _trace_failures(run: Run) -> set[tuple[float, str]]:
-    """Return the time and text of each of the run's notices about a failed profile."""
+    """Return the time and text of each message in which the run says that profiling failed."""
     notices = read_run_status(run).notices
     return {(when, text) for when, _, text in notices if text.startswith(PROFILE_FAILED_PREFIX)}

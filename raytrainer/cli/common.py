@@ -30,7 +30,7 @@ def print_json(document: Any) -> None:
 
 
 def open_storage(path: str) -> Files:
-    """Open a folder or URI with short retries, since a user is waiting for the answer."""
+    """Open a folder or URI so that storage errors are retried only briefly, since a user waits."""
     return Files.at(path).with_short_retries()
 
 
@@ -44,7 +44,7 @@ def resolve_folder(path: str) -> Files:
 
 
 def resolve_run(path: str) -> Run:
-    """Open the run that a command's argument names. Raises `CheckpointError` if it is no run."""
+    """Open a run by its path, URI or name, or raise `CheckpointError` if there is no such run."""
     read_run_metadata(files := resolve_folder(path))
     return Run(files)
 

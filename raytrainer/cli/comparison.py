@@ -27,7 +27,7 @@ _MAX_VALUE_LENGTH = 40
 
 @dataclass
 class _ComparedRun:
-    """Holds what a comparison reads from one run, and that run's best history row."""
+    """Holds a run's name, status, metadata and metrics, and the history row where it was best."""
 
     name: str
     status: str = "unreadable"
@@ -39,8 +39,9 @@ class _ComparedRun:
 class RunComparison:
     """Ranks runs by their best value of one metric.
 
-    Runs without a value come last. If no metric or mode can be chosen it raises `ConfigError` or,
-    with `lenient`, leaves the runs unranked.
+    Runs without a value come last. If the metric or its mode ("min" or "max") is not given and
+    cannot be inferred, the constructor raises `ConfigError` or, with `lenient`, leaves the runs
+    unranked.
     """
 
     def __init__(
@@ -101,7 +102,10 @@ class RunComparison:
         return self.monitor and entry.best.get(self.monitor.metric)
 
     def _table_lines(self) -> list[str]:
-        """Format the ranking. If it is too wide, each run's settings go below its row."""
+        """Format the ranked runs as a table, with the settings in which they differ.
+
+        If the table is too wide for the terminal, each run's settings go below that run's line.
+        """
         table = [["#", "NAME", "STATUS", "BEST", "STEP"]]
         for place, entry in enumerate(self._entries, 1):
             best = [
@@ -151,9 +155,9 @@ def _choose_monitor(
 
 
 def _default_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]]) -> str:
-    """Choose the metric to rank by: the one that the runs monitor, or else a shared loss.
+    """Choose the metric to rank by: the runs' `monitor` setting, or else a loss that all logged.
 
-    An unfinished run that has not validated yet is no reason to choose another metric.
+    The monitored metric is chosen even if an unfinished run has not logged it yet.
     """
     settings = (entry.metadata.get("settings", {}) for entry in entries)
     monitored, *others = dict.fromkeys(
@@ -181,7 +185,10 @@ def _default_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]])
 
 
 def _infer_mode(metric: str, entries: Sequence[_ComparedRun]) -> str:
-    """Infer `"min"` or `"max"` from the runs' settings, or raise `ConfigError` if unclear."""
+    """Return `"min"` or `"max"`: whether lower or higher values of `metric` are better.
+
+    This is inferred from what the runs have stored. Raises `ConfigError` if it is unclear.
+    """
     settings = (entry.metadata.get("settings", {}) for entry in entries)
     modes = {
         config["mode"] for config in settings if "mode" in config and config["monitor"] == metric
@@ -198,9 +205,9 @@ def _infer_mode(metric: str, entries: Sequence[_ComparedRun]) -> str:
 
 
 def _differing_settings(entries: Sequence[_ComparedRun]) -> dict[str, list[str]]:
-    """Return each run's formatted value for every param or setting in which the runs differ.
+    """Map each setting or hyperparameter in which the runs differ to every run's value, as text.
 
-    A setting that only repeats a param is left out.
+    A trainer setting is left out if one of the user's `params` has the same name and values.
     """
     differing: dict[str, list[str]] = {}
     seen_params: list[tuple[str, list[str]]] = []
@@ -227,7 +234,7 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _format_values(values: Sequence[Any]) -> list[str]:
-    """Format values briefly, or in full if shortening them would hide a difference."""
+    """Format the runs' values of a setting briefly, or in full if that would hide a difference."""
     full = ["-" if value is None else one_line(str(value)) for value in values]
     short = [
         f"{value:.3g}"

@@ -29,7 +29,8 @@ ModelSource = nn.Module | Callable[[], nn.Module]
 class RestorableModel:
     """Wraps a model or model function so that training leaves the caller's modules unchanged.
 
-    Calling it builds the model. Submodules that existed before are restored when `undo` closes.
+    Calling the wrapper returns the model. Modules that the call did not create, such as a
+    pretrained backbone that the function reuses, get their original state back when `undo` closes.
     """
 
     def __init__(self, source: ModelSource, undo: contextlib.ExitStack) -> None:
@@ -42,17 +43,18 @@ class RestorableModel:
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as the bare source, since a remote worker trains its own copy anyway."""
+        """Pickle only the wrapped model or function, since a remote worker trains a copy anyway."""
         return operator.itemgetter(0), ([self._source],)
 
 
 def copy_user_objects(
     learner: Learner, callbacks: Sequence[Callback], undo: contextlib.ExitStack
 ) -> tuple[Learner, list[Callback]]:
-    """Return the learner and callbacks with deep copies in place of their modules and objects.
+    """Return a learner and callbacks that can be trained without changing the user's originals.
 
-    Functions and classes are not copied, so that breakpoints and `isinstance` work. A function may
-    therefore still reach an original, which is restored when `undo` closes.
+    The learner's modules and the callbacks are deep-copied. Functions and classes are not, so that
+    breakpoints and `isinstance` work. A function may therefore still change the original model,
+    which is restored when `undo` closes.
     """
     memo: dict[int, Any] = {}  # A callback that holds the model gets its copy.
 
@@ -87,7 +89,7 @@ def copy_user_objects(
 
 @contextlib.contextmanager
 def restoring_data_state(data: Any) -> Iterator[None]:
-    """Restore the data's attributes on exit, such as a sampler's or a stream's epoch counter."""
+    """Undo on exit the block's changes to the attributes of `data`, such as an epoch counter."""
     before = CodeSnapshot({"train": data})
     try:
         yield
@@ -96,7 +98,10 @@ def restoring_data_state(data: Any) -> Iterator[None]:
 
 
 def _build_model(source: ModelSource) -> tuple[nn.Module, set[int]]:
-    """Return the model, and the ids of those of its parameters that existed before this call."""
+    """Return the model that `source` is or builds, and the ids of its pre-existing parameters.
+
+    Those parameters were not created by this call, so the user may still hold them.
+    """
     if isinstance(source, nn.Module):
         return source, set(map(id, source.parameters()))
     before = existing_parameters()
@@ -107,9 +112,11 @@ def _build_model(source: ModelSource) -> tuple[nn.Module, set[int]]:
 
 
 def _existing_submodules(module: nn.Module, existing_ids: set[int]) -> Iterator[nn.Module]:
-    """Yield the outermost submodules that existed before the model function was called.
+    """Yield the outermost submodules that the user's model function reused instead of creating.
 
-    Those are the ones that directly own a parameter in `existing_ids`, or have no other kind.
+    `existing_ids` are the ids of the parameters that existed before the function was called. A
+    module counts as reused if it directly owns such a parameter, or if all of its parameters are
+    such.
     """
     is_all_existing = existing_ids.issuperset(map(id, module.parameters()))
     if is_all_existing or not existing_ids.isdisjoint(map(id, module.parameters(recurse=False))):
@@ -120,7 +127,10 @@ def _existing_submodules(module: nn.Module, existing_ids: set[int]) -> Iterator[
 
 
 def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
-    """Clear a module's gradients, and have `undo` restore them and the rest of its state."""
+    """Make `undo` restore a module to its present state, and clear the module's gradients.
+
+    The state covers the weights, gradients, device, train or eval modes and `requires_grad` flags.
+    """
     for parameter in module.parameters():
         undo.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
@@ -134,7 +144,7 @@ def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
 
 
 def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """Return a deep copy of a module, or refuse the argument `name` if it cannot be copied."""
+    """Return a deep copy of a module, or raise a `ConfigError` about the argument `name`."""
     try:
         return copy.deepcopy(module, memo)
     except (RuntimeError, TypeError) as error:

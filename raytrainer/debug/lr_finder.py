@@ -112,10 +112,10 @@ def find_lr(
 
 
 def suggest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
-    """Return the learning rate at which the smoothed loss falls fastest, if it falls at all.
+    """Return the learning rate at which the smoothed loss falls fastest, if the loss falls at all.
 
-    Unless the loss is lowest at the last rate, the result is kept well below the rate of that
-    minimum.
+    If the loss reaches its minimum before the last of `rates`, the result is at most a third of the
+    learning rate at that minimum.
     """
     x, y = _smooth_losses(rates, losses)
     if len(y) <= _INITIAL_STEPS:
@@ -166,9 +166,10 @@ def _print_result(finder_result: LRFinderResult) -> None:
 
 
 def _has_diverged(losses: Sequence[float]) -> bool:
-    """Return whether the last loss is far above the initial ones, or the last 8 are not finite.
+    """Return whether the last loss is far above the first losses, or the last 8 are not finite.
 
-    A few NaN losses may belong to skipped steps, but ten in a row would fail the run.
+    A few NaN losses are tolerated, since their steps are skipped. The limit of 8 ends the range
+    test before ten in a row would fail the run.
     """
     if len(losses) <= _INITIAL_STEPS:
         return False
@@ -204,7 +205,10 @@ class _LRRamp(Callback):
         self.losses = state["losses"]
 
     def _apply_rate(self, context: Context) -> None:
-        """Set the next learning rate in the first parameter group. The others keep their ratios."""
+        """Set the first parameter group to the next step's learning rate, and scale the others.
+
+        The other groups keep the ratio of their learning rate to the first group's.
+        """
         optimizers = context.optimizer if type(context.optimizer) is list else [context.optimizer]
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         if any(group.get("lr") is None for group in groups):

@@ -1,6 +1,7 @@
-"""Supports Hugging Face models: a ready-made step, and the files that `from_pretrained` needs.
+"""Supports Hugging Face models with a step function and the files that `from_pretrained` needs.
 
-Neither transformers nor PEFT is imported here. A model from them has already imported its library.
+This module imports neither transformers nor PEFT. If the user has such a model, its library is
+already imported.
 """
 
 from __future__ import annotations
@@ -62,7 +63,10 @@ def transformers_step(model: Any, batch: Mapping[str, Any]) -> Output:
 
 
 def count_labels(model: Any, batch: Any) -> torch.Tensor | None:
-    """Count the labels that the model's own loss is a mean over, or return None if it has none."""
+    """Count the labels in a batch that a transformers model averages its loss over.
+
+    Returns `None` if the batch has no class labels, so that the loss is a mean over samples.
+    """
     shifted = _get_field(batch, "shift_labels")
     labels = _get_field(batch, "labels") if shifted is None else shifted
     if not (isinstance(labels, torch.Tensor) and _has_class_labels(model, labels)):
@@ -73,7 +77,10 @@ def count_labels(model: Any, batch: Any) -> torch.Tensor | None:
 
 
 def from_model_output(model_output: Any, batch: Any) -> Output | None:
-    """Convert a model's own output object to an `Output`, or return None if it has no loss."""
+    """Convert a Hugging Face style output with `loss` and `logits` to an `Output`.
+
+    Returns `None` if `model_output` has no `loss` field.
+    """
     if torch.is_tensor(model_output) or (loss := _get_field(model_output, "loss")) is None:
         return None
     return Output(
@@ -87,9 +94,9 @@ def _get_field(value: Any, name: str) -> Any:
 
 
 def _has_class_labels(model: Any, labels: torch.Tensor) -> bool:
-    """Return whether the loss is a mean over class labels.
+    """Return whether a transformers model's loss is a mean over class labels, such as tokens.
 
-    Otherwise it is a mean over samples, as for regression or speech recognition.
+    Otherwise the loss is a mean over samples, as for regression or speech recognition.
     """
     config = getattr(model, "config", None)
     problem = getattr(config, "problem_type", None)
@@ -99,7 +106,10 @@ def _has_class_labels(model: Any, labels: torch.Tensor) -> bool:
 
 
 def _shifts_labels(model: Any) -> bool:
-    """Return whether the model shifts the labels itself, so that no row's first is predicted."""
+    """Return whether the model shifts the labels by one position itself, as a causal LM does.
+
+    The first label of each sequence then does not count in the loss.
+    """
     if not (hasattr(model, "can_generate") and model.can_generate()):
         return False
     if model.config.model_type in _PRESHIFTED_MODEL_TYPES:
@@ -108,9 +118,9 @@ def _shifts_labels(model: Any) -> bool:
 
 
 class ExportFiles:
-    """Produces the files and tensor names that let `from_pretrained` load a checkpoint.
+    """Produces the config files and tensor names that let `from_pretrained` load a checkpoint.
 
-    `note` is called with a message and a log level if they cannot be produced.
+    If producing them fails, `note` is called with a message and a log level.
     """
 
     def __init__(self, model: nn.Module, note: Callable[[str, str], None]) -> None:
@@ -130,7 +140,7 @@ class ExportFiles:
 
     @cached_property
     def _export_data(self) -> dict[str, Any]:
-        """The config files and adapter tensor names, or an empty dict if saving them fails."""
+        """The model's Hugging Face config files and PEFT tensor names, or `{}` on failure."""
         try:
             with tempfile.TemporaryDirectory() as folder:
                 adapted = getattr(self._model, "peft_config", None)
@@ -146,7 +156,10 @@ class ExportFiles:
         return {"files": files, "adapter": adapter}
 
     def _save_model_config(self, folder: str) -> dict[str, str]:
-        """Write a full model's config files to `folder`. There are no adapter names to return."""
+        """Write the config files of a model without a PEFT adapter to `folder`.
+
+        Returns an empty dict, since such a model has no adapter tensors to rename.
+        """
         model = self._model
         if hasattr(config := copy.deepcopy(getattr(model, "config", None)), "save_pretrained"):
             config.architectures, config.dtype = [type(model).__name__], model.dtype  # type: ignore[union-attr]
@@ -156,9 +169,10 @@ class ExportFiles:
         return {}
 
     def _save_adapter_config(self, folder: str) -> dict[str, str]:
-        """Write the active adapter's config, and map PEFT's tensor names to the model's.
+        """Write the active PEFT adapter's config to `folder`, and return its tensors' names.
 
-        PEFT selects and renames the tensors. It is given only views of them, so nothing is copied.
+        The result maps each name in a PEFT adapter file to that tensor's name in the model. PEFT
+        itself selects and renames the tensors, from views, so no tensor is copied.
         """
         model = self._model
         active = model.active_adapters

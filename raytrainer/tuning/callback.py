@@ -34,7 +34,7 @@ current_monitor: ContextVar[SweepMonitor] = ContextVar("sweep_monitor")
 
 
 class SweepCallback(tune.Callback):
-    """Forwards Tune's callbacks to the current `SweepMonitor`.
+    """Forwards Tune's callbacks to the `SweepMonitor`, which prints progress and handles stops.
 
     Stored sweeps pickle this class by name, so moving it needs an entry in `migrate.py`.
     """
@@ -58,7 +58,10 @@ class SweepMonitor:
         self._last_poll = 0.0
 
     def print_status(self, text: str) -> None:
-        """Print one redacted line, unless `progress` is "none" or a listener."""
+        """Print one line without secrets, unless the trainer's `progress` setting turns that off.
+
+        Nothing is printed if `progress` is "none", or is the user's own listener object.
+        """
         if isinstance(self._settings.progress, str) and self._settings.progress != "none":
             print_line(one_line(redact(text)), sys.stdout)
 
@@ -76,7 +79,10 @@ class SweepMonitor:
         print_line(one_line(redact(f"{_trial_label(trial)} failed: {lines[-1]}")), sys.stderr)
 
     def poll_stop_request(self) -> None:
-        """Check for a stop request. If there is one, stop the running trials, then Tune's loop."""
+        """Stop the running trials and then Tune's loop, if the sweep has been asked to stop.
+
+        The request may come from a signal, the trainer's `interrupter` or `raytrainer stop`.
+        """
         if not self._last_poll:
             self._signals.install()  # Tune has installed its own signal handler over ours.
         self.reason = self._signals.reason or stop_reason_of(self._settings.interrupter)
@@ -103,7 +109,7 @@ class SweepMonitor:
 
 
 class SweepStoppedError(Exception):
-    """Raised to leave Tune's loop off the main thread, where a signal cannot stop it."""
+    """Ends Tune's loop when it runs outside the main thread, where a signal cannot stop it."""
 
 
 def describe_config(config: Mapping[str, Any]) -> str:

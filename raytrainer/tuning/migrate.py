@@ -15,7 +15,7 @@ _OLD_NAMES = {"raytrainer.tuning.usher": {"Hooks": SweepCallback}}
 
 
 def register_old_names() -> None:
-    """Make the names in old pickles importable in this process, before a sweep is restored."""
+    """Make moved classes importable by their former names, so that older sweeps unpickle."""
     for module_name, members in _OLD_NAMES.items():
         module = ModuleType(module_name)
         vars(module).update(members)

@@ -30,7 +30,10 @@ class MLflowParentRun:
         self._wait_until_open = self._start_in_background(self._open)
 
     def trial_destination(self) -> MLflowDestination:
-        """Wait for the parent run to open, and return the destination for the trials' runs."""
+        """Return the MLflow logger settings that nest a trial's run under the sweep's parent run.
+
+        This waits for the parent run to open. If opening fails, the trials' runs are not nested.
+        """
         self._wait_until_open()
         return (
             self._destination
@@ -39,7 +42,7 @@ class MLflowParentRun:
         )
 
     def close(self, status: str, trials: Sequence[Run] = ()) -> None:
-        """Sync the trials that are incomplete in MLflow, then end the parent run as `status`."""
+        """Upload the trials that MLflow has incomplete, then end the parent run with `status`."""
 
         def close() -> None:
             opened_late = self._run_id is None
@@ -56,7 +59,7 @@ class MLflowParentRun:
         self._start_in_background(close)()
 
     def _open(self) -> MLflowClient:
-        """Find or create the parent run, mark it as running, and return the client."""
+        """Find or create the sweep's MLflow run, mark it as running, and return the API client."""
         self._client = client = MLflowClient(self._destination, log_warning)
         run = client.find_or_create(self._sweep_id, self._name)
         client.log_params_and_tags(run, self._params, {})
@@ -65,7 +68,10 @@ class MLflowParentRun:
         return client
 
     def _start_in_background(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Start `work` in a thread. Return a bounded wait for it, which warns if it failed."""
+        """Start `work` in a thread, and return a function that waits for it up to a deadline.
+
+        That function logs a warning if `work` failed or timed out.
+        """
         problems: list[object] = ["it timed out"]
         deadline = time.monotonic() + (120.0 if self._destination.file else EXIT_SECONDS)
 

@@ -1,4 +1,8 @@
-"""Applies a trial's overrides of the trainer's settings, and finds those its config implies."""
+"""Works out which `Trainer` settings a sweep's trial overrides, and applies the overrides.
+
+They come from the sweep's `settings` function, and from config keys that name a `Trainer` field,
+such as `epochs`, but that the user's code never reads.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,10 @@ _SWEEP_WIDE_FIELDS = {
 def overrides_for(
     settings_fn: SettingsFunction | None, config: Mapping[str, Any]
 ) -> Mapping[str, Any]:
-    """Call the sweep's `settings` function on a config, and return the validated overrides."""
+    """Return the `Trainer` fields that the sweep's `settings` function sets for a trial's config.
+
+    Raises `ConfigError` for a field that does not exist, or that cannot vary between trials.
+    """
     changes = {} if settings_fn is None else settings_fn(dict(config))
     validation.check_instance(
         "what `settings` returned", changes, Mapping, "a dict of Trainer fields"
@@ -64,7 +71,7 @@ def overrides_for(
 
 
 def apply_overrides(settings: TrainerConfig, changes: Mapping[str, Any]) -> TrainerConfig:
-    """Return the settings with the overrides applied. `params` are merged, not replaced."""
+    """Return the trainer's settings with `changes` applied. The `params` dicts are merged."""
     overridden = replace(settings, **changes)
     return replace(overridden, params={**settings.params, **overridden.params})
 
@@ -77,21 +84,24 @@ def find_unread_settings(
     built: list[Any],
     torch_seed: int,
 ) -> dict[str, Any]:
-    """Return the fields of the trainer that `config` names and the user's code never reads.
+    """Return the entries of a trial's config that must be applied as `Trainer` settings.
 
-    The config is a plain dict, as YAML's and OmegaConf's functions demand, so it cannot track its
-    readers. A name counts as read if it appears in the code.
+    These are entries such as `epochs` or `seed`, which name a `Trainer` field but which the user's
+    code never reads, so that they would otherwise have no effect. Reads cannot be tracked, since
+    YAML and OmegaConf need the config to be a plain dict. So a key counts as read if it appears in
+    the user's code.
 
     Args:
         config: The trial's config.
-        fixed: The names whose value is the same in all trials.
-        given: The functions that received the config.
-        built: What they built, which may read the config on a worker.
-        torch_seed: torch's seed after they ran. The trainer seeds torch again, so setting it has no
-            effect on a model that is built later.
+        fixed: The config's keys whose value is the same in all trials.
+        given: The user's functions that received the config.
+        built: The learner and data that `build` returned, which may read the config on a worker.
+        torch_seed: torch's seed after those functions ran. The trainer seeds torch again, so a
+            seed that they set has no effect on a model that is built later.
 
     Raises:
-        ConfigError: If an unread field varies, and is not one that is applied automatically.
+        ConfigError: If an unread entry varies between trials, and names a field that is not
+            applied automatically.
     """
     strings = list(_reachable_strings([*given, *built], set()))
     literals = {string for string in strings if not isinstance(string, _AttributeName)}
@@ -119,7 +129,10 @@ def find_unread_settings(
 
 
 class _AttributeName(str):
-    """Marks a string that code uses as an attribute name, as it would to read from OmegaConf."""
+    """Marks a string found in the user's code as an attribute name rather than a string literal.
+
+    An example is `lr` in `config.lr`, which is how code reads an OmegaConf config.
+    """
 
 
 def _reads_all_keys(function: Any) -> bool:
@@ -133,7 +146,7 @@ def _reads_all_keys(function: Any) -> bool:
 
 
 def _reachable_strings(values: Iterable[Any], seen: set[int]) -> Iterator[str]:
-    """Yield the strings in `values`, and recursively in the user's own code that they refer to."""
+    """Yield the strings in `values`, and the literals and names in any user code they reach."""
     for value in values:
         if isinstance(value, str):
             yield value
@@ -143,7 +156,10 @@ def _reachable_strings(values: Iterable[Any], seen: set[int]) -> Iterator[str]:
 
 
 def _referents(value: Any) -> Iterator[Any]:
-    """Yield the objects that a value refers to directly, without entering libraries' functions."""
+    """Yield the objects that `value` refers to directly, such as a function's code and globals.
+
+    A function that belongs to a library yields nothing, so that only the user's code is searched.
+    """
     if isinstance(value, Learner | Phase):
         yield from (*vars(value).values(), *getattr(value, "phases", ()))
     elif isinstance(value, partial):

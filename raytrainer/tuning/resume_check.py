@@ -1,4 +1,4 @@
-"""Checks that a stored sweep belongs to the current job before it is resumed."""
+"""Refuses to resume a stored sweep whose search space, code, data or settings have changed."""
 
 from __future__ import annotations
 
@@ -42,9 +42,10 @@ _LEARNER_FIELDS = {field.name for field in (*fields(Learner), *fields(Phase))} -
 
 
 def describe_sweep(spec: TrialSpec, space: Mapping[str, Any], **search: Any) -> dict[str, Any]:
-    """Return the entries of `sweep.json` that identify the sweep: its space, code and settings.
+    """Return the entries of `sweep.json` that identify a sweep: its space, code and settings.
 
-    `search` holds the options of which Tune restores its own copy, such as the number of samples.
+    `search` holds Tune options such as the number of samples. They are part of the identity because
+    a resumed sweep uses Tune's stored values, and would ignore new ones.
     """
     values = redact_all({name: _to_json(value) for name, value in space.items()})
     identity = {
@@ -59,9 +60,11 @@ def describe_sweep(spec: TrialSpec, space: Mapping[str, Any], **search: Any) -> 
 
 
 def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
-    """Raise if the stored sweep is another job's. Return whether its code has changed.
+    """Raise if a stored sweep cannot be resumed as `current`, and return whether its code changed.
 
-    The code may change only after a trial has failed in it.
+    The search space, seed and Tune options must be the same. Once a trial has finished, so must the
+    settings that affect the trained model. The user's code may differ only if it has made a trial
+    fail, so that the bug can be fixed.
     """
     trials = {name: _read_trial(files / name) for name in _trial_names(files)}
     finished = [
@@ -83,9 +86,11 @@ def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, A
 
 
 def check_data(files: Files, spec: TrialSpec, is_private_ray: bool) -> None:
-    """Raise if `build` returns other data for a stored trial's config than that trial had.
+    """Raise if a sweep's data has changed since its stored trials were trained.
 
-    A Ray task calls `build`, so that reading the data leaves the caller's objects unchanged.
+    The user's `build` function is called on one stored trial's config, and its data is compared
+    with that trial's fingerprints. The call runs in a Ray task, so that reading the data leaves the
+    caller's objects unchanged.
     """
     folders = (files / name for name in _trial_names(files))
     trial = next((f for f in folders if f.exists(layout.JOB) and f.exists("params.pkl")), None)
@@ -113,9 +118,10 @@ def check_data(files: Files, spec: TrialSpec, is_private_ray: bool) -> None:
 
 
 def _data_differences(payload: PickledJob, config: bytes, stored: Identity) -> list[Difference]:
-    """Return how a trial's data differs from its stored fingerprints, ignoring random changes.
+    """Return how the data that the user's `build` now gives a trial differs from `stored`.
 
-    A difference counts only if a second call of `build` reproduces it.
+    `stored` holds the fingerprints of the data that the trial trained on. A difference counts only
+    if a second call of `build` reproduces it, so that random data is not reported.
     """
     spec: TrialSpec = payload.load()[0]
     describe = partial(_data_identity, spec, config, stored["run"]["seed"])
@@ -129,7 +135,7 @@ def _data_differences(payload: PickledJob, config: bytes, stored: Identity) -> l
 
 
 def _data_identity(spec: TrialSpec, config: bytes, seed: int) -> Identity:
-    """Call `build` on a pickled config, and return the fingerprints of each data set."""
+    """Call the user's `build` on a trial's pickled config, and fingerprint the data it returns."""
     _, train, *valid = spec.build(spec.secrets.reveal(pickle.loads(config)))
     identity = {}
     for name, source in named_data(train, valid[0] if valid else None).items():
@@ -142,7 +148,7 @@ def _data_identity(spec: TrialSpec, config: bytes, seed: int) -> Identity:
 
 
 def _mismatch_error(files: Files, changes: list[Difference]) -> Exception:
-    """Build the error that lists how the stored sweep differs from the current job."""
+    """Build the error that refuses to resume a stored sweep, and lists what has changed since."""
     what = f"The sweep {files.name!r} belongs to another job"
     return mismatch_error(what, changes, "keep its stored trials and their configs")
 

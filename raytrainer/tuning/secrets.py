@@ -1,8 +1,9 @@
 """Keeps secrets out of the files that Ray Tune writes.
 
-Tune stores each trial's config, its errors, the searcher and the filesystem as they are. So Tune
-gets placeholders, and the values reach the trials through Ray's memory. A placeholder names its
-path in the space, so a resumed sweep takes the value that the script currently gives there.
+Tune stores each trial's config, its errors, the searcher and the filesystem without redaction. So
+Tune gets a search space with placeholders in place of secrets, and the real values reach the trials
+through Ray's memory. A placeholder names the secret's position in the search space, so a resumed
+sweep takes the value that the script now has at that position.
 """
 
 from __future__ import annotations
@@ -37,7 +38,10 @@ _filesystems: dict[str, Any] = {}  # The key is the path of the sweep that is st
 
 
 class Secrets:
-    """Maps a search space's placeholders to their secrets. Trials get it; it is never stored."""
+    """Swaps the secrets in a search space for placeholders, and back again in a trial's config.
+
+    Tune stores only the placeholders. This object is sent to the trials, but never written to disk.
+    """
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
@@ -46,12 +50,15 @@ class Secrets:
         self._actor: Any = None
 
     def hide(self, space: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the space with a placeholder for each secret, and for each object that has one."""
+        """Return the search space with a placeholder for each secret or object that holds one."""
         register_named_secrets(_with_choices_as_lists(dict(space)))
         return dict(self._hide(dict(space), "", "", self._values))
 
     def reveal(self, config: Any) -> Any:
-        """Return a config with the real values. Raises `ConfigError` if the space lacks one."""
+        """Return a trial's config with each placeholder replaced by the secret that it stands for.
+
+        Raises `ConfigError` if the current search space no longer has that secret.
+        """
         if isinstance(config, str | UserString) and config.startswith(f"{HIDDEN}("):
             key = str(config)
             if key not in self._values and self._actor_name in key:
@@ -64,7 +71,10 @@ class Secrets:
         return type(config)(map(self.reveal, config)) if type(config) in (list, tuple) else config
 
     def reveal_results(self, grid: tune.ResultGrid) -> None:
-        """Give the results their real configs, in memory only."""
+        """Replace the placeholders in the configs of Tune's results with the real secrets.
+
+        Only `grid` changes, not the stored files.
+        """
         for metrics in (grid[number].metrics or {} for number in range(len(grid))):
             for name, value in metrics.get("config", {}).items():
                 with contextlib.suppress(ConfigError):  # An earlier call sampled this secret.
@@ -72,9 +82,9 @@ class Secrets:
 
     @contextlib.contextmanager
     def guard_tune_files(self, files: Files, config: tune.TuneConfig) -> Iterator[None]:
-        """Keep the filesystem's credentials out of Tune's pickles while Tune runs inside the block.
+        """Keep the storage filesystem's credentials out of what Tune pickles inside the block.
 
-        Raises `ConfigError` if the searcher or the scheduler holds a secret.
+        Raises `ConfigError` if Tune's searcher or scheduler holds a secret, since Tune stores both.
         """
         for name, component in (("search", config.search_alg), ("scheduler", config.scheduler)):
             if _pickles_a_secret(component):
@@ -92,7 +102,8 @@ class Secrets:
     def _hide(self, value: Any, name: str, path: str, values: dict[str, Any]) -> Any:
         """Return `value` with placeholders for its secrets, and add the originals to `values`.
 
-        `name` is the nearest key above `value`, and `path` is its full path in the space.
+        `value` is part of a search space. `name` is the nearest dict key above it, and `path` is
+        its full position in the search space.
         """
         if isinstance(value, dict):
             keeps_name = is_secret(name, value) or "grid_search" in value
@@ -125,7 +136,10 @@ class Secrets:
         return key if isinstance(value, str | int | float) else UserString(key)
 
     def _hide_sampled(self, value: Any, name: str, path: str) -> Any:
-        """Hide the secrets in a `sample_from` result, and share them through an actor."""
+        """Return a value drawn by `tune.sample_from` with placeholders for its secrets.
+
+        The secrets go to a Ray actor, from which the trials fetch them.
+        """
         register_named_secrets({name: value})
         new_values: dict[str, Any] = {}
         hidden = self._hide(
@@ -141,22 +155,26 @@ class Secrets:
 
 
 class _SampledSecrets:
-    """Serves the secrets that `sample_from` functions returned to the trials, as a Ray actor."""
+    """Holds, as a Ray actor, the secrets that `tune.sample_from` draws, for the trials to fetch."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
 
     def update(self, values: dict[str, Any]) -> None:
-        """Add secrets, keyed by their placeholders."""
+        """Store secrets, each keyed by the placeholder that replaces it in a trial's config."""
         self._values |= values
 
     def get(self, key: str) -> Any:
-        """Return the secret behind a placeholder."""
+        """Return the secret that the placeholder `key` replaces in a trial's config."""
         return self._values[key]
 
 
 def guard_trainable(trainable: type[tune.Trainable], files: Files) -> type[tune.Trainable]:
-    """Subclass a trainable to redact its errors and to register the filesystem in its process."""
+    """Return a subclass of a Tune trainable whose errors hold no secrets.
+
+    The subclass also brings the sweep's remote filesystem to the trial's process, where
+    `filesystem_of` finds it. Tune's own pickles hold only the sweep's path, not the credentials.
+    """
     methods = {name: _with_redacted_errors(getattr(trainable, name)) for name in _TRIAL_METHODS}
     registration = (
         None if files.is_local else _FilesystemRegistration(str(files), cloudpickle.dumps(files.fs))
@@ -210,7 +228,10 @@ def _pickles_a_secret(value: Any) -> bool:
 
 
 class _FilesystemRegistration:
-    """Registers a sweep's filesystem in each process that builds or unpickles this object."""
+    """Carries a sweep's filesystem, with its credentials, to the processes that run trials.
+
+    Building or unpickling this object adds the filesystem to the table that `filesystem_of` reads.
+    """
 
     def __init__(self, name: str, pickled: bytes) -> None:
         self._arguments = name, pickled
@@ -222,16 +243,21 @@ class _FilesystemRegistration:
 
 # Stored sweeps pickle this function by its module and name, so it cannot be moved or renamed.
 def filesystem_of(name: str) -> Any:
-    """Return the filesystem registered for a sweep's path, when a pickle of it is loaded.
+    """Return the filesystem that this process holds for the sweep stored at the path `name`.
 
-    Returns `None` if there is none, which Tune replaces when it restores the sweep.
+    Tune's pickles contain a call of this function in place of the filesystem and its credentials.
+    If this process holds none, the result is `None`, and Tune supplies a filesystem when it
+    restores the sweep.
     """
     return _filesystems.get(name)
 
 
 @contextlib.contextmanager
 def _pickling_filesystem_by_name(files: Files) -> Iterator[None]:
-    """Pickle the sweep's filesystem as a name, without its credentials, inside the block."""
+    """Make pickles written in the block omit the sweep's filesystem, and so its credentials.
+
+    They hold the sweep's path instead, by which `filesystem_of` finds the filesystem on loading.
+    """
     sweep_filesystem, filesystem_type, name = files.fs, type(files.fs), str(files)
     _filesystems[name] = sweep_filesystem
     table: Any = copyreg.dispatch_table

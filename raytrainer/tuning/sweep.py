@@ -99,7 +99,7 @@ def sweep(
             template = replace(template, if_exists="resume")  # Trials accept the fixed code.
         stack.callback(signals.install)
         if worker_cache := stack.enter_context(worker_reuse.borrow_cache()):
-            worker_cache.close()  # The trials would wait for its placement groups.
+            worker_cache.close()  # Idle cached workers hold resources that the trials need.
         ray_connection = stack.enter_context(
             connection.RayConnection(
                 max(usable_cores(), resources.cpus_needed(trainer.workers or 1))
@@ -190,7 +190,10 @@ def _trial_template(
 def _open_parent_run(
     template: TrainerConfig, sweep_id: str, files: Files, space: dict[str, Any]
 ) -> MLflowParentRun | None:
-    """Start to open the sweep's parent run in MLflow, or return `None` without that logger."""
+    """Start to open the MLflow run under which a sweep's trials are nested, in the background.
+
+    Returns `None` if the trainer has no MLflow logger.
+    """
     destination = next(
         (entry for entry in template.loggers if isinstance(entry, MLflowDestination)), None
     )
@@ -200,7 +203,7 @@ def _open_parent_run(
 
 
 def _nest_under(parent: MLflowParentRun, template: TrainerConfig) -> TrainerConfig:
-    """Return the settings with their MLflow logger nested under the sweep's parent run."""
+    """Return the trainer's settings, changed to log each trial under the sweep's MLflow run."""
     loggers = [
         parent.trial_destination() if isinstance(entry, MLflow) else entry
         for entry in template.loggers
@@ -209,9 +212,10 @@ def _nest_under(parent: MLflowParentRun, template: TrainerConfig) -> TrainerConf
 
 
 def _with_own_metric(algorithm: Any, trainer: TrainerConfig) -> Any:
-    """Adapt a scheduler or searcher that has its own metric or mode to ignore the sweep's.
+    """Let a Tune scheduler or searcher keep its own metric or mode in place of the sweep's.
 
-    Tune would otherwise reject the combination. The user's object is copied, not changed.
+    Tune would otherwise raise an error because both are set. The user's object is copied, not
+    changed.
     """
     inner = getattr(algorithm, "searcher", algorithm)
     metric, mode = getattr(inner, "_metric", None), getattr(inner, "_mode", None)

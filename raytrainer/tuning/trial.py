@@ -74,7 +74,7 @@ class TrialSpec:
     fixed: frozenset[str] = frozenset()  # The config's names that are the same in all trials.
 
     def pack(self) -> tuple[bytes, list[Any]]:
-        """Pickle the spec for a `PickledJob`, raising an error that names any unpicklable part."""
+        """Pickle this object for the trials' actors, or raise an error naming what cannot be."""
         return pack(
             self, None, {"build": self.build, "settings": self.settings_fn, **vars(self.template)}
         )
@@ -84,7 +84,10 @@ class Trial(tune.Trainable):
     """Runs a `fit` as a Tune trainable, where each of Tune's iterations is one validation."""
 
     def setup(self, config: dict[str, Any], payload: PickledJob | None = None) -> None:
-        """Keep the pickled `TrialSpec`, and prepare the first trial of this actor."""
+        """Initialize this Tune actor for its first trial.
+
+        `payload` is the pickled `TrialSpec`: the settings and functions that all trials share.
+        """
         assert payload is not None
         self._payload = payload
         self._pool: ActorPool | None = None
@@ -127,7 +130,10 @@ class Trial(tune.Trainable):
         return {**row, "training_iteration": max(len(rows), 1), "done": True}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """Copy the run's newest checkpoint into Tune's folder. A paused run has saved already."""
+        """Give Tune a checkpoint by copying the run's newest one into `checkpoint_dir`.
+
+        Nothing new is saved, since the run saved a checkpoint before it paused for Tune.
+        """
         target = Files.at(checkpoint_dir)
         target.write_json(_OWNER_FILE, {"trial": self.trial_id})
         if newest := self._newest_checkpoint():
@@ -162,7 +168,7 @@ class Trial(tune.Trainable):
         return self._storage_files / str(self._settings.name)
 
     def _start_fit(self) -> StepwiseFit:
-        """Build the learner and data from the config, apply its overrides, and start the `fit`."""
+        """Start this trial's `fit`, with the learner, data and settings that its config gives."""
         settings = self._settings
         if self._pool is None and settings.workers != 0:  # Workers start while `build` runs.
             group = ray.util.get_current_placement_group()
@@ -203,11 +209,18 @@ class Trial(tune.Trainable):
         return StepwiseFit(settings, job, self._pool)
 
     def _has_no_identity(self) -> bool:
-        """Return whether the trial has checkpoints but no `job.json`, as in older stored sweeps."""
+        """Return whether this trial has checkpoints but no `job.json`, as in older stored sweeps.
+
+        `job.json` holds the fingerprints of a run's model, code, data and seed. Earlier releases
+        did not write it.
+        """
         return bool(CheckpointStore(self._files).folders()) and not self._files.exists(layout.JOB)
 
     def _stop_fit(self) -> None:
-        """Stop the current run, and drop an inherited checkpoint once the run has its own."""
+        """Stop this trial's `fit`, if one is running.
+
+        A checkpoint copied from another trial, as under PBT, is deleted if the run now has its own.
+        """
         if self._fit is not None:
             self._fit.stop("stopped by Tune")
             self._fit = None
@@ -222,9 +235,9 @@ class Trial(tune.Trainable):
         return open_checkpoint(inherited) if inherited.exists(MANIFEST) else None
 
     def _folder_has_other_config(self) -> bool:
-        """Return whether the trial's folder holds a run with other params.
+        """Return whether this trial's folder already holds a run with different hyperparameters.
 
-        After a kill, Tune may hand out a trial's id again, with newly drawn values.
+        After a sweep is killed, Tune may hand out a trial's id again, with newly drawn values.
         """
         try:
             stored = redact_all(layout.read_run(self._files).get("params"))
@@ -249,7 +262,10 @@ class StepwiseFit:
         self._thread.start()
 
     def advance(self) -> TrialPaused | Result:
-        """Train up to the next validation or the end, and return the pause or the result."""
+        """Let the `fit` train until it pauses after its next validation, or ends.
+
+        Returns a `TrialPaused` with that validation's metrics, or the finished run's `Result`.
+        """
         if self._session is not None and self._paused_step:
             self._session.decided_step = self._paused_step
         while (
@@ -279,15 +295,16 @@ class StepwiseFit:
         self._updates.put(outcome)
 
     def _attach_session(self, session: DriverSession) -> None:
-        """Make the driver's session pause after each validation, and report the pauses here."""
+        """Make the `fit` that `session` tracks pause after each validation and tell `advance`."""
         session.decided_step, session.on_pause = 0, self._updates.put
         self._session = session
 
 
 def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bool) -> type[Trial]:
-    """Create the trainable class for a sweep, with its resources declared and its spec attached.
+    """Create the Tune trainable class that runs a sweep's trials and declares their resources.
 
-    `own_ray` says that the Ray instance is a private one, on which workers may share a GPU.
+    `spec` holds the settings and functions that all trials share, and `packed` is its pickle.
+    `own_ray` says that raytrainer started the Ray instance itself, so workers may share a GPU.
     """
     template = spec.template
     workers, device = template.workers, str(template.device)
@@ -325,10 +342,11 @@ def folder_name(trial_id: str) -> str:
 def _resource_request(
     spec: ResourceSpec, *, in_driver: bool, pinned: bool
 ) -> PlacementGroupFactory:
-    """Return one placement group for a trial's driver and workers, so no trial starves another.
+    """Return one placement group that reserves a trial's driver and all of its workers together.
 
-    With `in_driver` the driver itself trains. With `pinned` the driver stays on this node, where
-    the files are.
+    Trials thus cannot block each other by each holding part of what they need. With `in_driver`,
+    the driver process trains, without workers. With `pinned`, the driver must run on this node,
+    whose disk has the sweep's files or MLflow's database.
     """
     bundles = [dict(spec.resources) for _ in range(spec.min_workers)]
     labels = [spec.labels_of(number) for number in range(spec.min_workers)]
@@ -346,9 +364,11 @@ def _resource_request(
 
 
 def _driver_shares_bundle(spec: ResourceSpec, here: str) -> bool:
-    """Return whether the driver, pinned to the node `here`, must share the first worker's bundle.
+    """Return whether a trial's driver must share the first worker's placement group bundle.
 
-    A strict strategy also applies to a bundle of the driver's own, which may leave too few nodes.
+    The driver has to run on the node `here`. Under `STRICT_PACK`, it shares the bundle if all
+    workers fit on that node. Under `STRICT_SPREAD`, a separate bundle would take the whole node
+    away from the workers, so it shares if the other nodes are too few.
     """
     alive, labels = nodes.alive(), nodes.labels()
     selectors = [spec.labels_of(number) for number in range(spec.min_workers)]
@@ -369,7 +389,10 @@ def _driver_shares_bundle(spec: ResourceSpec, here: str) -> bool:
 
 
 def _reserved_resources(workers: Any, device: str, group: PlacementGroup) -> ResourceSpec:
-    """Return the resources of a trial's workers, which take its placement group's last bundles."""
+    """Return the number of a trial's workers, and the resources that Tune has reserved for each.
+
+    The workers take the last bundles of `group`, the trial's placement group.
+    """
     spec = resources.choose_spec(workers or 1, device, [], is_private=False)
     if len(group.bundle_specs) < spec.min_workers:
         raise ConfigError(
@@ -380,7 +403,10 @@ def _reserved_resources(workers: Any, device: str, group: PlacementGroup) -> Res
 
 
 def _copy_checkpoint(source: Files, target: Files) -> None:
-    """Copy a checkpoint's files, by hard link where possible. The manifest goes last."""
+    """Copy a checkpoint's files, by hard link where possible.
+
+    The manifest, which marks a checkpoint as complete, is copied last.
+    """
     for name in sorted(source.list_names(), key=lambda name: name == MANIFEST):
         if name == _OWNER_FILE or name.startswith("."):
             continue

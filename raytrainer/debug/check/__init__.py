@@ -1,1 +1,1 @@
-"""`Trainer.check`, which tests in short runs that the user's code trains exactly and resumes."""
+"""`Trainer.check`, which tests that microbatching, more workers or a resume change no result."""

@@ -1,9 +1,9 @@
 """Implements `Trainer.check`, which compares short runs of the user's code that should agree.
 
-Each comparison first tests the results, and looks for a cause only if they differ.
+Each comparison first tests the runs' results, and looks for a cause only if the results differ.
 
-Hidden state is state in the user's objects that a checkpoint may lack. A lockstep step is one that
-runs collectives of its own. Presharded data decides its own split over the ranks.
+Hidden state is state in the user's objects that a checkpoint may lack. A lockstep step function is
+one that runs collectives of its own. Presharded data is data that divides itself among the ranks.
 """
 
 from __future__ import annotations
@@ -100,7 +100,11 @@ def check(settings: TrainerConfig, learner: Learner, train: Any, valid: Any, ste
 
 
 class _Checks:
-    """Runs the dry run and the resume and worker comparisons, and adds findings to a report."""
+    """Runs the tests of `Trainer.check`, and adds the problems that they find to a `Report`.
+
+    The tests are a dry run, a resumed run against an uninterrupted one, and two workers against
+    one.
+    """
 
     def __init__(self, sandbox: Sandbox, report: Report, steps: int) -> None:
         self._sandbox, self._report, self._steps = sandbox, report, steps
@@ -109,10 +113,11 @@ class _Checks:
         self.lockstep = self._learner.lockstep
 
     def dry_run(self) -> None:
-        """Train with one-step epochs, which reach every hook, validation, the monitor and a save.
+        """Train for two one-step epochs, so that errors anywhere in the user's code show early.
 
-        This also learns the batch size, and whether the data is presharded or the step uses
-        collectives.
+        Such a run reaches every hook, validation, the monitored metric and a checkpoint save. This
+        method also records the batch size, whether the data divides itself among the ranks, and
+        whether the model's `SyncBatchNorm` makes the step function run collectives.
         """
         with contextlib.suppress(Exception):  # The run below reports any such error.
             module_types = self._sandbox.inspect_model()
@@ -150,7 +155,8 @@ class _Checks:
     ) -> bool:
         """Stop a run halfway, resume it, and return whether it matches the uninterrupted run.
 
-        A mismatch is added to the report, with the hidden state that the checkpoint lost.
+        A mismatch is added to the report, with the names of the attributes in the user's objects
+        that the checkpoint did not restore.
         """
         stop_step, name = max(len(uninterrupted.steps) // 2, 1), f"broken-{len(step_limits)}"
         before, _ = self._run_traced(stop_step, name=name, step_limits=step_limits)
@@ -225,10 +231,10 @@ class _Checks:
                 )
 
     def _compare_first_steps(self, one_worker: Any, two_workers: Any) -> None:
-        """Compare the first step's loss and gradient norm on one worker and on two.
+        """Report a problem if step 1 has another loss or gradient norm on two workers than on one.
 
-        A step with collectives sees all workers' microbatches, so whole runs cannot match bit for
-        bit.
+        This is the test for a step function that runs collectives. Such a function sees all
+        workers' microbatches, so whole runs cannot match bit for bit.
         """
 
         def first_step(workers: Any) -> tuple[float, float]:
@@ -254,7 +260,7 @@ class _Checks:
         self._report.findings.append(Finding("workers", message.format(*alone, *together)))
 
     def _report_workers_differ(self, message: str) -> None:
-        """Add a finding that two workers differ from one, with the most likely cause."""
+        """Report that two workers gave another result than one, and name the most likely cause."""
         if self._changed_hidden_state:
             names = join_names(self._changed_hidden_state)
             message += f" Each worker has its own {names}. {hidden_state.REMEDY}."
@@ -272,24 +278,33 @@ class _Checks:
 
     @cached_property
     def _uninterrupted_run(self) -> tuple[StepTracer, RunOutcome]:
-        """Return the trace and outcome of an uninterrupted run, which is trained on first use."""
+        """Return the per-step fingerprints and the final result of a run that is never stopped.
+
+        The run is trained on first access.
+        """
         return self._run_traced(self._steps)
 
     @cached_property
     def _is_repeatable(self) -> bool:
-        """Return whether a second uninterrupted run ends like the first."""
+        """Return whether two identical runs end with the same weights and validation metrics."""
         _, first_outcome = self._uninterrupted_run
         _, second_outcome = self._run_traced(self._steps)
         return not first_outcome.differences(second_outcome)
 
     @property
     def _changed_hidden_state(self) -> list[str]:
-        """Return the paths of the data's and step functions' attributes that a run changes."""
+        """Name the attributes of the data, step functions and model that change during training.
+
+        The names are dotted paths, such as `train.dataset.counter`. Weights are not included.
+        """
         tracer, _ = self._uninterrupted_run
         return tracer.changed_paths("data", "step")
 
     def _run_traced(self, steps: int, **changes: Any) -> tuple[StepTracer, RunOutcome]:
-        """Train up to step `steps` in this process, and return the run's trace and outcome."""
+        """Train up to step `steps` in this process, and fingerprint each step for comparison.
+
+        Returns the `StepTracer` with those fingerprints, and the final weights and metrics.
+        """
         with self._sandbox.fresh_inputs() as inputs:
             tracer = StepTracer(inputs)
             changes["validate_every"] = self._validate_every
@@ -297,7 +312,7 @@ class _Checks:
             return tracer, RunOutcome.from_result(result, inputs)
 
     def _run_on(self, workers: Any, *, bitwise: bool = False) -> RunOutcome:
-        """Train on the given workers, and return the run's outcome.
+        """Train a short run with the given `workers` setting, and return its weights and metrics.
 
         With `bitwise`, the run is deterministic, so that not even dropout or BatchNorm depends on
         the worker count.
@@ -324,7 +339,7 @@ class _Checks:
 
 @contextlib.contextmanager
 def _reporting_errors(report: Report, kind: str, preface: str = "") -> Iterator[None]:
-    """Turn a `RaytrainerError` in the enclosed code into a finding of the given kind."""
+    """Catch a `RaytrainerError` in the block, and add it to `report` as a problem of `kind`."""
     try:
         yield
     except RaytrainerError as error:
@@ -333,9 +348,10 @@ def _reporting_errors(report: Report, kind: str, preface: str = "") -> Iterator[
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """Keep the library's log messages from the user's root handlers and from stderr.
+    """Keep raytrainer's log messages from reaching the user's root handlers or stderr in the block.
 
-    Every run would log the same warnings, and the report lists each of them once.
+    All the short runs of `Trainer.check` would log the same warnings, and its `Report` lists each
+    warning once.
     """
     log, handler = logging.getLogger("raytrainer"), logging.NullHandler()
     with contextlib.ExitStack() as undo:

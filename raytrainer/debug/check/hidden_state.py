@@ -1,6 +1,7 @@
-"""Digests the hidden state of the user's objects, which is state that a checkpoint may lack.
+"""Hashes the attributes of the user's objects, to find changing state that a checkpoint may lack.
 
-The digests only name the likely cause of a difference. They never decide whether a check fails.
+`Trainer.check` uses these hashes (digests) only to name the likely cause when two runs differ. They
+never decide whether the check fails.
 """
 
 from __future__ import annotations
@@ -27,7 +28,11 @@ _BUILTIN_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def digest_step_state(inputs: CheckInputs, context: Context) -> StateDigests:
-    """Digest the step functions, the modules' code and attributes, and the unsaved buffers."""
+    """Hash the state, other than saved weights, that can affect a loss, by attribute path.
+
+    That is whatever the step functions refer to, the code and attributes of the model's modules,
+    and the buffers that are not in the model's state dict.
+    """
     learner = inputs.learner
     roots = {"step": learner.step, "encode": learner.encode, "backward": learner.backward}
     roots |= {f"{phase.name}'s step": phase.step for phase in learner.phases}
@@ -54,7 +59,10 @@ def digest_step_state(inputs: CheckInputs, context: Context) -> StateDigests:
 
 
 def digest_update_state(inputs: CheckInputs, context: Context) -> StateDigests:
-    """Digest the callbacks, the custom loop, the strategy and the optimizers' attributes."""
+    """Hash the state that can affect a weight update, by attribute path.
+
+    That is the attributes of the callbacks, the custom loop, the strategy and the optimizers.
+    """
     roots = {type(callback).__name__: callback for callback in inputs.settings.callbacks}
     digests = _digest_objects(
         roots | {"loop": inputs.settings.loop, "strategy": inputs.settings.strategy}
@@ -69,7 +77,7 @@ def digest_update_state(inputs: CheckInputs, context: Context) -> StateDigests:
 
 
 def digest_data_state(inputs: CheckInputs) -> StateDigests:
-    """Digest the training loader, its `collate_fn` and its nested data sets."""
+    """Hash each attribute of the training loader, its `collate_fn` and its nested data sets."""
     train = inputs.data["train"]
     loader = getattr(train, "loader", train)
     roots = {f"train.{name}": getattr(loader, name, None) for name in ("collate_fn", "dataset")}
@@ -80,12 +88,12 @@ def digest_data_state(inputs: CheckInputs) -> StateDigests:
 
 
 def changed_paths(before: StateDigests, after: StateDigests) -> list[str]:
-    """Return the paths whose digests are new or different in `after`."""
+    """Return the dotted paths of the attributes whose hash in `after` is new or has changed."""
     return [path for path in after if before.get(path) != after[path]]
 
 
 def _digest_objects(roots: Mapping[str, Any]) -> StateDigests:
-    """Digest everything reachable from the named objects, under paths that a user can read."""
+    """Hash every value reachable from `roots`, keyed by a readable path such as `step.counter`."""
     digests = CodeSnapshot({name: root for name, root in roots.items() if root is not None}).digests
     return {  # An object's own attribute comes last, and hides its class's.
         re.sub(r"\.<(attribute|class)>", "", path).replace(".<global>.", "'s global "): value

@@ -37,7 +37,7 @@ class StopAt(Callback):
 
 @dataclass
 class CheckInputs:
-    """Holds the trainer's settings, the learner and the named data sets of a checked run."""
+    """Holds the trainer's settings, the learner and the named data sets for `Trainer.check`."""
 
     settings: TrainerConfig
     learner: Learner
@@ -50,7 +50,7 @@ class CheckInputs:
 
 
 class Sandbox:
-    """Runs the check's short fits so that they affect neither each other nor the user's objects."""
+    """Runs the short fits of `Trainer.check`, isolated from each other and the user's objects."""
 
     def __init__(self, original: CheckInputs, storage: str) -> None:
         settings = TrainerConfig(
@@ -62,7 +62,7 @@ class Sandbox:
             storage_path=storage,
             storage_filesystem=None,
             if_exists="resume",
-            max_seconds=settings.max_seconds and 1e9,  # Without it, there would be one epoch.
+            max_seconds=settings.max_seconds and 1e9,  # With no limit, only one epoch runs.
             workers=0,
             loggers=[],
             log_file=False,
@@ -90,8 +90,8 @@ class Sandbox:
     def inspect_model(self) -> set[type]:
         """Build the model once, and return the types of its modules.
 
-        Tensors that outlive the model are shared between builds, so they are remembered, and
-        restored after each run.
+        This also finds the tensors that every build of the model shares, such as a global module's
+        weights. Their values are saved, and restored after each run.
         """
         with self.fresh_inputs() as inputs:
             model = build_model(inputs.learner, self._settings.seed)
@@ -107,9 +107,9 @@ class Sandbox:
 
     @contextlib.contextmanager
     def fresh_inputs(self) -> Iterator[CheckInputs]:
-        """Yield new copies of the inputs, as a restarted script would have them.
+        """Yield new copies of the settings, learner and data, as a restarted script would make.
 
-        Objects that the copies share with the originals are restored on exit.
+        Objects that are not copied, such as imported code and its globals, are restored on exit.
         """
         (learner, code), data = self._make_copies()
         learner = replace(learner, batch_scope=self.batch_scope)
@@ -134,8 +134,8 @@ class Sandbox:
     ) -> Result:
         """Train on `inputs` with extra callbacks, collect the warnings, and return the result.
 
-        `changes` override the trainer's settings. `step_limits` shortens the epochs of the named
-        data sets, as in `Job`. Validation is always cut short.
+        `changes` override the trainer's settings. `step_limits` maps a data set's name to the most
+        steps in one of its epochs. Validation is always limited to a few batches.
         """
         self._run_count += 1
         all_callbacks = [*inputs.settings.callbacks, *callbacks]

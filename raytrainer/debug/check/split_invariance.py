@@ -1,7 +1,8 @@
 """Checks that microbatches give the gradient of the whole batch.
 
-It relies on the loss probe of `fit`, which runs the step on a few samples together and in parts.
-Hidden state is state in the user's objects that a checkpoint may not hold.
+It relies on the loss probe: the test in `fit` that calls the step function on a few samples, first
+together and then in parts, and compares the losses. Hidden state is state in the user's objects
+that a checkpoint may not hold.
 """
 
 from __future__ import annotations
@@ -49,9 +50,10 @@ class _StepStateWatcher(Callback):
 def check_split_invariance(
     sandbox: Sandbox, report: Report, steps: int, batch_size: int | None
 ) -> None:
-    """Train on batches split in two, and report state in the step that changes the loss.
+    """Test whether splitting each batch into microbatches changes the loss, in a short run.
 
-    If the probe refuses the loss for another reason, its `ConfigError` is raised as in `fit`.
+    If the loss depends on state that the step function changes between calls, a finding is added to
+    `report`. If `fit` rejects the loss for another reason, its `ConfigError` is raised.
     """
     if sandbox.original.learner.batch_scope == "local":
         report.notes.append(_LOCAL_SCOPE_NOTE)
@@ -88,7 +90,8 @@ def with_half_batches(inputs: CheckInputs, batch_size: int | None) -> Learner:
 def is_first_step_deterministic(sandbox: Sandbox) -> bool:
     """Return whether the first step and the loading of its data use no random numbers.
 
-    Those differ between worker counts, and so would hide a real difference.
+    Random draws differ between worker counts, so they would mask a real difference between a run on
+    one worker and a run on two.
     """
     used_rng = []
 

@@ -1,4 +1,4 @@
-"""Traces short runs step by step, and finds where two of them first differ.
+"""Fingerprints each step of a short run, and finds the step at which two runs first differ.
 
 Hidden state is state in the user's objects that a checkpoint may not hold, such as a counter in a
 closure.
@@ -27,7 +27,7 @@ WeightFingerprints = dict[str, int]  # Maps a weight's name to its fingerprint.
 class TracedStep(NamedTuple):
     """Holds fingerprints of one step's data, loss and new weights, to compare two runs.
 
-    The fields are in the order in which a difference spreads.
+    The fields go from cause to effect: other data changes the loss, which changes the weights.
     """
 
     data: list[int]  # A fingerprint of each microbatch.
@@ -37,7 +37,7 @@ class TracedStep(NamedTuple):
 
 @dataclass
 class _BatchRecorder:
-    """Wraps a step function, and records a fingerprint of each training microbatch by step."""
+    """Wraps a step function to fingerprint each training microbatch, grouped by step number."""
 
     step: StepFunction
     batches: dict[int, list[int]]
@@ -50,7 +50,10 @@ class _BatchRecorder:
 
 
 def wrap_step_functions(learner: Learner, wrap: Callable[[StepFunction], StepFunction]) -> Learner:
-    """Return the learner with `wrap` applied to each function that gets the loaded batches."""
+    """Return the learner with `wrap` applied to each function that receives the data's batches.
+
+    That is `encode` if the learner has one, and otherwise its training step functions.
+    """
     if learner.encode is not None:
         return replace(learner, encode=wrap(learner.encode))
     if learner.step is not None:
@@ -63,8 +66,9 @@ def wrap_step_functions(learner: Learner, wrap: Callable[[StepFunction], StepFun
 class StepTracer(Callback):
     """Records fingerprints of each step of a run, and of the user's objects at its start and end.
 
-    Train on `inputs`, whose learner records the batches. `initial_state` and `final_state` are
-    keyed by the field names of `TracedStep`.
+    The run must train on this callback's `inputs` attribute, whose step functions are wrapped to
+    record their batches. `initial_state` and `final_state` hold hashes of the attributes of the
+    user's objects, grouped by what they affect: "data", "step" (the loss) or "update".
     """
 
     def __init__(self, inputs: CheckInputs) -> None:
@@ -86,9 +90,10 @@ class StepTracer(Callback):
         self.final_state = self._digest_state(context)
 
     def changed_paths(self, *parts: str) -> list[str]:
-        """Return the paths of the attributes in the user's objects that changed during the run.
+        """Return the dotted paths of the attributes of the user's objects that the run changed.
 
-        `parts` selects among "data", "step" and "update".
+        `parts` selects the objects: "data" for the loader and data sets, "step" for the step
+        functions and the model, and "update" for the callbacks, loop, strategy and optimizers.
         """
         return [
             path
@@ -97,7 +102,11 @@ class StepTracer(Callback):
         ]
 
     def _digest_state(self, context: Context) -> dict[str, hidden_state.StateDigests]:
-        """Return digests of the user's objects that load the data, compute the step and update."""
+        """Hash the attributes of the user's objects, grouped by the stage that they can affect.
+
+        The stages are loading ("data"), computing the loss ("step") and the weight update
+        ("update").
+        """
         return {
             "data": hidden_state.digest_data_state(self._inputs),
             "step": hidden_state.digest_step_state(self._inputs, context),
@@ -113,7 +122,10 @@ class RunOutcome(NamedTuple):
 
     @classmethod
     def from_result(cls, result: Result, inputs: CheckInputs) -> RunOutcome:
-        """Return a run's outcome, with only the validation loss and the trainer's `metrics`."""
+        """Fingerprint a finished run's weights, and collect its last validation metrics.
+
+        Only the validation loss and the metrics in the trainer's `metrics` setting are kept.
+        """
         names = ("loss", *(name.removeprefix("valid/") for name in inputs.settings.metrics))
         measured = tuple(f"valid/{name}" for name in names)
         rows = result.history
@@ -121,7 +133,7 @@ class RunOutcome(NamedTuple):
         return cls(fingerprint_weights(result.model), metrics)
 
     def differences(self, other: RunOutcome) -> list[str]:
-        """Return the names of the weights that differ, or if none do, of the metrics that do."""
+        """Name the weights that differ from `other`'s or, if all match, the metrics that differ."""
         values = torch.tensor(list(self.metrics.values()), dtype=torch.float64)
         other_values = values.new_tensor(
             [other.metrics.get(name, torch.nan) for name in self.metrics]
@@ -143,7 +155,11 @@ def fingerprint_weights(model: torch.nn.Module) -> WeightFingerprints:
 def find_first_difference(
     first_trace: dict[int, TracedStep], second_trace: dict[int, TracedStep]
 ) -> tuple[int, str] | None:
-    """Return the first step at which two traces differ and its first differing field, if any."""
+    """Return the first step at which two runs differ and what differs in it, or `None`.
+
+    What differs is the first unequal field of `TracedStep`: "data", "step" (the loss and gradient
+    norm) or "update" (the new weights).
+    """
     for step in sorted(first_trace.keys() & second_trace.keys()):
         for name, left, right in zip(
             TracedStep._fields, first_trace[step], second_trace[step], strict=True

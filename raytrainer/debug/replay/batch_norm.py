@@ -1,8 +1,9 @@
-"""Computes global BatchNorm in a replay, where one process runs the microbatches of all ranks.
+"""Computes BatchNorm over all ranks' samples in a replay, where one process runs every rank.
 
-Each rank's passes run on a thread of their own, and only one thread runs at a time. At each
-exchange of statistics a thread yields to the next. When it continues, its rank's random number
-generators, gradients, buffers and module attributes are restored.
+Each rank's forward and backward passes run on a separate thread, and only one thread runs at a
+time. At each all-reduce of BatchNorm statistics, a thread yields to the next. When a thread
+continues, its rank's random number generators, gradients, buffers and module attributes are
+restored.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ from raytrainer.utils.seeding import preserve_rng_state
 
 @dataclass(kw_only=True, eq=False)
 class InterleavedBatchNorm(GlobalBatchNorm):
-    """Pools BatchNorm statistics over the replayed ranks by interleaving their passes."""
+    """Computes BatchNorm over the samples of all the ranks that one process is replaying.
+
+    The ranks' forward and backward passes take turns on threads, and switch at each all-reduce.
+    """
 
     workers: Callable[[], int]  # Returns the run's worker count in the step in progress.
     context: Context
@@ -45,7 +49,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         self.chained_buffers = BufferTracker.from_slots([])
 
     def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
-        """Call `run` with each microbatch's index on its rank's thread, and sum the gradients.
+        """Call `run(index)` for each microbatch on its rank's thread, and sum the ranks' gradients.
 
         The model is left with the buffers and attributes of the first microbatch's rank.
         """
@@ -83,10 +87,16 @@ class InterleavedBatchNorm(GlobalBatchNorm):
             parameter.grad = sum(terms[1:], terms[0]) if terms else None
 
     def select(self, batch: int) -> None:
-        """Do nothing, since `for_each` selects the batch on the right rank's exchange."""
+        """Tell BatchNorm which batch the next forward pass belongs to. Here this is a no-op.
+
+        `for_each` already does it, separately for each rank's thread.
+        """
 
     def sync_statistics(self) -> None:
-        """Do nothing, since `for_each` returns only once all ranks are done."""
+        """Join the BatchNorm all-reduces of ranks that are still running. Here this is a no-op.
+
+        No rank is still running, since `for_each` returns only once all ranks are done.
+        """
 
     @property
     def _world_size(self) -> int:
@@ -98,7 +108,11 @@ class InterleavedBatchNorm(GlobalBatchNorm):
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
-        """Pool statistics during the enclosed passes, with one exchange for each rank's thread."""
+        """Make BatchNorm use the statistics of all ranks' samples inside the block.
+
+        Each rank's thread gets its own `StatisticsExchange`, which all-reduces with the other
+        threads.
+        """
         self._round_robin = _RoundRobin(self._world_size, self._preserving_rank_state)
         groups = [_ThreadGroup(self._round_robin, rank) for rank in range(self._world_size)]
         self._exchanges = [StatisticsExchange(group, lambda: None, self.layers) for group in groups]
@@ -113,7 +127,10 @@ class InterleavedBatchNorm(GlobalBatchNorm):
 
     @contextlib.contextmanager
     def _chaining(self) -> Iterator[None]:
-        """Let the running statistics carry over from rank to rank during the enclosed passes."""
+        """Let each rank update BatchNorm's running statistics where the previous rank left off.
+
+        This holds inside the block. Other buffers are still reset before each rank's passes.
+        """
         self.chained_buffers = RunningStatistics(self.layers.values()).buffers
         try:
             yield
@@ -122,7 +139,11 @@ class InterleavedBatchNorm(GlobalBatchNorm):
 
     @contextlib.contextmanager
     def _preserving_rank_state(self) -> Iterator[None]:
-        """Save this rank's state while the other ranks run, and restore it on exit."""
+        """Restore this rank's state on exit, after the other ranks' threads have run in the block.
+
+        The state is the model's buffers, gradients and attributes, the random number generators,
+        `context().state`, and the values that the rank has logged.
+        """
         snapshot = _ModelSnapshot(self.context.model)
         saved = self._exchange, self.context.rank, self.user_requests.take_logged()
         torch.clear_autocast_cache()
@@ -166,7 +187,7 @@ class _RoundRobin:
         self._terms: list[torch.Tensor] = []
 
     def run(self, work: Callable[[int], None]) -> None:
-        """Call `work` with each rank on that rank's thread, and wait for all of them.
+        """Call `work(rank)` for each rank on that rank's thread, and wait for all calls to end.
 
         Rank 0 runs on the caller's thread. The first error ends all ranks, and is raised.
         """
@@ -221,7 +242,7 @@ class _RoundRobin:
 
 
 class _ThreadGroup(ProcessGroup):
-    """Imitates a process group over the ranks' threads, with only the all-reduce of BatchNorm."""
+    """Imitates a process group whose ranks are threads. It supports only `all_reduce`."""
 
     def __init__(self, round_robin: _RoundRobin, rank: int) -> None:
         self._round_robin, self.rank, self.size = round_robin, rank, round_robin.size

@@ -1,6 +1,7 @@
 """Runs the forward and backward passes of all of a run's ranks in turn, in one process.
 
-The target is the step that the user asked to replay, and within it one phase (optimizer update).
+"The target" below is the step that the user asked to replay. If that step has several optimizer
+updates (phases), the target is one of these updates.
 """
 
 from __future__ import annotations
@@ -35,9 +36,9 @@ from raytrainer.utils.pytree import copy_batch
 
 
 class StepReachedError(BaseException):
-    """Signals that the replay has computed its target step, and carries the step's microbatches.
+    """Ends the training loop once the step to replay is computed, and carries its microbatches.
 
-    Raising it unwinds the training loop, which rolls back the step's transaction.
+    As the loop unwinds, that step's changes to buffers, metrics and `context().state` are undone.
     """
 
     def __init__(
@@ -47,7 +48,10 @@ class StepReachedError(BaseException):
 
 
 class ReplayUserStep(UserStep):
-    """Calls the user's step with the rank and `context().state` that the microbatch had."""
+    """Calls the user's step function as the rank that computed the microbatch in the stored run.
+
+    The function sees that rank in `context().rank`, and that rank's `context().state`.
+    """
 
     rank_states: RankStates
 
@@ -59,7 +63,10 @@ class ReplayUserStep(UserStep):
 
 @dataclass(kw_only=True)
 class ReplayForwardBackward(ForwardBackward):
-    """Computes all ranks' microbatches of each step, and stops the loop at the step to replay."""
+    """Runs all ranks' forward and backward passes in one process, to replay a stored run.
+
+    It ends the training loop at the step that the user asked to replay.
+    """
 
     user_step: ReplayUserStep
     all_ranks_loader: AllRanksLoader
@@ -76,18 +83,19 @@ class ReplayForwardBackward(ForwardBackward):
         self.losses: list[tuple[Microbatch, float, float]] = []
 
     def make_splitter(self) -> BatchSplitter:
-        """Return a splitter that gives the microbatches of all the ranks that took this step."""
+        """Return a `BatchSplitter` that cuts this step's batches into every rank's microbatches."""
         return self.all_ranks_loader.make_all_ranks_splitter(super().make_splitter())
 
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Compute a step's microbatches, and raise `StepReachedError` if it is the step to replay.
+        """Compute a step's gradients, and raise `StepReachedError` if it is the step to replay.
 
-        Any earlier step gets its recorded hyperparameters for the update that follows.
+        In an earlier step, the optimizers are then set to the hyperparameters that the stored run
+        recorded, so that the weight update matches that run's.
         """
         if self.all_ranks_loader.is_stale:
-            self.flags |= flags.RETRY  # The retry reopens the data with the new split.
+            self.flags |= flags.RETRY  # The retry reopens the data, split as in the stored run.
             return
         copies = list(_copy_microbatches(microbatches, fetch)) if self._is_target else []
         self.compute(microbatches, fetch, transaction)
@@ -137,8 +145,8 @@ class ReplayForwardBackward(ForwardBackward):
     def fetch_microbatch(
         self, fetch: Fetch, microbatches: list[Microbatch], index: int, needs_copy: bool
     ) -> Microbatch:
-        """Switch to the state of a microbatch's rank, and return the microbatch on the device."""
-        # The switch must come before a dry run copies the state.
+        """Return a microbatch on the device, after swapping in its rank's `context().state`."""
+        # The switch must come before a dry run copies `context().state`.
         self.user_step.rank_states.switch_to(microbatches[index].origin.rank)
         return super().fetch_microbatch(fetch, microbatches, index, needs_copy)
 
@@ -150,7 +158,11 @@ class ReplayForwardBackward(ForwardBackward):
         super().add_gradient(microbatch, output, weight, *rest)
 
     def _restore_buffers(self, copies: list[torch.Tensor]) -> None:
-        """Restore the model's buffers, except BatchNorm statistics that go from rank to rank."""
+        """Reset the model's buffers to `copies`, so that no rank sees another rank's changes.
+
+        BatchNorm running statistics that the ranks must update one after another are left as they
+        are.
+        """
         batch_norm = self.batch_norm
         chained = (
             batch_norm.chained_buffers
@@ -162,9 +174,10 @@ class ReplayForwardBackward(ForwardBackward):
         chained.restore(statistics)
 
     def _apply_recorded_hyperparameters(self) -> None:
-        """Give the optimizers the hyperparameters that the run recorded for this step.
+        """Give the optimizers the hyperparameters that the stored run recorded for this step.
 
-        The caller's schedule may differ, if the run has since been extended or given another rate.
+        The scheduler passed to `replay` may give other values, if the run has since been extended
+        or given another learning rate.
         """
         state, first_phase = self.state, self.state.phases.definitions[0]
         step, optimizers = state.progress.step + 1, state.optimizers.by_phase[self.phase]
@@ -174,9 +187,10 @@ class ReplayForwardBackward(ForwardBackward):
             self._apply_recorded_lr(self.record.lr(step))
 
     def _apply_recorded_lr(self, rate: float | None) -> None:
-        """Give the first parameter group `rate`, and keep the other groups' ratios to it.
+        """Set the first parameter group's learning rate to `rate`, and scale the other groups'.
 
-        This serves stored runs that recorded only the first group's learning rate.
+        Each group keeps the ratio of its initial learning rate to the first group's. This serves
+        stored runs that recorded only the first group's learning rate.
         """
         optimizers = self.state.optimizers
         groups = [group for optimizer in optimizers.by_phase[0] for group in optimizer.param_groups]
@@ -201,7 +215,7 @@ class ReplayForwardBackward(ForwardBackward):
 
 @dataclass(kw_only=True)
 class ReplayLossWeighting(ReplayForwardBackward, LossWeighting):
-    """Replays a run whose microbatch losses were weighted or rescaled to the global batch's."""
+    """Replays a run that weighted or rescaled microbatch losses to get the global batch's loss."""
 
 
 @dataclass(kw_only=True)
@@ -233,7 +247,7 @@ REPLAY_CLASSES: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {
 
 
 def _copy_microbatches(microbatches: list[Microbatch], fetch: Fetch) -> Iterator[Microbatch]:
-    """Yield each microbatch on the device, with a copy of its batch that the step cannot modify."""
+    """Yield a copy of each microbatch on the device, safe from edits by the step function."""
     for index in range(len(microbatches)):
         microbatch = fetch(microbatches, index)
         yield microbatch._replace(batch=copy_batch(microbatch.batch))

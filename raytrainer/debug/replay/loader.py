@@ -25,10 +25,11 @@ class MicrobatchOrigin(NamedTuple):
 
 
 class AllRanksLoader(StepLoader):
-    """Loads each step's microbatches for all of the run's ranks, in rank order.
+    """Loads each step's microbatches for all ranks of a replayed run, in rank order.
 
-    Each microbatch has a `MicrobatchOrigin`. `batch_split` returns how the run split the step in
-    progress, and `loader_states` are those of the starting checkpoint, by rank.
+    Each microbatch's `origin` gives its rank and sample indices. `batch_split` returns the worker
+    count and microbatch size that the run had in the step in progress. `loader_states` holds each
+    rank's data position in the checkpoint from which the replay starts.
     """
 
     def __init__(
@@ -51,7 +52,10 @@ class AllRanksLoader(StepLoader):
 
     @property
     def is_stale(self) -> bool:
-        """Return whether the run's worker count or microbatch size has changed since `open`."""
+        """Return whether the loader must be reopened to split this step as the stored run did.
+
+        That is so if the run's worker count or microbatch size has changed since `open` was called.
+        """
         return self._opened_split not in (None, self._batch_split())
 
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
@@ -72,7 +76,10 @@ class AllRanksLoader(StepLoader):
         return self._loaders[0].reload_samples(step_batch, batch, start, stop)
 
     def make_all_ranks_splitter(self, splitter: BatchSplitter) -> _AllRanksSplitter:
-        """Return a splitter that gives the microbatches of all the ranks that took this step."""
+        """Return a copy of `splitter` that cuts batches into every rank's microbatches.
+
+        The copy has the worker count and microbatch size that the stored run had in this step.
+        """
         _, size, max_samples = self._batch_split()
         return replace(
             _AllRanksSplitter(**vars(splitter)),
@@ -93,10 +100,10 @@ class AllRanksLoader(StepLoader):
             loader.close()
 
     def _assign_splitters(self, splitter: BatchSplitter) -> list[tuple[StepLoader, BatchSplitter]]:
-        """Return the loaders to read, each with its splitter.
+        """Return the loaders to read, each with the `BatchSplitter` that selects its microbatches.
 
-        Presharded data is built once for each rank, as in the run. Other data needs only one
-        loader.
+        Data that divides itself among the ranks, such as `Shards`, gets one loader for each rank,
+        as in the stored run. Other data needs only one loader for all ranks.
         """
         combined = self.make_all_ranks_splitter(splitter)
         if not self._loaders[0].is_presharded:
@@ -142,13 +149,16 @@ class _AllRanksSplitter(BatchSplitter):
         )
 
     def _rank_splitters(self) -> list[BatchSplitter]:
-        """Return the ordinary splitter of each rank that gets samples."""
+        """Return a single-rank `BatchSplitter` for each rank that gets samples."""
         ranks = range(1 if self.unsplit else self.world_size)
         return [replace(BatchSplitter(**vars(self)), rank=rank) for rank in ranks]
 
 
 def _join_step_batches(step_batches: Sequence[StepBatch | None]) -> StepBatch:
-    """Merge what the ranks' own loaders gave for one step. A rank without data left has `None`."""
+    """Merge the ranks' microbatches for one step into one `StepBatch`, labelled by rank.
+
+    `step_batches` has an entry for each rank, which is `None` if that rank's data has run out.
+    """
     present = [
         (rank, step_batch) for rank, step_batch in enumerate(step_batches) if step_batch is not None
     ]

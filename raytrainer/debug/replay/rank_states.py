@@ -1,4 +1,4 @@
-"""Keeps a `context().state` for each rank, in the one process that replays them all."""
+"""Keeps a separate `context().state` dict for each rank while one process replays all ranks."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ from raytrainer.utils.pytree import fingerprint
 
 
 class RankStates(WorkerState):
-    """Holds every rank's `context().state`, and swaps in that of the rank being computed.
+    """Holds each rank's `context().state` dict in a replay, and swaps in the running rank's dict.
 
-    Between steps the context has rank 0's state, and hooks and the loop run only for that rank.
-    Their changes to it, such as clearing it at an epoch's end, are then applied to the other ranks.
+    Between steps, `context().state` is rank 0's, and the callbacks and the training loop run only
+    for that rank. Their changes to the dict, such as clearing it at an epoch's end, are then
+    applied to the other ranks' dicts.
     """
 
     def __init__(self, context: StateOwner, warn: Callable[[str, str], None]) -> None:
@@ -34,15 +35,18 @@ class RankStates(WorkerState):
         self._initial: Values = {}  # The items that `on_start` has put in the state.
 
     def finish_start(self) -> None:
-        """Remember what `on_start` put in the state, for use after a change of worker count."""
+        """Remember what the callbacks' `on_start` hooks have put in `context().state`.
+
+        The ranks may restart from these items when the worker count changes.
+        """
         self._initial = copy_state(self._changed_items())
         super().finish_start()
 
     def begin_step(self, workers: int) -> None:
-        """Apply to all ranks the changes made to rank 0's state since the last step.
+        """Copy to all ranks the changes made to rank 0's `context().state` since the last step.
 
-        If the worker count has changed, every rank restarts from the state that all ranks had in
-        common, or else from the initial state.
+        If the worker count has changed, every rank's dict restarts from the contents that all ranks
+        had in common, or else from what the `on_start` hooks put there.
         """
         if self._workers not in (0, workers):
             changed, rank0_state = self._changed_items(), self._context.state
@@ -66,18 +70,18 @@ class RankStates(WorkerState):
             state.update(copy_state(changed))
 
     def switch_to(self, rank: int) -> None:
-        """Set the current rank's state aside, and put that of `rank` in the context."""
+        """Set the current rank's `context().state` aside, and swap in that of `rank`."""
         if rank != self._rank:
             self._inactive[self._rank], self._rank = dict(self._context.state), rank
             self._replace_contents(self._inactive.pop(rank, {}))
 
     def end_step(self) -> None:
-        """Switch back to rank 0, and fingerprint its state to detect changes between steps."""
+        """Swap rank 0's `context().state` back in, and fingerprint it to detect later changes."""
         self.switch_to(0)
         self._last_fingerprints = _fingerprint_items(self._context.state)
 
     def snapshot(self) -> Callable[[], None]:
-        """Copy all ranks' states, and return a function that restores them."""
+        """Copy every rank's `context().state`, and return a function that restores the copies."""
         restore_rank0 = super().snapshot()
         last_fingerprints, workers = self._last_fingerprints, self._workers
         inactive = copy_state(self._inactive)
@@ -90,7 +94,7 @@ class RankStates(WorkerState):
         return restore
 
     def load_state_dict(self, entries: WorkerStateEntries) -> None:
-        """Load every rank's state from a checkpoint's entries, and put rank 0's in the context."""
+        """Load every rank's `context().state` from a checkpoint, and make rank 0's current."""
         self._workers = saved_world_size(entries) or 0
         self._inactive = {rank: {} for rank in range(self._workers)}
         self._inactive |= {rank: self._load_entry(entry) for rank, entry in entries.items()}
@@ -99,7 +103,10 @@ class RankStates(WorkerState):
         self._last_fingerprints = _fingerprint_items(self._context.state)
 
     def _changed_items(self) -> Values:
-        """Return the items of rank 0's state that were set since the last step or load."""
+        """Return the items of rank 0's `context().state` that changed since the last step.
+
+        Before the first step, the changes are counted from the checkpoint that was loaded.
+        """
         rank0_state = self._context.state
         return {
             k: rank0_state[k]
@@ -109,7 +116,7 @@ class RankStates(WorkerState):
 
 
 def _fingerprint_items(values: Values) -> dict[Any, int]:
-    """Return a fingerprint of each value in a state, by key."""
+    """Return a fingerprint of each value in a `context().state` dict, by key."""
     packed = {
         key: nested_state.pack(value, f"context().state[{key!r}]") for key, value in values.items()
     }

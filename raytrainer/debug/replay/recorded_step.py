@@ -55,10 +55,10 @@ class ReplayStart(NamedTuple):
 
 
 class RecordedStep:
-    """Reads the losses, hyperparameters and worker counts that a run recorded up to one step.
+    """Reads the losses, hyperparameters and worker counts that a run recorded up to step `step`.
 
-    The step must have been recorded, or be the one in which the run failed, which has no row. Any
-    other step is refused with a `ConfigError`.
+    `step` is the step to replay. It must be in the run's table of per-step metrics, or be the step
+    in which the run failed, which that table lacks. Any other step raises `ConfigError`.
     """
 
     def __init__(self, run: Run, step: int, micro_batch_size: int | str | None) -> None:
@@ -98,31 +98,39 @@ class RecordedStep:
         )
 
     def _recorded_split(self, step: int) -> BatchSplit:
-        """Return the worker count and microbatch size logged for a step, or else the defaults."""
+        """Return the worker count and microbatch size that the stored run logged for a step.
+
+        If it logged none, return the run's stored worker count and the learner's microbatch size.
+        """
         return next(
             (split for split in reversed(self._splits) if split.first_step <= step),
             self._default_split,
         )
 
     def max_workers(self, first_step: int) -> int:
-        """Return the largest worker count from `first_step` to the step to replay."""
+        """Return the most workers that the run had from `first_step` to the step to replay."""
         later = (split.workers for split in self._splits if split.first_step > first_step)
         return max(
             [self.batch_split(first_step).workers, *later, self.batch_split(self.step).workers]
         )
 
     def loss(self, step: int, phase: str = "") -> float | None:
-        """Return the recorded loss of a step or of its named phase, or `None` if it has no row."""
+        """Return the loss that the run recorded for a step, or `None` if the step is not recorded.
+
+        `phase` names one of the step's optimizer updates, to get that update's loss instead.
+        """
         return self._read_value(step, column_name(f"{phase}/loss") if phase else "loss")
 
     def lr(self, step: int) -> float | None:
-        """Return the recorded learning rate of a step, or `None` if it has no row."""
+        """Return the learning rate that the run used in a step, or `None` if it is not recorded."""
         return self._read_value(step, "lr")
 
     def hyperparameters(self, step: int, has_first_phase: bool) -> dict[str, list[float]]:
-        """Return a step's recorded hyperparameters by name, with a value per parameter group.
+        """Return the optimizer hyperparameters of a step by name, one value per parameter group.
 
-        The result is empty if they are missing or out of date.
+        The result is empty if the run recorded none, or if they contradict the learning rate in the
+        run's per-step metrics. That rate is the first optimizer update's, so it is compared only if
+        `has_first_phase` says that this update ran in the step.
         """
         if (rate := self.lr(step)) is None:
             return {}
@@ -133,9 +141,10 @@ class RecordedStep:
         return {} if is_stale else by_name
 
     def find_start(self) -> ReplayStart | None:
-        """Return the latest undamaged checkpoint that led to the step, or `None` to start anew.
+        """Return the checkpoint to replay from, or `None` to replay from the run's beginning.
 
-        A branched run that has no such checkpoint starts from the one that it branched from.
+        It is the latest undamaged checkpoint from which training went on to the step to replay. If
+        there is none, and the run began from another run's checkpoint, that checkpoint is returned.
         """
         for checkpoint in reversed(self.run.checkpoints):
             if checkpoint.step >= self.step:
@@ -153,14 +162,14 @@ class RecordedStep:
         return self._branch_start()
 
     def describe_changed_settings(self, settings: Mapping[str, Any]) -> list[str]:
-        """Return a description of each setting whose value differs from the run's."""
+        """Describe each setting that differs from the stored run's and may affect a replay."""
         current, stored = redact_all(dict(settings)), self.metadata.get("settings", {})
         names = [
             name
             for name in stored | current
             if name not in _IRRELEVANT_SETTINGS and stored.get(name) != current.get(name)
         ]
-        # Other names are not the caller's settings, but the workers' account of the optimizer.
+        # The other names are not the caller's settings: workers stored them for the optimizer.
         user_names = (
             name for name in names if name in current or name.startswith(("learner.", "skip_steps"))
         )
@@ -169,9 +178,10 @@ class RecordedStep:
         ]
 
     def _read_value(self, step: int, column: str) -> float | None:
-        """Return a column's value in a step's row, or NaN if the value is missing.
+        """Return one value from the run's table of per-step metrics, or NaN if the cell is empty.
 
-        Returns `None` if the step has no row, or if a rollback has abandoned that row.
+        Returns `None` if the table lacks the step, or if the step's row is from an attempt that was
+        abandoned when the run rolled back to a checkpoint.
         """
         if step not in self._rows or self._split_log.leading_to(step) != splits_up_to(
             self._splits, step
@@ -182,7 +192,7 @@ class RecordedStep:
         return math.nan if value is None else float(value)
 
     def _branch_start(self) -> ReplayStart | None:
-        """Return the checkpoint that the run branched from, or `None` if it is not a branch."""
+        """Return the checkpoint of another run from which this run began, if there is one."""
         name, branch = self.run.name, self.metadata.get("branch")
         if branch is None:
             return None
@@ -200,7 +210,7 @@ class RecordedStep:
 
 
 class FidelityChecker:
-    """Compares each replayed loss with the recorded one, and warns of the first that differs."""
+    """Compares each replayed step's loss with the stored run's, and warns at the first mismatch."""
 
     def __init__(
         self,
@@ -243,7 +253,10 @@ class FidelityChecker:
         )
 
     def handle_events(self, events: Sequence[ev.Event]) -> None:
-        """Show the replay's progress, and compare each finished step's loss and learning rate."""
+        """Show the replay's progress, and check each finished step against the stored run.
+
+        A different loss causes a warning. A different learning rate is noted as a possible cause.
+        """
         self.counter.handle(events)
         for event in events:
             for row in event.steps if isinstance(event, ev.StepsDone) else ():
@@ -259,7 +272,7 @@ class FidelityChecker:
                     )
 
     def compare_target_step(self, loss: float) -> float | None:
-        """Warn if the replayed step's loss differs from the recorded one, and return that one."""
+        """Return the stored run's loss for the step to replay, and warn if `loss` differs."""
         step = self._record.step
         recorded_loss = self._record.loss(step, self._phase)
         if not (
@@ -269,7 +282,10 @@ class FidelityChecker:
         return recorded_loss
 
     def _compare(self, step: int, loss: float, recorded_loss: float | None) -> None:
-        """Warn, with the likely causes, of the first replayed loss that differs from the run's."""
+        """Warn if a replayed loss differs from the stored run's, and list the likely causes.
+
+        Only the first mismatch of a replay causes a warning.
+        """
         if (
             recorded_loss is None
             or self.warnings

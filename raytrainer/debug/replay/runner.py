@@ -40,12 +40,13 @@ class ReplayedMicrobatch:
     """Describes one microbatch of a replayed step.
 
     Attributes:
-        batch: The batch that the step function got. `Replay.run` uses it, so it may be edited.
-        rank: The rank of the worker that computed it.
-        loss: Its loss, or `None` if the step left it out. If the loss is rescaled or gathered,
-            as under `encode`, this is the loss of the whole batch.
-        indices: Its samples' indices in the data set, or `None` unless a plain `DataLoader` drew
-            them.
+        batch: The batch that the step function got. Edit it to change what `Replay.run` computes.
+        rank: The rank of the worker that computed the microbatch.
+        loss: The microbatch's loss, or `None` if the step function left the microbatch out. If
+            the loss is rescaled or computed on gathered outputs, as with `Learner(encode=...)`,
+            this is the loss of the whole batch.
+        indices: The samples' indices in the data set, or `None` unless a plain `DataLoader` drew
+            the samples.
     """
 
     batch: Any = field(repr=False)
@@ -124,7 +125,10 @@ class Replay:
         return self.loss
 
     def _collect_losses(self) -> float:
-        """Set each microbatch's `loss` to its latest value, and return their weighted mean."""
+        """Copy the losses just computed to the microbatches in `pieces`, and return the step's.
+
+        The step's loss is the mean of the microbatch losses, weighted by their loss weights.
+        """
         computed = self._forward_backward.losses
         is_per_batch = isinstance(self._forward_backward, GradCache)
 
@@ -141,8 +145,9 @@ class Replay:
 def replay(
     settings: TrainerConfig, run: Run, learner: Learner, train: Any, step: int, phase: str | None
 ) -> Replay:
-    """Train copies of the user's objects up to a step of a run, and return that step.
+    """Recompute step `step` of a stored run in this process, and return it as a `Replay`.
 
+    Copies of the user's model and callbacks are trained up to that step from an earlier checkpoint.
     Raises `ConfigError` if the run lacks the step, or cannot be replayed in one process.
     """
     validation.check_integer("step", step)
@@ -184,7 +189,10 @@ def replay(
 
 
 def _resolve_phase(learner: Learner, step: int, name: str | None) -> int:
-    """Return the index of the optimizer update (phase) called `name`, or of the step's first."""
+    """Return the index of the optimizer update (`Phase`) called `name` among the learner's.
+
+    Without a name, return the index of the first update that runs in `step`.
+    """
     index_by_name = {
         phase.name: index
         for index, phase in enumerate(phases_of(learner))
@@ -209,9 +217,10 @@ def _make_job(
     record: RecordedStep,
     start: ReplayStart | None,
 ) -> Job:
-    """Build the job that repeats the run, without early stopping, profiling or sharding.
+    """Build the `Job` (settings, learner and data) with which a worker retrains a stored run.
 
-    Raises `ConfigError` if the trainer's seed differs from the run's.
+    Early stopping, profiling and sharding are turned off. Raises `ConfigError` if the trainer's
+    seed differs from the run's.
     """
     seed = record.metadata.get("settings", {}).get("seed", settings.seed)
     if seed != settings.seed:
@@ -235,7 +244,7 @@ def _make_job(
     return replace(
         job,
         config=config,
-        learner=replace(learner, micro_batch_size=None),  # The record has each step's size.
+        learner=replace(learner, micro_batch_size=None),  # The run stored each step's size.
         data=job.data if has_validated else {"train": train},
         files=folder_of(record.run),
         start_from=branch and branch.folder,
@@ -244,10 +253,10 @@ def _make_job(
 
 
 def _check_memory(record: RecordedStep) -> None:
-    """Raise `ConfigError` if the run's state cannot fit in this machine's free memory.
+    """Raise `ConfigError` if a stored run's model is too large to replay in this machine's RAM.
 
-    The operating system would otherwise kill the caller's process. Both estimates err on the low
-    side.
+    The operating system would otherwise kill the caller's process. The memory needed is estimated
+    from the parameter count and from the last checkpoint's size, and both estimates err low.
     """
     description, checkpoints = record.status.about, record.run.checkpoints
     needed = 2 * (description.get("parameters", 0) + description.get("trainable", 0))

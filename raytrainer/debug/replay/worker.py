@@ -54,9 +54,10 @@ from raytrainer.train.grad_cache import GradCache
 class ReplayWorker(Components):
     """Trains in place of all of a run's workers, from a checkpoint up to the step to replay.
 
-    The worker is also its own `ControlClient`: it passes events to `on_events`, and grants no stop,
-    since the recorded run went on. `validates_by_time` says that the run validated by the clock, so
-    that its validation steps must be read from the record.
+    It is also its own `ControlClient`, which normally connects a worker to the coordinating and
+    metrics actors. In that role it passes training events to `on_events`, and ignores requests to
+    stop, since the stored run went on. `validates_by_time` says that the run validated at time
+    intervals, so that the steps at which it validated must be read from its stored metrics.
     """
 
     call = "replay"
@@ -110,9 +111,9 @@ class ReplayWorker(Components):
     def run_to_step(self) -> StepReachedError:
         """Train up to the step to replay, and compute that step's gradients without applying them.
 
-        Return the `StepReachedError` that ended the loop, which holds the step's microbatches.
-
-        Raises `ConfigError` if the run cannot be replayed in one process, or ends before the step.
+        Returns the `StepReachedError` that ended the training loop, which holds the step's
+        microbatches. Raises `ConfigError` if the run cannot be replayed in one process, or ends
+        before the step.
         """
         job, start, mesh, event_buffer = self.job, self._start, Mesh(), self._event_buffer
         assert job.files is not None
@@ -154,9 +155,10 @@ class ReplayWorker(Components):
         )
 
     def reset_rank(self) -> ErrorSync:
-        """Make this process rank 0 of a world of one, and return a fresh `ErrorSync` for it.
+        """Make this process rank 0 of a world of one, with no error left from earlier passes.
 
-        The user's code sees the world size that the recorded run had.
+        Returns the new `ErrorSync`, which captures exceptions in the user's code. That code still
+        sees the stored run's worker count as `context().world_size`.
         """
         self._error_sync = self.assign_rank(Mesh())
         self.context.world_size = self.user_step.data_size = self._batch_split().workers
@@ -164,7 +166,11 @@ class ReplayWorker(Components):
 
     @contextlib.contextmanager
     def user_code_context(self) -> Iterator[None]:
-        """Set up the process for the user's code, and raise that code's errors as `fit` does."""
+        """Let the user's code run inside the block as it would on a worker of `fit`.
+
+        This applies the worker's process settings and makes `context()` available. An error in that
+        code is raised as `fit` would raise it.
+        """
         with contextlib.ExitStack() as undo:
             undo.enter_context(self._setup.applied(self._device, self.user_requests.fail))
             undo.enter_context(use_context(self.context))
@@ -241,35 +247,53 @@ class ReplayWorker(Components):
         return REPLAY_CLASSES[super().forward_backward_class()]
 
     def build_evaluator(self, *arguments: Any, **options: Any) -> Evaluator:
-        """Return a stand-in that gives schedulers and callbacks the recorded validation metrics."""
+        """Return an evaluator that reads the stored run's metrics instead of running validation.
+
+        Schedulers and callbacks thus see the validation metrics that they saw in that run.
+        """
         return cast(
             Evaluator, _RecordedEvaluator(lambda: self._recorded_validation(self.context.step))
         )
 
     def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        """Answer in the coordinator's place: grant a requested save, and ignore stop requests."""
+        """Decide on the training loop's requests: agree to save a checkpoint, but never to stop.
+
+        In a real run, the coordinator actor makes this decision for all workers.
+        """
         self.user_requests.stop = None
         return SyncDecision(save=any(request.save for request in requests))
 
     def send(self, batch: EventBatch) -> str:
-        """Pass a batch of events to `on_events`, and return the acknowledgement."""
+        """Deliver training events, such as finished steps, to the `on_events` callback.
+
+        A real worker sends them to the metrics actor. The returned token confirms their delivery.
+        """
         if batch.token is not None:
             self._on_events(batch.events)
         return self.call
 
     def resolve_files(self, files: Files) -> Files:
-        """Return the folder unchanged, since the replay runs in the driver's process."""
+        """Return a folder of the driver's in a form that this worker can access.
+
+        A replay runs in the driver's process, so the folder is returned unchanged.
+        """
         return files
 
     def request_sync(self) -> None:
-        """Ignore a request to pause all ranks for a decision, since there is no other worker."""
+        """Ask all workers to pause and decide whether to save or stop. Here this is a no-op.
+
+        A replay has no other worker to ask.
+        """
 
     def raise_if_replaced(self) -> None:
-        """Always raise, so that a replay never writes to the run's folder."""
+        """Refuse a write to the run's folder, by always raising: a replay must store nothing.
+
+        Workers call this before they write. A real worker raises only if it has been replaced.
+        """
         raise ConfigError("A replay stores nothing")
 
     def report(self, paused: ev.TrialPaused) -> None:
-        """Ignore a trial's report, since a replay is not part of a sweep."""
+        """Report validation metrics to a launcher such as Ray Train. A replay reports nothing."""
 
     def _batch_split(self) -> ev.BatchSplit:
         """Return the worker count and microbatch size that the run had in the step in progress."""
@@ -297,7 +321,7 @@ class ReplayWorker(Components):
 
 
 class _ReplayCheckpointManager(CheckpointManager):
-    """Offers the replay's starting checkpoint as the newest one, and saves none."""
+    """Makes the training loop resume from the checkpoint chosen for a replay, and saves nothing."""
 
     def __init__(
         self,
