@@ -15,9 +15,10 @@ Logger = MLflow | TensorBoard | Listener
 
 
 def make_logger_factory(logger: Logger) -> LoggerFactory | Listener:
-    """Return a factory for a built-in logger's settings, or a user's `Listener` unchanged.
+    """Return a function that builds the logger for `MLflow` or `TensorBoard` settings.
 
-    `MLflow` settings must have been resolved to an `MLflowDestination`.
+    A user's `Listener` is returned unchanged. `MLflow` settings must have been resolved to an
+    `MLflowDestination`.
     """
     if isinstance(logger, MLflowDestination):
         return partial(MLflowLogger, logger)

@@ -29,9 +29,10 @@ class MetricPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadCursor:
-    """Holds how much of a run a logger has sent. The field names are stored keys.
+    """Holds how much of a run's metrics and media a logger has sent.
 
-    `steps`, `system`, `values` and `media` are offsets into the tables of those names.
+    `steps`, `system`, `values` and `media` are row offsets into the run's tables of those names.
+    The field names are keys in a stored file, so they must not change.
     """
 
     steps: int = 0
@@ -55,7 +56,7 @@ class MediaItem(NamedTuple):
 
 
 class LogBatch(NamedTuple):
-    """Holds a batch of metric points to send, and the read position that follows them."""
+    """Holds metric points for a logger to send, and the position to resume from once it has."""
 
     points: list[MetricPoint]
     cursor: ReadCursor  # The cursor to save once these points are sent.
@@ -63,9 +64,11 @@ class LogBatch(NamedTuple):
 
 
 def read_unsent_metrics(run: Files, cursor: ReadCursor, every_steps: int) -> Iterator[LogBatch]:
-    """Yield batches of the history, step, logged and system metrics that follow `cursor`.
+    """Yield, in batches, the run's metrics that come after the position `cursor`.
 
-    Step metrics and logged values are thinned to about one in `every_steps` steps.
+    These are the epoch and validation metrics, the per-step metrics, the user-logged values and the
+    system readings. Per-step metrics and logged values are thinned to about one in `every_steps`
+    steps.
     """
     points = []
     for row in read_history(run):
@@ -127,7 +130,7 @@ def read_unsent_media(
 
 
 def _step_points(row: dict[str, Any]) -> list[MetricPoint]:
-    """Convert a row of the steps table into its `step/...` points."""
+    """Convert one training step's stored metrics into points such as `step/loss`."""
     values = {name: row[name] for name in STEP_METRICS}
     if rate := weight_per_second(row):
         values["weight_per_second"] = rate
@@ -140,7 +143,8 @@ def _step_points(row: dict[str, Any]) -> list[MetricPoint]:
 def _read_parts(run: Files, folder: str, offset: int) -> Iterator[tuple[pa.Table, int]]:
     """Yield a metrics table's rows from `offset` on, file by file, with the offset after each.
 
-    Stops at the last part, since following it as it grows would keep the thread busy forever.
+    Stops after the last file that exists. Following that file as it grows would keep the logger's
+    thread busy forever.
     """
     more = True
     while more:

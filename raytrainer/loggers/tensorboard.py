@@ -69,7 +69,10 @@ class TensorBoardLogger(SyncingLogger):
             self._send([_encode_record(item, **_summary_fields(item))] if item else [], next_cursor)
 
     def _send(self, records: list[bytes], cursor: ReadCursor) -> ReadCursor:
-        """Write encoded TensorBoard events, then store and return the read position after them."""
+        """Write encoded TensorBoard events, then store and return `cursor`.
+
+        `cursor` marks how much of the run has been exported once these events are written.
+        """
         if records:
             self._append(b"".join(records))
         self._run.write_json(layout.TENSORBOARD_CURSOR, asdict(cursor))
@@ -90,7 +93,10 @@ class TensorBoardLogger(SyncingLogger):
 
 
 def _encode_record(source: MetricPoint | MediaItem, **value: Any) -> bytes:
-    """Encode one summary value as a TFRecord, with the source's name, step and time."""
+    """Encode one metric point or media item as a TFRecord for a TensorBoard event file.
+
+    `source` gives the tag, step and time, and `value` the fields of TensorBoard's summary value.
+    """
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 

@@ -1,1 +1,1 @@
-"""The accumulation of metrics on each rank, and their merging into values for a whole split."""
+"""The accumulation of metrics on each rank, and the merging of all ranks' results for a split."""

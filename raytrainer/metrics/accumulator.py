@@ -40,7 +40,11 @@ _MAX_UNREAD_VALUES, _MAX_UNREAD_MICROBATCHES, _MAX_UNREAD_BYTES = 256, 8, 1 << 2
 
 
 class ComputedMetrics(NamedTuple):
-    """Holds a split's metric values, and the attributes that metric objects set in `compute`."""
+    """Holds a split's final metric values, and the state that must last until the next split.
+
+    `memory` has the attributes that torchmetrics objects set in their own `compute`, such as the
+    best value so far.
+    """
 
     values: dict[str, float]
     memory: MetricMemory
@@ -57,10 +61,10 @@ class RankMetrics(NamedTuple):
 class MetricAccumulator:
     """Accumulates one split's metrics on this rank, and can roll back to the last `commit`.
 
-    A dropped step therefore leaves no trace. A `replicated` accumulator, as in training, has the
-    same aggregator state on every rank: before `commit`, each rank must pass the `take_report`
-    results of all ranks to `receive_reports`. With `plain_means`, a metric function's value is the
-    mean of its values on the microbatches, weighted by their loss weights.
+    A step that is abandoned therefore leaves no trace in the metrics. With `replicated`, as in
+    training, every rank keeps the totals of all ranks: before `commit`, each rank must pass the
+    `take_report` results of all ranks to `receive_reports`. With `plain_means`, a metric function's
+    value is the mean of its values on the microbatches, weighted by their loss weights.
     """
 
     def __init__(
@@ -92,7 +96,7 @@ class MetricAccumulator:
         self._original_names: dict[str, str] = {}
         self._unread: list[tuple[str, Number, Number]] = []
         self._received: Sequence[RankMetrics] = ()
-        self._inherited_shares: list[MetricShare] = []  # The shares of workers that have left.
+        self._inherited_shares: list[MetricShare] = []  # The states of workers that have left.
 
     def add_output(
         self,
@@ -102,9 +106,10 @@ class MetricAccumulator:
         sort_key: tuple[int, ...],
         ranks: int,
     ) -> None:
-        """Feed the fields of one microbatch's `Output` to the metric objects and functions.
+        """Feed one microbatch's `Output` fields to the torchmetrics objects and metric functions.
 
-        `sort_key` orders the microbatches as in the data, and `ranks` is the number of ranks.
+        Sorting by `sort_key` puts the microbatches in the data's order. `ranks` is the number of
+        ranks.
         """
         if self._objects and fields["preds"] is None:
             raise ConfigError(
@@ -123,7 +128,10 @@ class MetricAccumulator:
             )
 
     def register_name(self, name: str) -> str:
-        """Count a metric name against the limit on names, and return its redacted form."""
+        """Return the name to record a metric under, with secrets hidden, and remember the name.
+
+        Raises `ConfigError` if there would be more distinct metric names than are allowed.
+        """
         if name not in self._recorded_names:
             if len(self._recorded_names) >= validation.METRIC_NAMES:
                 raise ConfigError(
@@ -134,15 +142,22 @@ class MetricAccumulator:
         return self._recorded_names[name]
 
     def add_number(self, name: str, value: Number | torch.Tensor, weight: Number) -> None:
-        """Add a logged number with its weight, without waiting for its device."""
+        """Add a user-logged number and its weight to this split's metrics, without a GPU sync."""
         self._unread.append((self.register_name(name), defer_scalar(value), weight))
 
     def set_batch_loss(self, loss: float, microbatches: int) -> None:
-        """Give metric functions the whole batch's loss in place of the last microbatches' own."""
+        """Replace the loss recorded for the last `microbatches` microbatches with `loss`.
+
+        `loss` is that of the whole batch. Metric functions that read `Output.loss` then see it when
+        they run on the concatenated outputs.
+        """
         self._collector.set_loss(loss, max(len(self._collector.pending) - microbatches, 0))
 
     def scale_weights(self, names: Collection[str], factor: float) -> None:
-        """Multiply the weights of the uncommitted numbers that have these names by `factor`."""
+        """Multiply by `factor` the averaging weights of the logged numbers with these names.
+
+        Only numbers that `take_report` has not yet removed are changed.
+        """
         redacted = set(map(self.redacted_name, names))
         self._unread = [
             (name, value, float(weight) * factor if name in redacted else weight)
@@ -151,27 +166,27 @@ class MetricAccumulator:
 
     @property
     def has_report(self) -> bool:
-        """Whether this rank has numbers or function results that it has not reported yet."""
+        """Whether logged numbers or metric function results are waiting for `take_report`."""
         return bool(self._unread or self._collector.pending)
 
     def take_report(self) -> RankMetrics:
-        """Remove and return the numbers and function results that this rank has added.
+        """Remove and return this rank's new logged numbers and metric function results.
 
-        This waits for the device, unless the step has already done so.
+        This synchronizes with the GPU, unless the training step has already done so.
         """
         unread, self._unread = self._unread, []
         numbers = [(name, float(value), float(weight)) for name, value, weight in unread]
         return RankMetrics(numbers, self._collector.take())
 
     def receive_reports(self, reports: Sequence[RankMetrics]) -> None:
-        """Store every rank's logged numbers and function results, for `commit` to aggregate."""
+        """Keep all ranks' logged numbers and metric function results for `commit` to add up."""
         self._received = reports
 
     def commit(self) -> None:
-        """Make the metric values and updates that were added since the last commit permanent.
+        """Make everything added since the last commit permanent, so that `rollback` keeps it.
 
-        Raises what a metric object raises, or `ConfigError` if a metric function needs more outputs
-        than can be stored.
+        Raises any error from updating a torchmetrics object, or `ConfigError` if a metric function
+        needs more of the split's outputs than can be stored.
         """
         try:
             if self.replicated:
@@ -195,15 +210,16 @@ class MetricAccumulator:
         self._collector.rollback()
 
     def flush_committed(self) -> None:
-        """In validation, move the results that `commit` left on the device into the aggregator.
+        """In validation, copy pending metric results to the CPU and add them to the totals.
 
-        This waits for the device.
+        There, `commit` leaves results on the GPU for a few batches to avoid a sync, and this call
+        waits for the GPU. In training this does nothing.
         """
         if not self.replicated:
             self._aggregate([self.take_report()])
 
     def flush(self) -> None:
-        """Feed all buffered results and updates to the metrics.
+        """Apply all metric results and torchmetrics updates that were buffered for speed.
 
         This is the last point at which updating a metric can raise.
         """
@@ -213,7 +229,11 @@ class MetricAccumulator:
 
     @property
     def has_lost_updates(self) -> bool:
-        """Whether a metric object raised on buffered microbatches of steps that were committed."""
+        """Whether a torchmetrics object is missing the data of some finished steps.
+
+        This happens when microbatches were buffered for one bulk `update`, and that `update`
+        raised.
+        """
         return any(metric.has_lost_updates for metric in self._objects.values())
 
     def reset(self) -> None:
@@ -222,14 +242,16 @@ class MetricAccumulator:
         self.aggregator.load_state_dict({})
 
     def state_dict(self) -> list[MetricShare]:
-        """Return this rank's torchmetrics states, then those inherited from workers that left."""
+        """Return this rank's torchmetrics states, followed by any it holds for departed ranks."""
         objects = {name: metric.state() for name, metric in self._objects.items()}
         return [{"objects": objects}, *self._inherited_shares]
 
     def load_state_dict(self, shares: Sequence[MetricShare]) -> None:
-        """Load this rank's torchmetrics states from `shares[0]`, and keep the others for `compute`.
+        """Load this rank's torchmetrics states from `shares[0]`.
 
-        Without shares the objects start empty. The aggregator's state is loaded separately.
+        Further items of `shares` are the states of workers that have left, and are kept for merging
+        in `compute`. With an empty list, the torchmetrics objects are reset. Logged numbers and
+        metric function results are loaded separately, through `aggregator`.
         """
         own_share, self._inherited_shares = shares[0] if shares else None, list(shares[1:])
         self._unread, self._received = [], ()
@@ -242,7 +264,7 @@ class MetricAccumulator:
     ) -> ComputedMetrics:
         """Compute the split's metric values, given every rank's torchmetrics states in `shares`.
 
-        The aggregator must already hold the numbers and function results of all ranks.
+        `aggregator` must already hold the logged numbers and metric function results of all ranks.
         """
         values = {f"{prefix}/{name}": value for name, value in self.aggregator.compute().items()}
         new_memory, object_values = {}, dict[str, float]()
@@ -276,7 +298,7 @@ class MetricAccumulator:
         return redacted
 
     def _aggregate(self, reports: Sequence[RankMetrics]) -> None:
-        """Add the reports' numbers and microbatches to the aggregator."""
+        """Add ranks' logged numbers and metric function results to the split's running totals."""
         for report in reports:
             for number in report.numbers:
                 self.aggregator.add_number(*number)
@@ -308,9 +330,10 @@ class ValidationSetMetrics:
 
 
 def add_to_mean(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
-    """Return `mean` with a weighted sum and its weight added.
+    """Add `total` and `weight` to a running mean, held as a (weighted sum, weight) pair.
 
-    The sums are exact, so they do not depend on how the samples were split among ranks.
+    Returns a new pair. The sums are exact, so they do not depend on how the samples were split
+    among ranks.
     """
     exact_total = Fraction(total) if isinstance(total, Fraction) or math.isfinite(total) else total
     return mean[0] + exact_total, mean[1] + Fraction(weight)
@@ -344,6 +367,9 @@ def metrics_for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
 
 
 def validation_set_of(key: str, sets: AbstractSet[str]) -> str | None:
-    """Return the named validation set, such as "valid/news", that a key belongs to."""
+    """Return the validation set in `sets` that a metric's name begins with, or None.
+
+    For example, "valid/news/accuracy" belongs to "valid/news".
+    """
     parts = key.split("/", 2)
     return name if len(parts) == 3 and (name := f"{parts[0]}/{parts[1]}") in sets else None

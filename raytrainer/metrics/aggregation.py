@@ -36,7 +36,7 @@ from raytrainer.metrics.serialization import from_bytes
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number
 
-_PROBE_GROWTH = 8  # The stored outputs are probed whenever they have grown by this factor.
+_PROBE_GROWTH = 8  # Functions are tested for being means whenever the outputs grow this much.
 _ROW_PROBES = 8  # How many stored microbatches are probed by slicing.
 _ROUNDING = 1e-6  # A relative difference up to this counts as rounding error.
 
@@ -46,9 +46,10 @@ class FunctionResult(NamedTuple):
 
     Attributes:
         values: The numbers that the function returned, by name.
-        reads: The fields of the output that it read.
-        error: The error that it raised, or an empty string.
-        evidence: What a probe on this microbatch found, if one ran.
+        reads: The fields of the `Output` that the function read.
+        error: The error that the function raised, or an empty string.
+        evidence: The result of testing on this microbatch whether the function is a mean, if such a
+            test ran.
     """
 
     values: dict[str, Any]
@@ -58,7 +59,10 @@ class FunctionResult(NamedTuple):
 
 
 class MicrobatchEntry(NamedTuple):
-    """Holds one microbatch's function results and serialized fields, as sent to other ranks."""
+    """Holds one microbatch's metric function results and serialized `Output` fields.
+
+    Ranks send each other their microbatches in this form.
+    """
 
     microbatch: MicrobatchInfo
     calls: dict[str, FunctionResult]
@@ -68,8 +72,9 @@ class MicrobatchEntry(NamedTuple):
 class MetricAggregator:
     """Aggregates a split's logged numbers and metric function results into their final values.
 
-    The microbatches' outputs are stored while they are small. Beyond that, only the fields that a
-    function needs are stored.
+    A metric function that is not a mean over samples must run on the whole split, so the
+    microbatches' `Output` fields are stored too. All fields are stored while they are small, and
+    after that only the fields that such a function needs.
     """
 
     function_states: dict[str, FunctionState]
@@ -92,16 +97,17 @@ class MetricAggregator:
         self._numbers[name] = self._numbers.get(name, ExactMean()).plus(value, weight)
 
     def add_deferred(self, name: str, values: Sequence[Number]) -> None:
-        """Queue the mean of one step's numbers, to be read and added by the next `state_dict`.
+        """Queue one step's logged values of `name`, without reading them from the GPU yet.
 
-        This is for a process group that has just broken, when the device must not be waited for.
+        The next `state_dict` reads the values and adds their mean. This is for use just after the
+        process group has broken, when waiting for the GPU is not safe.
         """
         self._unread.append((name, values))
 
     def add(self, entries: Sequence[MicrobatchEntry]) -> None:
-        """Add the function results and the output fields of some microbatches.
+        """Add some microbatches' metric function results and `Output` fields to the split's.
 
-        Raises `ConfigError` if a function needs outputs that are too large to store.
+        Raises `ConfigError` if a metric function needs outputs that are too large to store.
         """
         for microbatch, calls, data in entries:
             _, samples, loss_weight, loss = microbatch
@@ -123,10 +129,11 @@ class MetricAggregator:
             self._prune_store()
 
     def enforce_size_limit(self, sizes: Sequence[Mapping[str, int]]) -> None:
-        """Drop stored fields until the stores of all ranks together fit the size limit.
+        """Drop stored `Output` fields until all ranks' outputs together fit the memory limit.
 
-        `sizes` has each store's field sizes, including this one's. Fields that no function reads go
-        first, and then the largest. The functions are probed before anything is lost.
+        `sizes` has each rank's bytes per stored field, including this rank's. Fields that no metric
+        function reads go first, and then the largest. Before anything is dropped, each function is
+        tested for being a mean, since a mean can be computed without stored outputs.
         """
         if sum(sum(rank_sizes.values()) for rank_sizes in sizes) > validation.METRIC_OUTPUT_BYTES:
             self._probe_stored()
@@ -157,7 +164,7 @@ class MetricAggregator:
         self.store.merge(other.store)
 
     def compute(self) -> dict[str, float]:
-        """Return the functions' values on the split so far, and the logged numbers' means."""
+        """Return the metric functions' values and logged numbers' means on the split so far."""
         values: dict[str, float | None] = {name: mean.value for name, mean in self._numbers.items()}
         for name, state in self.function_states.items():
             if not state.refused and (state.averages or state.error):
@@ -165,7 +172,10 @@ class MetricAggregator:
         return {name: value for name, value in values.items() if value is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state for a checkpoint or for another rank. Queued numbers are read first."""
+        """Return the split's metric totals and stored outputs, for a checkpoint or another rank.
+
+        Numbers queued by `add_deferred` are read and added first.
+        """
         while self._unread:
             name, values = self._unread.pop()
             self.add_number(name, statistics.mean(map(float, values)), 1.0)
@@ -184,7 +194,7 @@ class MetricAggregator:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the state with a `state_dict`. An empty one starts a new split."""
+        """Restore the metric totals from a `state_dict`, or clear them if `state` is empty."""
         self._numbers = {name: ExactMean(*sums) for name, sums in state.get("numbers", {}).items()}
         self._unread = []
         self.plain_means = state.get("plain_means", False)
@@ -205,9 +215,10 @@ class MetricAggregator:
             self.store.load_state_dict(state["store"])
 
     def _prune_store(self) -> None:
-        """Drop the stored output fields that no metric needs, after testing which are means.
+        """Free memory by dropping the stored `Output` fields that no metric function needs.
 
-        Raises `ConfigError` if a function needs a field that has been dropped.
+        The functions are first tested for being means over samples, since a mean needs no stored
+        outputs. Raises `ConfigError` if a function needs a field that has been dropped.
         """
         store = self.store
         is_large = store.nbytes > validation.METRIC_SMALL_OUTPUT_BYTES
@@ -224,7 +235,10 @@ class MetricAggregator:
                 raise _too_large_error(name, state)
 
     def _needed_fields(self) -> set[str]:
-        """Return the output fields that may be needed by metric functions not known to be means."""
+        """Return the `Output` fields to keep storing, for metric functions that may need them.
+
+        A metric function that is known to be a mean over samples needs no stored field.
+        """
         needed: set[str] = set()
         for state in self.function_states.values():
             if state.reads & DATA_FIELDS and not (state.is_mean or state.refused):
@@ -232,7 +246,10 @@ class MetricAggregator:
         return needed
 
     def _probe_stored(self) -> None:
-        """Test whether each metric function is a mean, by running it on all stored outputs."""
+        """Test whether each metric function's value is the mean of its per-microbatch values.
+
+        Each function is run once on all the outputs stored so far, and the verdicts are recorded.
+        """
         self._last_probed_count = self._microbatch_count
         for name, state in self.function_states.items():
             may_probe = state.needs_calls and state.reads & DATA_FIELDS
@@ -247,7 +264,11 @@ class MetricAggregator:
     def _probe_rows(
         self, function: MetricFunction, state: FunctionState
     ) -> mean_detection.Evidence:
-        """Test whether a function is a mean, on slices of the first stored microbatches."""
+        """Test whether a metric function is a mean over samples, and return the verdicts.
+
+        For each of the first few stored microbatches, this compares the function's value with the
+        mean of its values on slices of that microbatch.
+        """
         evidence: mean_detection.Evidence = {}
         reads, host = state.reads, torch.device("cpu")
         for index, (_, samples, weight, _) in enumerate(self.store.microbatches[:_ROW_PROBES]):
@@ -259,14 +280,14 @@ class MetricAggregator:
         return evidence
 
     def _has_fields(self, fields: Iterable[str]) -> bool:
-        """Return whether all the data fields among `fields` are stored."""
+        """Return whether each of `preds`, `targets` and `extras` in `fields` is still stored."""
         return all(name in self.store.data or name not in DATA_FIELDS for name in fields)
 
     def _compute_on_stored(self, function: MetricFunction, reads: set[str]) -> ConcatenatedResult:
-        """Compute a function on the stored outputs of the whole split.
+        """Run a metric function on the stored outputs of the whole split.
 
-        The function may read more fields there than on any microbatch. It is then called again with
-        those, and `reads` is extended.
+        Only the `Output` fields in `reads` are passed. If the function turns out to read more
+        fields, they are added to `reads` and the function is called again.
         """
         while True:
             known = reads & DATA_FIELDS
@@ -288,7 +309,11 @@ class MetricAggregator:
     def _compute_function(
         self, function: MetricFunction, state: FunctionState
     ) -> Mapping[str, float | None]:
-        """Return a function's values for the split, from the stored outputs or from its means."""
+        """Return a metric function's final values for the split.
+
+        The function is run on the split's concatenated outputs if those were stored. Otherwise its
+        per-microbatch values are averaged, or `ConfigError` is raised if tests do not support that.
+        """
         averages = state.averages
         if not state.error and self._microbatch_count == 1:
             return {key: candidates.by_samples.value for key, candidates in averages.items()}
@@ -318,9 +343,10 @@ class MetricAggregator:
     def _fall_back_to_means(
         self, function: MetricFunction, state: FunctionState, error: Exception
     ) -> Mapping[str, float | None]:
-        """Return a function's means when the stored outputs cannot be concatenated.
+        """Average a metric function's per-microbatch values, as its outputs cannot be concatenated.
 
-        Raises `ConfigError` unless slices of single microbatches show that the function is a mean.
+        Raises `ConfigError` unless tests on slices of single microbatches show that the function is
+        a mean over samples.
         """
         # This case covers outputs such as images of different sizes.
         if self._max_samples == 1 and not state.needs_outputs:
@@ -339,32 +365,42 @@ class MetricAggregator:
 
 @dataclass
 class FunctionState:
-    """Tracks one metric function over a split: its means, and the evidence that it is a mean.
+    """Tracks one metric function's running means over a split, and whether averaging is valid.
 
-    The field names are keys in checkpoints.
+    Averaging per-microbatch values is right for accuracy, but not for F1. `evidence` holds the
+    results of the tests that tell the two cases apart. The field names are keys in checkpoints.
     """
 
     reads: set[str] = field(default_factory=set)  # The output fields that the function has read.
     averages: dict[str, CandidateMeans] = field(default_factory=dict)
     evidence: mean_detection.Evidence = field(default_factory=dict)
     error: str = ""  # The first error that the function raised on a microbatch.
-    # The function has no value for this split: it was refused before a resume, or added at one.
+    # The function has no value for this split: its outputs grew too large to store before a resume,
+    # or it was first added at a resume in the middle of the split.
     refused: bool = False
 
     @property
     def needs_outputs(self) -> bool:
-        """Whether the function must run on all outputs, because it raised or is not a mean."""
+        """Whether the metric function must run on the whole split's concatenated outputs.
+
+        It must if it raised on a microbatch, or if tests show that averaging its per-microbatch
+        values is wrong.
+        """
         return bool(self.error) or any(map(mean_detection.is_refuted, self.evidence.values()))
 
     @property
     def needs_calls(self) -> bool:
-        """Whether the function's values on single microbatches may still be of use."""
+        """Whether the metric function should still be called on each microbatch.
+
+        The calls stop once tests show that none of its values can be averaged over microbatches, or
+        if it will have no value for this split.
+        """
         all_refuted = self.evidence and all(map(mean_detection.is_refuted, self.evidence.values()))
         return not (all_refuted or self.refused)
 
     @property
     def is_mean(self) -> bool:
-        """Whether tests have confirmed that all the function's values are weighted means."""
+        """Whether tests confirm that all the metric function's values are means over samples."""
         confirmed = (
             mean_detection.is_confirmed(self.evidence.get(key, {})) for key in self.averages
         )
@@ -372,15 +408,19 @@ class FunctionState:
 
     @property
     def is_constant(self) -> bool:
-        """Whether the function's values have never varied, as when it always returns early.
+        """Whether the metric function has returned the same values on every microbatch.
 
-        Such a function may read more fields on the whole split than it has read so far.
+        Such a function may have returned early each time, so on the whole split it may read more
+        `Output` fields than it has so far.
         """
         return all(means.deviation <= _ROUNDING * means.scale for means in self.averages.values())
 
     @property
     def has_two_candidates(self) -> bool:
-        """Whether some value could still be either a mean by samples or a mean by loss weight."""
+        """Whether tests have ruled out neither weighting for some value of the metric function.
+
+        Per-microbatch values can be averaged weighted by sample count, or by loss weight.
+        """
         return any(
             mean_detection.REFUTED not in self.evidence.get(key, {}).values()
             for key in self.averages
@@ -388,7 +428,11 @@ class FunctionState:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether it is unclear if, or by which weights, one of the function's values is a mean."""
+        """Whether tests have not settled how to average one of the metric function's values.
+
+        Either the value is not yet shown to be a mean over microbatches, or weighting by sample
+        count and by loss weight give different results and neither is ruled out.
+        """
         for key, means in self.averages.items():
             kinds = self.evidence.get(key, {})
             differ = not _is_close(means.by_samples.value, means.by_loss_weight.value)
@@ -399,7 +443,7 @@ class FunctionState:
         return False
 
     def merge(self, other: FunctionState) -> None:
-        """Add another rank's state of the same function to this one."""
+        """Add another rank's means and test results for the same metric function, in place."""
         self.reads |= other.reads
         self.error, self.refused = self.error or other.error, self.refused or other.refused
         mean_detection.merge(self.evidence, other.evidence)
@@ -407,14 +451,14 @@ class FunctionState:
             self.averages[key] = self.averages.get(key, CandidateMeans()).merged(means)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of the fields for a checkpoint or for another rank."""
+        """Return a copy of this object's attributes, for a checkpoint or for another rank."""
         evidence = {key: dict(kinds) for key, kinds in self.evidence.items()}
         copies = {"reads": sorted(self.reads), "averages": dict(self.averages)}
         return vars(self) | copies | {"evidence": evidence}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> FunctionState:
-        """Rebuild a function's state from its `state_dict`."""
+        """Rebuild a metric function's running means and test results from a `state_dict`."""
         averages = {
             key: CandidateMeans(ExactMean(*by_samples), ExactMean(*by_loss_weight), *rest)
             for key, (by_samples, by_loss_weight, *rest) in state["averages"].items()
@@ -424,9 +468,10 @@ class FunctionState:
 
 
 class OutputStore:
-    """Stores the serialized output fields of a split's microbatches for the metric functions.
+    """Stores a split's predictions, targets and extras, so metrics can run on the whole split.
 
-    A field is stored either for every microbatch of the split so far, or for none.
+    Each of these `Output` fields is stored serialized, and either for every microbatch of the split
+    so far or for no microbatch.
     """
 
     def __init__(self) -> None:
@@ -436,11 +481,14 @@ class OutputStore:
 
     @property
     def nbytes(self) -> int:
-        """The total size of the stored fields, in bytes."""
+        """The total size of the stored predictions, targets and extras, in bytes."""
         return sum(self.sizes.values())
 
     def add(self, microbatch: MicrobatchInfo, data: Mapping[str, bytes]) -> None:
-        """Store a microbatch's fields. A field that it lacks is dropped for the whole split."""
+        """Store one microbatch's serialized `Output` fields, such as its predictions.
+
+        A field that is missing from `data` is dropped for the whole split.
+        """
         self.drop(self.data.keys() - data.keys())
         if self.data:
             self.microbatches.append(microbatch)
@@ -455,14 +503,17 @@ class OutputStore:
             self.add(microbatch, {name: chunks[index] for name, chunks in other.data.items()})
 
     def drop(self, names: Iterable[str]) -> None:
-        """Delete these fields, and stop storing them for the rest of the split."""
+        """Delete the named `Output` fields, and stop storing them for the rest of the split."""
         for name in self.data.keys() & set(names):
             del self.data[name], self.sizes[name]
         if not self.data:
             self.microbatches = []
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the contents as a few large arrays, since each costs a message or a file entry."""
+        """Return the stored outputs, packed into a few large arrays for sending or saving.
+
+        Many small arrays would each cost a message or a checkpoint entry.
+        """
         rows = [
             [
                 info.samples,
@@ -502,9 +553,10 @@ class OutputStore:
 def _proven_means(
     state: FunctionState, evidence: mean_detection.Evidence
 ) -> dict[str, float | None] | None:
-    """Return each metric value as the mean that tests support, by samples or by loss weight.
+    """Return a metric function's values, each averaged over the split's microbatches.
 
-    Return None if any value is not shown to be a mean.
+    Each average is weighted by sample count or by loss weight, whichever the test results in
+    `evidence` support. Returns None if any value is not shown to be such a mean.
     """
     kinds = {
         key: mean_detection.kind_of_mean(evidence.get(key, {}), means)

@@ -33,11 +33,11 @@ _DATA_ERRORS = (ValueError, ArithmeticError, IndexError, RuntimeError)
 # A function is probed on the first few microbatches, at each power of two, and periodically.
 _FIRST_PROBES = 4
 _PROBE_PERIOD = 512
-_EXTRA_PROBES = 32  # Unscheduled probes, for what the scheduled ones have left undecided.
+_EXTRA_PROBES = 32  # The limit on unscheduled probes, which run while a function is undecided.
 
 
 class _PendingMicrobatch(NamedTuple):
-    """Holds one microbatch's results, parts of which may still be on the device."""
+    """Holds one microbatch's metric results and outputs, which may still be on the GPU."""
 
     sort_key: tuple[int, ...]
     samples: int
@@ -49,7 +49,11 @@ class _PendingMicrobatch(NamedTuple):
 
 
 class _UnpairedMicrobatch(NamedTuple):
-    """Holds a microbatch's fields and metric values until it is concatenated with the next one."""
+    """Holds a microbatch's outputs and metric values until the next microbatch arrives.
+
+    The two are then concatenated, to test whether the metric's value on both equals the mean of its
+    values on each.
+    """
 
     info: MicrobatchInfo
     data: dict[str, bytes]
@@ -70,8 +74,9 @@ class _ProbeSchedule:
 class MetricCollector:
     """Calls the metric functions on each microbatch, and buffers the results until `take`.
 
-    Adding a microbatch waits for the device only in a probe, the experiment that tests whether a
-    function is a mean. Probes run only for large outputs, and seldom.
+    Adding a microbatch causes a GPU sync only when a function is tested for being a mean over
+    samples, which would make storing its outputs unnecessary. These tests ("probes") run only for
+    large outputs, and seldom.
     """
 
     def __init__(
@@ -87,13 +92,20 @@ class MetricCollector:
         self.reset()
 
     def reset(self) -> None:
-        """Discard the pending microbatches, and restart the tests of which functions are means."""
+        """Discard the buffered metric results, and start the schedule of mean tests afresh.
+
+        A mean test checks whether a metric function's per-microbatch values can be averaged.
+        """
         self._schedules = {name: _ProbeSchedule() for name in self._functions}
         self.pending: list[_PendingMicrobatch] = []
         self.nbytes = 0  # The size of the pending microbatches' snapshots.
 
     def rollback(self) -> None:
-        """Discard the pending microbatches, and any that is kept for testing with the next one."""
+        """Discard the metric results that were buffered since the last `take`.
+
+        Any microbatch that was held back, to test a metric function on it together with the next
+        microbatch, is discarded too.
+        """
         self.pending, self.nbytes = [], 0
         for schedule in self._schedules.values():
             schedule.unpaired = None
@@ -106,9 +118,11 @@ class MetricCollector:
         sort_key: tuple[int, ...],
         ranks: int,
     ) -> None:
-        """Call the metric functions on a microbatch, and copy the fields that must be stored.
+        """Call the metric functions on a microbatch, and buffer their results.
 
-        `ranks` is the number of ranks that add about as much to the same aggregator.
+        The `Output` fields that may be needed to compute a metric on the whole split are copied
+        too. `ranks` is the number of ranks whose outputs are stored together, which scales the
+        estimate of the memory needed.
         """
         states = self._aggregator.function_states
         with suppress_warnings():
@@ -134,13 +148,16 @@ class MetricCollector:
         )
 
     def set_loss(self, loss: float, first: int) -> None:
-        """Give the pending microbatches from index `first` on the loss of their whole batch."""
+        """Replace the loss of the buffered microbatches from index `first` on with `loss`.
+
+        `loss` is the loss of the whole batch that those microbatches belong to.
+        """
         self.pending[first:] = [pending._replace(loss=loss) for pending in self.pending[first:]]
 
     def take(self) -> list[MicrobatchEntry]:
-        """Remove the pending microbatches, and return them with all their values on the host.
+        """Remove and return the buffered microbatches' metric results and outputs, on the CPU.
 
-        This waits for the device, unless the step has already done so.
+        This synchronizes with the GPU, unless the training step has already done so.
         """
         entries = []
         for sort_key, samples, loss_weight, loss, calls, snapshots, copy_marker in self.pending:
@@ -156,9 +173,10 @@ class MetricCollector:
     def _start_snapshots(
         self, fields: Mapping[str, Any], reads: Mapping[str, set[str]], ranks: int
     ) -> tuple[dict[str, FieldSnapshot], bool]:
-        """Start copying the fields that are to be stored to the host.
+        """Start copying to the CPU the `Output` fields that are kept for whole-split metrics.
 
-        Returns their snapshots, and whether the outputs are so large that probes are needed.
+        Returns a snapshot of each such field, and whether the outputs are too large to store in
+        full. If they are, the metric functions must be tested for being means over samples.
         """
         store, states = self._aggregator.store, self._aggregator.function_states
         read_fields = DATA_FIELDS & set().union(*reads.values())
@@ -178,9 +196,9 @@ class MetricCollector:
     def _should_probe(
         self, name: str, call: FunctionResult, loss_weight: Number, samples: int
     ) -> bool:
-        """Return whether to test on this microbatch if a metric function is a mean.
+        """Return whether to use this microbatch to test that metric `name` is a mean over samples.
 
-        This advances the function's schedule.
+        This also advances that metric function's schedule of tests.
         """
         schedule, state = self._schedules[name], self._aggregator.function_states[name]
         # Values that are still on a device show only in the function's state, after the step.
@@ -216,9 +234,11 @@ class MetricCollector:
         fields: Mapping[str, Any],
         reads: set[str],
     ) -> None:
-        """Test on slices of a microbatch whether a function is a mean, and record the evidence.
+        """Test whether a metric function is a mean over samples, and add the verdicts to `call`.
 
-        If slices cannot test both kinds of mean, the microbatch is concatenated with the next one.
+        The test compares the function's value on the microbatch with the mean of its values on
+        slices. If slices cannot test both weightings, by sample count and by loss weight, the
+        microbatch is kept and tested together with the next microbatch.
         """
         function, schedule = self._functions[name], self._schedules[name]
         previous, schedule.unpaired = schedule.unpaired, None
@@ -250,7 +270,11 @@ class MetricCollector:
 
 
 def _call_function(function: MetricFunction, fields: Mapping[str, Any]) -> FunctionResult:
-    """Call a metric function on a microbatch, and capture errors that its data may have caused."""
+    """Call a metric function on a microbatch, and return its values or the error it raised.
+
+    Only errors that a small microbatch can cause, such as by having a single class, are returned.
+    Other errors propagate.
+    """
     reads: set[str] = set()
     try:
         returned = function.call(fields, reads)

@@ -1,4 +1,4 @@
-"""Concatenates the outputs of microbatches into one batch's, and slices an output by samples."""
+"""Concatenates microbatches' outputs as if from one batch, and slices an output by samples."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int6
 
 
 class OutputConcatenator:
-    """Concatenates the output fields of microbatches whose sizes are `samples`, padding as needed.
+    """Concatenates the `Output` fields of several microbatches, padding tensors as needed.
 
-    Scalars, one from each microbatch, cannot be concatenated. The result has the smallest of the
-    first such item, the largest of the next, and so on, or with `flipped` the reverse. By comparing
-    the two, a caller can see whether a function depends on them, even through their ratio.
+    `samples` has each microbatch's size. An item that is one scalar per microbatch cannot be
+    concatenated, so a single microbatch's value is picked: the smallest for the first such item,
+    the largest for the next, and so on. `flipped` reverses those picks. If a metric's result
+    changes with `flipped`, the metric depends on such scalars, if only through their ratio.
     """
 
     def __init__(
@@ -41,14 +42,17 @@ class OutputConcatenator:
         self.saw_scalars = False  # Whether some scalar differed between the microbatches.
 
     def concatenate(self, field: str, values: Sequence[Any]) -> Any:
-        """Concatenate one field's values, of which each microbatch gives one.
+        """Concatenate one `Output` field, such as `preds`, given its value in each microbatch.
 
-        Raises `ConcatenationError` if their types or numbers of dimensions differ.
+        Raises `ConcatenationError` if the values' types or numbers of dimensions differ.
         """
         return self._concatenate(dict(enumerate(values)), (field,))
 
     def pad_slightly(self, value: Any, path: Path) -> Any:
-        """Return one microbatch's value, padded by one on each axis that `concatenate` padded."""
+        """Pad one microbatch's output by one element, on each axis that `concatenate` padded.
+
+        The caller uses the result to check that padding does not change a metric's value.
+        """
         if path in self.padding and value is not None and value.ndim:
             (axes, fill), tensor = self.padding[path], torch.as_tensor(value)
             shape = [size + (axis in axes) for axis, size in enumerate(tensor.shape)]
@@ -65,7 +69,11 @@ class OutputConcatenator:
         return value
 
     def _concatenate(self, by_microbatch: dict[int, Any], path: Path) -> Any:
-        """Concatenate the values at one path, which are keyed by the index of their microbatch."""
+        """Recursively concatenate one item of a nested output across microbatches.
+
+        `by_microbatch` maps each microbatch's index to its value of the item. `path` locates the
+        item: the `Output` field's name, followed by dict keys and list indices.
+        """
         parts = {index: part for index, part in by_microbatch.items() if part is not None}
         if not parts:
             return None
@@ -104,9 +112,9 @@ class OutputConcatenator:
         return type(first)(item for part in values for item in part)
 
     def _pick_scalar(self, values: list[Any]) -> Any:
-        """Pick one of the microbatches' scalars, since scalars cannot be concatenated.
+        """Pick one microbatch's scalar to stand for all, since scalars cannot be concatenated.
 
-        Successive differing scalars get the smallest and the largest in turn.
+        Calls whose `values` differ alternate between picking the smallest and the largest.
         """
         ranked = sorted(values, key=_to_python, reverse=self._takes_largest)
         if _to_python(ranked[0]) != _to_python(ranked[-1]):
@@ -137,7 +145,12 @@ class OutputConcatenator:
         return torch.cat(tensors, axis)
 
     def _choose_fill(self, parts: list[torch.Tensor], path: Path) -> int:
-        """Choose the value to pad these tensors with. A negative integer is taken for padding."""
+        """Choose the value with which to pad microbatches' tensors to a common shape.
+
+        If integer tensors hold a negative value, such as -100, the smallest is taken to be their
+        padding value. Other integer targets get `target_fill`, or else the value that their
+        sequences most often end with. Everything else gets 0.
+        """
         parts = [part for part in parts if part.numel()]
         if not parts or parts[0].dtype not in _INTEGER_DTYPES:
             return 0
@@ -163,9 +176,10 @@ def is_structure(items: Sequence[Any], samples: int) -> bool:
 
 
 def slice_rows(value: Any, samples: int, rows: slice) -> Any:
-    """Return a view of some samples of a nested value.
+    """Slice each tensor, array and list in a nested output down to the samples `rows`.
 
-    Raises `ConcatenationError` for a value that does not have one row per sample.
+    Tensors are not copied. Raises `ConcatenationError` for an item whose length is not `samples`,
+    the size of the batch.
     """
     if value is None or isinstance(value, str):
         return value

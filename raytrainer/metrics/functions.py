@@ -44,10 +44,10 @@ class ConcatenatedResult(NamedTuple):
 
 
 class MetricFunction:
-    """Wraps a user's metric function, and records which fields of the output it reads.
+    """Wraps a user's metric function, and records which fields of the `Output` it reads.
 
-    `output_type` builds the function's argument from the fields. `register_name` checks the name of
-    each number that the function returns, and gives the name to record.
+    `output_type` builds the function's argument from those fields. `register_name` is called with
+    the name of each number that the function returns, and checks it and returns the name to record.
     """
 
     def __init__(
@@ -70,12 +70,12 @@ class MetricFunction:
             return self._function(output)
 
     def numbers(self, result: Any) -> dict[str, Number]:
-        """Flatten the function's result into named numbers. Scalars stay on their device."""
+        """Flatten a metric function's result into named numbers, without a GPU sync for scalars."""
         named = () if result is None else _flatten_deferred(self.name, result)
         return {self._register_name(key): number for key, number in named}
 
     def values(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> dict[str, float]:
-        """Call the function, and return its result as named floats. This waits for the device."""
+        """Call the metric function, and return its result as named floats, with a GPU sync."""
         return {
             key: float(number) for key, number in self.numbers(self.call(fields, reads)).items()
         }
@@ -86,9 +86,10 @@ class MetricFunction:
         data: Mapping[str, Sequence[bytes]],
         reads: set[str] | None = None,
     ) -> ConcatenatedResult:
-        """Compute the function on the concatenated outputs of several microbatches.
+        """Run the metric function on the concatenated outputs of several microbatches.
 
-        The host is tried first, and then the device. The function's own errors pass through.
+        It runs on the CPU first, and on the training device if that fails. Errors raised by the
+        user's function propagate.
         """
         try:
             return self._compute_on_device(microbatches, data, reads, _HOST)
@@ -106,7 +107,8 @@ class MetricFunction:
     ) -> ConcatenatedResult:
         """Concatenate the microbatches' outputs on `device`, and run the metric function on them.
 
-        Raises `ConcatenationError` if the outputs need padding, and every fill changes the result.
+        Raises `ConcatenationError` if the outputs need padding, and every padding value that is
+        tried changes the metric's result.
         """
         order = sorted(range(len(microbatches)), key=lambda index: microbatches[index].sort_key)
         parts = {
@@ -157,9 +159,11 @@ class MetricFunction:
 
 @contextlib.contextmanager
 def suppress_warnings() -> Iterator[None]:
-    """Suppress warnings, which parts of the data cause needlessly, as by having a single class.
+    """Suppress Python warnings while a metric function runs on only a part of the data.
 
-    `catch_warnings` would make Python repeat, in every step, the warnings that it shows only once.
+    A small part causes needless warnings, such as about having a single class.
+    `warnings.catch_warnings` is not used, because it would make Python repeat, in every step, the
+    warnings that it normally shows once.
     """
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE_ALL)
@@ -199,7 +203,7 @@ def _changed_names(before: Mapping[str, float], after: Mapping[str, float]) -> f
 
 
 def _flatten_deferred(name: str, value: Any) -> Iterator[tuple[str, Number]]:
-    """Yield the named numbers in a result, leaving scalar tensors on their device."""
+    """Yield the (name, number) pairs in a metric's result, without a GPU sync for scalars."""
     if torch.is_tensor(value) and value.numel() == 1:
         yield name, defer_scalar(value)
     elif isinstance(value, Mapping):
@@ -211,9 +215,9 @@ def _flatten_deferred(name: str, value: Any) -> Iterator[tuple[str, Number]]:
 
 @functools.cache
 def _read_tracking_subclass(output_type: type) -> Any:
-    """Return a subclass of `output_type` that records which fields are read.
+    """Return a subclass of the `Output` class that records which of its fields are read.
 
-    Fields that no function reads need not be stored.
+    Fields that no metric function reads need not be stored.
     """
 
     def get(self: Any, name: str) -> Any:

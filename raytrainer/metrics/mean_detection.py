@@ -1,9 +1,9 @@
-"""Tests by experiment whether a metric function is a mean, and by which weights.
+"""Tests whether a metric function's value on a batch is the mean of its values on the parts.
 
-Each experiment compares the function's value on some samples with the means of its values on parts
-of them. There are two kinds of mean: by samples, and by loss weight. A mismatch refutes a kind for
-good. A match confirms it only if the parts' values differ enough: an F1 of 0 on a batch and on both
-its halves shows nothing.
+If so, the metric can be averaged over microbatches and needs no stored outputs. There are two kinds
+of mean: weighted by sample count, and by loss weight. One mismatch rules a kind out for good. A
+match confirms a kind only if the parts' values differ enough: an F1 of 0 on a batch and on both its
+halves shows nothing.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from raytrainer.metrics.means import CandidateMeans
 # These are field names of `CandidateMeans`, and keys in checkpoints.
 BY_LOSS_WEIGHT, BY_SAMPLES = KINDS = ("by_loss_weight", "by_samples")
 REFUTED = -1
-# This maps a function's value and a tested kind to `REFUTED`, or to the number of confirmations.
+# This maps the name of a metric value, then a weighting in `KINDS`, to `REFUTED` or to the number
+# of tests that confirmed that the value is such a mean.
 Evidence = dict[str, dict[str, int]]
 
 _TOLERANCE = 1e-4
@@ -33,9 +34,10 @@ _MAX_ROWS = 64
 
 
 def merge(evidence: Evidence, more: Evidence) -> None:
-    """Add the results of `more` tests of whether metrics are means to `evidence`, in place.
+    """Add the test results in `more` to those in `evidence`, in place.
 
-    Confirmations add up, and a refutation is final.
+    The tests check whether a metric is a mean over samples. Counts of confirmations add up, and one
+    `REFUTED` is final.
     """
     for key, kinds in more.items():
         counts = evidence.setdefault(key, {})
@@ -45,20 +47,24 @@ def merge(evidence: Evidence, more: Evidence) -> None:
 
 
 def is_refuted(kinds: Mapping[str, int]) -> bool:
-    """Return whether tests show that a metric is a mean neither by samples nor by loss weight."""
+    """Return whether tests rule out averaging a metric, by sample count and by loss weight."""
     return all(kinds.get(kind) == REFUTED for kind in KINDS)
 
 
 def is_confirmed(kinds: Mapping[str, int]) -> bool:
-    """Return whether enough tests show that a metric is a mean by samples or by loss weight."""
+    """Return whether enough tests confirm that a metric can be averaged over microbatches.
+
+    `kinds` has the number of confirmations for each weighting: by sample count, and by loss weight.
+    """
     return any(count >= _MIN_CONFIRMATIONS for count in kinds.values())
 
 
 def kind_of_mean(kinds: Mapping[str, int], averages: CandidateMeans) -> str | None:
-    """Return `BY_LOSS_WEIGHT` or `BY_SAMPLES` if tests support that the metric is such a mean.
+    """Return how to weight a metric's per-microbatch values when averaging them, or None.
 
-    Otherwise return None. The kind must have been tested and never refuted. If the values on the
-    microbatches differ much, it must also have been confirmed.
+    The result is `BY_LOSS_WEIGHT` or `BY_SAMPLES`. According to the test results in `kinds`, that
+    weighting must have been tested and never refuted. If the per-microbatch values differ much, it
+    must also have been confirmed.
     """
     min_confirmations = int(_is_informative(averages))
     return next((kind for kind in KINDS if kinds.get(kind, REFUTED) >= min_confirmations), None)
@@ -69,7 +75,8 @@ def compare(
 ) -> Evidence:
     """Test whether a metric function's values on a batch equal the means over its parts.
 
-    Return a confirmation count or `REFUTED` for each value and each kind of mean.
+    Returns a number of confirmations, or `REFUTED`, for each value and each weighting in `kinds`
+    (by sample count or by loss weight).
     """
     evidence: Evidence = {}
     for key, value in result.values.items():
@@ -104,10 +111,11 @@ def probe_rows(
     samples: int,
     loss_weight: float,
 ) -> Evidence:
-    """Test whether a function is a mean, on slices of one microbatch. Nothing is copied.
+    """Test whether a metric's value on a microbatch is the mean of its values on slices.
 
-    Returns no evidence if the function reads the loss, which cannot be sliced, or raises on a
-    slice.
+    The slices are views, so nothing is copied. Returns the verdict for each value and weighting, or
+    an empty dict if the metric function raises on a slice, or reads the loss, which cannot be
+    sliced.
     """
     if samples < 2 or not reads <= DATA_FIELDS:
         return {}
@@ -130,7 +138,11 @@ def probe_rows(
 
 
 def _row_weights(targets: Any, samples: int, loss_weight: float) -> list[float] | None:
-    """Return each sample's part of the loss weight if that counts samples or labels, else None."""
+    """Return how much each sample contributes to a microbatch's loss weight, or None if unknown.
+
+    This is known if `loss_weight` equals the number of samples, or the number of labels in
+    `targets` that are not ignored.
+    """
     if loss_weight == samples:
         return [1.0] * samples
     if torch.is_tensor(targets) and targets.ndim > 1 and len(targets) == samples:
@@ -142,9 +154,10 @@ def _row_weights(targets: Any, samples: int, loss_weight: float) -> list[float] 
 
 
 def _score_match(value: float, mean: float | None, averages: CandidateMeans) -> int:
-    """Return `REFUTED` if a metric's value differs from the mean over parts, or else 1 or 0.
+    """Score whether a metric's `value` on a batch equals the `mean` of its values on the parts.
 
-    A match scores 1 only if the parts' values vary enough for it to confirm a mean.
+    A mismatch gives `REFUTED`. A match gives 1, or 0 if the parts' values are too alike for a match
+    to prove anything.
     """
     if not math.isfinite(value):
         return 0 if mean is None or not math.isfinite(mean) else REFUTED
@@ -154,5 +167,8 @@ def _score_match(value: float, mean: float | None, averages: CandidateMeans) -> 
 
 
 def _is_informative(averages: CandidateMeans) -> bool:
-    """Return whether a metric varies enough between parts for a match to show that it is a mean."""
+    """Return whether a metric's values on the parts of a batch differ enough to test averaging.
+
+    If the values are all alike, even a metric that is not a mean equals their average.
+    """
     return averages.deviation > _INFORMATIVE_DEVIATION * averages.scale

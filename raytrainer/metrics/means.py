@@ -52,9 +52,10 @@ class ExactMean(NamedTuple):
 
 
 class CandidateMeans(NamedTuple):
-    """Holds a metric's mean over microbatches, weighted both by samples and by loss weight.
+    """Holds two running means of a metric over microbatches: by sample count and by loss weight.
 
-    Either may be the metric function's true value. Checkpoints store the fields in this order.
+    Either weighting may turn out to give the metric's value on the whole split. Checkpoints store
+    the fields in this order.
     """
 
     by_samples: ExactMean = ExactMean()
@@ -65,7 +66,7 @@ class CandidateMeans(NamedTuple):
     squares: float = 0.0
 
     def plus(self, value: float, samples: int, loss_weight: float) -> CandidateMeans:
-        """Return the means with one more microbatch's value added."""
+        """Return a copy of these running means that includes one more microbatch's metric value."""
         means = self.by_samples.plus(value, samples), self.by_loss_weight.plus(value, loss_weight)
         if not math.isfinite(value):
             return CandidateMeans(*means, self.samples, self.total, self.squares)
@@ -86,11 +87,11 @@ class CandidateMeans(NamedTuple):
 
     @property
     def scale(self) -> float:
-        """The root mean square of the values."""
+        """The root mean square of the metric's per-microbatch values."""
         return math.sqrt(self.squares / max(self.samples, 1))
 
     @property
     def deviation(self) -> float:
-        """The standard deviation of the values."""
+        """The standard deviation of the metric's per-microbatch values."""
         mean = self.total / max(self.samples, 1)
         return math.sqrt(max(self.scale * self.scale - mean * mean, 0.0))

@@ -1,4 +1,4 @@
-"""Serializes a field of a step's output to bytes that can be sent and saved, without pickle."""
+"""Serializes a field of a step function's `Output` for sending or saving, without pickle."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class ConcatenationError(Exception):
 
 
 class AttributeDict(dict[Any, Any]):
-    """Replaces a dataclass or a model's output class with a dict whose items are attributes too."""
+    """A dict with attribute access, which stands in for a dataclass or a model's output class."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -29,7 +29,10 @@ class AttributeDict(dict[Any, Any]):
 
 
 class UnserializableValue:
-    """Replaces an object that cannot be serialized, so that only a function that uses it fails."""
+    """Stands in for an output item that cannot be serialized, and raises if it is used.
+
+    So only a metric function that uses the item fails.
+    """
 
     def __init__(self, kind: str) -> None:
         self._type_name = kind
@@ -39,9 +42,9 @@ class UnserializableValue:
 
 
 class FieldSnapshot:
-    """Serializes one output field, as a JSON header followed by the raw bytes of its arrays.
+    """Serializes one `Output` field, such as `preds`, as a JSON header and raw array bytes.
 
-    Creating a snapshot only measures the value. Nothing is copied before `start_copy` or
+    Creating a snapshot only measures the value's size. Nothing is copied before `start_copy` or
     `to_bytes`.
     """
 
@@ -61,7 +64,10 @@ class FieldSnapshot:
         return self
 
     def to_bytes(self) -> bytes:
-        """Return the serialized field. After `start_copy`, first wait for the device."""
+        """Return the value as bytes: a JSON header, followed by its arrays' raw data.
+
+        If `start_copy` was called, the caller must first wait for the GPU to finish that copy.
+        """
         header = json.dumps(self._tree).encode()
         return b"".join([len(header).to_bytes(8, "little"), header, *map(_raw_bytes, self._arrays)])
 
@@ -101,7 +107,10 @@ def named_items(value: Any) -> Mapping[Any, Any] | None:
 
 
 def from_bytes(data: bytes, device: torch.device) -> Any:
-    """Deserialize a `FieldSnapshot` into new memory. Tensors from a device go to `device`."""
+    """Rebuild the value that `FieldSnapshot.to_bytes` serialized, in new memory.
+
+    Tensors that were on the CPU stay there, and all others go to `device`.
+    """
     offset = 8 + int.from_bytes(data[:8], "little")
     tree = json.loads(data[8:offset])
 

@@ -1,8 +1,8 @@
-"""Adapts torchmetrics objects: each rank updates a copy, and the states are merged to compute.
+"""Adapts torchmetrics objects: each rank updates its own copy, and `compute` merges the states.
 
-Besides its declared states, a metric may hold ordinary attributes, such as the best value so far.
-Those that are plain (numbers, strings, tensors, arrays and containers of them) are saved and rolled
-back too. A "part" is a metric, or any metric that is nested in it.
+Besides the states declared with `add_state`, a metric may hold ordinary attributes, such as the
+best value so far. Attributes that are "plain" (numbers, strings, tensors, arrays and containers of
+them) are saved and rolled back too. A "part" is a metric, or any metric nested inside another.
 """
 
 from __future__ import annotations
@@ -101,13 +101,20 @@ class TorchMetricAdapter:
         self._find_counters(arguments)
 
     def commit(self) -> None:
-        """Make the updates so far permanent, and feed the buffer to the metric if it is full."""
+        """Make the metric's updates so far permanent, so that `rollback` keeps them.
+
+        If enough microbatches are buffered for a bulk update, they are fed to the metric now.
+        """
         self._undo, self._num_committed = None, len(self._buffered)
         if self._num_committed >= _BULK_MICROBATCHES or self._buffered_elements >= _BULK_ELEMENTS:
             self.flush()
 
     def rollback(self) -> None:
-        """Undo the updates since the last commit, in both states and small attributes."""
+        """Undo the metric's updates since the last `commit`.
+
+        This restores the states declared with `add_state`, and any ordinary attributes that are
+        small enough to be copied in every step.
+        """
         del self._buffered[self._num_committed :]
         if self._undo is not None:
             state, self._was_updated = self._undo
@@ -127,7 +134,7 @@ class TorchMetricAdapter:
             self._undo = None
 
     def state(self) -> State | None:
-        """Return this rank's state on the host, or None if the metric has not been updated."""
+        """Return a CPU copy of the metric's state on this rank, or None before any update."""
         self.flush()
         return self._copy_state("cpu") if self._was_updated else None
 
@@ -153,10 +160,11 @@ class TorchMetricAdapter:
             self._lost = {}
 
     def compute(self, states: Sequence[State], memory: State) -> tuple[Any, State]:
-        """Merge the states of all ranks, and return the metric's result and the new `memory`.
+        """Merge all ranks' `states`, and return the metric's result and the new `memory`.
 
-        `memory` holds the attributes that the metric's own `compute` sets and `reset` leaves.
-        Raises `ConfigError` if the result depends on an attribute that cannot be merged.
+        `memory` holds the attributes that the metric sets in its own `compute` and keeps across
+        `reset`, such as the best value so far. Raises `ConfigError` if the result depends on an
+        attribute that cannot be merged across ranks.
         """
         metric = self._merged_metric(states)
         before = {name: _plain_attributes(part) for name, part in _named_parts(metric)}
@@ -204,7 +212,10 @@ class TorchMetricAdapter:
     def _depends_on(
         self, name: str, key: str, states: Sequence[State], memory: State, value: Any
     ) -> bool:
-        """Return whether `compute` fails or changes without sub-metric `name`'s attribute `key`."""
+        """Return whether the metric's result depends on the attribute `key` of sub-metric `name`.
+
+        It does if, with that attribute deleted, `compute` raises or no longer gives `value`.
+        """
         metric = self._merged_metric(states)
         _load_state(metric, memory, self._device)
         vars(metric.get_submodule(name)).pop(key, None)
@@ -215,9 +226,11 @@ class TorchMetricAdapter:
             return True
 
     def _find_counters(self, arguments: tuple[Any, ...]) -> None:
-        """Find the metric's attributes that accumulate, by feeding the batch again to a copy.
+        """Note which attributes of a user's metric accumulate data without being declared states.
 
-        Comparing ranks cannot tell: a count of 8 on every rank looks like a number of classes.
+        Such attributes cannot be merged across ranks. They are found by feeding the same batch
+        again to a copy of the metric. Comparing ranks would miss them: a count of 8 on every rank
+        looks like a constant, such as a number of classes.
         """
         for name, part in self._user_parts:
             current = _plain_attributes(part, small=True)
@@ -239,8 +252,8 @@ class TorchMetricAdapter:
     def _copy_state(self, device: str | None) -> State:
         """Return a copy of the state of the metric and its sub-metrics.
 
-        With a `device` the copy is for saving, and includes large attributes. With None it stays
-        where it is, and is for a rollback.
+        With a `device`, the copy is for saving: its tensors move to that device, and it includes
+        large attributes. With None, the copy is for a rollback, and its tensors are not moved.
         """
         states = {}
         for name, part in _named_parts(self._metric):
@@ -285,7 +298,10 @@ def higher_is_better(metric: Any) -> bool | None:
 
 
 def expand_collection(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each metric of a `MetricCollection`, or else the value itself, with a redacted name."""
+    """Yield (name, metric) for each member of a `MetricCollection`, or once for any other value.
+
+    A member is named `name/key`. Secrets in the names are hidden.
+    """
     module = imported_module("torchmetrics")
     if module is not None and isinstance(value, module.MetricCollection):
         for key, metric in value.items():
@@ -295,7 +311,10 @@ def expand_collection(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def flatten_result(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """Yield a metric's nested result as named floats. Raises `ConfigError` for other values."""
+    """Yield a metric's nested result as (name, float) pairs, such as `("f1/0", 0.9)`.
+
+    Raises `ConfigError` if the result holds anything but numbers.
+    """
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
     if hasattr(value, "tolist"):
@@ -310,9 +329,9 @@ def flatten_result(name: str, value: Any) -> Iterator[tuple[str, float]]:
 
 
 def _copy_to(value: Any, device: torch.device | str | None) -> Any:
-    """Return a copy of a state or attribute, with its tensors on `device` unless that is None.
+    """Return a copy of a metric's state or attribute, with its tensors on `device` if given.
 
-    The tensors in a list are not copied unless they move.
+    A list is copied shallowly: its tensors are shared unless they change device.
     """
     if isinstance(value, list):
         if device is None:
@@ -324,9 +343,10 @@ def _copy_to(value: Any, device: torch.device | str | None) -> Any:
 
 
 def _plain_attributes(part: Any, *, small: bool = False) -> dict[str, Any]:
-    """Return copies of a metric's extra attributes that are numbers, text, arrays or containers.
+    """Return copies of a metric's own attributes that hold numbers, text, arrays or containers.
 
-    With `small`, only those are returned that are worth a copy in each step.
+    States declared with `add_state` are left out. `small` also leaves out attributes that are too
+    large to copy in every step.
     """
     limit = _SMALL_ELEMENTS if small else float("inf")
     return {
@@ -349,7 +369,10 @@ def _changed_attributes(
 
 
 def _opaque_digests(part: Any) -> dict[str, int]:
-    """Return digests of a metric's attributes whose types can be neither sent nor saved."""
+    """Return a checksum of each of a metric's attributes that is not plain, saveable data.
+
+    Comparing checksums shows whether such an attribute has changed, and so would be lost on a save.
+    """
     digests = {}
     for name, value in _extra_attributes(part).items():
         if not (callable(value) or _is_plain(value, float("inf"))):
@@ -359,7 +382,10 @@ def _opaque_digests(part: Any) -> dict[str, int]:
 
 
 def _set_attribute(part: Any, name: str, value: Any) -> None:
-    """Set a metric's attribute. A dict keeps its current class, which checkpoints do not store."""
+    """Set a metric's attribute, keeping the class of a dict that it replaces.
+
+    Checkpoints store a dict subclass, such as a `defaultdict`, as a plain dict.
+    """
     if isinstance(current := vars(part).get(name), dict) and isinstance(value, dict):
         value, items = copy.copy(current), value
         value.clear()
@@ -384,7 +410,10 @@ def _base_attribute_names() -> frozenset[str]:
 
 
 def _is_plain(value: Any, limit: float) -> bool:
-    """Return whether a value is plain data in which no array or container is over `limit` long."""
+    """Return whether a value has only numbers, text, None, tensors, arrays and containers of them.
+
+    No tensor, array or container may have more than `limit` elements.
+    """
     if type(value) in (list, tuple, set) or isinstance(value, dict):
         items = value.items() if isinstance(value, dict) else value
         return len(value) <= limit and all(_is_plain(item, limit) for item in items)
@@ -396,7 +425,7 @@ def _is_plain(value: Any, limit: float) -> bool:
 
 
 def _are_equal(left: Any, right: Any) -> bool:
-    """Return whether two plain values have the same type and are equal."""
+    """Return whether two values, which may nest tensors and arrays, match in type and content."""
     if type(left) is not type(right):
         return False
     if isinstance(left, dict):
@@ -411,7 +440,8 @@ def _are_equal(left: Any, right: Any) -> bool:
 def _unmergeable(metric: Any, states: Sequence[State]) -> Iterator[tuple[str, str]]:
     """Yield (sub-metric name, attribute name) for attributes that cannot be merged across ranks.
 
-    Those accumulate, differ between ranks or could not be saved, and are not declared states.
+    These are attributes that were not declared with `add_state`, and that accumulate data, differ
+    between ranks or could not be saved.
     """
     for name, part in _named_parts(metric):
         shares = [state.get(name, {}) for state in states]
@@ -433,9 +463,9 @@ def _is_user_defined(part: Any) -> bool:
 
 
 def _is_aggregator(metric: Any) -> bool:
-    """Return whether a metric aggregates a single value, as `MeanMetric` does.
+    """Return whether a metric's `update` takes one stream of values, as `MeanMetric`'s does.
 
-    Such a metric would reject the targets, or take them for weights.
+    Such a metric must not be passed the targets: it would reject them, or use them as weights.
     """
     leaves = (part for _, part in _named_parts(metric) if len(list(_named_parts(part))) == 1)
     return all(type(part).update.__module__ == "torchmetrics.aggregation" for part in leaves)

@@ -19,7 +19,10 @@ _MAX_QUEUED_EVENTS = 100_000
 
 
 class LoggerRejectedError(Exception):
-    """Raised when a logger's service rejects the run. Unlike an outage, the user must fix it."""
+    """Raised when a service such as MLflow permanently refuses a run's data.
+
+    An outage passes by itself, but the user must fix the cause of a refusal.
+    """
 
 
 class SyncingLogger(ABC):
@@ -29,16 +32,17 @@ class SyncingLogger(ABC):
     exit_seconds = EXIT_SECONDS
 
     def prepare(self) -> None:  # noqa: B027 - optional.
-        """Do slow first-use work, such as imports, while the workers start.
+        """Do slow first-use work, such as imports, so that it overlaps with the workers' start.
 
-        The logger's thread calls this before each sync. The default does nothing.
+        The logger's thread calls this before each `catch_up`. This default does nothing.
         """
 
     @abstractmethod
     def catch_up(self, running: bool) -> None:
-        """Send everything in the run's files that has not been sent yet.
+        """Send the experiment tracker everything in the run's files that it has not received.
 
-        While `running` is true, the stored status may still be that of the previous `fit`.
+        `running` says that `fit` is still in progress. Trust it over the status in the run's files,
+        which may still be that of the previous `fit`.
         """
 
 
@@ -64,10 +68,10 @@ class LoggerThread(ABC):
 
     @abstractmethod
     def _run(self) -> None:
-        """Drive the logger until the thread is closed."""
+        """Run the thread's loop, which passes new data to the logger until `close` is called."""
 
     def close(self) -> None:
-        """Ask the thread to finish, and start the clock for the time limit of `join`."""
+        """Ask the thread to finish, without waiting. The timeout of `join` counts from now."""
         self._closed_at, self._closing = time.monotonic(), True
         self._wake.set()
 
@@ -82,7 +86,7 @@ class LoggerThread(ABC):
 
 
 class ListenerThread(LoggerThread):
-    """Feeds events to a user's `Listener` from a bounded queue, which drops the oldest if full."""
+    """Feeds events to a user's `Listener` from a thread, dropping the oldest if too many wait."""
 
     def __init__(self, listener: Listener, warn: Callable[[str], None]) -> None:
         self._listener = listener
@@ -127,7 +131,10 @@ class ListenerThread(LoggerThread):
 
 
 class SyncingLoggerThread(LoggerThread):
-    """Syncs a `SyncingLogger` every few seconds once `is_ready()`, and retries after failures."""
+    """Has a logger, such as MLflow's, send the new data in the run's files every few seconds.
+
+    Nothing is sent until `is_ready()` returns true. Failed attempts are retried.
+    """
 
     def __init__(
         self, logger: SyncingLogger, is_ready: Callable[[], bool], warn: Callable[[str], None]
@@ -137,7 +144,10 @@ class SyncingLoggerThread(LoggerThread):
         super().__init__(logger.name, logger.exit_seconds, warn)
 
     def submit(self, events: Sequence[Event]) -> None:
-        """Sync at once if the run has just started. The logger reads all else from the files."""
+        """Wake the logger's thread at once if `events` has a `RunStarted`.
+
+        Other events are ignored, because this kind of logger reads its data from the run's files.
+        """
         if any(isinstance(event, RunStarted) for event in events):
             self._wake.set()
 
@@ -178,7 +188,10 @@ class SyncingLoggerThread(LoggerThread):
             self._wake.clear()
 
     def _report_failure(self, error: Exception, first: bool) -> None:
-        """Note whether the error is a rejection, and warn when an outage or a rejection begins."""
+        """Warn the user when a logger's service goes down, or begins to refuse the run's data.
+
+        A refusal (`LoggerRejectedError`) is also remembered, which makes the retries less frequent.
+        """
         previous_rejection, cause = self._rejection, redact(str(error))[:400]
         self._rejection = cause if isinstance(error, LoggerRejectedError) else ""
         if self._rejection and not previous_rejection:

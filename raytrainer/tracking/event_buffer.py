@@ -28,7 +28,7 @@ _NO_RECORDER = "none"  # A token that makes any recorder look new.
 
 
 class _BufferedStep(NamedTuple):
-    """A finished step's record, with the settings that are needed to replay the step."""
+    """A finished step's measurements, with the settings that are needed to replay the step."""
 
     step: ev.StepRecord
     batch_splits: ev.BatchSplits
@@ -42,8 +42,9 @@ _Row = _BufferedStep | ev.StepValues
 class EventBuffer:
     """Queues a worker's metrics, logs and other events, and sends them a few times a second.
 
-    Every rank keeps the recent steps, so that they survive the loss of rank 0 or of the recorder.
-    `send` returns what `Recorder.receive` does.
+    They go to the `Recorder`, which writes the run's files. Every rank keeps the recent steps'
+    metrics, so that these survive the loss of rank 0 or of the recorder. The `send` argument
+    delivers one `EventBatch`, and returns the result of `Recorder.receive`.
     """
 
     def __init__(self, call: str, send: Callable[[EventBatch], str | None]) -> None:
@@ -75,12 +76,17 @@ class EventBuffer:
         ).start()
 
     def assign_rank(self, rank: int, generation: int) -> None:
-        """Adopt a new rank after the workers regroup, and arrange to resend any lost events."""
+        """Set this worker's rank after workers have joined or left.
+
+        If this worker is now rank 0 and recent events may have been lost, it sends them again with
+        its next message. `generation` numbers the successive sets of workers.
+        """
         with self._send_lock:
             if rank == 0 and self.rank != 0:
                 self._token = None  # Resend the steps that the former rank 0 may not have sent.
             elif rank == 0 and self._recorder_was_replaced:
-                # The new recorder dropped what it was sent, if it had heard of this generation.
+                # The new recorder may have discarded the resent events as stale, if it had
+                # already heard from the new set of workers.
                 self._token = _NO_RECORDER
             self._recorder_was_replaced = False
             self.rank, self._generation = rank, generation
@@ -91,7 +97,7 @@ class EventBuffer:
         return len(self._queue) > 2 * _MAX_UNSENT_EVENTS
 
     def announce(self, event: ev.Event) -> None:
-        """Queue an event that all ranks know of. Only rank 0 sends it."""
+        """Queue an event that is the same on all ranks. Ranks other than 0 discard the event."""
         if self.rank == 0:
             self._queue.append(event)
             if isinstance(event, ev.SettingsResolved | ev.RunStarted):
@@ -107,12 +113,12 @@ class EventBuffer:
         batch_splits: ev.BatchSplits = (),
         hyperparameters: ev.Hyperparameters | None = None,
     ) -> None:
-        """Record a finished step. Rank 0 sends it, and the other ranks keep it as a backup."""
+        """Queue a finished step's metrics on rank 0. Other ranks only keep them as a backup."""
         row = _BufferedStep(step, batch_splits, hyperparameters or {})
         (self._queue if self.rank == 0 else self._recent_rows[_BufferedStep]).append(row)
 
     def record_values(self, values: ev.StepValues) -> None:
-        """Record the numbers logged in a step. Rank 0 sends them, and the others keep a backup."""
+        """Queue a step's user-logged numbers on rank 0. Other ranks only keep them as a backup."""
         (self._queue if self.rank == 0 else self._recent_rows[ev.StepValues]).append(values)
 
     def put(self, event: ev.Event) -> None:
@@ -121,7 +127,7 @@ class EventBuffer:
             self._queue.append(event)
 
     def log_media(self, event: ev.MediaLogged) -> None:
-        """Queue an image or a histogram, and wait for the recorder after every 32 MB of them."""
+        """Queue an image or a histogram. After every 32 MB, block until the queue is delivered."""
         self.put(event)
         self._media_bytes += len(event.data)
         if self._media_bytes > _MAX_UNSENT_MEDIA_BYTES:
@@ -139,7 +145,10 @@ class EventBuffer:
             self.log(level, text)
 
     def warn(self, text: str, topic: str | None = None) -> None:
-        """Warn of something that may change the result. The run keeps each topic's last warning."""
+        """Warn the user of something that may change the training result.
+
+        The last warning on each `topic` is stored with the run, and shown in the run's summary.
+        """
         text = text[: validation.TEXT_LENGTH]
         previous = self._warnings.get(topic := topic or text)
         if previous is None or previous.text != text:
@@ -150,9 +159,9 @@ class EventBuffer:
             self._queue.append(event)
 
     def hint_failure(self, text: str) -> None:
-        """Report the likely cause of a failure, ahead of work that may kill the process.
+        """Send an explanation in advance, to show the user if the next operation kills the worker.
 
-        Waits for delivery only the first time that a text is given.
+        Only the first call with a given `text` waits for delivery.
         """
         self.announce(ev.FailureHint(text=text))
         if self.rank == 0 and text not in self._flushed_hints:
@@ -160,7 +169,7 @@ class EventBuffer:
             self.flush()
 
     def flush(self, seconds: float = _TIMEOUT_SECONDS) -> None:
-        """Wait up to `seconds` until the recorder has received every event so far."""
+        """Send all queued events to the run's `Recorder`, retrying for up to `seconds`."""
         self._deliver_with_retries(seconds, durable=False)
 
     def persist(self) -> None:
@@ -179,7 +188,10 @@ class EventBuffer:
         self._closed.set()
 
     def _send_periodically(self) -> None:
-        """Send the queued events until closed. Step records alone wait for `step_delay_seconds`."""
+        """Send the queued events a few times a second, until `close` is called.
+
+        While only per-step metrics are queued, sends are at least `step_delay_seconds` apart.
+        """
         last_sent = 0.0
         while not self._closed.wait(_SEND_INTERVAL_SECONDS):
             if report := self.poll_report():
@@ -190,18 +202,24 @@ class EventBuffer:
                 self._deliver(durable=False)
 
     def _deliver_with_retries(self, seconds: float, *, durable: bool) -> bool:
-        """Retry sending or storing the events for up to `seconds`, and return whether it worked."""
+        """Try for up to `seconds` to deliver the queued events, and return whether that worked.
+
+        With `durable`, instead ask the `Recorder` to write the events it has received to storage.
+        """
         deadline = time.monotonic() + seconds
         while not (delivered := self._deliver(durable)) and time.monotonic() < deadline:
             time.sleep(0.05)
         return delivered
 
     def _deliver(self, durable: bool) -> bool:
-        """Send the queued events once, and return whether the recorder accepted them.
+        """Send the queued events to the run's `Recorder` once, and return whether it accepted them.
 
-        A new token means a new recorder, which is also sent what its predecessor may have lost.
+        The recorder replies with a token that identifies it. A changed token means that the
+        recorder was replaced, so the recent events that its predecessor may have lost are sent
+        again.
 
-        With `durable`, this sends no events, and asks the recorder to store those that it has.
+        With `durable`, this sends no new events, and asks the recorder to write the events that it
+        has received to storage.
         """
         with self._send_lock:
             # A durable batch carries no events, since it may raise after they were recorded.
@@ -236,7 +254,10 @@ class EventBuffer:
             return True
 
     def _rows_to_resend(self) -> list[_Row]:
-        """Return the recent step records and logged values in step order, without duplicates."""
+        """Return the recent steps' metrics and user-logged values, to send again after a failure.
+
+        Each kind is in step order, without duplicates.
+        """
         steps = {row.step.step: row for row in reversed(list(self._recent_rows[_BufferedStep]))}
         values = {row[:2]: row for row in reversed(list(self._recent_rows[ev.StepValues]))}
         return [*(steps[key] for key in sorted(steps)), *(values[key] for key in sorted(values))]

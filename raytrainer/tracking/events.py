@@ -40,7 +40,8 @@ class RunStarted(Event):
         step: The number of steps already done, which is above 0 on a resume.
         epochs: The number of epochs to train for, if that is set.
         workers: The number of workers.
-        device: The type of device that they train on. Several workers add their transport.
+        device: The type of device that the workers train on. With several workers, the name of
+            their communication backend follows after a comma.
         batch_size: The global batch size, if it is known.
         model: The name of the model's class.
         parameters: The model's number of parameters.
@@ -80,7 +81,7 @@ class SplitStarted(Event):
 
 
 class StepRecord(NamedTuple):
-    """The measurements of one training step, which form one row of the steps table."""
+    """The measurements of one training step, such as its loss, as stored in the run's files."""
 
     step: int
     epoch: int
@@ -98,7 +99,10 @@ STEP_METRICS = ("loss", "lr", "grad_norm", "samples_per_second")  # The fields t
 
 
 class StepValues(NamedTuple):
-    """The numbers that user code logged in one step. `late` marks those from the step's hook."""
+    """The numbers that user code logged in one training step.
+
+    `late` is true if they were logged in the `on_step_end` hook, not in the step function.
+    """
 
     step: int
     late: bool
@@ -128,8 +132,8 @@ class StepsDone(Event):
     Attributes:
         steps: A record for each step, with `step`, `epoch`, `time`, `loss`, `lr`, `grad_norm`,
             `samples`, `samples_per_second`, `skipped` and `weight`.
-        batch_splits: How batches were split in these steps and all that led to them. The run
-            records this for `replay`.
+        batch_splits: How batches were divided over ranks and into microbatches, in these steps and
+            all earlier steps. The run records this for `replay`.
         hyperparameters: For each step, the optimizers' settings by name, as packed doubles with one
             for each parameter group. The run records these for `replay`.
     """
@@ -251,14 +255,14 @@ class MediaLogged(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SettingsResolved(Event):
-    """Carries the settings that only a worker can determine, for the driver to record."""
+    """Carries the optimizer settings, which only a worker knows, for the driver to store."""
 
     settings: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchesDone(Event):
-    """Reports how many batches are done in a split that has no steps, such as validation."""
+    """Reports how many batches are done in a pass without optimizer steps, such as validation."""
 
     done: int
 
@@ -273,7 +277,10 @@ class HistoryChanged(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport(Event):
-    """Carries a worker's system readings, and its `seconds` per activity since its last report."""
+    """Carries a worker's CPU, memory and GPU readings, and how it has spent its time.
+
+    `seconds` has the time spent loading, computing and waiting since the worker's last report.
+    """
 
     rank: int
     host: str
@@ -296,9 +303,10 @@ class LogLine(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class TrialPaused(Event):
-    """Tells the driver that a trial is waiting for Tune's decision on the history row `row`.
+    """Tells the driver that a Ray Tune trial is waiting to hear whether to continue or stop.
 
-    `folder` names the trial's checkpoint, if it has one.
+    `row` has the metrics for Tune to decide on. `folder` names the trial's checkpoint, if there is
+    one.
     """
 
     row: dict[str, Any]

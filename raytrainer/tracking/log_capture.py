@@ -45,7 +45,10 @@ class _ForwardingHandler(logging.Handler):
 
 @contextlib.contextmanager
 def copying_logs(sink: Sink, level: int | None = None) -> Iterator[None]:
-    """Copy the root logger's records to `sink` inside the block, at `level` if one is given."""
+    """Copy the root logger's records to `sink` inside the block.
+
+    If `level` is given, the root logger is set to that level until the block ends.
+    """
     root, handler = logging.getLogger(), _ForwardingHandler(sink)
     previous_level = root.level
     root.addHandler(handler)
@@ -84,7 +87,7 @@ class _LineStream(io.TextIOBase):
         return int(self._original.fileno())
 
     def finish(self) -> None:
-        """Pass on the last line, if it lacks a newline."""
+        """Pass any buffered text that lacks a final newline to the callback, as a last line."""
         if self._partial_line:
             self.write("\n")
 
@@ -112,7 +115,7 @@ class ForkRelay:
             self._drain()
 
     def _send(self, level: str, text: str) -> None:
-        """Pass a line to the sink, directly in the parent and over the socket in a forked child."""
+        """Pass a line of output to the parent's log, over a socket if this is a forked child."""
         if os.getpid() == self._pid:
             self._sink(level, text)
             return
@@ -120,14 +123,14 @@ class ForkRelay:
             self._writer.send(f"{level}\n{text}".encode(errors="replace")[:_DATAGRAM_BYTES])
 
     def _listen(self) -> None:
-        """Drain the socket whenever a child has written to it."""
+        """Run the thread that passes forked children's output to the parent's log on arrival."""
         with selectors.DefaultSelector() as selector:
             selector.register(self._reader, selectors.EVENT_READ)
             while selector.select():
                 self._drain()
 
     def _drain(self) -> None:
-        """Pass the lines that wait in the socket to the sink, up to a fixed number."""
+        """Pass the lines that forked children have sent to the parent's log, up to a limit."""
         with self._lock, contextlib.suppress(BlockingIOError):
             for _ in range(_MAX_DATAGRAMS_PER_DRAIN):  # A process may print without end.
                 message = self._reader.recv(_DATAGRAM_BYTES).decode(errors="replace")

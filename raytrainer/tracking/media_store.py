@@ -17,9 +17,10 @@ _SUFFIXES = {"image": "png", "histogram": "json", "text": "txt"}
 
 
 class MediaStore:
-    """Queues logged media and writes it to the run's folder, within the run's limits.
+    """Queues logged images, histograms and texts, and writes them to the run's folder.
 
-    An item that several ranks log, or that a repeated step logs again, is stored once.
+    Items beyond the limits on their number and total size are dropped. An item that several ranks
+    log, or that a repeated step logs again, is stored once.
     """
 
     def __init__(self, run: Files) -> None:
@@ -36,7 +37,10 @@ class MediaStore:
         return bool(self._unwritten)
 
     def add(self, name: str, kind: str, data: bytes, step: int) -> str | None:
-        """Queue an image, histogram or text. Return a warning when a limit first drops one."""
+        """Queue an image, histogram or text for writing, or drop it if a storage limit is reached.
+
+        Returns a warning for the user the first time that each limit drops an item, and else None.
+        """
         name = printable(name)
         digest = hashlib.sha256(name.encode() + b"\0" + data).hexdigest()[:16]
         if (file := f"{layout.MEDIA}/{step:08d}-{digest}.{_SUFFIXES[kind]}") in self._files:
@@ -53,7 +57,10 @@ class MediaStore:
         return None
 
     def write(self, index_rows: list[Any]) -> None:
-        """Write the queued files, and append each one's row to `index_rows` once it is stored."""
+        """Write the queued media files, and append a table row describing each to `index_rows`.
+
+        A row is appended only once its file is stored.
+        """
         while self._unwritten:
             row, file, data = self._unwritten[0]
             self._run.write(file, data)
@@ -61,7 +68,7 @@ class MediaStore:
             self._unwritten.popleft()
 
     def _limit_reached(self, name: str, size: int) -> str | None:
-        """Describe the limit that one more item would exceed, or return `None` if it fits."""
+        """Describe the limit on stored media that one more item would exceed, or return `None`."""
         if self._counts[name] >= validation.MEDIA_PER_NAME:
             return f"The run has {validation.MEDIA_PER_NAME:,} items under the name {name!r}"
         if (

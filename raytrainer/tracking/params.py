@@ -1,4 +1,4 @@
-"""Rejects `params` that are too large to record."""
+"""Rejects user `params` that are too large to store in the run's `run.json`."""
 
 from __future__ import annotations
 

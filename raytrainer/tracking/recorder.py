@@ -29,27 +29,27 @@ _MAX_UNWRITTEN_STEPS = 500_000
 _MAX_UNSEEN_EVENTS = 50_000
 _REMOTE_FLUSH_SECONDS = (2.0, 30.0)  # Between writes, early in a run and late in it.
 _URGENT_BACKLOG_STEPS = 8_000  # Well below the number that the workers can resend.
-# These events are accepted even from a generation that has ended.
+# These events are accepted even if they were sent before the last change of workers.
 _PER_RANK_EVENTS = ev.LogLine | ev.TextLogged | ev.MediaLogged
 
 
 @dataclass(frozen=True)
 class RecorderConfig:
-    """Holds the run folder and loggers that receive a trainer call's events.
+    """Holds the run folder and loggers that get the events of one `fit`, `evaluate` or `predict`.
 
-    Without `files`, the events only pass through to the driver.
+    Without `files`, the events are not stored, and only pass through to the driver.
     """
 
     call: str  # The id of this invocation of fit, evaluate or predict.
     files: Files | None = None
     loggers: Sequence[LoggerFactory | ev.Listener] = ()
     log_file: bool = True  # Whether to write `experiment.log`.
-    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # Loggers need it.
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # For the loggers.
 
 
 @dataclass(frozen=True)
 class EventBatch:
-    """The events that a worker sends to the recorder in one message."""
+    """One message of events from a worker to the `Recorder`, which writes the run's files."""
 
     call: str
     generation: int
@@ -58,16 +58,21 @@ class EventBatch:
     flush: bool = False  # Store everything so far, or raise `CheckpointError`.
 
     def redacted(self) -> EventBatch:
-        """Return a copy without the sender's secrets, which the recorder's process may not know."""
+        """Return a copy with secrets, such as API keys, removed from the events' text.
+
+        The sending worker does this, because the receiving process may not know the worker's
+        secrets.
+        """
         return replace(self, events=list(map(_redacted, self.events)))
 
 
 class Recorder:
-    """Distributes one trainer call's events to the run's files, the loggers and the driver.
+    """Distributes the workers' events to the run's files, the loggers and the driver.
 
-    Nothing is written before `activate` or `RunStarted`, so a refused resume leaves the run
-    untouched. Only the first `RunStarted` is passed on, and none if the driver knows that the run
-    has `started`.
+    A recorder serves one `fit`, `evaluate` or `predict`. It writes nothing before `activate` or a
+    `RunStarted` event, so a resume that is refused leaves the run's files untouched. Only the first
+    `RunStarted` is passed on. With `started`, the driver has seen that event already, and it is not
+    passed on at all.
     """
 
     def __init__(self, config: RecorderConfig, started: bool = False) -> None:
@@ -100,10 +105,10 @@ class Recorder:
         self._active = True
 
     def receive(self, batch: EventBatch) -> str | None:
-        """Record a worker's events if they are addressed to this recorder, and return its token.
+        """Record a worker's events if `batch.token` is this recorder's id, and return that id.
 
-        The token identifies this recorder. A sender that gets a new token resends its recent steps,
-        since the previous recorder may have died before it wrote them. `None` means "try later".
+        A worker that gets back an id it did not expect sends its events and recent steps again,
+        since the previous recorder may have died before writing them. `None` means "try later".
         """
         if batch.call != self.call or (
             self._writer and self._writer.backlog > _MAX_UNWRITTEN_STEPS
@@ -124,7 +129,7 @@ class Recorder:
         return self._token
 
     def add(self, events: Sequence[ev.Event]) -> None:
-        """Redact events, and queue them for the run's files, the loggers and the driver."""
+        """Remove secrets from events, and queue them for the run's files, loggers and driver."""
         forwarded = []
         with self._lock:
             for event in map(_redacted, events):
@@ -159,7 +164,10 @@ class Recorder:
                     self._warn(f"{error}. It is tried again.")
 
     def close(self, last_events: Sequence[ev.Event], short_wait: bool) -> list[ev.Event]:
-        """Record the last events, give the loggers a bounded time to finish, and drain the rest."""
+        """Record `last_events`, write the run's files, and wait a limited time for the loggers.
+
+        Returns the events that the driver has not seen yet. `short_wait` cuts the wait to a second.
+        """
         self.add(last_events)
         self._closed.set()
         self.flush()
@@ -181,7 +189,10 @@ class Recorder:
             thread.close()
 
     def _flush_periodically(self, local: bool) -> None:
-        """Flush until closed: each second on a local disk, less often on remote storage."""
+        """Write the queued events to the run's files at intervals, until the recorder closes.
+
+        The interval is one second on a local disk, and longer on remote storage.
+        """
         assert self._writer is not None
         began = last_flush = time.monotonic()
         while not self._closed.wait(1.0):

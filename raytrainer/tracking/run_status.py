@@ -1,4 +1,4 @@
-"""Folds a run's events into its current status, which every display draws from."""
+"""Derives a run's current progress from its events, for the progress displays to show."""
 
 from __future__ import annotations
 
@@ -53,11 +53,11 @@ class RunStatus:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        """Build a status from the contents of `live.json`, ignoring unknown keys."""
+        """Build a `RunStatus` from the contents of a run's `live.json`, ignoring unknown keys."""
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
     def apply(self, event: ev.Event) -> None:
-        """Update the status with one event."""
+        """Update the run's tracked progress, losses, workers and warnings with one event."""
         self.heard = time.time()
         if isinstance(event, ev.FailureHint | ev.StepsDone | ev.SplitEnded | ev.RunStarted):
             self.suspect = getattr(event, "text", "")
@@ -158,9 +158,9 @@ class RunStatus:
         return findings
 
     def add_notice(self, kind: str, text: str) -> None:
-        """Add a message to the recent notices, unless it repeats one of the last three.
+        """Add a message to those that the dashboard lists, unless it repeats one of the last three.
 
-        `kind` is "SAVE", "RECOVERY" or the level of a `LogLine`.
+        `kind` is "SAVE", "RECOVERY" or the level of a `LogLine`. A "RECOVERY" is always added.
         """
         text = text[:500]
         # Ranks often log the same text at once, but each recovery is a separate event.
@@ -168,7 +168,7 @@ class RunStatus:
             self.notices = [*self.notices[1 - _MAX_RECENT_ITEMS :], (time.time(), kind, text)]
 
     def _measured_ranks(self) -> list[str]:
-        """Return the ranks that have reported over a second of loading, computing or waiting."""
+        """Return the ranks with enough timing data, over a second's worth, to judge bottlenecks."""
         return [
             rank for rank, worker in self.workers.items() if sum(worker["seconds"].values()) > 1
         ]
@@ -190,19 +190,25 @@ class RunStatus:
             del self.marks[0]
 
     def _apply_report(self, report: ev.WorkerReport) -> None:
-        """Store a worker's report. Earlier activity times decay with a half-life of 30 seconds."""
+        """Store a worker's system readings, and add up its loading, computing and waiting times.
+
+        Earlier times decay with a half-life of 30 seconds.
+        """
         previous = self.workers.get(str(report.rank), {}).get("seconds", {})
         decay = 0.5 ** (sum(report.seconds.values()) / 30)
         seconds = {p: previous.get(p, 0.0) * decay + report.seconds.get(p, 0.0) for p in ACTIVITIES}
         self.workers[str(report.rank)] = {**vars(report), "seconds": seconds}
 
     def _reset_workers(self, workers: int) -> None:
-        """Set the number of workers, and forget the reports of the previous ones."""
+        """Set the number of workers, and forget the previous workers' timings and readings."""
         self.world_size, self.workers = workers, {}
 
 
 def weight_per_second(step: Mapping[str, Any]) -> float | None:
-    """Return a step's loss weight per second, such as tokens, or `None` if it counts samples."""
+    """Return a step's throughput in units of its loss weight, such as tokens per second.
+
+    Returns `None` if the loss weight is unknown, or is just the number of samples.
+    """
     weight, samples = step.get("weight"), step.get("samples")
     if weight and samples and math.isfinite(weight) and weight != samples:
         return float(step["samples_per_second"] * weight / samples)

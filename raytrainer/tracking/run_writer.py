@@ -1,4 +1,4 @@
-"""Writes a run's events to its files. These are the primary record, which the loggers copy."""
+"""Writes a run's events to the run's folder, from which the MLflow and TensorBoard loggers copy."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _HistoryEntry = tuple[int, float, str]  # A history row's step, time and JSON li
 
 
 class RunWriter:
-    """Turns events into a run's tables, history, live status, media files and log.
+    """Writes events to a run's folder: metric tables, history, `live.json`, media files and log.
 
     `add` only buffers. `flush` writes, and may be called from another thread.
     """
@@ -59,7 +59,10 @@ class RunWriter:
         return len(self._rows[layout.STEPS])
 
     def add(self, event: ev.Event) -> str | None:
-        """Buffer an event for the next flush. Return a warning if a media limit dropped it."""
+        """Buffer an event for the next `flush`, and return a warning for the user or None.
+
+        The warning says that an image, histogram or text was dropped by the limits on stored media.
+        """
         warning = None
         with self._lock:
             self.status.apply(event)
@@ -100,9 +103,10 @@ class RunWriter:
         return warning
 
     def flush(self, *, only_metrics: bool = False) -> None:
-        """Write the buffered data, or raise `CheckpointError` and keep the rest for the next try.
+        """Write the buffered events to the run's files.
 
-        With `only_metrics`, the live status and the log stay buffered.
+        On a storage error, this raises `CheckpointError` and keeps the unwritten data for the next
+        call. With `only_metrics`, `live.json` and `experiment.log` are left for a later call.
         """
         with self._flush_lock:
             with self._lock:
@@ -124,7 +128,11 @@ class RunWriter:
     def _write(
         self, dirty: set[str], history: list[_HistoryEntry], live: dict[str, Any], lines: list[str]
     ) -> None:
-        """Write the pending files, tables and log lines, removing each from `dirty` once stored."""
+        """Write the run's changed files, new table rows and new log lines to storage.
+
+        `dirty` names the changed files. Each name is removed once stored, so that after an error
+        `dirty` holds what is left to write.
+        """
         # If the run was deleted, a later run in the same folder must not find these files.
         if dirty and not self._files.exists(layout.RUN):
             raise FileNotFoundError(f"it has no {layout.RUN}")
@@ -149,7 +157,10 @@ class RunWriter:
             self._append_log("".join(lines).encode(errors="backslashreplace"))
 
     def _sample_system(self) -> None:
-        """Buffer each system reading's mean over the workers, once all of them have reported."""
+        """Buffer a table row for each CPU, memory and GPU reading, averaged over the workers.
+
+        Nothing is buffered until every worker has reported.
+        """
         if len(self.status.workers) < self.status.world_size:
             return
         self._last_system_sample = time.monotonic()
@@ -163,7 +174,11 @@ class RunWriter:
         ]
 
     def _append_log(self, data: bytes) -> None:
-        """Append to `experiment.log`, or rewrite its last part on storage that cannot append."""
+        """Append `data` to the run's `experiment.log`.
+
+        On storage that cannot append, the file is rewritten instead. Once it is large, its contents
+        move to a numbered file, which keeps the rewrites small.
+        """
         if self._files.is_local and self._remote_log is None:
             try:
                 with open((self._files / layout.LOG).root, "ab") as log:
@@ -185,7 +200,7 @@ class RunWriter:
 
 
 def _history_entry(row: dict[str, Any]) -> _HistoryEntry:
-    """Return a history row's step, its time and its encoding as a JSON line."""
+    """Return the step, the time and the JSON line of one row of the run's metric history."""
     return row["step"], row["time"], json.dumps(row) + "\n"
 
 

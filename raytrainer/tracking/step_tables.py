@@ -1,4 +1,4 @@
-"""Records and reads a run's per-step data: logged values, batch splits and hyperparameters."""
+"""Records and reads per-step data: logged values, hyperparameters and how batches were divided."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _Change = tuple[int, Sequence[float], float]  # A step, the values and their fac
 
 
 def read_steps(run: Files) -> pa.Table:
-    """Read the steps table, with a column for each logged name that is null where not logged."""
+    """Read a run's per-step metrics as a table with one row for each training step.
+
+    Each user-logged name gets a column, which is null in the steps that did not log that name.
+    """
     import pyarrow.compute as pc
 
     steps, values = (read_table(run, folder).table for folder in (layout.STEPS, layout.VALUES))
@@ -43,14 +46,18 @@ def read_steps(run: Files) -> pa.Table:
 
 
 def column_name(name: str) -> str:
-    """Return the column of a logged value, prefixed with `logged/` if the name is reserved."""
+    """Return the column name for a user-logged value in the table of per-step metrics.
+
+    A name that clashes with a built-in column, such as `lr`, gets the prefix `logged/`.
+    """
     return f"logged/{name}" if name in _RESERVED_COLUMNS else printable(name)
 
 
 class LoggedValueFilter:
-    """Turns logged values into table rows, one per step and name, since names are not fixed.
+    """Turns user-logged numbers into table rows, and drops any that are already recorded.
 
-    A step that is redone after a crash keeps its first values.
+    So a step that is redone after a crash keeps the values from its first attempt. There is one row
+    per step and name, because the set of names is not fixed.
     """
 
     def __init__(self, run: Files) -> None:
@@ -79,11 +86,12 @@ class LoggedValueFilter:
 
 
 class BatchSplitLog:
-    """Records how each step's batches were split, which decides its microbatches and their seeds.
+    """Records how each step's batches were divided over ranks and microbatches, for `replay`.
 
-    A step that is redone keeps its first row, although it may be split differently the second time.
-    So the splits that led to one row need not be those that led to the rows before it. Each of the
-    `entries` holds the first step that it covers, and the whole history of splits.
+    The division decides a step's microbatches and their seeds. A step that is redone after a crash
+    keeps the metrics of its first attempt, but may be divided differently the second time, and
+    later steps build on that second attempt. So one history of divisions cannot describe all
+    recorded steps. Each of the `entries` holds the first step that it covers, and a whole history.
     """
 
     def __init__(self, run: Files) -> None:
@@ -95,7 +103,10 @@ class BatchSplitLog:
             self.entries = []
 
     def add(self, step: int, splits: BatchSplits) -> bool:
-        """Record how batches are split from `step` on, and return whether the log changed."""
+        """Record `splits`, the history of how batches were divided, for the steps from `step` on.
+
+        Returns whether `entries` changed, and so must be stored again.
+        """
         first, last = self.entries[-1] if self.entries else (step, ())
         if splits == last:
             return False
@@ -107,7 +118,10 @@ class BatchSplitLog:
         return True
 
     def leading_to(self, step: int) -> BatchSplits:
-        """Return how batches were split in all steps up to `step`, or () if that is unknown."""
+        """Return how batches were divided over ranks and microbatches in all steps up to `step`.
+
+        Returns () if that is unknown.
+        """
         candidates = (splits for first, splits in reversed(self.entries) if first <= step)
         return splits_up_to(next(candidates, self.entries[0][1] if self.entries else ()), step)
 
@@ -118,7 +132,10 @@ def as_batch_splits(stored: Iterable[Sequence[Any]]) -> BatchSplits:
 
 
 def splits_up_to(splits: BatchSplits, step: int) -> BatchSplits:
-    """Return the batch splits that took effect at or before `step`."""
+    """Return the `BatchSplit`s that took effect at or before `step`.
+
+    Each says how batches are divided over ranks and into microbatches, from its first step on.
+    """
     return tuple(split for split in splits if split.first_step <= step)
 
 
@@ -133,8 +150,9 @@ def _parse_batch_splits(data: bytes) -> list[tuple[int, BatchSplits]]:
 class HyperparameterChanges:
     """Encodes the optimizers' hyperparameters, such as learning rates, as a table of changes.
 
-    A row gives one name's `values`, one for each parameter group. If all groups changed by the same
-    `factor` since the last row with values, as under most schedules, it gives only that.
+    A table row gives one hyperparameter's `values`, one for each parameter group. Under most
+    schedules, all groups are the last stored `values` times a common `factor`. The row then gives
+    only that factor.
     """
 
     def __init__(self) -> None:
@@ -178,9 +196,9 @@ class HyperparameterLog:
 
 
 def _common_factor(base: Sequence[float], values: Sequence[float]) -> float | None:
-    """Return the factor that scales all of `base` to `values`, or `None` if there is none.
+    """Return the factor that scales all of `base` to `values`, or `None` if no factor does.
 
-    A single value has none, since storing it costs no more than a factor.
+    The result is also `None` for a single value, which is as cheap to store as a factor.
     """
     if len(base) != len(values) or len(base) < 2 or not base[0]:
         return None

@@ -56,9 +56,10 @@ def metric_names(history: Sequence[Row]) -> list[str]:
 
 
 def collapse_arrays(keys: Iterable[str]) -> dict[str, Cells]:
-    """Return the keys in order, with each array collapsed into one name that maps to its cells.
+    """Group metric keys for display, so that a matrix or a long vector is listed once.
 
-    Any other key maps to an empty dict.
+    The result keeps the order of `keys`. An array's name maps to its elements' keys by index, such
+    as `{(0, 1): "valid/confusion/0/1"}`. Any other key maps to an empty dict.
     """
     arrays = find_arrays(keys := list(keys))
     owners = {key: name for name, cells in arrays.items() for key in cells.values()}
@@ -66,9 +67,10 @@ def collapse_arrays(keys: Iterable[str]) -> dict[str, Cells]:
 
 
 def find_arrays(keys: Iterable[str]) -> dict[str, Cells]:
-    """Find the array metrics among `keys`, and return their cells by the keys' common prefix.
+    """Find the matrices and long vectors among metric keys such as `valid/confusion/0/1`.
 
-    If the prefix is itself a key, the array's name ends in `/*`.
+    Maps each array's name, such as `valid/confusion`, to its elements' keys by index. If that name
+    is itself one of `keys`, `/*` is appended to it.
     """
     by_prefix: dict[str, Cells] = defaultdict(dict)
     for key in (keys := dict.fromkeys(keys)):
@@ -92,6 +94,9 @@ def _parse_cell_key(key: str) -> tuple[str, tuple[int, ...]] | None:
 
 
 def _is_array(cells: Cells) -> bool:
-    """Return whether a metric's indexed keys form a matrix, or a vector too long to list."""
+    """Return whether keys such as `valid/confusion/0/1` should be shown as one array, not singly.
+
+    They should if they form a matrix, or a vector that is too long to list.
+    """
     axes = set(map(len, cells))
     return len(axes) == 1 and len(cells) > (_MAX_LISTED_CELLS if axes == {1} else 1)

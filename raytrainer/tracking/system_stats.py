@@ -17,7 +17,7 @@ _REPORT_SECONDS = 2.0
 
 
 class SystemStatsReporter:
-    """Builds a worker's periodic reports of its CPU, memory and GPU use and time per activity."""
+    """Reports a worker's CPU, memory and GPU use, and its time loading, computing and waiting."""
 
     def __init__(self, timer: ActivityTimer, device: str, gpu_uuid: str | None) -> None:
         self._timer, self._device = timer, device
@@ -28,7 +28,10 @@ class SystemStatsReporter:
         self._gpu = _open_gpu(gpu_uuid) if gpu_uuid else None
 
     def report(self, rank: int, *, now: bool = False) -> WorkerReport | None:
-        """Return a report if one is due, which is every two seconds, or if `now` is set."""
+        """Return this worker's resource use and timings, or None if the last report is too recent.
+
+        Reports are at least two seconds apart, unless `now` is set.
+        """
         if time.monotonic() < self._next_report and not now:
             return None
         self._next_report = time.monotonic() + _REPORT_SECONDS

@@ -1,7 +1,7 @@
 """Reads and writes a run's append-only tables, stored as numbered Parquet files ("parts").
 
-A row's offset is its part's number times `ROWS_PER_FILE`, plus its index in the part. Only the last
-part is shorter than that, and any that replaces a damaged one.
+A row's offset is its part's number times `ROWS_PER_FILE`, plus its index in the part. Every part
+has `ROWS_PER_FILE` rows, except the last part and any part that replaces a damaged file.
 """
 
 from __future__ import annotations
@@ -61,7 +61,10 @@ SCHEMAS = {  # In the order in which they are written.
 
 
 class TableWriter:
-    """Appends rows to a table by rewriting its last Parquet file, so a kill leaves no half row."""
+    """Appends rows to one of a run's metric tables, which are stored as numbered Parquet files.
+
+    The last file is rewritten as a whole, so a killed process never leaves half a row.
+    """
 
     def __init__(self, run: Files, folder: str) -> None:
         self._run, self._folder = run, folder
@@ -69,7 +72,7 @@ class TableWriter:
         self._tail = read_table(run, folder, self._number * ROWS_PER_FILE).table
 
     def append(self, rows: Sequence[Sequence[Any]]) -> None:
-        """Store `rows`. If that fails, the next call stores them together with its own."""
+        """Append `rows` to the stored table. If writing fails, the next call writes them too."""
         schema = SCHEMAS[self._folder]
         if rows:
             columns = [pa.array(c, f.type) for c, f in zip(zip(*rows), schema)]  # noqa: B905
@@ -104,7 +107,10 @@ def read_table(run: Files, folder: str, start: int = 0, max_parts: int | None = 
 
 
 def last_step(run: Files, below: float = float("inf")) -> int:
-    """Return the last recorded step, or 0, looking only at Parquet files numbered under `below`."""
+    """Return the last training step that has stored metrics, or 0 if no step has.
+
+    The metrics are in numbered Parquet files, and only files numbered under `below` are searched.
+    """
     earlier = (number for number in reversed(list_parts(run, layout.STEPS)) if number < below)
     parts = (read_part(run, layout.STEPS, number) for number in earlier)
     return next((part["step"][-1].as_py() for part in parts if part.num_rows), 0)
@@ -119,7 +125,10 @@ def read_history(run: Files) -> list[dict[str, Any]]:
 
 
 def _parse_history(data: bytes) -> list[dict[str, Any]]:
-    """Parse the history's JSON lines, or raise `ValueError` if one is not a row."""
+    """Parse a run's metric history from JSON lines.
+
+    Raises `ValueError` unless each line is an object with a `step` and a `time`.
+    """
     rows = [json.loads(line) for line in data.splitlines()]
     if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):
         raise ValueError("a line is not a row")

@@ -26,7 +26,7 @@ class ActivityTimer:
         return _TimedActivity(self, activity)
 
     def _switch(self, activity: str) -> str:
-        """Charge the elapsed time to the current activity, switch, and return the old activity."""
+        """Start timing `activity`, and return the previous activity after adding up its time."""
         now, previous = time.monotonic(), self.activity
         self.seconds["waiting" if previous in COLLECTIVE_ACTIVITIES else previous] += (
             now - self.since
@@ -38,9 +38,10 @@ class ActivityTimer:
 
 
 class _TimedActivity:
-    """Switches a timer to an activity for a `with` block, then restores the previous one.
+    """Times a `with` block as one activity, such as "loading", then resumes the previous activity.
 
-    A step switches several times, and a generator-based context manager costs three times as much.
+    It is a class because each training step enters several such blocks, and
+    `contextlib.contextmanager` costs three times as much.
     """
 
     def __init__(self, timer: ActivityTimer, activity: str) -> None:

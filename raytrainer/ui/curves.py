@@ -37,9 +37,9 @@ class Curve(NamedTuple):
 
 
 class Bins:
-    """Downsamples several columns to their means over a fixed number of bins of x.
+    """Downsamples several series for plotting, by averaging them in a fixed number of x bins.
 
-    Neighbouring bins merge in pairs as x grows.
+    Neighbouring bins merge in pairs as x grows, so the memory use is constant.
     """
 
     def __init__(self, columns: int) -> None:
@@ -47,7 +47,10 @@ class Bins:
         self._sums = np.zeros((columns, 3, _BINS))  # The count, sum of x and sum of values.
 
     def add(self, x: Array, columns: Array) -> None:
-        """Add a value for each column at each x. Values that are not finite are ignored."""
+        """Add points to the bins: `columns[i][j]` is the value of series `i` at `x[j]`.
+
+        Values that are not finite are ignored.
+        """
         while x.max() >= self._width * _BINS:
             merged = self._sums[..., 0::2] + self._sums[..., 1::2]
             self._sums = np.concatenate([merged, np.zeros_like(merged)], axis=-1)
@@ -59,7 +62,7 @@ class Bins:
                 row += np.bincount(index[finite], weights, _BINS)
 
     def means(self, column: int) -> tuple[Array, Array]:
-        """Return the mean x and the mean value of each of a column's non-empty bins."""
+        """Return series `column` downsampled: the mean x and mean y of each non-empty bin."""
         sums = self._sums[column]
         count, x, y = sums[:, sums[0] > 0]
         return x / count, y / count
@@ -73,7 +76,11 @@ class _Series:
         self.recent: Array = np.zeros((2, 0))  # A row of steps and a row of values.
 
     def add(self, points: Array) -> None:
-        """Add points, as a row of steps and a row of values. Skip old and non-finite ones."""
+        """Add points to the curve, given as an array of shape (2, n) with steps and values.
+
+        Points are skipped if their value is not finite, or their step is not after the last one
+        added.
+        """
         points = points[:, points[0] > self.recent[0].max(initial=0)]
         if (points := points[:, np.isfinite(points[1])]).size:
             self.bins.add(points[0], points[1:])
@@ -81,7 +88,10 @@ class _Series:
 
 
 class Curves:
-    """Tracks the per-step values of all metrics, and combines them with the history to plot."""
+    """Tracks each metric's per-step values, and builds its training and validation curves.
+
+    The epoch and validation values come from the `history` that is passed to the methods.
+    """
 
     def __init__(self) -> None:
         self.step = 0
@@ -106,7 +116,10 @@ class Curves:
         self.add(np.array(rows, dtype=np.float64).T)
 
     def add(self, columns: Array) -> None:
-        """Add steps from an array that has one row for each of `_COLUMNS`."""
+        """Add finished steps' metrics to the curves, from an array with one column per step.
+
+        The array's rows are, as in `_COLUMNS`, the step, the epoch and each built-in metric.
+        """
         # As in the run's files, a step that is done again keeps its first value.
         if columns.size and columns[0, 0] <= self.step:
             columns = columns[:, columns[0] > self.step]
@@ -129,7 +142,11 @@ class Curves:
         return list(dict.fromkeys(["loss", *logged, *self._logged, *stepped]))
 
     def for_metric(self, name: str, view: str, history: Sequence[Row]) -> list[Curve]:
-        """Return a metric's finite values in one of `VIEWS` as curves, train before valid."""
+        """Return a metric's training curve and then its validation curve, omitting empty curves.
+
+        `view` is "whole run", "recent steps" or "per epoch". Values that are not finite are left
+        out.
+        """
         by_split = {
             split: points_from_history(history, f"{split}/{name}", view) for split in SPLITS
         }
@@ -151,7 +168,10 @@ class Curves:
         return [Curve(split, x, y) for split, (x, y) in by_split.items() if x.size]
 
     def _from_steps(self, column: int, view: str) -> tuple[Array, Array]:
-        """Return the x and y values of a built-in step metric in the given view."""
+        """Return the x and y values to plot for the built-in metric `STEP_METRICS[column]`.
+
+        `view` is "whole run", "recent steps" or "per epoch".
+        """
         if view != RECENT:
             return (self._by_step if view == WHOLE_RUN else self._by_epoch).means(column)
         x, y = self._recent[0], self._recent[2 + column]
@@ -159,7 +179,7 @@ class Curves:
 
 
 class StoredSteps:
-    """Reads a run's stored steps incrementally, a few files at a time.
+    """Reads a run's stored per-step metrics for plotting, a few Parquet files at a time.
 
     `has_more` says whether files may be left to read.
     """
@@ -169,9 +189,10 @@ class StoredSteps:
         self._files, self._offsets = files, {layout.STEPS: 0, layout.VALUES: 0}
 
     def read(self) -> Callable[[Curves], None]:
-        """Read the next files, and return a function that adds their steps to a `Curves`.
+        """Read more per-step metrics, and return a function that adds them to a `Curves`.
 
-        The two stages let a caller hold its lock only for the second.
+        A caller can thus read storage without its lock, and hold the lock only to call that
+        function.
         """
         chunks = {
             n: read_table(self._files, n, offset, _FILES_AT_ONCE)
@@ -189,7 +210,10 @@ class StoredSteps:
         return add_to
 
     def _to_columns(self, table: Any) -> Array:
-        """Convert a table of steps to an array with one row for each of `_COLUMNS`."""
+        """Convert an Arrow table of per-step metrics to a NumPy array with one column per step.
+
+        The array's rows are, as in `_COLUMNS`, the step, the epoch and each built-in metric.
+        """
         if not table.num_rows:
             return np.zeros((len(_COLUMNS), 0))
         # `to_numpy` would import pandas, which takes longer than reading a million steps.
@@ -198,7 +222,11 @@ class StoredSteps:
 
 
 def points_from_history(history: Sequence[Row], key: str, view: str) -> tuple[Array, Array]:
-    """Return the x and y values of one history key in the given view, finite values only."""
+    """Return the finite x and y values to plot for an epoch or validation metric, `key`.
+
+    x is the epoch in the "per epoch" `view`, and otherwise the step. The "recent steps" view has
+    only the last few points.
+    """
     x_key = "epoch" if view == EPOCHS else "step"
     points = {row[x_key]: row[key] for row in history if isinstance(row.get(key), int | float)}
     x, y = np.array([list(points), list(points.values())], dtype=np.float64)

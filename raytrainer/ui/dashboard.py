@@ -45,8 +45,8 @@ _POLL_SECONDS = 1.0
 class DashboardView:
     """Lays out the dashboard's frames and tracks what the user has selected.
 
-    `exit_action` is what `q` offers besides saving: `KILL` in the driver, or `DETACH` when watching
-    from outside.
+    `exit_action` is what the quit prompt offers besides "save and stop": `KILL` in the process that
+    runs `fit`, or `DETACH` in `raytrainer watch`.
     """
 
     def __init__(self, exit_action: str) -> None:
@@ -59,7 +59,10 @@ class DashboardView:
         self._plot: tuple[Any, list[Text]] = (None, [])  # A cache key and the cached lines.
 
     def handle_key(self, key: str, live: RunStatus, names: Sequence[str]) -> str | None:
-        """Handle a key. Return `STOP`, `KILL` or `DETACH` if the user has chosen it, else None."""
+        """Apply a key press to the dashboard's selected metric, pane, scrolling or quit prompt.
+
+        Returns `STOP`, `KILL` or `DETACH` if the user has chosen that way to quit, and else None.
+        """
         if self.confirming_quit:
             choice = {"s": STOP, self._exit_action[0]: self._exit_action}.get(key)
             self.confirming_quit = choice is None and key not in ("c", "q", _ESCAPE)
@@ -155,7 +158,7 @@ class DashboardView:
         return widgets.rule(title, width, views)
 
     def _full_pane(self, live: RunStatus, width: int, height: int) -> list[Text]:
-        """Lay out the workers, events or text pane at its scroll position."""
+        """Lay out the selected full-screen pane (workers, events or logged texts), as scrolled."""
         if self.pane == "workers":
             title, *lines = widgets.workers_table(live, width, sorted(live.workers, key=int))
             lines += widgets.diagnosis_lines(live)
@@ -171,7 +174,7 @@ class DashboardView:
         return [title, *(lines[start:] or [Text("nothing yet", "dim")])]
 
     def _footer(self, live: RunStatus, width: int) -> Text:
-        """Return the bottom line: the quit prompt, or the keys that apply."""
+        """Return the dashboard's bottom line: the quit prompt, or hints for the available keys."""
         if self.confirming_quit:
             exit_label = "kill, without saving" if self._exit_action == KILL else "detach"
             choices = {"s": "save and stop", self._exit_action[0]: exit_label, "c": "cancel"}
@@ -198,7 +201,10 @@ def _fit_height(lines: Sequence[Text], height: int) -> list[Text]:
 
 
 def _workers_section(live: RunStatus, width: int, max_rows: int) -> list[Text]:
-    """Lay out the overview's worker table. If not all fit, show those that wait least."""
+    """Lay out the table of workers on the dashboard's main page.
+
+    If not all workers fit, it shows the likely stragglers: the workers that wait least for others.
+    """
     ranks = sorted(live.workers, key=lambda rank: live.activity_fractions(rank)["waiting"])
     shown = ranks if len(ranks) <= max_rows else ranks[: max_rows - 1]
     lines = widgets.workers_table(live, width, sorted(shown, key=int))
@@ -211,7 +217,7 @@ def _workers_section(live: RunStatus, width: int, max_rows: int) -> list[Text]:
 
 
 def _logs_section(live: RunStatus, width: int, height: int) -> list[Text]:
-    """Lay out the newest events, with the newest logged text beside them."""
+    """Lay out the dashboard's recent messages, with the newest user-logged texts beside them."""
     left = (width - 3) * 11 // 20 if live.texts else width
     events = [widgets.rule("Events", left), *widgets.notice_lines(live.notices[1 - height :])]
     if live.texts:
@@ -226,7 +232,8 @@ def _logs_section(live: RunStatus, width: int, height: int) -> list[Text]:
 class Dashboard(LiveDisplay):
     """Shows the interactive dashboard on the terminal's alternate screen.
 
-    Prints appear among the events, and are written out once the screen is restored.
+    While it is open, printed lines appear in its events pane. They are also buffered, and written
+    to the terminal once the normal screen is restored.
     """
 
     exit_action = KILL
@@ -296,14 +303,14 @@ class Dashboard(LiveDisplay):
             self._terminal.send("".join(codes))
 
     def _buffer_write(self, stream: TextIO, write: Write, text: str) -> None:
-        """Buffer an intercepted write, and queue its complete lines for the events pane."""
+        """Hold back a print until the dashboard closes, and show its lines in the events pane."""
         self._buffered_writes.append((stream, text))
         *lines, rest = (self._partial_line + text).split("\n")
         self._partial_line = rest.rsplit("\r", 1)[-1][:_LINE_LENGTH]
         self._printed.extend(_COLOUR_CODE.sub("", line) for line in lines if line.strip())
 
     def _flush_buffered_writes(self) -> None:
-        """Write the buffered output to the streams that it was meant for."""
+        """Write the prints that were held back while the dashboard was open to stdout or stderr."""
         with contextlib.suppress(OSError, ValueError):
             if len(self._buffered_writes) == _MAX_BUFFERED_WRITES:
                 self._terminal.send("(Earlier prints are left out.)\n")
@@ -330,7 +337,7 @@ class RunWatcher(Dashboard):
         self.live = read_run_status(run)
 
     def follow(self) -> None:
-        """Show the dashboard until the user detaches, or stops the run and it ends."""
+        """Show the dashboard until the user detaches, or has stopped the run and the run ends."""
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
         try:
@@ -345,7 +352,7 @@ class RunWatcher(Dashboard):
             self.close()
 
     def _poll(self) -> None:
-        """Refresh from storage, and show any error as an event instead of raising it."""
+        """Reload the run's progress from storage, and show any error instead of raising it."""
         try:
             self._refresh()
         except (OSError, RaytrainerError) as error:
@@ -354,11 +361,14 @@ class RunWatcher(Dashboard):
                 self.live.add_notice("ERROR", str(error))
 
     def stop(self, reason: str) -> None:
-        """Queue a stop request, which the next poll writes to storage."""
+        """Ask the watched run to save and stop. The next poll writes the request to its storage."""
         self._stop_reason = reason
 
     def kill(self) -> None:
-        """Do nothing. Killing is not offered, since the driver may be on another machine."""
+        """Stand in for `Controls.kill`, which ends a run without saving. This does nothing.
+
+        `raytrainer watch` offers no kill, since the training process may be on another machine.
+        """
 
     def apply_choice(self, choice: str) -> None:
         """Stop the run or detach from it, as the user chose at the quit prompt."""

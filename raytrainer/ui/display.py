@@ -1,4 +1,4 @@
-"""Defines the base class of progress displays, and prints lines without ever failing a run."""
+"""Defines the base class of progress displays, and print functions that survive a closed stream."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ def print_raw(text: str, stream: TextIO | None) -> None:
 
 
 def discard_if_broken(stream: TextIO, error: Exception) -> None:
-    """Redirect a stream to the null device if `error` says that its reader is gone for good.
+    """Redirect a stream to the null device if `error` shows that its pipe or terminal has closed.
 
-    Otherwise the text left in its buffer would make Python fail at exit.
+    Otherwise the text left in the stream's buffer would make Python fail at exit.
     """
     if getattr(error, "errno", None) in (errno.EPIPE, errno.EIO):
         with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as devnull:
@@ -56,9 +56,10 @@ class Controls(Protocol):
 
 
 class Display:
-    """Tracks a run's state from its events, and relays the workers' output without duplicates.
+    """Tracks a run's progress from its events, and prints the workers' output without duplicates.
 
-    This base class is `progress="none"`: it shows only the user's prints, and warnings.
+    This base class is the display for `progress="none"`: it shows only the user's prints, and
+    warnings.
     """
 
     shows_notes = False  # Whether raytrainer's own informational messages are shown.
@@ -71,10 +72,13 @@ class Display:
         self._user_has_logging = _LOG.hasHandlers()
 
     def open(self) -> None:
-        """Do nothing. A live display starts drawing here, before the run starts its workers."""
+        """Start showing progress, before the run starts its workers.
+
+        This base class draws nothing, so it does nothing here.
+        """
 
     def handle(self, events: Sequence[ev.Event]) -> None:
-        """Apply a batch of events, relay their log lines, and then call `update`."""
+        """Update the tracked progress with new events, print their log lines, and call `update`."""
         for event in events:
             self.apply_event(event)
             if isinstance(event, ev.LogLine) and not event.shown and self._is_new(event):
@@ -88,17 +92,26 @@ class Display:
             self.history[event.start :] = event.rows
 
     def update(self, events: Sequence[ev.Event]) -> None:
-        """Do nothing. Overrides show events, which `live` and `history` already reflect."""
+        """Show new events to the user, after they have been applied to `live` and `history`.
+
+        This is a hook for subclasses. The base class does nothing here.
+        """
 
     def write(self, text: str, level: str) -> None:
-        """Print a line with control codes escaped: prints and notes to stdout, others to stderr."""
+        """Print a line with its control codes escaped.
+
+        The levels "PRINT" and "NOTE" go to stdout, and all other levels go to stderr.
+        """
         print_line(text, sys.stdout if level in ("PRINT", "NOTE") else sys.stderr)
 
     def close(self) -> None:
-        """Do nothing. Overrides shut the display down when the run has ended."""
+        """Shut the display down when the run has ended. The base class has nothing to shut down."""
 
     def _relay_line(self, event: ev.LogLine) -> None:
-        """Show a worker's line, or pass it to `logging` if the user has configured that."""
+        """Print a worker's print or log line, or pass a log line to the user's `logging` handlers.
+
+        If the user has no handlers, log records below the warning level are not shown.
+        """
         text = printable(event.text)
         level = logging.getLevelNamesMapping().get(event.level, logging.INFO)
         if event.level == "PRINT" or (event.level == "NOTE" and self.shows_notes):
@@ -109,7 +122,7 @@ class Display:
             self.write(text, event.level)
 
     def _is_new(self, event: ev.LogLine) -> bool:
-        """Count a line, and return whether to show it.
+        """Return whether to show a log line, or to hide it as a duplicate of another rank's line.
 
         A line that several ranks print is shown as many times as any one rank prints it.
         """

@@ -116,7 +116,7 @@ def last_checkpoint(live: RunStatus) -> str:
 
 
 def progress_bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
-    """Return the progress bars of the whole run and of its current split."""
+    """Return two progress bars: the whole run's, and the current epoch's or validation's."""
     epochs = live.about.get("epochs")
     run_fraction = _fraction(live.step, live.run_total)
     if run_fraction is None and epochs:
@@ -136,15 +136,15 @@ def progress_bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
 
 
 def newest_values(history: Sequence[Row]) -> Row:
-    """Return the newest value of each key in the last 50 rows of the history."""
+    """Return each metric's newest value, from the last 50 epoch ends and validations."""
     return {key: value for row in history[-50:] for key, value in row.items()}
 
 
 def latest_by_split(live: RunStatus, history: Sequence[Row]) -> dict[str, dict[str, Any]]:
-    """Return each metric's newest value by split, with the loss first.
+    """Return each metric's newest value as `{metric: {split: value}}`, with the loss first.
 
-    An array is given as its shape. While the run trains, the training loss is that of the recent
-    steps.
+    An array-valued metric is given as its shape, such as `[3x3]`. While the run trains, the
+    training loss is the mean over the recent steps.
     """
     by_metric: dict[str, dict[str, Any]] = {"loss": {}}
     values = newest_values(history)

@@ -20,19 +20,19 @@ _MAX_SECONDS = 10.0
 
 
 class RedrawThrottle:
-    """Spaces out a repeated task so that it uses a small, fixed share of one core."""
+    """Spaces out a display's redraws so that they use a small, fixed share of one CPU core."""
 
     def __init__(self, min_seconds: float) -> None:
         self._min_seconds, self._next_due = min_seconds, 0.0
 
     @property
     def due(self) -> bool:
-        """Whether the task may run again."""
+        """Whether enough time has passed since the last redraw to draw again."""
         return time.monotonic() >= self._next_due
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        """Measure the CPU time of one run of the task, and schedule the next from it."""
+        """Measure the CPU time of the redraw inside the block, and delay the next in proportion."""
         began = time.thread_time()
         yield
         pause = (time.thread_time() - began) / _CPU_SHARE
@@ -40,10 +40,10 @@ class RedrawThrottle:
 
 
 class LiveDisplay(Display):
-    """Tracks the metric curves and redraws them from a background thread.
+    """Tracks the metric curves and redraws the progress display from a background thread.
 
-    A subclass sets itself up in `begin` and draws in `paint`. A thread is needed because the clock
-    must tick between events.
+    A subclass sets itself up in `begin` and draws in `paint`. The thread keeps the elapsed time on
+    screen up to date while no events arrive.
     """
 
     follows_steps = True
@@ -51,14 +51,17 @@ class LiveDisplay(Display):
     def __init__(self, files: Files | None) -> None:
         super().__init__()
         self.curves = Curves()
-        self.lock = threading.RLock()  # Guards the state. It is never held during output.
+        self.lock = threading.RLock()  # Guards what is drawn. Never held while printing.
         self.closing = threading.Event()
         self._files = files
         self._exit_stack: contextlib.ExitStack | None = None
         self.live.name = files.name if files else ""
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        """Do nothing. Overrides take over the output, and register on `undo` how to restore it."""
+        """Set up the terminal or notebook cell for drawing, and push the clean-up onto `undo`.
+
+        This is a hook for subclasses. The base class does nothing here.
+        """
 
     def paint(self) -> None:
         """Wait briefly, and draw a frame if one is due. Every subclass must implement this.
@@ -68,7 +71,7 @@ class LiveDisplay(Display):
         raise NotImplementedError
 
     def open(self) -> None:
-        """Take over the output and start the drawing thread, unless that is done already."""
+        """Set up the terminal or notebook cell and start the drawing thread, if not yet done."""
         if self._exit_stack is None:
             self._exit_stack = contextlib.ExitStack()
             self.begin(self._exit_stack)
@@ -77,14 +80,14 @@ class LiveDisplay(Display):
             self._exit_stack.callback(thread.join, 5.0)
 
     def handle(self, events: Sequence[ev.Event]) -> None:
-        """Apply a batch of events, first loading the stored steps if a run is resuming."""
+        """Update the display with new events. On a resume, first load the earlier steps' curves."""
         self.open()
         if any(isinstance(event, ev.RunStarted) and event.step for event in events):
             self._load_stored_steps()
         super().handle(events)
 
     def apply_event(self, event: ev.Event) -> None:
-        """Apply one event under the lock, and add its values to the curves."""
+        """Update the tracked progress and the metric curves with one event, holding `lock`."""
         with self.lock:
             super().apply_event(event)
             if isinstance(event, ev.StepsDone):
@@ -97,7 +100,7 @@ class LiveDisplay(Display):
                 )
 
     def close(self) -> None:
-        """Stop the drawing thread and restore the output."""
+        """Stop the drawing thread, and undo the set-up of the terminal or notebook cell."""
         self.closing.set()
         if self._exit_stack is not None:
             self._exit_stack.close()

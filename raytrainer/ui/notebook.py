@@ -39,7 +39,7 @@ class NotebookDisplay(LiveDisplay):
         undo.callback(self._publish)
 
     def update(self, events: Sequence[ev.Event]) -> None:
-        """Print a note for each change of workers."""
+        """Print a note in the notebook whenever workers join or leave the run."""
         for event in events:
             if isinstance(event, ev.WorkersChanged):
                 self.write(one_line(describe_change(event)), "NOTE")
@@ -50,7 +50,7 @@ class NotebookDisplay(LiveDisplay):
                 self._publish()
 
     def _publish(self, update: bool = True) -> None:
-        """Send the current frame to the notebook, replacing the last one if `update`."""
+        """Show the run's progress in the notebook, replacing the previous output if `update`."""
         with self.lock:
             live = self.live
             plain = one_line(f"{live.name}: {formatting.status(live)}, step {live.step:,}")

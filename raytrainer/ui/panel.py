@@ -70,7 +70,7 @@ class PanelDisplay(LiveDisplay):
         self.closing.wait(_TICK_SECONDS)
 
     def _compose(self, replot: bool) -> None:
-        """Lay out the next frame's lines. `replot` also redraws the loss curve."""
+        """Lay out the progress panel's next frame. `replot` also redraws the loss curve."""
         self._size = columns, rows = self._terminal.size()
         width = min(columns - 1, _MAX_WIDTH)
         table_width = min(max(width * 2 // 5, 31), 40) if width >= 60 else width
@@ -101,7 +101,7 @@ class PanelDisplay(LiveDisplay):
                 self._lines = self._terminal.encode(lines)
 
     def _show(self) -> None:
-        """Write the current frame below the cursor, and put the cursor back."""
+        """Draw the progress panel below the terminal's cursor, and put the cursor back."""
         with self._write_lock:
             if self.closing.is_set() or not (lines := self._lines):
                 return
@@ -112,7 +112,7 @@ class PanelDisplay(LiveDisplay):
             self._visible, self._shown_at = True, time.monotonic()
 
     def _write_above(self, stream: TextIO, write: Write, text: str) -> None:
-        """Erase the panel, pass an intercepted write through, and redraw the panel."""
+        """Print intercepted text above the progress panel, by erasing and redrawing the panel."""
         with self._write_lock:
             if self._visible:
                 self._terminal.send(_ERASE)

@@ -99,7 +99,7 @@ class StepCounter:
         print_line(one_line(title), self._stream)
 
     def handle(self, events: Sequence[ev.Event]) -> None:
-        """Print the newest finished step, if the current interval has passed."""
+        """Print the newest step's number and the time left, unless the last line is too recent."""
         steps = [event.steps[-1].step for event in events if isinstance(event, ev.StepsDone)]
         if steps and (now := time.monotonic()) - self._printed_at >= self._pause:
             self._printed_at, self._pause = now, min(2 * self._pause, _MAX_SECONDS)
@@ -108,4 +108,4 @@ class StepCounter:
             print_line(f"  step {count}  ETA {formatting.format_duration(eta)}", self._stream)
 
     def close(self) -> None:
-        """Do nothing. The `Listener` protocol requires this method."""
+        """End the progress output, as a `Listener` must. There is nothing to release here."""

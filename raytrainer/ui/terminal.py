@@ -26,14 +26,17 @@ _ARROWS = {"A": "up", "B": "down", "C": "right", "D": "left"}
 
 
 class Terminal:
-    """Writes to standard output directly, bypassing any interception that starts later."""
+    """Writes to the real stdout, even after `intercept_writes` has begun to redirect prints."""
 
     def __init__(self) -> None:
         self._stream, self._write = sys.stdout, sys.stdout.write
         self._console = Console(file=self._stream, force_terminal=True, force_jupyter=False)
 
     def size(self) -> tuple[int, int]:
-        """Return the current columns and rows. `COLUMNS` and `LINES` would miss a resize."""
+        """Return the terminal's current numbers of columns and rows, or (80, 24) if unknown.
+
+        The environment variables `COLUMNS` and `LINES` are ignored, since they would miss a resize.
+        """
         with contextlib.suppress(OSError, ValueError):
             columns, lines = os.get_terminal_size(self._stream.fileno())
             return columns or 80, lines or 24

@@ -1,7 +1,7 @@
-"""Renders the parts of the panel and the dashboard, such as charts and tables, as lines.
+"""Renders charts, tables and bars as lines of text, for the terminal's progress displays.
 
-User text enters as `Text`, which has no markup, and through `one_line`, which escapes control
-codes.
+Text from the user is wrapped in rich's `Text`, so that it is never parsed as markup, and passes
+through `one_line`, which escapes control codes.
 """
 
 from __future__ import annotations
@@ -166,7 +166,7 @@ def rule(title: Text | str, width: int, right: Text | None = None) -> Text:
 
 
 def headline(live: RunStatus, width: int) -> Text:
-    """Render the line with the run's name, status, setup and elapsed time."""
+    """Render the line with the run's name, status, model, workers, batch size and elapsed time."""
     symbol, colour = _STATUS.get(live.status, _ERROR_SYMBOL)
     name = Text(one_line(live.name))
     name.truncate(max(width - 30, 8), overflow="ellipsis")
@@ -237,7 +237,10 @@ def metric_label(metric: str) -> str:
 
 
 def array_grid(name: str, history: Sequence[Row], width: int, height: int) -> list[Text]:
-    """Render the newest values of an array metric as a grid. Other metrics give no lines."""
+    """Render the newest values of an array-valued metric, such as a confusion matrix, as a grid.
+
+    Returns no lines if the metric `name` is not an array.
+    """
     values = formatting.newest_values(history)
     arrays = find_arrays(values)
     cells = arrays.get(f"valid/{name}") or arrays.get(f"train/{name}") or {}

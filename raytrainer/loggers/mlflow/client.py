@@ -42,9 +42,9 @@ _ENVIRONMENT_DEFAULTS = {
 
 
 class MLflowClient:
-    """Finds, describes and logs to MLflow runs, skipping the entries that the server rejects.
+    """Finds or creates MLflow runs and logs to them, skipping values that the server rejects.
 
-    `api` is MLflow's own client. Building this class imports MLflow, which is slow.
+    `api` is MLflow's own client. Creating an instance imports MLflow, which is slow.
     """
 
     def __init__(self, destination: MLflowDestination, warn: Callable[[str], None]) -> None:
@@ -71,10 +71,10 @@ class MLflowClient:
         start_time: float | None = None,
         user: str | None = None,
     ) -> Any:
-        """Return the MLflow run for our run or sweep `unique_id`, creating it if there is none.
+        """Find or create the MLflow run for the raytrainer run or sweep whose id is `unique_id`.
 
-        Tries `known_run_id` first, then a search by tag, in case a crash kept the id from being
-        stored.
+        Tries the MLflow id `known_run_id` first. It then searches by tag, in case a crash kept the
+        MLflow id from being stored.
         """
         if known_run_id is not None and (run := self.get_active_run(known_run_id)):
             return run
@@ -104,7 +104,10 @@ class MLflowClient:
     def log_params_and_tags(
         self, run: Any, params: Mapping[str, Any], tags: Mapping[str, Any]
     ) -> None:
-        """Log a run's params and tags. A param cannot change, so a new value is a `now.` tag."""
+        """Log params and tags to an MLflow run.
+
+        MLflow forbids changing a param, so a changed value is logged as the tag `now.<name>`.
+        """
         from mlflow.entities import Param
 
         logged, run_id = run.data.params, run.info.run_id
@@ -122,7 +125,10 @@ class MLflowClient:
         self.log(run_id, "tags", entries)
 
     def log(self, run_id: str, kind: str, entries: Sequence[Any]) -> None:
-        """Send entries with `log_batch`. `kind` is "metrics", "params" or "tags"."""
+        """Send metrics, params or tags to an MLflow run, leaving out any that MLflow rejects.
+
+        `kind` is "metrics", "params" or "tags", and says what `entries` holds.
+        """
 
         def send(part: Sequence[Any]) -> None:
             self.api.log_batch(run_id, **{kind: part}, synchronous=True)
@@ -130,7 +136,7 @@ class MLflowClient:
         self._entry_filter.send(entries, send, partial(self._check_writable, run_id))
 
     def log_media(self, run_id: str, item: MediaItem) -> None:
-        """Log a text as an artifact, or an image or a histogram as an image."""
+        """Log a media item to MLflow: a text as an artifact, an image or histogram as an image."""
         from mlflow.exceptions import MlflowException
 
         key = sanitize_key(item.name, r"A-Za-z0-9_\-./", 100)  # The key becomes a file name.
@@ -152,11 +158,11 @@ class MLflowClient:
         self._entry_filter.send([_Artifact(key)], send, partial(self._check_writable, run_id))
 
     def _check_writable(self, run_id: str) -> None:
-        """Set a harmless tag, which raises if the run accepts no writes at all."""
+        """Raise if the MLflow run accepts no writes at all, as tested by setting a harmless tag."""
         self.api.set_tag(run_id, "mlflow.source.type", "LOCAL", synchronous=True)
 
     def _find_or_create_experiment(self) -> str:
-        """Return the id of the destination's experiment, creating the experiment if needed.
+        """Return the id of the configured MLflow experiment, creating the experiment if needed.
 
         Raises `LoggerRejectedError` if the experiment was deleted.
         """
@@ -225,9 +231,10 @@ def _open_sqlite(file: Path, uri: str, connect: Callable[[str], T]) -> T:
 
 
 def _create_tables_in_copy(contents: bytes, connect: Callable[[str], object]) -> bytes:
-    """Let MLflow create its missing tables in a temporary copy of a database, and return that.
+    """Return the bytes of the SQLite database `contents` after MLflow has added its tables.
 
-    A copy also keeps MLflow from holding on to a file that it failed to complete.
+    MLflow works on a temporary copy. That also keeps it from holding the real file open after
+    failing to complete it.
     """
     with tempfile.TemporaryDirectory() as scratch:
         (draft := Path(scratch, "draft.db")).write_bytes(contents)

@@ -1,4 +1,4 @@
-"""Resolves a run's MLflow server, experiment and parent from the script and its environment."""
+"""Resolves a run's MLflow server, experiment and parent run from the script and environment."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _STORED_FIELDS = ("tracking_uri", "experiment", "experiment_id", "every_steps", 
 
 @dataclass(frozen=True, repr=False)
 class MLflowDestination(MLflow):
-    """Holds resolved `MLflow` settings, which mean the same in any process and working folder."""
+    """Holds `MLflow` settings with the defaults filled in and the paths made absolute.
+
+    They therefore mean the same in any process and working folder.
+    """
 
     tracking_uri: str = ""
     experiment_id: str | None = field(default=None, kw_only=True)  # Overrides the name.
@@ -47,7 +50,7 @@ class MLflowDestination(MLflow):
         return replace(self, tags={**(self.tags or {}), PARENT_TAG: parent_run_id})
 
     def stored_fields(self) -> dict[str, Any]:
-        """Return the fields that are stored with the run, for a later `raytrainer sync`."""
+        """Return the MLflow settings to store with the run, for a later `raytrainer sync`."""
         return {name: value for name, value in asdict(self).items() if name in _STORED_FIELDS}
 
     def how_to_open(self, run: Files) -> str | None:
@@ -103,9 +106,10 @@ def resolve_destination(settings: MLflow, storage: Files) -> MLflowDestination:
 def stored_destination(
     stored: Mapping[str, Any], uri: str | None, storage: Files
 ) -> MLflowDestination:
-    """Rebuild a stored run's MLflow settings. `uri`, if given, overrides the stored URI.
+    """Rebuild the MLflow settings that were stored with a run.
 
-    The stored URI lacks its password, so `MLFLOW_TRACKING_URI` overrides it too.
+    The tracking URI is `uri` if given, else `MLFLOW_TRACKING_URI`, else the stored URI. The
+    variable takes priority because the URI is stored without its password.
     """
     if not (options := {name: stored[name] for name in _STORED_FIELDS if name in stored}):
         return resolve_destination(MLflow(uri), storage)
@@ -127,7 +131,10 @@ def _read_fluent_state() -> tuple[Any, str | None, str | None]:
 
 
 def _choose_uri(given: str | None, fallback: str | None, storage: Files) -> str:
-    """Return the tracking URI: `given`, the environment's, `fallback`, or a local `mlflow.db`."""
+    """Return the MLflow tracking URI to use, from the first of four sources that is set.
+
+    The order is `given`, `MLFLOW_TRACKING_URI`, `fallback`, and a local `mlflow.db` file.
+    """
     if importlib.util.find_spec("mlflow") is None:
         raise ConfigError("loggers: MLflow is not installed. Install it, or use loggers=[].")
     if uri := given or os.environ.get("MLFLOW_TRACKING_URI"):

@@ -1,4 +1,4 @@
-"""Tells MLflow's permanent rejections from transient failures, and isolates rejected entries."""
+"""Tells MLflow's permanent errors from transient ones, and finds the values that MLflow rejects."""
 
 from __future__ import annotations
 
@@ -61,9 +61,10 @@ def translating_rejections() -> Iterator[None]:
 
 
 class RejectedEntryFilter:
-    """Sends a batch without the entries that MLflow rejects, and warns once about each name.
+    """Sends metrics, params or tags to MLflow, leaving out any that MLflow rejects.
 
-    MLflow rejects a whole batch for one bad entry, so the batch is bisected to find it.
+    MLflow rejects a whole request for one bad entry, so the request is bisected to find that entry.
+    The user is warned once about each rejected name.
     """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
@@ -76,9 +77,10 @@ class RejectedEntryFilter:
         send: Callable[[Sequence[Any]], None],
         check_writable: Callable[[], None],
     ) -> None:
-        """Send the entries through `send`, bisecting the batch if MLflow rejects it.
+        """Send metrics, params or tags with `send`, bisecting to skip any that MLflow rejects.
 
-        `check_writable` must raise if the run accepts nothing at all, so that no entry is blamed.
+        `check_writable` must raise if the MLflow run accepts no writes at all, so that single
+        entries are not skipped for an error that affects them all.
         """
         entries = [entry for entry in entries if self._rejections[_label(entry)] < _MAX_REJECTIONS]
         if not entries:
@@ -99,5 +101,5 @@ class RejectedEntryFilter:
 
 
 def _label(entry: Any) -> str:
-    """Return an entry's kind and key for a message, such as `metric 'loss'`."""
+    """Name an MLflow metric, param, tag or artifact for a message, as in `metric 'loss'`."""
     return f"{type(entry).__name__.lstrip('_').removeprefix('Run').lower()} {entry.key!r}"

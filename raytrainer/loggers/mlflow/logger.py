@@ -80,7 +80,7 @@ class MLflowLogger(SyncingLogger):
                 self._catch_up(self._client, running)
 
     def _catch_up(self, client: MLflowClient, running: bool) -> None:
-        """Send the run's description, new metrics, status and media, in that order."""
+        """Send MLflow the run's params and tags, new metrics, status and media, in that order."""
         run = Run(self._files)
         # The status is read before the points, so that an ended run never lacks any.
         status = "running" if running else run.status
@@ -124,7 +124,10 @@ class MLflowLogger(SyncingLogger):
                 return
 
     def _open_run(self, client: MLflowClient, metadata: dict[str, Any]) -> None:
-        """Find or create the MLflow run, log its params and tags, and load what was sent to it."""
+        """Find or create the MLflow run, and log its params and tags.
+
+        This also loads the stored position up to which metrics and media were sent to that run.
+        """
         stored = self._files.read_json(layout.MLFLOW)
         known_run_id = stored.get("run_id")
         start_time, user = metadata["created"], metadata.get("user")
@@ -172,7 +175,11 @@ class MLflowLogger(SyncingLogger):
         self._save_cursor(cursor)
 
     def _save_cursor(self, cursor: ReadCursor, unconfirmed: Sequence[MetricPoint] = ()) -> None:
-        """Store the MLflow ids, read position and unconfirmed points in the run's folder."""
+        """Store in the run's folder how much has been sent to MLflow, so that sending can resume.
+
+        The file has the MLflow run and experiment ids, the position `cursor`, and the `unconfirmed`
+        metric points, which may not have arrived and are to be sent again.
+        """
         self._cursor, self._unconfirmed = cursor, unconfirmed
         ids = {"run_id": self.run_id, "experiment_id": self._experiment_id}
         self._files.write_json(
@@ -190,14 +197,17 @@ def _flatten(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def log_warning(text: str) -> None:
-    """Log a redacted warning through Python's logging, for code that runs without a recorder."""
+    """Log a warning through Python's `logging`, with secrets removed.
+
+    This is for code that has no `Recorder` to write warnings to the run's own log.
+    """
     logging.getLogger("raytrainer").warning(printable(redact(text)))
 
 
 def sync_run(run: Files, tracking_uri: str | None = None) -> str:
-    """Send what MLflow lacks of a stored run, and return the id of its MLflow run.
+    """Send MLflow the data of a stored run that it has not received, and return the MLflow run id.
 
-    Raises `ConfigError` if that fails.
+    Raises `ConfigError` if sending fails.
     """
     storage = replace(run, root=run.root.rpartition("/")[0])
     destination = stored_destination(

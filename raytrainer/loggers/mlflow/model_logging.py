@@ -108,9 +108,10 @@ def _pickled_modules(model: Any) -> set[str]:
 
 
 def _user_source_file(name: str) -> Path | None:
-    """Return the source file of a module of the user's own, or `None` for any other module.
+    """Return the source file of module `name` if it is the user's own code, and else `None`.
 
-    Unlike importlib, this imports no parent package, since one of them may be the script.
+    Unlike `importlib.util.find_spec`, this imports no parent package. A parent may be the training
+    script, which importing would run again.
     """
     spec, (top, *rest) = None, name.split(".")
     with contextlib.suppress(ImportError, ValueError):
