@@ -1,1 +1,1 @@
-"""The loading of the user's data as each rank's microbatches, and its exact resumption."""
+"""Loads the user's data as each rank's microbatches, and resumes it at the exact batch."""

@@ -29,7 +29,8 @@ class Collator:
         """Collate `count` samples into microbatch `number`, which is empty if all are dropped.
 
         `load_others` loads the rest of the batch that the microbatch was split from. It is called
-        only to tell dropped samples from a failure of the `collate_fn`.
+        only if the `collate_fn` raises or returns nothing, to tell whether it dropped all samples
+        or failed.
         """
         try:
             batch = self._collate(samples)
@@ -55,7 +56,10 @@ class Collator:
     def collate_with_origins(
         self, number: int, samples: Any, count: int, load_others: Callable[[], Any]
     ) -> Microbatch:
-        """Collate a microbatch, and record in its `origin` which samples it holds, in order."""
+        """Collate a microbatch, and record which of `samples` the `collate_fn` kept, in what order.
+
+        That record is the result's `origin`, a `SampleOrigins`.
+        """
         is_sample_list = type(samples) is list and len(samples) == count
         if self._collate is default_collate or not is_sample_list:
             return self(number, samples, count, load_others)._replace(
@@ -68,7 +72,10 @@ class Collator:
     def range_collator(
         self, samples: list[Any], run_seeded: Callable[[Callable[[], Microbatch]], Microbatch]
     ) -> Collate:
-        """Return a function that collates copies of any range of `samples`, inside `run_seeded`."""
+        """Return a function of `(start, stop)` that collates a copy of `samples[start:stop]`.
+
+        Each collation is run through `run_seeded`, which seeds the random generators for it.
+        """
 
         def collate(start: int, stop: int) -> Microbatch:
             selected, others = copy_batch(samples[start:stop]), samples[:start] + samples[stop:]
@@ -77,13 +84,17 @@ class Collator:
         return lambda start, stop: run_seeded(lambda: collate(start, stop))
 
     def collate_prebatched(self, number: int, batch: Any) -> Microbatch:
-        """Return a microbatch of an item that is a batch already, as with `batch_size=None`."""
+        """Apply the `collate_fn` to a dataset item that is a whole batch, to make one microbatch.
+
+        A `DataLoader` with `batch_size=None` has such items.
+        """
         return Microbatch.from_batch(number, self._collate(batch))
 
     def _drops_all(self, samples: Any, load_others: Callable[[], Any]) -> bool:
-        """Return whether the `collate_fn` drops all of `samples`.
+        """Return whether the `collate_fn` filters out every one of `samples`.
 
-        It does if the full batch collates, and has no more rows than it has without them.
+        The test is that the rest of the batch, from `load_others`, collates to the same number of
+        rows with `samples` as without them.
         """
         with contextlib.suppress(Exception):
             if rest := load_others():
@@ -94,7 +105,10 @@ class Collator:
         return False
 
     def _collated_rows(self, *parts: Any) -> int | None:
-        """Return the number of rows that the concatenated parts collate to, or None if unknown."""
+        """Join the sample lists in `parts`, collate them, and return the tensors' common length.
+
+        Return None if collating fails, or if the result has no such length.
+        """
         with contextlib.suppress(Exception):
             return rows_in(self._collate(copy_batch([sample for part in parts for sample in part])))
         return None

@@ -1,4 +1,4 @@
-"""Validates what the user passes as data, and creates the matching `StepLoader`."""
+"""Validates what the user passes as data, and creates the `StepLoader` that reads such data."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ _DATA_TYPES = (DataLoader, WholeBatches, Shards, RayData)
 
 
 def check_data(name: str, data: Any, *, from_function: bool = False) -> None:
-    """Raise `ConfigError` for mistakes in `data` that show without reading a sample.
+    """Raise `ConfigError` for mistakes in `data` that can be found without reading a sample.
 
-    `from_function` means that the user's function returned `data`, so it may not be a function.
+    `data` may be a function that builds the data, unless `from_function` says that `data` is
+    already the result of such a function.
     """
     if isinstance(data, DataLoader):
         _check_loader(name, data)
@@ -51,7 +52,10 @@ def build_data(name: str, data: Any, seed: int) -> Any:
 def make_loader(
     name: str, data: Any, seed: int, training: bool, options: ResumeOptions | None = None
 ) -> StepLoader:
-    """Create the `StepLoader` that suits `data`. Only a training loader uses the resume options."""
+    """Create the `StepLoader` subclass that turns this kind of `data` into a rank's microbatches.
+
+    `options` controls how the data is resumed, and is ignored unless `training` is set.
+    """
     data = build_data(name, data, seed)
     key = (seed, "train" if training else "valid")
     options = (options or ResumeOptions()) if training else None

@@ -23,7 +23,10 @@ _COMPARED_ROWS = 16
 
 
 def field_digests(columns: Iterable[Any]) -> FieldDigests:
-    """Return each column's digest, and whether its values vary from sample to sample."""
+    """Return a digest of each of a batch's fields, and whether the field varies between samples.
+
+    Each of `columns` holds one field's values for all samples, such as the labels.
+    """
     return [
         (batch_digest(column), len(set(map(batch_digest, sample_rows(column)))) > 1)
         for column in columns
@@ -31,9 +34,11 @@ def field_digests(columns: Iterable[Any]) -> FieldDigests:
 
 
 def have_same_samples(pairs: Sequence[tuple[FieldDigests, FieldDigests]]) -> bool:
-    """Return whether each pair of a saved and a reread batch holds the same samples.
+    """Return whether batches that were read again hold the same samples as when they were saved.
 
-    The evidence is a field, such as the label, that varies by sample and is equal in every pair.
+    Each pair holds one batch's saved field digests and its new ones. Augmentation may change some
+    fields, so one field is enough, such as the label, if it varies by sample and is equal in every
+    pair.
     """
     for field in range(min((len(fields) for pair in pairs for fields in pair), default=0)):
         if all(saved[field][0] == read[field][0] for saved, read in pairs):
@@ -44,7 +49,7 @@ def have_same_samples(pairs: Sequence[tuple[FieldDigests, FieldDigests]]) -> boo
 
 
 def columns_of(batch: Any) -> Iterator[Any]:
-    """Yield a batch's columns: tensors, arrays, lists of strings or numbers, and single values."""
+    """Yield each field of a collated batch: a tensor, an array, a list of scalars or one value."""
     if isinstance(batch, list | tuple) and batch and SCALARS.issuperset(map(type, batch)):
         yield batch
     elif isinstance(batch, list | tuple | dict):
@@ -56,12 +61,15 @@ def columns_of(batch: Any) -> Iterator[Any]:
 
 
 def columns_of_samples(samples: Sequence[Any]) -> Iterator[list[Any]]:
-    """Yield the columns of samples that have not been collated yet."""
+    """Transpose uncollated samples: yield, for each field, a list of its value in every sample."""
     return map(list, zip(*map(_sample_fields, samples), strict=False))
 
 
 def sample_rows(column: Any) -> list[Any]:
-    """Return at most `_COMPARED_ROWS` evenly spaced rows of a column."""
+    """Return the values of a few evenly spaced samples from `column`, one field of a batch.
+
+    There are at most `_COMPARED_ROWS` values.
+    """
     if isinstance(column, list | tuple | torch.Tensor | np.ndarray):
         with contextlib.suppress(TypeError, RuntimeError):  # It has no dimension to slice.
             return list(column[:: len(column) // _COMPARED_ROWS + 1])

@@ -1,4 +1,4 @@
-"""Loads a `DataLoader` over an `IterableDataset`."""
+"""Loads each rank's microbatches from a `DataLoader` over an `IterableDataset`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from raytrainer.utils.seeding import Key, reseed
 
 
 class IterableLoader(ResumableLoader):
-    """Reads the entire stream on every rank, and collates only this rank's share of each batch."""
+    """Reads a whole `IterableDataset` on every rank, and collates only this rank's samples."""
 
     def __init__(
         self,
@@ -114,9 +114,9 @@ class _IterableSource(BatchSource):
 
     @property
     def may_keep_external_state(self) -> bool:
-        """Whether an epoch may leave state in a closure or a global of this process.
+        """Whether reading an epoch may leave state in a closure or a global of this process.
 
-        State that an epoch leaves in loader processes ends with them, and does not count.
+        State in `DataLoader` worker processes ends with those processes, and does not count.
         """
         return super().may_keep_external_state and (
             not self._loader.num_workers or bool(self.epoch_aware)

@@ -22,7 +22,7 @@ from raytrainer.utils.seeding import Key
 
 
 class Microbatch(NamedTuple):
-    """Holds the collated samples of one forward pass, and where in the step they come from."""
+    """Holds the collated samples of one forward pass, and their place in the global batch."""
 
     number: int  # Orders the step's microbatches over all ranks.
     samples: int  # How many it holds.
@@ -34,7 +34,11 @@ class Microbatch(NamedTuple):
     start: int = 0  # The offset of its first sample within the batch that it was split from.
 
     def placed_at(self, batch_index: int, start: int = 0) -> Microbatch:
-        """Return this microbatch, placed at offset `start` of the step's batch `batch_index`."""
+        """Return this microbatch, labeled with the place in a global batch that it was split from.
+
+        `batch_index` counts the batches of one optimizer step, and `start` is the offset of the
+        microbatch's first sample in that batch.
+        """
         if batch_index or start:
             return Microbatch(*self[:4], batch_index, self.origin, start)
         return self
@@ -46,13 +50,16 @@ class Microbatch(NamedTuple):
         return cls(number, samples, batch, is_exact)
 
 
-# Makes a microbatch of loaded samples `start` to `stop`.
+# A function of `(start, stop)` that collates that range of loaded samples into a microbatch.
 Collate = Callable[[int, int], Microbatch]
 
 
 @dataclass
 class StepBatch:
-    """Holds one rank's data for one step. `microbatches` is empty if the rank has no share."""
+    """Holds one rank's microbatches for one optimizer step, and facts about that step's batches.
+
+    `microbatches` is empty if the rank gets no samples in this step.
+    """
 
     microbatches: list[Microbatch]
     num_batches: int  # The number of batches by which the step advances the epoch.
@@ -81,10 +88,10 @@ class ObjectCollectives(Protocol):
 
 
 class StepLoader(ABC):
-    """Yields this rank's `StepBatch` for each step of an epoch, for one kind of data.
+    """Gives this rank its microbatches for each optimizer step of an epoch, as a `StepBatch`.
 
-    `name` identifies the data in messages. `key` seeds the order and the loading: it holds the
-    run's seed, and whether this is training or validation data.
+    Each kind of data has its own subclass. `name` identifies the data in messages. `key` seeds the
+    order and the loading: it holds the run's seed, and whether this is training or validation data.
     """
 
     batches_per_epoch: int | None = None  # None if the length is unknown.
@@ -103,19 +110,19 @@ class StepLoader(ABC):
 
     @abstractmethod
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
-        """Return an iterator over the step batches of `epoch`, after its first `start` batches."""
+        """Return an iterator over this rank's data for each step of `epoch`, from batch `start`."""
 
     def connect(  # noqa: B027 - optional.
         self, rank: int, world_size: int, run_on_rank_zero: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        """Do nothing. A loader that shares an actor among the ranks overrides this to set it up.
+        """Set up an actor that all ranks share, if the loader needs one. The default does nothing.
 
         This is a collective, which runs in each new process group before anything is read.
         `run_on_rank_zero` calls a function on rank 0, and returns its result on every rank.
         """
 
     def open_limited(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
-        """Return the step batches that `open` gives, up to the epoch's limit of `max_steps`."""
+        """Return the iterator from `open`, cut off once the epoch has had `max_steps` steps."""
         steps_left = (
             None
             if self.max_steps is None
@@ -124,70 +131,94 @@ class StepLoader(ABC):
         return islice(self.open(epoch, start, splitter), steps_left)
 
     def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        """Load samples `start` to `stop` of one of a step's batches again, for collating in parts.
+        """Load samples `start` to `stop` of the step's batch number `batch` again.
 
-        A loader that sets `StepBatch.lengths` must implement this, and no other is asked.
+        Return a function that collates any range of those samples into a microbatch. Only a loader
+        that splits batches, and so sets `StepBatch.lengths`, has to implement this.
         """
         raise NotImplementedError
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return an empty dict. Overrides return named digests by which a resume knows the data."""
+        """Return named sizes and digests of the data, by which a resume detects changed data.
+
+        The default is an empty dict.
+        """
         return {}
 
     def first_batch(self, splitter: BatchSplitter) -> Any:
-        """Return None. Overrides peek at the data's first batch, and undo what reading changed."""
+        """Return the data's first batch without consuming it. The default returns None."""
         return None
 
     def known_batch_lengths(self, splitter: BatchSplitter) -> list[list[int]]:
-        """Return an empty list, since batch lengths are unknown by default.
+        """Return the batch sizes within a full optimizer step, and within the epoch's last step.
 
-        Overrides return the batch lengths of a full step and of the epoch's last step.
+        Each step gives one list. The default returns no lists, meaning that the sizes are unknown.
         """
         return []
 
     def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:  # noqa: B027
-        """Do nothing. Overrides move to batch `start`, and raise if the data has changed."""
+        """Move to batch `start` of `epoch`, and raise if the data has changed since it was saved.
+
+        The default does nothing.
+        """
 
     def advance(self, batches: int) -> None:  # noqa: B027 - optional.
-        """Do nothing. Overrides record that a committed step has consumed this many batches."""
+        """Move the data position past a completed step's `batches`. The default does nothing."""
 
     def end_eval_pass(self) -> None:  # noqa: B027 - optional.
-        """Do nothing. Overrides record that an evaluation ended, so the next is not a retry."""
+        """Mark an evaluation pass as complete, so that the next pass is not treated as its retry.
+
+        The default does nothing.
+        """
 
     def capture_state(self, epoch: int) -> LoaderState:
-        """Return a blank `LoaderState`. Overrides give the position after the committed steps."""
+        """Return the data position after the last completed optimizer step, for a checkpoint.
+
+        The default is a blank `LoaderState`.
+        """
         return LoaderState()
 
     def restore_state(self, state: LoaderState) -> None:  # noqa: B027 - optional.
-        """Do nothing. Overrides load a `LoaderState` that `capture_state` returned."""
+        """Load a data position that `capture_state` returned. The default does nothing."""
 
     def can_resume_mid_epoch(self, state: LoaderState) -> bool:
-        """Return True. An override returns False if `state` only allows restarting its epoch."""
+        """Return whether the saved data position `state` allows resuming within its epoch.
+
+        If not, that epoch has to start again. The default is True.
+        """
         return True
 
     @property
     def has_local_state(self) -> bool:
-        """Whether a replacement worker would need this rank's `LoaderState`. False by default."""
+        """Whether this rank has a data position of its own, which its replacement would need.
+
+        The default is False.
+        """
         return False
 
     def all_gather_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:  # noqa: B027
-        """Do nothing. `ShardsLoader` all-gathers digests of each rank's current batch.
+        """Share digests of each rank's current batch among all ranks, in case a worker is lost.
 
-        They verify that a lost worker's replacement reads the same data.
+        The digests later verify that the lost worker's replacement reads the same data. Only
+        `ShardsLoader`, whose data differs by rank, needs this. The default does nothing.
         """
 
     def broadcast_fingerprints(self, group: ObjectCollectives) -> None:  # noqa: B027
-        """Do nothing. `ShardsLoader` sends rank 0's batch digests to a new group of workers."""
+        """Send the batch digests that rank 0 has gathered to all workers of a new process group.
+
+        A lost worker's replacement uses them to verify that it reads the same data. Only
+        `ShardsLoader`, whose data differs by rank, needs this. The default does nothing.
+        """
 
     def close(self) -> None:  # noqa: B027 - optional.
-        """Do nothing. Overrides shut down their loader processes or actors."""
+        """Shut down the processes or actors that load the data. The default does nothing."""
 
 
 class ResumableLoader(StepLoader):
-    """Reads a `BatchSource`, whose order the user's own objects decide, and resumes it exactly.
+    """Reads batches from the user's sampler or stream, and resumes them at the exact batch.
 
-    Training data has resume options, and is read by an `EpochReader`. Validation data has none, and
-    is read by a `ValidationReader`.
+    `source` wraps that sampler or stream. Training data comes with `options`, and is read by an
+    `EpochReader`. Validation data has `options=None`, and is read by a `ValidationReader`.
     """
 
     source: BatchSource
@@ -234,7 +265,7 @@ class ResumableLoader(StepLoader):
         (self._epoch_reader or self.source).close()
 
     def _read_steps(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[list[Any]]:
-        """Return an iterator over each step's batches, as the source gives them."""
+        """Return an iterator over each step's list of batches, not yet split among the ranks."""
         self._set_rank(splitter)
         if self._epoch_reader is None:
             steps: Iterator[list[Any]] = islice(self._validation_reader.read_steps(), start, None)
@@ -252,7 +283,7 @@ class ResumableLoader(StepLoader):
             yield batches
 
     def _set_rank(self, splitter: BatchSplitter) -> None:
-        """Give the source its rank and world size, if its batches depend on them."""
+        """Pass the rank and world size on to `self.source`, if the user shards the data by rank."""
         self.source.rank_and_size = (
             (splitter.rank, splitter.world_size) if self.is_presharded else ()
         )

@@ -1,7 +1,8 @@
-"""Starts loader processes with the settings of the user's `DataLoader`, and reports lost batches.
+"""Starts `DataLoader` worker processes, and makes them report batches that they cannot send.
 
-A `multiprocessing` thread pickles each batch. If that fails, as when `/dev/shm` is full, it prints
-the error and drops the batch, and the `DataLoader` would wait forever. We send the error instead.
+The processes get the settings of the user's `DataLoader`. In each, a `multiprocessing` thread
+pickles the batches. If that fails, as when `/dev/shm` is full, the thread prints the error and
+drops the batch, and the `DataLoader` would wait forever. We send the error in place of the batch.
 """
 
 from __future__ import annotations
@@ -28,13 +29,20 @@ _print_error = _QUEUE._on_queue_feeder_error
 
 
 def report_lost_batches() -> None:
-    """Make this process and its forks send an error in place of a batch that cannot be sent."""
+    """Make a `DataLoader` raise, instead of hang, if a worker process cannot pickle a batch.
+
+    This patches `multiprocessing.Queue` in this process, and so in its later forks, to send the
+    error in place of the batch.
+    """
     _QUEUE._on_queue_feeder_error = _send_error
 
 
 @contextlib.contextmanager
 def reporting_lost_batches() -> Iterator[None]:
-    """Make loader processes forked in the block send an error for a batch they cannot pickle."""
+    """Make `DataLoader` processes forked in the `with` block report batches they cannot pickle.
+
+    The `DataLoader` then raises the error, instead of waiting forever for the batch.
+    """
     original = vars(Queue)["_on_queue_feeder_error"]
     report_lost_batches()
     try:
@@ -44,7 +52,10 @@ def reporting_lost_batches() -> Iterator[None]:
 
 
 def _send_error(queue: Queue[Any], error: Exception, item: Any) -> None:
-    """Queue the error in place of the failed batch, so that the training process raises it."""
+    """Send the error in place of a batch that a `DataLoader` worker process could not pickle.
+
+    The training process then raises it. An error for any other queue item is printed as usual.
+    """
     worker = get_worker_info()
     match item:
         case (int(index), batch) if worker and not isinstance(batch, ExceptionWrapper):
@@ -84,17 +95,21 @@ def uncollated_loader(loader: DataLoader[Any], dataset: Any, **settings: Any) ->
 
 
 def seed_loader(loader: DataLoader[Any], *key: int | str) -> DataLoader[Any]:
-    """Seed a loader from `uncollated_loader` with `key`, and return the loader."""
+    """Seed the `generator` of a `DataLoader` from the values in `key`, and return the loader.
+
+    The loader must have a generator of its own, as those from `uncollated_loader` do.
+    """
     assert loader.generator is not None
     loader.generator.manual_seed(derive_seed(*key))
     return loader
 
 
 class _WorkerPayload:
-    """Carries the dataset and the init function into a loader process.
+    """Carries the dataset and the `worker_init_fn` into a `DataLoader` worker process.
 
-    A process that is not forked gets the script's classes by value: a worker has those classes
-    without their script, so no process could import them.
+    For a process that is not forked, both are pickled with cloudpickle, so that classes from the
+    user's script travel by value. The process could not import those classes, since the Ray worker
+    that starts it does not have the script.
     """
 
     def __init__(self, contents: tuple[Any, Callable[[int], None]]) -> None:

@@ -1,4 +1,4 @@
-"""Loads a `DataLoader` over a map-style dataset. Each rank loads only its own samples."""
+"""Loads microbatches from a `DataLoader` over a map-style dataset, each rank only its own."""
 
 from __future__ import annotations
 
@@ -106,11 +106,14 @@ class MapStyleLoader(ResumableLoader):
             self._stop_processes()
 
     def _stop_processes(self) -> None:
-        """Drop the loader processes, so that the next epoch starts new ones."""
+        """Discard the `DataLoader` worker processes, so that the next epoch starts afresh."""
         self._process_loader = None
 
     def _load_in_process(self, tasks: Iterator[_LoadTask]) -> Iterator[StepBatch]:
-        """Yield each task's `StepBatch`, loaded in this process before the sampler advances."""
+        """Load and yield each step's microbatches in this process, as with `num_workers=0`.
+
+        A step is loaded before the sampler is asked for the next step's indices.
+        """
         task = next(tasks, None)
         while task is not None:
             step_batch = self._fetcher[
@@ -121,7 +124,11 @@ class MapStyleLoader(ResumableLoader):
             yield step_batch
 
     def _tasks_for_processes(self, tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
-        """Yield the tasks for loader processes, with the attributes that the sampler has set."""
+        """Yield each step's `_LoadTask`, completed for loading in a `DataLoader` worker process.
+
+        Each task gets the attributes that the sampler has set on the dataset, which the process's
+        copy of the dataset lacks, and a flag for whether the step ends the epoch.
+        """
         task = next(tasks, None)
         while task is not None:
             next_task = next(tasks, None)
@@ -132,7 +139,7 @@ class MapStyleLoader(ResumableLoader):
     def _plan_tasks(
         self, steps: Iterator[Any], epoch: int, start: int, splitter: BatchSplitter
     ) -> Iterator[_LoadTask]:
-        """Turn each step's batches of indices into this rank's `_LoadTask`."""
+        """Yield a `_LoadTask` per step, which lists the indices of this rank's microbatches."""
         uses_default_collate = self._loader.collate_fn is td.default_collate
         for batches in steps:
             step_splitter = splitter.for_step(start)
@@ -183,9 +190,9 @@ class _LoadTask(NamedTuple):
 
 
 class _TaskSampler:
-    """Serves as the sampler of the internal `DataLoader`, and yields each epoch's `_LoadTask`s.
+    """Feeds `_LoadTask`s, one step's indices each, to the internal `DataLoader` as its sampler.
 
-    Only `current` is replaced for a new epoch, so the loader processes can persist.
+    Only the iterator `current` is replaced for a new epoch, so the worker processes can persist.
     """
 
     current: Iterator[_LoadTask]
@@ -201,9 +208,10 @@ class _TensorRows(NamedTuple):
 
 
 class _StepFetcher(td.Dataset[StepBatch]):
-    """Loads the `StepBatch` of a `_LoadTask`, in this process or in a loader process.
+    """Loads and collates one rank's microbatches for one step, when indexed with a `_LoadTask`.
 
-    The seed travels with the task, so the result does not depend on which process loads it.
+    The task holds the sample indices and the seed, so the result is the same in this process as in
+    any `DataLoader` worker process.
     """
 
     def __init__(
@@ -234,9 +242,9 @@ class _StepFetcher(td.Dataset[StepBatch]):
         return step_batch
 
     def with_tensor_rows(self, task: _LoadTask) -> _LoadTask:
-        """Return the task with its indices as `_TensorRows`, if the dataset is a `TensorDataset`.
+        """Return `task` with its indices marked for fast loading, if the data is a `TensorDataset`.
 
-        One `index_select` for each tensor then loads a microbatch.
+        The indices become `_TensorRows`, so that one `index_select` per tensor loads a microbatch.
         """
         if not self._tensors:
             return task
@@ -255,7 +263,10 @@ class _StepFetcher(td.Dataset[StepBatch]):
         return lambda start, stop: self._load(key, 0, indices[start:stop], ())
 
     def _as_tensor_rows(self, indices: Any) -> Any:
-        """Convert sample indices to `_TensorRows` if they are non-negative integers."""
+        """Convert sample indices to row numbers in the `TensorDataset`'s tensors.
+
+        Return `indices` unchanged unless they are all non-negative integers.
+        """
         if not _is_index_array(rows := np.asarray(indices)):
             return indices
         return _TensorRows(rows if self._subset_indices is None else self._subset_indices[rows])
@@ -263,7 +274,10 @@ class _StepFetcher(td.Dataset[StepBatch]):
     def _load(
         self, key: Key, number: int, indices: Any, other_indices: Any, *, with_origins: bool = False
     ) -> Microbatch:
-        """Load one microbatch: by a tensor lookup, or from the dataset under its own seed."""
+        """Load and collate the samples at `indices` as one microbatch, under a seed of its own.
+
+        For `_TensorRows`, the `TensorDataset`'s tensors are indexed directly, which needs no seed.
+        """
         if type(indices) is _TensorRows:
             index = torch.from_numpy(indices.rows)
             return Microbatch(
@@ -294,7 +308,7 @@ def fetch_samples(dataset: Any, indices: Any) -> Any:
 
 
 def _plan_ahead(tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
-    """Yield the load tasks unchanged, but compute `_PLANNED_TOGETHER` of them at a time."""
+    """Yield `tasks` unchanged, but draw `_PLANNED_TOGETHER` of them at a time, which is quicker."""
     while chunk := list(islice(tasks, _PLANNED_TOGETHER)):
         yield from chunk
 

@@ -35,15 +35,15 @@ class BatchSplitter:
     """Decides which samples of a step's batches form each of this rank's microbatches.
 
     Attributes:
-        rank: This rank. One at or beyond `world_size` gets nothing.
+        rank: This rank. A rank at or beyond `world_size` gets nothing.
         world_size: The number of ranks that share each batch.
-        batches_per_step: The number of batches that a step accumulates.
+        batches_per_step: The number of batches that an optimizer step accumulates.
         micro_batch_size: The most samples in a microbatch, or None for no limit.
         deterministic: The microbatches must be the same for any world size.
         min_samples: The fewest samples in a microbatch, if the batch has as many. It takes
             precedence over `micro_batch_size`.
         skipped_steps: The steps that need not be loaded, by the number of their first batch.
-        with_indices: Step batches get their `indices` even if they are never split.
+        with_indices: Each `StepBatch` gets the sample indices, even if batches are never split.
         with_origins: A microbatch's `origin` says which samples its `collate_fn` kept.
         unsplit: Every rank loads all of each batch.
         round_robin: Each step's batches go to one rank, and the ranks take turns.
@@ -62,7 +62,11 @@ class BatchSplitter:
     round_robin: bool = False
 
     def for_step(self, batch: int) -> BatchSplitter:
-        """Return the splitter for the step that begins with this batch of the epoch."""
+        """Return the `BatchSplitter` for the step that begins at batch number `batch` of the epoch.
+
+        That is `self`, unless `round_robin` is set. The result then gives all of the step's samples
+        to the rank whose turn it is, and none to the other ranks.
+        """
         if not self.round_robin:
             return self
         # The rank whose turn it is becomes rank 0 of 1. The others become 1, and get nothing.
@@ -70,7 +74,10 @@ class BatchSplitter:
         return replace(self, rank=rank, world_size=1, round_robin=False)
 
     def spans(self, lengths: Sequence[int]) -> list[MicrobatchSpan]:
-        """Return this rank's microbatch spans for a step whose batches have these lengths."""
+        """Return the batch and sample range of each of this rank's microbatches in one step.
+
+        `lengths` holds the number of samples in each of the step's global batches.
+        """
         if self.rank >= self.world_size:
             return []
         if self.unsplit:

@@ -82,7 +82,7 @@ def is_plain(loader: Any) -> bool:
 
 
 class PrebatchedLoader(ResumableLoader):
-    """Reads every collated batch on every rank, and keeps this rank's share.
+    """Iterates a loader with a custom `__iter__` on every rank, and keeps this rank's share.
 
     A batch is split only if it still has the form that `default_collate` gave it. Otherwise the
     step's batches are assigned to the ranks intact.
@@ -149,13 +149,13 @@ class PrebatchedLoader(ResumableLoader):
         )
 
     def _as_microbatch(self, number: int, batch: Any) -> Microbatch:
-        """Wrap a batch that cannot be split as one microbatch."""
+        """Wrap a whole collated batch as a single microbatch, for a batch that cannot be split."""
         if self._lists_samples and type(batch) is list:
             return Microbatch(number, len(batch), batch)
         return Microbatch.from_batch(number, batch)
 
     def _splittable_rows(self, batch: Any) -> int:
-        """Return the number of samples in a batch that can be split, or 0 if it cannot be."""
+        """Return a collated batch's number of samples, or 0 if it cannot be sliced by sample."""
         rows, size = rows_in(batch) if self.sliceable else None, self.batch_size or 1
         is_expected = rows in (size, (self.num_samples or 0) % size)
         return rows if rows and is_expected and is_stacked(batch, rows) else 0
@@ -208,9 +208,10 @@ class _PrebatchedSource(BatchSource):
         return self._read_seeded(epoch, start)
 
     def _read_seeded(self, epoch: int, start: int) -> Iterator[Any]:
-        """Yield the epoch's batches, with the global generators seeded before each.
+        """Yield the epoch's batches, seeding the global random generators before reading each.
 
-        The data's own generators are seeded only once per epoch, since a thread may draw from them.
+        Random generators that belong to the dataset or the `collate_fn` are seeded only once per
+        epoch, since a background thread may draw from them.
         """
         key = (*self.key, "order", epoch)
         self._generators.reseed(*key)
@@ -222,7 +223,11 @@ class _PrebatchedSource(BatchSource):
 
     @contextlib.contextmanager
     def _patch_loader(self, key: Key) -> Iterator[None]:
-        """Patch the loader as an epoch starts, to record its first indices and seed processes."""
+        """Patch the user's map-style `DataLoader` for the `with` block in which an epoch starts.
+
+        One patch fingerprints the sampler's first batch of indices, into `self.indices`. The other
+        seeds the dataset's random generators in each worker process.
+        """
         attributes = vars(self._loader) if is_map_style(self._loader) else {}
         patches: dict[str, Any] = {}
         if type(batch_sampler := attributes.get("batch_sampler")) is td.BatchSampler:
@@ -258,7 +263,8 @@ class _PrebatchedSource(BatchSource):
     def _read_shuffled(self, sampler: td.RandomSampler, epoch: int, start: int) -> Iterator[Any]:
         """Yield the epoch's batches in the order that a plain shuffling `DataLoader` would have.
 
-        The sampler gets a generator of its own: a thread may read it, so a global one will not do.
+        `sampler` gets a seeded generator of its own. A background thread may iterate the sampler,
+        so draws from the global generator would not be reproducible.
         """
         generator = torch.Generator().manual_seed(derive_seed(*self.key, "order", epoch))
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
@@ -271,7 +277,11 @@ class _PrebatchedSource(BatchSource):
 
 
 def _step_fingerprint(lengths: list[int], contents: int) -> int:
-    """Return the fingerprint of a step's batches. Its checksum bits match those in stored runs."""
+    """Combine the lengths of a step's batches and a fingerprint of their contents into one hash.
+
+    The bits under `CHECKSUM_MASK` are computed separately, so that they stay equal to the checksums
+    that existing runs have stored.
+    """
     return fingerprint([lengths, contents]) & ~CHECKSUM_MASK | checksum(
         [lengths, contents & CHECKSUM_MASK]
     )
@@ -283,7 +293,7 @@ def _seed_process(
     user_init_fn: Callable[[int], None] | None,
     worker_id: int,
 ) -> None:
-    """Seed the data's random generators in a loader process, then call its `worker_init_fn`."""
+    """Seed the data's random `generators` in a `DataLoader` process, then call `user_init_fn`."""
     generators.reseed_objects(*key, "process", worker_id)
     if user_init_fn is not None:
         user_init_fn(worker_id)

@@ -17,7 +17,7 @@ from raytrainer.utils.seeding import Key, reseed
 
 @dataclass(frozen=True)
 class Shard:
-    """Tells the function of a `Shards` which part of the data to return.
+    """Tells the function that you pass to `Shards` which worker's data to return, for which epoch.
 
     Attributes:
         rank: The worker's rank, from 0.

@@ -1,6 +1,7 @@
-"""Selects the samples for the probe, the experiment that tests whether microbatch losses combine.
+"""Selects samples for the probe, a test of how microbatch losses combine into a batch's loss.
 
-The probe collates a few samples around a microbatch, once together and once in parts.
+The probe takes a few samples near a microbatch, and runs the step function on them once as a single
+microbatch and once split into smaller microbatches.
 """
 
 from __future__ import annotations
@@ -23,8 +24,9 @@ _PREFERRED_SIZE = 5
 class ProbeSamples(NamedTuple):
     """Holds a few samples on which to test whether microbatch losses add up to the batch's loss.
 
-    The probe runs them once together and once in parts. `collate` makes a microbatch of any range
-    of the `size` samples, which lie along `dim`.
+    The test runs the step function on them once as a single microbatch, and once split into smaller
+    microbatches. `collate` makes a microbatch of any range of the `size` samples, which lie along
+    dimension `dim`.
     """
 
     size: int
@@ -41,11 +43,15 @@ class ProbeSamples(NamedTuple):
         return list(pairwise(bounds)) if self.boundaries else uneven_parts(self.size)
 
     def mirrored(self) -> ProbeSamples:
-        """Return the same samples split in two the other way round, with the larger part first."""
+        """Return a copy that splits the samples into two microbatches with the larger first."""
         return self._replace(boundaries=(self.size - self.parts[0][1],))
 
     def describe_lost_elements(self) -> str | None:
-        """Describe a tensor that has fewer elements when collated in parts, or return None."""
+        """Return a message if splitting the samples makes the `collate_fn` lose data, or else None.
+
+        Data is lost if a tensor has fewer elements in total over the separately collated
+        microbatches than when all samples are collated together.
+        """
         whole_sizes = _tensor_sizes(self.collate(0, self.size).batch)
         part_sizes = sum(
             (_tensor_sizes(self.collate(*part).batch) for part in self.parts), Counter[str]()
@@ -58,7 +64,10 @@ class ProbeSamples(NamedTuple):
 
 
 def _tensor_sizes(batch: Any, depth: int = 3) -> Counter[str]:
-    """Count the elements of each tensor by its path, also inside objects such as graphs."""
+    """Return the number of elements of each tensor in `batch`, keyed by its path in the batch.
+
+    Tensors among the attributes of objects, such as graphs, are included.
+    """
     sizes = Counter[str]()
     for path, leaf in leaves_with_paths(batch):
         if isinstance(leaf, torch.Tensor):
@@ -73,7 +82,7 @@ def _tensor_sizes(batch: Any, depth: int = 3) -> Counter[str]:
 
 
 def uneven_parts(size: int) -> list[tuple[int, int]]:
-    """Split `size` samples into two ranges, the first the smaller if possible, and return both."""
+    """Split `size` samples into two `(start, stop)` ranges, the first shorter if possible."""
     middle = max((size - 1) // 2, 1)
     return [(0, middle), (middle, size)]
 
@@ -83,8 +92,9 @@ def probe_candidates(
 ) -> Iterator[ProbeSamples]:
     """Yield sets of samples on which to test how microbatch losses combine, in order of preference.
 
-    The probe tries them until the user's step runs on one. `size` is the number of samples in a
-    microbatch. `is_limit` means that the user chose that size, so more may not fit in memory.
+    The caller tries each set until the user's step function runs on one without error. `size` is
+    the number of samples in a microbatch. `is_limit` means that the user chose that size, so more
+    samples may not fit in memory.
     """
     if step_batch.per_rank:
         yield from _slice_candidates(microbatch)
@@ -98,7 +108,11 @@ def probe_candidates(
 
 
 def _slice_candidates(microbatch: Microbatch) -> Iterator[ProbeSamples]:
-    """Yield the ways to slice a collated microbatch, whose samples lie along dimension 0 or 1."""
+    """Yield sample sets for testing how losses combine, made by slicing a collated microbatch.
+
+    The first set assumes that the samples lie along dimension 0, and the second along dimension 1.
+    Each is yielded only if all tensors have the same length there.
+    """
     tensors = tensors_in(microbatch.batch)
     if len(tensors_in(microbatch.batch, 0)) < len(tensors) or not all(
         map(torch.is_tensor, tensors)

@@ -1,7 +1,7 @@
-"""Checks that ranks which each ran a loader's own `__iter__` got the same samples.
+"""Checks that all ranks got the same samples when each iterates a loader's custom `__iter__`.
 
-Batches may differ in their augmentation alone, which does no harm. A field that augmentation leaves
-alone, such as the labels, then shows that the samples are the same.
+The ranks' batches may differ only in their augmentation, which does no harm. A field that
+augmentation does not change, such as the labels, then shows that the samples are the same.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ from raytrainer.utils.pytree import fingerprint
 
 
 class FieldFingerprint(NamedTuple):
-    """Holds the fingerprint of one field of a step's batches, and what kind of field it is."""
+    """Holds a hash of one field of a step's batches, such as the labels, to compare across ranks.
+
+    It also says whether the field varies between samples, and whether it is one number per sample.
+    """
 
     fingerprint: int
     varies: bool  # It has been seen to differ from one sample to another.
@@ -35,7 +38,7 @@ class BatchEvidence(NamedTuple):
 
 
 class FieldFingerprinter:
-    """Fingerprints each field of a step's batches, and tracks which differ between samples."""
+    """Hashes each field of a step's batches, and remembers which fields vary between samples."""
 
     def __init__(self) -> None:
         self._first_values: dict[int, int] = {}
@@ -59,9 +62,9 @@ class FieldFingerprinter:
 
 
 def is_compared(batch: int) -> bool:
-    """Return whether the ranks compare the contents of a stream's batch with this number.
+    """Return whether the ranks check that their streams agree on the batch with this number.
 
-    They compare the first eight batches, each power of two and every 512th.
+    They check the first eight batches, each power of two and every 512th.
     """
     return batch < 8 or not batch % 512 or not batch & (batch - 1)
 
@@ -87,7 +90,7 @@ def check_same_samples(per_rank: Sequence[BatchEvidence], source: BatchSource) -
 
 
 def _has_same_samples(per_rank: Sequence[BatchEvidence], source: BatchSource) -> bool:
-    """Return whether the ranks' fields or sampler indices show that they have the same samples."""
+    """Return whether all ranks read the same samples, judging by their field and index hashes."""
     indices = {evidence.indices for evidence in per_rank}
     if len(indices) > 1:
         return False
@@ -115,7 +118,7 @@ def differ_throughout(sample: Any, other: Any) -> bool:
 
 
 class FirstIndicesRecorder(BatchSampler):
-    """Replaces torch's batch sampler while an epoch starts, and fingerprints its first batch."""
+    """Stands in for a `BatchSampler` as an epoch starts, and hashes its first batch of indices."""
 
     __slots__ = ("first_indices",)
     first_indices: int | None

@@ -1,4 +1,4 @@
-"""Infers how many samples a collated batch holds, and slices batches that are plainly stacked."""
+"""Infers how many samples a collated batch holds, and slices batches made by `default_collate`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def count_samples(batch: Any) -> tuple[int, bool]:
 
 
 def lists_samples(batches: Sequence[Any]) -> bool:
-    """Return whether these batches are shown to be lists of samples, and not lists of fields."""
+    """Return whether each of `batches` is evidently a list of samples, rather than of fields.
+
+    The evidence is that the lists differ in length, and that their items look like samples.
+    """
     if not all(type(batch) is list for batch in batches):
         return False
     likeliest = [next(iter(possible_counts(batch))) for batch in batches[:1]]
@@ -62,7 +65,10 @@ def possible_counts(batch: Any) -> Counts:
 
 
 def _field_counts(value: Any, path: str, depth: int) -> list[Counts]:
-    """Return the candidate sample counts of each field of `value` that has any."""
+    """Return, for each field of a batch or nested `value`, the lengths that may be the batch size.
+
+    Fields without such a length are left out.
+    """
     if counts := _array_counts(value, path):
         return [counts]
     if isinstance(value, list | tuple):
@@ -89,15 +95,19 @@ def _field_counts(value: Any, path: str, depth: int) -> list[Counts]:
 
 
 def _array_counts(value: Any, path: str) -> Counts:
-    """Return the length of a tensor or an array as a candidate count, and none for other values."""
+    """Return `{"len(path)": length}` for a tensor or array in a batch, or `{}` for other values.
+
+    The length is a candidate for the batch's number of samples.
+    """
     is_array = isinstance(value, torch.Tensor | np.ndarray)
     return {f"len({path})": value.shape[0]} if is_array and value.ndim else {}
 
 
 def _sequence_counts(items: Any, path: str, depth: int) -> list[Counts]:
-    """Return the candidate sample counts of a field that is a list or a tuple of tensors.
+    """Return the lengths that may be the batch size, for a batch field that is a list of tensors.
 
-    Its items are either samples, or fields that each hold all samples, such as several views.
+    The field may also be a tuple. Either each item is one sample, or each item holds all samples,
+    as with several augmented views.
     """
     by_length, rows = {f"len({path})": len(items)}, rows_in(items)
     if not _are_alike(items):
@@ -110,9 +120,10 @@ def _sequence_counts(items: Any, path: str, depth: int) -> list[Counts]:
 
 
 def _as_list_of_samples(batch: list[Any]) -> Counts:
-    """Return the candidate counts of a batch that is a list, if its items could be samples.
+    """Return the lengths that may be the batch size, if `batch` could be a list of samples.
 
-    They may be fields instead, since `default_collate` gives lists too.
+    The items may be fields instead, since `default_collate` gives lists too. Return `{}` if they
+    look like fields.
     """
     by_length, first = {"len(batch)": len(batch)}, batch[0] if batch else None
     if not tensors_in(batch, 0):

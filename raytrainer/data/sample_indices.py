@@ -28,7 +28,8 @@ _COMPARED_EPOCHS = 24  # A shuffle of two samples repeats this often once in eig
 class SampleIndexer:
     """Records for each microbatch in `predict` which dataset indices its samples have.
 
-    `stored` means that the indices are written to the output, so unknown indices are an error.
+    `stored` means that `predict` writes the indices to its output files, so that it is an error if
+    they cannot be found.
     """
 
     def __init__(self, step_loader: StepLoader, stored: bool) -> None:
@@ -44,14 +45,17 @@ class SampleIndexer:
 
     @property
     def indices_are_positions(self) -> bool:
-        """Whether each sample's index is sure to be its position among the collated rows."""
+        """Whether the n-th sample that the loader yields is sure to have dataset index n."""
         if not isinstance(self._loader, td.DataLoader):
             return True
         uses_default_collate = self._loader.collate_fn in (td.default_collate, td.default_convert)
         return uses_default_collate and type(self._sampler) in (td.SequentialSampler, type(None))
 
     def check(self) -> None:
-        """Raise `ConfigError` if indices must be written, but the loader's cannot be known."""
+        """Raise `ConfigError` if `predict` must write sample indices, but the loader hides them.
+
+        A loader does so if it has a custom `__iter__` and a sampler that is not sequential.
+        """
         if self._indices_hidden and type(self._sampler) is not td.SequentialSampler:
             raise self._unknown_indices_error("its sampler does not go through the data in order")
 
@@ -73,7 +77,7 @@ class SampleIndexer:
         return microbatch._replace(origin=origins)
 
     def is_shuffled(self) -> bool:
-        """Return whether the order changes with the epoch, so that the user cannot know it."""
+        """Return whether the loader's sampler gives the samples in a different order each epoch."""
         sampler, source = self._sampler, self._step_loader.source
         if not isinstance(self._step_loader, MapStyleLoader) or source is None:
             return False
@@ -89,9 +93,10 @@ class SampleIndexer:
         return len(orders) > 1
 
     def _item_with_origins(self, number: int, key: Any, microbatch: Microbatch) -> Microbatch:
-        """Return the microbatch with its origins, for a loader with `batch_size=None`.
+        """Return `microbatch` with its samples' dataset indices in `origin`, for `batch_size=None`.
 
-        There the dataset makes a batch from `key`, which is one index or a list of them.
+        With such a `DataLoader`, the dataset makes a whole batch from the sampler's `key`, which is
+        one index or a list of indices.
         """
         if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
             if (

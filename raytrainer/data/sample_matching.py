@@ -30,13 +30,17 @@ _UNKNOWN_ORDER_MESSAGE = (
 
 
 class CollatedField(NamedTuple):
-    """Holds one array of a batch, and the same array of each sample collated alone."""
+    """Holds one field of a batch as an array, and that field from collating each sample alone."""
 
     batch: np.ndarray
     singles: list[np.ndarray]
 
     def blocks(self) -> list[np.ndarray] | None:
-        """Split the batch's array by sample, or return None unless it joins them in order."""
+        """Split the batch's array into one piece per sample.
+
+        Return None unless the array is the concatenation of the samples' own arrays, in order,
+        apart from padding.
+        """
         for axis in range(self.batch.ndim):
             sizes = [single.shape[axis] for single in self.singles]
             if sum(sizes) == self.batch.shape[axis]:
@@ -48,7 +52,7 @@ class CollatedField(NamedTuple):
         return None
 
     def matches(self) -> np.ndarray | None:
-        """Return a matrix of whether sample `i` could be row `j` of the batch's array.
+        """Return a boolean matrix whose `[i, j]` says if sample `i` matches row `j` of the batch.
 
         Return None if some row matches no sample.
         """
@@ -116,9 +120,9 @@ def is_in_order(batch: Any, singles: Sequence[Any]) -> bool:
 
 
 def find_order(batch: Any, singles: Sequence[Any]) -> list[int] | None:
-    """Return the number of the sample that each row of `batch` matches, or None if unclear.
+    """Return, for each row of `batch`, the index of the sample it came from, or None if unclear.
 
-    `singles` holds each sample collated alone. No two rows may match the same one.
+    `singles` holds each sample collated alone. No two rows may match the same sample.
     """
     fields = list(fields_of(batch, singles))
     matrices = [matrix for matrix in map(CollatedField.matches, fields) if matrix is not None]
@@ -185,7 +189,7 @@ def _as_array(value: Any) -> np.ndarray | None:
 
 
 def _shows_another_order(field: CollatedField) -> bool:
-    """Return whether a batch array's rows match the samples, but reordered or with some dropped."""
+    """Return whether a batch field's rows show that collating reordered or dropped samples."""
     matrix = field.matches()
     return matrix is not None and bool(matrix.shape[1] < len(matrix) or matrix.any(1).all())
 
@@ -193,7 +197,7 @@ def _shows_another_order(field: CollatedField) -> bool:
 def _unpadded_region(
     shape: Sequence[int], padded: Sequence[int], pad_left: bool
 ) -> tuple[slice, ...]:
-    """Return the slices of a padded array that hold the unpadded one of `shape`."""
+    """Return the slices that cut an array of shape `padded` back to its unpadded `shape`."""
     pairs = zip(shape, padded, strict=True)
     return tuple(
         slice(outer - inner, outer) if pad_left else slice(inner) for inner, outer in pairs
@@ -234,15 +238,16 @@ def _matching_rows(rows: np.ndarray, single: np.ndarray, pad_left: bool) -> np.n
 
 @dataclass(frozen=True)
 class SampleOrigins:
-    """Records which of the loaded samples a microbatch holds, by their positions among them.
+    """Records which samples a `collate_fn` kept in a microbatch, as positions in its input list.
 
     Attributes:
         loaded: The number of samples that were passed to the `collate_fn`.
-        order: The samples that the batch holds, in its order.
-        expansions: For each array that has several rows for a sample, how many each one has.
+        order: The input position of each sample that the batch holds, in the batch's order.
+        expansions: For each array in the batch that does not have one row per sample, the number
+            of rows that each sample has in that array.
         alone: If the batch's order is unknown, each sample of `order` as a batch of its own.
-        single: One sample as a batch of its own, if the experiment has made one.
-        keys: What the sampler gave for each loaded sample, if the data has a sampler.
+        single: One sample as a batch of its own, if `trace_origins` has collated one.
+        keys: The sampler's index for each loaded sample, if the data has a sampler.
     """
 
     loaded: int
@@ -254,11 +259,14 @@ class SampleOrigins:
 
     @classmethod
     def unchanged(cls, count: int) -> SampleOrigins:
-        """Return the origins of `count` samples of which none was dropped or reordered."""
+        """Return the `SampleOrigins` for a `collate_fn` that kept all `count` samples, in order."""
         return cls(count, range(count))
 
     def samples_for_rows(self, rows: int) -> np.ndarray | None:
-        """Return the sample behind each of `rows` predictions, or None if no mapping fits."""
+        """Return which sample each of `rows` prediction rows belongs to, or None if unclear.
+
+        A sample is given by its position in the list that was passed to the `collate_fn`.
+        """
         if rows == len(self.order):
             return np.asarray(self.order, np.int64)
         matching = {tuple(expansion) for expansion in self.expansions if sum(expansion) == rows}
@@ -276,11 +284,13 @@ class SampleOrigins:
 def trace_origins(
     collate: Callable[[Any], Any], samples: list[Any], batch: Any
 ) -> tuple[Any, SampleOrigins]:
-    """Find which of `samples` the collated `batch` holds. Return a batch and its `SampleOrigins`.
+    """Find which of `samples` the collated `batch` holds, and in which order.
 
-    This collates each sample once more. If the batch is in another order, the samples are collated
-    again in that order, so it does not matter whether the step undoes the `collate_fn`'s sorting.
-    Raises `ConfigError` if the order cannot be found and the samples affect each other.
+    Return the batch to use, and that finding as a `SampleOrigins`. This collates each sample once
+    more, alone. If `collate` has reordered the samples, the returned batch is collated again from
+    samples already in that order, so it does not matter whether the step function undoes the
+    sorting. Raises `ConfigError` if the order cannot be found and a sample's collated values depend
+    on the other samples.
     """
 
     def collated(positions: Sequence[int]) -> Any:
@@ -334,7 +344,11 @@ def _is_empty(batch: Any) -> bool:
 
 
 def _expansions(batch: Any, singles: Sequence[Any]) -> list[list[int]]:
-    """Return how many rows each sample adds to each batch array that is not one row per sample."""
+    """Return the number of rows per sample, for each array in `batch` that concatenates samples.
+
+    An example is a flat array of all samples' tokens. Arrays with one row per sample are left out.
+    `singles` holds each sample collated alone.
+    """
     fields = list(fields_of(batch, singles))
     sizes = [[len(single) for single in field.singles] for field in fields]
     pairs = zip(sizes, fields, strict=True)

@@ -1,4 +1,4 @@
-"""Reads a sampler's batches of indices as a function of the seed, the epoch and its own state."""
+"""Reads batches of indices from a sampler, seeded so that each epoch's order is reproducible."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ _DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSam
 class SamplerOrder(BatchSource):
     """Reads batches of indices from a `DataLoader`'s sampler, with its randomness seeded by epoch.
 
-    `stop_processes` stops persistent loader processes, which would keep the dataset's old epoch.
+    `stop_processes` is called to stop persistent `DataLoader` worker processes, whose copies of the
+    dataset would miss a `set_epoch` call.
     """
 
     def __init__(
@@ -134,7 +135,10 @@ class SamplerOrder(BatchSource):
         self._restore_generators()
 
     def _parquet_order(self, seed: int) -> Iterator[int] | None:
-        """Return a `ParquetDataset`'s own shuffle in place of a plain one, or else None."""
+        """Return indices shuffled by row group, to replace a `RandomSampler` on a `ParquetDataset`.
+
+        That order reads each row group only once. Return None for any other sampler or dataset.
+        """
         sampler, dataset = self._outer if self._inner is None else self._inner, self._dataset
         is_shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
         if is_shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
@@ -142,9 +146,10 @@ class SamplerOrder(BatchSource):
         return None
 
     def _install_generators(self, *, seeded: bool) -> None:
-        """Give the samplers raytrainer's seeded random generators or, without `seeded`, their own.
+        """Swap the samplers' random generators for copies seeded by epoch, or swap them back.
 
-        With the seeded ones, the order of an epoch does not depend on earlier epochs.
+        `seeded` selects the seeded generators, with which an epoch's order does not depend on
+        earlier epochs.
         """
         for sampler, name, original, replacement in self._swapped:
             if vars(sampler).get(name) is (original if seeded else replacement):
@@ -162,15 +167,17 @@ def is_map_style(loader: Any) -> bool:
 
 
 def sampler_of(loader: td.DataLoader[Any]) -> Any:
-    """Return the sampler that decides the order, from inside torch's `BatchSampler` if need be."""
+    """Return the loader's batch sampler or sampler, unwrapping a plain torch `BatchSampler`."""
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return outer.sampler if type(outer) is td.BatchSampler else outer
 
 
 def dataset_digest(dataset: Any) -> int | None:
-    """Return a digest of a dataset's rows, or None if they cannot be seen without loading them.
+    """Return a digest of a dataset's samples, or None if it would require loading them.
 
-    Only exact, known types qualify, since any other may do anything to load a row.
+    Only known types such as `TensorDataset` and `list` qualify. Their subclasses do not, since a
+    subclass may load its samples in any way. A `Subset` or a `ConcatDataset` always gets a digest,
+    of its indices and of any wrapped datasets that qualify.
     """
     if type(dataset) is td.Subset:
         return batch_digest((batch_digest(dataset.indices), dataset_digest(dataset.dataset)))

@@ -1,8 +1,9 @@
-"""Records what a sampler sets on its dataset, so that each batch is loaded under its own settings.
+"""Records the attributes that a sampler sets on its dataset, so each batch loads with its own.
 
-A setting is any such attribute, for example the image size in multi-scale training. A plain loop
-loads a batch before it asks the sampler for the next. Here the sampler may be further ahead: a step
-has several batches, a step is retried, or loader processes work ahead on their own copy.
+Such an attribute is called a setting. An example is the image size in multi-scale training. A plain
+training loop loads a batch before it asks the sampler for the next. Here the sampler may be further
+ahead: a step has several batches, a step is retried, or `DataLoader` worker processes work ahead on
+their own copy of the dataset.
 """
 
 from __future__ import annotations
@@ -47,9 +48,10 @@ class _Change(NamedTuple):
 
 
 class SamplerSettings:
-    """Tracks a sampler's changes to a dataset's attributes, small containers and arrays.
+    """Tracks the attributes that a sampler sets on its dataset, such as a per-batch image size.
 
-    Once there are settings, `saved.values` holds them. A resume reproduces them by replay.
+    In-place changes to the dataset's small containers and arrays count too. After the first change,
+    `saved.values` holds the current values. A resume reproduces them by running the sampler again.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -68,7 +70,11 @@ class SamplerSettings:
         return dict(getattr(self.saved, "values", ()))
 
     def open(self) -> None:
-        """Begin an epoch. At first and after `close`, give the dataset the sampler's attributes."""
+        """Begin an epoch, by clearing the log of the sampler's changes to the dataset.
+
+        On the first call, and on the first after `close`, also set the dataset's attributes to the
+        values that the sampler last gave them.
+        """
         self._changes.clear()
         for path, value in () if self._is_open else self.values.items():
             with contextlib.suppress(LookupError, TypeError):  # A branch may have other data.
@@ -107,7 +113,10 @@ class SamplerSettings:
         ]
 
     def record_fork(self) -> None:
-        """Record which sampler-set attributes the loader processes inherit with the dataset."""
+        """Record the sampler's changes to the dataset so far, which new worker processes inherit.
+
+        `pickled_assignments` then need not send those values to the `DataLoader`'s processes.
+        """
         self._values_at_fork = self.values
 
     def pickled_assignments(self, batch: int) -> bytes:
@@ -137,7 +146,10 @@ class SamplerSettings:
         vars(self.saved).clear()
 
     def _scan(self) -> None:
-        """Find the namespaces and the small mutable values to watch beneath the dataset."""
+        """Find the places inside the dataset that are to be watched for changes by the sampler.
+
+        These are dicts, the attribute dicts of nested objects, and small lists and arrays.
+        """
         objects = islice(walk_objects(self._dataset), _MAX_OBJECTS)
         namespaces = ((path, _namespace(value)) for path, value in objects if None not in path)
         self._namespaces = [
@@ -153,7 +165,11 @@ class SamplerSettings:
         ]
 
     def _differences(self, namespaces: list[Any], copies: list[Any]) -> Iterator[tuple[Path, Any]]:
-        """Yield the path and old object of each dataset attribute that differs from its copy."""
+        """Yield the path and previous object of each dataset attribute that the sampler changed.
+
+        `namespaces` and `copies` are copies of the watched dicts and of the watched small lists and
+        arrays, taken before the sampler drew the batch.
+        """
         for (path, current), before in zip(self._namespaces, namespaces, strict=True):
             if len(current) != len(before) or not all(map(is_, current.values(), before.values())):
                 for key in before | current:
@@ -164,7 +180,10 @@ class SamplerSettings:
                 yield path, value
 
     def _record(self, batch: int, changes: Assignments, copies: list[Any]) -> None:
-        """Record what the sampler set on the dataset for `batch`, and drop outdated records."""
+        """Log the dataset attributes that the sampler changed while it drew batch number `batch`.
+
+        Log entries for batches more than `max_lookahead` earlier are dropped.
+        """
         copy_by_id = {
             id(value): copy for (_, value), copy in zip(self._small_values, copies, strict=True)
         }
@@ -186,14 +205,20 @@ class SamplerSettings:
             self._scan()
 
     def _save_original(self, path: Path, value: Any, contents: Any) -> None:
-        """Keep a path's original value for `close`, unless it or a parent is kept already."""
+        """Remember the original value of the dataset attribute at `path`, for `close` to restore.
+
+        Nothing is stored if that attribute, or an object that contains it, is remembered already.
+        """
         if not any(_is_within(path, outer) for outer in self._originals):
             self._originals[path] = value, contents
 
 
 @contextlib.contextmanager
 def apply_settings(dataset: Any, assignments: Assignments | bytes) -> Iterator[None]:
-    """Apply assignments from `SamplerSettings` to `dataset` for the length of the block."""
+    """Set attributes of `dataset` inside the `with` block, and restore them afterwards.
+
+    `assignments` holds `(attribute path, value)` pairs from `SamplerSettings`, perhaps pickled.
+    """
     if isinstance(assignments, bytes):
         assignments = cloudpickle.loads(assignments) if assignments else ()
     undo = []
@@ -208,13 +233,19 @@ def apply_settings(dataset: Any, assignments: Assignments | bytes) -> Iterator[N
 
 
 def _namespace(value: Any) -> Any:
-    """Return where a path's next key is looked up: a container, or an object's attributes."""
+    """Return the attribute dict of `value`, or `value` itself if it is a plain dict or sequence.
+
+    Either result can be indexed with the next name or index in an attribute path.
+    """
     is_container = issubclass(type(value), dict | list | tuple | deque)
     return value if is_container and not attributes_of(value) else attributes_of(value)
 
 
 def _parent_namespace(dataset: Any, path: Path) -> Any:
-    """Return the namespace that holds the last key of `path`."""
+    """Return the container or attribute dict, inside `dataset`, that holds the value at `path`.
+
+    `path` is a sequence of attribute names, keys and indices.
+    """
     namespace = _namespace(dataset)
     for key in path[:-1]:
         namespace = _namespace(namespace[key])
@@ -222,14 +253,14 @@ def _parent_namespace(dataset: Any, path: Path) -> Any:
 
 
 def _get_at(dataset: Any, path: Path) -> Any:
-    """Return the value at `path` beneath the dataset, or `_Absent`."""
+    """Return the nested attribute or item of `dataset` at `path`, or `_Absent` if there is none."""
     namespace = _parent_namespace(dataset, path)
     # The namespace may not be a dict, so it may have no `get`.
     return namespace[path[-1]] if path[-1] in namespace else _Absent  # noqa: SIM401
 
 
 def _set_at(dataset: Any, path: Path, value: Any) -> None:
-    """Set the value at `path` beneath the dataset, or delete it if `value` is `_Absent`."""
+    """Set the nested attribute or item of `dataset` at `path`. The value `_Absent` deletes it."""
     if value is not _Absent:
         _parent_namespace(dataset, path)[path[-1]] = value
     elif path[-1] in (namespace := _parent_namespace(dataset, path)):
@@ -237,12 +268,12 @@ def _set_at(dataset: Any, path: Path, value: Any) -> None:
 
 
 def _is_within(path: Path, outer: Path) -> bool:
-    """Return whether `path` is `outer` or lies beneath it."""
+    """Return whether the attribute path `path` equals `outer` or starts with it."""
     return path[: len(outer)] == outer
 
 
 def _is_small(value: Any) -> bool:
-    """Return whether `value` can change in place, and is cheap to compare for every batch."""
+    """Return whether `value` is a list, deque, array or tensor small enough to check per batch."""
     if type(value) is torch.Tensor:
         return (
             value.is_cpu and value.layout == torch.strided and value.numel() <= MAX_FOLLOWED_ITEMS

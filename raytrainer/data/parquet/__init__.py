@@ -1,1 +1,1 @@
-"""A map-style dataset over Parquet files, and the encoding of predictions as Arrow tables."""
+"""Provides a map-style dataset over Parquet files, and encodes predictions as Arrow tables."""

@@ -36,9 +36,10 @@ def is_text_type(arrow_type: pa.DataType) -> bool:
 
 
 def _tensor_form(field: pa.Field) -> dict[str, Any] | None:
-    """Return the `shape` and `axes` of a normalized tensor field, or None for other fields.
+    """Return the `shape` and `axes` (axis order) of a tensor column, or None for other columns.
 
-    The shape is None if each tensor has its own.
+    They are read from the metadata that `normalize_field` wrote. The shape is None if each tensor
+    has its own.
     """
     text = (field.metadata or {}).get(_TENSOR_FORM_KEY)
     return None if text is None else dict(json.loads(text))
@@ -76,7 +77,10 @@ def normalize_field(field: pa.Field) -> pa.Field:
 
 
 def merge_fields(one: pa.Field, other: pa.Field) -> pa.Field | None:
-    """Return a normalized field that can hold the values of both fields, or None if none can."""
+    """Return an Arrow field whose type can hold the values of both fields, or None if none can.
+
+    Both fields must come from `normalize_field`.
+    """
     if pa.types.is_null(one.type) or pa.types.is_null(other.type):
         return other if pa.types.is_null(one.type) else one
     if any(
@@ -105,7 +109,10 @@ def describe_field(field: pa.Field) -> str:
 
 
 def _nested_tensor_forms(field: pa.Field) -> Iterator[dict[str, Any]]:
-    """Yield the shape and axis order of each tensor in a normalized field, nested ones included."""
+    """Yield the shape and axis order of each tensor type in an Arrow field, at any depth.
+
+    The field must come from `normalize_field`.
+    """
     if (form := _tensor_form(field)) is not None:
         yield form
     for number in range(field.type.num_fields):
@@ -140,7 +147,7 @@ def _parse_ray_shape(text: bytes) -> list[int]:
 
 
 def decode_rows(table: pa.Table) -> list[dict[str, Any]]:
-    """Decode a table with a normalized schema into one dict for each row."""
+    """Decode an Arrow table, whose fields come from `normalize_field`, into one dict per row."""
     rows: list[dict[str, Any]] = [{} for _ in range(table.num_rows)]
     for field, column in zip(table.schema, table.combine_chunks().columns, strict=True):
         values = (value for chunk in column.chunks for value in _decode_values(chunk, field))
@@ -228,7 +235,10 @@ def _leaf_dtype(field: pa.Field) -> Any:
 
 
 def _axis_order(form: dict[str, Any]) -> list[int]:
-    """Return the permutation that turns a stored tensor into its logical layout."""
+    """Return the axis permutation that turns a tensor as Arrow stores it into its logical layout.
+
+    `form` holds the tensor column's `shape` and `axes`.
+    """
     return list(form["axes"] or range(len(form["shape"])))
 
 

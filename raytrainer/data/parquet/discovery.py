@@ -63,7 +63,7 @@ def find_row_groups(
 
 
 def _discover(files: Files) -> tuple[list[_ParquetFile], pa.Schema]:
-    """Read the metadata of all Parquet files. Return them and the schema of the partition keys."""
+    """Return each Parquet file's metadata, and the schema of the Hive partition keys."""
     # Given a schema, pyarrow lists the files without opening any.
     listed = files.with_retries(lambda: ds.dataset(files.root, pa.schema([]), filesystem=files.fs))
     with ThreadPoolExecutor(16) as threads:
@@ -78,9 +78,10 @@ def _discover(files: Files) -> tuple[list[_ParquetFile], pa.Schema]:
 
 
 def _parse_partitions(paths: Sequence[str]) -> tuple[list[dict[str, Any]], pa.Schema]:
-    """Return the Hive partition keys of each path, and the schema of those keys.
+    """Return the Hive partition values (`key=value` folders) of each path, and their schema.
 
-    Keys are parsed apart from the files, since pyarrow drops all keys if a file contradicts one.
+    Only the paths are parsed, since pyarrow's own discovery drops all partition keys if a file's
+    column contradicts one of them.
     """
     folders = (folder for path in paths for folder in path.split("/")[:-1] if "=" in folder)
     names = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders)
@@ -105,9 +106,10 @@ def _describe_file(fragment: ds.ParquetFileFragment, keys: dict[str, Any]) -> _P
 
 
 def _load_metadata(files: Files, fragment: ds.ParquetFileFragment) -> ds.ParquetFileFragment | None:
-    """Load a file's footer. Return None if the file was never Parquet, as for a README.
+    """Load a file's Parquet footer into `fragment`, and return the fragment.
 
-    Raises `ConfigError` for a truncated or corrupt Parquet file.
+    Return None for a file of another kind, such as a README. Raises `ConfigError` for a truncated
+    or corrupt Parquet file.
     """
 
     def read_magic() -> bytes:

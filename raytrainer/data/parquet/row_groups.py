@@ -82,7 +82,7 @@ class RowGroupCache:
         return MAX_CACHED_BYTES - sum(group.size for group in self._cached.values())
 
     def _read(self, group: RowGroup) -> Iterator[_EncodedBatch]:
-        """Yield a row group's rows in batches of about `_READ_BYTES` each."""
+        """Yield a Parquet row group's rows as Arrow record batches of about `_READ_BYTES` each."""
         if self._pid != os.getpid():  # A forked process would share its parent's sockets.
             self._parent_fs = self._fs  # Closing them here would close them in the parent.
             self._fs, self._pid = Files.at(self._files.uri).fs, os.getpid()
@@ -137,7 +137,7 @@ class _EncodedBatch(NamedTuple):
 
 
 class _GroupChunk(NamedTuple):
-    """Holds consecutive rows of a row group, or their location in the spill file."""
+    """Holds consecutive rows of a Parquet row group, or their location if spilled to disk."""
 
     rows: pa.RecordBatch | tuple[int, int, pa.Schema]  # If spilled: length, offset and schema.
     dictionaries: dict[str, pa.Array]
@@ -154,7 +154,10 @@ class _DecodedGroup:
         self._spill_file: Any = None
 
     def add(self, encoded: _EncodedBatch, spill: bool) -> None:
-        """Append a batch of rows. With `spill`, write it to the temporary file in small chunks."""
+        """Append a record batch to the row group: in memory or, with `spill`, in a temporary file.
+
+        Spilled rows are written in small chunks, so that fetching one row reads little.
+        """
         batch, dictionaries = encoded
         self.size += sum(values.nbytes for values in dictionaries.values())
         if not spill:

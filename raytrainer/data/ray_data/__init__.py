@@ -35,7 +35,7 @@ class RayData:
 
 
 class StreamLostError(Exception):
-    """Signals that a dataset's execution has lost its data coordinator, its blocks or its CPUs.
+    """Signals that a running Ray dataset has lost its executing actor, its blocks or its CPUs.
 
     The dataset itself is not at fault, so a new execution can continue from the same row.
     """

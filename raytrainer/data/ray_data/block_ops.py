@@ -41,7 +41,10 @@ def to_numpy(tables: Sequence[Any]) -> Columns:
 
 
 def digest(value: Any, crc: int = 0) -> int:
-    """Return a CRC of a column or a cell. Folders in paths are ignored, since data may move."""
+    """Return a CRC of a dataset column or of one value, continuing from `crc`.
+
+    Of a string that is an absolute path or a URI, only the file name counts, since data may move.
+    """
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes(), crc)
     if isinstance(value, np.ndarray | list | tuple | Mapping):

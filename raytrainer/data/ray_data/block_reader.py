@@ -1,4 +1,4 @@
-"""Reads a Ray dataset's blocks on one rank, which sees every block but fetches only its rows."""
+"""Reads a Ray dataset's blocks on one rank, fetching only the rows that this rank needs."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def detect_lost_stream(name: str) -> Iterator[None]:
 
 
 class RankRows(NamedTuple):
-    """Selects a rank's rows: those where `pattern`, repeated from row `origin` on, is true."""
+    """Says which rows of a Ray dataset one rank reads, as a repeating boolean mask.
+
+    The mask `pattern` starts at row number `origin` of the epoch.
+    """
 
     origin: int
     pattern: np.ndarray
@@ -62,16 +65,19 @@ def _select_rows(table: Any, packed_mask: np.ndarray, length: int) -> Any:
 
 
 def _check_length(table: Any, length: int) -> None:
-    """Raise `StreamLostError` if a block does not have the number of rows that was announced."""
+    """Raise `StreamLostError` if a Ray Data block does not have the expected `length` in rows.
+
+    That can happen when Ray recomputes a lost block.
+    """
     if block_ops.num_rows(table) != length:
         raise StreamLostError("Ray recomputed a lost block, and its number of rows changed")
 
 
 class Block:
-    """Gives one rank access to the rows of one block.
+    """Gives one rank access to the rows of one Ray Data block.
 
     A block on this node is mapped from shared memory. For a block on another node, a task there
-    selects the rows that this rank asks for, and only those cross the network.
+    selects the rows that this rank asks for, and only those rows cross the network.
     """
 
     def __init__(self, info: BlockInfo, node: str) -> None:
@@ -88,7 +94,10 @@ class Block:
         return self._table is not None
 
     def prefetch(self, rank_rows: RankRows) -> None:
-        """Start to fetch the rank's rows of a remote block, replacing any earlier selection."""
+        """Start to copy this rank's rows to this node, if the block is on another node.
+
+        `rank_rows` says which rows those are, and replaces the selection of any earlier call.
+        """
         if not self._is_remote or (self._table is not None and self._selected is None):
             return
         mask = rank_rows.mask_for(self.info)
@@ -102,7 +111,7 @@ class Block:
             self._transfer = self._ref.future()  # This makes Ray bring the object to this node.
 
     def fetch(self) -> tuple[Any, np.ndarray | range]:
-        """Wait for the rank's rows. Return them as a table, with their numbers in the epoch."""
+        """Wait for this rank's rows of the block. Return a table and its epoch-wide row numbers."""
         if self._table is None:
             table = ray.get(self._ref)
             if self._selected is None:
@@ -121,7 +130,7 @@ class Block:
         return block_ops.slice_rows(self.fetch()[0], first, first + stop - start)
 
     def take(self, rows: np.ndarray) -> Any:
-        """Return the rows with these ascending numbers in the epoch."""
+        """Return a table of the block's `rows`, given as ascending epoch-wide row numbers."""
         if not self._is_remote:
             return block_ops.take_rows(self.fetch()[0], rows - self.start)
         mask = np.zeros(self.stop - self.start, bool)
@@ -129,17 +138,18 @@ class Block:
         return ray.get(self._launch_selection(mask))
 
     def _launch_selection(self, mask: np.ndarray) -> Any:
-        """Launch a task that selects the masked rows on the block's node. Return its reference."""
+        """Launch a task on the block's node to pick the masked rows. Return its `ObjectRef`."""
         on_block_node = NodeAffinitySchedulingStrategy(self.info.nodes[0], soft=True)
         task = _select_rows.options(scheduling_strategy=on_block_node)
         return task.remote(self.info.ref, np.packbits(mask), len(mask))
 
 
 class BlockReader:
-    """Holds the Ray Data blocks that one rank needs, and prefetches more from the data coordinator.
+    """Holds the Ray Data blocks that one rank needs, and prefetches the blocks that follow.
 
-    The `busy` context is entered whenever a wait sees the execution advance, so that a slow dataset
-    is not taken for a hang.
+    The blocks come from `coordinator`, the actor that executes the dataset for all ranks. Whenever
+    that actor reports new rows, the `busy` context is entered to signal progress, so that a slow
+    dataset is not taken for a hung worker.
     """
 
     def __init__(
@@ -160,7 +170,7 @@ class BlockReader:
         self._produced_rows, self._ended = 0, False
 
     def assign(self, rank_rows: RankRows) -> None:
-        """Set which rows belong to this rank, and prefetch them from all blocks from here on."""
+        """Set which dataset rows this rank reads, and prefetch them from held and future blocks."""
         self._rank_rows = rank_rows
         for block in self._blocks:
             block.prefetch(rank_rows)
@@ -173,13 +183,19 @@ class BlockReader:
             self._blocks.popleft()
 
     def wait_for_rows(self, row: int) -> int:
-        """Wait for the blocks before `row`. Return `row`, or the epoch's length if that is less."""
+        """Wait until the blocks with all dataset rows before row number `row` have arrived.
+
+        Return `row`, or the epoch's number of rows if the dataset ends earlier.
+        """
         while self._received_until < row and not self._ended:
             self._receive()
         return min(row, self._produced_rows) if self._ended else row
 
     def prefetch(self, row: int) -> None:
-        """Request more blocks, without waiting, once `row` lies in the latest ones received."""
+        """Request more blocks without waiting, if the reader is about to run out of dataset rows.
+
+        That is so once the upcoming row number `row` reaches the blocks of the latest reply.
+        """
         if self._ended or row < self._last_reply_start:
             return
         self._request_blocks()
@@ -201,7 +217,10 @@ class BlockReader:
         return [b.slice(max(start, b.start), min(stop, b.stop)) for b in self.blocks(start, stop)]
 
     def take(self, rows: np.ndarray) -> list[Any] | None:
-        """Wait for these ascending rows. Return them as tables, or None if the data ends first."""
+        """Wait for the dataset rows with these ascending numbers, and return one table per block.
+
+        Return None if the dataset ends before the last of `rows`.
+        """
         if self.wait_for_rows(int(rows[-1]) + 1) <= rows[-1]:
             return None
         blocks = self.blocks(int(rows[0]), int(rows[-1]) + 1)
@@ -209,14 +228,14 @@ class BlockReader:
         return [block.take(block_rows) for block, block_rows in parts if len(block_rows)]
 
     def _request_blocks(self) -> None:
-        """Ask the data coordinator for the next blocks, unless a request is already pending."""
+        """Ask the actor that executes the dataset for more blocks, unless a request is pending."""
         if self._pending_reply is None:
             self._pending_reply = self._coordinator.blocks.remote(
                 self.request, self._rank, self._received_until
             )
 
     def _receive(self) -> None:
-        """Wait for the data coordinator's reply, and start to prefetch from its blocks."""
+        """Wait for more blocks from the `DataCoordinator` actor, and prefetch this rank's rows."""
         self._request_blocks()
         reply: BlockReply = ray.get(self._pending_reply)
         if reply.rows > self._produced_rows:

@@ -12,11 +12,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrainer.data.ray_data import StreamLostError, fingerprint, seeded_plan
 from raytrainer.data.ray_data.execution import BlockReply, Execution
 
-_THREADS = 32  # Further ranks queue, but only while these wait for the next block.
+_THREADS = 32  # Requests beyond this many queue, but only while all threads wait for a block.
 
 
 class ExecutionRequest(NamedTuple):
-    """Identifies one execution of a dataset. All ranks count the executions alike, by `number`."""
+    """Names the execution of a Ray dataset from which a rank wants blocks, and how to start it.
+
+    `number` counts the executions, and is the same on all ranks.
+    """
 
     number: int
     epoch: int
@@ -25,9 +28,10 @@ class ExecutionRequest(NamedTuple):
 
 
 class DataCoordinator:
-    """Executes a dataset for all ranks, as an actor that hands out references and never rows.
+    """Executes a Ray dataset for all ranks, as an actor that hands out references to its blocks.
 
-    The actor holds nothing that a checkpoint needs, so a new one can take its place.
+    The rows themselves never pass through the actor. It holds nothing that a checkpoint needs, so a
+    new actor can take its place.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -37,7 +41,11 @@ class DataCoordinator:
         self._lock = threading.Lock()
 
     def blocks(self, request: ExecutionRequest, rank: int, row: int) -> BlockReply:
-        """Return an execution's blocks from `row` on. A new execution ends the previous one."""
+        """Return references to the dataset's next few blocks, from row number `row` on.
+
+        If `request` names a newer execution of the dataset, the running execution is closed and the
+        new one is started. A request for an older execution raises `StreamLostError`.
+        """
         with self._lock:
             if request.number > self._execution_number:
                 self.close()
@@ -54,13 +62,16 @@ class DataCoordinator:
         return fingerprint.dataset_facts(self._pickled)
 
     def close(self) -> None:
-        """End the execution, so that Ray Data gives its share of the cluster to other datasets."""
+        """Stop executing the dataset, so that Ray Data frees its resources for other datasets."""
         if self._execution is not None:
             self._execution.close()
 
 
 def start(dataset: Any) -> Any:
-    """Start a data coordinator actor on this node. It ends with this process at the latest."""
+    """Start an actor on this node that executes `dataset` for all ranks, and return its handle.
+
+    The actor, a `DataCoordinator`, ends with this process at the latest.
+    """
     on_this_node = NodeAffinitySchedulingStrategy(
         ray.get_runtime_context().get_node_id(), soft=True
     )

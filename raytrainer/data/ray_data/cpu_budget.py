@@ -1,8 +1,9 @@
-"""Lets a dataset's tasks and actors start although placement groups have reserved the CPUs.
+"""Lets a Ray dataset's tasks and actors start although placement groups have reserved the CPUs.
 
-Ray Data plans with all of the cluster's CPUs, and many of its tasks take no options. So their
-requests are lowered in Ray's launch hook, in the data coordinator's process, which runs nothing
-else. The plan is the same whether CPUs are free or not, and so is the order of the rows.
+Ray Data plans with all of the cluster's CPUs, and many of its tasks take no resource options. So
+the tasks' CPU requests are lowered in Ray's task launch hook. The hook is set in the process of the
+actor that executes the dataset, which runs nothing else. Ray Data's execution plan is the same
+whether CPUs are free or not, and so is the order of the rows.
 """
 
 from __future__ import annotations
@@ -16,22 +17,30 @@ from ray.data import ActorPoolStrategy
 
 from raytrainer.data.ray_data import seeded_plan
 
-# These submit all of their tasks at once. Ray Data limits the others itself, and pauses them.
+# These Ray Data modules submit all of their tasks at once. Ray Data throttles other tasks itself.
 _UNTHROTTLED_MODULES = ("planner.exchange.", "_internal.split", "zip_operator", "sort_sampling")
 
 
 def per_node_task_limit(tasks: int, name: str) -> dict[str, float]:
-    """Return resources that let this many tasks run on each node at a time, without a CPU."""
+    """Return a Ray resource request that lets at most `tasks` tasks run on a node at a time.
+
+    It asks for a fraction of an implicit per-node resource called `name`, and for no CPU.
+    """
     return {f"{IMPLICIT_RESOURCE_PREFIX}raytrainer_{name}": max(1e4 // tasks / 1e4, 1e-4)}
 
 
 class CpuBudget:
-    """Limits the CPUs that a Ray Data execution reserves. Larger tasks share the workers' CPUs."""
+    """Keeps a Ray dataset's tasks and actors from waiting for CPUs that placement groups hold.
+
+    A task or actor that asks for more CPUs than are free reserves none, and so shares the CPUs of
+    the training workers.
+    """
 
     def __init__(self) -> None:
         self._total_cpus = total = ray.cluster_resources().get("CPU", 0)
         free = min(ray.available_resources().get("CPU", 0), _unreserved_cpus(pending=True))
-        # Ray Data starts a task for each CPU of the cluster, and paused tasks would hold the few.
+        # Ray Data starts a task for each CPU of the cluster. If few CPUs are free, paused tasks
+        # would hold them all, so none is reserved.
         self._free_cpus = free if 2 * free >= total else 0
         self._largest_request = 0.0  # The largest CPU request that was left unchanged.
         sizes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
@@ -39,7 +48,7 @@ class CpuBudget:
         self._shuffle_resources = per_node_task_limit(max(int(smallest), 1), "shuffle")
 
     def apply(self, dataset: Any) -> None:
-        """Apply the budget to the dataset's actors, and to all tasks that this process launches."""
+        """Limit the CPU requests of the dataset's actors, and of all of this process's tasks."""
         hook: Any = self._adjust_task_resources
         ray.remote_function._task_launch_hook = hook
         for operator in seeded_plan.operators(dataset):
@@ -49,7 +58,7 @@ class CpuBudget:
             setattr(dataset.context, f"{name}_operator_actor_num_cpus_override", 0)
 
     def is_starved(self) -> bool:
-        """Return whether placement groups have since reserved CPUs that the execution needs."""
+        """Return whether new placement groups have left too few CPUs for the dataset's tasks."""
         return (
             bool(self._largest_request) and _unreserved_cpus(pending=False) < self._largest_request
         )
@@ -69,10 +78,11 @@ class CpuBudget:
             resources.update(self._shuffle_resources)
 
     def _limit_actors(self, operator: Any) -> None:
-        """Fit the CPU requests and the size of an operator's actor pool to the budget.
+        """Limit the CPU requests and the size of a Ray Data operator's actor pool.
 
-        Every pool gets an options function, even where CPUs are free: that keeps Ray from fusing
-        the operator, so the plan is always the same.
+        An actor reserves no CPU if it would leave none free for tasks. Every pool gets a
+        `ray_remote_args_fn`, even where CPUs are free: that keeps Ray from fusing the operator, so
+        the execution plan is always the same.
         """
         fixed_options = seeded_plan.get_argument(operator, "ray_remote_args")
         user_options_fn = seeded_plan.get_argument(operator, "ray_remote_args_fn")
@@ -100,7 +110,10 @@ class CpuBudget:
 
 
 def _unreserved_cpus(pending: bool) -> float:
-    """Return the number of CPUs that no placement group holds or, with `pending`, waits for."""
+    """Return the number of the cluster's CPUs that no placement group has reserved.
+
+    With `pending`, the CPUs that pending placement groups wait for also count as reserved.
+    """
     groups = ray.util.placement_group_table().values()
     ignored = ("REMOVED",) if pending else ("REMOVED", "PENDING")
     bundles = (b for g in groups if g["state"] not in ignored for b in g["bundles"].values())

@@ -21,7 +21,7 @@ _INLINE_BYTES = 64 << 10  # Ray keeps a smaller block with its owner, and not on
 
 
 class BlockInfo(NamedTuple):
-    """Refers to the block that holds rows `start` to `stop` of an execution."""
+    """Refers to the Ray Data block that holds rows `start` to `stop` of an epoch."""
 
     ref: Any
     start: int
@@ -31,7 +31,7 @@ class BlockInfo(NamedTuple):
 
 
 class BlockReply(NamedTuple):
-    """Holds the next blocks for a rank, and how far the execution has got."""
+    """Holds references to a rank's next Ray Data blocks, and the dataset's progress so far."""
 
     blocks: list[BlockInfo]
     rows: int  # The number of rows that the execution has produced so far.
@@ -39,7 +39,7 @@ class BlockReply(NamedTuple):
 
 
 class Execution:
-    """Runs a dataset in a background thread, and keeps each block until all ranks are past it."""
+    """Runs a Ray dataset in a background thread, keeping each block until all ranks are past it."""
 
     def __init__(self, dataset: Any, ranks: int) -> None:
         self._budget = CpuBudget()
@@ -56,9 +56,10 @@ class Execution:
         self._thread.start()
 
     def next_blocks(self, rank: int, row: int) -> BlockReply:
-        """Return a few blocks from the one that holds `row` on, or none after a short wait.
+        """Return the dataset's next few blocks for `rank`, starting with the block that has `row`.
 
-        An error of the dataset is raised once the blocks before it are used up.
+        The reply has no blocks if none is ready after a short wait. If the dataset has failed, its
+        error is raised once the blocks from before the failure are used up.
         """
         with self._changed:
             self._cursors[rank], self._furthest_row = row, max(self._furthest_row, row)
@@ -79,14 +80,17 @@ class Execution:
     def close(self) -> None:
         """Stop the execution and drop its blocks. Further requests raise `StreamLostError`."""
         with self._changed:
-            # No rank may take an execution that was broken off for the end of the data.
+            # The error keeps a rank from mistaking a closed execution for the end of the data.
             self._closed, self._error = True, StreamLostError("The execution was closed")
             self._blocks.clear()
             self._changed.notify_all()
         self._thread.join(_POLL_SECONDS)  # A thread that is still busy ends at its next block.
 
     def _run(self, dataset: Any) -> None:
-        """Queue the dataset's blocks, in the background thread, until it ends or is closed."""
+        """Execute the dataset and queue its blocks, until the data ends or `close` is called.
+
+        This runs in the background thread.
+        """
         error = None
         try:
             for bundle in dataset._execute_to_iterator()[0]:
@@ -101,7 +105,10 @@ class Execution:
             executor.shutdown(force=False)
 
     def _add_bundle(self, bundle: Any) -> bool:
-        """Queue a bundle's blocks, and wait until more are needed. Return False once closed."""
+        """Queue the blocks of a Ray Data `RefBundle`, then wait until the ranks need more blocks.
+
+        Return whether to go on, which is False once `close` has been called.
+        """
         pairs = [p for p in zip(bundle.block_refs, bundle.metadata, strict=True) if p[1].num_rows]
         large = [ref for ref, metadata in pairs if metadata.size_bytes > _INLINE_BYTES]
         locations = get_object_locations(large) if large else {}
@@ -129,7 +136,7 @@ class Execution:
             self._blocks.popleft()
 
     def _check_cpus(self) -> None:
-        """Raise `StreamLostError` if blocks have stalled and placement groups hold the CPUs."""
+        """Raise `StreamLostError` if the dataset is stalled and placement groups hold its CPUs."""
         if time.monotonic() - self._last_check_time > _STARVED_SECONDS:
             self._last_check_time = time.monotonic()
             if self._budget.is_starved():
@@ -144,6 +151,9 @@ def _fills_prefetch(blocks: list[BlockInfo]) -> bool:
 
 
 def _limit_to_prefetch(blocks: list[BlockInfo]) -> list[BlockInfo]:
-    """Return the leading blocks up to the prefetch limit. A materialized dataset is one bundle."""
+    """Return as many of the first `blocks` as the prefetch limit allows.
+
+    The queue can exceed that limit, since a materialized dataset delivers all its blocks at once.
+    """
     counts = range(1, min(len(blocks), _AHEAD_BLOCKS) + 1)
     return blocks[: next((n for n in counts if _fills_prefetch(blocks[:n])), len(blocks))]

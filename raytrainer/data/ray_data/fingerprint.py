@@ -1,4 +1,4 @@
-"""Fingerprints a Ray dataset by digests that depend on no seed, no cluster and no folder."""
+"""Fingerprints a Ray dataset, independently of its seed, the cluster and its files' location."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _BLOCKING_OPERATORS = ("Sort", "TopN", "Aggregate", "Join")
 
 
 def dataset_facts(pickled: bytes) -> dict[str, str | int | None]:
-    """Return a pickled dataset's size, and digests of its filters, columns and first rows.
+    """Return a pickled Ray dataset's size, and digests of its filters, columns and first rows.
 
-    An unknown value is None. The dataset is executed for its first rows: twice if it runs user
-    code, which may be random.
+    An unknown value is None. The dataset is executed to get its first rows. If it runs user code,
+    it is executed twice, so that columns with random values can be left out of the digest.
     """
     operators = seeded_plan.operators(seeded_plan.seeded_copy(pickled, 0, 0))
     sources = [op for op in operators if not op.input_dependencies]
@@ -57,7 +57,10 @@ def dataset_facts(pickled: bytes) -> dict[str, str | int | None]:
 
 
 def _compute_or_none(compute: Callable[[Any], Any], subject: Any) -> Any:
-    """Return `compute(subject)`, or None if it fails. Reading the data will raise that error."""
+    """Return `compute(subject)`, or None if it raises anything but `StreamLostError`.
+
+    An error in the dataset is not lost this way, since reading the data later raises it again.
+    """
     try:
         return compute(subject)
     except StreamLostError:
@@ -97,7 +100,10 @@ def _source_bytes(source: Any) -> int | None:
 
 
 def _describe_filter(operator: Any) -> list[Any]:
-    """Describe a filter or a limit by its arguments, since the first rows may show no effect."""
+    """Return the arguments of a Ray Data filter or limit, or `[]` for any other operator.
+
+    They go into the dataset's fingerprint, since a changed filter may not affect the first rows.
+    """
     if seeded_plan.class_name(operator) == "Limit":
         return [seeded_plan.get_argument(operator, "limit")]
     if seeded_plan.class_name(operator) != "Filter":
@@ -121,7 +127,7 @@ def _constants(code: CodeType | None) -> Iterator[Any]:
 
 
 def _digest_first_rows(pickled: bytes) -> dict[str, int]:
-    """Return a digest of each column of the first rows, as they come without any shuffle."""
+    """Execute a pickled Ray dataset without its shuffles, and digest its first rows by column."""
     dataset = seeded_plan.seeded_copy(pickled, 0, 0)
     dataset._logical_plan._dag = _remove_shuffles(dataset._logical_plan.dag)
     blocking = (
@@ -144,7 +150,10 @@ def _digest_first_rows(pickled: bytes) -> dict[str, int]:
 
 
 def _remove_shuffles(operator: Any) -> Any:
-    """Remove the operators that only reorder rows from a plan, in place. Return its new root."""
+    """Remove shuffles and repartitions from the Ray Data logical plan under `operator`, in place.
+
+    Return the plan's new root operator. Its `map_batches` functions also get fixed seeds.
+    """
     inputs = operator.input_dependencies
     inputs[:] = map(_remove_shuffles, inputs)
     if seeded_plan.class_name(operator) in _REORDERING_OPERATORS:
@@ -161,8 +170,8 @@ def _remove_shuffles(operator: Any) -> Any:
 def _with_fixed_seeds(function: Any) -> Any:
     """Wrap a `map_batches` function so that each call draws the same random numbers.
 
-    Comparing two executions would miss a function that draws once for a whole batch, because both
-    executions often draw alike.
+    This keeps the dataset's fingerprint stable. Random columns are otherwise found by comparing two
+    executions, but a function that draws only once per batch often gives both the same result.
     """
     call = function.__call__ if inspect.isclass(function) else function
     lazy_checks = (
@@ -184,7 +193,10 @@ def _with_fixed_seeds(function: Any) -> Any:
 
 @contextlib.contextmanager
 def _fixed_seeds() -> Iterator[None]:
-    """Seed the global generators, and restore them on exit, since the process runs other tasks."""
+    """Seed the global random generators with 0 inside the `with` block, then restore their state.
+
+    The state matters because this Ray worker process also runs other tasks.
+    """
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002

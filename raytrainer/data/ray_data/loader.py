@@ -38,12 +38,12 @@ _ATTEMPTS = 4  # How often a process without peers tries one read.
 class RayDataLoader(StepLoader):
     """Loads this rank's microbatches from a Ray dataset that one actor executes for all ranks.
 
-    A batch's `indices` are the numbers of its rows in the epoch. Only training data is given
-    `ResumeOptions`.
+    `StepBatch.indices` holds the numbers of each batch's rows in the epoch. `resume_options` is
+    None unless this is training data.
 
-    A single process replaces a lost data coordinator by itself. With several ranks,
-    `StreamLostError` is raised and the process group is formed again, so that all ranks skip to the
-    same row together.
+    If the actor is lost and there is only one rank, this loader starts a new actor by itself. With
+    several ranks, it raises `StreamLostError` and the process group is formed again, so that all
+    ranks skip to the same row together.
     """
 
     sliceable = True
@@ -68,7 +68,10 @@ class RayDataLoader(StepLoader):
     def connect(
         self, rank: int, world_size: int, run_on_rank_zero: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        """Start the data coordinator on rank 0, and share its handle. This is a collective."""
+        """Start the actor that executes the dataset on rank 0, and give every rank its handle.
+
+        This is a collective. With a single rank, the actor is started only when it is first needed.
+        """
         # Rank 0 can keep a data coordinator that has only computed the fingerprint.
         if rank or self._num_executions or self._world_size > 1:
             self.close()
@@ -79,7 +82,10 @@ class RayDataLoader(StepLoader):
             )
 
     def close(self) -> None:
-        """Kill the data coordinator, which a pickled handle would otherwise keep alive."""
+        """Stop reading and, on rank 0, kill the actor that executes the dataset.
+
+        The actor's handle has been pickled, so Ray would otherwise keep the actor alive.
+        """
         actor, self._coordinator, self._reader = self._coordinator, None, None
         if actor is not None and self._rank == 0 and ray.is_initialized():
             if self._num_executions:
@@ -94,11 +100,11 @@ class RayDataLoader(StepLoader):
         return dict(self._fingerprint or {})
 
     def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
-        """Prepare to read from batch `start`, and verify that the row order is unchanged."""
+        """Prepare to read from batch `start`, and verify that the rows come in the saved order."""
         self._with_retries(partial(self._reader_at, epoch, start))
 
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
-        """Yield the epoch's step batches, beginning with batch `start`."""
+        """Yield this rank's microbatches for each step of `epoch`, beginning with batch `start`."""
         if not self._is_training:  # Each validation executes the dataset anew.
             self._reader, self._order_checker = None, OrderChecker(epoch)
         assigned_reader: BlockReader | None = None
@@ -126,7 +132,7 @@ class RayDataLoader(StepLoader):
         return collate.range_collator(list(range(len(rows))), run_seeded)
 
     def capture_state(self, epoch: int) -> LoaderState:
-        """Return the loader state: digests of a few rows, which let a resume verify the order."""
+        """Return digests of a few dataset rows, by which a resume can verify the row order."""
         digests = (
             self._order_checker.digests()
             if self._order_checker and self._order_checker.epoch == epoch
@@ -135,27 +141,31 @@ class RayDataLoader(StepLoader):
         return LoaderState(position={_DIGESTS_KEY: [epoch, [list(digest) for digest in digests]]})
 
     def restore_state(self, state: LoaderState) -> None:
-        """Take the row digests from a stored loader state, for the next seek to verify."""
+        """Load the saved digests of a few dataset rows, by which `seek` then verifies the order."""
         position = state.position if isinstance(state.position, dict) else {}
         self._order_checker = (
             OrderChecker(*position[_DIGESTS_KEY]) if _DIGESTS_KEY in position else None
         )
 
     def can_resume_mid_epoch(self, state: LoaderState) -> bool:
-        """Return whether an epoch can be resumed midway from this loader state.
+        """Return whether the saved data position `state` allows resuming within its epoch.
 
-        An empty state comes from a run that read its Ray dataset in no fixed order.
+        An empty `state` does not: it comes from a run that read its Ray dataset in no fixed order.
         """
         return state.position is not None or bool(state.marks)
 
     def _ensure_coordinator(self) -> Any:
-        """Return the data coordinator actor, starting it if there is none."""
+        """Return the actor that executes the dataset for all ranks, starting it if need be."""
         if self._coordinator is None:
             self._coordinator = coordinator.start(self._data.dataset)
         return self._coordinator
 
     def _with_retries(self, read: Callable[[], Any]) -> Any:
-        """Return the result of `read`. A lone rank retries if the dataset's execution is lost."""
+        """Return `read()`, restarting the dataset and retrying if its actor or blocks are lost.
+
+        This retries only if there is a single rank. With several, `StreamLostError` is raised at
+        once.
+        """
         for _ in range(_ATTEMPTS - 1 if self._world_size == 1 else 0):
             with contextlib.suppress(StreamLostError), detect_lost_stream(self.name):
                 return read()
@@ -164,7 +174,11 @@ class RayDataLoader(StepLoader):
             return read()
 
     def _reader_at(self, epoch: int, start: int) -> BlockReader:
-        """Return the epoch's `BlockReader`. If there is none, execute the dataset up to `start`."""
+        """Return the `BlockReader` that fetches this rank's dataset rows for `epoch`.
+
+        If the epoch has no reader yet, execute the dataset anew, verify its row order against any
+        saved digests, and skip to batch `start`.
+        """
         if self._reader is not None and self._reader.request.epoch == epoch:
             return self._reader
         self._num_executions += 1
@@ -187,7 +201,10 @@ class RayDataLoader(StepLoader):
         return reader
 
     def _report_changed_order(self, start: int) -> None:
-        """Raise `ConfigError` because the row order has changed, or warn if that is allowed."""
+        """Raise `ConfigError` because the dataset's rows before batch `start` differ on rereading.
+
+        Only warn if the user has allowed an inexact resume.
+        """
         problem = f"{self.name} does not give the rows that it gave before batch {start + 1:,}"
         if self._resume_options.accepts_changes or not self._resume_options.exact_streams:
             self._resume_options.warn(
@@ -215,7 +232,10 @@ class RayDataLoader(StepLoader):
     def _read_step_batch(
         self, reader: BlockReader, start: int, splitter: BatchSplitter
     ) -> StepBatch | None:
-        """Load the step batch that begins at batch `start`. Return None at the end of the data."""
+        """Load this rank's microbatches for the optimizer step that begins at batch `start`.
+
+        Return None at the end of the data.
+        """
         size = self._data.batch_size
         first, step_rows = start * size, size * splitter.batches_per_step
         reader.release(first - step_rows)  # The previous step may still be redone or probed.
@@ -266,7 +286,7 @@ class RayDataLoader(StepLoader):
         return self._collate(number, batch[low:high], high - low, load_others)
 
     def _collate_rows(self, rows: range | list[int]) -> Any:
-        """Fetch and collate the rows with these numbers in the epoch."""
+        """Fetch the dataset rows with these epoch-wide row numbers, and collate them."""
         if isinstance(rows, range):
             return self._collate_columns(self._read_columns(rows))
         enclosing = self._read_columns(range(min(rows), max(rows) + 1))
@@ -278,7 +298,10 @@ class RayDataLoader(StepLoader):
         return (self._data.collate_fn or _columns_to_tensors)(columns)
 
     def _read_columns(self, rows: range) -> block_ops.Columns:
-        """Return these rows as an array for each column, copied since user code may change them."""
+        """Return the dataset rows in the range `rows` as one NumPy array per column.
+
+        The arrays are copies, since user code may change them in place.
+        """
         assert self._reader is not None
         columns = block_ops.to_numpy(self._reader.slices(rows.start, rows.stop))
         return {name: column.copy() for name, column in columns.items()}

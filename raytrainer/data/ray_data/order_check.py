@@ -19,7 +19,7 @@ _MIN_ROWS, _MAX_ROWS, _MAX_BYTES = 32, 256, 8 << 20
 
 
 class RowDigest(NamedTuple):
-    """Holds the numbers of a few sampled rows, and a digest of each column's values in them.
+    """Holds the row numbers of a few dataset rows, and a digest of each column over those rows.
 
     `columns` is keyed by the digest of the column's name.
     """
@@ -29,7 +29,10 @@ class RowDigest(NamedTuple):
 
 
 class _UsedBlock(NamedTuple):
-    """Holds the rows that this rank fetched from a block. They outlive the data coordinator."""
+    """Holds the rows that this rank fetched from a Ray Data block, so that they can be digested.
+
+    They stay readable even if the actor that executes the dataset is lost.
+    """
 
     block: Block
     table: Any
@@ -37,7 +40,10 @@ class _UsedBlock(NamedTuple):
 
 
 class OrderChecker:
-    """Tracks digests of the first and the latest rows that one rank has read in an epoch."""
+    """Verifies that a Ray dataset gives its rows in the same order when it is executed again.
+
+    For that it keeps digests of the first and the latest rows that one rank has read in an epoch.
+    """
 
     def __init__(self, epoch: int, stored: list[Any] | None = None) -> None:
         self.epoch = epoch
@@ -48,7 +54,7 @@ class OrderChecker:
         self._is_stale = False
 
     def record_block(self, block: Block) -> None:
-        """Record that this rank has read rows from the block."""
+        """Include this rank's rows of `block` in the digests that later verify the row order."""
         if self._recent_blocks and block.start <= self._recent_blocks[-1].block.start:
             return
         self._recent_blocks.append(_UsedBlock(block, *block.fetch()))
@@ -58,15 +64,18 @@ class OrderChecker:
             self._recent_blocks.popleft()
 
     def digests(self) -> list[RowDigest]:
-        """Return the row digests in the order of their rows, without waiting for Ray."""
+        """Return the digests of the first and of the latest dataset rows read, in that order.
+
+        They are computed from rows that were already fetched, so this never waits for Ray.
+        """
         if self._is_stale:
             self._last_digest, self._is_stale = [_digest_rows(list(self._recent_blocks))], False
         return self._first_digest + self._last_digest
 
     def matches(self, reader: BlockReader, start: int) -> bool:
-        """Return whether a new execution gives the same values at the digested rows.
+        """Return whether `reader`, on a new execution of the dataset, reproduces the row digests.
 
-        The reader is advanced, but no row from `start` on is released.
+        This advances `reader`, but keeps the rows from row number `start` on available.
         """
         for expected in sorted(self.digests()):
             reader.release(min(expected.rows[0], start))

@@ -1,4 +1,4 @@
-"""Seeds a copy of a Ray dataset's plan, so that its order depends only on a seed and an epoch."""
+"""Seeds a copy of a Ray dataset, so that its row order depends only on a seed and an epoch."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _MIN_READ_BLOCKS = 8  # Ray's own minimum is twice the cluster's CPUs.
 
 
 def seeded_copy(pickled: bytes, seed: int, epoch: int) -> Any:
-    """Return a copy of the dataset that gives the same rows in the same order on any cluster.
+    """Unpickle a Ray dataset, and seed it to give the same rows in the same order on any cluster.
 
-    Whatever the user left unseeded gets a seed of its own, derived from `seed`. A seed that is to
-    change with each execution sees `epoch` as the number of executions so far.
+    Each random operation that the user left unseeded gets its own seed, derived from `seed`. Where
+    Ray varies a seed with the number of executions so far, it sees `epoch` as that number.
     """
     dataset = cloudpickle.loads(pickled)
     context = dataset.context
@@ -48,18 +48,27 @@ def class_name(operator: Any) -> str:
 
 
 def get_argument(operator: Any, name: str) -> Any:
-    """Return an operator's argument, or None. Older Ray versions prefix it with an underscore."""
+    """Return the argument `name` of a Ray Data logical operator, or None if it has none.
+
+    Older Ray versions store it as `_name`, which is also tried.
+    """
     return getattr(operator, name, getattr(operator, f"_{name}", None))
 
 
 def set_argument(operator: Any, name: str, value: Any) -> None:
-    """Set an operator's argument, although newer Ray versions freeze their operators."""
+    """Set the argument `name` of a Ray Data logical operator, even if the operator is frozen.
+
+    Newer Ray versions freeze their operators.
+    """
     is_private = f"_{name}" in vars(operator) and name not in vars(operator)
     object.__setattr__(operator, f"_{name}" if is_private else name, value)
 
 
 def _with_seed(config: Any, seeds: Iterator[int]) -> Any:
-    """Return a Ray seed or seed configuration as it is if seeded, or with the next of `seeds`."""
+    """Return `config` with the next of `seeds` filled in, unless it already has a seed.
+
+    `config` is None, an integer seed or one of Ray Data's seed configurations.
+    """
     if config is None:
         return next(seeds)
     if isinstance(config, int) or config.seed is not None:
@@ -79,7 +88,10 @@ def _seed_shuffle(operator: Any, seeds: Iterator[int]) -> None:
 
 
 def _seed_sample(operator: Any, seeds: Iterator[int], context: DataContext) -> None:
-    """Seed a `random_sample`: a `map_batches` whose arguments are a seed and perhaps a context."""
+    """Seed the operator if it is a `Dataset.random_sample` that the user left unseeded.
+
+    Ray implements that as a `map_batches` whose arguments are a seed and perhaps a `DataContext`.
+    """
     function = get_argument(operator, "fn")
     if getattr(function, "__qualname__", "").startswith("Dataset.random_sample."):
         config, *contexts = get_argument(operator, "fn_args")
@@ -87,7 +99,7 @@ def _seed_sample(operator: Any, seeds: Iterator[int], context: DataContext) -> N
 
 
 def _seed_files(operator: Any, seeds: Iterator[int]) -> None:
-    """Seed the order of files in a read that shuffles them."""
+    """Seed the file order if the operator is a Ray Data read that shuffles its files."""
     if factory := get_argument(operator, "shuffle_config_factory"):
         if (config := factory()) is not None:
             # For shuffle="files", Ray makes a new configuration from the time in each call.
@@ -117,9 +129,10 @@ def _seed_expressions(operator: Any, seeds: Iterator[int]) -> None:
 
 
 def _fix_read_blocks(operator: Any, context: DataContext) -> None:
-    """Fix a read's number of blocks as Ray would, but ignoring the cluster's CPUs.
+    """Pin the number of blocks that a Ray Data read makes, so that it is equal on any cluster.
 
-    A shuffle's order depends on the blocks, and must be the same on any cluster.
+    The number is chosen as Ray would choose it, but ignoring the cluster's CPUs. It matters because
+    the order of a shuffle depends on the blocks.
     """
     if class_name(operator) != "Read" or get_argument(operator, "parallelism") != -1:
         return

@@ -1,1 +1,1 @@
-"""The saving of a loader's position within an epoch, and the return to that position."""
+"""Saves a loader's position within an epoch, and returns the loader to that position on resume."""

@@ -1,4 +1,7 @@
-"""Reads a source epoch by epoch. Each batch is read once, however often its step is retried."""
+"""Reads a `BatchSource`, the wrapper of the user's sampler or stream, epoch by epoch.
+
+Each training batch is read only once, however often its optimizer step is retried.
+"""
 
 from __future__ import annotations
 
@@ -41,9 +44,10 @@ _first_digests_read: set[int] = set()
 
 
 class EpochReader:
-    """Reads training data epoch by epoch, and captures and restores its `LoaderState`.
+    """Reads training data epoch by epoch, and saves and restores its position as a `LoaderState`.
 
-    It keeps the batches that no step has committed yet, since few sources can go back.
+    A batch is kept until its optimizer step has completed ("committed"), since a failed step is
+    retried and few samplers or streams can go back.
     """
 
     def __init__(self, source: BatchSource, options: ResumeOptions) -> None:
@@ -51,7 +55,7 @@ class EpochReader:
         self._built, self._rows_digest = source.snapshot(), source.rows_digest()
         self._state = LoaderState()
         self._current: _Epoch | None = None
-        # Set from preparing the first epoch until opening it.
+        # This is set between restoring the data for the first epoch and starting to read it.
         self._opener: EpochOpener | None = None
         self._first_digests: BatchDigests | None = None  # See `LoaderState.first`.
         self._unsaved: list[str] = []  # The restored state's unsaved paths, unless replayed.
@@ -60,14 +64,15 @@ class EpochReader:
         self._children = set(multiprocessing.active_children())
 
     def read_steps(self, epoch: int, start: int, batches_per_step: int) -> Iterator[list[Any]]:
-        """Return an iterator over each step's batches, after the epoch's first `start`."""
+        """Return an iterator over each optimizer step's list of batches, from batch `start`."""
         return self._yield_steps(self._open_at(epoch, start, batches_per_step), start)
 
     def seek(self, epoch: int, start: int, batches_per_step: int) -> None:
-        """Move to batch `start` of `epoch`.
+        """Position the training data at batch `start` of `epoch`.
 
-        At the start of an epoch this only restores the user's data objects, and reads nothing of
-        that epoch, since the hooks have yet to run.
+        If `start` is 0, this only restores the saved state of the user's sampler, dataset or
+        stream. It reads nothing of `epoch`, since the callbacks that precede the epoch have yet to
+        run.
         """
         if start:
             self._open_at(epoch, start, batches_per_step)
@@ -76,7 +81,11 @@ class EpochReader:
             self._opener = None if self._current else self._prepare_opener(epoch, after_hooks=False)
 
     def _open_at(self, epoch: int, start: int, batches_per_step: int) -> _Epoch:
-        """Return the `_Epoch` positioned at batch `start`, opening or resuming it if need be."""
+        """Position the data at batch `start` of `epoch`, and return that epoch's progress tracker.
+
+        The epoch in progress is reused if possible. Otherwise the epoch is started, or resumed from
+        the saved `LoaderState`.
+        """
         if self._current is None and self._opener is None:
             self._adopt_previous_fit(epoch, start, batches_per_step)
         current, source = self._current, self.source
@@ -118,14 +127,14 @@ class EpochReader:
         return self._current
 
     def advance(self, batches: int) -> None:
-        """Record that a step has committed, and has consumed this many batches."""
+        """Move the data position past the `batches` batches of a completed optimizer step."""
         if (current := self._current) is not None:
             if current.pending and current.pending[0].batches:
                 current.last_used = current.pending.popleft()
             current.num_used += batches
 
     def capture_state(self, epoch: int) -> LoaderState:
-        """Return the state from which to resume in `epoch`, after the last committed step."""
+        """Return the data position for resuming in `epoch`, after the last completed step."""
         current, loaded = self._current, self._state
         if current is None:
             return loaded
@@ -161,7 +170,10 @@ class EpochReader:
         return state
 
     def restore_state(self, state: LoaderState) -> None:
-        """Keep a saved `LoaderState` for the next seek, which uses it unless its epoch is open."""
+        """Keep a saved data position, so that the next `seek` restores the data from it.
+
+        That `seek` ignores `state` if this reader is already reading the epoch that is sought.
+        """
         # An earlier release did not seed the data's generators, so its digests cannot match.
         if state.marks and self.source.seeded and not state.seeded:
             state = replace(state, marks=dict(MATCH_ANY))
@@ -170,7 +182,10 @@ class EpochReader:
             self._first_digests, self._unsaved = state.first, self._state.unsaved or []
 
     def current_fingerprint(self) -> dict[int, BatchDigests]:
-        """Return the digests of the uncommitted step's first batch, keyed by its batch number."""
+        """Return `{batch number: digests}` for the first batch of the optimizer step in progress.
+
+        The dict is empty if no batch has been read for that step.
+        """
         read = next(iter(self._current.pending), None) if self._current else None
         if read is None or not read.batches:
             return {}
@@ -179,9 +194,11 @@ class EpochReader:
         }
 
     def expect_batches(self, digests: dict[int, BatchDigests]) -> None:
-        """Set the batch digests that the next seek must reproduce, when replacing a lost worker.
+        """Make the next `seek` verify that this worker reads the data of the lost one it replaces.
 
-        An open epoch or a loader state for this rank and world size knows more, and is kept.
+        `digests` holds digests of the lost worker's batches, by batch number. They are ignored if
+        this reader already has an open epoch or a `LoaderState` for the same rank and world size,
+        since either is more complete.
         """
         rank_and_size, state, current = self.source.rank_and_size, self._state, self._current
         if (current.rank_and_size if current else state.place) != rank_and_size:
@@ -191,7 +208,10 @@ class EpochReader:
 
     @property
     def has_local_state(self) -> bool:
-        """Whether a resume needs more than the epoch and batch number, such as a cursor."""
+        """Whether the data has state that a resume needs besides the epoch and batch number.
+
+        An example is a stream's read cursor.
+        """
         if (current := self._current) is None:
             return self._state.has_local_state or bool(
                 self._opener and self.source.may_keep_external_state
@@ -207,7 +227,11 @@ class EpochReader:
         )
 
     def close(self) -> None:
-        """Close the source. If the caller owns the data, remember its state for the next `fit`."""
+        """Stop reading, and release the data's resources, such as `DataLoader` worker processes.
+
+        If the caller of `fit` owns the sampler or stream, and it has state that a checkpoint cannot
+        hold, remember that state in this process for the next `fit` call.
+        """
         current, source = self._current, self.source
         can_pause, state_survives = source.can_pause, source.state_survives_close
         self._current = None
@@ -240,14 +264,18 @@ class EpochReader:
 
     @property
     def _original(self) -> ObjectSnapshot:
-        """The snapshot of the user's data objects before the run's first epoch.
+        """A snapshot of the user's sampler, dataset or stream from before the run's first epoch.
 
         An earlier `fit` call in this process may have taken it.
         """
         return self._built if self._previous_fit is None else self._previous_fit.built
 
     def _adopt_previous_fit(self, epoch: int, start: int, batches_per_step: int) -> None:
-        """Reuse the previous `fit` call's open epoch, if it read the same objects up to `start`."""
+        """Continue the epoch iterator that the previous `fit` call in this process left behind.
+
+        This applies only if that call belonged to the same run, read the same sampler or stream
+        objects, and stopped exactly at batch `start` of `epoch`.
+        """
         if (previous := self._previous_fit) is None:
             return
         source, (run_id, resumable) = self.source, previous.state
@@ -268,7 +296,11 @@ class EpochReader:
             self._current = resumable if within or ended else None
 
     def _prepare_opener(self, epoch: int, after_hooks: bool) -> EpochOpener:
-        """Return an `EpochOpener` that has restored the user's data for the start of `epoch`."""
+        """Restore the user's sampler or stream to the start of `epoch`, without starting to read.
+
+        Return the `EpochOpener` that will start the epoch. `after_hooks` means that the callbacks
+        that precede the epoch have already run.
+        """
         state = self._applicable_state(epoch, 0)
         opener = EpochOpener(self._make_restorer(epoch, state), self._built)
         if not opener.prepare(self._may_be_stale(state), after_hooks):
@@ -277,7 +309,11 @@ class EpochReader:
         return opener
 
     def _make_restorer(self, epoch: int, state: LoaderState) -> EpochRestorer:
-        """Return an `EpochRestorer` for `state`, able to rewind data that was read before."""
+        """Return an `EpochRestorer`, which puts the user's sampler or stream back into `state`.
+
+        If this process has read the data before, the restorer also gets a function that undoes what
+        that reading changed.
+        """
         rewind: Callable[[ObjectSnapshot], None] | None = None
         if self._previous_fit is not None:
             rewind = self._previous_fit.rewind
@@ -286,7 +322,11 @@ class EpochReader:
         return EpochRestorer(self.source, self._options, epoch, state, rewind)
 
     def _may_be_stale(self, state: LoaderState) -> bool:
-        """Return whether this process has read the run's data, and may have changed its globals."""
+        """Return whether earlier reading in this process may have advanced the data's globals.
+
+        That is so if the user's data code may keep state in closures or globals, and this process
+        has already read the data of the run that saved `state`.
+        """
         return (
             self.source.may_keep_external_state
             and state.first is not None
@@ -294,15 +334,16 @@ class EpochReader:
         )
 
     def _reset_state(self, epoch: int) -> LoaderState:
-        """Discard the saved state, and return a blank one whose first epoch is `epoch`."""
+        """Discard the restored `LoaderState`, and return a blank one for data new in `epoch`."""
         self._state, self._first_digests, self._unsaved = LoaderState(origin=epoch), None, []
         self._previous_fit = None
         return self._state
 
     def _applicable_state(self, epoch: int, start: int) -> LoaderState:
-        """Return the saved `LoaderState`, or a blank one if it is for other data or another rank.
+        """Return the restored `LoaderState`, or a blank one if it fits other data or another rank.
 
-        Raise or warn if the dataset's rows have changed.
+        Raise `ConfigError`, or warn, if the dataset's samples have changed since the state was
+        saved.
         """
         state, name, options = self._state, self.source.name, self._options
         other_rows = state.rows not in (None, self._rows_digest)
@@ -327,7 +368,10 @@ class EpochReader:
         return LoaderState(origin=state.origin) if other_rank else state
 
     def _unsaved_changes(self, snapshot: ObjectSnapshot) -> set[str]:
-        """Return the paths of the data's attributes that have changed, but cannot be stored."""
+        """Return the paths of changed sampler or stream attributes that no checkpoint can store.
+
+        `snapshot` is compared with the attributes' values from before the first epoch.
+        """
         built = self._original
         unsaved = built.unsaved | snapshot.unsaved
         changed = {*built.differences(snapshot)} & unsaved | built.iterators
@@ -338,7 +382,11 @@ class EpochReader:
         return {path for path in lists if not built.is_blank(path)}
 
     def _add_batch_digests(self, current: _Epoch, state: LoaderState) -> None:
-        """Add the stream's position, and the digests of the batches around it, to `state`."""
+        """Add to `state` what a mid-epoch resume needs to find and verify the next batch.
+
+        That is the stream's own `state_dict`, if it has one, and digests of the epoch's first
+        batches, the last batch that was trained on and the next batch.
+        """
         source, last = self.source, current.last_used
         state.fields = {n: fields for n, fields in current.fields.items() if n < current.num_used}
         state.indices = source.indices
@@ -366,7 +414,11 @@ class EpochReader:
             state.fields[number] = source.field_digests(batch)
 
     def _yield_steps(self, current: _Epoch, start: int) -> Iterator[list[Any]]:
-        """Yield each step's batches from `start`, beginning with any uncommitted ones."""
+        """Yield the list of batches for each optimizer step, from batch `start` on.
+
+        Batches that were already read for a step that did not complete are yielded again from
+        memory.
+        """
         copy, pending = self.source.copy, current.pending
         while True:
             if start < current.num_read:
@@ -384,10 +436,11 @@ class EpochReader:
             start += len(read.batches)
 
     def _read_step(self, current: _Epoch) -> list[Any] | None:
-        """Read one step's batches, and queue copies of them or the error in `current.pending`.
+        """Read one optimizer step's batches, and keep copies in `current.pending` for a retry.
 
-        Return the originals if a step has one batch. Otherwise return None, since the source may
-        have overwritten an earlier batch with a later one.
+        If reading fails, the error is queued there instead. Return the uncopied batches if a step
+        has one batch. Otherwise return None, since the user's data may have overwritten an earlier
+        batch with a later one.
         """
         if current.pending and not current.pending[-1].batches:
             return None
@@ -417,21 +470,24 @@ class EpochReader:
 
 
 class ValidationReader:
-    """Reads validation data. An interrupted evaluation pass is undone before it is retried."""
+    """Reads validation data, and rewinds it before an interrupted evaluation pass is retried."""
 
     def __init__(self, source: BatchSource) -> None:
         self.source = source
         self._start_snapshot: ObjectSnapshot | None = None
 
     def read_steps(self) -> Iterator[list[Any]]:
-        """Return the batches one per step, always as epoch 0 to keep validations comparable."""
+        """Return an iterator over the validation batches, each in a list of its own.
+
+        The data is always read as epoch 0, so that all validations see the same order and seeds.
+        """
         if self._start_snapshot is not None:
             return self._restart(self._start_snapshot)
         self._start_snapshot = self.source.snapshot()
         return ([batch] for batch in self.source.read(0))
 
     def end_eval_pass(self) -> None:
-        """Record that the evaluation pass is complete, so that the next one is not a retry."""
+        """Mark the evaluation pass as complete, so that the next pass does not rewind the data."""
         self._start_snapshot = None
 
     def first_batch(self) -> Any:
@@ -446,7 +502,7 @@ class ValidationReader:
     def _restart(self, start_snapshot: ObjectSnapshot) -> Iterator[list[Any]]:
         """Rewind the data to the start of an interrupted evaluation, and yield its batches."""
         self.source.close()
-        # Its own `state_dict` may say "at the end", from the pass before.
+        # The data's own `state_dict` may say "at the end", from the pass before.
         for use_state_dict in (True, False):
             start_snapshot.restore(self.source.snapshot(), use_state_dict=use_state_dict)
             is_empty = True
@@ -459,7 +515,7 @@ class ValidationReader:
 
 @dataclass
 class _Epoch:
-    """Tracks how far the epoch in progress has been read and committed."""
+    """Tracks which batches of the current epoch have been read, and which have been trained on."""
 
     epoch: int
     rank_and_size: tuple[int, ...]
@@ -481,7 +537,10 @@ class _Epoch:
 
 
 class _StepRead(NamedTuple):
-    """Holds the batches read for one step, or the error. An epoch's end has neither."""
+    """Holds the batches read for one optimizer step, or the error that reading them raised.
+
+    An instance with no batches and no error marks the end of the epoch.
+    """
 
     start: int
     batches: list[Any]
@@ -490,10 +549,11 @@ class _StepRead(NamedTuple):
 
 
 class PreviousFitState(NamedTuple):
-    """Holds the data's state after a `fit` in the caller's process, for a next `fit` on that data.
+    """Remembers how a `fit` call changed the caller's sampler or stream, for the next `fit` call.
 
-    Those objects have changed since they were built, so a replay from the first epoch would go
-    wrong. Nothing here is stored, and only the latest fit is remembered.
+    A resume may reread the earlier epochs, which would go wrong on objects that the previous call
+    has already advanced. This is kept only in the caller's process, never in a checkpoint, and only
+    for the latest call.
     """
 
     roots: Sequence[Any]  # The user's objects.
@@ -502,27 +562,38 @@ class PreviousFitState(NamedTuple):
     state: Any  # Identifies the run and its epoch, and holds the `_Epoch` if it can continue.
 
     def rewind(self, snapshot: ObjectSnapshot) -> None:
-        """Undo the fit's changes to the objects' attributes, except to those set since it ended."""
+        """Undo the previous `fit` call's changes to the attributes of the user's data objects.
+
+        `snapshot` holds their current values. An attribute that was set after that call ended is
+        left alone.
+        """
         paths = {*self.built.differences(self.last)} - {*self.last.differences(snapshot)}
         self.built.restore(snapshot, paths)
 
 
 def _store_previous_fit(previous: PreviousFitState) -> None:
-    """Remember this fit's state for the next fit in this process, replacing any earlier one."""
+    """Remember how a `fit` call left the user's data objects, for the next call in this process.
+
+    This replaces what any earlier call stored.
+    """
     _previous_fit[:] = [previous]
 
 
 def _pop_previous_fit(roots: Sequence[Any]) -> PreviousFitState | None:
-    """Forget the previous fit's state, and return it if that fit used any of these objects."""
+    """Remove the `PreviousFitState` that the last `fit` call left in this process, and return it.
+
+    Return None if there is none, or if that call used none of `roots`, the user's data objects.
+    """
     latest = _previous_fit.pop() if _previous_fit else None
     return latest if latest and {*map(id, roots)} & {*map(id, latest.roots)} else None
 
 
 def seed_paths(snapshot: ObjectSnapshot) -> list[str]:
-    """Return the paths of a snapshot's random generators and sampler seeds, which are always saved.
+    """Return the attribute paths of the random generators and sampler seeds in `snapshot`.
 
-    Those may differ from process to process. A stream's seed is not among them, since it may decide
-    the samples as well as their order.
+    A checkpoint stores these attributes even if they never change, since each process may build
+    them with different values. A streaming dataset's seed is left out, since it may decide which
+    samples there are as well as their order.
     """
     numeric = (path for path in snapshot.digests if path not in snapshot.unsaved)
     return [

@@ -1,12 +1,12 @@
-"""Brings data back to a saved batch or to the start of an epoch, and verifies that it is there.
+"""Brings the training data back to a checkpoint's batch or epoch start, and verifies the result.
 
-A `LoaderState` holds the data's numeric attributes and each `state_dict`. All other state is
-reproduced by replaying the earlier epochs. Within an epoch, each way to write the stored attributes
-back is tried in turn, until the batches match the saved digests.
+The checkpoint's `LoaderState` holds the data's numeric attributes and each `state_dict`. All other
+state is reproduced by replaying, that is rereading, the earlier epochs. Within an epoch, each way
+to write the stored attributes back is tried in turn, until the batches match the saved digests.
 
 "The objects" are the user's sampler, dataset or stream. An attribute is "as built" if it has the
-value with which this process received them. A branch is a new run that starts from another run's
-checkpoint. `use_state_dict` says whether to load the objects' own `state_dict` too.
+value that it had when this process received the objects. A branch is a new run that starts from
+another run's checkpoint. `use_state_dict` says whether to load the objects' own `state_dict` too.
 """
 
 from __future__ import annotations
@@ -34,7 +34,10 @@ _NO_BATCH = object()  # Stands for the batch after the last one.
 
 
 class SeekResult(NamedTuple):
-    """Holds an epoch's remaining batches after a seek, and the state from which they were read."""
+    """Holds an iterator over an epoch's remaining batches, after seeking to a saved batch.
+
+    It also holds a snapshot of the user's sampler or stream from the start of that epoch.
+    """
 
     batches: Iterator[Any]  # It starts at the batch that was sought.
     start_snapshot: ObjectSnapshot  # The user's objects when the epoch began.
@@ -45,8 +48,8 @@ class SeekResult(NamedTuple):
 class EpochRestorer:
     """Restores the user's sampler or stream to the state with which a saved epoch began.
 
-    `rewind` is given if the objects have been read before. It resets their attributes to the values
-    that they were built with.
+    `rewind` is given if this process has already read from that sampler or stream. It resets their
+    attributes to the values that they were built with.
     """
 
     def __init__(
@@ -65,10 +68,11 @@ class EpochRestorer:
         self.take_baseline()
 
     def write_attributes(self, force: bool | None, use_state_dict: bool = True) -> None:
-        """Reset the user's data objects to the baseline, then write the saved attributes to them.
+        """Reset the user's sampler or stream, then set the attributes that the checkpoint saved.
 
-        If `force` is True, all saved attributes are written. If it is False, only those that still
-        have their initial value are. If it is None, the objects are only reset.
+        The reset goes back to the snapshot from `take_baseline`. If `force` is True, all saved
+        attributes are then set. If it is False, only the attributes that still have their initial
+        value are set. If it is None, no attribute is set.
         """
         if not self._is_replayed_state:  # Persistent loader processes may hold the replayed state.
             self.source.close()
@@ -94,9 +98,9 @@ class EpochRestorer:
             return next(batches, _NO_BATCH)
 
     def matches_first_batch(self, batch: Any) -> bool:
-        """Return whether `batch` has the samples of the saved run's very first batch.
+        """Return whether `batch` has the same samples as the checkpointed run's very first batch.
 
-        Return True if the loader state has no digest of that batch.
+        Return True if the checkpoint's `LoaderState` has no digest of that first batch.
         """
         if self.state.first is None or self.state.first[0] == _digest_or_end(batch):
             return True
@@ -105,9 +109,10 @@ class EpochRestorer:
         )
 
     def replay(self, force: bool) -> bool:
-        """Read the earlier epochs again, to reproduce the state that they left.
+        """Read the earlier epochs again, to reproduce sampler or stream state that was not saved.
 
-        Without `force`, stop and return False if the first batch differs from the saved run's.
+        Return True when done. Unless `force` is set, stop early and return False if the very first
+        batch differs from that of the checkpointed run.
         """
         self.has_replayed = True
         if self._rewind is not None:
@@ -138,7 +143,7 @@ class EpochRestorer:
         self.baseline, self._generators = self.source.snapshot(), self._named_generators()
 
     def _named_generators(self) -> ObjectSnapshot:
-        """Return a snapshot of the random generators in the data's closures and globals."""
+        """Snapshot the random generators in the closures and globals of the user's data code."""
         named = {
             str(n): generator for n, generator in enumerate(self.source.external_state.generators)
         }
@@ -146,9 +151,10 @@ class EpochRestorer:
 
 
 class EpochOpener:
-    """Resumes data at the start of an epoch.
+    """Resumes the training data from a checkpoint that was saved between two epochs.
 
-    No batch of that epoch is known, so the attributes and the run's first batch verify the data.
+    The checkpoint has no digests of the coming epoch's batches. So the data is verified by its
+    saved attributes, and by the digest of the run's very first batch.
     """
 
     def __init__(self, restorer: EpochRestorer, built: ObjectSnapshot) -> None:
@@ -156,16 +162,17 @@ class EpochOpener:
         self._source, self._options, self._state = restorer.source, restorer.options, restorer.state
 
     def prepare(self, may_be_stale: bool, after_hooks: bool) -> bool:
-        """Restore the user's data objects for the start of the epoch, except what hooks have set.
+        """Restore the user's sampler or stream to its saved state at the start of the epoch.
 
-        Return False if the run branches from another run's checkpoint and has other data.
-        `may_be_stale` means that this process has read the run's data before, so its globals may
-        have advanced. `after_hooks` means that the hooks before the epoch have run.
+        Return False if this is a new run from another run's checkpoint and its data differs, and
+        True otherwise. `may_be_stale` means that this process has read the run's data before, so
+        the globals of the user's data code may have advanced. `after_hooks` means that the
+        callbacks that precede the epoch have run. Attributes that they have set are kept.
         """
         restorer, source, options, state = self.restorer, self._source, self._options, self._state
         stale = state.stale_attributes(restorer.baseline.digests)
         set_by_hooks = self._built.differences(restorer.baseline) if after_hooks else []
-        # What was empty may be a cache, and a branch may have other data to fill it with.
+        # An attribute that began empty may be a cache, which a branch may fill with other data.
         cached = [path for path in stale if state.branch and restorer.baseline.is_blank(path)]
         has_hidden_state = (
             source.has_state_in_workers or source.may_keep_external_state or bool(cached)
@@ -204,7 +211,12 @@ class EpochOpener:
         return True
 
     def open(self, original: ObjectSnapshot) -> SeekResult:
-        """Start reading the epoch. `original` is a snapshot from before the first epoch."""
+        """Start reading the resumed epoch, and return a `SeekResult` that holds its batches.
+
+        Any saved `state_dict` of the user's sampler or stream is loaded first, unless rereading the
+        earlier epochs has reproduced it. `original` is a snapshot of the sampler or stream from
+        before the first epoch, used to detect state that was lost.
+        """
         restorer, state = self.restorer, self._state
         restorer.take_baseline()
         if restorer.has_replayed:
@@ -218,14 +230,15 @@ class EpochOpener:
                 result = _peek(restorer.open_epoch(), self._source)
                 if result.first_batch is not _NO_BATCH:
                     return result
-            # Its state was rejected or says "at the end", so the epoch starts without it.
+            # The `state_dict` was rejected or says "at the end", so the epoch starts without it.
             restorer.write_attributes(None, use_state_dict=False)
         return restorer.open_epoch()
 
     def _is_same_data(self) -> bool:
-        """Return whether a branch has the same data as the run that it branches from.
+        """Return whether a run started from another run's checkpoint has that run's data.
 
-        Text attributes such as file paths are not stored, so the first batch has to tell.
+        Text attributes such as file paths are not in the checkpoint, so the first batches are
+        compared.
         """
         restorer = self.restorer
         if self._state.first is None:
@@ -238,9 +251,10 @@ class EpochOpener:
         )
 
     def _start_afresh(self) -> bool:
-        """Undo the restore and return False, since this branched run has other data.
+        """Give up the saved data position, because it is from another run that had different data.
 
-        Raises `ConfigError` if a batch has been consumed that cannot be read again.
+        This resets the user's sampler or stream, and returns False for `prepare` to return. Raises
+        `ConfigError` if comparing the data has consumed a batch that cannot be read again.
         """
         name, restorer = self._source.name, self.restorer
         # A batch that was read cannot be put back.
@@ -255,9 +269,10 @@ class EpochOpener:
         return False
 
     def _is_comparable(self) -> bool:
-        """Return whether a first batch that differs from the saved run's would prove other data.
+        """Return whether a changed first batch would prove that the data changed since the save.
 
-        That requires the same rank, unchanged attributes, and data that ignores the model.
+        That requires, among other things, the same rank, a sampler or stream whose attributes are
+        unchanged, and data that does not depend on the model.
         """
         restorer, source, state, options = self.restorer, self._source, self._state, self._options
         baseline = restorer.baseline
@@ -279,19 +294,20 @@ class EpochOpener:
         return source.has_own_order and options.exact_streams and as_built and not sees_training
 
     def _read_first_batch(self) -> Any:
-        """Read the first batch of the first epoch, and then undo what reading it changed."""
+        """Return the first epoch's first batch, and undo what reading it changed in the data."""
         batch = self._source.copy(self.restorer.next_batch(self._source.read(self._state.origin)))
         self.restorer.write_attributes(None)
         return batch
 
     def _starts_as_saved(self) -> bool:
-        """Return whether the data's first batch has the same samples as the saved run's."""
+        """Return whether the data's very first batch has the same samples as before the save."""
         return self.restorer.matches_first_batch(self._read_first_batch())
 
     def _report_other_data(self) -> bool:
-        """Raise or warn that the data's first batch is not the saved run's, and return True.
+        """Raise or warn that the data now starts with a different batch than the checkpoint says.
 
-        Return False instead if the first batch differs at every reading, which proves nothing.
+        Return True after a warning. Report nothing and return False if the first batch differs each
+        time it is read, since a mismatch then proves nothing.
         """
         if len({_digest_or_end(self._read_first_batch()) for _ in range(3)}) > 1:
             return False
@@ -302,7 +318,11 @@ class EpochOpener:
         return True
 
     def _report_other_start(self, is_comparable: bool) -> None:
-        """Raise or warn that rereading the first epoch gave another first batch than was saved."""
+        """Raise or warn that the first epoch, when reread, starts with a different batch.
+
+        `is_comparable` means that such a difference proves that the data has changed since the
+        save.
+        """
         self.restorer.write_attributes(None)
         problem = (
             f"{self._source.name} does not begin as it did in its first epoch, so its order may "
@@ -315,9 +335,11 @@ class EpochOpener:
             self._options.warn(problem)  # Its order may simply be unseeded.
 
     def _check_unsaved(self, built: ObjectSnapshot) -> None:
-        """Raise or warn if a changed attribute that could not be saved is back at its old value.
+        """Raise or warn if resuming has lost a change to an attribute of the sampler or stream.
 
-        That means that neither rereading the earlier epochs nor the hooks reproduced the change.
+        This concerns attributes that had changed, but that the checkpoint could not store. The
+        change is lost if the attribute still has its initial value, from `built`: neither rereading
+        the earlier epochs nor the callbacks reproduced it.
         """
         baseline = self.restorer.baseline
         for path in self._state.unsaved or ():
@@ -328,7 +350,7 @@ class EpochOpener:
             problem = f"{path} had been changed, but could not be saved, and is now as it was built"
             if self._source.decides_order(path):
                 self._options.refuse_or_warn(problem, "Have a callback keep it in its state_dict.")
-            elif not built.is_blank(path):  # A blank one was filled by loading, like a cache.
+            elif not built.is_blank(path):  # An attribute that began empty is likely a cache.
                 self._options.warn(f"{problem}. Have a callback keep it in its state_dict.")
 
 
@@ -343,15 +365,16 @@ class BatchSeeker:
         self._source, self._options, self._state = restorer.source, restorer.options, restorer.state
         baseline = restorer.baseline
         self._is_changed = bool(built.differences(baseline))
-        # Its values may differ from those of the saved run, although its samples do not.
+        # A batch may have the same samples as in the saved run, but with different values.
         self._values_may_differ = self._is_changed or baseline.references_training
         self._values_may_differ |= self._source.external_state.references_training
 
     def seek(self, may_be_stale: bool) -> SeekResult:
-        """Return the epoch's batches from `start`. Raise or warn if they are not the saved ones.
+        """Move the data to batch `start` of the resumed epoch, and return the remaining batches.
 
-        `may_be_stale` means that this process has read the run's data before, so its globals may
-        have advanced.
+        Raise or warn if the data does not reproduce the batch digests in the checkpoint.
+        `may_be_stale` means that this process has read the run's data before, so the globals of the
+        user's data code may have advanced.
         """
         restorer, state, options = self._restorer, self._state, self._options
         has_hidden_state = self._source.may_keep_external_state and not restorer.is_used
@@ -376,10 +399,10 @@ class BatchSeeker:
         return self._seek_unverified()
 
     def _search(self, lenient: bool) -> SeekResult | None:
-        """Reach batch `start` by the stream's saved position, or else by skipping batches.
+        """Reach batch `start` by loading the stream's `state_dict`, or else by skipping batches.
 
-        Return None if neither gives the saved batches.
-        With `lenient`, the same samples with other values are accepted.
+        Return None if neither way reproduces the batch digests in the checkpoint. With `lenient`, a
+        batch also matches if it has the same samples under a different augmentation.
         """
         name, jump_result = self._source.name, None
         if self._state.position is not None:
@@ -404,9 +427,10 @@ class BatchSeeker:
         return result
 
     def _skip_attempts(self, lenient: bool) -> Iterator[SeekResult | None]:
-        """Try each way to restore the saved attributes, and skip batches up to `start` after each.
+        """Try each way to restore the sampler's or stream's attributes, then skip to batch `start`.
 
-        Yield a `SeekResult` for an attempt that reproduces the saved batches, and None for others.
+        Yield one item per attempt: a `SeekResult` with the remaining batches if the attempt
+        reproduces the batch digests in the checkpoint, or else None.
         """
         restorer, attributes, tried = self._restorer, self._state.attributes, []
         digests = restorer.baseline.digests
@@ -434,7 +458,11 @@ class BatchSeeker:
                 yield result
 
     def _skip_to_start(self, result: SeekResult, lenient: bool) -> SeekResult | None:
-        """Read up to batch `start`, and return the result if the batches match the saved ones."""
+        """Advance `result.batches` to batch `start`, checking against the checkpoint's digests.
+
+        Return the advanced `result`, or None if the batches do not match. With `lenient`, a batch
+        also matches if it has the same samples under a different augmentation.
+        """
         saved_digests, read_digests = self._state.marks, {}
         for number in range(self._start):
             batch = self._restorer.next_batch(result.batches)
@@ -452,7 +480,11 @@ class BatchSeeker:
         return result if self._matches_saved(read_digests, lenient) else None
 
     def _matches_saved(self, read_digests: dict[int, BatchDigests], lenient: bool) -> bool:
-        """Return whether the batches that were read match the saved ones with the same numbers."""
+        """Return whether the reread batches' digests match the checkpoint's, by batch number.
+
+        With `lenient`, a batch also matches if it has the same samples under a different
+        augmentation.
+        """
         state, source = self._state, self._source
         pairs = [
             (state.fields[n], fields)
@@ -485,14 +517,17 @@ class BatchSeeker:
         return _digest_or_end(self._restorer.next_batch(self._restorer.open_epoch().batches))
 
     def _jump(self) -> SeekResult:
-        """Start reading at batch `start`, by loading the stream's saved position."""
+        """Start reading at batch `start` without skipping, by loading the stream's `state_dict`."""
         self._restorer.write_attributes(False, use_state_dict=False)
         start_snapshot, position = self._source.snapshot(), self._state.position
         batches = self._source.read(self._restorer.epoch, self._start, position)
         return SeekResult(batches, start_snapshot, position)
 
     def _seek_unverified(self) -> SeekResult:
-        """Reach batch `start` by the saved position or by skipping, without verifying it."""
+        """Move the data to batch `start` without checking that it gives the same batches as before.
+
+        This loads the stream's saved `state_dict` if there is one, and otherwise skips batches.
+        """
         if self._state.position is not None:
             # The position may be that of another kind of stream.
             with contextlib.suppress(Exception):
@@ -518,7 +553,7 @@ class BatchSeeker:
 
 
 def warn_of_changed_data(options: ResumeOptions, name: str) -> None:
-    """Warn that a branched run's data differs from its parent's, so it starts from batch 0."""
+    """Warn that a run started from another run's checkpoint has other data, read from batch 0."""
     options.warn(
         f"{name} is built differently than in the run it branches from, so it starts afresh. "
         "If that is intended, pass new_data=True."
@@ -526,9 +561,10 @@ def warn_of_changed_data(options: ResumeOptions, name: str) -> None:
 
 
 def _peek(result: SeekResult, source: BatchSource | None = None) -> SeekResult:
-    """Return `result` with its first batch read ahead, but still in its iterator.
+    """Return a copy of `result` with `first_batch` read ahead, but still left in its iterator.
 
-    If `source` is given, the stream's position before that batch is taken from it.
+    If `source` is given, the copy's `position` is the `state_dict` that the stream in `source` had
+    before that batch was read.
     """
     position = source.position() if source else result.position
     first = next(result.batches, _NO_BATCH)
@@ -537,5 +573,5 @@ def _peek(result: SeekResult, source: BatchSource | None = None) -> SeekResult:
 
 
 def _digest_or_end(batch: Any) -> int:
-    """Return the digest of a batch, or `END` for `_NO_BATCH`."""
+    """Return the digest of a batch, or the marker `END` if the epoch had no further batch."""
     return END if batch is _NO_BATCH else batch_digest(batch)

@@ -23,12 +23,12 @@ _NOT_AN_ATTRIBUTE = re.compile(r"""\[(?!\d+\])|<global>|<attribute>|<default>"""
 
 
 class SavedAttribute(NamedTuple):
-    """Holds the digests and the value of an attribute that has changed since the data was built.
+    """Holds a checkpoint's record of one changed attribute of the user's sampler or stream.
 
     Attributes:
-        built: Its digest when the data was built.
+        built: The attribute's digest when the sampler or stream was built.
         opening: Its digest when the epoch began.
-        saved: Its digest when the state was saved.
+        saved: Its digest when the checkpoint was saved.
         stored: Its value when the epoch began, from `ObjectSnapshot.export_attribute`.
     """
 
@@ -48,17 +48,20 @@ class LoaderState:
         origin: The first epoch in which this data was read.
         place: The rank and the world size, if the data depends on them.
         position: The stream's own `state_dict` at the next batch.
-        marks: Digests of the epoch's first batch, the last one used and the next, by number.
-        fields: Digests of the fields of those batches and of a few early ones, by number.
+        marks: Digests of the epoch's first batch, the last batch trained on and the next batch, by
+            batch number.
+        fields: Digests of each field of those batches and of a few early batches, by batch number.
         indices: A digest of the first indices that the loader's sampler gave, if they are known.
         first: The digest and the field digests of the first batch of the first epoch.
         broken_off: How many batches were read in each earlier epoch that did not reach its end.
-        attributes: Numbers, generator states and each `state_dict`, by their paths.
-        unsaved: The paths of other attributes that have changed. Earlier releases stored `None`.
-        rest: A digest of the data's numeric attributes as built, except those in `attributes`.
-        rows: A digest of the dataset's rows, if they can be seen without loading any.
-        branch: The state comes from another run, so it may describe other data.
-        seeded: The digests are of batches for which the data's own generators were seeded.
+        attributes: The sampler's or stream's numbers, random generator states and each
+            `state_dict`, by attribute path.
+        unsaved: The paths of attributes that have changed, but cannot be stored. Earlier releases
+            stored `None`.
+        rest: A digest of the initial values of the numeric attributes that are not in `attributes`.
+        rows: A digest of the dataset's samples, if they can be seen without loading any.
+        branch: This state comes from another run's checkpoint, so it may describe different data.
+        seeded: The digests are of batches for which the data's own random generators were seeded.
     """
 
     origin: int = 0
@@ -78,14 +81,18 @@ class LoaderState:
 
     @property
     def has_local_state(self) -> bool:
-        """Whether a resume needs more than the epoch and batch number, such as a cursor."""
+        """Whether this holds state that a resume needs besides the epoch and batch number.
+
+        An example is a stream's read cursor.
+        """
         changed = any(len(set(attribute[:3])) > 1 for attribute in self.attributes.values())
         return self.position is not None or changed or bool(self.unsaved)
 
     def stale_attributes(self, digests: Mapping[str, int]) -> dict[str, SavedAttribute]:
-        """Return the saved attributes that still have their initial value, and so need restoring.
+        """Return the saved sampler or stream attributes that a resume has yet to restore.
 
-        `digests` holds the current digest of each attribute.
+        These had changed by the start of the saved epoch, but now have their initial value.
+        `digests` holds the current digest of each attribute, by path.
         """
         return {
             path: attribute
@@ -94,7 +101,11 @@ class LoaderState:
         }
 
     def upgraded(self, built: ObjectSnapshot) -> Self:
-        """Convert a state from an earlier release, by dropping its text, closures and globals."""
+        """Return this state in the current format, converting it if an earlier release saved it.
+
+        The conversion drops the saved values of text attributes, closures and globals. `built` is a
+        snapshot of the user's sampler or stream as this process received it.
+        """
         if self.unsaved is not None:
             return self
         attributes, unsaved = {}, set()

@@ -1,4 +1,4 @@
-"""Defines `BatchSource`, which reads batches in an order that the user's own objects decide."""
+"""Defines `BatchSource`, the interface that reads batches from the user's sampler or stream."""
 
 from __future__ import annotations
 
@@ -27,17 +27,18 @@ _END = object()
 
 @dataclass(frozen=True)
 class ResumeOptions:
-    """Holds how strictly data is resumed, and the functions that report on it.
+    """Holds the settings for resuming the training data, and callbacks for reporting to the user.
 
     Attributes:
         exact_streams: A resume must give exactly the batches that would have come next.
         warn: Reports a warning to the user.
         note: Reports information to the user.
-        busy: Returns a context manager that shows that a long read is making progress.
-        accepts_changes: The user has asked to continue whatever has changed.
-        is_borrowed: The objects belong to the caller, who may pass them to another fit.
-        is_recovering: Returns whether the workers have changed since this `fit` call began.
-        is_identified: Returns whether the rows were compared with the job's stored identity.
+        busy: Returns a context manager that keeps a long read from being taken for a hang.
+        accepts_changes: The user has asked to resume even if the data has changed.
+        is_borrowed: The sampler or stream belongs to the caller, who may pass it to another `fit`.
+        is_recovering: Returns whether the set of workers has changed since this `fit` call began.
+        is_identified: Returns whether the dataset's samples were already compared with the
+            description of the data that is stored with the run.
     """
 
     exact_streams: bool = True
@@ -62,7 +63,7 @@ class ResumeOptions:
 
 
 class BatchSource(ABC):
-    """Reads an epoch's batches from the user's objects, and exposes those objects' state."""
+    """Reads an epoch's batches from the user's sampler or stream, whose state it can snapshot."""
 
     # The rank and the world size, if the batches depend on them.
     rank_and_size: tuple[int, ...] = ()
@@ -84,7 +85,11 @@ class BatchSource(ABC):
 
     @abstractmethod
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
-        """Start reading `epoch`: from its first batch, or from the `position` of batch `start`."""
+        """Return an iterator over the batches of `epoch`.
+
+        It begins at the first batch, unless `position` is given. That is the stream's saved
+        `state_dict` at batch `start`, and the iterator then begins there.
+        """
 
     @cached_property
     def external_state(self) -> ExternalState:
@@ -93,24 +98,24 @@ class BatchSource(ABC):
 
     @property
     def may_keep_external_state(self) -> bool:
-        """Whether reading an epoch may leave state in a closure or a global."""
+        """Whether the user's data code may carry state between epochs in a closure or a global."""
         return self.external_state.may_keep_state
 
     @property
     def state_survives_close(self) -> bool:
-        """Whether the data's state from past epochs survives `close`.
+        """Whether the state that past epochs left in the user's data is still there after `close`.
 
-        State that only persistent loader processes hold does not.
+        State that only persistent `DataLoader` worker processes hold is lost.
         """
         return not self.has_state_in_workers
 
     @property
     def can_pause(self) -> bool:
-        """Whether the epoch being read could continue after `close`."""
+        """Whether a later `fit` call could continue the current epoch's iterator after `close`."""
         return self.state_survives_close
 
     def decides_order(self, path: str) -> bool:
-        """Return whether the attribute at `path` may affect which samples come next.
+        """Return whether the sampler or dataset attribute at `path` may affect the sample order.
 
         By default every attribute may.
         """
@@ -121,13 +126,18 @@ class BatchSource(ABC):
         return field_digests(columns_of(batch))
 
     def rows_digest(self) -> int | None:
-        """Return None. Overrides return a digest of the dataset's rows, if no loading is needed."""
+        """Return a digest of the dataset's samples, by which a resume detects changed data.
+
+        Return None if the samples would have to be loaded for that, as this default does.
+        """
         return None
 
     def is_noisy(self) -> bool:
-        """Return whether loading a sample twice under one seed changes all of its fields.
+        """Return whether the dataset has unseeded randomness that affects every field of a sample.
 
-        The default is False. A source that can load single samples overrides it with a test.
+        Comparing values then cannot show that two batches hold the same samples. The default is
+        False. A subclass that can load single samples tests it by loading one twice under the same
+        seed.
         """
         return False
 
@@ -136,36 +146,42 @@ class BatchSource(ABC):
         return None if self._stream is None else copy.deepcopy(self._stream.state_dict())
 
     def copy(self, batch: Any) -> Any:
-        """Return a copy of `batch` that neither a step nor the next read can change."""
+        """Return a copy of `batch` that neither the step function nor a later read can change."""
         return copy_batch(batch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Call `set_epoch` on each of the user's objects that has one, under the same seed."""
+        """Call `set_epoch` on each of the user's samplers and datasets that has this method.
+
+        The global random generators get the same epoch-specific seed before each call.
+        """
         for part in self.epoch_aware:
             reseed(*self.key, "set_epoch", epoch)
             part.set_epoch(epoch)
 
     def shares_epochs(self, other: BatchSource | None) -> bool:
-        """Return whether `other.set_epoch` may also set the epoch of this source's objects."""
+        """Return whether `other.set_epoch` may reach a dataset or sampler that this source uses."""
         return other is not None and not _ids_beneath(self.epoch_aware).isdisjoint(
             _ids_beneath(other.epoch_aware)
         )
 
     def close(self) -> None:  # noqa: B027 - optional.
-        """Do nothing. A source that has loader processes overrides this to shut them down."""
+        """Release what reading holds, such as `DataLoader` processes. The default does nothing."""
 
     def _track_stream(self, stream: Any, position: Any) -> None:
-        """Record the stream that is about to be read, and move it to `position` if one is given."""
+        """Remember `stream` so that its `state_dict` can be saved, and load `position` into it.
+
+        `position` is an earlier `state_dict` of the stream, or None to load nothing.
+        """
         self._stream = stream if has_state_dict(stream) else None
         if position is not None:
             stream.load_state_dict(copy.deepcopy(position))
 
 
 class StreamSnapshots:
-    """Takes snapshots of a stream that include the random generators nested deep in its parts.
+    """Snapshots the attributes of a streaming dataset, including deeply nested random generators.
 
-    A plain `ObjectSnapshot` enters neither a library's transform nor a dataset that the stream
-    wraps.
+    A plain `ObjectSnapshot` would miss the generators inside a library's transform, or inside a
+    dataset that the stream wraps.
     """
 
     def __init__(self, path: str, root: Any, parts: Sequence[Any]) -> None:
@@ -190,7 +206,7 @@ def with_set_epoch(*parts: Any) -> list[Any]:
 
 
 def _ids_beneath(parts: Sequence[Any], depth: int = 3) -> set[int]:
-    """Return the ids of `parts`, and of the datasets that they wrap."""
+    """Return the `id()` of each dataset or sampler in `parts`, and of those that they wrap."""
     if not parts or not depth:
         return set()
     attributes = (value for part in parts for value in getattr(part, "__dict__", {}).values())
@@ -206,7 +222,7 @@ def _ids_beneath(parts: Sequence[Any], depth: int = 3) -> set[int]:
 def seed_each_batch(
     batches: Iterator[Any], start: int, seed: Callable[[int], None]
 ) -> Iterator[Any]:
-    """Yield the batches, calling `seed` with each one's number before it is read."""
+    """Yield the batches, calling `seed(number)` before reading each. Numbers count from `start`."""
     for number in count(start):
         seed(number)
         if (batch := next(batches, _END)) is _END:
