@@ -1,7 +1,7 @@
 """Runs the actions between steps: hooks, validation, the end of an epoch, saves and reports.
 
-Each action finishes its collectives before it changes the state, and is marked done with that
-change. A lost worker therefore leaves an action either done or still pending.
+Each action finishes its collectives before it changes the `TrainState`, and is marked done as part
+of that change. A lost worker therefore leaves an action either done or still pending.
 
 A control sync is the collective in which all ranks get the coordinator's decision, such as to stop.
 A step status is the record that the ranks all-reduce with each step's gradients.
@@ -34,10 +34,13 @@ from raytrainer.train.evaluation import Evaluator, all_reduce_metrics
 
 @dataclass(kw_only=True)
 class ActionRunner:
-    """Runs the pending actions between training steps. Every rank must make the same calls.
+    """Runs what is due between training steps: callback hooks, validation, epoch ends and saves.
+
+    Every rank must make the same calls.
 
     Attributes:
-        waits_for_sweep: A sweep judges each row of the history before the run goes on.
+        waits_for_sweep: The run is a trial of a hyperparameter sweep, and pauses after each row of
+            its metrics history until the sweep lets it go on.
     """
 
     state: TrainState
@@ -57,7 +60,11 @@ class ActionRunner:
     waits_for_sweep: bool
 
     def run_automatic_actions(self) -> None:
-        """Run the pending hooks, plateau schedulers, end of the epoch and early stopping."""
+        """Run the due actions that the training loop need not ask for.
+
+        They are callback hooks, `ReduceLROnPlateau` steps, the epoch's end and the early-stopping
+        check.
+        """
         pending_actions = self.state.pending_actions
         while action := pending_actions.next_automatic(
             has_monitor_value=self.monitor.metric in self._current_row
@@ -75,9 +82,9 @@ class ActionRunner:
                     self.control_sync.sync_hooks_and_errors()
 
     def leave_validation_point(self, *, leaving: bool = False) -> None:
-        """Mark the loop's chance to validate as passed, and run the pending hooks and epoch end.
+        """Run the due hooks and end a finished epoch, once the loop has had a chance to validate.
 
-        `leaving` says that the loop has returned.
+        `leaving` says that the training loop has returned for good.
         """
         stopping = self.control_sync.stop is not None
         self.state.pending_actions.on_turn_passed(
@@ -86,10 +93,10 @@ class ActionRunner:
         self.run_automatic_actions()
 
     def after_step(self) -> None:
-        """Step the schedulers and call `on_step_end`, if that is pending.
+        """Step the schedulers and call `on_step_end`, unless that is done for this step already.
 
-        The next step status or control sync commits the hook, so this does not wait for other
-        ranks.
+        This does not wait for the other ranks. They learn whether the hook succeeded everywhere
+        from the next gradient all-reduce, or the next exchange with the coordinator.
         """
         if (
             self.state.pending_actions.is_pending(PendingAction.STEP_HOOK)
@@ -98,7 +105,7 @@ class ActionRunner:
             self.callbacks.run(PendingAction.STEP_HOOK)
 
     def start_training(self) -> None:
-        """Raise any rank's captured error, then announce that training steps begin."""
+        """Tell the loggers that training steps begin, or raise on all ranks if any has failed."""
         state, progress = self.state, self.state.progress
         self.control_sync.sync_hooks_and_errors()
         self.event_buffer.announce(
@@ -113,7 +120,10 @@ class ActionRunner:
         )
 
     def end_training(self) -> None:
-        """Raise any captured error, and announce the train metrics if the epoch's data is over."""
+        """After a stretch of steps, send the loggers the train metrics if the epoch has run out.
+
+        This is a collective, which raises on all ranks if any has failed.
+        """
         self.control_sync.sync_hooks_and_errors()
         if self.state.progress.trained:
             self._announce_end("train", self._all_reduce_train_metrics())
@@ -156,7 +166,7 @@ class ActionRunner:
         self.divergence_checker.sync_replicas_if_changed()
 
     def raise_if_run_is_empty(self) -> None:
-        """Raise on all ranks if the run ends with no parameter trained or an empty validation."""
+        """Raise on all ranks if a finished run has trained nothing or validated nothing."""
         check, stop = self.state.empty_run_check, self.control_sync.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
             by_rank = self.error_sync.sync_errors(check.state_dict())
@@ -193,11 +203,11 @@ class ActionRunner:
         self.control_sync.sync_hooks_and_errors()
 
     def store_record(self) -> None:
-        """Have rank 0 store the run's record, and raise on all ranks if that fails."""
+        """Wait for rank 0 to store the run's metrics and events. A failure raises on all ranks."""
         self.error_sync.broadcast_result(self.checkpoint_manager.store_record, "in a save")
 
     def report_to_sweep(self) -> None:
-        """In a sweep, save, report the last history row, and wait to be continued or stopped."""
+        """In a sweep's trial, save, report the newest metrics, and await the sweep's verdict."""
         state, progress = self.state, self.state.progress
         if self.waits_for_sweep and state.pending_actions.is_pending(PendingAction.REPORT):
             self.save_and_wait()
@@ -215,7 +225,8 @@ class ActionRunner:
     def save_if_consistent(self) -> None:
         """Save after an interruption, unless a step, an update or a hook is half done on some rank.
 
-        Pending actions are saved as pending. This is a collective.
+        Actions that are due, such as a validation, are saved as due and run after a resume. This is
+        a collective.
         """
         state = self.state
         self.callbacks.resolve_locally()
@@ -293,7 +304,7 @@ class ActionRunner:
     def _all_reduce_train_metrics(self) -> Row:
         """Return the train metrics of the epoch so far, merged over all ranks.
 
-        The result is kept until the next step, so that losing a worker cannot lose a part of it.
+        Every rank caches the result until the next step, so that a lost worker's share stays in it.
         """
         state, progress = self.state, self.state.progress
         if (values := state.last_step.train_values) is None:
@@ -311,7 +322,7 @@ class ActionRunner:
         return values
 
     def _announce_end(self, split: str, values: Row) -> None:
-        """Announce that a split has ended, with its metrics."""
+        """Tell the loggers that an epoch's training or a validation has ended, with its metrics."""
         progress = self.state.progress
         event = ev.SplitEnded(
             split=split, epoch=progress.last_epoch, step=progress.step, metrics=dict(values)

@@ -1,7 +1,8 @@
 """Calls the callbacks' hooks so that each takes effect on all ranks or on none.
 
-A hook is tentative until the ranks know that it has returned on all of them. If it raises on any
-rank, or a worker is lost with what it has logged, the others roll it back and it stays pending.
+A hook call is tentative until the ranks know that it has returned on every rank. If it raises on
+any rank, or a worker is lost together with the numbers that the hook logged there, the other ranks
+undo the call, and the hook stays due.
 
 The ranks learn the outcome from the next step status (the record all-reduced with the gradients) or
 control sync (the collective that fetches the coordinator's decision).
@@ -54,7 +55,8 @@ _SPLIT_OF_HOOK = {
 def check_hook_names(callbacks: Sequence[Any], callers: Collection[Any]) -> None:
     """Raise a `ConfigError` if a callback has a method that is named like a hook but never called.
 
-    A method counts as called if the callbacks' other methods or the `callers` lead to it.
+    An example is `on_batch_end`. Such a method counts as called if its name appears in the code of
+    the callbacks' other methods or of the functions in `callers`, directly or through more methods.
     """
     methods = [
         (source, name, method) for source in callbacks for name, method in _list_methods(source)
@@ -85,7 +87,10 @@ def _looks_like_a_hook(name: str, method: Any) -> bool:
 
 
 def _is_mentioned(name: str, words: Collection[str]) -> bool:
-    """Return whether a method's name, or a prefix such as `on_`, is among the code's `words`."""
+    """Return whether code with these names and strings (`words`) may call the method `name`.
+
+    A prefix such as `"on_"` counts too, since the code may build the name from it.
+    """
     return name in words or any(
         w.startswith("on_") and w.endswith("_") and name.startswith(w) for w in words
     )
@@ -140,9 +145,9 @@ class _TentativeHook:
 
 
 def _outcome_on_host(tentative: _TentativeHook) -> HookOutcome:
-    """Return a hook's outcome without the logged numbers that are still on the device.
+    """Return the numbers that a callback hook has logged, except those still on the device.
 
-    The device may be broken or busy, so they are not read.
+    The device may be broken or busy, so it is not read.
     """
     return HookOutcome(
         notes=[note for note in tentative.logged if not isinstance(note[1], DeferredScalar)]
@@ -150,7 +155,7 @@ def _outcome_on_host(tentative: _TentativeHook) -> HookOutcome:
 
 
 class CallbackRunner:
-    """Calls the callbacks' hooks on one rank, and commits or undoes them with the others."""
+    """Calls the callbacks' hooks on one rank, and undoes a call that has failed on any rank."""
 
     def __init__(
         self,
@@ -190,14 +195,17 @@ class CallbackRunner:
         self._track_model()
 
     def _check_storable(self) -> None:
-        """Refuse a state that a checkpoint cannot hold, before any step is spent on it."""
+        """Raise before training if the model, optimizer or strategy state cannot be saved."""
         if self._config.checkpoints is not None:
             nested_state.pack(self._state.model.state_dict(), "model.state_dict()")
             nested_state.pack(self._state.optimizers.state_dict(), "the optimizer's state")
             nested_state.pack(self._state.strategy.state_dict(), "strategy.state_dict()")
 
     def _track_model(self) -> None:
-        """Rebuild the trackers of the model's buffers and modules, which `on_start` may change."""
+        """Rebuild the helpers that detect changes to the model's buffers and modules.
+
+        `on_start` may have added or replaced some of those buffers and modules.
+        """
         state = self._state
 
         def mark_inconsistent() -> None:
@@ -208,9 +216,9 @@ class CallbackRunner:
         state.unfreeze_tracker.refresh()
 
     def run(self, action: PendingAction) -> None:
-        """Step the schedulers if that is pending, then call one hook of every callback.
+        """Step the schedulers if that is due, then call the hook `action` on every callback.
 
-        The hook stays tentative, and so can be rolled back, until `commit_or_roll_back`.
+        The hook's effects can still be undone until `commit_or_roll_back`.
 
         This is a collective only if the model is sharded or the ranks log different numbers.
         """
@@ -258,19 +266,20 @@ class CallbackRunner:
 
     @property
     def is_tentative(self) -> bool:
-        """Return whether a hook has been called, and is neither committed nor rolled back yet."""
+        """Return whether a hook call may still be undone, as other ranks may have failed in it."""
         return self._tentative is not None
 
     @property
     def has_logged(self) -> bool:
-        """Return whether the hook that awaits its commit has logged any number."""
+        """Return whether the last hook call has logged numbers that the ranks have yet to share."""
         return self._tentative is not None and bool(self._tentative.logged)
 
     @property
     def outcome(self) -> HookOutcome:
-        """Return whether the uncommitted hook raised on this rank, and what it logged.
+        """Return whether the last hook call raised on this rank, and what it logged.
 
-        Reading the logged numbers may wait for the device.
+        The outcome is empty once the call has been committed or undone. Reading the logged numbers
+        may wait for the device.
         """
         if (tentative := self._tentative) is None:
             return HookOutcome()
@@ -278,9 +287,10 @@ class CallbackRunner:
         return HookOutcome(tentative.failed, notes, self._user_requests.has_media)
 
     def commit_or_roll_back(self, outcomes: Sequence[HookOutcome] = ()) -> None:
-        """Commit the last hook and record what it logged, or roll it back if any rank failed.
+        """Mark the last hook call as done and record its logs, or undo it if any rank failed in it.
 
-        Pass every rank's `outcome`, or none after a step status in which no rank had failed.
+        Pass every rank's `outcome`. Pass none if the flags that are all-reduced with the gradients
+        have shown that no rank failed or logged anything.
         """
         tentative, self._tentative = self._tentative, None
         if tentative is None:
@@ -302,9 +312,9 @@ class CallbackRunner:
             self._state.pending_actions.mark_done(tentative.action)
 
     def resolve_locally(self) -> None:
-        """Commit or roll back the last hook on this rank alone, when the others cannot answer.
+        """Keep or undo the last hook call on this rank alone, when the other ranks cannot answer.
 
-        An `on_step_end` that has returned is committed. Any other hook is rolled back.
+        An `on_step_end` that has returned is kept. Any other hook call is undone, and stays due.
         """
         if (tentative := self._tentative) is not None:
             failed = tentative.failed or tentative.action in _SPLIT_OF_HOOK
@@ -334,7 +344,7 @@ class CallbackRunner:
         }
 
     def _call_hook(self, tentative: _TentativeHook) -> None:
-        """Seed the generators, prepare a rollback, and call one hook of every callback."""
+        """Call one hook of every callback, after seeding and taking a snapshot to undo it from."""
         state, context, hook = self._state, self._context, tentative.action
         is_step_hook = hook is PendingAction.STEP_HOOK
         # Seed even without callbacks, because a custom loop's own code draws from this seed.
@@ -366,7 +376,7 @@ class CallbackRunner:
             state.accumulator.register_name(name)
 
     def _roll_back(self, tentative: _TentativeHook) -> None:
-        """Undo a hook's changes, and mark the state as inconsistent if that is impossible."""
+        """Undo a hook call's changes, or mark the training state as unfit to save if that fails."""
         if tentative.rollback is not None:
             was_consistent, self._state.is_consistent = self._state.is_consistent, False
             with self._error_sync.capturing("in load_state_dict"):
@@ -382,7 +392,7 @@ class CallbackRunner:
     def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
         """Add a hook's logged numbers to the history row, and check that monitored metrics exist.
 
-        A row that is the best so far also makes a save pending.
+        If the row has the best monitored value so far, a checkpoint becomes due.
         """
         state, config = self._state, self._config
         if values := self._mean_logged(outcomes):

@@ -1,4 +1,4 @@
-"""Defines `Context` and `Callback`, through which a user's step or callback sees the run."""
+"""Defines `Context`, the view of a run that user code gets, and the `Callback` base class."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ if TYPE_CHECKING:
 
 
 class UserRequests:
-    """Holds what the user's code has logged or requested, until the training loop takes it."""
+    """Holds the numbers and the stop request that user code has passed to `Context`.
+
+    They wait here until the training loop takes them.
+    """
 
     def __init__(self) -> None:
         self.logged: list[tuple[str, Any]] = []
@@ -45,12 +48,12 @@ class UserRequests:
         return logged
 
     def fail(self, error: BaseException) -> None:
-        """Record an error that arrived from outside the user's code. Only the first is kept."""
+        """Record a signal handler's error for the training loop to raise. The first is kept."""
         self.error = self.error or error
 
 
 class Context:
-    """Gives a step or a callback access to the running training on one worker.
+    """Gives a step function or a callback access to the running training on one worker.
 
     Hooks receive it as an argument. Elsewhere, call `rt.context()`.
 
@@ -152,7 +155,7 @@ class Context:
         self._user_requests.stop = self._user_requests.stop or stop
 
     def _count_media_name(self, name: str) -> None:
-        """Record a text's or picture's name, and raise if one step has used too many names."""
+        """Count a logged text's or picture's name, and raise if one step has too many names."""
         if self._media_step != self.step:
             self._media_step, self._media_names = self.step, set()
         self._media_names.add(name)
@@ -164,7 +167,11 @@ class Context:
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:
-        """Within the block, drop logged media; after it, undo stop requests and `state` changes."""
+        """Keep a trial run of user code in a `with` block from leaving traces in this context.
+
+        Logged texts and pictures are dropped. Stop requests and changes to `state` are undone on
+        exit.
+        """
         saved = self.state, self.batch_index, self._user_requests.stop, self._is_muted
         self.state, self._is_muted = copy_batch(self.state), True
         try:
@@ -187,7 +194,7 @@ class Callback:
         """
 
     def on_step_end(self, context: Context) -> None:
-        """Override this to run code after each update, while the gradients are still in place.
+        """Override this to run code after each step, while the gradients are still in place.
 
         Args:
             context: The run as this worker sees it.
@@ -212,9 +219,10 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Override this to restore the callback on a resume or a rollback of a hook.
+        """Override this to restore the callback from what `state_dict` returned.
 
-        By default it does nothing.
+        It is called on a resume, and to undo a hook call that has failed on some worker. By default
+        it does nothing.
 
         Args:
             state: What `state_dict` returned.
@@ -226,10 +234,10 @@ _active: list[Context] = []  # This serves other threads, such as autograd's on 
 
 
 def context() -> Context:
-    """Return the `Context` of the step, callback or loop that calls this.
+    """Return the `Context` of the step function, callback or training loop that calls this.
 
     Raises:
-        ConfigError: The caller is not inside a running step, callback or loop.
+        ConfigError: The caller is not inside a running step function, callback or loop.
     """
     if current := _current.get() or (_active[-1] if _active else None):
         return current

@@ -16,14 +16,21 @@ from raytrainer.tracking.recorder import EventBatch
 
 
 class ControlClient(Protocol):
-    """Connects a worker to the coordinator and the metrics actor."""
+    """Connects a worker to the coordinator and the metrics actor.
+
+    The coordinator decides when all workers stop, save or regroup. The metrics actor writes the
+    run's metrics and feeds the loggers.
+    """
 
     call: str  # Identifies this invocation of fit, evaluate or predict.
     machine: str  # Equal on the workers that would be lost together.
 
     @property
     def wants_sync(self) -> bool:
-        """Return whether the coordinator wants all ranks to fetch a decision. This never blocks."""
+        """Return whether all ranks are asked to pause for the coordinator's decision, as to stop.
+
+        This never blocks.
+        """
 
     @property
     def is_leaving(self) -> bool:
@@ -34,19 +41,28 @@ class ControlClient(Protocol):
         """Return the latest request for a profiler trace that the driver has received."""
 
     def request_sync(self) -> None:
-        """Ask all workers to pause and fetch the coordinator's decision together."""
+        """Ask all workers to pause and get the coordinator's decision, such as to stop or save."""
 
     def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        """Send the ranks' requests to the coordinator, and return its decision for all of them."""
+        """Send the coordinator the ranks' requests, such as to stop, and return its decision.
+
+        The one decision holds for all ranks.
+        """
 
     def raise_if_replaced(self) -> None:
-        """Raise if this worker has been replaced, and so may write nothing more."""
+        """Raise if another worker has taken this one's place, so this one must write no files."""
 
     def send(self, batch: EventBatch) -> str | None:
         """Send a batch of events to the metrics actor, and return its acknowledgement."""
 
     def report(self, paused: TrialPaused) -> None:
-        """Report a history row and its checkpoint to any launcher. Every worker calls this."""
+        """Report a row of metrics and its checkpoint to Ray Train, if that has started the workers.
+
+        Every worker calls this.
+        """
 
     def resolve_files(self, files: Files) -> Files:
-        """Return a folder of the driver's in a form that this worker can access."""
+        """Return a handle through which this worker can reach a folder that the driver has named.
+
+        The folder may be on the local disk of the driver's machine.
+        """

@@ -1,8 +1,9 @@
 """Runs the control sync, in which all ranks get one decision from the coordinator at the same step.
 
-The ranks pool their requests, and rank 0 asks for all. A control sync is therefore one RPC at any
-size, and no restart of the coordinator can give two ranks different answers. A rank asks for a
-control sync with a flag in the step status, which is all-reduced with each step's gradients.
+The ranks pool their requests, such as to stop or save, and rank 0 asks for all. A control sync is
+therefore one RPC for any number of workers, and no restart of the coordinator can give two ranks
+different answers. A rank asks for a control sync with a flag in the step status, the record that is
+all-reduced with each step's gradients.
 """
 
 from __future__ import annotations
@@ -29,7 +30,9 @@ from raytrainer.train.profiler import Profiler
 
 
 class RegroupError(BaseException):
-    """Unwinds the loop on every rank, after the coordinator has decided to form a new group.
+    """Unwinds the training loop on every rank, so that the workers can form a new process group.
+
+    The coordinator decides on that, as when a worker joins or leaves.
 
     Attributes:
         save_first: The run must be saved before the workers regroup.
@@ -41,7 +44,11 @@ class RegroupError(BaseException):
 
 @dataclass(kw_only=True)
 class ControlSync:
-    """Lets all ranks decide together to stop, save, validate, replicate or regroup."""
+    """Lets all ranks decide together, between steps, to stop, save or validate.
+
+    They may also decide to back up their state in each other's memory, or to form a new process
+    group.
+    """
 
     state: TrainState
     parallel: DataParallel
@@ -83,10 +90,13 @@ class ControlSync:
         )
 
     def sync_hooks_and_errors(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
-        """Commit the last hook, raise if any rank has failed, and return all ranks' requests.
+        """Raise on all ranks if any has failed, and otherwise all-gather each rank's `request`.
 
-        Everything that a loop can call begins with this collective. A rank whose loop has raised
-        therefore finds the others here, whichever call they have reached.
+        This also makes the last callback hook's effects final, or undoes them if a rank failed in
+        it.
+
+        Everything that a training loop can call begins with this collective. A rank whose loop has
+        raised therefore finds the others here, whichever call they have reached.
         """
         self.checkpoint_manager.raise_if_interrupted()
         if self.checkpoint_manager.error is not None:
@@ -103,10 +113,11 @@ class ControlSync:
         return [request for request, *_ in by_rank]
 
     def sync_decision(self, *, timed: bool = False, paused_at: int | None = None) -> None:
-        """Get the coordinator's decision and act on it. Every rank calls this at the same point.
+        """Ask the coordinator whether to stop, save, validate or regroup, and act on its decision.
 
-        Timers count only if `timed` is set. `paused_at` is the step at which a trial waits for its
-        sweep. Raises `RegroupError` if the decision is to form a new group.
+        Every rank calls this at the same point. Actions that are due by the clock are requested
+        only if `timed` is set. `paused_at` is the step at which a sweep's trial waits to be
+        continued or stopped. Raises `RegroupError` if the workers are to form a new process group.
         """
         pending_actions = self.state.pending_actions
         timed = timed and self.parallel.mesh.world.rank == 0
@@ -127,7 +138,7 @@ class ControlSync:
             lambda: self._decide(requests), "in early_stopping"
         )
         if decision.stop is not None:
-            # The next generation asks for it again.
+            # After a regroup, the workers request this stop again.
             self.stop = self.user_requests.stop = decision.stop
         if decision.save:
             pending_actions.on_timer(PendingAction.TIMED_SAVE)
@@ -147,7 +158,7 @@ class ControlSync:
         return None if request == self.profiler.accepted_request else request
 
     def _sync_replica(self) -> None:
-        """Replicate the state in other workers' memory if some of it exists on only one rank.
+        """Back up each rank's training state in a peer's memory, if any of it is unique to a rank.
 
         This is a collective.
         """
@@ -157,7 +168,10 @@ class ControlSync:
         self.replication_timer.restart(time.monotonic() - began)
 
     def _decide(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        """On rank 0, check for early stopping and then ask the coordinator for its decision."""
+        """On rank 0, send the coordinator the ranks' requests, and return its decision.
+
+        A request to stop is added first if the early-stopping check is due and calls for it.
+        """
         checks_early_stopping = (
             self.state.pending_actions.next_automatic(has_monitor_value=False)
             is PendingAction.EARLY_STOPPING
@@ -170,6 +184,9 @@ class ControlSync:
 def ask_coordinator(
     control_client: ControlClient, timer: ActivityTimer, requests: Sequence[SyncRequest]
 ) -> SyncDecision:
-    """Send the distinct requests to the coordinator, and return its decision."""
+    """Send the coordinator the ranks' requests, such as to stop or save, and return its decision.
+
+    Duplicate requests are sent once.
+    """
     with timer("waiting"):
         return control_client.request_decision(list(dict.fromkeys(requests)))

@@ -50,15 +50,20 @@ class DivergenceChecker:
     def is_due(self) -> bool:
         """Return whether the ranks' batches and weights are compared in this step.
 
-        That holds in the first steps, at powers of two, and then periodically.
+        They are in the first steps, at powers of two, and then periodically.
 
-        The schedule follows the run's steps, so a resumed run repairs where an unbroken one would.
+        A comparison may overwrite rounding differences between the ranks' weights. The schedule
+        depends only on the step's number, so a resumed run does that in the same steps as an
+        uninterrupted one.
         """
         done = self.state.progress.step
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
     def observe_batch(self, step_batch: StepBatch | None) -> None:
-        """Fingerprint this step's samples for `sync_batch_check`, before the step changes them."""
+        """Fingerprint this step's samples, for `sync_batch_check` to compare across the ranks.
+
+        Call this before the step function, which may change the samples in place.
+        """
         progress, self._evidence = self.state.progress, None
         self._generation_start = (
             progress.step if self._generation_start is None else self._generation_start
@@ -73,9 +78,10 @@ class DivergenceChecker:
                 self._evidence = step_batch.evidence()
 
     def all_gather_fingerprints(self) -> None:
-        """Share the data fingerprints that will verify a lost worker's replacement.
+        """Share hashes of each rank's batch, to check later that a replacement reads the same data.
 
-        This is a collective in the first steps of each epoch and of each generation.
+        A replacement is the worker that takes over from a lost one. This is a collective in the
+        first steps of each epoch and after each change of workers, and otherwise does nothing.
         """
         progress, group = self.state.progress, self.parallel.mesh.data
         steps = min(progress.epoch_steps, progress.step - (self._generation_start or 0))
@@ -83,7 +89,11 @@ class DivergenceChecker:
             self.state.loader.all_gather_fingerprints(progress.epoch, group)
 
     def sync_batch_check(self) -> None:
-        """Raise if the loader gives the ranks different samples. This is a collective when due."""
+        """Raise if the ranks' copies of the loader have given them different global batches.
+
+        This is a collective in the steps that `observe_batch` has fingerprinted, and otherwise does
+        nothing.
+        """
         if self._evidence is None:
             return
         by_rank = self.parallel.mesh.data.all_gather_object(self._evidence)
@@ -95,7 +105,7 @@ class DivergenceChecker:
             self.event_buffer.warn(_DIFFERENT_BATCHES_WARNING.format(source.name), "contents")
 
     def sync_replicas_if_changed(self) -> None:
-        """Compare the ranks' parameters, unless the run has not moved since the last comparison.
+        """Check that all ranks have equal parameters, unless nothing has run since the last check.
 
         Call this before the weights are validated, saved or returned.
         """

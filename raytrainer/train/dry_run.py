@@ -1,4 +1,4 @@
-"""Runs the user's step as a dry run, by undoing its changes to the model and the context."""
+"""Runs the user's step function as a dry run, undoing its changes to the model and `Context`."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ _STANDARD_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 
 
 class DryRun:
-    """Restores buffers, parameters, modules' numbers and tensors, and the context after a block.
+    """Undoes the side effects that a `with` block has on the model and the `Context`.
 
-    It sees a write to a parameter or a large buffer only if `tracer` was entered. It cannot see
-    closures or globals.
+    It restores buffers, parameters, and module attributes that are numbers or tensors. It sees a
+    write to a parameter or a large buffer only if `tracer` was entered, and cannot see closures or
+    globals.
 
     Attributes:
         buffers: After exit, the values that the changed buffers had been given, by name.
@@ -106,9 +107,10 @@ class DryRun:
     def _restore_attributes(
         self, path: str, current: dict[str, Any], before: dict[str, Any]
     ) -> None:
-        """Restore a module's changed numbers, tensors and training mode.
+        """Restore a module's training mode, and its changed attributes that are numbers or tensors.
 
-        Flags and other objects stay, since a library may have set itself up on its first call.
+        Booleans and other objects keep their new values, since a library may have used them to set
+        itself up on its first call.
         """
         for name, value in list(current.items()):
             if name in _STANDARD_ATTRIBUTES or before.get(name) is value:

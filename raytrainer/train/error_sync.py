@@ -4,8 +4,7 @@ A rank whose code raises must not leave the others waiting in a collective. It c
 and goes on to the next step status or `sync_errors`. There all ranks agree on the failure to
 report, save if they can, and raise together.
 
-The step status is the record that the ranks all-reduce with each step's gradients. A generation is
-the set of workers between two changes of membership.
+The step status is the record that the ranks all-reduce with each step's gradients.
 """
 
 from __future__ import annotations
@@ -74,7 +73,10 @@ class WorkerFailure:
     def from_error(
         cls, error: BaseException, rank: int, step: int, where: str = "", *, lost: bool = False
     ) -> Self:
-        """Describe an exception, without its secrets or the library's leading frames."""
+        """Build a `WorkerFailure` from an exception, with any credentials in its text redacted.
+
+        The traceback loses raytrainer's own frames that lead to the user's code.
+        """
         _drop_our_frames(error)
         redact_error(error)  # Only this process may know the secrets of its machine.
         try:
@@ -179,9 +181,10 @@ class WorkerExitError(BaseException):
 
 
 class ErrorSync:
-    """Captures this rank's first exception, and later raises it on all ranks together.
+    """Records this rank's first exception, and later raises it on all ranks together.
 
-    With `lockstep`, other ranks may be waiting for this one in the user's own collectives.
+    `lockstep` says that the user's code runs collectives of its own. A failed rank must then also
+    release the ranks that wait for it in those collectives.
     """
 
     def __init__(
@@ -203,7 +206,7 @@ class ErrorSync:
 
     @property
     def failure(self) -> WorkerFailure | None:
-        """Return the failure that this rank has captured, if any."""
+        """Return the error that this rank has recorded for all ranks to raise together, if any."""
         if self._user_requests.error is not None:
             self.capture(self._user_requests.error)
         return self._failure
@@ -211,7 +214,8 @@ class ErrorSync:
     def capture(self, error: BaseException, where: str = "", rank: int | None = None) -> None:
         """Record an error for the next `sync_errors` to raise, unless one is recorded already.
 
-        `where` names the activity, such as "in validation". `rank` blames another worker.
+        `where` names the activity, such as "in validation". `rank` is the worker to name as the
+        cause, by default this one.
         """
         if self._failure is None:
             self.error, blamed = error, self._world.rank if rank is None else rank
@@ -223,9 +227,9 @@ class ErrorSync:
                 self._failure = replace(self._failure, follows_peer_loss=True)
 
     def restore_earlier_failure(self) -> None:
-        """Capture again the failure that aborted the previous process group, if there is one.
+        """Record again any error that aborted the previous process group, for all ranks to raise.
 
-        Call this once the ranks are able to save.
+        Call this once the new group is able to save a checkpoint, which it does before it fails.
         """
         self._failure = self.earlier_failure or self._failure
 
@@ -233,7 +237,8 @@ class ErrorSync:
     def confirming_collectives(self) -> Iterator[None]:
         """After the block, check that any NCCL collectives that user code ran in it succeeded.
 
-        Use it around user code that no step status follows, since that would show it otherwise.
+        Use it around user code, such as a hook, that no gradient all-reduce follows. Elsewhere that
+        all-reduce reveals a failed collective.
         """
         before = default_group.nccl_collective_count() if self._lockstep else None
         yield
@@ -242,7 +247,7 @@ class ErrorSync:
             self._world.confirm_collectives()
 
     def capturing(self, where: str = "") -> ErrorCapture:
-        """Return a context manager that captures an error instead of raising it.
+        """Return a context manager that records an error, for all ranks to raise together later.
 
         Use it only around code that this rank can leave without missing a collective.
         """
@@ -252,11 +257,11 @@ class ErrorSync:
     def exiting_on_error(self) -> Iterator[None]:
         """Turn an exception in the block into `WorkerExitError`, which ends this worker.
 
-        A lone worker raises it through `sync_errors` instead. Use this around the library's own
-        code.
+        Use this around raytrainer's own code. After an error there, the other ranks may be in any
+        collective and cannot be told. The back end then has those whose state is consistent save a
+        checkpoint without this worker.
 
-        The other ranks may then be in any collective, so the back end has those with a consistent
-        state save without this one.
+        If this is the only worker, the error is raised through `sync_errors` instead.
         """
         try:
             yield
@@ -267,7 +272,7 @@ class ErrorSync:
             raise WorkerExitError from error
 
     def sync_shards(self) -> None:
-        """Under FSDP, join other ranks' parameter all-gathers until none needs another.
+        """Under FSDP, serve other ranks' parameter all-gathers until all have finished computing.
 
         Call this after the user's code, and before any other collective.
         """
@@ -309,9 +314,10 @@ class ErrorSync:
     def run_saving_on_failure(
         self, work: Callable[[], T], save: Callable[[], None], event_buffer: EventBuffer
     ) -> T:
-        """Run `work`. If the ranks agree on a failure in it, call `save` and then re-raise.
+        """Run `work`, and if all ranks raise a worker's error in it together, `save` and re-raise.
 
-        By then every context that `work` had entered, such as the averaged weights, has been left.
+        `save` runs after `work` has unwound, so temporary changes such as swapped-in EMA weights
+        have been undone.
         """
         try:
             return work()
@@ -324,10 +330,10 @@ class ErrorSync:
             raise
 
     def _unblock_other_ranks(self) -> bool:
-        """Release the ranks that wait for this one in the user's own collectives.
+        """After an error, release the ranks that wait for this one in the user's own collectives.
 
-        Returns False if this worker must exit instead, because its device has failed or the default
-        process group belongs to a launcher.
+        Return False if this worker must exit instead: its device has failed, or the default process
+        group, which would have to be ended, belongs to a launcher such as torchrun.
         """
         lost = self._failure is not None and self._failure.lost
         if lost or accelerator_for(self._context.device).fatal_error():
@@ -345,7 +351,10 @@ class ErrorSync:
 
 
 class ErrorCapture:
-    """Hands an exception in its `with` block to `ErrorSync`, and suppresses it if that is safe."""
+    """Records an exception from its `with` block in `ErrorSync`, for all ranks to raise later.
+
+    The exception is suppressed unless this worker must exit, as after a device fault.
+    """
 
     def __init__(self, error_sync: ErrorSync, where: str) -> None:
         self._error_sync, self._where = error_sync, where

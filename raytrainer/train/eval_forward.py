@@ -1,10 +1,11 @@
-"""Passes each evaluation batch's microbatches to the user's step, in one of three ways.
+"""Passes each evaluation batch's microbatches to the user's step function, in one of three ways.
+
+`EvalForward` passes them one by one. `EncodedEvalForward` runs `Learner.encode` on each, and passes
+the joined encodings. `WholeBatchEvalForward` gives a batch's exact loss when one rank has all of
+the batch's microbatches.
 
 A step batch is the data of one step. A probe is the experiment that tests how microbatch losses
 combine (`loss_probe.py`).
-
-`EvalForward` visits them one by one. `EncodedEvalForward` joins the rows of `Learner.encode`.
-`WholeBatchEvalForward` gives a batch's exact loss when it is split on the one rank that has it.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ class EvalForward:
     visit: Visit
 
     def begin(self) -> None:
-        """Do nothing. Subclasses override this to prepare for a sequence of batches."""
+        """Prepare for a sequence of `run_batch` calls. This base class has nothing to prepare."""
 
     def run_batch(
         self,
@@ -74,14 +75,15 @@ class EvalForward:
         return stop, step_batch is not None
 
     def end(self) -> None:
-        """Do nothing. Subclasses override this to clean up after a sequence of batches."""
+        """Clean up after a sequence of `run_batch` calls. This base class has nothing to clean."""
 
 
 @dataclass
 class EncodedEvalForward(EvalForward):
-    """Runs `Learner.encode` on all ranks, and the step on the whole batch's rows on one rank.
+    """Runs `Learner.encode` on all ranks, and the step function on all encodings on one rank.
 
-    That rank, the leader, has the batch's first microbatch. All ranks stop at the same all-gather.
+    That rank, the leader, has the batch's first microbatch. The all-gather of the encodings also
+    tells the ranks when to stop, so all stop at the same batch.
     """
 
     encode: StepFunction
@@ -103,7 +105,10 @@ class EncodedEvalForward(EvalForward):
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        """Encode this rank's microbatches, all-gather the rows, and evaluate them on one rank."""
+        """Encode this rank's microbatches, all-gather the encodings, and evaluate them on one rank.
+
+        Return whether any rank stops, and whether any has data left.
+        """
         encodings, origins = [], []
         for microbatch in microbatches:
             encoded = grad_cache.encode_microbatch(self.user_step, self.encode, microbatch)
@@ -139,7 +144,10 @@ class EncodedEvalForward(EvalForward):
         return batch.stopped, batch.has_more
 
     def end(self) -> None:
-        """Join the other ranks' next all-gather and stop them, if this rank has left early."""
+        """Tell the other ranks to stop evaluating, if this rank has left the loop before them.
+
+        It does so by joining their next all-gather of encodings, where they would otherwise hang.
+        """
         if not self._has_ended:
             grad_cache.all_gather_rows(
                 self.group, self.error_sync, [], self.error_sync.sync_shards, stop=True
@@ -149,7 +157,7 @@ class EncodedEvalForward(EvalForward):
 def _origins_of(
     microbatch: Microbatch, encoded: grad_cache.EncodedMicrobatch | None
 ) -> SampleOrigins:
-    """Return which samples the rows belong to that `encode` has made of a microbatch."""
+    """Return which loaded sample each row of a microbatch's encodings belongs to."""
     origins: SampleOrigins = replace(microbatch.origin, single=None)
     if origins.alone:
         raise unknown_order_error("encode")
@@ -164,13 +172,16 @@ def _origins_of(
 
 @dataclass(kw_only=True)
 class WholeBatchEvalForward(EvalForward):
-    """Computes each batch's exact loss on one rank, without collectives, in one pass."""
+    """Evaluates each batch wholly on one rank, with the loss that the unsplit batch would have.
+
+    It uses no collectives, and an instance serves one pass over the data.
+    """
 
     step: StepFunction
     loader: StepLoader
     user_step: UserStep
     accumulator: MetricAccumulator
-    log_only_accumulator: MetricAccumulator  # It takes the logs of steps that return None.
+    log_only_accumulator: MetricAccumulator  # It takes the logs of calls that return None.
     plan: LossPlan = field(default_factory=LossPlan)
 
     def run_batch(
@@ -182,7 +193,11 @@ class WholeBatchEvalForward(EvalForward):
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        """Evaluate one batch, by combining microbatch losses or else by gathering outputs."""
+        """Evaluate one batch, so that its loss does not depend on the split into microbatches.
+
+        Combine the microbatches' losses if a formula for that exists. Otherwise compute the loss
+        once, from the joined model outputs.
+        """
         if stop or step_batch is None or len(step_batch.microbatches) < 2 or not step_batch.lengths:
             return super().run_batch(number, step_batch, microbatches, key, stop=stop)
         seed = partial(self.user_step.generators.reseed, *key, device=self.user_step.context.device)
@@ -202,9 +217,9 @@ class WholeBatchEvalForward(EvalForward):
         microbatches: Iterator[Microbatch],
         probe: Callable[[Microbatch], LossProbe],
     ) -> bool:
-        """Combine the microbatches' losses into the batch's.
+        """Evaluate each microbatch, and record the whole batch's loss as combined from theirs.
 
-        Return False if no formula fits them.
+        Return False if their losses cannot be combined exactly.
         """
         measured: list[tuple[Microbatch, TracedLoss, list[tuple[str, Any]]]] = []
         num_outputs, returned, only_logs = 0, set[bool](), False
@@ -247,7 +262,10 @@ class WholeBatchEvalForward(EvalForward):
         )
 
     def _ensure_formula(self, traced: TracedLoss, probe: Callable[[], LossProbe]) -> bool:
-        """Return whether microbatch losses can be combined, after probing an unfamiliar loss."""
+        """Return whether microbatch losses like `traced` can be combined into their batch's loss.
+
+        A loss of a new structure is first tested with the `LossProbe` that `probe` returns.
+        """
         is_counted = not traced.is_empty and (traced.weight is None or traced.weight)
         if is_counted and self.plan.match(traced) is None:
             try:
@@ -262,9 +280,9 @@ class WholeBatchEvalForward(EvalForward):
         reports: list[MicrobatchLossReport],
         num_outputs: int,
     ) -> bool:
-        """Record the batch's loss and logged numbers.
+        """Combine the microbatches' losses and logged numbers, and add them to the metrics.
 
-        Return False if its microbatches' losses do not share one formula.
+        Return False if the losses differ in structure, so that no one formula combines them.
         """
         batch_loss = BatchLoss(self.plan, reports)
         if not batch_loss.is_consistent:
@@ -289,7 +307,7 @@ class WholeBatchEvalForward(EvalForward):
         seed: Callable[..., None],
         probe: Callable[[Microbatch], LossProbe],
     ) -> None:
-        """Run the step on the whole batch, and the model's calls on its microbatches."""
+        """Evaluate the step function on the whole batch, running its model calls in parts."""
         if self.plan.calls is None:
             with contextlib.suppress(ConfigError):
                 probe(step_batch.microbatches[0]).update_calls(self.plan, needed=False)

@@ -107,7 +107,8 @@ class _EvalPass:
 class Evaluator:
     """Computes metrics or predictions over a loader, on all ranks together.
 
-    A pass returns None if it was interrupted for a control sync. `where` names the pass in errors.
+    Its methods return None if the coordinator interrupts them, as it does to stop or regroup the
+    workers. `where` names the activity in error messages, such as "in validation".
     """
 
     mesh: Mesh
@@ -147,7 +148,7 @@ class Evaluator:
             metrics, self.context.device, Output, replicated=False, plain_means=is_local_scope
         )
         step = valid_step_of(self.learner)
-        # This collects the numbers that were logged by calls of the step that returned None.
+        # This collects the numbers that were logged by step function calls that returned None.
         log_only_accumulator = MetricAccumulator(
             {}, self.context.device, Output, replicated=False, plain_means=is_local_scope
         )
@@ -191,7 +192,7 @@ class Evaluator:
             return self.measure(loader, run_total, memory)
         merge = partial(all_reduce_metrics, self.mesh, self.error_sync)
         computed = merge(accumulator, loader.name, memory or {})
-        # A step that returns None for every batch leaves none out: it only logs.
+        # A step function that returns None for every batch leaves none out: it only logs.
         return computed if computed.values else merge(log_only_accumulator, loader.name, {})
 
     def predict(self, loader: StepLoader) -> Predictions | None:
@@ -233,7 +234,11 @@ class Evaluator:
     def _make_predictor(
         self, loader: StepLoader, *, stored: bool
     ) -> tuple[SampleIndexer, IndexedPredictor]:
-        """Return the indexer and the predictor that match each predicted row to its sample."""
+        """Return the two helpers with which `predict` matches each prediction to its sample.
+
+        The `SampleIndexer` finds which samples a microbatch holds, and the `IndexedPredictor`
+        orders the predictions by those samples. `stored` says that the predictions go to files.
+        """
         self._indexer = SampleIndexer(loader, stored)
         in_lockstep = self.learner.lockstep and self.mesh.world.size > 1
         return self._indexer, IndexedPredictor(
@@ -241,7 +246,7 @@ class Evaluator:
         )
 
     def _predict_microbatch(self, microbatch: Microbatch) -> Any:
-        """Call the step on a microbatch, and return its predictions on the CPU, if any."""
+        """Call the user's step function on a microbatch, and return any predictions on the CPU."""
         step = self.learner.predict_step or valid_step_of(self.learner)
         if (output := self.user_step.call(step, microbatch)) is None:
             return None
@@ -264,9 +269,10 @@ class Evaluator:
     def _choose_eval_forward(
         self, visit: Visit, accumulator: MetricAccumulator | None = None
     ) -> EvalForward:
-        """Return the `EvalForward` for a pass, which runs `Learner.encode` first if there is one.
+        """Return the `EvalForward`, which feeds each batch to `visit`, that suits the learner.
 
-        A user's `predict_step` bypasses `encode`.
+        If the learner has `encode`, `visit` gets the whole batch's encodings instead of each
+        microbatch. Prediction with a user's `predict_step` bypasses `encode`.
         """
         encode = self.learner.encode
         if encode is None or (accumulator is None and self.learner.predict_step is not None):
@@ -282,17 +288,21 @@ class Evaluator:
         )
 
     def _uses_whole_batches(self, loader: StepLoader) -> bool:
-        """Return whether each batch goes to one rank, so metrics ignore the world size."""
+        """Return whether to evaluate each batch wholly on one rank instead of splitting it.
+
+        The metrics then do not depend on the number of workers.
+        """
         learner = self.learner
         splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
-        # What goes on from batch to batch in `context().state` must stay with its rows.
+        # What goes on from batch to batch in `context().state` must stay with its samples.
         has_state = self.mesh.data.size > 1 and (self._has_state or self.worker_state.in_use)
         return not (splits or has_state or loader.is_presharded)
 
     def _size_for(self, eval_forward: EvalForward) -> MicrobatchSize:
-        """Return the microbatch size for a pass.
+        """Return the `MicrobatchSize` that limits the microbatches of an evaluation pass.
 
-        A whole batch is more than a rank's share in training, so it gets a size that can shrink.
+        It is usually training's. But a rank that evaluates whole batches holds more samples than in
+        training, so it gets a separate limit that shrinks when memory runs out.
         """
         gets_whole_batches = (
             isinstance(eval_forward, WholeBatchEvalForward) and self.mesh.data.size > 1
@@ -304,7 +314,7 @@ class Evaluator:
         )
 
     def _make_splitter(self, eval_forward: EvalForward) -> BatchSplitter:
-        """Return the splitter that picks this rank's microbatches in a pass."""
+        """Return the `BatchSplitter` that picks this rank's microbatches in an evaluation pass."""
         splitter = self._size_for(eval_forward).make_splitter(
             self.mesh.data.rank, self.mesh.data.size
         )
@@ -323,7 +333,8 @@ class Evaluator:
         """Evaluate this rank's share of a loader, and return whether every rank has finished.
 
         After running out of memory, the pass starts over with smaller microbatches. With a
-        `writer`, the ranks also sync after each segment, and starting over goes back only that far.
+        `writer`, the ranks write their predictions at intervals, and start over only from the last
+        write.
         """
         self.context.split = loader.name.removeprefix("valid/") if self.in_fit else loader.name
         event_fields = {"epoch": self.context.epoch, "step": self.context.step}
@@ -395,7 +406,8 @@ class Evaluator:
     ) -> None:
         """Evaluate batches in eval mode until the data ends or predictions are due to be written.
 
-        Capture any error that smaller microbatches cannot avoid.
+        Running out of memory is noted in `eval_pass`, if a retry with smaller microbatches is
+        possible. Any other error is recorded for all ranks to raise together.
         """
         eval_pass.is_paused, model = False, self.context.model
         eval_forward.begin()
@@ -427,7 +439,10 @@ class Evaluator:
         prefetcher: BatchPrefetcher,
         writer: PredictionWriter | None,
     ) -> None:
-        """Evaluate batches until the data ends, a write is due, or the coordinator interrupts."""
+        """Evaluate batches until the data ends, `writer` is due, or the coordinator interrupts.
+
+        `writer` is due when it has enough batches' predictions for its next file.
+        """
         splitter, announced_at = self._make_splitter(eval_forward), time.monotonic()
         in_lockstep = self.learner.lockstep and self.mesh.world.size > 1
         if in_lockstep:

@@ -51,8 +51,9 @@ Logged = tuple[str, Number, Number]  # A name, a value and its weight.
 class DeterministicMode:
     """Makes torch require deterministic kernels while a microbatch is computed.
 
-    If torch may merely warn, fused attention keeps its racy backward pass. But the strict mode
-    raises where no deterministic kernel exists, so after such an error torch only warns again.
+    Under `warn_only=True`, fused attention keeps its nondeterministic backward pass, so this
+    context turns `warn_only` off. But torch then raises for an operation that has no deterministic
+    kernel. After one such error, the context leaves `warn_only` on.
     """
 
     def __init__(self, wanted: bool, event_buffer: EventBuffer) -> None:
@@ -69,7 +70,10 @@ class DeterministicMode:
             torch.use_deterministic_algorithms(True, warn_only=True)
 
     def relax_after(self, error: Exception) -> bool:
-        """Leave the strict mode and return True, if `error` is about a nondeterministic kernel."""
+        """Stop requiring deterministic kernels if `error` says that an operation has none.
+
+        Return True in that case. From then on torch only warns about such operations.
+        """
         if not self._is_strict or "use_deterministic_algorithms(True)" not in str(error):
             return False
         self._is_strict = False
@@ -79,27 +83,31 @@ class DeterministicMode:
 
 
 class LossMismatch(IntEnum):
-    """Lists the ways in which a microbatch's loss can fail to fit the plan for the global batch."""
+    """Lists the ways in which a microbatch's loss can contradict the `LossPlan`.
 
-    STRUCTURE = auto()  # No formula has its structure.
+    The `LossPlan` is the rule for combining microbatch losses into the global batch's loss.
+    """
+
+    STRUCTURE = auto()  # None of the plan's formulas has the loss's structure.
     GRAPH = auto()  # The forward pass has run another number of operations than ever before.
-    COUNTS = auto()  # What it divides by is not proportional to its loss weight.
-    EMPTY = auto()  # It divides by a count of 0, or by one that it has rounded up to 1.
-    MICROBATCHES = auto()  # It has another structure, or other constants, than another one.
+    COUNTS = auto()  # What the loss divides by is not proportional to the loss weight.
+    EMPTY = auto()  # The loss divides by a count of 0, or by one that it has rounded up to 1.
+    MICROBATCHES = auto()  # Two microbatches' losses differ in their structure or constants.
 
 
 class MismatchReport(NamedTuple):
-    """Says which microbatch's loss did not fit the `LossPlan`, and in what way."""
+    """Says which microbatch's loss broke the rule for combining losses (`LossPlan`), and how."""
 
     microbatch: int
     kind: LossMismatch
-    gives_weight: bool  # The step has returned a loss weight of its own.
+    gives_weight: bool  # The step function has returned a loss weight of its own.
 
 
 def phase_key(phase: int) -> tuple[int, ...]:
-    """Return what a phase adds to the values from which a step's random seed is derived.
+    """Return the extra seed key that gives each optimizer update of a step its own random numbers.
 
-    The first phase adds nothing, so it gets the same random numbers as a learner without phases.
+    `phase` is the update's index. The first update's key is empty, so that update gets the same
+    random numbers as in a learner with one update per step.
     """
     return (phase,) if phase else ()
 
@@ -108,15 +116,17 @@ def phase_key(phase: int) -> tuple[int, ...]:
 class ForwardBackward:
     """Accumulates the gradients of a rank's microbatches, each with a loss of its own.
 
-    Errors in the user's code are captured, never raised.
+    An error in the user's code is not raised here, but recorded for all ranks to raise together.
 
     Attributes:
         step_batch: The step's data on this rank.
-        is_replanning: The last attempt at this phase has ended with the flag `REPLAN`.
-        was_probed: This phase has been probed in this step.
-        exchanges_reductions: In this attempt the ranks all-gather their losses' reductions,
-            whatever the plan's method.
-        weighs_by_count: The loss weights are counts that the user has not asked for.
+        is_replanning: This optimizer update is being redone, because a loss contradicted the
+            `LossPlan`, the rule for combining microbatch losses.
+        was_probed: For this update, `LossProbe` has tested how microbatch losses combine.
+        exchanges_reductions: For this update, the ranks all-gather the sums and counts inside their
+            losses, whatever the `LossPlan` says.
+        weighs_by_count: Each microbatch's loss is weighted by the count that it divides by, such as
+            of tokens, although the user has given no weight.
     """
 
     state: TrainState
@@ -144,7 +154,7 @@ class ForwardBackward:
         self.begin(0)
 
     def begin(self, phase: int) -> None:
-        """Reset the flags, sample counts and logged numbers before one update's forward passes."""
+        """Reset the retry flags, sample counts and logged numbers for one optimizer update."""
         self.phase, self.phase_name = phase, self.state.phases.definitions[phase].name
         self.step: StepFunction = self.state.phases.definitions[phase].step
         self.flags = self.samples = self.largest_microbatch = 0
@@ -158,9 +168,10 @@ class ForwardBackward:
         fetch: Fetch,
         transaction: StepTransaction,
     ) -> None:
-        """Accumulate the microbatches' gradients. Every rank calls this, also one without any.
+        """Accumulate the microbatches' gradients. Even a rank with no microbatch must call this.
 
-        If the attempt must be dropped, `flags` says why, or an error has been captured.
+        If the gradients must be discarded, either `self.flags` has the reason, such as running out
+        of memory, or `error_sync` has recorded an error.
         """
         self.step_batch = step_batch
         if self.planner is not None:
@@ -173,20 +184,29 @@ class ForwardBackward:
         self.user_step.generators.restore()
 
     def log_loss_method(self) -> None:
-        """Log how microbatch losses are combined, if that is new, once all ranks have succeeded."""
+        """Tell the user how microbatch losses are combined, if the method is new or has changed.
+
+        Call this once the forward and backward passes have succeeded on all ranks.
+        """
         if self.planner is not None:
             self.planner.log_method(self)
 
     def give_up(self, flag: int) -> None:
-        """Set a step status flag that makes all ranks discard this step's gradients so far."""
+        """Make all ranks discard the gradients so far, by setting a `flag` that they all-reduce."""
         self.flags |= flag
 
     def request_replan(self) -> None:
-        """Have the repeated step first update its loss plan, which a microbatch did not fit."""
+        """Have the step's retry first revise the `LossPlan`, which a microbatch has contradicted.
+
+        The `LossPlan` is the rule for combining microbatch losses into the global batch's loss.
+        """
         self.is_replanning = True
 
     def wait_for_loss_weights(self) -> None:
-        """From here on, wait for the device and read each loss weight before its backward pass."""
+        """From now on, read each microbatch's loss weight before backward, despite the GPU sync.
+
+        Until then, a weight that is a tensor on the device is assumed to be positive.
+        """
         self.waits_for_weights = True
 
     def avoid_single_samples(self) -> None:
@@ -194,13 +214,15 @@ class ForwardBackward:
         self.min_samples = 2
 
     def allow_single_samples(self) -> None:
-        """Allow microbatches of one sample again, once the step that refused one is done."""
+        """Allow microbatches of one sample again, after the step in which torch rejected one."""
         self.min_samples = 1
 
     def _sync_microbatch_counts(self, microbatches: list[Microbatch]) -> list[Microbatch]:
-        """Return the nonempty microbatches, or none if a rank has stopped or has another count.
+        """Return this rank's nonempty microbatches, after checking that all ranks have as many.
 
-        This is a collective, which only `lockstep` needs.
+        Return an empty list if the counts differ, which is recorded as an error, or if any rank has
+        given up the step. This is a collective. Only `lockstep` needs it, where the user's step
+        function runs collectives of its own.
         """
         filled = [microbatch for microbatch in microbatches if microbatch.samples]
         world, name = self.parallel.mesh.world, self.state.loader.name
@@ -218,7 +240,7 @@ class ForwardBackward:
 
     @property
     def plan(self) -> LossPlan:
-        """Return the current phase's plan for combining microbatch losses."""
+        """Return the rule for combining microbatch losses in the current optimizer update."""
         return self.state.loss_plans[self.phase_name]
 
     @property
@@ -249,13 +271,16 @@ class ForwardBackward:
         )
 
     def probe_size(self, microbatch: Microbatch) -> int:
-        """Return the microbatch size for `LossProbe` to test, or 0 if the batch is not split."""
+        """Return the microbatch's number of samples, or 0 if it is a whole global batch.
+
+        `LossProbe` uses this size to test how microbatch losses combine, and 0 needs no test.
+        """
         return microbatch.samples if self.is_split(microbatch) else 0
 
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Run each microbatch's forward and backward pass, stopping at an error or a retry flag."""
+        """Run each microbatch's forward and backward pass, until one fails or calls for a retry."""
         needs_copy = self.reuses_data
 
         def train_one(index: int) -> None:
@@ -289,20 +314,27 @@ class ForwardBackward:
     def report_mismatch(
         self, kind: LossMismatch, microbatch: Microbatch | None, gives_weight: bool = False
     ) -> None:
-        """Record that a microbatch's loss does not fit the loss plan, and have the step redone."""
+        """Have all ranks redo the step, because a microbatch's loss contradicts the `LossPlan`.
+
+        The `LossPlan` is the rule for combining microbatch losses. The mismatch is recorded so that
+        the retry can revise that rule.
+        """
         self.flags |= flags.REPLAN
         if microbatch is not None:
             self._mismatch = MismatchReport(microbatch.number, kind, gives_weight)
 
     def take_mismatch(self) -> MismatchReport | None:
-        """Return and forget the reported loss mismatch, or None if no replan was requested."""
+        """Return and forget the report of a microbatch whose loss contradicted the `LossPlan`.
+
+        Return None unless the step is being redone to revise that rule for combining losses.
+        """
         mismatch, self._mismatch = self._mismatch, None
         return mismatch if self.is_replanning else None
 
     def report_by_samples(self, status: StepStatus) -> None:
-        """Reweight metrics by samples where the loss was weighted by a count, such as of tokens.
+        """Reweight the metrics by samples, if the loss was weighted by a count such as of tokens.
 
-        They then equal what one process would have reported.
+        The metrics then equal what a single process would have reported.
         """
         if self.weighs_by_count and status.weight:
             (formula,), accumulator = self.plan.formulas, self.state.accumulator
@@ -331,13 +363,17 @@ class ForwardBackward:
         return microbatch._replace(batch=copy_batch(microbatch.batch)) if needs_copy else microbatch
 
     def reseed(self, *key: int | str) -> None:
-        """Seed the random generators from the run's seed, the step, the phase and `key`."""
+        """Seed the random generators from the run's seed, the step, the update index and `key`."""
         step, device = self.state.progress.step, self.state.layout.device
         key = (self.seed, "step", step, *key, *phase_key(self.phase))
         self.user_step.generators.reseed(*key, device=device)
 
     def _begin_microbatch(self, microbatch: Microbatch) -> None:
-        """Seed a microbatch, and reset the buffers to their values at the start of its batch."""
+        """Seed the random generators for a microbatch, and rewind buffers such as call counters.
+
+        Buffers that change in every call, whatever its samples, are reset to their values at the
+        start of the batch. They then change once per batch, however the batch is split.
+        """
         self.reseed(microbatch.number)
         if names := self.plan.call_buffers:
             if self._at_batch_start is None or self._at_batch_start[0] != microbatch.batch_index:
@@ -351,8 +387,8 @@ class ForwardBackward:
     def attempting(self, microbatch: Microbatch) -> Iterator[None]:
         """Wrap one microbatch's forward or backward pass, and handle any error that it raises.
 
-        An error that repeating the step can avoid, such as running out of memory, sets a step
-        status flag. Any other is captured by `ErrorSync`.
+        If a retry can avoid the error, such as running out of memory, set a flag that makes all
+        ranks redo the step. Record any other error in `ErrorSync`, for all ranks to raise together.
         """
         self.largest_microbatch = max(self.largest_microbatch, microbatch.samples)
         with self.error_sync.capturing():
@@ -365,7 +401,10 @@ class ForwardBackward:
                 self.flags |= remedy
 
     def _retry_flag(self, error: Exception, microbatch: Microbatch) -> int:
-        """Return the step status flag that repeats the step so as to avoid an error, or 0."""
+        """Return the flag that makes all ranks redo the step in a way that avoids `error`.
+
+        An example is `OUT_OF_MEMORY`, for smaller microbatches. Return 0 if no retry can help.
+        """
         if self.deterministic_mode.relax_after(error):
             return flags.RETRY
         if self.state.microbatch_size.is_auto and is_out_of_memory(error):
@@ -376,13 +415,16 @@ class ForwardBackward:
         return flags.TOO_SMALL if is_single_sample and is_torch_input_error(error) else 0
 
     def _train_microbatch(self, microbatch: Microbatch, last: bool) -> bool:
-        """Run one microbatch's forward and backward pass. Return False if it is left out."""
+        """Run one microbatch's forward and backward pass, and return whether it counts.
+
+        It does not if the step function skips it, by returning None or a loss weight of 0.
+        """
         return self._train_with_step(self.step, microbatch, last)
 
     def _train_with_step(self, step: StepFunction, microbatch: Microbatch, last: bool) -> bool:
-        """Call `step` on a microbatch and backpropagate its loss.
+        """Call the step function `step` on a microbatch, and backpropagate the loss.
 
-        Return False if it is left out.
+        Return False if the function skips the microbatch, by returning None or a loss weight of 0.
         """
         with self.parallel.forward_context():
             output, weight = self.user_step(step, microbatch, waits=self.waits_for_weights)
@@ -394,9 +436,10 @@ class ForwardBackward:
         return True
 
     def _leave_out(self, last: bool) -> bool:
-        """Skip a microbatch, but backpropagate other ranks' gradients through its BatchNorm.
+        """Leave a microbatch's loss out of the gradient, and return False for "does not count".
 
-        Always returns False, which tells the caller that the microbatch does not count.
+        Under synchronized BatchNorm the other ranks' losses still depend on its samples, so a zero
+        loss is backpropagated to take part in their backward pass.
         """
         if (zero := self.batch_norm.zero_loss()) is not None:
             self.parallel.backward_scaled(zero, last=last, run=torch.Tensor.backward)
@@ -408,7 +451,7 @@ class ForwardBackward:
         self.state.layout.barrier()
 
     def _check_loss(self, loss: Any) -> None:
-        """Raise a `ConfigError` if the step's loss cannot be backpropagated."""
+        """Raise a `ConfigError` if the step function's loss cannot be backpropagated."""
         has_custom_backward = self.learner.backward is not torch.Tensor.backward
         if not torch.is_tensor(loss) or not (loss.requires_grad or has_custom_backward):
             raise ConfigError(
@@ -426,7 +469,8 @@ class ForwardBackward:
     ) -> None:
         """Backpropagate a microbatch's weighted loss, and give its output to the metrics.
 
-        Unless `logged` is given, the numbers that the step has logged get the loss weight.
+        `logged` has the numbers to add to the metrics, each with its own weight. By default they
+        are those that the step function has just logged, weighted like the loss.
         """
         scale = self.state.phases.guards[self.phase].loss_scale
         self.state.empty_run_check.inspect_loss(self.phase, output.loss)
@@ -440,13 +484,20 @@ class ForwardBackward:
         self.samples += microbatch.samples
 
     def _sync_left_out(self, *, left_out: bool) -> None:
-        """Under lockstep, raise unless all ranks or none leave their microbatch out."""
+        """Raise if the step function has skipped its microbatch on some ranks but not on all.
+
+        This is checked only under `lockstep`, where the backward pass may run user collectives.
+        """
         if self.lockstep:
             self.batch_norm.sync_statistics()
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _record_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
-        """Add `logged` to the metrics, or else what the user's step just logged, with `weight`."""
+        """Add logged numbers to the train metrics.
+
+        `logged` has (name, value, weight) entries. Without it, take the numbers that the step
+        function has just logged, and give each the weight `weight`.
+        """
         if logged is None:
             logged = [(name, value, weight) for name, value in self.user_step.take_logged()]
         for entry in logged:

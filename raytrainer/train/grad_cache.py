@@ -1,12 +1,13 @@
 """Trains on a loss over the global batch with the memory of one microbatch (gradient caching).
 
-All ranks run `Learner.encode` on their microbatches, and all-gather the rows. The leader, which is
-the rank with the first microbatch, runs the step on all rows, and so alone gives a gradient to
-parameters that only the step uses. Each rank then backpropagates its rows' gradients through
-`encode`, which it runs again under the same seeds unless it has kept its only graph.
+All ranks run `Learner.encode` on their microbatches, and all-gather the encodings, which have one
+row per sample. The leader, the rank with the first microbatch, runs the user's step function on all
+encodings. So only the leader has gradients for parameters that `encode` does not use. Each rank
+then backpropagates its encodings' gradients through `encode`. For that it runs `encode` again under
+the same seeds, unless it has one microbatch and has kept the autograd graph.
 
-The rows travel through host memory even between GPUs, because there an exchange either completes or
-raises.
+The encodings travel through host memory even between GPUs, because an exchange on the host either
+completes or raises.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from raytrainer.train.forward_backward import Fetch, ForwardBackward
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.pytree import leaves_with_paths, map_tensors
 
-Rows = dict[str, torch.Tensor]  # A nest's tensors, by their paths, in its order.
+Rows = dict[str, torch.Tensor]  # A nested output's tensors, in order, keyed by their paths in it.
 UNREPEATED_ROWS = (
     "gives other rows when it sees a microbatch again, so the gradient is not that of the loss. "
     "Draw from a global generator or from one that exists before the fit, and keep state in "
@@ -45,7 +46,7 @@ _ALL_TRAINED = (
 
 
 class EncodedMicrobatch(NamedTuple):
-    """Holds what `encode` returned for a microbatch, both as it was nested and as rows by path."""
+    """Holds `Learner.encode`'s output for a microbatch, as returned and as a flat dict."""
 
     microbatch: Microbatch
     nest: Any
@@ -53,11 +54,11 @@ class EncodedMicrobatch(NamedTuple):
 
 
 class GatheredEncodings(NamedTuple):
-    """Holds all ranks' encoded rows of one batch."""
+    """Holds the encodings of all ranks' microbatches of one global batch, after an all-gather."""
 
     stopped: bool  # Some worker will not go on.
     has_more: bool  # Some worker had a batch.
-    rows_by_rank: list[list[Rows]]  # Each rank's rows, by microbatch.
+    rows_by_rank: list[list[Rows]]  # Each rank's encodings, by microbatch.
 
     @property
     def leader(self) -> int | None:
@@ -65,9 +66,10 @@ class GatheredEncodings(NamedTuple):
         return next((rank for rank, rank_rows in enumerate(self.rows_by_rank) if rank_rows), None)
 
     def concatenate(self, device: torch.device, shared: Collection[str] = ()) -> Rows:
-        """Concatenate all ranks' rows.
+        """Concatenate all microbatches' encodings along the batch dimension, on `device`.
 
-        The first microbatch gives the tensors at the `shared` paths.
+        A tensor whose key is in `shared` has no batch dimension, and is taken from the first
+        microbatch.
         """
         microbatches = [rows for part in self.rows_by_rank for rows in part]
         forms = [
@@ -87,7 +89,10 @@ class GatheredEncodings(NamedTuple):
         return model_calls.concatenate_rows(moved, shared)
 
     def split_for_rank(self, joined: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
-        """Split tensors over the whole batch, such as gradients, into one rank's microbatches."""
+        """Return the slices of whole-batch tensors, such as gradients, for `rank`'s microbatches.
+
+        A tensor whose key is in `shared` goes unsliced to the batch's first microbatch.
+        """
         microbatches = [rows for part in self.rows_by_rank for rows in part]
         parts = {
             path: [value]
@@ -103,7 +108,10 @@ class GatheredEncodings(NamedTuple):
 def encode_microbatch(
     user_step: UserStep, encode: StepFunction, microbatch: Microbatch
 ) -> EncodedMicrobatch | None:
-    """Call `encode` on a microbatch and check its rows. Return None if it is left out."""
+    """Call `encode` on a microbatch, and check that each output tensor has one row per sample.
+
+    Return None if `encode` does, which skips the microbatch.
+    """
     if (output := user_step.call(encode, microbatch)) is None:
         return None
     # Without a graph, a view must not keep all that it is a view of.
@@ -135,7 +143,7 @@ def all_gather_rows(
     stop: bool,
     more: bool = True,
 ) -> GatheredEncodings:
-    """All-gather each rank's encoded rows, and whether it stops or has more data.
+    """All-gather each rank's encodings, and whether the rank must `stop` or has `more` data.
 
     `serve` is called first, to join the collectives that other ranks' forward passes still need.
     """
@@ -149,7 +157,7 @@ def all_gather_rows(
 
 
 def to_sendable(group: ProcessGroup, rows: Rows) -> Rows:
-    """Detach rows, and copy them to the CPU if there are other ranks to send them to."""
+    """Detach a dict of tensors, and copy them to the CPU if there are other ranks to send to."""
     rows = {path: tensor.detach() for path, tensor in rows.items()}
     return rows if group.size == 1 else {k: t.to("cpu", copy=True) for k, t in rows.items()}
 
@@ -165,7 +173,10 @@ def gradients_of(group: ProcessGroup, leaves: Rows) -> Rows:
 
 
 def as_one_microbatch(first: EncodedMicrobatch, rows: Rows) -> Microbatch:
-    """Wrap a whole batch's rows as one microbatch, nested as `encode` nested the `first`."""
+    """Wrap a whole batch's encodings as one `Microbatch`, to pass to the step function.
+
+    The tensors get the nested structure that `encode` returned for the microbatch `first`.
+    """
     tensors = map(rows.__getitem__, first.rows)
     batch = map_tensors(first.nest, lambda _: next(tensors))
     return first.microbatch._replace(samples=_row_count(rows), batch=batch, is_count_exact=True)
@@ -177,7 +188,7 @@ def _row_count(rows: Rows) -> int:
 
 
 def _describe_shapes(form: dict[str, Any]) -> str:
-    """Format the paths, row shapes and dtypes of encoded tensors for an error message."""
+    """Format each encoded tensor's key, per-sample shape and dtype for an error message."""
     return ", ".join(f"{path} {shape} {dtype}".lstrip() for path, (shape, dtype) in form.items())
 
 
@@ -192,14 +203,14 @@ def _reject_non_tensor(value: Any) -> None:
 
 @dataclass
 class SplitCall:
-    """Holds a computation that runs on each microbatch, and the rows that are gathered from it.
+    """Holds an encoder or model call that runs on each microbatch, and its all-gathered outputs.
 
     Attributes:
-        compute: Returns the rows for the microbatch with this index, or None to leave it out.
+        compute: Returns the output tensors for the microbatch with this index, or None to skip it.
         recompute: Does the same for the backward pass.
-        shared: The paths of the results that have no rows, and are equal for all microbatches.
+        shared: The keys of the outputs that are not per sample, but equal for all microbatches.
         local_rows: What `compute` has returned on this rank.
-        buffers: The model's buffers before each of those calls, if it must be repeated.
+        buffers: The model's buffers before each `compute`, if the call must be recomputed.
     """
 
     compute: Callable[[int], Rows | None]
@@ -212,9 +223,10 @@ class SplitCall:
 
 @dataclass(kw_only=True)
 class GradCache(ForwardBackward):
-    """Trains a learner that has `encode`, by running the step once on the whole batch's rows.
+    """Trains by gradient caching: encodes each microbatch, then takes one loss over all encodings.
 
-    Every rank takes part in the same collectives, whatever has become of its microbatches.
+    It serves a learner that has `encode`. Every rank takes part in the same collectives, even if it
+    has no microbatch, or one has failed or been skipped.
     """
 
     deterministic: bool
@@ -222,7 +234,11 @@ class GradCache(ForwardBackward):
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Agree with the other ranks on the step's batches, and train on each in turn."""
+        """Accumulate the gradients of each of the step's global batches by gradient caching.
+
+        The ranks first all-gather which batches they hold a part of, so that all visit the same
+        ones.
+        """
         self._fetch = fetch
         counts = Counter(
             microbatch.batch_index
@@ -246,7 +262,10 @@ class GradCache(ForwardBackward):
                 return
 
     def _begin_batches(self) -> None:
-        """Remember the model's buffers before the step's first batch."""
+        """Snapshot the model's buffers, so that under `deterministic` all batches start alike.
+
+        Call this before the step's first batch.
+        """
         self.waits_for_weights, self._buffers = True, BufferTracker(self.state.model)
         # Under `deterministic`, every batch starts from these, and only the first's changes stay.
         self._initial_buffers = self._final_buffers = (
@@ -254,7 +273,10 @@ class GradCache(ForwardBackward):
         )
 
     def _train_batch(self, microbatches: list[Microbatch], last: bool) -> bool:
-        """Run one batch's forward and backward passes. Return on all ranks whether to go on."""
+        """Run one global batch's forward and backward passes. This is a collective.
+
+        Return False on all ranks if any has failed or needs a retry in the forward passes.
+        """
         self._recomputes = (
             len(microbatches) > 1 or self.deterministic or self.state.layout.is_sharded
         )
@@ -303,10 +325,11 @@ class GradCache(ForwardBackward):
     def _forward(
         self, microbatches: list[Microbatch]
     ) -> tuple[int | None, list[Rows] | None] | None:
-        """Encode a batch's microbatches, and run the step on all rows. This is a collective.
+        """Encode a batch's microbatches, and run the step function on all encodings on one rank.
 
-        Returns the rank that has run the step, and on that rank the gradients of each call's
-        joined rows, unless the step has left the batch out. Returns None on all if any has stopped.
+        This is a collective. Return that rank's number and the loss's gradients with respect to the
+        encodings. The gradients are None on the other ranks, or if the function skips the batch.
+        Return just None on all ranks if any has failed or needs a retry.
         """
         encodings: dict[int, EncodedMicrobatch] = {}
 
@@ -334,9 +357,10 @@ class GradCache(ForwardBackward):
         return batch.leader, None
 
     def _run_split_call(self, call: SplitCall, microbatches: list[Microbatch]) -> SplitCall:
-        """Compute a `SplitCall` on this rank's microbatches, and all-gather the resulting rows.
+        """Run an encoder or model call on this rank's microbatches, and all-gather the outputs.
 
-        Under `deterministic` the first microbatch comes last, and so leaves its buffers.
+        Under `deterministic` the first microbatch runs last, so that the model's buffers keep the
+        values that it gave them.
         """
         repeated = (
             self._buffers
@@ -364,7 +388,7 @@ class GradCache(ForwardBackward):
         return call
 
     def _all_gather_rows(self, local_rows: list[Rows], more: bool) -> GatheredEncodings:
-        """All-gather this rank's rows, along with whether it has stopped."""
+        """All-gather this rank's encodings, and whether the rank has failed or needs a retry."""
         return all_gather_rows(
             self.parallel.mesh.data,
             self.error_sync,
@@ -375,7 +399,10 @@ class GradCache(ForwardBackward):
         )
 
     def _encode(self, microbatches: list[Microbatch], index: int) -> EncodedMicrobatch | None:
-        """Seed the microbatch with this index and encode it. Return None if it is left out."""
+        """Run `Learner.encode` on the microbatch at `index`, under that microbatch's random seed.
+
+        Return None if `encode` does, which skips the microbatch.
+        """
         assert self.learner.encode is not None
         microbatch = self.fetch_microbatch(
             self._fetch, microbatches, index, self.reuses_data or not torch.is_grad_enabled()
@@ -385,9 +412,9 @@ class GradCache(ForwardBackward):
             return encode_microbatch(self.user_step, self.learner.encode, microbatch)
 
     def _step_on_rows(self, first: EncodedMicrobatch, joined: Rows) -> list[Rows] | None:
-        """Run the step on the whole batch's rows.
+        """Run the user's step function on the whole batch's encodings, and backpropagate its loss.
 
-        Return their gradients, or None if it is left out.
+        Return the gradients with respect to the encodings, or None if the function skips the batch.
         """
         leaves = as_leaves(joined)
         self.reseed("batch", first.microbatch.batch_index)
@@ -404,7 +431,7 @@ class GradCache(ForwardBackward):
     def _backpropagate_rows(
         self, index: int, gradients_by_call: list[dict[int, Rows]], last: bool
     ) -> None:
-        """Backpropagate the gradients of one microbatch's encoded rows into the model."""
+        """Backpropagate the cached gradients of one microbatch's encodings into the model."""
         products = []
         for call, by_index in zip(self._calls, gradients_by_call, strict=False):
             if gradients := by_index.get(index):
@@ -424,9 +451,9 @@ class GradCache(ForwardBackward):
             )
 
     def _recompute_rows(self, call: SplitCall, index: int) -> Rows:
-        """Recompute a microbatch's rows with a graph.
+        """Compute a microbatch's encodings again, this time with an autograd graph.
 
-        Raise a `ConfigError` if they are found to differ from the first computation's.
+        Raise a `ConfigError` if they are found to differ from those of the first forward pass.
         """
         self.state.buffers.restore(call.buffers[index])
         culprit = "The model" if self.learner.encode is None else "encode"
@@ -441,4 +468,7 @@ class GradCache(ForwardBackward):
         return recomputed
 
     def _sync_left_out(self, *, left_out: bool) -> None:
-        """Do nothing, because only one rank runs the step."""
+        """Omit the base class's check that all ranks skip a microbatch together or none does.
+
+        Only one rank runs the step function here, so there is nothing to compare.
+        """

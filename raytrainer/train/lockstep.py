@@ -1,4 +1,6 @@
-"""Keeps the collectives in a user's step from hanging, under `Learner(lockstep=True)`.
+"""Keeps the collectives in a user's step function from hanging, under `Learner(lockstep=True)`.
+
+It checks that all ranks call the function, and backpropagate its loss, equally often.
 
 Over Gloo these checks use the default process group, as the user's code does. A rank that fails can
 therefore free the others, wherever they wait, by ending that group.
@@ -20,7 +22,10 @@ _MAX_MICROBATCHES = 1 << 24
 
 
 def check_loader(loader: StepLoader, splitter: BatchSplitter) -> None:
-    """Raise before the first step if a known batch gives the ranks unequal microbatch counts."""
+    """Raise if the loader's batch sizes would give the ranks unequal numbers of microbatches.
+
+    This runs before the first step, so it covers only the batch sizes that are known in advance.
+    """
     for lengths in loader.known_batch_lengths(splitter):
         counts = [
             len(replace(splitter, rank=rank).spans(lengths)) for rank in range(splitter.world_size)
@@ -37,7 +42,8 @@ def sync_microbatch_counts(
 ) -> bool:
     """Raise unless all ranks have equally many microbatches in this step. This is a collective.
 
-    Returns whether any rank has passed `halt`, in which case all halt.
+    If any rank passes `halt=True`, the check is skipped and all ranks return True, to stop
+    together.
     """
     sizes = [microbatch.samples for microbatch in microbatches if microbatch.samples]
     by_rank = _all_gather_int(group, -1 if halt else sum(sizes) * _MAX_MICROBATCHES + len(sizes))
@@ -56,7 +62,10 @@ def sync_microbatch_counts(
 
 
 def sync_left_out(group: ProcessGroup, left_out: bool) -> None:
-    """Raise unless all ranks or none leave a microbatch out, since backward may communicate."""
+    """Raise if the step function has skipped its microbatch on some ranks but not on all.
+
+    The other ranks' backward passes could otherwise hang in a collective of the user's.
+    """
     if len(set(_all_gather_int(group, left_out))) > 1:
         raise ConfigError(
             "Under lockstep, a microbatch must be left out on all workers or on none. Instead "

@@ -1,4 +1,7 @@
-"""Defines `Training`, whose four methods make up both the built-in loop and a user's own loop."""
+"""Defines `Training`, through which the built-in loop or a user's loop drives a run.
+
+A loop calls its methods `train`, `validate`, `save` and `should_stop`.
+"""
 
 from __future__ import annotations
 
@@ -102,7 +105,7 @@ class Training:
             self._actions.leave_validation_point()
 
     def save(self, *, force: bool = False) -> None:
-        """Save a checkpoint if `checkpoints` calls for it. It is written in the background.
+        """Save a checkpoint in the background, if one is due under the `checkpoints` setting.
 
         Args:
             force: Save even if no checkpoint is due.
@@ -116,7 +119,10 @@ class Training:
             self._actions.report_to_sweep()
 
     def should_stop(self) -> bool:
-        """Return whether a limit is reached or a stop was decided. Asking changes no result."""
+        """Return whether the run has reached its epoch or step limit, or has been told to stop.
+
+        How often a loop calls this does not affect the run's results.
+        """
         self._asked_should_stop = True
         if not self._pending_actions.validation_due(self._progress):
             self._end_finished_epoch()
@@ -160,9 +166,10 @@ class Training:
         )
 
     def _end_finished_epoch(self) -> None:
-        """End a fully trained epoch after `should_stop`, for a loop that did not validate or save.
+        """Advance to the next epoch if the data has run out and `should_stop` was just called.
 
-        The loop's next `train` would do this first, so the ranks need not all come here.
+        A loop that calls neither `validate` nor `save` then still sees the right epoch and history.
+        The loop's next `train` would do the same first, so the ranks need not all call this.
         """
         if self._asked_should_stop and self._progress.trained:
             with self._library_call():
@@ -170,9 +177,10 @@ class Training:
 
     @contextlib.contextmanager
     def _library_call(self) -> Iterator[None]:
-        """Wrap a `Training` method: reshard the model, and stop watching for unfrozen parameters.
+        """Switch from the user's loop to raytrainer's own code for the length of a `with` block.
 
-        An error inside the block ends this worker.
+        The user's loop sees an unsharded model, and is watched for parameters that it unfreezes. In
+        the block the model is sharded again, the watching pauses, and an error ends this worker.
         """
         self._asked_should_stop = False
         state = self._state
@@ -185,7 +193,10 @@ class Training:
 
 
 def run_loop(training: Training, loop: Callable[[Training], None] | None) -> StopRequest:
-    """Finish any pending actions, run the loop, save the run, and return why it has ended."""
+    """Run the user's loop or the built-in one, save the run, and return why it has ended.
+
+    Whatever an interruption has left due, such as a hook or a save, is finished first.
+    """
     pending_actions = training._pending_actions
     progress = training._progress
     actions = training._actions

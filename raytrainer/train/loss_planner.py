@@ -1,9 +1,7 @@
-"""Decides when to probe the user's step, and gives all ranks the resulting loss plan.
+"""Decides when to test how microbatch losses combine, and shares the result with all ranks.
 
-The probe (`loss_probe.py`) is the experiment that finds how microbatch losses combine.
-
-The loss plan records its result for one phase, which is one of a step's optimizer updates. A
-generation is the set of workers between two changes of membership.
+The test, or probe (`loss_probe.py`), runs the user's step function on a few samples, whole and in
+parts. Its result is a `LossPlan` for one phase, which is one of a step's optimizer updates.
 """
 
 from __future__ import annotations
@@ -32,7 +30,12 @@ UNVERIFIED = "The step's result on microbatches could not be compared with that 
 
 
 class _PlanningOffer(NamedTuple):
-    """Holds what a rank can probe: its first partial microbatch, and its last loss mismatch."""
+    """Tells the other ranks on which of this rank's microbatches to test how losses combine.
+
+    Attributes:
+        microbatch: The number of its first microbatch that is only a part of a global batch.
+        mismatch: Its microbatch whose loss has just contradicted the rule for combining losses.
+    """
 
     microbatch: int | None
     mismatch: MismatchReport | None
@@ -40,8 +43,9 @@ class _PlanningOffer(NamedTuple):
 
 @dataclass
 class LossPlanner:
-    """Keeps the plans for combining microbatch losses valid, by probing the step when needed.
+    """Keeps each `LossPlan`, the rule for combining microbatch losses, true to the step function.
 
+    It tests the function with `LossProbe` on a schedule, and when a loss contradicts the rule.
     Every rank must make the same calls.
     """
 
@@ -57,9 +61,10 @@ class LossPlanner:
     def prepare(
         self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch
     ) -> None:
-        """Update the loss plan before the forward passes, if a probe is due or was requested.
+        """Before the forward passes, revise the `LossPlan` if that is scheduled or requested.
 
-        Only then is this a collective.
+        The `LossPlan` is the rule for combining microbatch losses. This is a collective only when a
+        revision is due.
         """
         step, phase = passes.state.progress.step, passes.phase
         if (step, phase) != self._attempt:
@@ -74,7 +79,10 @@ class LossPlanner:
         passes.was_probed = self._last_probed_step.get(phase) == step
 
     def _is_due(self, passes: ForwardBackward) -> bool:
-        """Return whether to run `LossProbe`: in new workers' first step, then ever more rarely."""
+        """Return whether the schedule calls for testing how microbatch losses combine.
+
+        It does in the first step after the workers start or change, and then ever more rarely.
+        """
         step = passes.state.progress.step
         every = passes.state.phases.definitions[passes.phase].every
         if (last := self._last_probed_step.get(passes.phase)) == step:
@@ -85,7 +93,11 @@ class LossPlanner:
     def _replan(
         self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch
     ) -> None:
-        """All-gather which losses did not fit the plan, and resolve the first or probe if due."""
+        """Revise the `LossPlan`, the rule for combining microbatch losses. This is a collective.
+
+        If any rank's losses have contradicted the rule, adapt it to the first such microbatch.
+        Otherwise run `LossProbe` if a scheduled test is due.
+        """
         split = (
             [] if passes.is_stopped else [p.number for p in microbatches if passes.probe_size(p)]
         )
@@ -120,7 +132,11 @@ class LossPlanner:
         mismatch: MismatchReport,
         rank: int,
     ) -> None:
-        """Adapt the loss plan to a microbatch that did not fit, by a new method or a new probe."""
+        """Adapt the rule for combining microbatch losses to a microbatch that contradicted it.
+
+        Either switch to a more general way of weighting, or test the step function again with
+        `LossProbe`.
+        """
         plan = passes.plan
         self._mismatches.append(mismatch)
         if mismatch.kind is LossMismatch.EMPTY:
@@ -144,7 +160,10 @@ class LossPlanner:
         rank: int,
         mismatch: MismatchReport | None,
     ) -> None:
-        """Run `LossProbe` on the rank that has this microbatch, and broadcast the new loss plan."""
+        """Test on one rank how microbatch losses combine, and broadcast the resulting `LossPlan`.
+
+        The test runs on `rank`, which has the microbatch with this `number`.
+        """
         group, result = passes.parallel.mesh.data, None
         index = next(
             (n for n, microbatch in enumerate(microbatches) if microbatch.number == number), None
@@ -164,7 +183,7 @@ class LossPlanner:
                 )
                 result = plan.state_dict(), doubt
         passes.error_sync.sync_shards()
-        passes.parallel.begin(passes.phase)  # The step may call backward() itself.
+        passes.parallel.begin(passes.phase)  # The step function may call backward() itself.
         if (result := group.broadcast_object(result, rank)) is None:
             passes.give_up(flags.REPLAN)
             self._last_probed_step.pop(passes.phase, None)
@@ -182,7 +201,10 @@ class LossPlanner:
         microbatch: Microbatch,
         mismatch: MismatchReport | None,
     ) -> str | None:
-        """Update `plan` by probing a microbatch. Return why it could not be verified, or None."""
+        """Test how losses like this microbatch's combine, and record the answer in `plan`.
+
+        Return the reason if the answer is only an unverified guess, and otherwise None.
+        """
         state, user_step, step_batch = passes.state, passes.user_step, passes.step_batch
         assert step_batch is not None
         size = passes.probe_size(microbatch)
@@ -212,7 +234,11 @@ class LossPlanner:
         microbatch: Microbatch,
         mismatch: MismatchReport | None,
     ) -> str | None:
-        """Trace the microbatch as training computes it, and find a formula for its loss."""
+        """Record how a microbatch's loss is computed, and add to `plan` how such losses combine.
+
+        The step function runs as in training, but its side effects are undone. Return the reason if
+        the result is only an unverified guess, and otherwise None.
+        """
         user_step, step_batch = passes.user_step, passes.step_batch
 
         def needs_whole_batch() -> bool:
@@ -242,21 +268,21 @@ class LossPlanner:
                 copied = microbatch._replace(batch=copy_batch(microbatch.batch))
                 output, traced = user_step.call_traced(passes.step, copied, dry_run.tracer)
         except Exception as error:
-            # It may have the batch size written into it, as in torch.arange(BATCH_SIZE).
+            # The step function may hard-code the batch size, as in torch.arange(BATCH_SIZE).
             if is_out_of_memory(error) or microbatch.samples == 1 or not needs_whole_batch():
                 raise
             return None
         if output is None or (traced is not None and traced.is_empty):
-            # It may judge the whole batch, as when it drops a short one.
+            # The step function may judge the whole batch, as when it drops a short one.
             needs_whole_batch()
         if traced is None or traced.is_empty or (traced.weight is not None and not traced.weight):
             return None
         if mismatch and (known := plan.match(traced)):
-            plan.formulas[known[0]].graph_op = ""  # That alone did not identify it.
+            plan.formulas[known[0]].graph_op = ""  # That node alone did not identify the loss.
         return probe.update(plan, traced, refit=mismatch is not None)
 
     def log_method(self, passes: ForwardBackward) -> None:
-        """Log how the phase's microbatch losses are combined, if that is new or has changed."""
+        """Tell the user how microbatch losses are combined, if the method is new or has changed."""
         if passes.phase not in self._unlogged_phases:
             return
         self._unlogged_phases.remove(passes.phase)

@@ -1,8 +1,9 @@
-"""Finds by experiment how a step's result on a batch follows from its results on microbatches.
+"""Finds by experiment how the loss of a batch follows from the losses of its microbatches.
 
-The probe runs the step on a few samples, and again on two uneven parts of them. It holds random
-numbers and BatchNorm's statistics constant, runs in full precision, and leaves no trace. A formula
-says how the parts' losses combine. Where none does, the model's outputs are gathered instead.
+The experiment, or probe, runs the user's step function on a few samples, and again on two uneven
+parts of those samples. It holds random numbers and BatchNorm's statistics constant, runs in full
+precision, and undoes all side effects. The result is a formula for combining the parts' losses. If
+no formula fits, training gathers the model's outputs and computes the loss on the whole batch.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ _GRADIENT_ELEMENTS = 1024  # About this many of each parameter's gradient elemen
 
 
 class _ProbeRun(NamedTuple):
-    """Holds the result of one call of the step in a probe."""
+    """Holds the loss, logged numbers and side effects of one test call of the step function."""
 
     traced: TracedLoss
     logged: dict[str, float]
@@ -64,18 +65,19 @@ class _ProbeRun(NamedTuple):
 
 
 class _LeftOutError(Exception):
-    """Signals that the step gave no loss for the probe's samples."""
+    """Signals that the step function gave no loss for the samples that it was tested on."""
 
 
 @dataclass(kw_only=True)
 class LossProbe:
-    """Runs the step on a few samples and on parts of them, to find how the losses combine.
+    """Finds how microbatch losses combine, by running the step function on whole and split samples.
 
     It runs on one rank, and uses no collective except a sharded model's.
 
     Attributes:
-        seed: Seeds the generators as for the microbatch in question, or with a further key.
-        subsets: Returns the samples to try.
+        seed: Seeds the random generators as training does for the microbatch under test. An
+            argument selects another seed.
+        subsets: Returns the small sets of samples to test on.
     """
 
     user_step: UserStep
@@ -97,16 +99,17 @@ class LossProbe:
         )
 
     def update(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
-        """Record in the plan how microbatch losses like `real` combine, or raise a `ConfigError`.
+        """Find by experiment how microbatch losses like `real` combine, and record that in `plan`.
 
-        Returns why the plan could not be verified, if it could not. With `refit`, a formula that
-        has this loss's structure is known to be wrong.
+        Return the reason if the result is only an unverified guess, and otherwise None. Raise a
+        `ConfigError` if splitting a batch cannot give its exact loss. `refit` says that the formula
+        which `plan` already has for such a loss is known to be wrong.
         """
         match = plan.match(real)
         known = None if match is None else plan.formulas[match[0]]
         doubt: str | None = "its batches arrive collated, in a form that cannot be sliced"
         failed: dict[int, ProbeSamples] = {}  # The key is the dimension that was sliced.
-        # The step has run on these subsets, which are not of a microbatch's size.
+        # The step function has run on these subsets, which are not of a microbatch's size.
         ran: list[ProbeSamples] = []
         with self._controlled_conditions():
             for subset in self._each_subset():
@@ -131,7 +134,7 @@ class LossProbe:
                                 return None
                     if formula is not None:
                         self._add_formula(plan, formula, known, real)
-                        # State in the step would have passed for rounding noise.
+                        # State in the step function would have passed for rounding noise.
                         is_sure = not self._used_noise or self._is_repeatable(subset)
                         return None if is_sure else UNREPEATABLE
                     failed[subset.dim] = subset
@@ -158,9 +161,9 @@ class LossProbe:
         return None if known is not None and known.verified else doubt
 
     def update_calls(self, plan: LossPlan, needed: bool) -> None:
-        """Record in the plan which of the step's calls of the model can be split by samples.
+        """Record in `plan` which of the step function's model calls can run on microbatches.
 
-        Raises a `ConfigError` if splitting is `needed` and cannot work.
+        Raise a `ConfigError` if splitting those calls is `needed` and cannot work.
         """
         refusal = _unsplittable_error(_UNTRIED) if plan.calls is None else None
         with self._controlled_conditions():
@@ -174,9 +177,10 @@ class LossProbe:
             plan.calls = {}
 
     def needs_whole_batch(self, plan: LossPlan, batch: ProbeSamples, start: int, stop: int) -> bool:
-        """Plan to gather outputs if samples that give no loss alone count in their batch's loss.
+        """Return whether a microbatch that gives no loss alone still affects its batch's loss.
 
-        Returns whether the plan was changed in that way.
+        The microbatch is samples `start` to `stop` of `batch`. True also means that `plan` has been
+        changed to compute the loss on the whole batch, from gathered model outputs.
         """
         with self._controlled_conditions(), contextlib.suppress(Exception):
             try:
@@ -191,7 +195,10 @@ class LossProbe:
         return False
 
     def verify_rows(self) -> None:
-        """Raise a `ConfigError` if `step`, which here is an `encode`, mixes its samples."""
+        """Raise a `ConfigError` if a sample's encoding depends on the other samples in its batch.
+
+        Here `self.step` is the user's `Learner.encode`.
+        """
         with self._controlled_conditions():
             for subset in self._each_subset():
                 spans = [(0, subset.size, 0), (0, subset.size, 1), *((*s, 0) for s in subset.parts)]
@@ -218,9 +225,10 @@ class LossProbe:
                 return
 
     def _each_subset(self) -> Iterator[ProbeSamples]:
-        """Yield the sets of samples to probe with, loaded with real random numbers.
+        """Yield the small sets of samples to test on, loading each with real random numbers.
 
-        The constant ones must not reach the dataset, which may cache its samples.
+        The tests replace random draws with constants. Those constants must not reach the dataset,
+        which may cache its samples.
         """
         self._draws.remaining_draws = 0
         for subset in self.subsets():
@@ -230,7 +238,10 @@ class LossProbe:
     def _add_formula(
         self, plan: LossPlan, new: LossFormula, old: LossFormula | None, real: TracedLoss
     ) -> None:
-        """Add a formula to the plan in place of `old`, choosing its weighting if it is new."""
+        """Add the formula `new` for combining microbatch losses to `plan`, in place of `old`.
+
+        If its terms are new, first work out from the loss `real` how to weight a microbatch.
+        """
         if old is None or new.terms != old.terms:
             new = with_weighting(new, real, may_skip_tracing=not self.user_step.is_compiled)
         plan.add(new, replacing=old)
@@ -243,7 +254,10 @@ class LossProbe:
         subset: ProbeSamples,
         whole: _ProbeRun,
     ) -> LossFormula | None:
-        """Return a formula that gives a subset's loss and gradient from its parts', or None."""
+        """Find a formula that combines the losses of a subset's parts into the whole subset's.
+
+        Return None if no formula reproduces both the loss and the gradient of the run `whole`.
+        """
         expected, parts = self._sample_gradient(whole.traced.loss), []
         for start, stop in subset.parts:
             with contextlib.suppress(_LeftOutError):
@@ -274,9 +288,11 @@ class LossProbe:
     def _try_gathering_at_any_size(
         self, plan: LossPlan, subset: ProbeSamples
     ) -> ConfigError | None:
-        """Try gathering outputs, and again with another number of samples if an input was square.
+        """Test whether the step function's model calls can be split, on up to two batch sizes.
 
-        A time-major input may have as many rows as samples only by chance.
+        On success, set `plan` to gather the calls' outputs and return None. Otherwise return the
+        error. A second size is tried if an input's first two dimensions were equal, since a
+        time-major input may then have passed for batch-major.
         """
         if (refusal := self._try_gathering(plan, subset)) is not None and self._is_square:
             for other in self._each_subset():
@@ -288,9 +304,10 @@ class LossProbe:
     def _try_gathering(
         self, plan: LossPlan, subset: ProbeSamples, unsplit: Collection[str] = ()
     ) -> ConfigError | None:
-        """Plan to gather outputs if the step works with its model calls split.
+        """Test whether the step function gives the same result when its model calls run in parts.
 
-        Return None in that case, and otherwise the error that explains why it does not.
+        If so, set `plan` to split those calls and gather their outputs, and return None. Otherwise
+        return the error that explains why not. Calls of the `unsplit` modules stay whole.
         """
         whole, check = self._run(subset, 0, subset.size), self._make_call_check(unsplit)
         expected = self._sample_gradient(whole.traced.loss)
@@ -310,7 +327,7 @@ class LossProbe:
                 "that compiled or fused code hides, return rt.Output(loss, weight=what it divides "
                 "by). If it relates samples, reduce each to a row in Learner(encode=...)."
             )
-        # An output that differs does no harm while the step does not use it.
+        # An output that differs does no harm while the step function does not use it.
         failed = check.unsplittable | (set() if agrees else check.doubtful)
         calls = {name: paths for name, paths in check.split.items() if name not in failed}
         state_hint = (
@@ -384,20 +401,20 @@ class LossProbe:
         return False
 
     def _is_repeatable(self, subset: ProbeSamples) -> bool:
-        """Return whether the step gives the same loss on the same samples under two seeds."""
+        """Return whether the step function gives the same samples the same loss under two seeds."""
         first, second = (self._run(subset, 0, subset.size, key=key) for key in (0, 1))
         left, right = (run.traced.root.number() for run in (first, second))
         return not abs(left - right) > self._tolerance * abs(left)
 
     def _encode_rows(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Tensors:
-        """Return the tensors that `encode` gives for a range of the samples, in a dry run."""
+        """Return `Learner.encode`'s tensors for a range of the samples, undoing side effects."""
         microbatch, step = self._make_microbatch(subset, start, stop, key), self._in_full_precision
         with self._dry_run() as dry_run, dry_run.tracer:
             rows = model_calls.tensors_by_path(self.user_step.call(step, microbatch))
         return {path: tensor.detach() for path, tensor in rows.items()}
 
     def _in_full_precision(self, model: Any, batch: Any) -> Any:
-        """Call the step with autocast turned off."""
+        """Call the user's step function with autocast turned off."""
         with torch.autocast(self.context.device.type, enabled=False):
             return self.step(model, batch)
 
@@ -411,9 +428,9 @@ class LossProbe:
         split: Callable[[ModelCall], Any] | None = None,
         key: int = 0,
     ) -> _ProbeRun:
-        """Trace the step on a range of the samples, in a dry run.
+        """Run the step function on a range of the samples, and record how its loss is computed.
 
-        Raise `_LeftOutError` if the step gives no loss.
+        All side effects are undone. Raise `_LeftOutError` if the function gives no loss.
         """
         microbatch = self._make_microbatch(subset, start, stop, key)
 
@@ -445,11 +462,14 @@ class LossProbe:
         return move_microbatch(microbatch, CopyStream(self.context.device).move)
 
     def _make_call_check(self, unsplit: Collection[str] = ()) -> ModelCallCheck:
-        """Return a check of the model's calls, which leaves the `unsplit` modules' calls whole."""
+        """Return a `ModelCallCheck`, which tests whether model calls can run on parts of a batch.
+
+        It leaves the calls of the `unsplit` modules whole.
+        """
         return ModelCallCheck(self.context.model, self._dry_run, self._tensor_tolerance, unsplit)
 
     def _dry_run(self) -> DryRun:
-        """Return a context that undoes what the step changes."""
+        """Return a context manager that undoes the step function's side effects on exit."""
         return DryRun(self.context, self._sharded)
 
     @contextlib.contextmanager
@@ -464,9 +484,10 @@ class LossProbe:
 
 
 def _takes_a_sum_for_a_mean(guess: LossFormula) -> bool:
-    """Return whether a guessed formula treats a sum as if it were a mean.
+    """Return whether an untested formula for combining losses would average a term that is a sum.
 
-    A plain sum beside a mean is accepted, since that is how a penalty on the parameters looks.
+    That would be wrong for a sum over the samples. A plain sum beside a mean is not counted, since
+    that is how a penalty on the parameters looks.
     """
     means = [term.op for term in guess.terms if term.rule.is_mean]
     only_sums = bool(means) and all(op.endswith("sum") for op in means)
@@ -474,7 +495,7 @@ def _takes_a_sum_for_a_mean(guess: LossFormula) -> bool:
 
 
 def _smallest_parameters(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-    """Choose the parameters whose gradients are compared, so that those need little memory."""
+    """Return the smallest trained parameters, so that comparing gradients needs little memory."""
     trained = sorted(
         (parameter for parameter in parameters if parameter.requires_grad), key=torch.numel
     )
@@ -484,7 +505,7 @@ def _smallest_parameters(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
 
 
 def _unsplittable_error(reason: str) -> ConfigError:
-    """Return the error for a step that cannot be exact on a split batch, with the remedies."""
+    """Return the error, with remedies, for a step function that is inexact on a split batch."""
     return ConfigError(
         f"The step cannot give the result of one process on a batch that is split. {reason} "
         f"To keep each batch on one worker, wrap the loader in rt.WholeBatches. {LOCAL_SCOPE}"
@@ -492,7 +513,10 @@ def _unsplittable_error(reason: str) -> ConfigError:
 
 
 def _describe_inner_gradient(changed: list[str]) -> str:
-    """Return the message for a step that mixes samples through a gradient that it takes itself."""
+    """Return the error text for a step function that mixes samples through its own autograd call.
+
+    `changed` names the weights that the function also updates itself.
+    """
     text = "Its loss relates the samples through a gradient that it takes of the model's outputs."
     if changed:
         text += f" It also updates weights itself, so that copies of {join_names(changed)} differ."

@@ -1,7 +1,7 @@
-"""Gives the global batch's gradient by scaling each microbatch's loss, or each term of it.
+"""Gives the global batch's gradient by scaling each microbatch's loss, or each term of that loss.
 
-The `LossPlan` says how. It comes from the probe, the experiment in `loss_probe.py`. A reduction is
-a sum or a mean inside the loss.
+The `LossPlan` says how to scale. `LossProbe` finds that plan by running the user's step function on
+a few samples, whole and in parts. A reduction is a sum or a mean inside the loss.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from raytrainer.train.dry_run import DryRun
 from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismatch
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 
-_LEFT_OUT = -1  # Stands for the size of the graph when the step returns None or an early 0.
+_LEFT_OUT = -1  # Stands for the graph size if the step function returns None or an early 0.
 _MAX_GRAPH_SIZES = 8  # With more, the size follows the data, as in a loop over tokens.
 _UNREPEATED = (
     "The step computes its loss in another way when it sees the same microbatch again. Keep its "
@@ -48,9 +48,10 @@ class _TracedForward(NamedTuple):
 
 @dataclass(kw_only=True)
 class LossWeighting(ForwardBackward):
-    """Scales microbatch losses by the phase's `LossPlan`, so that they add up to the batch's loss.
+    """Scales microbatch losses so that they add up to the global batch's loss.
 
-    It reports a `LossMismatch` when a loss does not fit the plan.
+    It follows the `LossPlan`, the rule for combining those losses. A loss that contradicts the rule
+    is reported as a `LossMismatch`, and the step is redone.
     """
 
     _graph_sizes: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -64,7 +65,11 @@ class LossWeighting(ForwardBackward):
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Run the microbatches' passes, all-gathering their losses' sums and counts if needed."""
+        """Run each microbatch's forward and backward pass, with its loss scaled for the batch.
+
+        If the scale depends on the other microbatches, the ranks all-gather the sums and counts
+        inside their losses before the backward passes.
+        """
         plan = self.plan
         if plan is not self._checked_plan or self.is_replanning:
             self._checked_plan, self._plain_mean = plan, None
@@ -86,9 +91,11 @@ class LossWeighting(ForwardBackward):
                 return
 
     def _train_microbatch(self, microbatch: Microbatch, last: bool) -> bool:
-        """Run one microbatch's passes with a loss weight that needs no communication.
+        """Run one microbatch's forward and backward pass, weighting its loss by a local number.
 
-        Report a mismatch if the loss needs more. Return whether the microbatch counts.
+        If no weight known on this rank can give the global batch's gradient, report a
+        `LossMismatch`, which has the step redone. Return whether the microbatch adds to the
+        gradient.
         """
         if not self.is_split(microbatch):
             return super()._train_microbatch(microbatch, last)
@@ -109,9 +116,10 @@ class LossWeighting(ForwardBackward):
     def _check_and_backward(
         self, microbatch: Microbatch, result: _TracedForward, last: bool
     ) -> bool:
-        """Backpropagate a loss if it fits the plan, or report a mismatch.
+        """Backpropagate a microbatch's weighted loss, after checking it against the `LossPlan`.
 
-        Return whether it counts.
+        A loss that contradicts that rule for combining microbatch losses is reported instead, which
+        has the step redone. Return whether the microbatch adds to the gradient.
         """
         plan, (output, traced, graph_size) = self.plan, result
         if traced is None:
@@ -119,7 +127,7 @@ class LossWeighting(ForwardBackward):
         if (match := plan.match(traced)) is None:
             if traced.weight is not None and not float(traced.weight):
                 return self._leave_out(last)
-            is_empty = traced.root.number() == 0  # The exchange traces it, and looks closer.
+            is_empty = traced.root.number() == 0  # A retry with all-gathered counts looks closer.
             self.report_mismatch(
                 LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, microbatch
             )
@@ -133,7 +141,7 @@ class LossWeighting(ForwardBackward):
         )
         by_count = plan.method == LossMethod.COUNT and bool(counts)
         if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
-            # A resume has changed the step or the learner.
+            # A resume has changed the step function or the learner.
             self.report_mismatch(LossMismatch.COUNTS, microbatch)
             return False
         weight = counts[0] if by_count else default_weight
@@ -163,7 +171,8 @@ class LossWeighting(ForwardBackward):
         """Run a batch's forward passes, all-gather the losses' sums and counts, then backpropagate.
 
         With several microbatches on this rank, each forward pass runs twice, so that only one
-        graph exists at a time. It is a collective, and returns on all ranks whether to go on.
+        autograd graph exists at a time. This is a collective. It returns False on all ranks if any
+        has failed or needs a retry after the forward passes.
         """
         reports: list[MicrobatchLossReport] = []
         graphs: dict[int, _TracedForward] = {}
@@ -226,7 +235,10 @@ class LossWeighting(ForwardBackward):
     def _build_reports(
         self, microbatch: Microbatch, result: _TracedForward
     ) -> list[MicrobatchLossReport]:
-        """Return a microbatch's loss sums and counts to all-gather, in a list of at most one."""
+        """Return the sums and counts inside a microbatch's loss, for the ranks to all-gather.
+
+        The list has one report, or none if the microbatch has no loss or an unexpected one.
+        """
         _, traced, graph_size = result
         try:
             report = traced and build_loss_report(self.plan, microbatch.number, traced)
@@ -269,14 +281,17 @@ class LossWeighting(ForwardBackward):
         )
 
     def _trace(self, microbatch: Microbatch, tracer: ScalarTracer | None) -> _TracedForward:
-        """Run a microbatch's forward pass, and return its output, traced loss and graph size."""
+        """Run a microbatch's forward pass while `tracer` records how the loss is computed.
+
+        Return the output, that record and the number of autograd nodes.
+        """
         output, weight, graph_size = self._call(microbatch, tracer)
         return _TracedForward(*self._loss_of(microbatch, output, weight, tracer), graph_size)
 
     def _call(
         self, microbatch: Microbatch, tracer: ScalarTracer | None
     ) -> tuple[Output | None, Number, int]:
-        """Call the step. Return its output, its loss weight and the size of its autograd graph."""
+        """Call the step function. Return its output, loss weight and number of autograd nodes."""
         waits = self.waits_for_weights or self.is_replanning
         with self.parallel.forward_context():
             before = _get_sequence_nr()
@@ -290,7 +305,10 @@ class LossWeighting(ForwardBackward):
         weight: Number,
         tracer: ScalarTracer | None,
     ) -> tuple[Output, TracedLoss | None]:
-        """Return a step's output with its traced loss, which must have a gradient if it counts."""
+        """Return the step function's output with a `TracedLoss`, the record of its loss's terms.
+
+        Raise a `ConfigError` if the loss has no gradient, unless its weight is 0.
+        """
         if output is None:
             return Output(), None
         traced = self.user_step.loss_of(output, weight, microbatch, tracer)
@@ -299,13 +317,15 @@ class LossWeighting(ForwardBackward):
         return output, traced
 
     def _has_known_graph(self, microbatch: Microbatch, graph_size: int) -> bool:
-        """Return whether the autograd graph's size is accepted, and request a probe if it is not.
+        """Return whether a forward pass has made a familiar number of autograd nodes.
 
-        A new size may mean that the step has begun to mix samples.
+        A new number may mean that the step function has begun to mix samples. The step is then
+        redone, after `LossProbe` has tested again how microbatch losses combine. Any number passes
+        right after such a test, or once many different numbers have been seen.
         """
         known = self._graph_sizes[self.phase]
         if graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
-            if graph_size == _LEFT_OUT:  # No scheduled probe tries that.
+            if graph_size == _LEFT_OUT:  # No scheduled probe tests a skipped microbatch.
                 known.add(_LEFT_OUT)
                 self.report_mismatch(LossMismatch.GRAPH, microbatch)
                 return False
@@ -319,12 +339,15 @@ class LossWeighting(ForwardBackward):
 def _find_mismatch(
     formula: LossFormula, counts: Sequence[Number], weight: Number, by_count: bool
 ) -> LossMismatch | None:
-    """Return why weighting a microbatch's loss by `weight` would be wrong, or None."""
+    """Return why weighting a microbatch's loss by `weight` would give a wrong gradient, or None.
+
+    `counts` are the numbers that the loss divides by, which must be proportional to `weight`.
+    """
     known, weight = list(map(float, counts)), float(weight)
     if by_count and not weight:
         return LossMismatch.EMPTY
     if formula.has_floor and any(0 < count < 1 for count in known):
         return LossMismatch.EMPTY
-    if not weight and all(known):  # The step has left the microbatch out.
+    if not weight and all(known):  # The step function has left the microbatch out.
         return None
     return None if formula.is_proportional(known, weight, by_count) else LossMismatch.COUNTS

@@ -1,4 +1,4 @@
-"""Tells by experiment whether a call of the model can be split by rows."""
+"""Tests whether a model call gives the same output when its batch is run in parts and joined."""
 
 from __future__ import annotations
 
@@ -19,19 +19,24 @@ from raytrainer.train.error_sync import is_out_of_memory
 
 @dataclass
 class ModelCallCheck:
-    """Tests, for each model call in one run of a step, whether it can be split by rows.
+    """Tests whether each model call in one run of the step function can run on parts of its batch.
+
+    A path names a tensor within a call's nested arguments or output.
 
     Attributes:
         unsplit: The modules whose calls are to stay whole.
-        split: For each module whose calls were split, the paths of the tensors without rows.
-        doubtful: Those of them with an output that cannot be joined, which the step must not use.
+        split: For each module whose calls were split, the paths of the tensors that do not have one
+            row per sample.
+        doubtful: The modules in `split` with an output whose parts cannot be joined. The step
+            function must not use that output.
         unsplittable: The modules whose calls stayed whole because splitting them failed.
-        reasons: How a module relates samples, by its name and an output's path. A buffer has none.
+        reasons: Messages on how a module mixes samples, by the module's name and an output's path.
+            The path is None if the samples mix in a buffer.
         used: The outputs that a gradient has passed through.
         logits: The name of an output that holds a language model's logits.
         is_square: An input's second dimension was as long as its first.
-        in_step: The step has not returned yet.
-        is_differentiated: The step itself has taken a gradient through a split call.
+        in_step: The step function has not returned yet.
+        is_differentiated: The step function itself has taken a gradient through a split call.
         call_buffers: The buffers that a call changes alike for any samples.
     """
 
@@ -53,7 +58,8 @@ class ModelCallCheck:
     def compare(self, call: ModelCall) -> Any:
         """Record whether a model call gives the same output on parts of its batch as on all of it.
 
-        Return an output for the step.
+        Return the output for the step function to go on with: the parts' outputs joined, or the
+        whole batch's if the call cannot be split.
         """
         if call.name not in self.unsplit:
             try:
@@ -114,16 +120,20 @@ class ModelCallCheck:
         return model_calls.replace_tensors(output, rows)
 
     def describe_mixing(self, names: Collection[str]) -> str | None:
-        """Explain how one of these modules mixes samples in a buffer or a used output."""
+        """Return a message on how one of the named modules mixes a batch's samples, or None.
+
+        Mixing counts if it affects a buffer, or an output that the loss uses.
+        """
         for (name, path), reason in self.reasons.items():
             if name in names and (path is None or not self.used or (name, path) in self.used):
                 return reason
         return None
 
     def _on_gradient(self, name: str, path: str, gradient: torch.Tensor) -> None:
-        """Record that an output is used, and raise if the step itself takes a gradient through it.
+        """Record, as a tensor hook, that the loss uses this output of a split model call.
 
-        In training, gathered outputs are detached from the model until the step has returned.
+        Raise if the step function is itself taking the gradient. That cannot work in training,
+        where the gathered outputs are detached from the model until the function has returned.
         """
         self.used.add((name, path))
         if self.in_step:
@@ -133,9 +143,10 @@ class ModelCallCheck:
     def find_differing_path(
         self, whole: Tensors, parts: list[Tensors], shared: Sequence[str]
     ) -> str | None:
-        """Return the path of a tensor that is not the concatenation of its parts, if there is one.
+        """Return the key of a tensor in `whole` that is not the concatenation of its `parts`.
 
-        A tensor at a `shared` path must instead equal each of its parts.
+        A tensor whose key is in `shared` must instead equal each of its parts. Return None if all
+        tensors agree.
         """
         for path, expected in whole.items():
             actual = [part[path] for part in parts if path in part]
@@ -146,7 +157,11 @@ class ModelCallCheck:
         return None
 
     def find_sample_dependent_buffer(self, whole: Tensors, parts: Sequence[Tensors]) -> str | None:
-        """Name a buffer that the parts change differently from the unsplit call, if any."""
+        """Return the name of a model buffer whose new value depends on the samples, or None.
+
+        `whole` has the buffers that a run on a whole batch has changed, and `parts` those that runs
+        on parts of that batch have changed.
+        """
         before = dict(self.model.named_buffers(remove_duplicate=False))
         for name in sorted(set(whole).union(*parts)):
             expected = whole.get(name, before[name])
@@ -167,7 +182,10 @@ class ModelCallCheck:
 
 
 def _has_same_layout(whole: torch.Tensor, parts: Sequence[torch.Tensor], is_shared: bool) -> bool:
-    """Return whether the parts' shapes fit the unsplit tensor, so that only values can differ."""
+    """Return whether the outputs for parts of a batch have shapes that fit the whole's output.
+
+    They may differ in the first dimension, unless the tensor `is_shared` by all samples.
+    """
     if is_shared:
         return all(part.shape == whole.shape for part in parts)
     return all(part.shape[1:] == whole.shape[1:] for part in parts)

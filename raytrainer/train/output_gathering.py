@@ -1,8 +1,8 @@
-"""Runs the step on the global batch, and splits only its calls of the model over the ranks.
+"""Runs the step function on the global batch, and splits only its model calls over the ranks.
 
-This is gradient caching (`grad_cache.py`) with each of those calls as the encoder. Every rank that
-has a microbatch runs the step, to get the calls' inputs. Only the run of the leader, the rank
-with the first microbatch, counts.
+This is gradient caching (`grad_cache.py`) with each model call as the encoder. Every rank that has
+a microbatch runs the step function, to get the calls' inputs. Only the leader, the rank with the
+first microbatch, backpropagates the function's loss.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _NOW_USED = (
 
 
 class _StoppedError(BaseException):
-    """Unwinds the user's step once a rank has failed or asked for a retry.
+    """Unwinds the user's step function once a rank has failed or asked for a retry.
 
     It is a `BaseException`, so that a user's `except Exception` does not catch it.
     """
@@ -46,7 +46,8 @@ class _StoppedError(BaseException):
 class OutputGathering(GradCache):
     """Trains on a loss that mixes samples, by all-gathering the outputs of the model's calls.
 
-    The loader gives it whole batches, unless the data gives each rank its own part.
+    Every rank needs each whole global batch. It loads that itself, or, if the data is already split
+    by rank, the ranks all-gather their parts.
     """
 
     def probe_size(self, microbatch: Microbatch) -> int:
@@ -68,7 +69,7 @@ class OutputGathering(GradCache):
     def run(
         self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
     ) -> None:
-        """Give every rank the step's whole batches, and train on each in turn."""
+        """Give every rank the step's global batches unsplit, and accumulate their gradients."""
         self._begin_batches()
         if not (batches := self._all_gather_batches(microbatches, fetch)):
             return
@@ -82,7 +83,10 @@ class OutputGathering(GradCache):
                     return
 
     def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
-        """Return this rank's microbatches of whole batches, with offsets and without data."""
+        """Return this rank's share of the global `batches`, as microbatches that carry no data.
+
+        Each has only its offset in its batch and its number of samples.
+        """
         return [
             batches[index]._replace(number=number, samples=stop - start, batch=None, start=start)
             for number, index, start, stop in self.make_splitter().spans(
@@ -91,9 +95,9 @@ class OutputGathering(GradCache):
         ]
 
     def _all_gather_batches(self, microbatches: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
-        """Return the step's whole batches, or none if any rank has stopped.
+        """Return the step's global batches unsplit, all-gathering their parts if necessary.
 
-        This is a collective.
+        This is a collective. The list is empty if any rank has failed or needs a retry.
         """
         per_rank = self.state.loader.is_presharded or bool(
             self.step_batch and self.step_batch.per_rank
@@ -137,9 +141,11 @@ class OutputGathering(GradCache):
     def _forward(
         self, microbatches: list[Microbatch]
     ) -> tuple[int | None, list[Rows] | None] | None:
-        """Run the step with its model calls split. Return the leading rank and output gradients.
+        """Run the step function on a global batch, with its model calls split over the ranks.
 
-        This is a collective. It returns None on all ranks if any has stopped.
+        This is a collective. Return the rank that has backpropagated the loss and, on that rank,
+        the gradients of the calls' outputs. Return None on all ranks if any has failed or needs a
+        retry.
         """
         is_leader = bool(microbatches) and microbatches[0].start == 0
         gradients = None
@@ -165,9 +171,10 @@ class OutputGathering(GradCache):
         return next(iter(leaders), None), gradients
 
     def _run_step(self, microbatches: list[Microbatch], is_leader: bool) -> list[Rows] | None:
-        """Run the step on the whole batch.
+        """Call the step function on the whole batch, running its model calls on microbatches.
 
-        On the leader, return the gradients of each call's outputs.
+        One rank, the leader, also backpropagates the loss and returns the gradients of each call's
+        outputs. The other ranks return None.
         """
         leaves: list[Rows] = []
 
@@ -242,7 +249,10 @@ class OutputGathering(GradCache):
 def _settings_of_call(
     model: torch.nn.Module, device: torch.device
 ) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Return a factory of contexts that reapply the current train/eval modes and autocast."""
+    """Capture the model's train/eval modes and the autocast settings, for recomputing a call later.
+
+    Return a function that makes a context manager in which those settings apply again.
+    """
     modes = [(module, module.training) for module in model.modules()]
     casts, dtype = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
 

@@ -1,9 +1,9 @@
 """Writes the predictions of `predict(output=...)` as Parquet files, and resumes such a folder.
 
 Each rank writes its own predictions, one segment (a run of consecutive batches) at a time. After
-each segment, rank 0 records how far all have got. A later `predict` call checks that the folder is
-the same job's, and removes what lies beyond that record. Presharded data gives each rank its own
-batches.
+each segment, rank 0 stores a progress record of how far all ranks have got. A later `predict` call
+checks that the folder was written with the same model, code and data, and removes any files beyond
+the recorded progress. Presharded data gives each rank its own batches.
 """
 
 from __future__ import annotations
@@ -50,8 +50,10 @@ class PredictionIdentity:
     """Holds what a folder's predictions depend on, to tell whether `predict` may resume them.
 
     Attributes:
-        exact: The fingerprints that every release has stored, such as of the weights.
-        job: The model, the code and the data, as a run's identity has them. Only rank 0 needs it.
+        exact: Fingerprints that must match exactly, such as of the weights. Folders from every
+            raytrainer release have them.
+        job: A description of the model, the code and the data, in the form that a training run
+            stores. Only rank 0 needs it.
     """
 
     files: Files
@@ -60,7 +62,11 @@ class PredictionIdentity:
     if_exists: str
 
     def check(self, progress: dict[str, Any]) -> None:
-        """Raise a `ConfigError` if the folder's progress record is that of another job."""
+        """Raise a `ConfigError` if the folder's predictions came from other weights, code or data.
+
+        `progress` is the folder's stored progress record. Changed code alone is accepted under
+        `if_exists="resume"`, or if the earlier `predict` failed in the user's code.
+        """
         stored = progress.get("identity", {})
         if other := [k for k, v in self.exact.items() if not is_same_fingerprint(stored.get(k), v)]:
             raise self.mismatch_error(f"another {key}" for key in other)
@@ -71,7 +77,10 @@ class PredictionIdentity:
             raise self.mismatch_error(differing, "keep the rows that it has")
 
     def mismatch_error(self, differing: Iterable[object], resume: str | None = None) -> ConfigError:
-        """Return the error which says that the folder holds another job's predictions."""
+        """Return the error for an output folder that was written with another model, code or data.
+
+        `differing` lists the differences.
+        """
         return mismatch_error(
             f"output: {self.files} holds another job's predictions", differing, resume
         )
@@ -79,9 +88,9 @@ class PredictionIdentity:
 
 @dataclass
 class StreamDigest:
-    """Tracks how many of a stream's batches one rank has read, and a fingerprint of them all.
+    """Counts and hashes the batches that a rank reads from an `IterableDataset`, for a resume.
 
-    A batch may be seen again, when the workers start over with smaller microbatches.
+    A batch may be observed twice, when the workers start over with smaller microbatches.
     """
 
     per_rank: bool
@@ -99,21 +108,28 @@ class StreamDigest:
         self._seen[number] = fingerprint([list(step_batch.lengths), contents])
 
     def commit(self) -> list[int]:
-        """Add the newly observed batches, and return the count and the fingerprint."""
+        """Fold the newly observed batches into the running hash, and return [batch count, hash]."""
         for number in sorted(self._seen):
             self.batches, self.value = number + 1, derive_seed(self.value, self._seen.pop(number))
         return [self.batches, self.value]
 
 
 class _PendingRows(NamedTuple):
-    """Holds one microbatch's unwritten predictions. `place` is its batch's number and its own."""
+    """Holds one microbatch's predictions until they are written.
+
+    `place` is (the batch's number, the microbatch's number).
+    """
 
     place: tuple[int, int]
     predicted: MicrobatchPredictions
     table: pa.Table | None
 
     def indices(self, first: int) -> Any:
-        """Return each row's index. `first` is the position of the microbatch in the data."""
+        """Return the dataset index of each prediction's sample, for the file's `index` column.
+
+        Without a sampler's indices, they count on from `first`, the microbatch's offset in the
+        data.
+        """
         samples, keys = self.predicted.samples, self.predicted.keys
         assert samples is not None
         return first + samples if keys is None else np.array(keys)
@@ -123,13 +139,14 @@ class _PendingRows(NamedTuple):
 class PredictionWriter:
     """Writes each rank's predictions to a folder at intervals, so that `predict` can resume.
 
-    Every rank must make the same calls, except of `add`.
+    Every rank must make the same method calls, except that calls of `add` may differ.
 
-    If the `identity` lacks the first batch, the data is a stream: a later call reads it from its
-    start, and compares all the batches that were predicted before it writes anything.
+    If `identity` has no fingerprint of the first batch, the data is a stream. A resumed `predict`
+    then reads the stream from its start, and writes nothing until all batches that were already
+    predicted have proved to be the same.
 
-    If the data has its own split, a row's place is known only at the end. Until then the files are
-    drafts, with each worker's own numbering.
+    If each rank has its own share of the data, a sample's overall index is known only at the end.
+    Until then the files are drafts, in which each rank numbers its own samples from 0.
     """
 
     files: Files
@@ -168,9 +185,11 @@ class PredictionWriter:
         return int(self._record["windows"])
 
     def open(self, *, by_position: bool) -> bool:
-        """Claim or resume the folder on all ranks, and return whether the data must be read.
+        """Start or resume writing to the output folder, and return whether the data must be read.
 
-        Unless the data's indices are `by_position`, an older folder's rows must be rechecked.
+        This is a collective. Older raytrainer versions indexed predictions by counting them, so
+        such a folder is verified against the data, unless `by_position` says that the samples'
+        indices are just their positions.
         """
         self._record = self.error_sync.broadcast_result(self._claim_folder)
         with self._syncing_storage_errors("read"):
@@ -187,7 +206,10 @@ class PredictionWriter:
         return compares or not self._record["complete"]
 
     def observe_batch(self, number: int, step_batch: StepBatch) -> None:
-        """Fingerprint a stream's next batch. Raise if a complete folder ends before that batch."""
+        """Fingerprint an `IterableDataset`'s next batch, so that a resume can detect changed data.
+
+        Raise if the output folder is marked complete but the data now has more batches.
+        """
         if not self._is_stream:
             return
         counter, read = self.mesh.data.rank * self.loader.is_presharded, self._record.get("read")
@@ -212,7 +234,7 @@ class PredictionWriter:
     ) -> None:
         """Buffer a microbatch's predictions until `end_segment` writes them.
 
-        Samples without rows keep their indices.
+        A sample that has no prediction still uses up its index, so later indices do not shift.
         """
         table = None if predicted.preds is None else encode_predictions(predicted.preds)
         rows = _PendingRows(
@@ -221,7 +243,11 @@ class PredictionWriter:
         self._pending_rows.append(rows)
 
     def recheck(self, batch_number: int, microbatch: Microbatch) -> None:
-        """Record the indices of a microbatch that an older version predicted, to verify them."""
+        """Note the sample indices of a microbatch whose predictions are already in the folder.
+
+        This applies only to a folder from an older raytrainer version, which indexed predictions by
+        counting them. `end_segment` then checks that both ways of indexing agree.
+        """
         if self._rechecks:
             origins, positions = microbatch.origin, list(range(microbatch.origin.loaded))
             keys = list(origins.keys or ())
@@ -292,7 +318,11 @@ class PredictionWriter:
             self.error_sync.broadcast_result(self._write_record)
 
     def finish(self) -> None:
-        """Fix files with provisional indices or missing columns, and mark the folder complete."""
+        """Finalize the Parquet files, and mark the output folder as complete. This is a collective.
+
+        Files with per-rank indices get overall ones, and early files get columns that appeared
+        later.
+        """
         record = self._record
         if record["complete"]:
             return
@@ -313,7 +343,10 @@ class PredictionWriter:
         self.error_sync.broadcast_result(self._write_record)
 
     def record_failure(self) -> None:
-        """Record that the user's code has raised, so that fixed code may continue later."""
+        """Note in the output folder that the user's code has raised.
+
+        A later `predict` may then resume the folder although the code has changed.
+        """
         if self.mesh.world.rank == 0:
             with contextlib.suppress(CheckpointError), wrap_storage_errors(self.files, "write to"):
                 if stored := self.files.read_json(layout.PREDICTIONS):
@@ -322,7 +355,11 @@ class PredictionWriter:
         self.mesh.world.barrier()  # The driver ends all workers as soon as one reports.
 
     def _claim_folder(self) -> dict[str, Any]:
-        """On rank 0, check the folder, remove unfinished files, and return its progress record."""
+        """On rank 0, check that `predict` may write to the output folder, and return its progress.
+
+        The result is the stored progress record, or a new one. Files of batches that it does not
+        count as done are removed.
+        """
         with wrap_storage_errors(self.files, "write to"):
             before = self.files.read_json(layout.PREDICTIONS)
             if not before and any(not name.startswith(".") for name in self.files.list_names()):
@@ -366,7 +403,11 @@ class PredictionWriter:
         self._record["firsts"] = firsts
 
     def _check_counted(self, microbatches: list[Any]) -> None:
-        """Raise unless an older version's indices, which counted rows, match these samples."""
+        """Raise unless the indices that an older raytrainer version wrote are right for this data.
+
+        That version numbered the predictions 0, 1, 2 and so on, so the samples' own indices must
+        run in the same order without gaps.
+        """
         count = 0
         for _, first, samples, in_order in sorted(microbatches, key=lambda entry: entry[0]):
             if not in_order or first not in (None, count):
@@ -377,9 +418,9 @@ class PredictionWriter:
         self._record["index"], self._rechecks, self._rechecked = "sample", False, []
 
     def _widen_schema(self, schemas: list[pa.Schema]) -> pa.Schema:
-        """Merge schemas into the stored one and return it.
+        """Merge Arrow `schemas` into the output folder's schema, and return the result.
 
-        A later batch may bring new keys or types.
+        A later batch's predictions may bring new columns or wider types.
         """
         before = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._record["schema"])))
         try:
@@ -394,7 +435,7 @@ class PredictionWriter:
         return schema
 
     def _write_record(self) -> None:
-        """Write the progress record, and remove the draft files once the folder is complete."""
+        """Store how far `predict` has got, and remove the provisional files once it is complete."""
         with wrap_storage_errors(self.files, "write to"):
             self.guard()
             self.files.write_json(layout.PREDICTIONS, self._record)
@@ -403,7 +444,10 @@ class PredictionWriter:
                     self.files.remove(part[0])
 
     def _list_parts(self) -> list[re.Match[str]]:
-        """Return the folder's Parquet files as matches, which hold the first batch and the rank."""
+        """Return a regex match for the name of each Parquet file in the output folder.
+
+        Group 1 is the number of the file's first batch, and group 2 the rank that wrote it.
+        """
         return list(filter(None, map(_PART.fullmatch, self.files.list_names())))
 
     def _write(self, name: str, index: Any, tables: list[pa.Table], schema: pa.Schema) -> None:

@@ -1,6 +1,7 @@
-"""Matches each row of a step's predictions to its sample, and joins the microbatches' rows.
+"""Matches the step function's predictions to their samples, and joins those of all microbatches.
 
-A head is one of several outputs of a model, such as an item of a tuple or a dict.
+A row is one entry along a prediction's first dimension. A head is one of several outputs of a
+model, such as an item of a tuple or a dict.
 """
 
 from __future__ import annotations
@@ -22,21 +23,25 @@ from raytrainer.train.prefetch import move_microbatch
 from raytrainer.utils.device import CopyStream
 from raytrainer.utils.pytree import concatenate_batches, tensors_in
 
-Path = tuple[Any, ...]  # The keys that lead to a part of a step's predictions.
+Path = tuple[Any, ...]  # The keys that lead to a part of the step function's predictions.
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class MultiHeadOutput(tuple[Any, ...]):
-    """Marks a list with an item for each model output. A plain list has one for each sample."""
+    """Stands for a predicted list whose items are separate model outputs, such as of two heads.
+
+    In predictions, a plain `list` instead has one item per sample.
+    """
 
 
 class MicrobatchPredictions(NamedTuple):
     """Holds the predictions of one microbatch, in the order in which its samples were loaded.
 
     Attributes:
-        loaded: The number of those samples, with any that were dropped.
-        samples: The position of each row's sample among them. None if rows are not samples.
-        keys: The sampler's index of each row's sample, if it has one.
+        loaded: The number of samples loaded, including any that the `collate_fn` has dropped.
+        samples: For each row of `preds`, its sample's position among the loaded samples. None if
+            the rows do not correspond to samples.
+        keys: For each row of `preds`, the index that the sampler gave its sample, if there is one.
     """
 
     preds: Any
@@ -47,12 +52,15 @@ class MicrobatchPredictions(NamedTuple):
 
 @dataclass
 class IndexedPredictor:
-    """Predicts microbatches whose `origin` is a `SampleOrigins`, and finds the sample of each row.
+    """Predicts microbatches, and finds which input sample each row of the predictions belongs to.
+
+    Each microbatch's `origin` must be a `SampleOrigins`, which says how the `collate_fn` has
+    reordered or dropped the samples.
 
     Attributes:
-        predict: Calls the step, and returns its predictions or None.
-        stored: The rows are to be written, so each must belong to a sample.
-        fixed_calls: Every rank must call the step equally often.
+        predict: Calls the user's step function, and returns its predictions or None.
+        stored: The predictions are to be written to files, so each row must belong to a sample.
+        fixed_calls: Every rank must call the step function equally often, so no extra call is made.
     """
 
     predict: Callable[[Microbatch], Any]
@@ -65,7 +73,7 @@ class IndexedPredictor:
         self._dimensions: dict[Path, int] = {}  # It has each array's ndim for several samples.
 
     def __call__(self, microbatch: Microbatch) -> MicrobatchPredictions:
-        """Predict a microbatch, and return its rows in the order of the loaded samples."""
+        """Return a microbatch's predictions, in the order in which its samples were loaded."""
         origins: SampleOrigins = microbatch.origin
         if (preds := self._predict_normalized(microbatch)) is None:
             return MicrobatchPredictions(None, origins.loaded)
@@ -91,7 +99,12 @@ class IndexedPredictor:
         return MicrobatchPredictions(preds, origins.loaded, samples, keys)
 
     def _one_by_one(self, microbatch: Microbatch, together: Any) -> tuple[Any, np.ndarray | None]:
-        """Predict each sample alone. `together` is what the whole microbatch gave."""
+        """Predict each sample alone, for a microbatch in which the samples' order is unknown.
+
+        Return the predictions and the sample of each row. If the number of rows differs from that
+        of `together`, the whole microbatch's predictions, return `together` and None, or raise if
+        the predictions are to be written to files.
+        """
         origins: SampleOrigins = microbatch.origin
         if self.fixed_calls:
             raise unknown_order_error("lockstep")
@@ -112,14 +125,17 @@ class IndexedPredictor:
         return move_microbatch(microbatch, CopyStream(self.context.device).move)
 
     def _predict_normalized(self, microbatch: Microbatch) -> Any:
-        """Predict a microbatch, with model outputs in tuples, and samples in lists and arrays."""
+        """Predict a microbatch, and convert the result so that each container's type has a meaning.
+
+        A list or an array then runs over samples, and a tuple or a dict over the model's outputs.
+        """
 
         def normalized(value: Any, path: Path) -> Any:
             if isinstance(value, _ARRAYS):
                 if microbatch.samples > 1:
                     self._dimensions[path] = value.ndim
                 elif value.ndim + 1 == self._dimensions.get(path):
-                    return value[None]  # The step has squeezed the batch's dimension away.
+                    return value[None]  # The step function has squeezed the batch dimension away.
                 square = self.stored and value.shape[:2] == (microbatch.samples,) * 2
                 if (
                     square
@@ -143,7 +159,10 @@ class IndexedPredictor:
         return normalized(self.predict(microbatch), ())
 
     def _has_samples(self, microbatch: Microbatch, value: Sequence[Any], path: Path) -> bool:
-        """Return whether a list or tuple has an item for each sample, not for each model output."""
+        """Return whether a predicted list or tuple has one item per sample, or per model output.
+
+        True means per sample. `path` is the sequence's place in the nested predictions.
+        """
         if path in self._by_sample:
             return self._by_sample[path]
         origins: SampleOrigins = microbatch.origin
@@ -169,9 +188,10 @@ class IndexedPredictor:
     def _length_follows_samples(
         self, microbatch: Microbatch, path: Path, default: bool | None
     ) -> bool:
-        """Return whether the length at `path` changes with the number of samples.
+        """Return whether the predictions' list or array at `path` grows with the number of samples.
 
-        If no experiment can tell, this returns `default`, or raises if that is None.
+        This predicts a resized microbatch to find out. If that is impossible, it returns `default`,
+        or raises if `default` is None.
         """
         if path not in self._by_sample and not self.fixed_calls:
             for other in _resized(microbatch):
@@ -190,7 +210,10 @@ class IndexedPredictor:
 
 
 def unknown_order_error(feature: str) -> ConfigError:
-    """Return the error for rows whose samples are unknown and cannot be predicted one by one."""
+    """Return the error for predictions that cannot be matched to their samples.
+
+    The `collate_fn` hides the samples' order, and `feature` rules out predicting them one by one.
+    """
     return ConfigError(
         "predict cannot tell which sample each row of a batch belongs to, since the collate_fn "
         f"does not show their order, and with {feature} it cannot predict them one by one. Have "
@@ -199,7 +222,7 @@ def unknown_order_error(feature: str) -> ConfigError:
 
 
 def joined_origins(parts: Sequence[SampleOrigins]) -> SampleOrigins:
-    """Return which samples the rows belong to, for consecutive microbatches concatenated."""
+    """Merge consecutive microbatches' `SampleOrigins`, which say what samples each one holds."""
     order: list[int] = []
     starts = np.cumsum([0, *(part.loaded for part in parts)]).tolist()
     for start, part in zip(starts, parts, strict=False):
@@ -209,7 +232,7 @@ def joined_origins(parts: Sequence[SampleOrigins]) -> SampleOrigins:
 
 
 def concatenate(parts: Sequence[MicrobatchPredictions]) -> Any:
-    """Join the microbatches' predictions. If all rows have keys, they are sorted by those."""
+    """Join the microbatches' predictions, sorted by sampler index if every sample has one."""
     by_sample = all(part.samples is not None or part.loaded == 1 for part in parts)
     joined = _join_parts([part.preds for part in parts], by_sample)
     if not parts or any(part.keys is None for part in parts):
@@ -219,7 +242,7 @@ def concatenate(parts: Sequence[MicrobatchPredictions]) -> Any:
 
 
 def count_rows(preds: Any) -> int | None:
-    """Return the number of rows in predictions, or None if their outputs differ in length."""
+    """Return the length that all lists and arrays in nested predictions share, or else None."""
     lengths = {len(head) for head in _heads(preds) if _has_rows(head)}
     return lengths.pop() if len(lengths) == 1 else None
 
@@ -250,7 +273,10 @@ def _resized(microbatch: Microbatch) -> Iterator[Microbatch]:
 
 
 def _possible_sizes(batch: Any) -> set[int]:
-    """Return what the number of samples may be, where a batch's form does not show it."""
+    """Return each length in a collated batch that could be its number of samples.
+
+    These are its arrays' first two dimensions, and its own length if it is a list.
+    """
     lengths = {length for array in tensors_in(batch) for length in array.shape[:2]}
     return lengths | ({len(batch)} if isinstance(batch, list) else set())
 
@@ -265,7 +291,7 @@ def _get_at_path(value: Any, path: Path) -> Any:
 
 
 def _length(value: Any) -> int | None:
-    """Return the number of rows in a list, tuple, array or dict of those, or None."""
+    """Return the length of a list, tuple or array, or a dict's values' common length, or None."""
     if isinstance(value, Mapping):
         lengths = set(map(_length, value.values()))
         return lengths.pop() if len(lengths) == 1 else None
@@ -292,7 +318,7 @@ def _tuple_like(heads: Any, items: list[Any]) -> Any:
 
 
 def _as_returned(preds: Any) -> Any:
-    """Turn `MultiHeadOutput` back into the lists that the step returned."""
+    """Turn each `MultiHeadOutput` in `preds` back into the list that the step function returned."""
     if isinstance(preds, dict):
         return {key: _as_returned(item) for key, item in preds.items()}
     if isinstance(preds, tuple):
@@ -315,7 +341,8 @@ def _reorder_rows(preds: Any, rows: np.ndarray) -> Any:
 def _join_parts(parts: Sequence[Any], by_sample: bool = True) -> Any:
     """Concatenate several microbatches' predictions, separately for each model output.
 
-    Arrays whose rows differ in shape become a list of rows, and a missing head's rows are None.
+    Arrays that differ in shape beyond the first dimension become one list of their rows. If a
+    microbatch's dict lacks a key, its samples get None under that key.
     """
     first = parts[0] if parts else []
     if all(isinstance(part, dict) for part in parts) and parts:
@@ -331,7 +358,7 @@ def _join_parts(parts: Sequence[Any], by_sample: bool = True) -> Any:
         )
     if parts and all(isinstance(part, _ARRAYS) for part in parts):
         max_ndim = max(part.ndim for part in parts)
-        # A step may squeeze the batch's dimension away where it has one sample.
+        # A step function may squeeze the batch's dimension away where it has one sample.
         parts = [part[None] if part.ndim == max_ndim - 1 else part for part in parts]
         if not by_sample and len({part.shape[1:] for part in parts}) > 1:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""Reads step batches, and copies the next microbatch to the device while this one is computed.
+"""Loads each step's data, and copies the next microbatch to the device during the current one.
 
 A step batch is all the data of one step, as this rank's microbatches.
 """
@@ -17,7 +17,10 @@ from raytrainer.utils.pytree import map_tensors
 
 
 class BatchPrefetcher:
-    """Holds a step's data until the step commits, and prefetches one microbatch to the device."""
+    """Loads each step's data, and copies microbatches to the device one ahead of their use.
+
+    It keeps a step's data until `advance`, so that the step can be retried.
+    """
 
     def __init__(
         self,
@@ -33,9 +36,9 @@ class BatchPrefetcher:
         self._in_flight: tuple[Microbatch, Callable[[], Microbatch]] | None = None
 
     def current(self) -> StepBatch | None:
-        """Return the current step batch, or None once the data has ended.
+        """Return the current step's microbatches, or None once the data has ended.
 
-        If loading it has failed, raise that error.
+        If loading them has failed, raise that error.
         """
         if not self._loaded:
             self._load()
@@ -47,7 +50,7 @@ class BatchPrefetcher:
     def on_device(self, microbatches: list[Microbatch], index: int) -> Microbatch:
         """Return one microbatch on the device, and start copying the next.
 
-        Copying just one ahead keeps the device from holding a whole step batch.
+        Copying just one ahead keeps the device from holding all of a step's microbatches at once.
         """
         if self._copy_stream is None:
             return microbatches[index]
@@ -61,22 +64,25 @@ class BatchPrefetcher:
         return microbatch
 
     def load_ahead(self) -> None:
-        """Load the next step batch while the device is busy. An error is kept for its own step."""
+        """Load the next step's data while the device is busy with the current step.
+
+        A loading error is not raised until `current` is asked for that data.
+        """
         if self._copy_stream and len(self._loaded) == 1 and isinstance(self._loaded[0], StepBatch):
             self._load()
             if isinstance(step_batch := self._loaded[1], StepBatch) and step_batch.microbatches:
                 self._in_flight = self._start_copy(step_batch.microbatches[0])
 
     def advance(self) -> None:
-        """Drop the current step batch, so that the next one becomes current."""
+        """Drop the current step's data, so that `current` returns the next step's."""
         del self._loaded[:1]
 
     def reset(self) -> None:
-        """Forget what was read, so that the next step batch comes from opening the data again."""
+        """Drop all loaded data and the iterator, so that the next read reopens the loader."""
         self._step_batches, self._loaded, self._in_flight = None, [], None
 
     def _load(self) -> None:
-        """Queue the next step batch, None at the end of the data, or the loading error."""
+        """Load the next step's data into the queue. Queue None at the end, or the error if any."""
         try:
             with self._timer("loading"):
                 if self._step_batches is None:
@@ -88,7 +94,7 @@ class BatchPrefetcher:
     def _start_copy(self, microbatch: Microbatch) -> tuple[Microbatch, Callable[[], Microbatch]]:
         """Start copying a microbatch to the device.
 
-        Return it with a function that awaits the copy.
+        Return the original microbatch, and a function that waits for the copy and returns it.
         """
         assert self._copy_stream is not None
         return microbatch, self._copy_stream.prefetch(partial(move_microbatch, microbatch))

@@ -24,9 +24,10 @@ SpanStarts = list[tuple[int, str]]  # When each span began, in nanoseconds, and 
 
 
 class Profiler:
-    """Traces chosen steps, and stores the traces in the run's folder. A failure is only a warning.
+    """Records `torch.profiler` traces of chosen steps, and stores them in the run's folder.
 
-    `guard` raises if this worker may no longer write.
+    A failure to do so is only a warning. `guard` is called before each write, and raises if this
+    worker has been replaced and may no longer write.
     """
 
     def __init__(
@@ -52,14 +53,14 @@ class Profiler:
             self._warn_on_error(lambda: self._run.remove(layout.PROFILE_REQUEST))
 
     def before_step(self, step: int) -> None:
-        """Start or continue the trace, if this step is one of those chosen."""
+        """Start or continue a profiler trace, if `step` is among the steps to be profiled."""
         if self._ranges and self._is_chosen(step):
             self._warn_on_error(lambda: self._begin(step))
             if self._trace is None:  # One warning is enough.
                 self._ranges = [steps for steps in self._ranges if step not in steps]
 
     def after_step(self, done: int) -> None:
-        """Store the trace in progress, unless the next step is chosen too."""
+        """Stop and store the running trace after step `done`, unless the next is profiled too."""
         if self._trace is not None:
             self._trace.last = done
             if not self._is_chosen(done + 1):
@@ -76,7 +77,7 @@ class Profiler:
         return any(step in steps for steps in self._ranges)
 
     def _begin(self, step: int) -> None:
-        """Start a trace unless one is running, and mark the beginning of a step in it."""
+        """Start a profiler trace unless one is running, and mark in it where `step` begins."""
         self._trace = self._trace or _Trace(step, self._device, self._timer)
         self._trace.mark(step)
 
@@ -140,7 +141,10 @@ class _Trace:
 
 
 def _spans(starts: SpanStarts, ended: int, base: int) -> list[dict[str, Any]]:
-    """Turn start times into trace events, in whole microseconds so that none overlaps the next."""
+    """Turn named start times into Chrome trace events, each lasting until the next one starts.
+
+    The last one lasts until `ended`. Times are whole microseconds, so that no two events overlap.
+    """
     times = [(began - base) // 1000 for began in (*(began for began, _ in starts), ended)]
     return [
         {"ph": "X", "cat": "raytrainer", "name": name, "ts": start, "dur": end - start}

@@ -1,9 +1,9 @@
 """Runs one training step: forward and backward over the microbatches, all-reduce, update.
 
 A step has one phase for each optimizer update in it, and usually just one. Each attempt (one try at
-a phase) is a transaction: all ranks commit it, or it leaves no trace. The ranks all-reduce a small
-step status of flags and sums along with the gradients, and decide from that alone, so they all take
-the same branch.
+a phase) is a transaction: all ranks commit it, or it leaves no trace. Along with the gradients, the
+ranks all-reduce a small record of flags and sums, the step status. They decide what to do next from
+that record alone, so they all decide alike.
 
 A step batch is all the data of one step. A control sync is the collective in which all ranks get
 the coordinator's decision, such as to stop or save.
@@ -51,8 +51,8 @@ class StepDecision(Enum):
     RELAYOUT = auto()  # The gradient buckets must be laid out anew.
     OUT_OF_MEMORY = auto()
     TOO_SMALL = auto()  # torch has refused a microbatch of one sample.
-    AGAIN = auto()  # A rank took a shortcut that this step does not allow.
-    REPLAN = auto()  # A loss does not fit the plan for the global batch.
+    AGAIN = auto()  # A rank has wrongly assumed a loss weight or a deterministic kernel.
+    REPLAN = auto()  # A loss contradicts the `LossPlan`, the rule for combining losses.
     DISAGREEMENT = auto()  # The ranks should have read the same data, and have not.
     NO_DATA = auto()
 
@@ -109,8 +109,9 @@ class TrainStep:
     def train_step(self, wants_sync: bool) -> bool:
         """Try one training step, and return whether the ranks must then consult the coordinator.
 
-        This is a collective. If the attempt at the first phase is dropped, the next call repeats
-        it. Once a phase is done, only an error keeps the other phases from following.
+        This is a collective. A step has one or more optimizer updates. If the ranks discard the
+        gradients for the first update, as after running out of memory, the next call tries again.
+        Once the first update is done, the others follow in the same call, unless there is an error.
         """
         status = self._run_phase(wants_sync)
         while self.state.phases.completed and not status.halted:
@@ -118,9 +119,10 @@ class TrainStep:
         return status.wants_control_sync
 
     def _run_phase(self, wants_sync: bool) -> StepStatus:
-        """Run forward, backward, all-reduce and update once, for the step's next optimizer phase.
+        """Try the step's next optimizer update once: forward, backward, all-reduce and update.
 
-        Return the all-reduced status. If the gradients are dropped, the phase stays due.
+        Return the `StepStatus`, which holds all ranks' flags and loss sums. If the ranks discard
+        the gradients, the same update is still due.
         """
         state, parallel = self.state, self.parallel
         phase = state.phases.next_due() or 0
@@ -128,7 +130,7 @@ class TrainStep:
             # Forward and backward. A rank whose code has raised goes on, with a flag in its status.
             rank_status = self._forward_backward(phase, transaction, wants_sync)
 
-            # These may lie on the device. Asked for here, they come with the step's one wait.
+            # These may be on the device. Requesting them here adds no GPU sync to the step.
             lr, optimizers = state.optimizers.lr, state.optimizers.by_phase[phase]
             hyperparameters = state.hyperparameters.read(
                 optimizers, state.phases.definitions[phase].name
@@ -165,7 +167,11 @@ class TrainStep:
     def _forward_backward(
         self, phase: int, transaction: StepTransaction, wants_sync: bool
     ) -> RankStatus:
-        """Accumulate this rank's gradients, and return its status. Users' errors are captured."""
+        """Accumulate this rank's gradients, and return the `RankStatus` to all-reduce with them.
+
+        That record has flags such as "out of memory" or "failed". An error in the user's code is
+        not raised here, but recorded for all ranks to raise together.
+        """
         if self._passes.flags & flags.REPLAN:  # These are the last attempt's flags.
             self._follow_loss_plans()
         state, passes, context = self.state, self._passes, self.context
@@ -196,7 +202,11 @@ class TrainStep:
         return RankStatus(rank_flags, samples=passes.samples, fingerprint=fingerprint)
 
     def _follow_loss_plans(self) -> None:
-        """Switch to or from gathering the model's outputs, as the loss plans require."""
+        """Switch between computing a loss per microbatch and one from gathered model outputs.
+
+        The outputs are gathered if any `LossPlan`, the rule for getting the global batch's loss,
+        says that the step function needs the whole batch.
+        """
         gathers = self.state.loss_plans.needs_whole_batch
         if self._passes.planner is not None and gathers != self._gathers_outputs:
             self._gathers_outputs = gathers
@@ -206,9 +216,11 @@ class TrainStep:
     # Reduce.
 
     def _sync_logged(self, status: StepStatus) -> Sequence[LoggedSums]:
-        """Return what each rank's microbatches have logged, which is all-gathered if any has.
+        """Return each rank's sums of the numbers that the step function has logged.
 
-        The status has also shown that the last step's hook returned on all ranks, so commit that.
+        The sums are all-gathered only if a rank has logged something. This also commits the
+        previous step's `on_step_end` call, since `status` shows that no rank has failed in that
+        hook.
         """
         hook_outcomes, logged = (), ()
         if status.flags & flags.LOGGED:
@@ -246,7 +258,7 @@ class TrainStep:
                 self.error_sync.capture(data_mismatch_error(self.state.loader.name))
 
     def sync_layout(self) -> None:
-        """Lay the gradient buckets out for the trained parameters. This is a collective."""
+        """Rebuild the all-reduce buckets for the parameters now trained. This is a collective."""
         # If only another rank asked for the layout, this one has already used its data.
         if self._passes.largest_microbatch:
             self.close_data()
@@ -271,7 +283,10 @@ class TrainStep:
     def _note_result(
         self, phase: int, status: StepStatus, gradient: ReducedGradient, lr: float, applies: bool
     ) -> PhaseResult:
-        """Tell the `EmptyRunCheck` whether an update trains, and return its loss, norm and rate."""
+        """Return an optimizer update's loss, gradient norm and learning rate as a `PhaseResult`.
+
+        Also report the update to `EmptyRunCheck`, which detects a run that never trains anything.
+        """
         with self.error_sync.capturing():
             self.state.empty_run_check.record_step(
                 phase, self.state.progress.step + 1, gradient, applies
@@ -289,12 +304,15 @@ class TrainStep:
         logged: Sequence[LoggedSums],
         transaction: StepTransaction,
     ) -> None:
-        """Clip the gradient, step the phase's optimizers, and commit the transaction."""
+        """Clip the gradient, and step the optimizers that belong to this update.
+
+        Then commit the `transaction`, so that the forward passes' side effects are not rolled back.
+        """
         state, phase, step = self.state, result.phase, self.state.progress.step
         self.divergence_checker.sync_batch_check()
         if (
             self.divergence_checker.is_due
-        ):  # An owner's update would hide what the step did to weights.
+        ):  # Broadcasting an update would hide the step function's changes to the weights.
             self.divergence_checker.sync_replicas()
         self.parallel.broadcast_buffers(state.buffers, status)
         with state.changing():
@@ -314,7 +332,10 @@ class TrainStep:
         logged: Sequence[LoggedSums],
         transaction: StepTransaction,
     ) -> None:
-        """Skip an optimizer update that a guard objects to, count it, and tell the user why."""
+        """Skip an optimizer update, count the skip, and tell the user why.
+
+        `objection` comes from a guard, a check of the loss and gradient for values such as NaN.
+        """
         text = self._describe(objection, result.phase)
         if objection.topic:
             self.event_buffer.warn(
@@ -331,7 +352,11 @@ class TrainStep:
             self._end_phase(status, result, logged)
 
     def _fail(self, objection: GuardResult, phase: int, status: StepStatus) -> None:
-        """Capture a guard's error, and blame the first rank whose loss is not finite."""
+        """Make the run fail because a check of the loss or gradient has rejected the update.
+
+        The error is recorded for all ranks to raise later. It names the first rank whose loss is
+        not finite, or else rank 0.
+        """
         ranks = (
             rank
             for rank, rank_status in enumerate(status.rank_statuses)
@@ -341,7 +366,10 @@ class TrainStep:
         self.error_sync.capture(error, rank=next(ranks, 0))
 
     def _describe(self, objection: GuardResult, phase: int) -> str:
-        """Return a guard's message, with the phase's name if it has one."""
+        """Return the message of a failed loss or gradient check, naming the update if possible.
+
+        A `phase` is one of a step's optimizer updates, and may have a name.
+        """
         name = self.state.phases.definitions[phase].name
         return f"In the phase {name!r}: {objection.text}" if name else objection.text
 
@@ -357,9 +385,10 @@ class TrainStep:
             self._end_step(phases.completed, ends_epoch=bool(status.flags & flags.ENDS_EPOCH))
 
     def _end_step(self, results: Sequence[PhaseResult], ends_epoch: bool) -> None:
-        """Update the EMA, move the progress and the data on, and report the step.
+        """Finish a step: update the EMA, advance the counters and the loader, and log the step.
 
-        The step's loss and norm are those of the learner's first phase, or NaN if that was not due.
+        The logged loss and gradient norm are those of the learner's first phase (optimizer update),
+        or NaN if that phase was not due in this step.
         """
         state, progress, values = self.state, self.state.progress, self.state.phases.end_step()
         first = results[0] if results[0].phase == 0 else PhaseResult()
@@ -393,9 +422,10 @@ class TrainStep:
     # The training data.
 
     def seek_data(self) -> None:
-        """Move the loader to where the run stands, and raise on all ranks if its data has changed.
+        """Move the loader to the run's next batch, and raise on all ranks if the data has changed.
 
-        Call it before the run counts as started, so that other data leaves no trace.
+        Call this before the run counts as started, so that a resume with the wrong data leaves the
+        stored run as it was.
         """
         loader, progress = self.state.loader, self.state.progress
         self._follow_loss_plans()
@@ -415,14 +445,14 @@ class TrainStep:
         self._prefetcher.reset()
 
     def _open_data(self) -> Iterator[StepBatch]:
-        """Return an iterator over the epoch's remaining step batches."""
+        """Open the loader, and return an iterator over the data of the epoch's remaining steps."""
         progress = self.state.progress
         return self.state.loader.open_limited(progress.epoch, progress.batches, self._splitter())
 
     def _splitter(self) -> BatchSplitter:
-        """Return the splitter that picks this rank's microbatches.
+        """Return the `BatchSplitter` that picks this rank's microbatches from each global batch.
 
-        It loads nothing for `skip_steps`.
+        It picks no samples for the steps that the user has listed in `skip_steps`.
         """
         splitter, progress = self._passes.make_splitter(), self.state.progress
         steps_ahead = (step - progress.step - 1 for step in self.config.skip_steps)
@@ -432,7 +462,10 @@ class TrainStep:
         return replace(splitter, skipped_steps=unused, unsplit=self._gathers_outputs)
 
     def _read_step_batch(self) -> StepBatch | None:
-        """Return the step's data, or None at the epoch's end or if this rank cannot run it."""
+        """Return this step's data, or None if the epoch is over or this rank cannot take the step.
+
+        The rank cannot after an error or a stop request, or until its gradient buckets are rebuilt.
+        """
         if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.completed):
             self._passes.give_up(flags.HALT)
         elif not self.parallel.is_laid_out:
@@ -445,7 +478,7 @@ class TrainStep:
         return None
 
     def _advance_data(self) -> None:
-        """Move the progress and the loader past the step batch that has just been used."""
+        """Advance the run's batch counter and the loader past the data of the finished step."""
         step_batch, self._step_batch = self._step_batch, None
         batches = step_batch.num_batches if step_batch else self._passes.learner.grad_accumulation
         self.state.progress.batches += batches

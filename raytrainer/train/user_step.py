@@ -47,12 +47,13 @@ def protect_gradients_from_replay(model: nn.Module) -> None:
 
 
 class SampleCountResolver:
-    """Decides how many samples a collated batch holds, where its form allows several answers.
+    """Decides how many samples a collated batch holds, where its shapes allow several answers.
 
-    It takes the length of the step's targets or predictions, or else the likeliest length.
+    It takes the length of the step function's targets or predictions, or else the likeliest of the
+    batch's dimensions.
 
-    A wrong choice does no harm while all lengths grow and shrink in proportion, since the count
-    only weights a mean. Once they do not, it raises a `ConfigError`.
+    The count only weights a mean, so a wrong choice does no harm while all candidates grow and
+    shrink in proportion from batch to batch. Once they do not, `resolve` raises a `ConfigError`.
     """
 
     def __init__(self) -> None:
@@ -127,16 +128,20 @@ class UserStep:
             return self._run(step, self._model, microbatch.batch)
 
     def call_weighted(self, step: StepFunction, microbatch: Microbatch) -> tuple[Output, float]:
-        """Call the step. Return its output and its loss weight, which is 0 if it is left out."""
+        """Call the step function, and return its output and its loss weight as a float.
+
+        The weight is 0 if the function skips the microbatch, as by returning None.
+        """
         output, weight = self(step, microbatch, waits=True)
         return output, float(weight)
 
     def __call__(
         self, step: StepFunction, microbatch: Microbatch, *, waits: bool
     ) -> tuple[Output, Number]:
-        """Call the step, and return its checked output and its loss weight.
+        """Call the step function, and return its checked output and its loss's weight in the mean.
 
-        Unless `waits` is set, a loss weight on the device stays there and is assumed positive.
+        Unless `waits` is set, a weight on the device is not read, to avoid a GPU sync, and is
+        assumed positive.
         """
         output, weight = self._check_output(self.call(step, microbatch), microbatch, waits)
         return output or Output(), weight
@@ -149,9 +154,10 @@ class UserStep:
         *,
         waits: bool = True,
     ) -> tuple[Output | None, TracedLoss | None]:
-        """Call the step under `tracer`.
+        """Call the step function while `tracer` records how the loss is computed.
 
-        Return its output and its traced loss, each if it has one.
+        Return the function's output and that record, a `TracedLoss`. Both are None if the function
+        returns None, and the record is None if there is no scalar loss.
         """
         output, weight = self.call_under_tracer(tracer, step, microbatch, waits)
         return output, None if output is None else self.loss_of(output, weight, microbatch, tracer)
@@ -159,7 +165,10 @@ class UserStep:
     def call_under_tracer(
         self, tracer: ScalarTracer | None, step: StepFunction, microbatch: Microbatch, waits: bool
     ) -> tuple[Output | None, Number]:
-        """Call the step under `tracer`, if there is one. Return its output and its loss weight."""
+        """Call the step function, and return its checked output and its loss weight.
+
+        `tracer`, if given, records how the loss is computed.
+        """
         if tracer is None:
             return self._check_output(self.call(step, microbatch), microbatch, waits)
 
@@ -172,9 +181,10 @@ class UserStep:
     def loss_of(
         self, output: Output, weight: Number, microbatch: Microbatch, tracer: ScalarTracer | None
     ) -> TracedLoss | None:
-        """Return a step's loss as a `TracedLoss`, with its sample and label counts, or None.
+        """Wrap the step function's loss in a `TracedLoss`, or return None if it is not a scalar.
 
-        It is None if the loss is not a scalar.
+        A `TracedLoss` holds how the loss was computed, and the microbatch's sample and label
+        counts.
         """
         if not _is_scalar(output.loss):
             return None
@@ -190,7 +200,7 @@ class UserStep:
     def with_intercepted_calls(
         self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]
     ) -> StepFunction:
-        """Wrap a step so that its calls of the model and of frozen modules go through `handle`."""
+        """Wrap a step function so that `handle` runs its calls of the model and frozen modules."""
 
         def call(model: Any, batch: Any) -> Any:
             modules = callable_modules(self.context.model, model, self.context.frozen)
@@ -200,7 +210,7 @@ class UserStep:
         return call
 
     def take_logged(self) -> list[tuple[str, Number]]:
-        """Return and forget the numbers that the last call of the user's step has logged."""
+        """Return and forget the numbers that the last call of the step function has logged."""
         return self._user_requests.take_logged()
 
     def record_validation(
@@ -211,7 +221,7 @@ class UserStep:
         microbatch: Microbatch,
         batch_number: int,
     ) -> None:
-        """Add a validation step's loss, logs and output to the metrics, unless it is left out."""
+        """Add a validation microbatch's loss, logs and output to the metrics, if `weight` > 0."""
         if weight:
             if output.loss is not None:
                 accumulator.add_number("loss", output.loss, weight)
@@ -221,9 +231,9 @@ class UserStep:
     def _check_output(
         self, output: Any, microbatch: Microbatch, waits: bool
     ) -> tuple[Output | None, Number]:
-        """Convert a step's result to an `Output` and a loss weight.
+        """Convert the step function's result to an `Output` and the loss's weight in the mean.
 
-        Raise if the loss is no scalar.
+        Raise if the loss is not a scalar.
         """
         if output is None:
             return None, 0.0
@@ -249,7 +259,7 @@ class UserStep:
         return output, weight
 
     def record_logged(self, accumulator: MetricAccumulator, weight: Number) -> None:
-        """Add the numbers that the last call of the step has logged to the metrics."""
+        """Add to the metrics the numbers that the last call of the step function has logged."""
         for name, value in self.take_logged():
             accumulator.add_number(name, value, weight)
 
@@ -281,7 +291,7 @@ class UserStep:
 
 
 def _has_token_labels(output: Output) -> bool:
-    """Return whether the targets are several labels for each sample, which a metric may average."""
+    """Return whether the targets hold several integer labels per sample, such as one per token."""
     targets = output.targets
     return isinstance(targets, torch.Tensor) and targets.ndim > 1 and targets.dtype == torch.int64
 
@@ -302,9 +312,9 @@ def _generators_of(learner: Learner, context: Context) -> ObjectGenerators:
 
 
 def _check_loss_weight(given: Any, waits: bool) -> Number:
-    """Validate a loss weight and return it.
+    """Return a microbatch's loss weight, or raise unless it is a finite number of at least 0.
 
-    Unless `waits` is set, one on the device is not read.
+    Unless `waits` is set, a tensor on the device is returned unread, to avoid a GPU sync.
     """
     try:
         if (
