@@ -67,7 +67,10 @@ class BufferTracker:
         return copies
 
     def restore(self, copies: list[torch.Tensor]) -> None:
-        """Give the buffers the shapes, dtypes and values of what `copy` returned."""
+        """Reset the model buffers to `copies`, an earlier result of `copy`.
+
+        This restores their shapes and dtypes as well as their values.
+        """
         if copies:
             self.reshape(specs_of(copies))
             torch._foreach_copy_(self.tensors(), copies)
@@ -77,7 +80,10 @@ class BufferTracker:
         return dict(zip(self._names, self.tensors(), strict=True))
 
     def changed_since(self, copies: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Return by name a copy of each buffer that differs from what `copy` returned."""
+        """Return by name a copy of each model buffer that has changed since `copies` were made.
+
+        `copies` is an earlier result of `copy`.
+        """
         pairs = zip(self._names, self.tensors(), copies, strict=True)
         return {
             name: current.clone()
@@ -90,16 +96,21 @@ class BufferTracker:
         return specs_of(buffers[name] for buffers, name in self._slots)
 
     def reshape(self, specs: list[TensorSpec]) -> None:
-        """Reallocate, without their values, the buffers that do not match `specs`.
+        """Reallocate the model buffers whose shape or dtype differs from that in `specs`.
 
-        Some buffers grow as they are used, or take the dtype of their input.
+        A reallocated buffer is uninitialized. This is needed because some buffers grow as they are
+        used, or take the dtype of their input.
         """
         for (buffers, name), current, spec in zip(self._slots, self.specs(), specs, strict=True):
             if current != spec:
                 buffers[name] = buffers[name].new_empty(spec[0], dtype=spec[1])
 
     def versions(self) -> list[tuple[int, int]]:
-        """Return values that change when a buffer is replaced or modified, but not via `data`."""
+        """Return each model buffer's id and version counter, to detect changes cheaply.
+
+        They reveal a buffer that was replaced or modified in place, but not a write through
+        `.data`.
+        """
         live: list[Any] = [buffers[name] for buffers, name in self._slots]
         return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in live]
 
@@ -115,12 +126,14 @@ def _is_unchanged(left: torch.Tensor, right: torch.Tensor) -> bool:
 
 
 class StepBufferTracker(BufferTracker):
-    """Tracks the model buffers that steps modify. Large constant buffers are only checksummed.
+    """Snapshots the model's buffers before each training step, to roll back a dropped step.
 
-    The inherited methods cover only the mutable buffers. All ranks agree on which those are.
+    Large buffers that have never changed, such as masks, count as constant. They are copied to the
+    host once, and then only checksummed. The inherited methods cover only the other, mutable
+    buffers. All ranks agree on which buffers are constant.
 
     Args:
-        on_lost: Called when a buffer cannot be restored, so that the state is not saved.
+        on_lost: Called when a buffer cannot be restored, so that the damaged model is not saved.
     """
 
     def __init__(self, model: nn.Module, on_lost: Callable[[], None]) -> None:
@@ -133,9 +146,10 @@ class StepBufferTracker(BufferTracker):
         self._step_start_checksums = self._host_copy_checksums = self._initial_checksums
 
     def sync_constant_buffers(self, group: ProcessGroup) -> None:
-        """Mark as constant the large device buffers that are equal on all ranks.
+        """Choose the model buffers to treat as constant, which steps checksum instead of copying.
 
-        This is a collective. The other buffers are broadcast in the first step.
+        They are the large device buffers that are equal on all ranks. The other buffers are
+        broadcast in the first step. This is a collective.
         """
         tensors = BufferTracker.from_slots(self._all_slots).tensors()
         local = [
@@ -167,7 +181,11 @@ class StepBufferTracker(BufferTracker):
         return self.copy()
 
     def undo(self, copies: list[torch.Tensor]) -> None:
-        """Roll all buffers back to the start of the step, or raise if no copy of one exists."""
+        """Roll the model's buffers back to the start of the step, given the result of `begin`.
+
+        Raises `ConfigError` if the step has changed a buffer that was assumed constant, and that
+        buffer's copy on the host is out of date.
+        """
         BufferTracker.from_slots(self._slots[: len(copies)]).restore(copies)
         if self._constant and (changed := self._changed_since(self._step_start_checksums)):
             if not torch.equal(
@@ -178,7 +196,10 @@ class StepBufferTracker(BufferTracker):
             self.select_constants(changed).restore([self._host_copies[index] for index in changed])
 
     def has_constant_changed(self) -> Number:
-        """Return whether a constant buffer has changed, without waiting for the device."""
+        """Return whether any model buffer that was assumed constant has changed after all.
+
+        This does not wait for the device: only converting the result to a float does.
+        """
         return (
             defer_scalar((self._checksums() != self._initial_checksums).any())
             if self._constant
@@ -186,15 +207,21 @@ class StepBufferTracker(BufferTracker):
         )
 
     def changed_constants(self) -> list[int]:
-        """Return the indices of the constant buffers that have changed."""
+        """Return which of the model buffers that were assumed constant have changed, by index."""
         return self._changed_since(self._initial_checksums)
 
     def select_constants(self, indices: Collection[int]) -> BufferTracker:
-        """Return a tracker of the constant buffers with these indices."""
+        """Return a `BufferTracker` for some of the model buffers that are assumed constant.
+
+        `indices` are positions among the constant buffers, as `changed_constants` returns them.
+        """
         return BufferTracker.from_slots([self._constant._slots[index] for index in indices])
 
     def mark_mutable(self, indices: Collection[int]) -> None:
-        """Treat the constant buffers with these indices as mutable from here on."""
+        """Stop assuming that some model buffers are constant, so that each step copies them.
+
+        `indices` are positions among the constant buffers, as `changed_constants` returns them.
+        """
         others = [index for index in range(len(self._host_copies)) if index not in indices]
         self._slots = self._slots + self.select_constants(indices)._slots
         self._constant = self.select_constants(others)
@@ -205,22 +232,32 @@ class StepBufferTracker(BufferTracker):
         self._versions = [self._versions[index] for index in others]
 
     def _copy_to_host(self, checksums: torch.Tensor) -> None:
-        """Copy the constant buffers to the host, and record their checksums and versions."""
+        """Back up on the host the model buffers that are assumed constant, for use by `undo`.
+
+        Their `checksums` and version counters are recorded, to tell when the backup is out of date.
+        """
         self._host_copies = [tensor.to("cpu", copy=True) for tensor in self._constant.tensors()]
         self._host_copy_checksums, self._versions = checksums, self._constant.versions()
 
     def _changed_since(self, checksums: torch.Tensor) -> list[int]:
-        """Return the indices of the constant buffers whose checksums differ from those given."""
+        """Return which of the model buffers that are assumed constant differ from `checksums`.
+
+        The result holds positions among the constant buffers.
+        """
         changes = (self._checksums() != checksums).any(1).tolist()
         return [index for index, changed in enumerate(changes) if changed]
 
     def _checksums(self) -> torch.Tensor:
-        """Return the current checksums of the constant buffers."""
+        """Return the current checksums of the model buffers that are assumed constant."""
         return _checksums(self._constant.tensors())
 
 
 def _checksums(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Return a row of checksums for each tensor: column sums, trailing bytes, row sums and size."""
+    """Checksum each tensor's bytes on its device, and return one int64 vector per tensor.
+
+    The bytes are viewed as an int32 matrix with `_COLUMNS` columns. A vector holds that matrix's
+    column sums, the bytes left over, a weighted sum of its row sums, and the number of bytes.
+    """
     checksums = tensors[0].new_zeros(len(tensors), 5 * _COLUMNS + 1, dtype=torch.int64)
     for tensor, row in zip(tensors, checksums, strict=True):
         raw = _as_bytes(tensor)
@@ -235,7 +272,10 @@ def _checksums(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _can_be_constant(tensor: torch.Tensor) -> bool:
-    """Return whether a buffer is a plain device tensor that is large enough to checksum."""
+    """Return whether a model buffer is worth checksumming in each step instead of copying.
+
+    That is so for a large, plain tensor that is not on the CPU.
+    """
     return (
         type(tensor) is torch.Tensor and not tensor.is_cpu and tensor.nbytes >= _MIN_CONSTANT_BYTES
     )

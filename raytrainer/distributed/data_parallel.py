@@ -56,15 +56,18 @@ class ReducedGradient(NamedTuple):
 
 @dataclass
 class PhaseGradients:
-    """Holds the gradient reducer for one of a step's optimizer updates, and what it was built for.
+    """Holds the `GradReducer` and parameter lists of one phase, an optimizer update in a step.
 
     Attributes:
         reducer: All-reduces the phase's gradients.
-        trained_ids: The ids of the parameters that it was built for, or None to rebuild it.
+        trained_ids: The ids of the parameters that `reducer` was built for, or None if it must be
+            rebuilt.
         untrained: Parameters that require a gradient, but that this phase does not train.
         foreign: Parameters that only other phases train.
-        unordered_names: The phase's keys in the arrival order, while that table lacks them.
-        observed_order: The order that the ranks have observed, which the next update stores.
+        unordered_names: The names of the phase's parameters, if the order in which backward
+            produces their gradients has yet to be observed.
+        observed_order: Each gradient's observed position in that order, by parameter name. The
+            next update stores it with the run.
     """
 
     reducer: GradReducer
@@ -76,14 +79,16 @@ class PhaseGradients:
 
 
 class DataParallel:
-    """Trains a model that every rank holds in full, as DDP does. Subclasses shard the state.
+    """Trains a model that every rank holds in full, as DDP does.
 
-    A phase is one of the optimizer updates in a step. Each calls `begin`, then `backward` and
-    `end_microbatch` for every microbatch, and then `all_reduce_status`. If all ranks succeeded it
-    calls `all_reduce_gradients`, and then `update` or `skip`.
+    Subclasses shard the optimizer state or the parameters.
 
-    `phases` has each phase's optimizers. `arrival` is the run's table of the order in which
-    backward produces the gradients, which the first update fills.
+    A phase is one of the optimizer updates in a step. For each phase, the caller runs `begin`, then
+    `backward` and `end_microbatch` for every microbatch, and then `all_reduce_status`. If all ranks
+    succeeded it runs `all_reduce_gradients`, and then `update` or `skip`.
+
+    `phases` has each phase's optimizers. `arrival` maps parameter names to the order in which
+    backward produces their gradients. The first update fills it, and it is stored with the run.
     """
 
     shards_optimizer_state = False  # Whether no rank has the complete optimizer state.
@@ -119,7 +124,10 @@ class DataParallel:
 
     @property
     def survives_worker_loss(self) -> bool:
-        """Return whether every rank holds the complete state after each step."""
+        """Return whether training can go on from the other workers' memory if one is lost.
+
+        That requires every rank to hold the complete weights and optimizer state after each step.
+        """
         return self._strategy.replicated
 
     def owns(self, parameter: torch.Tensor) -> bool:
@@ -132,7 +140,11 @@ class DataParallel:
 
     @property
     def is_laid_out(self) -> bool:
-        """Return whether the gradient buckets can be reused without a new `sync_layout`."""
+        """Return whether the gradient buckets are still usable, or `sync_layout` must redo them.
+
+        They are unusable once the set of trained parameters has changed, or user code has kept a
+        gradient that lies in a bucket.
+        """
         return (
             self._trained_ids() == self.phase_gradients.trained_ids
             and not self._reducer.has_retained_gradients
@@ -163,15 +175,21 @@ class DataParallel:
         ]
 
     def forward_context(self) -> AbstractContextManager[None]:
-        """Return the context in which a microbatch's forward pass must run."""
+        """Return the context manager to put around a microbatch's forward pass.
+
+        It may make `torch.compile` split its graphs at gradient bucket boundaries, so that the
+        all-reduce can overlap with the backward pass.
+        """
         return self._reducer.forward_context()
 
     def backward(
         self, loss: torch.Tensor, weight: Number, *, scale: float, last: bool, run: Backward
     ) -> None:
-        """Record a microbatch's loss, and accumulate its gradient times loss weight and `scale`.
+        """Run a microbatch's backward pass on `loss * weight * scale`, and record its loss.
 
-        `run` is the learner's backward function. `last` marks this rank's last microbatch.
+        `weight` is how much the microbatch counts in the batch's mean loss. `run` is
+        `Tensor.backward` or the user's replacement for it. `last` marks this rank's last
+        microbatch.
         """
         loss = loss.float() if loss.itemsize < 4 else loss
         self._microbatch_losses.append((weight, defer_scalar(loss)))
@@ -187,26 +205,35 @@ class DataParallel:
             )
 
     def backward_scaled(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
-        """Accumulate the gradient of an already scaled value, without recording it as a loss."""
+        """Run a backward pass from `value` as it is, without adding it to the reported loss.
+
+        Unlike `backward`, this applies no loss weight or loss scale.
+        """
         self.run_backward(partial(run, value), last, is_plain=run is torch.Tensor.backward)
 
     def assume(self, holds: Callable[[], bool]) -> None:
-        """Register a check on the loss, to be run once the step has waited for the device.
+        """Defer a check on the loss until `all_reduce_status`, to avoid an extra device sync.
 
-        If `holds` returns False, the step is dropped with the flag `REPLAN`.
+        If `holds` then returns False, all ranks drop the step. Its `REPLAN` flag tells them to
+        revise the `LossPlan`, the rule for combining microbatch losses.
         """
         self._assumptions.append(holds)
 
     def end_microbatch(self, microbatch: Microbatch, *, counts: bool) -> None:
-        """Tell the reducer that a microbatch is done. `counts` is false if it was left out."""
+        """Tell the `GradReducer` that a microbatch has ended, so that it can take the gradients.
+
+        `counts` is false if the microbatch is left out of the batch's loss and gradient.
+        """
         self._reducer.after_microbatch(microbatch, counts)
 
     def all_reduce_status(self, rank_status: RankStatus, buffers: StepBufferTracker) -> StepStatus:
-        """Launch the gradient all-reduces, wait for the device, and exchange the ranks' statuses.
+        """Exchange each rank's loss and failure flags, so that all apply the update or all drop it.
 
-        Every rank calls this once for each `begin`, even if its microbatches failed. The exchange
-        follows the step's one device sync, and a rank whose group was aborted by then does not join
-        it. A complete step status thus proves that no all-reduce was cut short on any rank.
+        This first launches the gradient all-reduces and waits for the device, which is the step's
+        one device sync. A rank whose process group was aborted by then does not join the exchange.
+        Getting a `StepStatus` thus proves that no all-reduce was cut short on any rank.
+
+        Every rank calls this once for each `begin`, even if its microbatches failed.
         """
         self._restore_foreign_parameters()
         rank_status = rank_status._replace(weight=len(self._microbatch_losses))
@@ -240,7 +267,10 @@ class DataParallel:
         return ReducedGradient(status.weight, status.loss, norm * factor, factor)
 
     def broadcast_buffers(self, buffers: StepBufferTracker, status: StepStatus) -> None:
-        """Give all ranks the same buffers before the update. This is a collective."""
+        """Give all ranks the same model buffers, such as running statistics, before the update.
+
+        This is a collective.
+        """
         if not self._broadcasts_buffers_early and buffers:
             self._broadcast_from_first(buffers, status)
         if status.flags & flags.CONSTANT_CHANGED:
@@ -270,7 +300,7 @@ class DataParallel:
             gradients.observed_order, gradients.trained_ids = {}, None
 
     def skip(self, gradient: ReducedGradient) -> None:
-        """Scale the summed gradients to their mean for the hooks, but do not apply them."""
+        """Skip the optimizer update, but average the summed gradients for callbacks to read."""
         self._scale(gradient.factor)
 
     def sync_weights(self, step: int) -> None:
@@ -282,23 +312,30 @@ class DataParallel:
         self.mesh.data.confirm_collectives()
 
     def close(self) -> None:
-        """Release the reducers' buckets and hooks."""
+        """Release the gradient buckets, and remove the gradient hooks from the parameters."""
         self._restore_foreign_parameters()
         for gradients in self._by_phase:
             gradients.reducer.close()
 
     @property
     def _optimizers(self) -> list[Optimizer]:
-        """Return the optimizers of all phases."""
+        """Return every optimizer, whichever of a step's optimizer updates it belongs to."""
         return [optimizer for optimizers in self._phases for optimizer in optimizers]
 
     def _select_phase(self, phase: int) -> None:
-        """Make the optimizer update with index `phase`, and its reducer, the current ones."""
+        """Make later calls act on the step's optimizer update with index `phase`.
+
+        This selects that update's optimizers and `GradReducer`.
+        """
         self.phase, self.phase_gradients = phase, self._by_phase[phase]
         self._reducer = self.phase_gradients.reducer
 
     def _sync_phase_layout(self, phase: int) -> list[str]:
-        """Build one phase's reducer, and return its parameters' names. This is a collective."""
+        """Build the `GradReducer` for the step's optimizer update with index `phase`.
+
+        Return the names of the parameters that this update trains. This is a collective, and raises
+        `ConfigError` if the names differ between ranks.
+        """
         self._select_phase(phase)
         gradients, parameters = self.phase_gradients, optimized_parameters(self._phases[phase])
         gradients.trained_ids, member_ids = self._trained_ids(), set(map(id, parameters))
@@ -324,21 +361,26 @@ class DataParallel:
             self._reducer.clone_gradients()
 
     def run_backward(self, backward: Callable[[], Any], last: bool, is_plain: bool) -> None:
-        """Run a backward pass. `is_plain` is false if the learner has its own `backward`."""
+        """Prepare the gradient all-reduce for a backward pass, and run that pass with `backward`.
+
+        `last` marks this rank's last microbatch. `is_plain` is false if the user has replaced
+        `Tensor.backward` with a function of their own.
+        """
         self._reducer.before_backward(last and not self.defers_buckets, is_plain)
         backward()
 
     def _restore_foreign_parameters(self) -> None:
-        """Reset `grad` and `requires_grad` of the parameters that only other phases train.
+        """Reset the parameters that only the other optimizer updates of this step train.
 
-        A phase may freeze them, but does so only on the ranks that have a microbatch.
+        Their `grad` is cleared, and their `requires_grad` is restored. User code may have frozen
+        them for the current update, as a GAN does, but only on the ranks that had a microbatch.
         """
         for parameter, requires_grad in self._foreign_flags:
             parameter.grad, parameter.requires_grad = None, requires_grad
         self._foreign_flags = []
 
     def _trained_ids(self) -> list[int]:
-        """Return the ids of the current phase's parameters that require a gradient."""
+        """Return the ids of the parameters that the optimizer update in progress trains."""
         return [
             id(parameter)
             for optimizer in self._phases[self.phase]
@@ -348,7 +390,7 @@ class DataParallel:
         ]
 
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        """Build the reducer for these parameters' gradients. This is a collective."""
+        """Build the `GradReducer` that all-reduces the gradients of `trained`. A collective."""
         if self._deterministic:
             return DeterministicReducer(trained, self.mesh.data, _sparse_parameters(self._model))
         if self.mesh.data.size == 1:
@@ -377,10 +419,10 @@ class DataParallel:
         self.phase_gradients.observed_order = dict.fromkeys(names) | positions
 
     def _with_loss(self, rank_status: RankStatus) -> RankStatus:
-        """Return this rank's status with its microbatches' total loss and loss weight filled in.
+        """Return `rank_status` with the total loss and loss weight of this rank's microbatches.
 
-        If an `assume` check fails or a loss weight is invalid, flag the step to be run again
-        instead.
+        If a check that was deferred with `assume` fails, or a loss weight is not positive and
+        finite, return a `RankStatus` that asks all ranks to run the step again instead.
         """
         self._loss_totals = [
             (float(weight), float(loss) * float(weight)) for weight, loss in self._microbatch_losses
@@ -389,7 +431,7 @@ class DataParallel:
         if self._assumptions and not all(holds() for holds in self._assumptions):
             return RankStatus(status_flags | flags.REPLAN)
         for microbatch_weight, total in self._loss_totals:
-            # The microbatch should have been left out, or refused.
+            # A loss weight of 0 should have left the microbatch out, and others here are invalid.
             if not 0 < microbatch_weight < math.inf:
                 return RankStatus(status_flags | flags.RETRY)
             weight, loss = weight + microbatch_weight, loss + total
@@ -437,7 +479,10 @@ class LocalGradients(DataParallel):
 
 
 def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:
-    """Broadcast rank 0's buffers and unsharded weights. FSDP syncs the others before sharding."""
+    """Broadcast rank 0's model buffers, and those of its parameters that are not sharded.
+
+    FSDP makes the other parameters equal on all ranks before it shards them.
+    """
     model = layout.model
     tensors = [
         *(p for p in model.parameters() if not layout.is_parameter_sharded(p)),

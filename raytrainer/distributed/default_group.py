@@ -1,4 +1,4 @@
-"""Manages torch's default process group, for steps that run collectives of their own."""
+"""Manages torch's default process group, for step functions that run their own collectives."""
 
 from __future__ import annotations
 

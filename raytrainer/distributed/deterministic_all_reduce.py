@@ -34,9 +34,10 @@ NodeSpec = tuple[int, int, bool]  # A node's first microbatch, its width, and wh
 
 
 class _Node(NamedTuple):
-    """Holds a subtree's sum over `width` microbatches, starting with number `first`.
+    """Holds the gradient sum of `width` consecutive microbatches, starting at number `first`.
 
-    `total` is None if all of them were left out.
+    It is a node of the fixed binary tree along which gradients are added. `total` is None if all of
+    these microbatches were left out of the loss.
     """
 
     first: int
@@ -45,7 +46,10 @@ class _Node(NamedTuple):
 
 
 class _GradientSum(NamedTuple):
-    """Holds one sum of gradients: each bucket's flat buffer, and the parameters' views of it."""
+    """Holds the summed gradients of some microbatches, in one flat tensor for each bucket.
+
+    `views` has each parameter's view of those tensors.
+    """
 
     flats: list[torch.Tensor]
     views: list[list[torch.Tensor]]
@@ -137,7 +141,10 @@ class DeterministicReducer(GradReducer):
         self._all_reduce_unbucketed(status, self._unbucketed)
 
     def _allocate_sum(self) -> _GradientSum:
-        """Return buffers for another subtree's gradient sum, in shared memory if any is free."""
+        """Return a set of gradient buckets in which to sum another range of microbatches.
+
+        The buckets are in shared memory if any is free.
+        """
         used_count = sum(bool(node.total) for node in self._nodes)
         if used_count < len(self._shared_sums):
             return self._shared_sums[used_count]
@@ -147,15 +154,16 @@ class DeterministicReducer(GradReducer):
         )
 
     def _wrap_flats(self, flats: list[torch.Tensor]) -> _GradientSum:
-        """Pair the buckets' flat buffers with the parameters' views of them."""
+        """Build a `_GradientSum` from one flat tensor per bucket, adding each parameter's view."""
         return _GradientSum(
             flats, [b.views(flat) for b, flat in zip(self._buckets, flats, strict=True)]
         )
 
     def _sync_shared_memory(self, local_sums: list[list[torch.Tensor]], max_sums: int) -> bool:
-        """Allocate shared memory for `max_sums` gradient sums per rank. This is a collective.
+        """Put this rank's partial gradient sums in shared memory, where all ranks can add them.
 
-        Return whether all ranks' sums are in shared memory.
+        The memory grows to hold `max_sums` sums per rank. Return False on all ranks if shared
+        memory is unavailable. This is a collective.
         """
         while self._uses_shared_memory and (shared_count := len(self._shared_sums)) < max_sums:
             allocated = [
@@ -196,9 +204,11 @@ def _add_in_place(left: _GradientSum, right: _GradientSum) -> None:
 
 
 def _sum_tree(specs: Sequence[NodeSpec], terms: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Sum gradient tensors in the fixed tree's order, in place into the first of them.
+    """Add partial gradient sums in an order that is the same for any number of ranks.
 
-    `specs` describes the tree's nodes. Each node that has a sum has one tensor in `terms`.
+    The order is that of a binary tree over the microbatch numbers. `specs` gives each partial sum's
+    range of microbatches, and whether it has a tensor in `terms`. The total overwrites the first
+    tensor, which is returned.
     """
     nodes: list[_Node] = []
     terms = iter(terms)
@@ -217,7 +227,11 @@ def _are_siblings(left: _Node, right: _Node) -> bool:
 
 
 def _push(nodes: list[_Node], node: _Node, add: Callable[[Any, Any], object]) -> None:
-    """Push a tree node on the stack, adding it to its left sibling for as long as it has one."""
+    """Push a partial gradient sum on the stack `nodes`, and merge the sums that pair up.
+
+    While the top two are siblings in the binary tree over microbatches, `add` combines them into
+    their parent.
+    """
     while nodes and _are_siblings(nodes[-1], node):
         left = nodes.pop()
         node = _Node(left.first, 2 * left.width, _add_optional(left.total, node.total, add))

@@ -47,9 +47,10 @@ def make_layout(
     learner: Learner,
     borrowed_ids: Collection[int],
 ) -> ModelLayout:
-    """Build the object that places the model on its device, and under FSDP shards it.
+    """Build the `ModelLayout` that places the model on its device, and under FSDP shards it.
 
-    `borrowed_ids` are the ids of the caller's parameters, which outlive the trainer call.
+    `borrowed_ids` are the ids of the parameters that the user still holds after `fit`, `evaluate`
+    or `predict` returns, and whose data FSDP must therefore not free.
     """
     if (fsdp := fsdp_of(choice)) is None:
         return ModelLayout(model, device)

@@ -1,8 +1,9 @@
 """All-reduces gradients in flat buckets, in a fixed order and overlapped with the backward pass.
 
-`GradReducer` is the interface, and serves where nothing is exchanged. `BucketedReducer` works as
-DDP does. Unbucketed gradients are those that no bucket holds: sparse ones, and ones that came late.
-The step status is every rank's outcome of the step, and travels with the gradients.
+`GradReducer` is the interface, and is itself used when no gradients are exchanged.
+`BucketedReducer` works as DDP does. A gradient is "unbucketed" if it is sparse, or arrived after
+its bucket was sent. Each rank's `RankStatus`, its loss and failure flags for the step, travels with
+the gradients.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ class ParameterOrder(NamedTuple):
 
     @classmethod
     def last_to_first(cls, count: int, watched: bool = False) -> ParameterOrder:
-        """Order `count` parameters last to first, with no overlap with the backward pass."""
+        """Order `count` parameters last to first, all to be reduced after the backward pass."""
         return cls((), range(count)[::-1], watched)
 
     @classmethod
@@ -65,7 +66,7 @@ class ParameterOrder(NamedTuple):
 
 @dataclass
 class Bucket:
-    """Describes where some parameters of one dtype lie in a flat buffer."""
+    """Describes where the gradients of some parameters of one dtype lie in a flat tensor."""
 
     dtype: torch.dtype
     numel: int = 0
@@ -81,7 +82,10 @@ class Bucket:
         self.numel += -(-parameter.numel() // _ALIGN) * _ALIGN
 
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        """Return each parameter's view of `flat`, with its own strides as fused optimizers need."""
+        """Return a view of the bucket's tensor `flat` for each parameter's gradient.
+
+        Each view has its parameter's strides, which fused optimizers require.
+        """
         start = flat.storage_offset()
         return [
             flat.as_strided(shape, strides, start + offset)
@@ -122,20 +126,23 @@ class GradReducer:
             parameter.grad = None
 
     def forward_context(self) -> AbstractContextManager[None]:
-        """Return the context for a microbatch's forward pass. In this base it is a no-op."""
+        """Return a context for the forward pass that lets all-reduces overlap with backward.
+
+        This base class all-reduces no gradients, and so returns a no-op.
+        """
         return _NO_OP
 
     def before_backward(self, last: bool, is_plain: bool) -> None:
-        """Do nothing here. An override prepares to all-reduce during the coming backward pass.
+        """Prepare to all-reduce during the coming backward pass. This base class does nothing.
 
-        `last` means that this rank has no further microbatch. Unless `is_plain`, user code in the
-        pass may read the gradients and keep them.
+        `last` means that this rank has no further microbatch. `is_plain` is false if the user's own
+        function runs the pass, and so may read the gradients and keep them.
         """
 
     def after_microbatch(self, microbatch: Microbatch, counts: bool) -> None:
-        """Do nothing here. An override may collect the gradients of the microbatch that has ended.
+        """Collect the gradients of a microbatch that has ended. This base class does nothing.
 
-        `counts` is false for a microbatch that was left out.
+        `counts` is false if the microbatch is left out of the batch's loss and gradient.
         """
 
     def arrivals(self) -> list[int]:
@@ -146,11 +153,14 @@ class GradReducer:
         return []
 
     def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
-        """Collect the gradients, and return their norm. An override also launches all-reduces.
+        """Start to all-reduce the gradients after the last microbatch, and return their norm.
 
-        Those are the ones that need not wait for the step status. An override's norm leaves out the
-        unbucketed gradients, and is None if it is not known yet. At this point the loss weight in
-        `rank_status` only tells whether the rank has a microbatch that counts.
+        This base class only collects the local gradients in `tensors`. A subclass launches the
+        all-reduces that need not wait for `all_reduce_status`. Its norm leaves out gradients that
+        are in no bucket, and is None if it is not known yet.
+
+        At this point `rank_status.weight` only tells whether this rank has a microbatch that adds
+        to the loss.
         """
         self.tensors = [_gradient_values(p) for p in self.parameters if p.grad is not None]
         return self.norm()
@@ -158,9 +168,10 @@ class GradReducer:
     def all_reduce_status(
         self, rank_status: RankStatus, totals: Sequence[tuple[float, float]]
     ) -> StepStatus:
-        """Exchange the ranks' outcomes of the step, and return them combined. This is a collective.
+        """Exchange each rank's loss and failure flags, and return them as one `StepStatus`.
 
-        `totals` has each microbatch's loss weight and weighted loss.
+        This is a collective. `totals` has the loss weight and the weighted loss of each of this
+        rank's microbatches.
         """
         if self._group.size == 1:
             return StepStatus([rank_status])
@@ -174,7 +185,7 @@ class GradReducer:
         return status
 
     def finish_all_reduce(self, status: StepStatus) -> None:
-        """Do nothing here. An override completes the all-reduce, and assigns the gradients."""
+        """Complete the all-reduce and set each parameter's `grad`. This base class does nothing."""
 
     def norm(self) -> Number:
         """Return the gradients' L2 norm. Reading it waits for all earlier work on the device."""
@@ -200,9 +211,9 @@ class GradReducer:
             torch._foreach_mul_(self.tensors, factor)
 
     def clone_gradients(self) -> None:
-        """Do nothing here. An override copies the gradients out of buckets that later steps reuse.
+        """Copy the gradients out of buckets that later steps reuse, so user code can keep them.
 
-        Call it after `scale`.
+        Call it after `scale`. This base class has no buckets, and does nothing.
         """
 
     def close(self) -> None:
@@ -219,7 +230,11 @@ class GradReducer:
     def _all_reduce_unbucketed(
         self, status: StepStatus, local: list[tuple[int, torch.Tensor]]
     ) -> None:
-        """Sum over the ranks the gradients that no bucket holds: sparse ones and late ones."""
+        """Sum over the ranks the gradients that were not all-reduced in a bucket.
+
+        These are sparse, or arrived after their bucket was sent. `local` has this rank's, each with
+        its parameter's index.
+        """
         by_index: dict[int, list[torch.Tensor]] = defaultdict(list)
         for rank, rank_status in enumerate(status.rank_statuses):
             if rank_status.flags & flags.UNBUCKETED:
@@ -323,7 +338,11 @@ class BucketedReducer(GradReducer):
         self._views_assigned = False
 
     def forward_context(self) -> AbstractContextManager[None]:
-        """Return a context that splits compiled graphs by bucket, if all-reduces can overlap."""
+        """Return a context that makes `torch.compile` split its graphs at bucket boundaries.
+
+        That lets all-reduces overlap with the backward pass. The context is a no-op if the process
+        group cannot overlap them, or the gradients fit in one full-size bucket.
+        """
         splits_graphs = self._group.overlaps and self._total_bytes > BUCKET_BYTES
         return _splitting_graphs() if splits_graphs else super().forward_context()
 
@@ -399,12 +418,18 @@ class BucketedReducer(GradReducer):
         return aliases + sum(map(sys.getrefcount, chain.from_iterable(self._views)))
 
     def _restore_retained(self) -> None:
-        """Restore the gradients that user code has kept, which even a dropped step overwrites."""
+        """Write back the old values of an earlier step's gradients that user code still holds.
+
+        Those gradients are views of the buckets, which even a dropped step overwrites.
+        """
         if self._retained:
             torch._foreach_copy_(self._payloads, self._retained)
 
     def _fill_bucket(self, bucket_index: int) -> None:
-        """Move one bucket's gradients into it, and record which parameters had one."""
+        """Move the gradients of a bucket's parameters into that bucket.
+
+        Also record which of these parameters had a gradient.
+        """
         for index in move_to_bucket(
             self._buckets[bucket_index], self._views[bucket_index], self.parameters
         ):
@@ -434,7 +459,10 @@ class BucketedReducer(GradReducer):
                 self._waits.append(self._group.start_all_reduce(self._flats[ready]))
 
     def _move_to_buckets(self) -> None:
-        """Move gradients into their buckets to accumulate there, so none is held twice for long."""
+        """Replace newly computed gradients with views of their buckets, to save memory.
+
+        Later microbatches then accumulate straight into the buckets.
+        """
         pairs = [(p, view) for p, view in self._unmoved if _is_movable(p.grad)]
         self._unmoved, self._unmoved_bytes = [], 0
         if pairs:
@@ -444,7 +472,10 @@ class BucketedReducer(GradReducer):
 
 
 def _is_movable(gradient: torch.Tensor | None) -> bool:
-    """Return whether a gradient is dense and outside any graph, so that a view can replace it."""
+    """Return whether a gradient can be replaced with a view of its all-reduce bucket.
+
+    It must be dense, and not part of an autograd graph.
+    """
     return gradient is not None and not (gradient.is_sparse or gradient.requires_grad)
 
 
@@ -468,9 +499,11 @@ def assign_buckets(
     sparse: Collection[int],
     *limits: float,
 ) -> list[Bucket]:
-    """Assign parameters to buckets, and return those in the order in which they fill.
+    """Assign parameters to gradient buckets, and return the buckets in the order that they fill.
 
-    `limits` are the sizes in bytes of successive buckets. The last one is repeated.
+    `order` lists the indices of the parameters to assign. Parameters that are empty, or whose ids
+    are in `sparse`, are skipped. `limits` are the sizes in bytes of successive buckets, and the
+    last limit is repeated.
     """
     full: list[Bucket] = []
     filling: dict[torch.dtype, Bucket] = {}
@@ -489,7 +522,11 @@ def assign_buckets(
 def move_to_bucket(
     bucket: Bucket, views: list[torch.Tensor], parameters: Sequence[nn.Parameter], add: bool = False
 ) -> list[int]:
-    """Move a bucket's dense gradients into `views`, and return those parameters' indices."""
+    """Copy the dense gradients of a bucket's parameters into `views`, and clear their `grad`.
+
+    `views` are the parameters' regions of the bucket. With `add`, the gradients are added to them
+    instead. Return the indices of the parameters that had a dense gradient.
+    """
     moved_indices, targets, gradients = [], [], []
     for index, view in zip(bucket.offsets, views, strict=True):
         gradient = parameters[index].grad

@@ -15,11 +15,11 @@ class Mesh:
     workers apart. Data parallelism is the only axis, so both groups have the same members.
 
     Rank 0 of the world is rank 0 of every other group, so a result that is reduced to data rank 0
-    can be broadcast over the world. A step's status travels with its gradients, so another axis
-    would have to carry that status beyond the data group.
+    can be broadcast over the world. The ranks' failure flags (`StepStatus`) are all-reduced with
+    the gradients, so another axis would have to carry those flags beyond the data group.
 
     Attributes:
-        world: All workers. It serves control decisions, errors, hooks and checkpoints.
+        world: All workers. It serves decisions to stop or save, errors, hooks and checkpoints.
         data: The workers that split each batch between them. It serves loss weights, metrics,
             the gradient all-reduce and BatchNorm.
         shard: The data ranks that together hold one copy of an FSDP model.
@@ -27,11 +27,14 @@ class Mesh:
     """
 
     def __init__(self, world: ProcessGroup | None = None) -> None:
-        """Lay the groups out over `world`. Without it, this worker is on its own."""
+        """Set up plain data parallelism over `world`, which defaults to a group of one rank."""
         self.world = ProcessGroup() if world is None else world
         self.data = self.world
         self.shard, self.replicate = ProcessGroup(), self.data
 
     def connect_fsdp_groups(self, replicas: int) -> None:
-        """Split the data group into `replicas` shard groups. This is a collective."""
+        """Create the `shard` and `replicate` groups, for `replicas` copies of a sharded model.
+
+        They divide up the data-parallel ranks. This is a collective.
+        """
         self.shard, self.replicate = self.data.split_into_grid(replicas)

@@ -23,21 +23,26 @@ _NO_OP = contextlib.nullcontext()
 
 
 class RankMismatchError(ConfigError):
-    """Reports that user code acted differently across ranks, perhaps because one had an error."""
+    """Reports that user code changed an FSDP-sharded parameter differently on different ranks.
+
+    This may only be the consequence of another error, which interrupted the code on one rank.
+    """
 
 
 class SwappableWeights:
-    """Tells FSDP where a parameter's averaged (EMA) and raw weights are. This base has no average.
+    """Tells FSDP where a parameter's averaged (EMA) weights and its raw, trained weights are.
 
-    Some ranks may have swapped the averaged weights in while others have not.
+    FSDP may have to all-gather either kind, since some ranks may have swapped the averaged weights
+    into the model while others have not. This base class is for a run without weight averaging.
     """
 
     is_applied = False  # Whether the parameters currently hold the averaged weights.
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return None, which means that `parameter` itself holds the weights that are asked for.
+        """Return a parameter's `averaged` (EMA) or raw shard, if it is swapped out of the model.
 
-        An override returns the `averaged` or the raw shard if that one is currently swapped out.
+        None means that `parameter` itself holds the requested weights. That is always so in this
+        base class, which keeps no average.
         """
         return None
 
@@ -88,19 +93,29 @@ class ModelLayout:
         return value
 
     def wrap_all_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Mark the FSDP shards among values that are keyed by parameter name, for a checkpoint."""
+        """Prepare a dict that is keyed by parameter name, such as a state dict, for a checkpoint.
+
+        The tensors of FSDP-sharded parameters are wrapped as `TensorShard`s, which record the full
+        shape. Other values are unchanged.
+        """
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_sharded else {}
         return {name: self.wrap_shards(named.get(name), value) for name, value in values.items()}
 
     def take_all_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return this rank's part of unsharded values that are keyed by parameter name."""
+        """Slice this rank's FSDP shards out of a dict of full tensors, keyed by parameter name.
+
+        The values for parameters that are not sharded are unchanged.
+        """
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_sharded else {}
         return {name: self.take_shard(named.get(name), value) for name, value in values.items()}
 
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
     ) -> list[int]:
-        """Checksum the unsharded parameters, cast to `dtype`. A collective if any is sharded."""
+        """Return a checksum of each complete parameter, after casting it to `dtype` if given.
+
+        This is a collective if FSDP has sharded any of the parameters.
+        """
         return checksums(
             parameter.detach().to(dtype or parameter.dtype) for parameter in parameters
         )
@@ -115,39 +130,46 @@ class ModelLayout:
     def unsharded(self, on: bool = True) -> AbstractContextManager[None]:
         """Return a context in which user code sees unsharded parameters: a no-op without FSDP.
 
-        With `on=False` it shows the shards again, for library code that user code calls.
-        `sync_shards` must follow.
+        With `on=False` the parameters appear as shards again, for library code that user code
+        calls. Call `sync_shards` afterwards, since other ranks may still need this rank's shards.
         """
         return _NO_OP
 
     def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
-        """Return the context with which user code swaps the averaged (EMA) weights in.
+        """Adapt `swap`, a context that puts the averaged (EMA) weights in the model, to sharding.
 
-        Here that is `swap` itself. FSDP applies `swap` to the shards, and then unshards them again.
+        This base class returns `swap` itself. Under FSDP, `swap` acts on the shards, and user code
+        inside the context sees the averaged weights unsharded.
         """
         return swap
 
     def run_step(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
-        """Call the user's step function. `sync_shards` must follow."""
+        """Call the user's step function on the model and `batch`, and return its output.
+
+        Call `sync_shards` afterwards, since under FSDP other ranks may still need this rank's
+        shards.
+        """
         return step(compiled, batch)
 
     def sync_shards(self) -> None:
-        """End a forward or backward pass. This does nothing unless FSDP has sharded the model.
+        """End a forward or backward pass, by waiting until no rank needs this rank's FSDP shards.
 
-        FSDP joins the other ranks' all-gathers and reduce-scatters until all have called this.
+        Meanwhile this rank joins the others' all-gathers and reduce-scatters, until all ranks have
+        called this method. Without FSDP it does nothing.
         """
 
     def barrier(self) -> None:
         """Wait until no rank needs this rank's FSDP shards. Without FSDP this does nothing.
 
-        Call it before any collective in the middle of a forward or backward pass. Unlike
-        `sync_shards`, it leaves that pass as it is.
+        Call this before any collective in the middle of a forward or backward pass. Unlike
+        `sync_shards`, it does not end that pass.
         """
 
     def close(self) -> None:
-        """Release the model. This does nothing here, and under FSDP removes the sharding hooks.
+        """Remove FSDP's hooks from the model and free its shards. This base class does nothing.
 
-        Of the sharded parameters, only those that belong to the caller keep their data.
+        The only sharded parameters that keep their data are those that the user still holds after
+        `fit`, `evaluate` or `predict` returns.
         """
 
 
@@ -161,7 +183,10 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:
-    """Return whether all of a tensor's elements share one address, as in a `placeholder`."""
+    """Return whether a tensor has a shape but no real data, like a result of `placeholder`.
+
+    All elements of such a tensor share one address.
+    """
     return (
         tensor.layout == torch.strided
         and tensor.numel() > 1
@@ -174,12 +199,20 @@ def is_placeholder(tensor: torch.Tensor) -> bool:
 
 
 def blocks_of(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
-    """Return the outermost modules of `classes`, or by default those that a container repeats."""
+    """Return the model's blocks: the submodules to shard or activation-checkpoint as units.
+
+    They are the outermost instances of `classes`. If that is None, they are the modules whose class
+    repeats within a `ModuleList`, `Sequential` or `ModuleDict`, such as transformer layers.
+    """
     return list(dict.fromkeys(_iter_blocks(model, classes)))
 
 
 def _iter_blocks(parent: nn.Module, classes: Classes | None) -> Iterator[nn.Module]:
-    """Yield the blocks under `parent`, without descending into them."""
+    """Yield the outermost instances of `classes` under `parent`.
+
+    If `classes` is None, yield the outermost modules with parameters whose class repeats within a
+    `ModuleList`, `Sequential` or `ModuleDict`, such as transformer layers.
+    """
     class_counts = Counter(type(child) for child in parent.children())
     is_container = isinstance(parent, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     for child in parent.children():

@@ -1,8 +1,8 @@
-"""Manages a group's NCCL communicators, which can be aborted without ending the process.
+"""Manages a process group's NCCL communicators, which can be aborted without ending the process.
 
 An aborted all-reduce returns normally, with garbage. So may the same all-reduce on a peer that has
-not heard of the abort. Only `confirm_collectives`, or the exchange of the ranks' step statuses,
-proves that one completed.
+not heard of the abort. Only a later exchange between the hosts proves that an all-reduce completed:
+either `ProcessGroup.confirm_collectives`, or the exchange of `RankStatus` in each step.
 """
 
 from __future__ import annotations
@@ -52,7 +52,10 @@ class NcclCommunicators:
         self._abort_lock = threading.Lock()
 
     def connect(self, backend: Any) -> None:
-        """Connect an NCCL back end. Use a daemon thread: it blocks forever if a peer is lost."""
+        """Connect an NCCL back end to the other ranks.
+
+        Call this on a daemon thread, since it blocks forever if a peer is lost.
+        """
         self._accelerator.set_current()
         backend.eager_connect_single_device(self._accelerator.device)
         if self._abort_lock.locked():  # An abort misses a communicator that is still connecting.
@@ -68,8 +71,9 @@ class NcclCommunicators:
     def abort(self, *, notify_peers: bool) -> None:
         """Abort the NCCL communicators of this group and of torch's default group, once.
 
-        With `notify_peers`, record that in the store first. Each communicator gets a thread, since
-        an abort waits for all kernels, including the other's.
+        With `notify_peers`, first record the abort in the rendezvous store for other ranks to see.
+        Each communicator is aborted on its own thread, since an abort waits for all kernels,
+        including those of the other communicator.
         """
         if not self._abort_lock.acquire(blocking=False):
             return
@@ -90,7 +94,7 @@ class NcclCommunicators:
             thread.join(_ABORT_SECONDS)
 
     def _run_abort(self, end: Callable[[], None]) -> None:
-        """Run one abort function with this rank's device as the current one."""
+        """Call `end`, which aborts an NCCL communicator, with this rank's device set as current."""
         # The next use of a broken device reports the error.
         with contextlib.suppress(RuntimeError):
             self._accelerator.set_current()

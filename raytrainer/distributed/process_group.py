@@ -22,7 +22,10 @@ BUCKET_BYTES = 25 << 20
 
 
 class GroupBrokenError(BaseException):
-    """Signals that a peer is lost. Like a cancellation, it passes through `except Exception`."""
+    """Signals that the process group is unusable, because a peer is lost or it was aborted.
+
+    Like `asyncio.CancelledError`, it is not caught by `except Exception`.
+    """
 
 
 class ProcessGroup:
@@ -43,7 +46,7 @@ class ProcessGroup:
         """Connect to the other ranks, if any, and wait for them. A second call does nothing."""
 
     def become_default(self, device: torch.device) -> None:
-        """Create torch's default group over these ranks, for steps that use `torch.distributed`."""
+        """Create torch's default group over these ranks, for `torch.distributed` in user code."""
         default_group.start(dist.HashStore(), 0, 1, accelerator_for(device).backend)
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -51,19 +54,23 @@ class ProcessGroup:
         return torch.zeros(numel, dtype=dtype, device=device)
 
     def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
-        """Allocate zeros in memory that all ranks share, or return None on all if there is none.
+        """Allocate a zeroed CPU tensor for each rank, in shared memory that all ranks can access.
 
-        This is a collective. A group of one rank always returns None.
+        Return this rank's tensor, or None on all ranks if shared memory is unavailable, as it is in
+        a group of one rank. This is a collective.
         """
         return None
 
     def all_reduce_shared(
         self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
     ) -> torch.Tensor:
-        """Sum buffers from `shared_buffer` into a new tensor. A group of one rank raises instead.
+        """Sum chosen ranks' shared-memory tensors in a caller-defined order, into a new tensor.
 
-        A term is a rank, and what this rank got from the same call of `shared_buffer`. `add` sums a
-        slice of each term into the first slice.
+        Each of `terms` is `(rank, tensor)`, where `tensor` is this rank's result of a
+        `shared_buffer` call. It stands for the tensor that `rank` got from the same call. `add`
+        gets the same slice of every term, and must sum those slices into the first.
+
+        A group of one rank has no shared memory, and raises `NotImplementedError`.
         """
         raise NotImplementedError
 
@@ -105,7 +112,10 @@ class ProcessGroup:
         total.copy_(flat)
 
     def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
-        """Arrange the ranks in `rows` rows, and return this rank's row group and column group."""
+        """Split the ranks into a 2D grid of subgroups with `rows` rows, as for hybrid sharding.
+
+        Return the process groups of this rank's row and of its column.
+        """
         return self, ProcessGroup()
 
     def barrier(self) -> None:
@@ -117,7 +127,11 @@ class ProcessGroup:
         return [value]
 
     def all_gather_object_fast(self, value: T) -> list[T]:
-        """All-gather an object fast enough for every step. The first call allocates memory."""
+        """Return every rank's picklable value, through shared memory if possible.
+
+        This is a faster `all_gather_object`, for use in every step. The first call allocates the
+        shared memory.
+        """
         return self.all_gather_object(value)
 
     def broadcast_object(self, value: T | None, source: int = 0) -> T:
@@ -125,14 +139,18 @@ class ProcessGroup:
         return value  # type: ignore[return-value]
 
     def broadcast_state(self, state: Any, source: int, keep: bool = True) -> Any:
-        """Broadcast state that may hold large tensors. A receiver without `keep` discards it."""
+        """Return rank `source`'s `state`, a nested value that may hold large tensors, on all ranks.
+
+        A receiver that passes `keep=False` takes part, but gets None.
+        """
         return state
 
     def mark_device_synchronized(self) -> None:
-        """Record that the host has waited for its device, or raise if the group was aborted.
+        """Record that this rank's device has finished its collectives, or raise after an abort.
 
-        A host collective such as the exchange of the step status must follow, and then confirms all
-        earlier ones. A group of one rank has nothing to record.
+        Call this after a device sync, and then run a collective between the hosts. An aborted rank
+        does not join that collective, so its completion proves that no earlier NCCL collective
+        returned garbage. A group of one rank has nothing to record.
         """
 
     def confirm_collectives(self) -> None:
@@ -159,7 +177,10 @@ class ProcessGroup:
 
 
 def group_into_packs(tensors: Iterable[torch.Tensor], max_bytes: int) -> list[list[torch.Tensor]]:
-    """Group tensors by dtype and device into lists of at most `max_bytes`, or of one tensor."""
+    """Group tensors of the same dtype and device into lists of at most `max_bytes` each.
+
+    A tensor that is larger than `max_bytes` gets a list of its own.
+    """
     by_key: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
     free_bytes: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
     for tensor in tensors:

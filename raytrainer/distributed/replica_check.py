@@ -19,7 +19,10 @@ _TOLERANCE_ULPS = 64
 
 
 class ReplicaDrift(NamedTuple):
-    """Describes a parameter that differs between ranks, by at most `gap` from rank 0's."""
+    """Describes a parameter whose values differ between ranks.
+
+    `gap` is the largest absolute difference of any element from its value on rank 0.
+    """
 
     name: str
     gap: float
@@ -37,9 +40,10 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
 def all_reduce_checksums(
     group: ProcessGroup, shards: Iterable[tuple[torch.Tensor, int]]
 ) -> list[int]:
-    """Return the checksums of unsharded tensors from their shards. This is a collective.
+    """Return the checksum of each full tensor, computed from the ranks' shards of it.
 
-    `shards` pairs each of this rank's shards with the index of its first row.
+    `shards` pairs each of this rank's shards with its offset along dimension 0 of the full tensor.
+    This is a collective.
     """
     if not (local := [_column_sums(rows, first).cpu() for rows, first in shards]):
         return []
@@ -80,9 +84,10 @@ def sync_tensors(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
 def sync_parameters(
     group: ProcessGroup, named: Sequence[tuple[str, nn.Parameter]]
 ) -> ReplicaDrift | None:
-    """Compare the parameters across ranks, and repair rounding drift. This is a collective.
+    """Compare the parameters across ranks, and copy rank 0's where they differ by rounding.
 
-    Return the first one that differs by more than rounding, else a repaired one, else None.
+    Return a `ReplicaDrift` for the first parameter that differs by more than rounding. Failing
+    that, return one for a repaired parameter, or None if all were equal. This is a collective.
     """
     local = checksums([parameter for _, parameter in named])
     if len(set(group.all_gather_object(hash(tuple(local))))) == 1:
@@ -101,7 +106,7 @@ def sync_parameters(
 
 
 def _rounding_tolerance(tensor: torch.Tensor) -> float:
-    """Return the largest difference in `tensor` that counts as rounding."""
+    """Return by how much the ranks' copies of `tensor` may differ through rounding alone."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
     ulps = _TOLERANCE_ULPS if tensor.itemsize > 2 else 1

@@ -117,7 +117,7 @@ class ShmGroup:
         return segment.local
 
     def release(self, tensor: torch.Tensor) -> None:
-        """Drop the mappings of a buffer from `allocate`."""
+        """Unmap the shared memory behind a tensor from `allocate`, once nothing else uses it."""
         self._segments.pop(tensor.data_ptr(), None)
 
     def holds(self, tensor: torch.Tensor) -> bool:
@@ -139,9 +139,11 @@ class ShmGroup:
             self._all_reduce_by_slice(segment, across_machines)
 
     def all_reduce_terms(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
-        """Sum the given ranks' shared buffers in the order that `add` chooses, into a new tensor.
+        """Sum the given ranks' shared-memory tensors in the order that `add` chooses.
 
-        Each rank adds up one slice. This is a collective.
+        Each of `terms` is `(rank, tensor)`, and stands for what `rank` got from the `allocate` call
+        that gave this rank `tensor`. Each rank adds up one slice, and gets the whole sum as a new
+        tensor. This is a collective.
         """
         segments = [(local_rank, self._segments[tensor.data_ptr()]) for local_rank, tensor in terms]
         self._barrier()
@@ -177,7 +179,11 @@ class ShmGroup:
         self._segments.clear()
 
     def _all_reduce_small(self, segment: _Segment) -> None:
-        """All-reduce with one barrier: every rank adds up all ranks' double-buffered copies."""
+        """All-reduce a small shared-memory tensor, with only one barrier.
+
+        Each rank publishes a copy of its tensor, and then adds up all ranks' copies. The copies are
+        double-buffered, so the next all-reduce cannot overwrite one that is still being read.
+        """
         segment.slots.reverse()
         first, second, *others = slots = segment.slots[0]
         slots[self._local_rank].copy_(segment.local)
@@ -260,7 +266,10 @@ class ShmGroup:
 
 
 class _Segment:
-    """Holds one shared buffer of each local rank, and the slice of each that this rank sums."""
+    """Holds the shared-memory tensors of one all-reduce, one for each rank on this machine.
+
+    `local` is this rank's tensor. `slices` has the part of each tensor that this rank sums.
+    """
 
     def __init__(self, memories: list[torch.Tensor], numel: int, local_rank: int) -> None:
         # A small buffer is followed by two slots, which alternate in exposing it to the others.
@@ -287,7 +296,7 @@ class ShmStaging:
         self._local_rank, self._barrier = local_rank, barrier
 
     def all_gather(self, chunks: torch.Tensor) -> None:
-        """Fill in the other ranks' rows of `chunks`, which has one row for each rank."""
+        """All-gather in place into `chunks`, a matrix in which each rank has set its own row."""
         for part in chunks.split(SLOT_BYTES // chunks.itemsize, 1):
             slots = self._publish(part[self._local_rank])
             for local_rank, slot in enumerate(slots):
@@ -295,7 +304,7 @@ class ShmStaging:
                     part[local_rank].copy_(slot)
 
     def reduce_scatter(self, total: torch.Tensor, chunks: torch.Tensor) -> None:
-        """Write to `total` the sum of this rank's row of every rank's `chunks`."""
+        """Sum the matrix `chunks` over the ranks, and write row `rank` of the sum to `total`."""
         width = SLOT_BYTES // chunks.itemsize // len(chunks)
         for target, part in zip(total.split(width), chunks.split(width, 1), strict=True):
             first, second, *others = (slot[self._local_rank] for slot in self._publish(part))
@@ -330,7 +339,10 @@ class ShmStaging:
                     tensor.copy_(filled)
 
     def all_gather_bytes(self, data: bytes) -> list[memoryview] | None:
-        """Return every rank's bytes, valid until the next call, or None if any exceed a slot."""
+        """All-gather `data`, or return None if any rank's is too large for its shared memory.
+
+        The returned views are valid only until the next call.
+        """
         _, slots = self._next_slots()
         message = len(data).to_bytes(_HEADER_BYTES, "little") + data[: SLOT_BYTES - _HEADER_BYTES]
         slots[self._local_rank][: len(message)] = message
@@ -341,12 +353,15 @@ class ShmStaging:
         return [slot[_HEADER_BYTES:end] for slot, end in zip(slots, ends, strict=True)]
 
     def _next_slots(self) -> tuple[tuple[torch.Tensor, ...], list[memoryview]]:
-        """Switch to the other half of each rank's double buffer, returned as tensors and bytes."""
+        """Switch to the other half of each rank's shared double buffer, for the next transfer.
+
+        Return those halves twice: as tensors, and as memoryviews.
+        """
         self._slot_sets.reverse()
         return self._slot_sets[0]
 
     def _publish(self, local: torch.Tensor) -> list[torch.Tensor]:
-        """Write `local` to this rank's slot, wait for all ranks, and return all their slots."""
+        """Write `local` to shared memory, wait for all ranks, and return every rank's tensor."""
         slots = [
             slot[: local.nbytes].view(local.dtype).view(local.shape)
             for slot in self._next_slots()[0]
@@ -357,7 +372,10 @@ class ShmStaging:
 
 
 def _split_for_slots(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Flatten tensors, and group them into lists that each fit one shared-memory slot."""
+    """Flatten, split and group tensors into lists that each fit one shared-memory transfer.
+
+    A list holds at most `SLOT_BYTES`.
+    """
     flats: list[torch.Tensor] = []
     for tensor in tensors:
         flat = tensor if tensor.ndim == 1 else tensor.view(-1)
@@ -366,7 +384,7 @@ def _split_for_slots(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]
 
 
 def _slot_views(slot: torch.Tensor, pack: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Return consecutive views of a slot, one for each tensor of `pack`."""
+    """Return consecutive views of `slot`, a shared byte buffer, to hold the tensors of `pack`."""
     typed, lengths = slot.view(pack[0].dtype), [flat.numel() for flat in pack]
     return list(typed.split_with_sizes([*lengths, typed.numel() - sum(lengths)])[:-1])
 

@@ -1,7 +1,9 @@
-"""Defines the status that ranks exchange with each step's gradients, so that all branch alike.
+"""Defines the losses and flags that ranks exchange in each step, so that all act alike.
+
+They travel with the gradients, and tell every rank whether to apply, drop or repeat the step.
 
 A step batch is all the data of one step. A control sync is a pause between steps, in which all
-ranks agree on whether to stop, save or regroup.
+ranks agree on whether to stop, save or change the set of workers.
 """
 
 from __future__ import annotations
@@ -22,18 +24,22 @@ OUT_OF_MEMORY = 16
 RELAYOUT = 32  # The set of trained parameters has changed, or a hook has kept a gradient.
 UNBUCKETED = 64  # The rank has gradients that no bucket holds.
 NONFINITE = 128  # The rank's gradient is not finite, and no all-reduce would show that.
-TOO_SMALL = 256  # The step failed on a microbatch of one sample.
-RESHAPED = 512  # A buffer has changed its shape or type.
-CONSTANT_CHANGED = 1024  # A buffer that was treated as constant has changed.
+TOO_SMALL = 256  # The step function failed on a microbatch of one sample.
+RESHAPED = 512  # A model buffer has changed its shape or dtype.
+CONSTANT_CHANGED = 1024  # A model buffer that was treated as constant has changed.
 RETRY = 2048  # The rank took a shortcut that this step does not allow, and will not again.
 LOGGED = 4096  # The rank has logged numbers, or results of metric functions.
-REPLAN = 8192  # The rank's loss does not fit the plan for the global batch.
+REPLAN = 8192  # The rank's loss does not fit the `LossPlan` for combining microbatch losses.
 STATEFUL = 16384  # The rank's `context().state` is not empty.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | RETRY | REPLAN
 
 
 class RankStatus(NamedTuple):
-    """Holds one rank's outcome of a step: its flags, loss, sample count and data fingerprint."""
+    """Holds what one rank tells the others about a training step.
+
+    That is its loss, its sample count, a fingerprint of its data, and bit flags for events such as
+    a failure, running out of memory or the end of an epoch.
+    """
 
     flags: int = 0
     weight: float = 0.0  # The total loss weight of the rank's microbatches.
@@ -47,9 +53,11 @@ _WORDS_PER_RANK = _FORMAT.size // 2
 
 
 class StepStatus:
-    """Combines all ranks' outcomes of a step: flags, loss, loss weight and number of samples.
+    """Sums up a training step over all ranks, from each one's `RankStatus`.
 
-    Every rank computes the same one, and so takes the same branch.
+    It holds the total loss, loss weight and sample count, and the union of the bit flags, which
+    report events such as a failure. Every rank computes the same `StepStatus`, so all agree on
+    whether to apply or drop the step.
     """
 
     def __init__(self, rank_statuses: list[RankStatus]) -> None:
@@ -73,7 +81,11 @@ class StepStatus:
 
     @property
     def has_same_data(self) -> bool:
-        """Return whether all ranks read the same data."""
+        """Return whether the ranks agree on this step's data.
+
+        They must report the same data fingerprint, and agree on whether there was a batch and on
+        whether it ended the epoch.
+        """
         distinct = {
             (status.fingerprint, status.flags & (HAS_DATA | ENDS_EPOCH))
             for status in self.rank_statuses
@@ -82,16 +94,20 @@ class StepStatus:
 
 
 class StatusBuffer:
-    """Encodes each rank's outcome of a step in floats that are all-reduced with the gradients.
+    """Encodes each rank's `RankStatus`, its loss and failure flags, as floats to all-reduce.
 
-    Each rank writes its status into its own slot, 16 bits to a float, and zeros into the others.
-    The sum then holds every status exactly. Before the slots comes, for each parameter, the number
-    of ranks that have a gradient for it.
+    The floats can then travel with the gradients. Each rank writes its `RankStatus` into its own
+    slot, 16 bits to a float, and zeros into the other slots, so the sum holds every rank's exactly.
+    Before the slots comes, for each parameter, the number of ranks that have a gradient for it.
     """
 
     @staticmethod
     def length(workers: int, parameters: int) -> int:
-        """Return how many floats hold all ranks' statuses and each parameter's use count."""
+        """Return the number of floats that a `StatusBuffer` needs.
+
+        It holds an encoded `RankStatus` for each of `workers`, and one count for each of
+        `parameters`.
+        """
         return parameters + workers * _WORDS_PER_RANK
 
     def __init__(self, region: torch.Tensor, rank: int, parameters: int) -> None:
@@ -102,14 +118,20 @@ class StatusBuffer:
         self._bytes = self._words.data.cast("B")
 
     def write(self, status: RankStatus, used: list[bool]) -> None:
-        """Encode this rank's status, and which parameters it has a gradient for."""
+        """Encode this rank's loss and failure flags into the floats that will be all-reduced.
+
+        `used` tells for each parameter whether this rank has a gradient for it.
+        """
         self._used[:] = used
         self._slots.fill(0)
         _FORMAT.pack_into(self._bytes, 0, *status)
         self._local_slot[:] = self._words
 
     def read(self) -> tuple[StepStatus, list[float]]:
-        """Decode the all-reduced region into the step status and each parameter's use count."""
+        """Decode the all-reduced floats into a `StepStatus`, all ranks' losses and failure flags.
+
+        Also return, for each parameter, the number of ranks that have a gradient for it.
+        """
         raw = self._slots.astype(np.uint16).tobytes()
         rank_statuses = [RankStatus(*fields) for fields in _FORMAT.iter_unpack(raw)]
         return StepStatus(rank_statuses), self._used.tolist()

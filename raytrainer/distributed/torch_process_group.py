@@ -311,9 +311,9 @@ class TorchProcessGroup(ProcessGroup):
         closer.start()
 
     def _sync_staging(self) -> ShmStaging | None:
-        """Return the shared memory through which CPU tensors are exchanged, if there is any.
+        """Return the `ShmStaging` that runs CPU collectives through shared memory, or None.
 
-        The first call allocates it, and so all ranks must make that call in the same collective.
+        The first call allocates that memory, so all ranks must make the first call together.
         """
         if not self._staging_tried:
             self._staging = self._shm.make_staging(self.all_gather_object) if self._shm else None
@@ -412,6 +412,10 @@ class TorchProcessGroup(ProcessGroup):
 
 
 def _classify_error(error: RuntimeError) -> BaseException:
-    """Return a `GroupBrokenError` for a collective's error, unless this rank's device caused it."""
+    """Return the exception to raise for a collective that has failed with `error`.
+
+    That is `error` itself if this rank's device failed or ran out of memory, and otherwise a
+    `GroupBrokenError`, which stands for a lost peer.
+    """
     is_local = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
     return error if is_local else GroupBrokenError(str(error))

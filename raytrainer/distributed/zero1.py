@@ -15,9 +15,10 @@ from raytrainer.distributed.strategy import Peers, optimized_parameters
 
 
 class Zero1(DataParallel):
-    """Gives each parameter one owner, which holds its optimizer state, updates and broadcasts it.
+    """Implements ZeRO-1, by giving each parameter's optimizer state to one rank, its owner.
 
-    Only the first `owners` ranks own parameters.
+    The owner updates the parameter, and broadcasts the result. Only the first `owners` ranks own
+    parameters.
     """
 
     shards_optimizer_state = True
@@ -40,7 +41,10 @@ class Zero1(DataParallel):
         return self.owns(parameter)
 
     def _assign_owners(self) -> None:
-        """Assign each unowned parameter, largest first, to the rank with the fewest elements."""
+        """Choose the rank that holds the optimizer state of each parameter that has none yet.
+
+        Parameters go, largest first, to the rank that owns the fewest elements so far.
+        """
         unowned = [p for p in optimized_parameters(self._optimizers) if id(p) not in self._owners]
         for parameter in sorted(unowned, key=lambda p: (not p.requires_grad, -p.numel())):
             owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))

@@ -1,4 +1,4 @@
-"""Computes one global batch's loss from the reductions that its microbatches report."""
+"""Computes a global batch's loss from the sums, means and counts that its microbatches report."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from raytrainer.global_loss.tracer import ScalarNode
 
 
 class MicrobatchLossReport(NamedTuple):
-    """Holds what one microbatch sends to the other ranks after its forward pass.
+    """Holds what the other ranks need from one microbatch to compute the global batch's loss.
 
     Attributes:
         number: The microbatch's number within the global batch.
         samples: How many samples it has.
-        weight: The step's own loss weight, or else the number of samples.
-        formula: The index of the plan's formula that its loss matches.
-        reductions: The values of that formula's leaves. None if the microbatch adds nothing to the
-            loss, as when the step returns early because no label counts.
+        weight: The loss weight that the step function gave, or else the number of samples.
+        formula: The index, in `LossPlan.formulas`, of the `LossFormula` that describes how the
+            microbatch's loss was computed.
+        reductions: The values of the sums, means and constants in that formula. None if the
+            microbatch adds nothing to the loss, as when the step function returns early because
+            all labels are ignored.
     """
 
     number: int
@@ -32,11 +34,17 @@ class MicrobatchLossReport(NamedTuple):
 
 
 class UnknownLossError(Exception):
-    """Signals that a microbatch's loss is computed in a way that no known formula matches."""
+    """Signals that a microbatch's loss was computed by operations that were not seen before.
+
+    No known `LossFormula` matches them, so it is unknown how this loss combines over microbatches.
+    """
 
 
 class BatchLoss:
-    """Combines the loss reports of all microbatches, given in the data's order, into one loss."""
+    """Computes the global batch's loss from the sums, means and counts of all its microbatches.
+
+    `reports` has those values for the microbatches of every rank, in the data's order.
+    """
 
     def __init__(self, plan: LossPlan, reports: Sequence[MicrobatchLossReport]) -> None:
         self.weight = sum(report.weight for report in reports)
@@ -55,7 +63,11 @@ class BatchLoss:
             self._shares = dict(zip(self._reductions, shares, strict=True))
 
     def microbatch_weight(self, number: int) -> float:
-        """Return a microbatch's share of the batch's loss weight, or 0 if it is left out."""
+        """Return the part of the batch's total loss weight that goes to microbatch `number`.
+
+        It is proportional to the microbatch's samples, or 0 if the microbatch adds nothing to the
+        loss.
+        """
         if number not in self._samples:
             return 0.0
         if self.formula is not None and number not in self._reductions:
@@ -64,16 +76,21 @@ class BatchLoss:
         return self.weight * self._samples[number] / counted
 
     def evaluate(self, nodes: Sequence[ScalarNode]) -> FormulaResult:
-        """Compute the whole batch's loss, by rerunning one microbatch's traced operations."""
+        """Compute the global batch's loss, by replaying one microbatch's loss arithmetic.
+
+        `nodes` is the trace of that arithmetic. The sums, means and counts of the global batch take
+        the place of the microbatch's own.
+        """
         assert self.formula is not None
         return self.formula.evaluate(nodes, self._values)
 
     def rescaled_loss(
         self, number: int, nodes: Sequence[ScalarNode], batch_result: FormulaResult
     ) -> torch.Tensor:
-        """Return the whole batch's loss as a tensor from which one microbatch runs backward.
+        """Return the tensor from which microbatch `number` runs its backward pass.
 
-        Its gradient, times `microbatch_weight`, is that microbatch's part of the batch's gradient.
+        Its value is the global batch's loss. Its gradient, times `microbatch_weight`, is this
+        microbatch's contribution to the global batch's gradient.
         """
         assert self.formula is not None
         factor = self.weight / self.microbatch_weight(number)
@@ -82,7 +99,10 @@ class BatchLoss:
     def weighted_logs(
         self, number: int, logged: Iterable[tuple[str, Any]], batch_result: FormulaResult
     ) -> Iterator[tuple[str, Any, float]]:
-        """Yield a microbatch's logged numbers, with weights that make their mean the batch's."""
+        """Yield `(name, value, weight)` for the metrics that microbatch `number` has logged.
+
+        The weighted mean over all microbatches is then the value that the unsplit batch would log.
+        """
         assert self.formula is not None
         for name, value in logged:
             if (term := self.formula.logged.get(name)) is not None:
@@ -97,9 +117,10 @@ class BatchLoss:
 def build_loss_report(
     plan: LossPlan, number: int, traced: TracedLoss
 ) -> MicrobatchLossReport | None:
-    """Build a microbatch's loss report, or return None if the step left it out with `weight=0`.
+    """Collect the sums, means and counts in a microbatch's loss, to send to the other ranks.
 
-    Raises `UnknownLossError` if no formula of the plan matches the loss.
+    Return None if the step function left the microbatch out with `weight=0`. Raises
+    `UnknownLossError` if no `LossFormula` in `plan` matches the operations that computed the loss.
     """
     weight = float(traced.samples if traced.weight is None else traced.weight)
     if (match := plan.match(traced)) is None:

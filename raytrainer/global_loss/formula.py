@@ -1,9 +1,10 @@
 """Describes a loss as a function of reductions, each with a rule to combine it over microbatches.
 
-With the reductions of the whole batch, that function gives the whole batch's loss. Its derivatives
-give the factor by which each microbatch must scale the gradient of each of its own reductions. The
-reductions and constants are the formula's "leaves". A probe finds the formula, by running the step
-on a few samples together and in parts.
+A reduction is a scalar such as a sum or a mean over a tensor. Given the reductions of the whole
+batch, that function gives the whole batch's loss. Its derivatives give the factor by which each
+microbatch must scale the gradient of each of its own reductions. The reductions and constants are
+the formula's "leaves". A probe finds the formula, by running the user's step function on a few
+samples together and in parts.
 """
 
 from __future__ import annotations
@@ -36,11 +37,11 @@ class CombineRule(StrEnum):
     MEAN = "mean"  # Weighted by the reduction's own count.
     MEAN_BY_SAMPLES = "mean by samples"
     MEAN_BY_LABELS = "mean by labels"
-    MEAN_BY_WEIGHT = "mean by weight"  # Weighted by the step's `Output.weight`.
+    MEAN_BY_WEIGHT = "mean by weight"  # Weighted by the step function's `Output.weight`.
 
     @property
     def is_mean(self) -> bool:
-        """Return whether the rule is a weighted mean, by any count."""
+        """Return whether microbatch values combine as a weighted mean, whatever the weights are."""
         return self.startswith("mean")
 
     @property
@@ -50,7 +51,11 @@ class CombineRule(StrEnum):
 
 
 class Term(NamedTuple):
-    """Describes one node of a loss formula: its operation, combine rule and number of operands."""
+    """Describes one scalar in a loss's expression tree, a `LossFormula`.
+
+    It holds the operation that produced the scalar, the rule by which the scalar combines over
+    microbatches, and the number of operands.
+    """
 
     op: str
     rule: CombineRule
@@ -58,24 +63,25 @@ class Term(NamedTuple):
 
 
 def leaf_matches(term: Term, op: str) -> bool:
-    """Return whether a traced value from the operation `op` can fill a formula's leaf `term`.
+    """Return whether a scalar that the operation `op` produced matches `term` of a `LossFormula`.
 
-    A count may be a tensor or a Python number, since `max(count, 1)` gives either.
+    `term` is a leaf of the formula: a reduction or a constant. The operations must be equal, except
+    that a count may be a tensor or a Python number, since `max(count, 1)` gives either.
     """
     return op == term.op or (term.rule == CombineRule.COUNT and NUMBER in (op, term.op))
 
 
 @dataclass
 class TracedLoss:
-    """Holds one microbatch's loss, the trace of how it was computed, and its possible divisors.
+    """Holds one microbatch's loss, a trace of how it was computed, and counts it may divide by.
 
     Attributes:
-        loss: The loss that the step returned.
-        tracer: The tracer that saw the step. Without one, only the root of the autograd graph is
-            known.
+        loss: The loss that the user's step function returned.
+        tracer: The `ScalarTracer` that recorded the step function's scalar operations. Without
+            one, only the root of the autograd graph is known.
         samples: The number of samples in the microbatch.
-        weight: The step's own loss weight, if it gave one.
-        labels: Counts the labels of a transformers batch, or returns None.
+        weight: The loss weight that the step function gave, if any.
+        labels: Counts the labels of a Hugging Face transformers batch, or returns None.
     """
 
     loss: Any
@@ -86,21 +92,30 @@ class TracedLoss:
 
     @cached_property
     def root(self) -> ScalarNode:
-        """Return the loss's own `ScalarNode`, from the trace or else from the autograd graph."""
+        """Return the root of the expression tree that computed the loss.
+
+        Without a tracer, this is a single `ScalarNode` that is built from the loss's `grad_fn`.
+        """
         return self.tracer.node(self.loss) if self.tracer else node_from_graph(self.loss)
 
     @property
     def is_empty(self) -> bool:
-        """Return whether the loss is a constant 0, as from a step that found no label to count."""
+        """Return whether the loss is a placeholder 0, as for a microbatch without valid labels.
+
+        That is a tensor that was multiplied by the number 0, or a new zero that requires a
+        gradient.
+        """
         root = self.root
         times_zero = root.op == "mul" and any(n.op == NUMBER and not n.value for n in root.children)
         constant = torch.is_tensor(self.loss) and self.loss.grad_fn is None and root.op != OPAQUE
         return (times_zero or (constant and self.loss.requires_grad)) and root.number() == 0
 
     def count(self, rule: CombineRule, node: ScalarNode) -> Any:
-        """Return the count, such as of samples or labels, by which `rule` weights a reduction.
+        """Return this microbatch's count for one reduction in the loss, such as its label count.
 
-        It is None if the rule uses no count or the count is unknown. It may be on the device.
+        `node` is the reduction, and `rule` says how it combines over microbatches. For a mean, the
+        count is this microbatch's weight in it. The result is None if `rule` uses no count or the
+        count is unknown, and may be a tensor on the device.
         """
         match rule:
             case CombineRule.MEAN:
@@ -119,9 +134,10 @@ class TracedLoss:
 
 
 class Reductions(NamedTuple):
-    """Holds the values and counts of one microbatch's reductions, to be sent to other ranks.
+    """Holds the sums, means and constants in one microbatch's loss, to be sent to other ranks.
 
-    They are in the order of the formula's leaves.
+    `counts` has the weight of each value in a mean over microbatches, such as its number of labels.
+    Both lists are in the order of `LossFormula.leaves`.
     """
 
     values: list[float]
@@ -130,7 +146,10 @@ class Reductions(NamedTuple):
 
 
 class CombinedReductions(NamedTuple):
-    """Holds the whole batch's reductions, and each microbatch's share of their gradients."""
+    """Holds the sums and means in a loss, combined over all microbatches of a batch.
+
+    `shares[m][i]` is the derivative of `values[i]` with respect to microbatch `m`'s own value.
+    """
 
     values: list[float]
     shares: list[list[float]]
@@ -138,20 +157,23 @@ class CombinedReductions(NamedTuple):
 
 @dataclass
 class LossFormula:
-    """Describes the structure of a loss, and how its reductions combine over microbatches.
+    """Describes a loss as an expression tree, and how its leaves combine over microbatches.
 
-    The field names are keys in checkpoints.
+    The leaves are constants, and reductions such as sums and means. The formula is found by a
+    probe, which runs the user's step function on a few samples, together and in parts. The field
+    names are keys in checkpoints.
 
     Attributes:
-        terms: The nodes of the loss, in pre-order.
+        terms: The nodes of the tree, in pre-order.
         graph_op: For a loss that is one reduction, the name of the autograd node that identifies it
             without tracing.
-        per_weight: Each count divided by the loss weight, as the probe saw them.
+        per_weight: Each count that the loss divides by, over the loss weight, as seen in the probe.
         linear: Whether the loss is a weighted mean of the microbatches' losses while the counts
             keep those ratios.
         has_floor: Whether `linear` holds only for counts of at least 1.
-        logged: For each logged name, the index of the term that it equals.
-        logged_means: For each other logged name that is a mean over a leaf's count, that leaf.
+        logged: For each logged metric that equals a term, that term's index.
+        logged_means: For each other logged metric that is a mean over the same count as a leaf,
+            that leaf's index.
         verified: Whether the probe has compared the formula with the loss of an unsplit batch.
     """
 
@@ -174,9 +196,11 @@ class LossFormula:
         ]
 
     def match(self, traced: TracedLoss, any_leaves: bool = False) -> list[ScalarNode] | None:
-        """Return the traced node for each of the formula's terms, or None if the loss does not fit.
+        """Match a microbatch's traced loss against this formula's expression tree.
 
-        With `any_leaves` only the operations must match, as when compiled code is run eagerly.
+        Return the traced `ScalarNode` for each of `terms`, or None if the loss was computed
+        differently. With `any_leaves`, only the inner operations must match and not the reductions
+        at the leaves, which differ when compiled code is run eagerly.
         """
         if traced.tracer is None:
             return [traced.root] if traced.root.op == self.graph_op else None
@@ -193,12 +217,18 @@ class LossFormula:
 
     @property
     def varying_leaves(self) -> int:
-        """Return how many of the loss's reductions depend on the samples, leaving out counts."""
+        """Return how many of the loss's sums, means and other reductions depend on the samples.
+
+        Mere counts, such as the sum of a mask, are not included.
+        """
         return sum(rule != CombineRule.SAME and not rule.is_count for _, rule in self.leaves)
 
     @property
     def is_one_mean(self) -> bool:
-        """Return whether the loss divides by one count that can be 0, such as that of labels."""
+        """Return whether the loss divides by exactly one count, and that count can be 0.
+
+        A mean over the labels that are not ignored is an example. A mean over the samples is not.
+        """
         terms = [self.terms[index] for index, _ in self._counted_leaves]
         return (
             len(terms) == 1
@@ -207,16 +237,21 @@ class LossFormula:
         )
 
     def counts(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> list[Any]:
-        """Return every count that a microbatch's loss divides by. They may be on the device."""
+        """Return every count, such as of labels, that a microbatch's loss divides by.
+
+        `nodes` is the result of `match`. A count may be a tensor on the device.
+        """
         counts = (traced.count(rule, nodes[index]) for index, rule in self._counted_leaves)
         return [traced.samples if count is None else count for count in counts]
 
     def is_proportional(self, counts: Sequence[float], weight: float, first: bool = False) -> bool:
-        """Return whether a microbatch's counts have the expected ratios to its loss weight.
+        """Return whether the `counts` that a microbatch's loss divides by scale with its weight.
 
-        The expected ratios are those in `per_weight`.
+        Only then can a weighted mean of the microbatches' losses be exact. Each count divided by
+        the loss weight `weight` must equal its entry in `per_weight`.
 
-        With `first`, `weight` is the first count, and the other counts are compared with it.
+        With `first`, `weight` is the first count, and the other counts are compared with that
+        count.
         """
         unit = (self.per_weight[0] or 1.0) if first else 1.0
         pairs = list(zip(counts, self.per_weight, strict=True))[first:]
@@ -225,7 +260,10 @@ class LossFormula:
         )
 
     def read_reductions(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> Reductions:
-        """Copy a microbatch's reductions and counts to the host. This waits for the device."""
+        """Read the sums, means and counts in a microbatch's loss to the host, as floats.
+
+        `nodes` is the result of `match`. This waits for the device.
+        """
         counts = (traced.count(rule, nodes[index]) for index, rule in self.leaves)
         return Reductions(
             [nodes[index].number() for index, _ in self.leaves],
@@ -234,7 +272,7 @@ class LossFormula:
         )
 
     def combine(self, microbatches: Sequence[Reductions]) -> CombinedReductions:
-        """Combine the microbatches' reductions into the whole batch's, each by its own rule."""
+        """Combine the sums and means in the microbatches' losses into those of the whole batch."""
         values, shares = [], []
         for leaf, (_, rule) in enumerate(self.leaves):
             value, share = combine_leaf(
@@ -247,7 +285,10 @@ class LossFormula:
         return CombinedReductions(values, [list(row) for row in zip(*shares, strict=True)])
 
     def constants_agree(self, microbatches: Sequence[Reductions]) -> bool:
-        """Return whether the loss's supposed constants have the same values in all microbatches."""
+        """Return whether the values that this formula takes for constants are in fact constant.
+
+        Each must be equal, up to rounding, in the losses of all `microbatches`.
+        """
         first = microbatches[0].values
         return all(
             math.isclose(other.values[leaf], first[leaf], rel_tol=1e-4) or math.isnan(first[leaf])
@@ -257,7 +298,11 @@ class LossFormula:
         )
 
     def evaluate(self, nodes: Sequence[ScalarNode], values: Sequence[float]) -> FormulaResult:
-        """Recompute a traced loss, with `values` in place of its reductions."""
+        """Replay the arithmetic of a traced loss, with `values` in place of its sums and means.
+
+        `nodes` is the result of `match`. Given the whole batch's values, this gives that batch's
+        loss.
+        """
         leaves = [
             _new_leaf(nodes[index], None if rule == CombineRule.SAME else value)
             for (index, rule), value in zip(self.leaves, values, strict=True)
@@ -278,7 +323,13 @@ class LossFormula:
         shares: Sequence[float],
         factor: float = 1.0,
     ) -> torch.Tensor:
-        """Return the batch's loss, with `factor` times this microbatch's part of its gradient."""
+        """Return the tensor from which one microbatch runs backward, for its part of the gradient.
+
+        Its value is the whole batch's loss, `batch_result`. Its gradient is `factor` times this
+        microbatch's contribution to the gradient of that loss. `nodes` is the microbatch's traced
+        loss, and `shares` has the derivative of each whole-batch reduction with respect to the
+        microbatch's.
+        """
         tensors, factors = [], []
         for (index, _), slope, share in zip(
             self.leaves, batch_result.leaf_gradients(), shares, strict=True
@@ -292,17 +343,24 @@ class LossFormula:
 
 
 class FormulaResult(NamedTuple):
-    """Holds every intermediate value of a recomputed loss, the loss first, and its inputs."""
+    """Holds the values from recomputing a loss with `LossFormula.evaluate`.
+
+    `results` has the value of each node of the expression tree, starting with the loss itself.
+    `leaves` has the inputs: the sums, means and constants that the loss was computed from.
+    """
 
     results: list[Any]
     leaves: list[Any]
 
     def number(self, term: int = 0) -> float:
-        """Return a term's value as a float. The default term is the loss itself."""
+        """Return the recomputed loss as a float, or its intermediate value with index `term`."""
         return ScalarNode("", self.results[term]).number()
 
     def leaf_gradients(self) -> Iterator[torch.Tensor | None]:
-        """Yield the loss's derivative by each of its reductions, or None where there is none."""
+        """Yield the loss's gradient with respect to each of its inputs, such as sums and means.
+
+        An input that has no gradient gives None.
+        """
         needs_grad = [torch.is_tensor(leaf) and leaf.requires_grad for leaf in self.leaves]
         inputs = [leaf for leaf, needed in zip(self.leaves, needs_grad, strict=True) if needed]
         gradients: Iterator[torch.Tensor | None] = iter(())
@@ -317,7 +375,11 @@ class FormulaResult(NamedTuple):
 def combine_leaf(
     rule: CombineRule, values: Sequence[float], counts: Sequence[float]
 ) -> tuple[float, list[float]]:
-    """Return one reduction's value for the whole batch, and its derivative by each microbatch's."""
+    """Combine the microbatches' `values` of one sum, mean or other reduction, following `rule`.
+
+    `counts` are the weights for a mean. Return the whole batch's value, and its derivative with
+    respect to each of `values`.
+    """
     if rule in (CombineRule.SUM, CombineRule.COUNT):
         return sum(values), [1.0] * len(values)
     if rule == CombineRule.RECIPROCAL:
@@ -333,7 +395,10 @@ def combine_leaf(
 
 
 def _new_leaf(node: ScalarNode, number: float | None) -> Any:
-    """Return a detached stand-in for a node's value, which holds `number` if that is given."""
+    """Return a detached stand-in for a traced scalar, as an input for recomputing the loss.
+
+    Its value is `number`, or the scalar's own if `number` is None.
+    """
     original = node.value
     if not isinstance(original, torch.Tensor):
         if number is None or (node.floored and not number):
@@ -348,16 +413,19 @@ def _new_leaf(node: ScalarNode, number: float | None) -> Any:
 
 
 class _RouteGradient(torch.autograd.Function):
-    """Returns `value`, and in backward passes the gradient to each tensor, times its factor."""
+    """Returns `value` unchanged, but sends its gradient to other tensors in the backward pass.
+
+    Each of `tensors` gets the incoming gradient times its entry in `factors`.
+    """
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, factors: Any, *tensors: torch.Tensor) -> Any:
-        """Return a copy of `value`, and save the factors for the backward pass."""
+        """Return a copy of `value`, and save `factors`, which scale the gradients of `tensors`."""
         ctx.factors = factors
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        """Give each tensor the incoming gradient times its factor."""
+        """Give each of the `tensors` of `forward` the incoming gradient times its saved factor."""
         scale = gradient.reshape(())
         return None, None, *(factor * scale.to(factor.device) for factor in ctx.factors)

@@ -1,7 +1,8 @@
-"""Fits a `LossFormula` to the traces of a loss on a few samples and on two parts of them.
+"""Finds how a loss combines over microbatches, by comparing it on a few samples and their parts.
 
-Running the step on those samples is called a probe. A formula's leaves are the loss's reductions
-and constants.
+Running the user's step function on those samples, together and in two parts, is called a probe. The
+result is a `LossFormula`: an expression tree whose leaves are the loss's constants and its
+reductions, such as sums and means.
 
 This module also decides from a formula's structure whether the loss is linear, that is, a weighted
 mean of its microbatches' losses. While all counts are proportional to the loss weights, that holds
@@ -56,11 +57,13 @@ _EXTREME_RULES = {
 
 @dataclass
 class ProbeTraces:
-    """Holds a loss's traces on a few samples, unsplit and in parts, and fits formulas to them.
+    """Finds how a loss combines over microbatches, from test runs on a few samples.
+
+    It holds a trace of the loss's computation from each run, on all those samples or on a part.
 
     Attributes:
         real: The loss of a microbatch as training computes it, with compiled code and randomness.
-        whole: The loss of the probe's samples together.
+        whole: The loss of the test samples together.
         parts: The losses of the same samples in two parts.
         tolerance: The relative difference up to which two values count as equal.
         noisy: Like `whole`, but with rounding noise added, if that has been measured.
@@ -74,18 +77,29 @@ class ProbeTraces:
 
     @property
     def all_traces(self) -> list[TracedLoss]:
-        """Return the traces in the order `real`, `whole`, `noisy` (or else `whole`), `parts`."""
+        """Return the traced losses of all test runs, in the order that other methods rely on.
+
+        That order is `real`, `whole`, `noisy` (or `whole` again if there is none), and then
+        `parts`.
+        """
         return [self.real, self.whole, self.noisy or self.whole, *self.parts]
 
     def fit(self) -> LossFormula | None:
-        """Return a formula that gives the unsplit loss from the parts' reductions, or None."""
+        """Find a `LossFormula` that gives the test samples' loss from runs on parts of them.
+
+        The formula says how each sum or mean in the loss combines over the parts. Return None if no
+        formula reproduces the loss of the unsplit samples.
+        """
         eager = self._fit_node([traced.root for traced in (self.whole, *self.all_traces[1:])], 0)
         # Code that is opaque in training must hold term by term too, or a small term could hide.
         terms = eager and self._fit_node([traced.root for traced in self.all_traces], 0)
         return LossFormula(terms) if terms else None
 
     def confirm(self, formula: LossFormula) -> bool:
-        """Return whether a known formula also combines these parts into the unsplit loss."""
+        """Return whether a `formula` that was found earlier also holds for these test samples.
+
+        It must reproduce each sum or mean in their loss from the runs on parts of the samples.
+        """
         matches = [
             nodes for traced in self.all_traces if (nodes := formula.match(traced, any_leaves=True))
         ]
@@ -95,9 +109,10 @@ class ProbeTraces:
         )
 
     def part_equals_whole(self) -> bool:
-        """Return whether a second run on the same samples gave the same value in every reduction.
+        """Return whether the loss is repeatable: two runs on the same samples agree throughout.
 
-        `parts` must hold that one run.
+        `whole` is the first run, and `parts` must hold only the second. Every traced scalar in the
+        loss is compared.
         """
         stack = [[traced.root for traced in self.all_traces]]
         while stack:
@@ -109,14 +124,19 @@ class ProbeTraces:
         return True
 
     def pools_samples(self) -> bool:
-        """Return whether the loss sorts or normalises across samples, even to no effect yet."""
+        """Return whether the loss sorts or normalizes across the samples of a batch.
+
+        Splitting a batch can change such a loss, even if it made no difference for these test
+        samples.
+        """
         whole, *parts = (t.tracer.pooled if t.tracer else [] for t in (self.whole, *self.parts))
         return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
     def rescaled_loss(self, formula: LossFormula) -> Any:
-        """Return the sum of the parts' rescaled losses, whose gradient should be the unsplit one.
+        """Return a loss whose gradient is the one that `formula` gives for the split test samples.
 
-        Returns None if the loss is not a tensor.
+        It sums `LossFormula.rescaled_loss` over `parts`. If the formula is right, its gradient
+        equals that of the unsplit samples' loss. Return None if the loss is not a tensor.
         """
         trees = [formula.match(part, any_leaves=True) or [] for part in self.parts]
         parts = [formula.read_reductions(*pair) for pair in zip(self.parts, trees, strict=True)]
@@ -129,12 +149,15 @@ class ProbeTraces:
         )
 
     def _fit_node(self, nodes: Sequence[ScalarNode], depth: int) -> list[Term] | None:
-        """Find how one scalar of the loss combines over microbatches, given it in every trace.
+        """Find how one scalar in the loss combines over microbatches, as `LossFormula` terms.
 
-        Explaining a node by its operands is preferred, since their rules hold for other batches
-        too. Returns None if a reduction within the node relates the samples. Returns no terms if
-        only a larger expression can be explained, as for one of the additions in a loop over the
-        samples.
+        `nodes` has that scalar from each run in `all_traces`. Recomputing it from its operands is
+        preferred to a rule for the scalar itself, since the operands' rules hold for other batches
+        too.
+
+        Return None if a reduction within the scalar depends on several samples in a way that no
+        rule fits. Return an empty list if a rule can only fit an enclosing expression, as for one
+        of the additions in a loop over the samples.
         """
         first = nodes[0]
         same_op = all((n.op, len(n.children)) == (first.op, len(first.children)) for n in nodes)
@@ -157,7 +180,10 @@ class ProbeTraces:
         return [Term(first.op, rule)] if matches or not depth else []
 
     def _rule_holds(self, rule: CombineRule, nodes: Sequence[ScalarNode]) -> bool:
-        """Return whether a rule gives a node's unsplit value from its values on the parts."""
+        """Return whether `rule` gives a scalar's whole-batch value from its microbatch values.
+
+        `nodes` has that scalar of the loss from each test run in `all_traces`.
+        """
         _, whole, noisy, *parts = nodes
         values, expected = [part.number() for part in parts], whole.number()
         noise = abs(noisy.number() - expected)
@@ -174,7 +200,10 @@ class ProbeTraces:
         return self.is_close(combine_leaf(rule, values, weights)[0], expected, noise)
 
     def is_close(self, actual: float, expected: float, noise: float = 0.0) -> bool:
-        """Return whether two values are equal within the tolerance and the rounding noise."""
+        """Return whether two values are equal, within the relative `tolerance` plus rounding.
+
+        `noise` is the measured effect of rounding, of which `NOISE_MARGIN` times is allowed.
+        """
         if not (math.isfinite(actual) and math.isfinite(expected)):
             return repr(actual) == repr(expected)
         return abs(actual - expected) <= self.tolerance * abs(expected) + NOISE_MARGIN * noise
@@ -182,9 +211,10 @@ class ProbeTraces:
     def with_logged(
         self, formula: LossFormula, logged: Sequence[Mapping[str, float]]
     ) -> LossFormula:
-        """Return the formula with a record of how each logged number combines over microbatches.
+        """Return a copy of `formula` that says how each logged metric combines over microbatches.
 
-        `logged` has the numbers from the unsplit samples, and then those from each part.
+        `logged` has the metrics from the run on all test samples, and then those from the run on
+        each part of them.
         """
         runs = [self.whole, *self.parts]
         trees = [formula.match(traced, any_leaves=True) or [] for traced in runs]
@@ -252,10 +282,11 @@ def _candidate_rules(nodes: Sequence[ScalarNode]) -> list[CombineRule]:
 
 
 def guess_formula(traced: TracedLoss) -> LossFormula:
-    """Guess a loss's formula from its operations' names, if it cannot be tested on split samples.
+    """Guess how a loss combines over microbatches, from the names of its traced operations.
 
-    A reduction counts as a sum over the batch only if it is divided by another sum, or is the whole
-    loss and has `reduction="sum"`.
+    This is the fallback for a loss that cannot be tested on split samples. A reduction counts as a
+    sum over the batch only if it is in a ratio of two sums, or is the whole loss and has
+    `reduction="sum"`.
     """
 
     def has_sum(node: ScalarNode, depth: int) -> bool:
@@ -284,11 +315,13 @@ def guess_formula(traced: TracedLoss) -> LossFormula:
 
 
 def with_weighting(formula: LossFormula, traced: TracedLoss, may_skip_tracing: bool) -> LossFormula:
-    """Return the formula, marked with whether the loss is a weighted mean over microbatches.
+    """Return a copy of `formula` that says whether the loss is a weighted mean over microbatches.
 
-    It also records the ratio of each count to the loss weight, under which that holds.
+    That holds only while each count that the loss divides by keeps its ratio to the loss weight, so
+    the ratios in `traced` are recorded too.
 
-    With `may_skip_tracing`, also record the autograd node that identifies a loss of one reduction.
+    With `may_skip_tracing`, a loss that is a single reduction also gets the name of its autograd
+    node recorded, so that later steps can recognize it without tracing.
     """
     nodes = formula.match(traced)
     assert nodes is not None
@@ -312,10 +345,10 @@ def _counts_match(left: float, right: float) -> bool:
 
 
 class _BatchDependence(NamedTuple):
-    """Describes how a value in a formula depends on the batch.
+    """Describes how one scalar in the computation of a loss depends on the batch.
 
     Attributes:
-        degree: The power of the batch size with which the value grows.
+        degree: The power of the batch size with which the scalar grows: 1 for a sum, 0 for a mean.
         has_data: Whether it depends on the samples other than through a count.
         is_constant: Whether it does not depend on the batch at all.
     """
@@ -353,7 +386,11 @@ def analyze_linearity(formula: LossFormula, nodes: Sequence[ScalarNode]) -> Line
 
 
 def _leaf_dependence(rule: CombineRule) -> _BatchDependence | None:
-    """Return how a reduction with this rule depends on the batch, or None if it is not linear."""
+    """Return how a sum, mean or other input of a loss scales with the batch, given its `rule`.
+
+    Return None for a maximum or a minimum, with which the loss cannot be a weighted mean of the
+    microbatches' losses.
+    """
     if rule in (CombineRule.MAX, CombineRule.MIN):
         return None
     if rule == CombineRule.SAME:
@@ -364,7 +401,11 @@ def _leaf_dependence(rule: CombineRule) -> _BatchDependence | None:
 
 
 def _is_floor(node: ScalarNode, operands: Sequence[_BatchDependence]) -> bool:
-    """Return whether a node only keeps a count above 0, leaving counts of at least 1 unchanged."""
+    """Return whether an operation in the loss only guards a count against division by zero.
+
+    Examples are `count.clamp(min=1)` and `count + 1e-8`, which leave a count of at least 1
+    practically unchanged.
+    """
     if sorted(operands) != [_BatchDependence(is_constant=True), _BatchDependence(1)]:
         return False
     bound = node.children[operands.index(_BatchDependence(is_constant=True))].number()
@@ -377,7 +418,11 @@ def _is_floor(node: ScalarNode, operands: Sequence[_BatchDependence]) -> bool:
 def _operation_dependence(
     node: ScalarNode, operands: Sequence[_BatchDependence]
 ) -> _BatchDependence | None:
-    """Return how an operation's result depends on the batch, or None if it is not linear."""
+    """Return how an operation's result scales with the batch, given how its `operands` do.
+
+    Return None if the operation keeps the loss from being a weighted mean of the microbatches'
+    losses, as a product of two means does.
+    """
     varying = [operand for operand in operands if not operand.is_constant]
     if not varying:
         return _BatchDependence(is_constant=True)

@@ -1,7 +1,7 @@
-"""Intercepts a step's calls of the model, so that each call can be split by rows.
+"""Intercepts the step function's calls of the model, to split each call into microbatches.
 
-A tensor's path is its place in the nested arguments or outputs. A path is "shared" if its tensor
-does not have rows for each sample, and so is neither sliced nor concatenated.
+A tensor's path is its place in the nested arguments or outputs. A path is "shared" if its tensor's
+dimension 0 does not run over the samples, so that the tensor is neither sliced nor concatenated.
 """
 
 from __future__ import annotations
@@ -27,7 +27,10 @@ _MIN_VOCABULARY = 1000  # A smaller embedding table is not taken for a vocabular
 
 @dataclass
 class ModelCall:
-    """Holds one intercepted call of a module, whose inputs have `rows` rows for each sample."""
+    """Holds one intercepted call of a module, which can be run on all samples or on a slice.
+
+    Along dimension 0, its inputs have `rows` consecutive entries for each of the `samples` samples.
+    """
 
     name: str
     function: Callable[..., Any]
@@ -40,7 +43,11 @@ class ModelCall:
         return self.function(*self.arguments[0], **self.arguments[1])
 
     def run_slice(self, start: int, stop: int, shared: Collection[str]) -> Any:
-        """Run the module on samples `start` to `stop`, without slicing `shared` arguments."""
+        """Run the module on samples `start` to `stop` of the intercepted call's arguments.
+
+        `shared` names the tensor arguments that are passed whole, by their paths in the nested
+        arguments.
+        """
         low, high, total = start * self.rows, stop * self.rows, self.samples * self.rows
         sliced = {
             path: tensor[low:high].clone()
@@ -59,7 +66,10 @@ class ModelCall:
         )
 
     def shared_paths(self, output: Any) -> list[str]:
-        """List the paths of the arguments and outputs that do not have rows for each sample."""
+        """List the call's input and output tensors whose dimension 0 is not the batch dimension.
+
+        Each is given by its path in the nested arguments or in `output`.
+        """
         rows = (self.samples * self.rows,)
         inputs = {f"input{path}": t for path, t in tensors_by_path(self.arguments).items()}
         return [
@@ -73,8 +83,9 @@ def intercept_calls(
 ) -> Iterator[None]:
     """Within the context, hand calls of these modules to `handle`, which may split them by sample.
 
-    Only outermost calls whose inputs have rows for each sample are handed over. A call whose inputs
-    require a gradient is left alone, as a part of the step.
+    A call is handed over only if it is not nested in another call of these modules, and an input's
+    dimension 0 is a multiple of `samples`. A call with an input that requires a gradient runs
+    unchanged, as a part of the user's step function.
     """
     originals = {module: vars(module).get("_compiled_call_impl") for module in modules.values()}
 
@@ -104,7 +115,11 @@ def intercept_calls(
 
 
 def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
-    """Return whether a tensor's first axis has rows for each sample, and is not a time axis."""
+    """Return whether a tensor's dimension 0 looks like the batch dimension of `samples` samples.
+
+    Its length must be a multiple of `samples`. A longer one is taken for a time dimension instead
+    if dimension 1 has length `samples`.
+    """
     if not tensor.ndim or len(tensor) % samples:
         return False
     return len(tensor) == samples or tensor.shape[1:2] != (samples,)
@@ -113,9 +128,10 @@ def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
 def callable_modules(
     model: nn.Module, compiled: nn.Module, frozen: Mapping[str, nn.Module]
 ) -> dict[str, nn.Module]:
-    """Return, by name, the modules with parameters that a step can call.
+    """Return, by name, the modules with parameters that the user's step function can call.
 
-    `compiled` takes the place of the model itself.
+    They are the model, the auxiliary `frozen` modules, and all their submodules. `compiled` takes
+    the place of the model itself.
     """
     modules = dict(model.named_modules(prefix="model")) | {"model": compiled}
     for name, module in frozen.items():
@@ -128,22 +144,26 @@ def callable_modules(
 
 
 def tensors_by_path(nested: Any) -> Tensors:
-    """Return the tensors of a nested value, keyed by their paths."""
+    """Return the tensors in nested containers, each keyed by the keys and indices that reach it."""
     return {
         path: leaf for path, leaf in leaves_with_paths(nested) if isinstance(leaf, torch.Tensor)
     }
 
 
 def replace_tensors(nested: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Return a copy of a nested value with `tensors` in place of those at the same paths."""
+    """Return a copy of nested containers in which each tensor is replaced by one from `tensors`.
+
+    `tensors` is keyed by position in `nested`, as the result of `tensors_by_path` is.
+    """
     by_id = {id(tensor): tensors[path] for path, tensor in tensors_by_path(nested).items()}
     return map_tensors(nested, lambda tensor: by_id.get(id(tensor), tensor))
 
 
 def concatenate_rows(parts: Sequence[Tensors], shared: Collection[str] = ()) -> Tensors:
-    """Concatenate the microbatches' tensors along dimension 0, path by path.
+    """Concatenate the microbatches' tensors along dimension 0, key by key.
 
-    The tensors at the `shared` paths are taken from the first microbatch alone.
+    `parts` has a dict of tensors for each microbatch. For the keys in `shared`, the first
+    microbatch's tensor is taken alone.
     """
     return {
         path: first if path in shared else torch.cat([part[path] for part in parts])
@@ -152,16 +172,20 @@ def concatenate_rows(parts: Sequence[Tensors], shared: Collection[str] = ()) -> 
 
 
 def find_unsupported_leaf(nested: Any) -> str | None:
-    """Return the path of a leaf that is neither a tensor nor a scalar, or None.
+    """Find an item in a nested model output that cannot be concatenated across microbatches.
 
-    Such a leaf cannot be concatenated.
+    That is any item other than a tensor or a scalar. Return its path of keys and indices, or None.
     """
     leaves = ((path, leaf) for path, leaf in leaves_with_paths(nested) if type(leaf) not in SCALARS)
     return next((path for path, leaf in leaves if not isinstance(leaf, torch.Tensor)), None)
 
 
 def find_vocabulary_logits(model: nn.Module, output: Any) -> str | None:
-    """Return the path of an output that holds a language model's per-token logits, or None."""
+    """Find a language model's per-token logits in its nested `output`.
+
+    Return the path of keys and indices to a tensor of at least three dimensions whose last one is
+    the size of a large embedding table in `model`, or None.
+    """
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
     sizes = {table.num_embeddings for table in tables if table.num_embeddings >= _MIN_VOCABULARY}
     matches = (

@@ -1,8 +1,8 @@
-"""Records the method by which each phase gets the gradient of the global batch.
+"""Records how microbatch losses are combined to get the gradient of the global batch.
 
-A phase is one of several optimizer updates in a step. A probe finds its method, by running the step
-on a few samples together and in parts. The plans are saved in checkpoints, so that a resumed run
-rounds as an uninterrupted one does.
+Each phase, one of the optimizer updates in a step, has its own `LossPlan`. A probe chooses the
+plan's method, by running the user's step function on a few samples together and in parts. The plans
+are saved in checkpoints, so that a resumed run rounds as an uninterrupted one does.
 """
 
 from __future__ import annotations
@@ -19,15 +19,15 @@ _MAX_FORMULAS = 64
 
 
 class LossMethod(IntEnum):
-    """Lists the ways to get the global batch's gradient, from the cheapest to the costliest.
+    """Lists the ways to get the global batch's gradient from microbatches, the cheapest first.
 
     A run only ever moves to a costlier method. Checkpoints store the members' names.
     """
 
-    WEIGHT = 0  # Weight each microbatch's loss by its samples, or by the step's own loss weight.
+    WEIGHT = 0  # Weight each microbatch's loss by its samples, or by the user's `Output.weight`.
     COUNT = 1  # Weight each microbatch's loss by the count that it divides by.
     RESCALE = 2  # Exchange the loss's reductions before the backward pass.
-    GATHER = 3  # Split only the model's calls, and run the step on the whole batch.
+    GATHER = 3  # Split only the model's calls, and run the step function on the whole batch.
 
 
 _DESCRIPTIONS = {
@@ -52,10 +52,12 @@ class LossPlan:
 
     Attributes:
         method: The cheapest method that is known to give the right gradient.
-        formulas: One formula for each structure that the loss has had, the newest first.
-        calls: Under `GATHER`, the modules whose calls are split. Each has the paths of the
-            arguments and outputs that do not have one row per sample. None until probed.
-        call_buffers: The buffers that change once in each model call, whatever its samples.
+        formulas: A `LossFormula` for each expression tree that the loss has had, the newest first.
+        calls: Under `GATHER`, the names of the modules whose calls are split into microbatches.
+            Each maps to the paths of its arguments and outputs that have no batch dimension. None
+            until the calls have been tested.
+        call_buffers: The names of the model buffers that change once in each model call, whatever
+            its samples.
     """
 
     method: LossMethod = LossMethod.WEIGHT
@@ -65,43 +67,59 @@ class LossPlan:
 
     @property
     def needs_tracer(self) -> bool:
-        """Return whether steps must be traced, as the loss's `grad_fn` alone tells too little."""
+        """Return whether each call of the step function must be recorded by a `ScalarTracer`.
+
+        That is unnecessary only if the loss's `grad_fn` alone tells how to weight the microbatch.
+        """
         return self.method == LossMethod.RESCALE or not all(f.graph_op for f in self.formulas)
 
     def match(self, traced: TracedLoss) -> tuple[int, list[ScalarNode]] | None:
-        """Return the index of the formula that has this loss's structure, and its nodes."""
+        """Find the known `LossFormula` that describes how a microbatch's loss was computed.
+
+        Return its index in `formulas` and the traced scalar for each of its terms, or None.
+        """
         for index, formula in enumerate(self.formulas):
             if (nodes := formula.match(traced)) is not None:
                 return index, nodes
         return None
 
     def add(self, formula: LossFormula, replacing: LossFormula | None) -> None:
-        """Add a loss formula, and switch to `RESCALE` if weighting the losses cannot be exact.
+        """Record a `LossFormula`, which describes one way in which the loss has been computed.
 
-        The new formula takes the place of `replacing`, if that is given.
+        It takes the place of `replacing`, if that is given. If a weighted mean of the microbatches'
+        losses can no longer be exact, `method` moves up to `RESCALE`, which exchanges the loss's
+        sums and counts before the backward pass.
         """
         others = [known for known in self.formulas if known is not replacing]
         self.formulas = [formula, *others][:_MAX_FORMULAS]
-        # A term that only some microbatches of a batch have shows only in an exchange.
+        # Only `RESCALE` can notice a loss term that some microbatches of a batch lack.
         has_other_terms = len({known.varying_leaves for known in self.formulas}) > 1
         if not formula.linear or has_other_terms or (others and self.method == LossMethod.COUNT):
             self.method = max(self.method, LossMethod.RESCALE)
 
     def method_for_uneven_counts(self, may_count: bool) -> LossMethod:
-        """Return the method for a loss whose divisors are not proportional to its loss weight."""
+        """Return the `LossMethod` to use when weighting microbatches by loss weight is not exact.
+
+        That happens if the loss divides by a count, such as of tokens, that is not proportional to
+        the loss weight. `may_count` allows `COUNT`, which weights each microbatch by that count
+        instead.
+        """
         if self.method == LossMethod.WEIGHT and may_count and len(self.formulas) == 1:
             return LossMethod.COUNT
         return max(self.method, LossMethod.RESCALE)
 
     def describe(self) -> str:
-        """Describe the method for the log, as the rest of a sentence about the loss."""
+        """Return text for the log that says how microbatch losses are combined.
+
+        It continues a sentence whose subject is the loss, as in "is a mean, so ...".
+        """
         text = _DESCRIPTIONS[self.method]
         if self.method == LossMethod.GATHER:
             return f"{text} of {', '.join(self.calls)}" if self.calls else _UNSPLIT_DESCRIPTION
         return text
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the plan as plain data for a checkpoint."""
+        """Return this `LossPlan`'s fields as plain data for a checkpoint."""
         formulas = [
             asdict(formula) | {"terms": [[t.op, t.rule.value, t.operands] for t in formula.terms]}
             for formula in self.formulas
@@ -110,30 +128,34 @@ class LossPlan:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> LossPlan:
-        """Rebuild a plan from its `state_dict`."""
+        """Rebuild a `LossPlan` from the result of its `state_dict`."""
         formulas = [LossFormula(**fields) for fields in state["formulas"]]
         return cls(LossMethod[state["method"]], formulas, state["calls"], state["call_buffers"])
 
 
 class LossPlans(defaultdict[str, LossPlan]):
-    """Maps the name of each optimizer update (phase) to its `LossPlan`, created on first use."""
+    """Maps the name of each optimizer update in a step (a phase) to its `LossPlan`.
+
+    A `LossPlan` says how microbatch losses combine into the global batch's, and is created on first
+    use.
+    """
 
     def __init__(self) -> None:
         super().__init__(LossPlan)
 
     @property
     def needs_whole_batch(self) -> bool:
-        """Return whether any phase's step must run on the unsplit global batch.
+        """Return whether any optimizer update's step function needs the unsplit global batch.
 
-        All phases then get that batch, since they share the data.
+        All of a step's updates then get that batch, since they share the data.
         """
         return any(plan.method == LossMethod.GATHER for plan in self.values())
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all plans as plain data for a checkpoint."""
+        """Return each optimizer update's `LossPlan`, by name, as plain data for a checkpoint."""
         return {name: plan.state_dict() for name, plan in self.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replace all plans with those of a `state_dict`."""
+        """Replace every `LossPlan` with those in `state`, an earlier result of `state_dict`."""
         self.clear()
         self.update({name: LossPlan.from_state_dict(saved) for name, saved in state.items()})

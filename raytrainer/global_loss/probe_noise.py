@@ -1,7 +1,8 @@
-"""Controls random numbers and rounding while the loss probe compares a batch with its parts.
+"""Controls randomness and rounding while a loss is compared on a few samples and their parts.
 
-The probe runs the step on a few samples, together and split, to find how the losses combine. Both
-effects make those results differ, even when the losses combine exactly.
+That comparison, the loss probe, runs the user's step function to find how microbatch losses
+combine. Random numbers and rounding both make its results differ, even when the losses combine
+exactly.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ class ConstantDraws(TorchDispatchMode):
     """Replaces the random numbers that torch generates with constants, and turns dropout off.
 
     A sample's result then cannot depend on its position in the batch. Permutations stay random,
-    since they relate samples.
+    since they really do make one sample's result depend on other samples.
     """
 
     supports_higher_order_operators = True  # Such operators, like flex_attention, have no tags.
@@ -78,7 +79,10 @@ def _most_likely_indices(weights: torch.Tensor, count: int, replacement: bool) -
 
 
 class RoundingNoise(TorchFunctionMode):
-    """Adds as much noise to matrix products as the kernels for another batch size may cause."""
+    """Perturbs the results of matrix products, to measure how sensitive a loss is to rounding.
+
+    The noise is as large as the difference that the kernels for another batch size may cause.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Records how a step computes its scalar loss from reductions such as sums and means.
+"""Records how the user's step function computes its loss from reductions such as sums and means.
 
 A trace is a tree of `ScalarNode`s, with the loss at its root and the reductions as its leaves.
 """
@@ -51,14 +51,14 @@ class ScalarNode:
         return isinstance(self.value, torch.Tensor) and self.value.requires_grad
 
     def number(self) -> float:
-        """Return the node's value as a float on the host. Stacked scalars give their sum."""
+        """Return the value as a Python float. A tensor of stacked scalars gives their sum."""
         if not isinstance(self.value, torch.Tensor):
             return 0.0 if self.floored else float(self.value)
         value = self.value.detach()
         return float((value if value.ndim == 0 else value.sum()).real)
 
     def recompute(self, operands: Sequence[Any]) -> Any:
-        """Apply the node's operation to other operands, and return the result."""
+        """Rerun the torch operation that produced this scalar, on `operands` instead of its own."""
         assert self.call is not None
         func, args, kwargs = self.call
         remaining = iter(operands)
@@ -74,17 +74,19 @@ class ScalarNode:
 
 
 class ScalarTracer(TorchFunctionMode):
-    """Builds a `ScalarNode` for each scalar that torch computes while this mode is active.
+    """Records how a loss is computed, as a tree with a `ScalarNode` for each scalar tensor.
 
-    Compiled code stays opaque.
+    It sees the torch calls that run while this `TorchFunctionMode` is active, except those inside
+    compiled code.
 
     Args:
         before_write: Is called with each tensor that is about to be changed in place. If it is
             given, the tracer also fills `pooled`.
 
     Attributes:
-        pooled: The length of each sorted axis, and of each reduction that scaled a larger tensor.
-            One that grows with the batch shows that the loss relates samples.
+        pooled: The length of each dimension that was sorted, and the element count of each sum or
+            mean that was used to normalize a tensor. An entry that grows with the batch shows that
+            one sample's loss depends on other samples.
     """
 
     def __init__(self, before_write: Callable[[torch.Tensor], None] | None = None) -> None:
@@ -96,7 +98,10 @@ class ScalarTracer(TorchFunctionMode):
         self.pooled: list[int] = []
 
     def node(self, value: Any) -> ScalarNode:
-        """Return the node of a tensor or a number. A value that was not traced gives a leaf."""
+        """Return the `ScalarNode` that records how a tensor or a number was computed.
+
+        A value that was not traced gets a new node without operands.
+        """
         if not isinstance(value, torch.Tensor):
             return ScalarNode(NUMBER, value)
         node, _, grad_fn = self._nodes.get(id(value), (None, None, None))
@@ -104,7 +109,10 @@ class ScalarTracer(TorchFunctionMode):
         return node if node and value.grad_fn is grad_fn else ScalarNode(OPAQUE, value)
 
     def divisors_of(self, value: float) -> list[float]:
-        """Return the divisors of the traced divisions and means whose result equals `value`."""
+        """Return what was divided by, in each traced division or mean whose result is `value`.
+
+        This tells over which count a logged metric is a mean.
+        """
         nodes = [node for node, *_ in self._nodes.values() if node.op in ("div", "mean")]
         equal = [node for node in nodes if node.number() == value]
         return [n.children[-1].number() if n.op == "div" and n.children else n.count for n in equal]
@@ -130,9 +138,11 @@ class ScalarTracer(TorchFunctionMode):
         return result
 
     def _record_pooling(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Record in `pooled` the size of a sorted axis, or of a reduction that scales a tensor.
+        """Record how many elements a sort or a normalization spans, in the list `pooled`.
 
-        Such a size reveals a loss that relates the samples of a batch.
+        A normalization is a multiplication, division or subtraction that combines a tensor with a
+        traced sum or mean. If the number grows with the batch, one sample's loss depends on other
+        samples.
         """
         if name in _RANKING_OPS:
             position = 1 if name == "sort" else 2
@@ -167,7 +177,11 @@ class ScalarTracer(TorchFunctionMode):
         return result
 
     def _record(self, result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Create the node for a result: an operation on traced scalars, or else a new reduction."""
+        """Add the `result` of a torch call to the trace of the loss, as a `ScalarNode`.
+
+        If it was computed from traced scalars, they become its children. Any other scalar becomes a
+        leaf, such as a sum over a tensor. Other results are ignored.
+        """
         arguments: list[Any] = []
         _map_arguments(args, kwargs, arguments.append)
         tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
@@ -195,7 +209,10 @@ class ScalarTracer(TorchFunctionMode):
     def _link_operands(
         self, node: ScalarNode, func: Any, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        """Store the function and arguments that made a node, and make its operands its children."""
+        """Store in a `ScalarNode` the torch call that produced it, so that it can be recomputed.
+
+        The call's tensor and number arguments become the node's children.
+        """
         children: list[ScalarNode] = []
 
         def operand(value: Any) -> Any:
@@ -210,9 +227,10 @@ class ScalarTracer(TorchFunctionMode):
 
 
 def exclude_from_compile(mode: type[TorchFunctionMode]) -> None:
-    """Keep torch.compile from compiling a mode's handler as a frame of its own.
+    """Keep `torch.compile` from compiling a `TorchFunctionMode`'s `__torch_function__` on its own.
 
-    After a graph break it would, with guards that do not tell one tensor attribute from another.
+    After a graph break it would compile that method as a separate frame, with guards that do not
+    tell one tensor attribute from another.
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
@@ -223,13 +241,19 @@ exclude_from_compile(ScalarTracer)
 
 
 def node_from_graph(loss: torch.Tensor) -> ScalarNode:
-    """Describe a loss that is a single reduction from its `grad_fn` alone, without tracing."""
+    """Build a `ScalarNode` for a loss that is one reduction, such as a mean, from its `grad_fn`.
+
+    This avoids the cost of tracing the step function.
+    """
     op, count = graph_root(loss)
     return ScalarNode(op, loss, count)
 
 
 def graph_root(loss: Any) -> tuple[str, Any]:
-    """Return the name of a loss's autograd node, and what that divides by if it is a mean."""
+    """Return the class name of a loss's `grad_fn`, and the count that a mean loss divides by.
+
+    The count is None if the `grad_fn` does not reveal one.
+    """
     root: Any = getattr(loss, "grad_fn", None)
     op = type(root).__name__
     if op.startswith("NllLoss"):

@@ -32,9 +32,10 @@ def global_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> torch.Tensor:
-    """Compute `F.batch_norm` for `layer` with statistics that are pooled over all ranks.
+    """Compute `F.batch_norm` for `layer`, with the mean and variance of all ranks' samples.
 
-    This is a collective. `number` is the layer's index in `exchange`.
+    This is a collective. `exchange` all-reduces the statistics, and `number` is the index of
+    `layer` among the BatchNorm layers that `exchange` serves.
     """
     pooled, is_recomputing = None, torch._C._current_graph_task_id() != -1
     if training and input.ndim > 1 and 0 < input.shape[1] <= exchange.width:
@@ -69,9 +70,10 @@ def global_batch_norm(
 
 
 class _Normalize(torch.autograd.Function):
-    """Normalizes with global statistics, and all-reduces their gradients in the backward pass.
+    """Applies BatchNorm with all ranks' statistics, and all-reduces their gradients in backward.
 
-    Its second output is a zero, from which a rank without a loss can start a backward pass.
+    Its second output is a zero. A rank without a loss can run backward from that zero, to take part
+    in the all-reduce.
     """
 
     @staticmethod
@@ -101,7 +103,7 @@ class _Normalize(torch.autograd.Function):
 
 
 class _AllReduce(torch.autograd.Function):
-    """Sums two rows of per-channel values over the ranks, differentiably."""
+    """Sums a `(2, channels)` tensor of BatchNorm terms over the ranks, differentiably."""
 
     @staticmethod
     def forward(
@@ -148,7 +150,10 @@ def _fused_backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, Any, 
 
 
 def _differentiable_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, Any, Any]:
-    """Compute BatchNorm's gradients with a graph through all ranks' inputs, for `create_graph`."""
+    """Return BatchNorm's input, weight and bias gradients so that they can be differentiated.
+
+    This serves `create_graph=True`. It is a collective, and the graph reaches all ranks' inputs.
+    """
     input, weight = ctx.saved_tensors
     dims = [0, *range(2, input.ndim)]
 

@@ -45,30 +45,38 @@ class LocalBatchNorm:
     def step(
         self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
     ) -> AbstractContextManager[None]:
-        """Return the context around all forward and backward passes of one optimizer update.
+        """Return the context in which BatchNorm may use all ranks' samples, for one update.
 
-        Here it is a no-op. `GlobalBatchNorm` pools the statistics inside it, and there entering and
-        leaving are collectives. `is_stopped` tells whether this rank has dropped the step.
+        It must enclose all forward and backward passes of that optimizer update. In this base class
+        it is a no-op. In `GlobalBatchNorm`, entering and leaving it are collectives. `is_stopped`
+        tells whether this rank has dropped the step.
         """
         return _NO_OP
 
     def select(self, batch: int) -> None:
-        """Do nothing here. An override records which batch the next forward pass belongs to."""
+        """Record which of the step's accumulated batches the next forward pass belongs to.
+
+        `GlobalBatchNorm` uses this to pool statistics only within one batch. This base class does
+        nothing.
+        """
 
     def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
         """Call `run` with each microbatch's index, after telling BatchNorm which batch it is from.
 
-        A replay interleaves the calls of different ranks, so run all passes through this.
+        Run all forward and backward passes through this method. The subclass that replays a
+        recorded step in one process overrides it, to interleave the microbatches of different
+        ranks.
         """
         for index, microbatch in enumerate(microbatches):
             self.select(microbatch.batch_index)
             run(index)
 
     def sync_statistics(self) -> None:
-        """Do nothing here. An override adds zeros to the BatchNorm all-reduces of other ranks.
+        """Wait until no rank needs this one for a BatchNorm all-reduce. This base does nothing.
 
-        It does so until each rank has called this or has left `step`. Call it before any other
-        collective inside `step`, and between two forward passes over one batch.
+        `GlobalBatchNorm` adds zeros to the other ranks' all-reduces, until each rank has called
+        this method or has left the `step` context. Call it before any other collective inside that
+        context, and between two forward passes over one batch.
         """
 
     def local(self) -> AbstractContextManager[None]:
@@ -79,22 +87,27 @@ class LocalBatchNorm:
         return _NO_OP
 
     def pooled(self) -> AbstractContextManager[None]:
-        """Return a context that pools statistics again inside `local`. Here it is a no-op."""
+        """Return a context in which BatchNorm uses all ranks' samples again, inside `local()`.
+
+        In this base class, which never shares statistics between ranks, it is a no-op.
+        """
         return _NO_OP
 
     def zero_loss(self) -> torch.Tensor | None:
-        """Return None, since with local statistics a microbatch without a loss needs no backward.
+        """Return a stand-in loss for a microbatch that has no loss but must still run backward.
 
-        `GlobalBatchNorm` may return a stand-in loss instead.
+        Only `GlobalBatchNorm` needs that, since other ranks' gradients flow through its shared
+        statistics. This base class returns None.
         """
         return None
 
 
 @dataclass(kw_only=True, eq=False)
 class GlobalBatchNorm(LocalBatchNorm):
-    """Makes BatchNorm `layers` normalize over all ranks' samples of a batch, inside `step`.
+    """Makes BatchNorm `layers` normalize over all ranks' samples of a batch, like SyncBatchNorm.
 
-    `may_split` tells, alike on all ranks, whether a share may have several microbatches.
+    This applies inside the `step` context. `may_split` tells whether any rank might split its part
+    of a batch into several microbatches, and must give the same answer on all ranks.
     """
 
     layers: Mapping[str, nn.Module]
@@ -115,10 +128,10 @@ class GlobalBatchNorm(LocalBatchNorm):
     def step(
         self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
     ) -> Iterator[None]:
-        """Choose local or pooled statistics for the enclosed forward and backward passes.
+        """Make BatchNorm use all ranks' samples in the enclosed passes, where that is possible.
 
-        Entering and leaving are collectives. Statistics stay local in a deterministic run, and if
-        any rank splits its share of a batch into microbatches.
+        Entering and leaving are collectives. Each microbatch uses its own statistics instead in a
+        deterministic run, and if any rank splits its part of a batch into microbatches.
         """
         if self.deterministic or self._any_share_is_split(microbatches):
             self._note_local_statistics()
@@ -147,10 +160,11 @@ class GlobalBatchNorm(LocalBatchNorm):
         return self._rerouting(self.is_global)
 
     def zero_loss(self) -> torch.Tensor | None:
-        """Return a zero to run backward from, if the last forward pass has given no loss.
+        """Return a zero to run backward from, for a forward pass that has given no loss.
 
-        Its samples are in the statistics, so the other ranks' losses have a gradient through them.
-        Return None if that pass pooled no statistics that need a gradient.
+        The pass's samples are part of the global BatchNorm statistics, so the other ranks' losses
+        have a gradient through them. Return None if the pass added to no global statistics that
+        need a gradient.
         """
         if not self._is_rerouted:
             return None
@@ -163,7 +177,10 @@ class GlobalBatchNorm(LocalBatchNorm):
         return self.parallel.mesh.data.size
 
     def _sync_exchange(self) -> StatisticsExchange:
-        """Return the statistics exchange. The first call creates it, and is a collective."""
+        """Return the `StatisticsExchange` that all-reduces the BatchNorm layers' statistics.
+
+        The first call creates it, and is a collective.
+        """
         if not self._has_exchange:
             group, barrier = self.parallel.mesh.data, self.parallel.layout.barrier
             self._exchange = StatisticsExchange(group, barrier, self.layers)
@@ -191,9 +208,10 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
-        """Pool BatchNorm's statistics over the ranks during the enclosed passes.
+        """Make BatchNorm use all ranks' samples in the enclosed forward and backward passes.
 
-        On exit, add zeros to the all-reduces of the ranks that are still running.
+        On exit, wait for the ranks that are still running, and add zeros to their BatchNorm
+        all-reduces.
         """
         self._sync_exchange().reset(is_stopped)
         self.parallel.layout.side_outputs = self._exchange.handles
@@ -206,9 +224,10 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _global_mode(self) -> Iterator[None]:
-        """Make the layers use pooled statistics, and keep other collectives from interleaving.
+        """Make the BatchNorm layers all-reduce their statistics within the context.
 
-        Gradient buckets wait until after the backward pass, and autograd runs on one thread.
+        To keep the collectives in the same order on all ranks, gradient buckets are sent only after
+        the backward pass, and autograd runs on one thread.
         """
         self.is_global = self.parallel.defers_buckets = True
         try:
@@ -220,7 +239,10 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _chaining(self) -> Iterator[None]:
-        """Combine the ranks' running statistics after the enclosed passes."""
+        """On exit, merge the ranks' BatchNorm running statistics as if one process had run them.
+
+        This is for steps in which each rank runs whole batches of its own.
+        """
         running = RunningStatistics(self._numbers)
         yield
         self.parallel.layout.barrier()
@@ -228,7 +250,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _rerouting(self, on: bool) -> Iterator[None]:
-        """Turn the layers' rerouting to global statistics on or off within the context."""
+        """Set, within the context, whether the BatchNorm layers use all ranks' statistics."""
         before = self._is_rerouted
         self._reroute(on)
         try:
@@ -237,9 +259,9 @@ class GlobalBatchNorm(LocalBatchNorm):
             self._reroute(before)
 
     def _reroute(self, on: bool) -> None:
-        """Install or remove the `forward` that makes each layer use pooled statistics.
+        """Install or remove the `forward` that makes a BatchNorm layer use all ranks' statistics.
 
-        It is an instance attribute, so that the layer's class stays as it is.
+        That `forward` is set on each instance, so that the layer's class stays as it is.
         """
         if on == self._is_rerouted:
             return
@@ -256,7 +278,11 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @cached_property
     def _forward(self) -> Callable[..., Any]:
-        """Return the layers' replacement `forward`, as a plain function that deep copies rebind."""
+        """Return the replacement `forward` that makes a BatchNorm layer use all ranks' statistics.
+
+        It is a plain function that takes the layer, so that a deep copy of a layer binds it to the
+        copy.
+        """
         pooled = torch.compiler.disable(self._pooled_forward, reason=_GRAPH_BREAK)
         has_override = any("forward" in vars(layer) for layer in self._numbers)
 
@@ -268,7 +294,10 @@ class GlobalBatchNorm(LocalBatchNorm):
         return forward
 
     def _pooled_forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run a layer's original `forward`, intercepting its call of the batch norm function."""
+        """Run a BatchNorm layer's original `forward`, but with the statistics of all ranks.
+
+        The layer's call of `F.batch_norm` is redirected to `global_batch_norm`.
+        """
         forward = self._original_forwards.get(layer) or MethodType(type(layer).forward, layer)
         if not self._is_rerouted or layer not in self._numbers:
             return forward(*args, **kwargs)
@@ -277,7 +306,10 @@ class GlobalBatchNorm(LocalBatchNorm):
 
 
 class _BatchNormInterceptor(TorchFunctionMode):
-    """Catches a layer's call of the batch norm function, whatever else its `forward` does."""
+    """Redirects a layer's `F.batch_norm` call to `global_batch_norm`, which spans all ranks.
+
+    It also catches `torch.batch_norm`. The rest of the layer's `forward` runs unchanged.
+    """
 
     def __init__(self, exchange: StatisticsExchange, number: int, layer: nn.Module) -> None:
         super().__init__()
@@ -293,7 +325,12 @@ class _BatchNormInterceptor(TorchFunctionMode):
 
 
 def batch_norm_layers(model: nn.Module, frozen: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Return by name the layers that may use a batch's statistics. `frozen` are in eval mode."""
+    """Return by name the BatchNorm layers that may normalize with a batch's own statistics.
+
+    These are all BatchNorm layers of `model`, and some of the auxiliary `frozen` modules. Since
+    `frozen` modules are in eval mode, their layers count only if they have no running statistics or
+    were put back in training mode.
+    """
     layers = {name: layer for name, layer in model.named_modules() if is_batch_norm(layer)}
     for key, module in frozen.items():
         named: Iterable[tuple[str, nn.Module]] = module.named_modules(prefix=f"frozen[{key!r}]")

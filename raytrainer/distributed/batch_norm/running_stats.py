@@ -52,7 +52,11 @@ class RunningStatistics:
 
 @np.errstate(all="ignore")
 def _chain(momentum: float | None, before: list[Any], after_by_rank: list[list[Any]]) -> list[Any]:
-    """Return one layer's running mean, variance and count after each rank's updates in turn."""
+    """Return a BatchNorm layer's running statistics as if the ranks had updated them in turn.
+
+    In fact every rank started from `before`, and ended at its entry of `after_by_rank`. These and
+    the result each hold the running mean, the running variance and the number of batches.
+    """
     origin, initial_count = np.stack(before[:2]), before[2]
     values, count = origin, initial_count
     for *moments, rank_count in after_by_rank:

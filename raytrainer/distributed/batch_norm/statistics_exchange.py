@@ -1,9 +1,9 @@
 """Pools BatchNorm's statistics and their gradients across ranks.
 
-A round is one all-reduce on the hosts, in which every rank requests the layer and direction that it
-needs next. Nearly always all request the same. Otherwise the earliest request goes first, and the
-other ranks add zeros. A rank that is idle, done or has failed does only that, so it needs no
-stand-in microbatch.
+A round is one all-reduce between the hosts, in which every rank also names the layer that it needs
+next, and whether for the forward or the backward pass. Nearly always all ranks name the same.
+Otherwise the call that a single process would run first goes first, and the other ranks add zeros
+to it. A rank that is idle, done or has failed only adds zeros, so it needs no stand-in microbatch.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class _Scalars(NamedTuple):
     ranks: float  # The ranks that have samples.
     tracking: float  # The ranks that update running statistics.
     momentum: float  # The sum of those ranks' momenta.
-    stopped: float  # The ranks that have given the step up.
+    stopped: float  # The ranks that have dropped the step.
 
 
 @dataclass
@@ -87,7 +87,8 @@ class GlobalStatistics(NamedTuple):
 class StatisticsExchange:
     """All-reduces BatchNorm's statistics and gradients for one rank. Creating it is a collective.
 
-    `barrier` returns once no rank needs a parameter's shard from this one.
+    `barrier` is called before each exchange. Under FSDP it must wait until no other rank needs this
+    rank for an all-gather or a reduce-scatter.
     """
 
     def __init__(
@@ -120,18 +121,24 @@ class StatisticsExchange:
         self.select(0)
 
     def select(self, batch: int) -> None:
-        """Begin a forward pass over this rank's share of `batch`."""
+        """Record that a forward pass begins, on the step's accumulated batch with index `batch`.
+
+        Statistics are pooled only between ranks that are on the same batch.
+        """
         self._batch, self._calls = batch, Counter[int]()
 
     def all_reduce_any(self, flag: bool) -> bool:
-        """Return whether `flag` holds on some rank. It is a collective, outside any pass."""
+        """Return whether `flag` is true on any rank.
+
+        This is a collective, and must not be called during a forward or backward pass.
+        """
         self._all_reduce(_IDLE, LocalStatistics(count=flag))
         return bool(self._sums.total)
 
     def sync_idle(self) -> None:
-        """Add zeros to the BatchNorm all-reduces of other ranks, until all are idle or finished.
+        """Wait until no rank needs a BatchNorm all-reduce, adding zeros to those that others run.
 
-        A rank is idle while it is in this method, and finished while it is in `sync_finished`.
+        This returns once every rank is in this method or in `sync_finished`.
         """
         self._sync_turn(_IDLE, LocalStatistics())
 
@@ -140,9 +147,10 @@ class StatisticsExchange:
         self._sync_turn(_FINISHED, LocalStatistics())
 
     def all_reduce_statistics(self, layer: int, local: LocalStatistics) -> GlobalStatistics:
-        """Return a layer's mean and biased variance over all ranks. This is a collective.
+        """Return a BatchNorm layer's mean and biased variance over all ranks' samples.
 
-        `local.momentum` is corrected if other ranks have updated a cumulative average meanwhile.
+        This is a collective. If the layer keeps a cumulative average (`momentum=None`) and other
+        ranks' calls update it first, `local.momentum` is lowered to account for those calls.
         """
         assert local.values is not None
         if not self._calls:  # This is the first layer of a new forward pass.
@@ -154,9 +162,11 @@ class StatisticsExchange:
         return pooled
 
     def recall(self, layer: int, local_values: Channels) -> GlobalStatistics | None:
-        """Return the pooled statistics of the layer call that activation checkpointing repeats.
+        """Return the global statistics of an earlier BatchNorm call, without a new all-reduce.
 
-        A layer may have been called several times, and its own statistics tell which call it is.
+        This serves the recomputation in activation checkpointing. If the layer was called several
+        times, the call whose local statistics are closest to `local_values` is chosen. Return None
+        if no call fits.
         """
         calls = [
             (values, pooled)
@@ -173,9 +183,10 @@ class StatisticsExchange:
     def all_reduce_gradients(
         self, forward: GlobalStatistics, values: Channels | None
     ) -> GlobalStatistics:
-        """Sum over the ranks the per-channel gradients of the layer call that gave `forward`.
+        """Sum a BatchNorm call's per-channel gradients, `values`, over the ranks.
 
-        The result's `total` counts the ranks that gave any `values`.
+        `forward` holds the statistics from that call's forward pass, and identifies the call. The
+        result's `total` is the number of ranks whose `values` were not None.
         """
         self.handles.pop(forward.round, None)
         request = _Request(
@@ -193,7 +204,11 @@ class StatisticsExchange:
         return sums
 
     def _all_reduce_request(self, request: _Request, local: LocalStatistics) -> GlobalStatistics:
-        """All-reduce one layer call's values, or raise if the other ranks already have."""
+        """All-reduce the statistics or gradients of the BatchNorm call that `request` identifies.
+
+        Raises `ConfigError` if other ranks have already all-reduced that call without this rank's
+        samples, which means that the ranks reach the layers in different orders.
+        """
         if request in self._missed and not self.is_abandoned:
             raise ConfigError(
                 f"The workers reach the BatchNorm {self._names[request.layer]} in different "
@@ -205,9 +220,10 @@ class StatisticsExchange:
         return self._pool(request, local)
 
     def _sync_turn(self, request: _Request, local: LocalStatistics) -> None:
-        """Join the all-reduces that other ranks request first, and then run that of `request`.
+        """All-reduce `local` for the BatchNorm call that `request` identifies, once it is next.
 
-        This rank adds zeros to the earlier ones. The sums for `request` are left in the buffer.
+        Other ranks may need all-reduces for earlier calls first, and this rank adds zeros to those.
+        The sums for `request` are left in `_buffer`.
         """
         while True:
             self._barrier()
@@ -230,7 +246,11 @@ class StatisticsExchange:
     def _all_reduce(
         self, request: _Request, local: LocalStatistics, centre: np.ndarray | float = 0.0
     ) -> list[_Request]:
-        """All-reduce `local` into the buffer, and return the distinct requests of all ranks."""
+        """Run one all-reduce of this rank's BatchNorm values, leaving the sums in `_buffer`.
+
+        `request` names the BatchNorm call that this rank needs next. Return the distinct calls that
+        the ranks have named. If ranks added values for different calls, the sums are meaningless.
+        """
         self._all.fill(0)
         self._requests[self._group.rank] = request
         self._scalars[:] = _Scalars(
@@ -252,9 +272,10 @@ class StatisticsExchange:
         return [_Request(batch, *map(int, rest)) for batch, *rest in rows]
 
     def _pool(self, request: _Request, local: LocalStatistics) -> GlobalStatistics:
-        """Turn the all-reduced sums in the buffer into the global statistics or gradients.
+        """Turn the last all-reduce's sums into a BatchNorm call's global statistics or gradients.
 
-        If the variance has lost digits to cancellation, all-reduce again around the mean.
+        If the variance has lost digits to cancellation, all-reduce again with the values centred on
+        the mean.
         """
         total, sums = int(self._sums.total), self._values[:, : request.channels]
         values = sums.copy() if request.direction == _BACKWARD else _moments(sums, total)
@@ -295,7 +316,11 @@ def update_running_stats(
 
 @np.errstate(all="ignore")
 def _power_sums(moments: Channels, count: int, centre: np.ndarray | float) -> Channels:
-    """Return the sum of the values' distances from `centre`, and the sum of their squares."""
+    """Convert a mean and a biased variance into sums that can be added across ranks.
+
+    For the `count` values `x` that `moments` describes, return the per-channel sums of `x - centre`
+    and of its square.
+    """
     mean = moments[0] - centre
     return np.array([count * mean, count * (moments[1] + mean * mean)])
 

@@ -1,8 +1,8 @@
-"""Lets each rank all-gather and reduce-scatter the shards that its own code needs, when it does.
+"""Lets ranks run different FSDP all-gathers and reduce-scatters without a deadlock.
 
-`fully_shard` assumes that all ranks run the same blocks equally often. Here a rank may have fewer
-microbatches or none, take another branch, or raise. So each collective is preceded by a round in
-which every rank states its request, and then all ranks join every collective that was requested.
+`fully_shard` assumes that all ranks run the same modules equally often. Here a rank may have fewer
+microbatches or none, take another path through the model, or raise. So before each collective,
+every rank announces the one that it needs, and then all ranks join every announced collective.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ T = TypeVar("T")
 class CollectiveKind(IntEnum):
     """Lists the FSDP collectives that a rank can request, and the points at which it can wait.
 
-    The members from `CHANGE` on are waits. A rank that requests one joins the other ranks'
-    collectives until none requests a lower member.
+    The members from `CHANGE` on are waiting points. A rank at such a point keeps joining the other
+    ranks' collectives, until every rank has reached the same point or a higher-numbered one.
     """
 
     WEIGHTS = 0  # All-gather the raw weights.
@@ -35,7 +35,7 @@ class CollectiveKind(IntEnum):
     REDUCE_SCATTER = 2  # Sum the gradients into the shards.
     AVERAGES = 3  # All-gather the averaged (EMA) weights.
     CHANGE = 4  # Write to a shard, once no rank reads it.
-    PAUSE = 5  # Keep the ranks' passes aligned.
+    PAUSE = 5  # Wait at the start or end of a forward pass, to keep the ranks aligned.
     BARRIER = 6  # Run a collective that is not FSDP's.
     END = 7  # Leave the user's code.
 
@@ -49,7 +49,11 @@ class CollectiveRequest(NamedTuple):
 
 
 class CollectiveNegotiator:
-    """Agrees with the other ranks on each FSDP collective, and joins those that they request."""
+    """Keeps FSDP's collectives matched when ranks run different parts of the model.
+
+    Before each all-gather or reduce-scatter, every rank announces the one that it needs. All ranks
+    then join each announced collective.
+    """
 
     def __init__(
         self,
@@ -85,7 +89,7 @@ class CollectiveNegotiator:
         return results[0]
 
     def sync_pass(self) -> None:
-        """Join other ranks' FSDP collectives until all reach a forward pass's start or end."""
+        """Wait for all ranks at a forward pass's start or end, joining their FSDP collectives."""
         self._sync_until(CollectiveRequest(CollectiveKind.PAUSE))
 
     def barrier(self) -> None:
@@ -93,12 +97,19 @@ class CollectiveNegotiator:
         self._sync_until(CollectiveRequest(CollectiveKind.BARRIER))
 
     def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
-        """Wait until no rank reads the shard, and return whether all make the same change to it."""
+        """Wait until `shard` is safe to overwrite, and return whether all ranks change it alike.
+
+        It is safe once no rank needs to all-gather it. `checksum` is that of the new, unsharded
+        value.
+        """
         local = CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum))
         return len(self._sync_until(local)) == 1
 
     def sync_end(self) -> None:
-        """Join other ranks' FSDP collectives until all are done, and confirm their completion."""
+        """Join other ranks' FSDP collectives until every rank has left the user's code.
+
+        Then make sure that no abort has cut any of the collectives short.
+        """
         self._sync_until(local := CollectiveRequest(CollectiveKind.END))
         self.has_reduced = False
         if self._unconfirmed:  # A rank whose group was aborted meanwhile does not join this round.
@@ -108,9 +119,10 @@ class CollectiveNegotiator:
             self._unconfirmed = False
 
     def _sync_until(self, local: CollectiveRequest) -> list[CollectiveRequest]:
-        """Join other ranks' FSDP collectives until all reach the wait `local`, or a later one.
+        """Join other ranks' FSDP collectives until all ranks have reached a waiting point.
 
-        Return the distinct requests with which the ranks are then waiting.
+        `local` names this rank's point, and the others must reach that `CollectiveKind` or a higher
+        one. Return the distinct points at which the ranks are then waiting.
         """
         while True:
             requests = self._all_gather_requests(local)
@@ -136,7 +148,11 @@ class CollectiveNegotiator:
         local: CollectiveRequest,
         perform: Callable[[], T],
     ) -> list[T]:
-        """Run each requested collective, and abort the group if one fails on this rank."""
+        """Run the FSDP collectives that the ranks have asked for, and return this rank's results.
+
+        `perform` runs `local`, the one that this rank has asked for. If a collective fails on this
+        rank, the process group is aborted so that the other ranks do not hang.
+        """
         results = []
         try:
             for request in (other for other in requests if other.kind < CollectiveKind.CHANGE):
@@ -167,7 +183,11 @@ class CollectiveNegotiator:
             collectives.all_gather_shards(self._group, shards, rows, self._device)
 
     def _requested_shard(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
-        """Return the shard that a request asks for: raw weights, averaged weights or gradients."""
+        """Return this rank's input to another rank's all-gather of a parameter.
+
+        Depending on `kind`, that is its shard of the raw weights, of the averaged (EMA) weights or
+        of the gradient.
+        """
         if kind is CollectiveKind.GRADIENTS:
             return local_shard(shard, kind)
         other = self._averages.inactive_shard(

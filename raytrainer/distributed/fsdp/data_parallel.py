@@ -65,9 +65,10 @@ class FullyShardedDataParallel(DataParallel):
 
 
 class _ShardReducer(GradReducer):
-    """Finishes the sharded gradients' reduction, by all-reducing them across replicas.
+    """All-reduces FSDP's reduce-scattered gradients across the replicas of hybrid sharding.
 
-    The `replicated` reducer handles the parameters that are not sharded, and the step status.
+    It delegates to `replicated`, another `GradReducer`, for the parameters that are not sharded and
+    for the exchange of the ranks' losses and failure flags.
     """
 
     def __init__(

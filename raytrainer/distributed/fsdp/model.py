@@ -50,7 +50,8 @@ class ShardedModel(ModelLayout):
     """Shards a model with FSDP, while user code still sees ordinary, complete parameters.
 
     `compile_options` are the arguments of `torch.compile`, or None not to compile. `borrowed_ids`
-    are the ids of parameters that outlive this object, and so get their data back.
+    are the ids of the parameters that the user still holds after `close`, which therefore gives
+    them their data back.
     """
 
     needs_group = True
@@ -181,12 +182,16 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def backward(self, without: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Enclose a backward pass, dropping the gradients of the parameters in `without`."""
+        """Return the context in which a backward pass through the sharded model must run.
+
+        It unshards parameters on access, and reduce-scatters any remaining gradients on exit. The
+        gradients of the parameters in `without` are dropped.
+        """
         self._passes, unwanted = 0, set(map(id, without))
         for key, shard in self._shards.items():
             shard.is_reduced = key not in unwanted
         for unit in self._units.values():
-            unit.copy_requires_grad()  # The step may have frozen some for a while.
+            unit.copy_requires_grad()  # The step function may have frozen parameters for a while.
         try:
             with self._in_step():
                 yield
@@ -198,9 +203,10 @@ class ShardedModel(ModelLayout):
             unit.reduce_scatter_remaining()
 
     def sync_shards(self) -> None:
-        """Join other ranks' FSDP collectives until all are done, and set the shards' gradients.
+        """End a forward or backward pass, and set each sharded parameter's `grad` to its shard.
 
-        Raises `ConfigError` if the step has changed a parameter in place.
+        This first joins other ranks' FSDP collectives until all ranks have called it. Raises
+        `ConfigError` if the step function has changed a parameter in place.
         """
         if not self._shards:
             return
@@ -240,7 +246,10 @@ class ShardedModel(ModelLayout):
         self._shards, self._shards_by_block, self._units = {}, {}, {}
 
     def _make_shards(self) -> None:
-        """Create a `ParameterShard` for each shardable parameter, and register its cleanup."""
+        """Create a `ParameterShard` for each shardable parameter.
+
+        Also arrange for `close` to clear the parameter's gradient, and to restore or free its data.
+        """
         slots = defaultdict(list)
         for module in self.model.modules():
             for key, parameter in module._parameters.items():
@@ -299,7 +308,10 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def _unsharding(self, on: bool) -> Iterator[None]:
-        """Turn unsharding on access on or off within the context, and reshard all units on exit."""
+        """Set, within the context, whether using a sharded parameter all-gathers it.
+
+        All modules are resharded on entry and on exit.
+        """
         self._reset_units()
         with self._unsharder.unsharding(on):
             try:
@@ -310,9 +322,9 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def _swapping(self, swap: AbstractContextManager[None]) -> Iterator[None]:
-        """Swap the averaged weights into the shards, and let user code see them unsharded.
+        """Swap the averaged (EMA) weights into the shards, and let user code see them unsharded.
 
-        Raises `ConfigError` inside a step.
+        Raises `ConfigError` inside the step function or its backward pass.
         """
         if self._unsharder.in_step:
             raise ConfigError(
@@ -324,7 +336,10 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
-        """Unshard parameters on access, for the forward or backward pass of a step."""
+        """Mark the context as a training forward or backward pass.
+
+        Inside it, using a sharded parameter all-gathers it, and reading its `grad` is an error.
+        """
         self._unsharder.in_step = True
         try:
             with self._unsharder.unsharding(on=True):
@@ -333,7 +348,11 @@ class ShardedModel(ModelLayout):
             self._unsharder.in_step = False
 
     def _reset_units(self) -> None:
-        """Reshard all units, and rebuild them if an interrupted pass left torch's state invalid."""
+        """Reshard every `FSDPUnit`, and rebuild them all if torch's FSDP state is unusable.
+
+        That happens after an interrupted pass, or after very many forward passes without a backward
+        pass.
+        """
         for unit in self._units.values():
             unit.release()
         has_too_many_passes = self._passes > _MAX_PASSES_WITHOUT_BACKWARD
@@ -348,7 +367,11 @@ class ShardedModel(ModelLayout):
 
 
 def choose_blocks(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
-    """Return the modules to unshard as units: the model's blocks, or else its direct layers."""
+    """Return the modules whose parameters FSDP all-gathers together, one module at a time.
+
+    They are the instances of `classes`. By default they are the model's repeated layers, or its
+    direct children if no layer repeats.
+    """
     blocks = blocks_of(model, classes)
     if classes and not blocks:
         validation.refuse(
@@ -360,7 +383,10 @@ def choose_blocks(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
 def assign_to_blocks(
     model: nn.Module, blocks: list[nn.Module]
 ) -> dict[nn.Module | None, list[nn.Parameter]]:
-    """Group the shardable parameters by block. `None` has those in no block or in several."""
+    """Map each module in `blocks` to the shardable parameters that are all-gathered for it.
+
+    The key `None` gets the parameters that belong to no such module, or to several.
+    """
     ids_in_blocks = {id(module) for block in blocks for module in block.modules()}
     owners: dict[int, set[nn.Module | None]] = defaultdict(set)
     for block in blocks:
@@ -415,7 +441,10 @@ def _shardable(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _of_main_dtype(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-    """Keep the parameters of the most common dtype, since torch reduces a block in one dtype."""
+    """Return the parameters that have the dtype with the most elements.
+
+    torch reduce-scatters a module's gradients in one dtype, so the others stay unsharded.
+    """
     sizes: Counter[torch.dtype] = Counter()
     for parameter in parameters:
         sizes[parameter.dtype] += parameter.numel()

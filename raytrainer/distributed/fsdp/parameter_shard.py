@@ -12,9 +12,9 @@ from raytrainer.distributed.process_group import ProcessGroup
 
 
 class ParameterShard:
-    """Holds one rank's rows of a parameter, chunked along dimension 0 as `fully_shard` does.
+    """Holds one rank's chunk of a parameter, split along dimension 0 as `fully_shard` does.
 
-    All chunks are equal, except that the last ones may be short or empty.
+    All chunks have the same size, except that the last ranks' may be short or empty.
     """
 
     def __init__(
@@ -67,7 +67,10 @@ def all_gather_shards(
 def all_gather_parameter(
     group: ProcessGroup, shard: ParameterShard, rows: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor:
-    """All-gather every rank's `rows` of one parameter into a tensor of its full shape."""
+    """All-gather one parameter's weights or gradient into a tensor of its full shape.
+
+    `rows` is this rank's chunk along dimension 0, or None for zeros.
+    """
     flat = all_gather_shards(group, [shard], [rows], device)
     # `data` hides that this is a view, so that it passes for a tensor of its own.
     return flat[: math.prod(shard.shape)].view(shard.shape).data
@@ -79,7 +82,10 @@ def reduce_scatter_gradients(
     gradients: Sequence[torch.Tensor],
     device: torch.device,
 ) -> None:
-    """Sum the ranks' unsharded gradients into the shards. A rank without any adds zeros."""
+    """Reduce-scatter full-size `gradients`, and add this rank's part of the sums to `shards`.
+
+    A rank that passes no gradients contributes zeros.
+    """
     sizes = [shard.padded_numel for shard in shards]
     flat = torch.zeros(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
     for regions, gradient in zip(flat.split(sizes, 1), gradients, strict=False):

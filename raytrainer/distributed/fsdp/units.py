@@ -35,7 +35,7 @@ _WORD_DTYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class FSDPContext(NamedTuple):
-    """Holds what all FSDP units of one rank share."""
+    """Holds the process group, device and other objects that every `FSDPUnit` of a rank uses."""
 
     group: ProcessGroup
     negotiator: CollectiveNegotiator
@@ -64,7 +64,10 @@ class _StandaloneDeviceMesh(DeviceMesh):
 
 
 class _Collective(NamedTuple):
-    """Adapts a function to `set_custom_all_gather` and `set_custom_reduce_scatter`."""
+    """Wraps a function as a custom all-gather or reduce-scatter for torch's `fully_shard`.
+
+    It has the interface that `set_custom_all_gather` and `set_custom_reduce_scatter` expect.
+    """
 
     run: Callable[[torch.Tensor, torch.Tensor], None]
 
@@ -77,7 +80,10 @@ class _Collective(NamedTuple):
 
 
 class FSDPUnit(nn.Module):
-    """Owns the shards of one block's parameters, and unshards them together while it runs."""
+    """Owns the parameter shards of one module, `block`, and all-gathers them while it runs.
+
+    It is a proxy to which `fully_shard` is applied, so that the user's module stays unchanged.
+    """
 
     def __init__(
         self,
@@ -122,7 +128,11 @@ class FSDPUnit(nn.Module):
             shard.set_data(rows.copy_(shard.data[shard.rows] if is_unsharded else shard.data))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Mirror in the user's model each parameter that torch unshards or reshards."""
+        """Set an attribute, and if it is a parameter, update the user's model to match.
+
+        torch unshards and reshards a parameter by assigning it to this proxy module. The user's
+        model then gets the unsharded tensor, or its own sharded parameter back.
+        """
         if not name.isdigit():
             super().__setattr__(name, value)
             return
@@ -137,12 +147,12 @@ class FSDPUnit(nn.Module):
                 module._parameters[key] = value if self.is_gathered else original
 
     def copy_requires_grad(self) -> None:
-        """Copy each user parameter's `requires_grad` to its sharded and unsharded tensors."""
+        """Copy `requires_grad` from the user's parameters to FSDP's own tensors for them."""
         with torch._C.DisableTorchFunctionSubclass():
             for index, (shard, sharded) in enumerate(
                 zip(self._shards, self._dtensors, strict=True)
             ):
-                # A step may have frozen only the gathered tensor, and that may have been undone.
+                # User code may have frozen only the gathered tensor, and that may have been undone.
                 for tensor in (sharded, self._unsharded.get(index, sharded)):
                     if tensor.requires_grad != shard.parameter.requires_grad:
                         tensor.requires_grad_(shard.parameter.requires_grad)
@@ -177,11 +187,18 @@ class FSDPUnit(nn.Module):
             raise
 
     def forward(self, run_block: Callable[..., Any], *inputs: torch.Tensor) -> Any:
-        """Run the block, and return the tensors whose backward pass needs it unsharded."""
+        """Run the user's module through `run_block`, inside the hooks of `fully_shard`.
+
+        Return the tensors from which the module's backward pass can start, so that torch unshards
+        the parameters again when their gradients arrive.
+        """
         return run_block(inputs)
 
     def reduce_scatter_remaining(self) -> None:
-        """Reduce-scatter the gradients that torch missed, or that came after it had reduced."""
+        """Reduce-scatter any full-size gradients that are left after the backward pass.
+
+        torch's FSDP hooks either missed them, or had already run when they arrived.
+        """
         if late := [i for i in sorted(self._arrived) if self._unsharded[i].grad is not None]:
             shards = [self._shards[index] for index in late]
             group, negotiator, device, *_ = self._context
@@ -196,7 +213,7 @@ class FSDPUnit(nn.Module):
         self._arrived.clear()
 
     def collect_gradients(self) -> None:
-        """Move the gradients that torch has reduced from its `DTensor`s to the shards."""
+        """Move the reduce-scattered gradients from FSDP's `DTensor`s to the `ParameterShard`s."""
         for shard, sharded in zip(self._shards, self._dtensors, strict=True):
             if (gradient := sharded.grad) is not None:
                 sharded.grad = None
@@ -218,7 +235,10 @@ class FSDPUnit(nn.Module):
             sharded._local_tensor = sharded._local_tensor.new_empty(0)
 
     def _register_unsharded(self, index: int, gathered: nn.Parameter) -> None:
-        """Give a newly unsharded parameter the original's attributes, and a gradient hook."""
+        """Set up `gathered`, a parameter's all-gathered tensor, when torch first creates it.
+
+        It gets the Python attributes of the user's parameter, and a hook that notes each gradient.
+        """
         self._unsharded[index] = gathered
         vars(gathered).update(vars(self._shards[index].parameter))
         if gathered.is_floating_point() or gathered.is_complex():
@@ -229,7 +249,11 @@ class FSDPUnit(nn.Module):
             gathered.requires_grad_(requires_grad)
 
     def _on_gradient(self, index: int, gathered: torch.Tensor) -> None:
-        """Record that a parameter has a gradient to reduce, or drop it if it is not wanted."""
+        """Note that an unsharded parameter has a gradient to reduce-scatter.
+
+        The gradient is dropped instead if only another of the step's optimizer updates trains the
+        parameter.
+        """
         if not self._shards[index].is_reduced:
             gathered.grad = None
         elif gathered.grad is not None:
@@ -242,7 +266,10 @@ class FSDPUnit(nn.Module):
         )
 
     def _reduce_scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
-        """Reduce-scatter the gradients that have arrived, as torch has packed them."""
+        """Reduce-scatter `gradients` into `output`, as the custom collective of `fully_shard`.
+
+        torch has packed `gradients` from those of this module's parameters that have one.
+        """
         shards = [self._shards[index] for index in sorted(self._arrived)]
         self._arrived.clear()
         assert output.numel() == sum(shard.padded_numel for shard in shards)
@@ -255,14 +282,18 @@ class FSDPUnit(nn.Module):
             gradients.untyped_storage().resize_(0)
 
     def _run_watched(self, call: Callable[[], Any]) -> Any:
-        """Run the block, record any change to its parameters, and copy outputs that alias them."""
+        """Run the user's module through `call`, guarding against what resharding would lose.
+
+        In-place changes to its unsharded parameters are recorded, to be reported as an error later.
+        Outputs that share memory with those parameters are copied.
+        """
         before = [
             (tensor._version, tensor.data_ptr(), tensor.requires_grad)
             for tensor in self._unsharded.values()
         ]
         output = call()
         torch.clear_autocast_cache()  # It would hold every block's weights.
-        if not self.is_gathered:  # A backward pass within the step has resharded the unit.
+        if not self.is_gathered:  # A backward pass in the step function has resharded the unit.
             return output
         for (index, gathered), (*identity, required_grad) in zip(
             self._unsharded.items(), before, strict=True
@@ -278,9 +309,10 @@ class FSDPUnit(nn.Module):
         return map_tensors(output, self._copy_if_aliased) if has_alias else output
 
     def _reachable_tensors(self, *arguments: Any) -> dict[int, torch.Tensor]:
-        """Return by id the tensors in the block's attributes, its arguments and the side outputs.
+        """Return by id the tensors through which the user's module can pass out a result.
 
-        A block may store a result there instead of returning it, such as an auxiliary loss.
+        Instead of returning a result such as an auxiliary loss, a module may store it in an
+        attribute, in one of its `arguments` or in `FSDPContext.side_outputs`.
         """
         if not torch.is_grad_enabled():
             return {}
@@ -298,14 +330,20 @@ class FSDPUnit(nn.Module):
         return any(storage is param.untyped_storage() for param in self._unsharded.values())
 
     def _copy_if_aliased(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return an output in a form that stays valid after the unit is resharded."""
+        """Return a module's output, copied if it shares memory with a parameter.
+
+        Resharding frees that memory. An output that is itself a sharded parameter is all-gathered.
+        """
         if type(tensor) is UnshardOnAccess:
             return unshard(tensor)
         return tensor.clone() if self._aliases_parameter(tensor) else tensor
 
 
 def join_under_root(units: Sequence[FSDPUnit], context: FSDPContext) -> nn.Module:
-    """Put the units under one FSDP root, so that they share streams and a prefetch order."""
+    """Put the `FSDPUnit`s under one `fully_shard` root module, and return that root.
+
+    They then share streams and a prefetch order.
+    """
     root: Any = _Root(units)
     fully_shard(root, mesh=_StandaloneDeviceMesh(context))
     root()
@@ -313,14 +351,21 @@ def join_under_root(units: Sequence[FSDPUnit], context: FSDPContext) -> nn.Modul
 
 
 class _Root(nn.ModuleList):
-    """Serves as the FSDP root of all units, and computes nothing."""
+    """Serves as the root module that `fully_shard` needs above all `FSDPUnit`s.
+
+    Its `forward` computes nothing.
+    """
 
     def forward(self) -> None:
         pass
 
 
 def _gradient_input_slots(args: list[Any], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
-    """Return the container and key of each outermost input that requires a gradient."""
+    """Find the tensors that require a gradient among a call's arguments, to replace them later.
+
+    Return `(container, key)` pairs, such that `container[key]` is the tensor. Nested lists and
+    dicts are searched level by level, and only the first level that has such tensors is returned.
+    """
     containers: list[Any] = [args, kwargs] if torch.is_grad_enabled() else []
     while containers:
         entries = [(h, k) for h in containers for k in (h if type(h) is dict else range(len(h)))]
@@ -333,9 +378,10 @@ def _gradient_input_slots(args: list[Any], kwargs: dict[str, Any]) -> list[tuple
 
 
 def _backward_roots(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the tensors from which a block's backward pass can start, guarded by a hook.
+    """Return those of a module's results from which its backward pass can start.
 
-    Views are replaced by their bases, since an in-place change drops a view's hooks.
+    Each gets a hook that raises `ConfigError` under `create_graph=True`. Views are replaced by
+    their bases, since an in-place change drops a view's hooks.
     """
     bases = (t if t._base is None else t._base for t in tensors if t.requires_grad)
     roots = [tensor for tensor in bases if tensor.grad_fn is not None]
@@ -368,5 +414,5 @@ def _refuse_second_order(gradient: torch.Tensor) -> None:
 
 
 def _is_recomputing() -> bool:
-    """Return whether this forward pass runs inside a backward pass, as checkpointing does."""
+    """Return whether a backward pass is running, as when activation checkpointing recomputes."""
     return bool(torch._C._current_graph_task_id() != -1)

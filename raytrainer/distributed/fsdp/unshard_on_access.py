@@ -1,8 +1,8 @@
-"""Unshards a parameter whenever user code accesses it outside its block's forward pass.
+"""All-gathers a sharded parameter whenever user code uses it outside its module's forward pass.
 
-A step may add a penalty over all parameters, and a callback may read their norms or clamp them.
-Such a use all-gathers that one parameter. Its gradient is reduced like any other, and a change is
-written back to the shards.
+A step function may add a penalty over all parameters, and a callback may read their norms or clamp
+them. Such a use all-gathers that one parameter. Its gradient is reduced like any other, and a
+change is written back to the shards.
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 
 
 class UnshardOnAccess(nn.Parameter):
-    """Replaces a sharded parameter's class during user code, to all-gather it on each use."""
+    """Makes an FSDP-sharded parameter all-gather itself whenever a torch function uses it.
+
+    While user code runs, each sharded parameter's `__class__` is set to this class.
+    """
 
     # Each parameter's unsharder and shard, by its id.
     unsharders: ClassVar[dict[int, tuple[ParameterUnsharder, ParameterShard]]] = {}
@@ -107,7 +110,10 @@ def unshard(parameter: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class _UnshardedParameter:
-    """Holds an unsharded copy of a parameter or gradient, and what reveals changes to it."""
+    """Holds an all-gathered copy of a parameter or its gradient.
+
+    A version counter and a checksum reveal whether user code has changed the copy.
+    """
 
     tensor: torch.Tensor
     in_step: bool
@@ -127,7 +133,10 @@ class _UnshardedParameter:
 
 
 class ParameterUnsharder:
-    """Hands out unsharded copies of parameters and gradients, and writes their changes back."""
+    """Gives user code all-gathered copies of FSDP-sharded parameters and gradients.
+
+    Changes to a copy are written back to the shards.
+    """
 
     def __init__(
         self,
@@ -211,12 +220,15 @@ class ParameterUnsharder:
             )
 
     def write_back(self) -> None:
-        """Write all changes to unsharded copies back to the shards, before those are read."""
+        """Write user code's changes to all-gathered parameters or gradients back to the shards.
+
+        Call this before anything reads the shards.
+        """
         if self._copies:
             self._write_back_where(lambda copy: True)
 
     def _all_gather(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor:
-        """All-gather a parameter's weights or gradient, through the negotiator."""
+        """All-gather a parameter's weights or gradient, having the other ranks join in."""
         rows = local_shard(shard, kind)
         with torch.inference_mode(False), torch.no_grad():
             return self._negotiator.sync_request(
@@ -226,7 +238,11 @@ class ParameterUnsharder:
             )
 
     def _write_back_where(self, is_selected: Callable[[_UnshardedParameter], bool]) -> None:
-        """Write the selected unsharded copies' changes to the shards, and drop unused copies."""
+        """Write changes back to the shards, from the all-gathered copies that `is_selected` picks.
+
+        Those of the picked copies that user code no longer holds are freed. Raises
+        `RankMismatchError` unless all ranks have made the same change.
+        """
         for (shard, kind), copy in [
             (key, copy) for key, copy in self._copies.items() if is_selected(copy)
         ]:
