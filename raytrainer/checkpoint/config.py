@@ -93,7 +93,10 @@ class Checkpoints:
 
 
 def folders_to_keep(rules: Sequence[KeepRule], checkpoints: list[StoredCheckpoint]) -> set[str]:
-    """Return the folder names of the newest checkpoint and of those that any rule keeps."""
+    """Return the folder names of the checkpoints that pruning must keep.
+
+    These are the newest checkpoint, and each one that a rule such as `KeepLast` selects.
+    """
     kept = checkpoints[-1:]
     for rule in rules:
         selected = rule(list(checkpoints))

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's contents lazily, and assigns the contents to files and writers."""
+"""Reads a checkpoint's contents lazily, and plans which rank writes which file of a new one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _MAX_FILE_BYTES = 1 << 30
 
 @dataclass
 class CheckpointContents:
-    """Holds a checkpoint's weights, other state and description. Large tensors may be lazy."""
+    """Holds a checkpoint's weights, its other training state and its manifest's metadata.
+
+    Large tensors may be `LazyTensor`s, which are read only when needed.
+    """
 
     weights: dict[str, Any]
     state: dict[str, Any]
@@ -38,7 +41,10 @@ class CheckpointContents:
 def open_contents(
     manifest: dict[str, Any], location: str, read: Reader, *, only_weights: bool = False
 ) -> CheckpointContents:
-    """Open the contents of a verified checkpoint from its manifest. Tensors stay lazy."""
+    """Return the contents of an already verified checkpoint, whose files `read` reads.
+
+    Tensors are `LazyTensor`s, which are read only when needed.
+    """
 
     def tensors(kind: str) -> dict[str, LazyTensor]:
         by_name: dict[str, LazyTensor] = {}
@@ -82,7 +88,7 @@ def assign_files(
 ) -> dict[int, FileAssignment]:
     """Split a checkpoint's contents into files, and return the files that each rank writes.
 
-    `holder` returns the rank that has all of a tensor, if any rank does.
+    `holder(tensor)` returns the rank that has the whole tensor in memory, or None if it is sharded.
     """
     weights = {
         key: LazyTensor.of(value)
@@ -125,7 +131,10 @@ def assign_files(
 
 
 def fits_safetensors(weight: Any) -> bool:
-    """Return whether a weight fits a safetensors file. Others are stored with the state."""
+    """Return whether safetensors can store a value of a model's state dict.
+
+    Other values, such as sparse tensors, are saved with the rest of the training state.
+    """
     if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
         return isinstance(weight, LazyTensor | TensorShard)
     return weight.layout == torch.strided and weight.dtype in nested_state.SAFETENSORS_DTYPES
@@ -138,7 +147,8 @@ def _group_into_files(
 ) -> list[tuple[int, dict[str, LazyTensor]]]:
     """Group tensors into files of limited size, and return each file with its writer's rank.
 
-    Each tensor goes unsplit to its holder, or else to the writer with the fewest bytes so far.
+    A tensor is never split across files. It is written by the rank that has all of it in memory,
+    which `holder` returns, or else by the rank with the fewest bytes to write so far.
     """
     parts: list[tuple[int, dict[str, LazyTensor]]] = []
     open_files: dict[int, dict[str, LazyTensor]] = {}
@@ -157,7 +167,7 @@ def _group_into_files(
 
 @contextlib.contextmanager
 def _report_damage(location: str) -> Iterator[None]:
-    """Turn the errors of parsing a checkpoint into a `CheckpointError` that calls it damaged."""
+    """Re-raise a parsing error in the block as a `CheckpointError`: "<location> is damaged"."""
     try:
         yield
     except (ValueError, LookupError, TypeError, RuntimeError) as error:

@@ -1,16 +1,16 @@
-"""Owns a save from staging to pruning, and finds the checkpoint or the replica to go on from.
+"""Saves checkpoints in the background, and opens the checkpoint or replica that a run resumes from.
 
 A save goes through four stages, and training waits only for the first:
 
-1. Stage: each rank copies its part of the state into a buffer in host memory.
-2. Write: a thread of rank 0 assigns the tensor files to the ranks, which write them. They read
-   each other's buffers by RPC, because collectives would collide with the training's.
+1. Stage: each rank copies its share of the training state into a buffer in host memory.
+2. Write: a thread of rank 0 assigns the tensor files to the ranks, which write them. The ranks read
+   each other's buffers by RPC, because collectives would collide with those of the training.
 3. Commit: rank 0 writes the manifest, which makes the folder a checkpoint.
-4. Prune: rank 0 removes the checkpoints that no rule keeps.
+4. Prune: rank 0 removes the checkpoints that no rule in `Checkpoints.keep` selects.
 
 The staged copy is called a snapshot. An in-memory replica is a snapshot with each buffer held by
 two ranks. A generation is the set of workers between two changes of membership. "Progress" is a
-counter that goes up with every change to the state, and so tells which of two saves is newer.
+counter that goes up with every change to the training state, and so tells which save is newer.
 """
 
 from __future__ import annotations
@@ -54,27 +54,32 @@ class Checkpointable(Protocol):
 
     @property
     def progress(self) -> int:
-        """Return a number that goes up with every change to the state."""
+        """Return a counter that goes up with every change to the training state."""
 
     @property
     def is_sharded(self) -> bool:
-        """Return whether every rank has something to stage, and not only rank 0."""
+        """Return whether every rank holds a share of the state to save, and not only rank 0."""
 
     def why_unstorable(self) -> str:
         """Return why this rank's state cannot be serialized, or an empty string if it can."""
 
     def gather_checkpoint_contents(self) -> CheckpointContents:
-        """Return what this rank adds to a checkpoint, by reference. This is a collective."""
+        """Return this rank's share of a checkpoint's contents, which refers to the live tensors.
+
+        This is a collective.
+        """
 
 
 class CheckpointManager:
-    """Saves checkpoints and in-memory replicas, one at a time, across changes of workers.
+    """Saves checkpoints, and replicas of the training state in other workers' memory.
+
+    Only one save runs at a time. The manager stays in use when workers join or leave.
 
     Args:
         run: The run's folder.
-        settings: None if the run keeps no checkpoints.
+        settings: The checkpoint settings, or None if the run keeps no checkpoints.
         guard: Raises if this worker has been replaced, and so may write nothing.
-        peer_rpc: The connections to the other workers. Its group is the current generation's world.
+        peer_rpc: The connections to the other workers. Its group has all current workers.
         machine: A name that is equal on the workers that would be lost together.
     """
 
@@ -108,10 +113,10 @@ class CheckpointManager:
     # Saving.
 
     def save(self, state: Checkpointable, *, is_required: bool) -> None:
-        """Copy the state to host memory, and start writing it in the background as a checkpoint.
+        """Copy the training state to host memory, and write it as a checkpoint in the background.
 
-        This is a collective, and all ranks must have the same weights. A save `is_required` if a
-        later checkpoint could not stand in for it, as at a new best.
+        This is a collective, and all ranks must have the same weights. Pass `is_required` if a
+        later checkpoint could not replace this one, as at a new best value of a monitored metric.
         """
         if self._settings is None:
             return
@@ -129,10 +134,10 @@ class CheckpointManager:
             self._writer_thread.start()
 
     def replicate(self, state: Checkpointable, leaving: bool = False) -> bool:
-        """Copy each rank's state into a peer's memory, and return whether that was possible.
+        """Back up each rank's state in another rank's memory, and return whether that worked.
 
-        This is a collective. A rank that is `leaving` holds no other rank's buffer, if that can be
-        avoided.
+        This is a collective. A rank that is about to leave the run passes `leaving`, and is then
+        given no other rank's backup, if that can be avoided.
         """
         # A run with checkpoints has been refused already if its state cannot be stored.
         local_reason = "" if self._settings else state.why_unstorable()
@@ -144,9 +149,10 @@ class CheckpointManager:
     def _stage(
         self, state: Checkpointable, *, as_replica: bool, leaving: bool = False
     ) -> SnapshotId | None:
-        """Copy this rank's part of the state to host memory, after which the state may change.
+        """Copy this rank's share of the training state to host memory, and return the copy's id.
 
-        Return None if the snapshot was wanted only `as_replica`, and memory is too short for that.
+        Training may then go on. With `as_replica` the copy is not for a checkpoint but for a backup
+        in another rank's memory, and the result is None if there is too little memory for that.
         """
         self.wait()  # Only one snapshot is in memory at a time.
         self.raise_if_interrupted()
@@ -177,8 +183,11 @@ class CheckpointManager:
             self.error = error
 
     def _write(self, snapshot: SnapshotId, is_replica: bool) -> None:
-        """On rank 0, have a staged snapshot's files written, commit them, and prune."""
-        # The steps before a checkpoint are never done again, so their record is stored first.
+        """On rank 0, write the state's copy in host memory as a checkpoint, and prune old ones.
+
+        The copy is then freed, unless it also serves as the in-memory replica (`is_replica`).
+        """
+        # The steps before a checkpoint are never redone, so their metrics and events go first.
         self._event_buffer.persist()
         owners = range(snapshot.buffer_count)
         with self._peer_rpc.connect() as call:
@@ -202,7 +211,7 @@ class CheckpointManager:
     def store_record(self) -> None:
         """On rank 0, wait until the run's metrics and events so far are in storage.
 
-        A run calls this at its end, which need not bring a checkpoint.
+        Every save does this too. A run calls this at its end, since it may end without a save.
         """
         with self._timer("waiting"):
             self._event_buffer.persist()
@@ -211,23 +220,26 @@ class CheckpointManager:
 
     @property
     def is_writing(self) -> bool:
-        """Return whether this rank's background write is still going on."""
+        """Return whether this rank is still writing a checkpoint in the background."""
         return self._writer_thread is not None and self._writer_thread.is_alive()
 
     def needs_save(self, progress: int) -> bool:
-        """Return whether the run keeps checkpoints, and the state has changed since the last save.
+        """Return whether checkpoints are enabled, and the state has changed since the last save.
 
-        `progress` is the state's current change counter.
+        `progress` is the current value of the counter of changes to the training state.
         """
         return self._settings is not None and self.saved_progress != progress
 
     def has_saved(self, progress: int) -> bool:
-        """Return whether the state with change counter `progress` is saved, or is being saved."""
+        """Return whether a checkpoint of the state at `progress` exists, or is being written.
+
+        `progress` is a value of the counter of changes to the training state.
+        """
         has_failed = self.error or self.interruption
         return self._settings is not None and not has_failed and self.saved_progress == progress
 
     def raise_if_interrupted(self) -> None:
-        """Raise `GroupBrokenError` if the last write has lost a worker."""
+        """Raise `GroupBrokenError` if a worker was lost while the last checkpoint was written."""
         if self.interruption is not None:
             raise GroupBrokenError(f"A save was cut short: {self.interruption}")
 
@@ -238,9 +250,10 @@ class CheckpointManager:
                 self._writer_thread.join()
 
     def wait_until_idle(self) -> None:
-        """Wait for this worker's own save, and for the files and replicas it handles for others.
+        """Wait until this worker has no checkpoint write or replica transfer in the background.
 
-        Call it between two generations of workers.
+        This includes the files that it writes on behalf of rank 0. Call this before the workers
+        form a new process group.
         """
         self.wait()
         with self._timer("waiting"):
@@ -250,31 +263,37 @@ class CheckpointManager:
     # Starting a generation.
 
     def begin_generation(self) -> None:
-        """Reset for a new set of workers: renumber snapshots, and stop making them replicas.
+        """Reset the manager after workers have joined or left.
 
-        Replication resumes with the next call of `replicate`.
+        Snapshots, the copies of the state in host memory, are numbered from 0 again. Saves stop
+        copying them to a second rank until the next call of `replicate`.
         """
         self._snapshot_numbers = itertools.count()
         self._replicator.is_active = False
 
     def scan_storage(self, *, prune: bool = False) -> int:
-        """On rank 0, list the stored checkpoints, and return the newest's change counter or 0."""
+        """On rank 0, list the stored checkpoints, and return the newest one's `progress`, or 0.
+
+        `progress` is the counter of changes to the training state. With `prune`, the checkpoints
+        that `Checkpoints.keep` does not select are removed.
+        """
         self.wait()
         stored = self._pruner.scan(prune=prune and self._settings is not None)
         self.newest_folder = files_of(stored[-1]).name if stored else None
         return int(manifest_of(stored[-1])["progress"]) if stored else 0
 
     def reset_to_stored(self, progress: int) -> None:
-        """Forget unfinished saves, and take the stored checkpoint at `progress` as the last save.
+        """Forget unfinished saves, and treat the newest stored checkpoint as the last save.
 
-        Call it once all ranks know the result of `scan_storage`.
+        `progress` is that checkpoint's count of state changes, which `scan_storage` returned on
+        rank 0. Call this once all ranks know that value.
         """
         self.saved_progress = progress
         self.required_saves.clear()
         self.interruption = None
 
     def folder_named(self, name: str) -> Files:
-        """Return a checkpoint's folder, as this worker reaches it."""
+        """Return the checkpoint folder `name`, under this worker's own path to the storage."""
         return self._store.files / name
 
     def open_newest(self) -> tuple[Files, CheckpointContents] | None:
@@ -313,18 +332,22 @@ class CheckpointManager:
 
     @property
     def staged(self) -> HeldBuffers:
-        """Return the snapshot id and owner rank of each staging buffer in this worker's memory."""
+        """List the copies of ranks' training state that this worker holds in host memory.
+
+        Each is given by its `SnapshotId` and the rank whose state it is.
+        """
         return self._buffers.buffer_keys
 
     def drop_staged(self) -> None:
-        """Free this worker's staging buffers, and with them its part of any replica."""
+        """Free this worker's host-memory copies of training state, other ranks' backups too."""
         self._buffers.clear()
 
     @contextlib.contextmanager
     def open_replica(self, replica: Replica, *, reads: bool) -> Iterator[CheckpointContents | None]:
-        """Open an in-memory replica, and yield its lazy contents, or None unless this rank `reads`.
+        """Open the backup of the training state that the workers hold in memory.
 
-        This is a collective.
+        This is a collective. A rank that passes `reads` is given the contents, whose tensors are
+        fetched by RPC when needed. The other ranks are given None.
         """
         self._peer_rpc.all_gather_addresses()
         with self._peer_rpc.connect() as call:

@@ -1,10 +1,11 @@
 """Upgrades what earlier releases have stored in a checkpoint to the current format.
 
-The code that loads a checkpoint may then rely on every current key. When you add a part to
-`TrainState`, or a key to a part's state, give it its value for older checkpoints here.
+The code that loads a checkpoint may then rely on every current key. When you add a component to
+`TrainState`, or a key to a component's state dict, add a default for older checkpoints here.
 
-The keys are stored names, which docs/format.md explains: "bookmarks" holds the loader states,
-"ledger" the metric aggregator, "agenda" the pending actions and "cuts" the batch splits.
+docs/format.md explains a checkpoint's keys. For example, "bookmarks" holds the loader states,
+"ledger" the metric aggregator, "agenda" the actions due between steps, and "cuts" the changes of
+worker count and microbatch size.
 """
 
 from __future__ import annotations
@@ -22,7 +23,10 @@ _GROUPS_NOT_SAVED = (
 
 
 def upgrade_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of a manifest with every current key. Its checksum fits only the original."""
+    """Return a copy of a checkpoint's manifest, with defaults for keys that older releases lack.
+
+    The manifest's checksum is valid only for the original, not for this copy.
+    """
     signatures = {
         # The third item has a weight's checksums in other dtypes.
         name: [dtype, checksum, dict(*converted)]
@@ -34,7 +38,10 @@ def upgrade_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_state(
     stored: Mapping[str, Any], phase_names: Sequence[str], warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Return a checkpoint's state with every current key. `warn` reports what it cannot restore."""
+    """Return a checkpoint's training state, converted from an older format to the current one.
+
+    `warn` is called for anything that the older format did not save and that cannot be restored.
+    """
     state = _added_parts(phase_names) | dict(stored)
     state["phases"] = _empty_phases() | state["phases"]
     state["optimization"] = _upgrade_optimizers(state["optimization"], warn)
@@ -47,7 +54,7 @@ def upgrade_state(
 
 
 def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
-    """Return default values for the parts of the state that the first release did not save."""
+    """Return defaults for the training state's keys that the first release did not save."""
     return {
         "agenda": {"owed": [], "ages": {}},
         "last_step": {},
@@ -66,14 +73,15 @@ def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
 
 
 def _empty_phases() -> dict[str, Any]:
-    """Return the state of `PhaseStates` for a run without phases."""
+    """Return an empty `PhaseStates.state_dict()`, as the default for older checkpoints."""
     return {"done": [], "logged": {}, "updates": {}, "passed_over": [], "losses": {}, "guards": {}}
 
 
 def _upgrade_optimizers(stored: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
-    """Return the state of `OptimizerContainer` with every current key.
+    """Return an older checkpoint's `OptimizerContainer` state, with the missing keys filled in.
 
-    Keys are only appended, because "on_device" numbers this state's tensors in their order.
+    New keys must go at the end, because the checkpoint's "on_device" entry refers to this state's
+    tensors by their position.
     """
     state = _upgrade_schedulers(stored)
     state["later_phases"] = list(map(_upgrade_schedulers, stored.get("later_phases", ())))
@@ -90,7 +98,11 @@ def _upgrade_optimizers(stored: Mapping[str, Any], warn: Callable[[str], None]) 
 
 
 def _upgrade_schedulers(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return one phase's scheduler state. Without digests, schedulers are stepped to the step."""
+    """Return an older checkpoint's LR scheduler state, with the missing keys filled in.
+
+    If the checkpoint has no hashes of the schedulers' code, a resume steps the schedulers forward
+    to the run's step instead of loading their state.
+    """
     state = dict(stored)
     state.setdefault("digests", [])
     state.setdefault("last_move", None)
@@ -98,7 +110,11 @@ def _upgrade_schedulers(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_param_groups(built_count: int, added: Sequence[Any]) -> dict[str, Any]:
-    """Return the state of `ParamGroupTracker` for a checkpoint that saved only added groups."""
+    """Return a `ParamGroupTracker` state for an older checkpoint's optimizer.
+
+    Such a checkpoint lists only the parameter groups that were `added` after the optimizer was
+    built with `built_count` groups.
+    """
     return {
         "origins": [*range(built_count), *[None] * len(added)],
         "members": [*[None] * built_count, *added],
@@ -108,9 +124,11 @@ def _upgrade_param_groups(built_count: int, added: Sequence[Any]) -> dict[str, A
 
 
 def _move_means_to_aggregator(shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Remove the weighted means from the ranks' metric states, and return the aggregator's state.
+    """Merge an older checkpoint's per-rank metric means into one state for the metric aggregator.
 
-    The outputs behind them are gone, so for the rest of that epoch metric functions stay means.
+    The means are removed from `shares`, the ranks' metric states. The model outputs that they came
+    from were not saved. So for the rest of that epoch, metric functions are averaged over
+    microbatches, as in the older release.
     """
     numbers: dict[str, ExactMean] = {}
     for share in shares:

@@ -1,7 +1,7 @@
-"""Lets workers make RPCs to each other over TCP, beside the training's collectives.
+"""Lets workers make RPCs to each other over TCP, independently of the training's collectives.
 
-All ranks must enter a collective at once and in one order. A peer server answers on threads of its
-own instead, so RPCs need no common order.
+All ranks must enter collectives together and in the same order. RPCs need no common order, because
+each worker's server answers them on its own threads.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ PeerCall = Callable[..., Any]  # Takes a rank, a handler's name and its argument
 
 
 class PeerAddress(NamedTuple):
-    """Holds a peer server's host and port, and the key that callers must present."""
+    """Holds the host and port of a worker's RPC server, and the secret that callers must send."""
 
     host: str
     port: int
@@ -36,7 +36,10 @@ class PeerAddress(NamedTuple):
 
 
 class PeerServer:
-    """Answers other workers' RPCs with `handlers[name](...)`, and sends bytes without a copy."""
+    """Answers other workers' RPCs by calling `handlers[name](...)`.
+
+    A result that is bytes is sent as it is, without being pickled or copied.
+    """
 
     def __init__(self, host: str, handlers: Mapping[str, Callable[..., Any]]) -> None:
         family = socket.getaddrinfo(host, 0)[0][0]
@@ -63,7 +66,7 @@ class PeerServer:
                     self._closed.wait(0.05)
 
     def _serve_connection(self, caller: socket.socket) -> None:
-        """Check a caller's key, and answer its RPCs until it disconnects."""
+        """Authenticate a caller by the server's secret, and answer RPCs until it disconnects."""
         self._open_sockets.add(caller)
         with caller, contextlib.suppress(OSError):
             caller.settimeout(None)  # The user's code may have set a default timeout.
@@ -86,8 +89,8 @@ class PeerServer:
 class PeerClient:
     """Makes RPCs to one other worker's server, from one thread at a time.
 
-    An RPC may take any time. `check` raises once some worker is lost; from then on an RPC is waited
-    for only while its server still answers pings.
+    An RPC has no timeout. `check` is a function that raises once any worker of the run is lost.
+    From then on, the client waits for an answer only as long as this server still answers pings.
     """
 
     def __init__(self, address: PeerAddress, check: Callable[[], None]) -> None:
@@ -95,10 +98,10 @@ class PeerClient:
         self._socket: socket.socket | None = None
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Run a handler on the server, and return its result or raise its error.
+        """Call the RPC handler `name` on the other worker, and return or raise what it does.
 
         Raises:
-            GroupBrokenError: The server cannot be reached.
+            GroupBrokenError: The other worker cannot be reached.
         """
         try:
             connection = self._socket = self._socket or self._connect(_ANSWER_SECONDS)
@@ -119,7 +122,7 @@ class PeerClient:
             self._socket.close()
 
     def _check_server_alive(self) -> None:
-        """Raise if some worker is lost and the server does not answer a ping either."""
+        """If the run has lost any worker, ping this client's server, and raise on no answer."""
         try:
             self._check()
         except GroupBrokenError:
@@ -128,7 +131,7 @@ class PeerClient:
                 _receive(connection, _raise_no_answer)
 
     def _connect(self, seconds: float) -> socket.socket:
-        """Open a connection to the server, and send its key."""
+        """Open a connection to the other worker's RPC server, and authenticate with its secret."""
         connection = socket.create_connection(self._address[:2], seconds)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(self._address.key)
@@ -166,7 +169,10 @@ def _receive_exactly(
 
 
 def _raise_no_answer() -> None:
-    """Raise `ConnectionError`, for a read that must not go on after a timeout."""
+    """Abort a socket read at its first timeout, by raising `ConnectionError`.
+
+    Pass this as the `check` of `_receive` or `_receive_exactly`.
+    """
     raise ConnectionError("it does not answer")
 
 
@@ -178,7 +184,7 @@ def _start_thread(call: Callable[..., None], *arguments: Any) -> None:
 class PeerRpc:
     """Owns this worker's RPC server, and makes RPCs to the other workers by rank.
 
-    The server outlives generations, that is, changes in the set of workers.
+    The server keeps running when workers join or leave.
     """
 
     def __init__(self) -> None:
@@ -192,9 +198,10 @@ class PeerRpc:
         self.group, self.generation, self._addresses = group, generation, []
 
     def all_gather_addresses(self) -> None:
-        """Start the server, and learn the other ranks' addresses. This is a collective.
+        """Start this worker's RPC server, and exchange server addresses with the other ranks.
 
-        It must precede any RPC to another rank. A run that never needs it opens no port.
+        This is a collective, and must precede any RPC to another rank. A run that never calls it
+        opens no port.
         """
         if self.group.size > 1 and not self._addresses:
             self._server = self._server or PeerServer(self.group.host, self.handlers)
@@ -202,9 +209,9 @@ class PeerRpc:
 
     @contextlib.contextmanager
     def connect(self) -> Iterator[PeerCall]:
-        """Yield a function with which one thread can call a handler on any rank.
+        """Yield `call(rank, name, *arguments)`, which runs the RPC handler `name` on any rank.
 
-        An RPC to a worker that is lost raises `GroupBrokenError`.
+        Only one thread may use the function. An RPC to a lost worker raises `GroupBrokenError`.
         """
         group = self.group
         clients = [PeerClient(address, group.raise_if_aborted) for address in self._addresses]

@@ -29,11 +29,12 @@ _ADAPTER = "adapter_model.safetensors"
 
 
 class CheckpointPruner:
-    """Tracks a run's checkpoint folders on rank 0, and removes those that no rule keeps.
+    """Removes, on rank 0, the checkpoints that no rule such as `KeepLast` or `KeepBest` selects.
 
-    Nobody else writes to the run meanwhile, so after `scan` the storage is not listed again. Only
-    checkpoints that the rules have seen are removed. Damaged ones stay for the user to mend.
-    `guard` raises if this worker has been replaced, and so may change nothing.
+    No other process writes to the run's folder, so the storage is listed once by `scan`, and
+    tracked in memory from then on. A checkpoint is removed only after it was offered to the rules.
+    Damaged checkpoints stay for the user to repair. `guard` raises if this worker has been
+    replaced, and so may change nothing.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class CheckpointPruner:
         return latest_by_step(self._sound)
 
     def prune_after(self, written: StoredCheckpoint) -> None:
-        """Record a checkpoint that has just been written, and remove those that no rule keeps."""
+        """Add a newly written checkpoint, and delete any that `Checkpoints.keep` omits."""
         self.folders.add(files_of(written).name)
         # This `fit` did not start from any checkpoint of a later step, so it must not prune those.
         self._sound = [*(c for c in self._sound if c.step <= written.step), written]
@@ -89,7 +90,7 @@ class CheckpointPruner:
 
 
 def remove_checkpoint(checkpoint: StoredCheckpoint) -> None:
-    """Delete the files that a checkpoint's manifest lists. Added files and edited configs stay."""
+    """Delete a checkpoint, except files that the user has added and config files they edited."""
     folder, listed = files_of(checkpoint), manifest_of(checkpoint)["files"]
     with wrap_storage_errors(folder, "remove"):
         folder.remove(MANIFEST)  # It goes first, so that a partial checkpoint never counts.
@@ -101,10 +102,11 @@ def remove_checkpoint(checkpoint: StoredCheckpoint) -> None:
 
 
 def remove_leftovers(folder: Files, *, redone: bool) -> bool:
-    """Clear a folder of what an interrupted save or removal has left. Return whether it is clear.
+    """Delete the files that an interrupted save or removal has left in a checkpoint's folder.
 
-    Weights without a manifest may be a checkpoint that has lost only that. So they stay, unless the
-    run has since `redone` their step from an earlier checkpoint.
+    Weight files without a manifest may be a good checkpoint that has lost only its manifest. So
+    they stay, unless the run has since `redone` that step from an earlier checkpoint. Return False
+    if they stay for that reason, and True otherwise.
     """
     with wrap_storage_errors(folder, "remove"):
         if not folder.is_folder() or is_finished(folder):

@@ -1,6 +1,8 @@
-"""Keeps each rank's staging buffer on a second rank too, as an in-memory replica of the state.
+"""Backs up each rank's training state in a second rank's host memory, to survive a lost worker.
 
-It decides when a replica is due, who holds each buffer, and whether survivors have a complete one.
+The backup is called an in-memory replica, and consists of a staging buffer for each rank. This
+module decides when a replica is due, which rank holds each buffer, and whether the surviving
+workers have a complete replica.
 """
 
 from __future__ import annotations
@@ -31,7 +33,10 @@ _SMALL_BYTES = 64 << 20
 
 
 class ReplicaNeed(NamedTuple):
-    """Holds one rank's memory needs and free memory, from which a replica is planned."""
+    """Holds the size of one rank's state and its machine's free memory.
+
+    These decide which rank keeps a backup of the state in memory, and whether the backup fits.
+    """
 
     machine: str
     size: int  # The bytes of its staging buffer.
@@ -41,9 +46,10 @@ class ReplicaNeed(NamedTuple):
 
 
 def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
-    """Return for each rank the rank that holds the replica of its staging buffer.
+    """Return, for each rank, the rank that will keep a backup of its state in host memory.
 
-    Ranks that are staying come first, then those on another machine, then the least loaded.
+    The choice prefers a rank that is not about to leave the run, then a rank on another machine,
+    and then the rank with the fewest bytes of backups so far.
     """
     loads, holders = [0] * len(needs), []
     for owner, need in enumerate(needs):
@@ -64,7 +70,10 @@ def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
 def find_memory_shortage(
     needs: Sequence[ReplicaNeed], holders: Sequence[int]
 ) -> tuple[int, int] | None:
-    """Return the needed and free bytes of a machine where replicas would not fit, or None."""
+    """Return `(needed, free)` bytes of a machine too full for the ranks' in-memory backups.
+
+    Return None if they fit everywhere. `holders[rank]` is the rank that would back up `rank`.
+    """
     needed_bytes: Counter[str] = Counter()
     for owner, (need, holder) in enumerate(zip(needs, holders, strict=True)):
         needed_bytes[need.machine] += need.size - need.reclaimable
@@ -76,9 +85,10 @@ def find_memory_shortage(
 
 
 class ReplicationTimer:
-    """Decides when the next in-memory replica is due, until the set of workers changes.
+    """Decides when to next back up the training state in other workers' memory (a replica).
 
-    A replica is due only if `every` is set, and while `needed` returns True.
+    A timer lasts until workers join or leave. A replica is due only if the interval `every` is set,
+    and only while `needed` returns True.
     """
 
     def __init__(
@@ -92,7 +102,10 @@ class ReplicationTimer:
         self.restart(0.0)
 
     def restart(self, cost: float) -> None:
-        """Start the next interval after a replica that took `cost` seconds."""
+        """Start the wait for the next in-memory replica. The last one took `cost` seconds.
+
+        A time interval is lengthened if needed, so that replicas take little of the training time.
+        """
         seconds = self._every.seconds if self._every else None
         self._deadline = self._clock() + (
             max(seconds, _INTERVAL_PER_COST * cost) if seconds else math.inf
@@ -100,13 +113,17 @@ class ReplicationTimer:
         self._step, self._epoch = self._progress.step, self._progress.epoch
 
     def expire(self) -> None:
-        """Make a replica due at once, since a change of workers may have cost it a holder."""
+        """Make a new in-memory replica of the training state due at once.
+
+        Use this after a change of workers, since one that has left may have held the old replica.
+        """
         self._deadline = -math.inf if self._every else math.inf
 
     def is_due(self, *, ahead: int = 0, busy: bool = False) -> bool:
-        """Return whether a replica is due now, or `ahead` steps from now.
+        """Return whether it is time for a new in-memory replica, now or `ahead` steps from now.
 
-        While a save is `busy` with the last snapshot, elapsed time alone does not make one due.
+        Pass `busy` while a checkpoint is still being written. A time interval then does not make a
+        replica due, but a step or epoch interval does.
         """
         every, progress = self._every, self._progress
         if every is None or progress.step + ahead == self._step or not self._needed():
@@ -122,14 +139,21 @@ class ReplicationTimer:
 
 
 class Replica(NamedTuple):
-    """Locates a complete in-memory replica: its snapshot, and who holds each of its buffers."""
+    """Locates a complete backup of the training state in the workers' host memory.
+
+    The backup consists of buffers with one rank's state each, and any rank may hold a buffer.
+    """
 
     snapshot: SnapshotId
     holders: dict[int, int]  # Maps each buffer's owner to the rank that holds the buffer.
 
 
 def find_newest_replica(buffers_by_rank: Sequence[HeldBuffers]) -> Replica | None:
-    """Return the newest snapshot of which the ranks hold every buffer, or None."""
+    """Return the newest complete backup of the training state in the workers' memory, or None.
+
+    `buffers_by_rank` lists the buffers that each rank holds. A backup is complete if each of its
+    buffers is held by some rank.
+    """
     holders_by_snapshot: dict[SnapshotId, dict[int, int]] = defaultdict(dict)
     for rank, buffers in enumerate(buffers_by_rank):
         for snapshot, owner in buffers:
@@ -143,7 +167,10 @@ def find_newest_replica(buffers_by_rank: Sequence[HeldBuffers]) -> Replica | Non
 
 
 class Replicator:
-    """Copies staging buffers to the ranks that hold their replicas, across changes of workers."""
+    """Copies each rank's state into a second rank's host memory, to survive a lost worker.
+
+    One `Replicator` stays in use when workers join or leave.
+    """
 
     def __init__(
         self,
@@ -161,9 +188,11 @@ class Replicator:
     def stage(
         self, snapshot: SnapshotId, contents: RankContents, *, as_replica: bool, leaving: bool
     ) -> bool:
-        """Copy each rank's state to host memory, and if wanted to a peer's. This is a collective.
+        """Copy each rank's state to its host memory, and to a second rank's if replication is on.
 
-        Return False, with nothing staged, if it was wanted only `as_replica` and memory is short.
+        This is a collective. `as_replica` turns replication on, and means that the copy is not for
+        a checkpoint. In that case, if memory is too short, nothing is copied and the result is
+        False.
         """
         world, buffers, size = self._peer_rpc.group, self._buffers, contents.index.size
         self._peer_rpc.all_gather_addresses()
@@ -190,7 +219,7 @@ class Replicator:
         return True
 
     def wait(self) -> None:
-        """Wait until this rank's background fetch of replica buffers has ended."""
+        """Wait until this rank has finished fetching backups of other ranks' state."""
         if self._fetch_thread is not None:
             self._fetch_thread.join()
 
@@ -202,7 +231,7 @@ class Replicator:
             self._event_buffer.note(f"{reason} There is no in-memory replica. {cost}", "WARNING")
 
     def _fits(self, needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> bool:
-        """Return whether every machine has the memory for a replica, and warn if not."""
+        """Return whether every machine has room for the ranks' in-memory backups. Warn if not."""
         if shortage := find_memory_shortage(needs, holders):
             needed, free = (f"{size / 1e9:.1f} GB" for size in shortage)
             self.warn_no_replica(
@@ -211,13 +240,13 @@ class Replicator:
         return shortage is None
 
     def _fetch(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
-        """Copy these ranks' staging buffers into this worker's memory."""
+        """Copy the state that the ranks `owners` have staged in host memory to this worker."""
         with self._peer_rpc.connect() as call:
             for owner in owners:
                 self._buffers.fetch(RemoteBuffer(call, snapshot, owner, owner))
 
     def _fetch_in_background(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
-        """Start a thread that copies these ranks' staging buffers into this worker's memory."""
+        """Start a thread that copies the staged state of the ranks `owners` to this worker."""
 
         def fetch() -> None:
             with contextlib.suppress(GroupBrokenError):  # The training will notice too.

@@ -36,8 +36,9 @@ class _OpenFile:
 class RetainedWeights:
     """Keeps a checkpoint's weights readable even if the checkpoint is pruned.
 
-    Weights of up to `max_bytes` are read at once, and larger ones on a local disk are kept open.
-    Any others are read from the storage when needed, as are the open ones after pickling.
+    Weight files of up to `max_bytes` in all are read into memory at once. Larger files on a local
+    disk are kept open, until this object is pickled. In all other cases the weights are read from
+    storage when needed, and so do not survive pruning.
     """
 
     def __init__(self, checkpoint: StoredCheckpoint, max_bytes: int) -> None:
@@ -63,7 +64,7 @@ class RetainedWeights:
         return vars(self) | {"_sources": in_memory}
 
     def contents(self) -> CheckpointContents:
-        """Return the weights, verified against the manifest that the checkpoint had at first."""
+        """Return the checkpoint's weights, verified against the checksums that it first had."""
         if not (self._sources and all(map(self._matches_checksum, self._sources))):
             return read_contents(reopen_checkpoint(self._checkpoint), only_weights=True)
 
@@ -74,7 +75,7 @@ class RetainedWeights:
         return open_contents(manifest, location, read, only_weights=True)
 
     def _matches_checksum(self, name: str) -> bool:
-        """Return whether a retained file still matches its checksum in the manifest."""
+        """Return whether a weight file kept open or in memory matches the manifest's checksum."""
         entry, digest = manifest_of(self._checkpoint)["files"][name], hashlib.sha256()
         with contextlib.suppress(OSError):  # Another machine may delete a file on a network mount.
             for chunk in read_chunks([ByteRange(self._sources[name], 0, entry["size"])]):

@@ -1,7 +1,7 @@
-"""Writes a snapshot's files from several ranks in parallel, with each tensor in one file.
+"""Writes a checkpoint's files from several ranks in parallel, with each tensor whole in one file.
 
-A snapshot is the copy of the state in the ranks' staging buffers. Rank 0 assigns the files. Each
-writer reads the shards that it lacks from the other ranks' buffers, by RPC.
+The data comes from a snapshot, the copy of the training state in the ranks' host memory. Rank 0
+assigns the files to the ranks. Each rank fetches the shards that it lacks from the others by RPC.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ _WriteRequest = dict[str, list[bytes | tuple[int, int, int]]]
 
 
 class ShardWriter:
-    """Writes this rank's files of a checkpoint, and on rank 0 directs the other writers.
+    """Writes this rank's files of a checkpoint, and on rank 0 assigns files to the other ranks.
 
-    `checkpoints` is the run's folder of checkpoints, as this worker reaches it.
+    `checkpoints` is this worker's path to the run's folder of checkpoints.
     """
 
     def __init__(self, peer_rpc: PeerRpc, checkpoints: Files, guard: Callable[[], None]) -> None:
@@ -43,7 +43,10 @@ class ShardWriter:
     def write(
         self, call: PeerCall, snapshot: SnapshotId, contents: CheckpointContents, folder: Files
     ) -> ManifestEntries:
-        """On rank 0, have all of a snapshot's files written, and return their manifest entries."""
+        """On rank 0, write a checkpoint's files with the other ranks' help.
+
+        Return each file's size and checksum, for the manifest.
+        """
         if snapshot.generation not in self._writer_ranks:
             self._writer_ranks[snapshot.generation] = self._find_writer_ranks(
                 call, snapshot.buffer_count, folder
@@ -68,9 +71,10 @@ class ShardWriter:
             pass
 
     def _find_writer_ranks(self, call: PeerCall, workers: int, folder: Files) -> list[int]:
-        """Return the ranks that can write to the checkpoint's folder, as a marker file shows.
+        """Return the ranks that share rank 0's checkpoint folder, and so can help to write it.
 
-        Under a launcher such as torchrun, a local path may be another disk on each machine.
+        Rank 0 writes a marker file, and asks each rank whether it sees the file. Under a launcher
+        such as torchrun, one local path may be a different disk on each machine.
         """
         if workers == 1:
             return [0]
@@ -84,7 +88,7 @@ class ShardWriter:
         return [0, *writers]
 
     def _sees_marker(self, folder: str, marker: str) -> bool:
-        """Return whether this worker sees rank 0's marker file in a checkpoint's folder."""
+        """Return whether this worker shares rank 0's storage, by looking for the file `marker`."""
         with contextlib.suppress(OSError, CheckpointError):
             return (self._checkpoints.with_short_retries() / folder).exists(marker)
         return False
@@ -92,7 +96,7 @@ class ShardWriter:
     def _request_write(
         self, rank: int, snapshot: SnapshotId, folder: str, files: FileAssignment
     ) -> ManifestEntries:
-        """Have another rank write its assigned files, and return their manifest entries."""
+        """Have `rank` write some checkpoint files, and return their sizes and checksums."""
 
         def encode_range(extent: ByteRange) -> Any:
             source, offset, length = extent
@@ -108,7 +112,7 @@ class ShardWriter:
     def _handle_write(
         self, snapshot: SnapshotId, folder: str, request: _WriteRequest
     ) -> ManifestEntries:
-        """Write the files that rank 0 has requested, and return their manifest entries."""
+        """Write the checkpoint files that rank 0 asks for, and return their sizes and checksums."""
 
         def decode_range(encoded: Any) -> ByteRange:
             if isinstance(encoded, bytes):
@@ -131,7 +135,7 @@ class ShardWriter:
                 raise GroupBrokenError(str(error)) from None
 
     def _write_files(self, folder: Files, files: FileAssignment) -> ManifestEntries:
-        """Write files from their byte ranges, and return their manifest entries."""
+        """Write checkpoint files, each given as byte ranges, and return sizes and checksums."""
         entries: ManifestEntries = {}
         for name, extents in files.items():
             entries |= write_file(folder, name, partial(read_chunks, extents), self._guard)
@@ -139,7 +143,7 @@ class ShardWriter:
 
 
 def _sole_owner(tensor: LazyTensor) -> int | None:
-    """Return the rank whose buffer has all of a tensor, or None if it spans several."""
+    """Return the rank that has a whole tensor in host memory, or None if the tensor is sharded."""
     sources = (source for source, _, length in tensor.extents if length)
     owners = {source.owner if isinstance(source, RemoteBuffer) else 0 for source in sources} or {0}
     return owners.pop() if len(owners) == 1 else None

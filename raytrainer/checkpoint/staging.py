@@ -1,7 +1,8 @@
-"""Copies snapshots of the state into host memory, in one buffer per rank that peers can read.
+"""Copies the training state into host memory, with one buffer per rank that other ranks can read.
 
-These are the staging buffers. A checkpoint is written from a snapshot. An in-memory replica is a
-snapshot whose buffers are each held by two ranks: the owner, whose state it is, and a holder.
+These buffers are the staging buffers, and together they are a snapshot. A checkpoint is written
+from a snapshot. An in-memory replica is a snapshot whose buffers are each held by two ranks: the
+"owner", whose state the buffer has, and a "holder", which keeps a backup.
 """
 
 from __future__ import annotations
@@ -36,7 +37,10 @@ class SnapshotId(NamedTuple):
 
 
 class _BufferIndex(NamedTuple):
-    """Describes a staging buffer: its size, where its tensors lie, and the state around them."""
+    """Describes a host-memory buffer with one rank's training state.
+
+    It has the buffer's size, each tensor's place in the buffer, and the state's non-tensor values.
+    """
 
     size: int
     data: Any  # The weights and the state without their tensors, from `nested_state.pack`.
@@ -47,9 +51,9 @@ class _BufferIndex(NamedTuple):
 
 
 class RankContents:
-    """Lays out one rank's checkpoint contents for a staging buffer, without copying them yet.
+    """Plans where each tensor of one rank's checkpoint contents goes in a host-memory buffer.
 
-    A tensor that has two names gets one place.
+    Nothing is copied until `copy_to`. A tensor that has two names is stored once.
     """
 
     def __init__(self, contents: CheckpointContents) -> None:
@@ -68,7 +72,7 @@ class RankContents:
         self.index = _BufferIndex(size, data, tensor_specs, contents.manifest, contents.history)
 
     def copy_to(self, memory: memoryview) -> None:
-        """Copy each tensor to its offset in a staging buffer."""
+        """Copy this rank's checkpoint tensors into the host buffer `memory`, each at its offset."""
         raw = torch.frombuffer(memory, dtype=torch.uint8)
         for offset, tensor in self._placed.values():
             if tensor.numel():
@@ -78,7 +82,10 @@ class RankContents:
 
 @dataclass
 class RemoteBuffer:
-    """Reads the staging buffer of rank `owner` by RPC from rank `holder`, which has a copy."""
+    """Reads one rank's copy of the training state from another worker's host memory, by RPC.
+
+    `owner` is the rank whose state it is, and `holder` is the rank that has the copy in memory.
+    """
 
     call: PeerCall
     snapshot: SnapshotId
@@ -88,18 +95,21 @@ class RemoteBuffer:
     chunk_bytes = 1 << 20
 
     def read(self, offset: int, length: int) -> Data:
-        """Return `length` bytes of the buffer from `offset`."""
+        """Fetch `length` bytes from `offset` of the other worker's host-memory buffer, by RPC."""
         data: Data = self.call(self.holder, "shelf", self.snapshot, self.owner, offset, length)
         return data
 
     def index(self) -> _BufferIndex:
-        """Fetch the description of the buffer's contents."""
+        """Fetch the remote buffer's size, its tensors' offsets and its non-tensor state, by RPC."""
         index: _BufferIndex = self.call(self.holder, "index", self.snapshot, self.owner)
         return index
 
 
 class StagingBuffers:
-    """Owns the staging buffers in this worker's memory, and serves them to peers."""
+    """Owns this worker's host-memory copies of training state, and serves them to others by RPC.
+
+    Each staging buffer holds one rank's state, for writing a checkpoint or as that rank's backup.
+    """
 
     def __init__(self, peer_rpc: PeerRpc) -> None:
         self._buffers: dict[tuple[SnapshotId, int], tuple[_BufferIndex, memoryview]] = {}
@@ -108,16 +118,19 @@ class StagingBuffers:
 
     @property
     def buffer_keys(self) -> list[tuple[SnapshotId, int]]:
-        """Return the snapshot and the owner's rank of each buffer in this worker's memory."""
+        """List the copies of ranks' training state that this worker holds in host memory.
+
+        Each is given by its `SnapshotId` and the rank whose state it is.
+        """
         return list(self._buffers)
 
     @property
     def nbytes(self) -> int:
-        """Return the total size of the buffers that hold a snapshot."""
+        """Return the bytes of host memory that hold staged state, without blocks kept for reuse."""
         return sum(len(memory) for _, memory in list(self._buffers.values()))
 
     def put(self, snapshot: SnapshotId, owner: int, contents: RankContents) -> None:
-        """Copy a rank's contents into a new staging buffer."""
+        """Copy the checkpoint contents of rank `owner` into a new buffer in host memory."""
         memory = self._allocate(contents.index.size)
         contents.copy_to(memory)
         self._buffers[snapshot, owner] = contents.index, memory
@@ -132,9 +145,10 @@ class StagingBuffers:
         self._buffers[buffer.snapshot, buffer.owner] = index, memory
 
     def drop(self, snapshot: SnapshotId) -> None:
-        """Release the buffers of a snapshot that has been written.
+        """Release the host-memory copy `snapshot` of the state, once its checkpoint is written.
 
-        A sharded snapshot's memory is kept for reuse, unless the operating system reclaims it.
+        If the state is sharded, the memory is kept for the next copy, unless the operating system
+        reclaims it.
         """
         for key in (key for key in self.buffer_keys if key[0] == snapshot):
             _, memory = self._buffers.pop(key)
@@ -144,9 +158,9 @@ class StagingBuffers:
                 self._unused.append(memory)
 
     def clear(self, *, keep: SnapshotId | None = None, reuse: tuple[int, ...] = ()) -> None:
-        """Release all staging buffers, except those of the snapshot `keep`.
+        """Release all host-memory copies of the training state, except the copy `keep`.
 
-        Memory of the sizes in `reuse` is kept for the next buffers, because new pages cost time.
+        Blocks of the sizes in `reuse` are kept for the next copy, because new pages cost time.
         """
         reusable_sizes = [_round_up_size(size) for size in reuse]
         freed = [
@@ -171,18 +185,21 @@ class StagingBuffers:
         return memoryview(memory)
 
     def _lookup(self, snapshot: SnapshotId, owner: int) -> tuple[_BufferIndex, memoryview]:
-        """Return a buffer's index and memory. Raise `GroupBrokenError` if it was released."""
+        """Return the layout and the memory of the staging buffer with rank `owner`'s state.
+
+        Raise `GroupBrokenError` if the buffer was released.
+        """
         if (buffer := self._buffers.get((snapshot, owner))) is None:
             raise GroupBrokenError("A worker no longer has its snapshot")
         return buffer
 
     def _read(self, snapshot: SnapshotId, owner: int, offset: int, length: int) -> Data:
-        """Answer a peer's request for a range of a buffer's bytes."""
+        """Answer an RPC for a byte range of rank `owner`'s training state in host memory."""
         _, memory = self._lookup(snapshot, owner)
         return memory[offset : offset + length]
 
     def _index(self, snapshot: SnapshotId, owner: int) -> _BufferIndex:
-        """Answer a peer's request for a buffer's index."""
+        """Answer an RPC for the tensor layout of rank `owner`'s state in host memory."""
         index, _ = self._lookup(snapshot, owner)
         return index
 
@@ -190,9 +207,10 @@ class StagingBuffers:
 def open_snapshot(
     call: PeerCall, snapshot: SnapshotId, holders: Mapping[int, int]
 ) -> CheckpointContents:
-    """Return a snapshot's complete contents, with tensors that are read lazily from peers.
+    """Return the complete training state from its copy in the workers' host memory.
 
-    `holders` gives, for each buffer's owner, a rank that has the buffer.
+    Tensors are fetched by RPC when they are read. `holders` maps each rank to a rank that has the
+    buffer with the former's share of the state.
     """
     buffers = [
         RemoteBuffer(call, snapshot, owner, holders[owner])
@@ -212,7 +230,10 @@ def open_snapshot(
 
 
 def _merge_states(first: Any, second: Any) -> Any:
-    """Merge two ranks' states: join shards and dict keys, and otherwise keep the first's values."""
+    """Merge two ranks' shares of a nested state dict into one.
+
+    A tensor's shards are joined, and dicts get the keys of both. Other values come from `first`.
+    """
     if isinstance(first, LazyTensor):
         return LazyTensor(
             first.dtype, first.shape, first.extents + second.extents * first.is_partial
@@ -229,6 +250,6 @@ def _merge_states(first: Any, second: Any) -> Any:
 
 
 def _round_up_size(size: int) -> int:
-    """Round a buffer's size up, so that a state that has grown a little still fits."""
+    """Round a buffer's size up, so that the buffer can be reused for a slightly larger save."""
     unit = 1 << max(size.bit_length() - 7, 12)
     return (size // unit + 1) * unit

@@ -32,7 +32,7 @@ ManifestEntries = dict[str, dict[str, Any]]  # Each file's size and checksum, by
 
 
 class ReplacedError(CheckpointError):
-    """Reports that a checkpoint is gone, and that its path leads to another one."""
+    """Reports that a checkpoint is gone, and that its path now holds another run's checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class StoredCheckpoint:
         step: The number of steps that the run had taken.
         epoch: The epoch, from 1, that this step belongs to.
         path: The path or URI of the checkpoint's folder.
-        metrics: The history's row for this step, or an empty dict if there is none.
+        metrics: The metrics in the run's history at this step, or an empty dict if there are none.
     """
 
     step: int
@@ -131,7 +131,10 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
 
 
 def is_finished(files: Files) -> bool:
-    """Return whether a folder's manifest was written. On Azure a kill can leave it empty."""
+    """Return whether a checkpoint folder's save has finished, that is, it has a manifest.
+
+    In an object store an empty manifest does not count, since a killed upload to Azure leaves one.
+    """
     with wrap_storage_errors(files, "read"):
         return files.exists(MANIFEST) and not (files.in_object_store and not files.read(MANIFEST))
 
@@ -158,17 +161,23 @@ def locate_checkpoint(checkpoint: Any) -> StoredCheckpoint:
 
 
 def manifest_checksum(checkpoint: StoredCheckpoint) -> str:
-    """Return the checksum of a checkpoint's manifest, which covers all of its contents."""
+    """Return the checksum of a checkpoint's manifest, which identifies the whole checkpoint.
+
+    The manifest lists the checksum of every file.
+    """
     return _hash_manifest(checkpoint._manifest)
 
 
 def reopen_checkpoint(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
-    """Reopen a checkpoint wherever it is, since `if_exists="restart"` may have moved it."""
+    """Open a checkpoint again, even if `if_exists="restart"` has renamed its run's folder."""
     return _find_by_checksum(checkpoint._files, manifest_checksum(checkpoint))
 
 
 def _find_by_checksum(files: Files, checksum: str) -> StoredCheckpoint:
-    """Open the checkpoint with this manifest checksum, at its path or in a run moved aside."""
+    """Open the checkpoint whose manifest has this checksum, or raise `CheckpointError`.
+
+    Look at `files` first, and then in the run folders that `if_exists="restart"` has renamed.
+    """
     try:
         if manifest_checksum(candidate := open_checkpoint(files)) == checksum:
             return candidate
@@ -188,7 +197,10 @@ def _find_by_checksum(files: Files, checksum: str) -> StoredCheckpoint:
 
 
 def _moved_aside_folders(checkpoint: Files) -> list[Files]:
-    """Return where the folder may be if its run was moved aside to `<name>.<time>`."""
+    """Return the paths that a checkpoint may have if its run's folder was renamed.
+
+    `if_exists="restart"` renames a run's folder to `<name>.<time>`.
+    """
     if checkpoint.root.count("/") < 3:
         return []
     root, run, _, _ = checkpoint.root.rsplit("/", 3)
@@ -202,7 +214,7 @@ def _moved_aside_folders(checkpoint: Files) -> list[Files]:
 
 
 def open_newest_checkpoint(run: Files) -> StoredCheckpoint:
-    """Open a run's last checkpoint. If that is damaged, no earlier one stands in for it."""
+    """Open a run's newest checkpoint. If it is damaged, raise instead of using an older one."""
     store = CheckpointStore(run)
     newest = store.newest()
     store.check_readable(lambda step: newest is None or step > newest.step)
@@ -240,7 +252,7 @@ class CheckpointStore:
         return latest_by_step(self.readable())
 
     def check_readable(self, wanted: Callable[[int], bool]) -> None:
-        """Raise a `CheckpointError` if the manifest of a `wanted` step is damaged."""
+        """Raise `CheckpointError` for a damaged manifest at any step for which `wanted` is true."""
         for name in self.folders():
             if wanted(step_of(name)) and is_finished(folder := self.files / name):
                 try:
@@ -252,7 +264,10 @@ class CheckpointStore:
                     raise CheckpointError(f"{error}. {fix}.") from None
 
     def best(self, monitor: Monitor, history: Sequence[Row]) -> StoredCheckpoint | None:
-        """Return the best checkpoint that is kept. Raise if a better one is damaged."""
+        """Return the stored checkpoint with the best value of `monitor`'s metric, or None.
+
+        Raise if `history` shows a better step whose checkpoint exists but is damaged.
+        """
         checkpoints = self.latest_per_step()
         best = [
             checkpoints[index]
@@ -276,7 +291,9 @@ class CheckpointStore:
     ) -> StoredCheckpoint:
         """Write a checkpoint into a new folder, and commit it by writing its manifest last.
 
-        `write_files` writes all other files. `folders` names the folders that exist already.
+        `write_files(folder)` writes every file but the manifest. `description` has the manifest's
+        metadata, such as the step. `folders` lists the existing checkpoint folders, so that the new
+        folder gets an unused name.
         """
         step = description["step"]
         name = f"step-{step:08d}"
@@ -292,7 +309,10 @@ class CheckpointStore:
 
 
 def latest_by_step(checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
-    """Return the last checkpoint of each step, from checkpoints that are given oldest first."""
+    """Keep only the newest checkpoint of each step, since a step can be saved more than once.
+
+    `checkpoints` must be ordered oldest first.
+    """
     return list({checkpoint.step: checkpoint for checkpoint in checkpoints}.values())
 
 
@@ -308,7 +328,10 @@ def is_damage(error: CheckpointError) -> bool:
 
 
 def _parse_folder_name(name: str) -> tuple[int, int]:
-    """Return the step and the revision in a folder's name, by which folders are sorted."""
+    """Parse a checkpoint folder's name, `step-N` or `step-N.R`, into the sort key `(N, R)`.
+
+    The revision R is above 0 if the same step was saved again.
+    """
     step, _, revision = name.removeprefix("step-").partition(".")
     return int(step), int(revision or 0)
 

@@ -1,1 +1,1 @@
-"""Builds the user's model, loads its weights and tracks which parts of it are trained."""
+"""Builds the user's model, loads its weights and tracks which parameters are trained."""

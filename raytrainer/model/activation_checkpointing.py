@@ -22,9 +22,10 @@ from raytrainer.utils import validation
 def checkpointing_activations(
     model: nn.Module, which: bool | tuple[type[nn.Module], ...]
 ) -> Iterator[None]:
-    """Checkpoint the model's blocks within this context, leaving its state dict keys unchanged.
+    """Apply activation checkpointing to the model's blocks until the context ends.
 
-    `which` is the `grad_checkpointing` setting: a bool, or the classes of the blocks.
+    The model's state dict keys stay unchanged. `which` is the `grad_checkpointing` setting: a bool,
+    or the module classes to checkpoint.
     """
     # Hugging Face's models must also turn their caches off, which only they know how to.
     natives: list[Any] = list(dict.fromkeys(_native_modules(model)))
@@ -47,7 +48,7 @@ def checkpointing_activations(
             elif getattr(getattr(native, "config", None), "use_cache", False):
                 undo.callback(setattr, native.config, "use_cache", True)
                 native.config.use_cache = False
-        for block in filterfalse(is_batch_norm, blocks):  # It keeps only its input anyway.
+        for block in filterfalse(is_batch_norm, blocks):  # BatchNorm keeps only its input anyway.
             undo.callback(_unwrap, block, vars(block).get("forward"))
             block.forward = partial(_checkpointed_forward, block, block.forward)
         yield
@@ -72,7 +73,11 @@ def _unwrap(block: nn.Module, forward: Callable[..., Any] | None) -> None:
 def _checkpointed_forward(
     block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """Run a block's forward pass under `checkpoint`, so that it updates its buffers only once."""
+    """Run a block's forward pass with activation checkpointing.
+
+    The recomputation in the backward pass does not update the block's buffers, such as BatchNorm's
+    statistics, a second time.
+    """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if next(block.buffers(), None) is None:

@@ -1,4 +1,7 @@
-"""Builds the user's model, loads state dicts into it, and restores its modes and weights."""
+"""Builds the user's model and loads state dicts into it.
+
+It also has context managers that restore a model's weights, device or train/eval modes on exit.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ from raytrainer.utils.seeding import seed_everything
 
 
 def build_model(learner: Learner, seed: int) -> nn.Module:
-    """Build and validate the learner's model. With `init`, its parameters are placeholders."""
+    """Build and validate the learner's model.
+
+    If `Learner.init` is set, the parameters are built without memory or values, to be filled later.
+    """
     seed_everything(seed)
     model: Any = learner.model
     if not isinstance(model, nn.Module):
@@ -49,14 +55,17 @@ def plain_name(name: str) -> str:
 
 
 def name_translator(model: nn.Module) -> Callable[[str], str]:
-    """Return a function from a saved weight's name to this model's, whichever was compiled."""
+    """Return a function that maps a checkpoint's weight name to this model's name for the weight.
+
+    The two names differ if only one of the models was wrapped by `torch.compile`.
+    """
     names = (*model.state_dict(), *(n for n, _ in model.named_parameters(remove_duplicate=False)))
     by_plain_name = {plain_name(name): name for name in names}
     return lambda name: by_plain_name.get(plain_name(name), name)
 
 
 def module_versions(model: nn.Module) -> dict[str, Any]:
-    """Return the state dict metadata of the modules for which it is not the default."""
+    """Return the modules' versions from `state_dict()._metadata`, except the default version 1."""
     metadata = getattr(model.state_dict(), "_metadata", {}).items()
     return {
         plain_name(f"{name}."): entry
@@ -68,9 +77,10 @@ def module_versions(model: nn.Module) -> dict[str, Any]:
 def load_state(
     model: nn.Module, weights: Mapping[str, Any], saved_versions: Mapping[str, Any] | None = None
 ) -> Any:
-    """Load `weights` non-strictly, and return the missing and unexpected keys.
+    """Load `weights` into the model non-strictly, and return the missing and unexpected keys.
 
-    `saved_versions` is what `module_versions` returned. Without it, the current versions apply.
+    `saved_versions` has the modules' state dict versions at the time of the save, from
+    `module_versions`. Without it, the weights are taken to be of the modules' current versions.
     """
     current = model.state_dict()
     modules = model.named_modules(remove_duplicate=False)
@@ -91,7 +101,8 @@ def load_state(
 def _has_custom_loading(module: nn.Module) -> bool:
     """Return whether a module overrides or hooks the loading of its state dict.
 
-    Such code must find its tensors unchanged, and distinct from those that it is given.
+    Weights must not be read straight into such a module's tensors. Its loading code expects those
+    tensors to be unchanged, and distinct from the tensors in the state dict.
     """
     methods = (module._load_from_state_dict, module.load_state_dict)
     are_builtin = all(
@@ -101,7 +112,11 @@ def _has_custom_loading(module: nn.Module) -> bool:
 
 
 def _read_value(value: Any, target: Any) -> Any:
-    """Read a lazy value, straight into `target` if it fits, to avoid a second copy of weights."""
+    """Read one state dict value from a checkpoint into memory.
+
+    A `LazyTensor` is read straight into `target`, the model's own tensor, if the shape and type
+    allow. That avoids a second copy of the weights.
+    """
     if not isinstance(value, LazyTensor):
         return value if torch.is_tensor(value) else materialize_all(value)
     plain = type(target) is torch.Tensor and target.layout == torch.strided
@@ -145,9 +160,11 @@ def check_weights_fit(
 
 
 def set_training_mode(model: nn.Module, trained: Collection[int]) -> list[str]:
-    """Call `model.train()`, but leave submodules that the user put in eval mode, and name them.
+    """Call `model.train()`, but keep in eval mode the submodules that the user has put there.
 
-    Those are eval-mode children of a training parent that are leaves or have no `trained` id.
+    Return the names of those submodules. A submodule is kept if it is in eval mode while its parent
+    is in training mode, and it has either no children or no trained parameter. `trained` holds the
+    ids of the trained parameters.
     """
     in_eval: dict[str, nn.Module] = {}
 
@@ -198,7 +215,7 @@ def preserving_device(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def preserving_requires_grad(model: nn.Module) -> Iterator[None]:
-    """Restore each parameter's `requires_grad` on exit, whatever a step has switched."""
+    """Restore each parameter's `requires_grad` on exit, in case user code has changed it."""
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
         yield
@@ -224,9 +241,10 @@ def preserving_weights(model: nn.Module) -> Iterator[None]:
 def build_frozen(
     sources: Mapping[str, Any], model: nn.Module, device: torch.device, undo: contextlib.ExitStack
 ) -> dict[str, nn.Module]:
-    """Build the modules of `Learner.frozen`, which a step uses but never trains or saves.
+    """Build the modules of `Learner.frozen`, such as a teacher, which are never trained or saved.
 
-    `undo` restores each one's device, modes and `requires_grad`, since it may be the caller's.
+    Each is moved to `device`, frozen and put in eval mode. A module may be the user's own object,
+    so callbacks that revert these changes are added to `undo`.
     """
     modules = {}
     for name, source in sources.items():
@@ -253,7 +271,10 @@ def _tensors(module: nn.Module) -> list[torch.Tensor]:
 
 
 def build_without_weights(build: Callable[[], Any]) -> Any:
-    """Build a model whose parameters are placeholders without memory. Buffers are computed."""
+    """Build a model without allocating memory for its parameters, as on the meta device.
+
+    The parameters hold NaN placeholders. Buffers get their real values.
+    """
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -275,7 +296,7 @@ def build_without_weights(build: Callable[[], Any]) -> Any:
 
 
 def _swap_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
-    """Replace a parameter's data in place, so that tied weights and other references hold."""
+    """Replace a parameter's data but keep the `Parameter` object, so tied weights stay tied."""
     other = nn.Parameter(data, parameter.requires_grad)
     vars(other).update(vars(parameter))
     hooks = [*(parameter._backward_hooks or {}).values()]

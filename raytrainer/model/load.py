@@ -1,7 +1,7 @@
 """Loads a checkpoint's weights into the model on every rank.
 
-A checkpoint may leave out frozen base weights. Their signatures (dtype and checksums) verify that
-the model was built with the same base again.
+A checkpoint may leave out frozen weights, such as a LoRA model's base. It then stores each omitted
+weight's signature (dtype and checksums), to verify that the model has the same base when loading.
 """
 
 from __future__ import annotations
@@ -28,9 +28,10 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be conver
 def all_reduce_signatures(
     layout: ModelLayout, names: Collection[str] | None = None
 ) -> dict[str, list[Any]]:
-    """Return each parameter's dtype, its checksum, and those that it would have in other dtypes.
+    """Return `[dtype, checksum, checksums after casts to other dtypes]` by parameter name.
 
-    If the model is split, this is a collective.
+    These signatures identify the frozen weights that a checkpoint omits. `names` limits the
+    parameters. If the model is sharded, this is a collective.
     """
     named = {plain_name(n): p for n, p in layout.model.named_parameters(remove_duplicate=False)}
     chosen = {name: p for name, p in named.items() if names is None or name in names}
@@ -50,9 +51,10 @@ def all_reduce_signatures(
 def base_mismatch(
     signatures: Mapping[str, Any], manifest: Mapping[str, Any], where: str
 ) -> str | None:
-    """Describe any difference between the model's frozen weights and those a checkpoint omits.
+    """Return an error message if the frozen weights that a checkpoint omits differ in this model.
 
-    A weight of another dtype is the same if converting one of the two gives the other.
+    `signatures` has the dtypes and checksums of this model's weights. Two weights of different
+    dtypes count as equal if casting one gives the other.
     """
     sums = upgrade_manifest(manifest)["left_out_sums"]
     start = f"{where} holds only the trained weights"
@@ -80,7 +82,7 @@ def _is_convertible(parameter: torch.Tensor) -> bool:
 
 
 def _is_same(first: list[Any], second: list[Any]) -> bool:
-    """Return whether two signatures are of one weight, perhaps in two dtypes."""
+    """Return whether two weights' dtypes and checksums show equal values, allowing for a cast."""
     return any(
         {one[0]: one[1], **one[2]}.get(other[0]) == other[1]
         for one, other in ((first, second), (second, first))
@@ -88,9 +90,9 @@ def _is_same(first: list[Any], second: list[Any]) -> bool:
 
 
 def matched_weights(layout: ModelLayout, contents: CheckpointContents) -> dict[str, Any]:
-    """Return a checkpoint's weights under the model's names, or raise if they do not fit.
+    """Return a checkpoint's weights under the model's names, or raise if names or shapes differ.
 
-    Call it while the model is not sharded.
+    Call this while the model is not sharded.
     """
     translate = name_translator(layout.model)
     weights = {translate(name): value for name, value in contents.weights.items()}
@@ -101,7 +103,11 @@ def matched_weights(layout: ModelLayout, contents: CheckpointContents) -> dict[s
 def load_checkpoint_weights(
     layout: ModelLayout, weights: dict[str, Any], contents: CheckpointContents
 ) -> None:
-    """Load a checkpoint's weights, or raise if the frozen ones that it omits differ here."""
+    """Load a checkpoint's weights into the model.
+
+    Raise `ConfigError` first if the checkpoint omits frozen weights, and the model's frozen weights
+    are not those that the checkpoint was trained with.
+    """
     manifest = contents.manifest
     if text := base_mismatch(
         all_reduce_signatures(layout, manifest["left_out"]), manifest, contents.location
@@ -120,7 +126,10 @@ def serve_checkpoint(peer_rpc: PeerRpc, folder: Files) -> None:
 def open_served_checkpoint(
     call: PeerCall, folder: Files, manifest: dict[str, Any], *, only_weights: bool = False
 ) -> CheckpointContents:
-    """Open a checkpoint that rank 0 has verified, from its folder or else through rank 0."""
+    """Open a checkpoint that rank 0 has verified, on any rank.
+
+    The files are read from `folder` if this rank can see it, and otherwise from rank 0 by RPC.
+    """
     read: Any = partial(call, 0, "file")
     with contextlib.suppress(CheckpointError):
         if manifest_of(open_checkpoint(folder.with_short_retries())) == manifest:

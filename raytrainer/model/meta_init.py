@@ -42,7 +42,10 @@ _WRAPPING = re.compile(
 
 
 def resolve_init(init: Any) -> Files | Callable[[nn.Module], Any] | None:
-    """Resolve `Learner.init` to files or a function. Call it on the driver, for relative paths."""
+    """Convert `Learner.init` to the location of the initial weights, an init function, or None.
+
+    Call this on the driver, so that a relative path refers to the user's working directory.
+    """
     if init is None or callable(init):
         return init  # type: ignore[no-any-return]
     is_path = isinstance(init, str | os.PathLike) and not hasattr(init, "filesystem")
@@ -51,10 +54,12 @@ def resolve_init(init: Any) -> Files | Callable[[nn.Module], Any] | None:
 
 @dataclass(frozen=True)
 class MetaInitializer:
-    """Fills placeholder parameters from a function or from files. All ranks make the same calls.
+    """Initializes a model that was built without weights, from an init function or from files.
+
+    All ranks must call the same methods in the same order.
 
     Attributes:
-        source: What `resolve_init` returned.
+        source: The init function, the location of the weight files, or None for no initialization.
         seed: The seed under which an init function runs.
         via_driver: Gives access to files that exist only on the driver's disk.
         note: Shows a message to the user.
@@ -73,7 +78,7 @@ class MetaInitializer:
     def place(self, model_layout: ModelLayout, mesh: Mesh) -> None:
         """Move or shard the model onto its devices, and run the init function if there is one.
 
-        It runs even when resuming, since it may fill what no checkpoint holds.
+        The init function runs even on a resume, since it may fill tensors that no checkpoint holds.
         """
         model_layout.place(mesh)
         if callable(self.source):
@@ -147,7 +152,11 @@ def _open_checkpoint_weights(files: Files, verify: bool) -> dict[str, Any]:
 
 
 def _file_in(folder: Files, name: str) -> Files:
-    """Return a folder's file as its own root, since Hugging Face's cache links out of folders."""
+    """Return a `Files` whose root is the file `name` in `folder`, so that it may be a symlink.
+
+    Hugging Face's cache consists of symlinks that lead out of the model's folder, and `Files`
+    refuses to follow a link that leaves its root.
+    """
     return replace(folder, root=f"{folder.root}/{name}", uri=f"{folder}/{name}")
 
 
@@ -162,7 +171,10 @@ def _open_safetensors(file: Files) -> dict[str, Any]:
 def _match_names(
     model_layout: ModelLayout, stored: Mapping[str, Any], where: str
 ) -> tuple[dict[str, Any], set[str]]:
-    """Return the stored weights under the model's names, and the stored names that were used."""
+    """Match a weight file's tensors to the model's names, or raise if they do not fit the model.
+
+    Return the tensors under the model's names, and the set of the file's names that were used.
+    """
     model, tied = model_layout.model, defaultdict(list)
     current = model.state_dict(keep_vars=True)
     for name, value in current.items():
@@ -186,7 +198,11 @@ def _match_names(
 
 
 def _candidate_names(model: nn.Module, name: str) -> Iterator[str]:
-    """Yield the names that a file may use for a tensor: without PEFT, with or without a head."""
+    """Yield the names under which a weight file may store the model's tensor `name`.
+
+    These are the name itself, the name without PEFT's wrappers, and that name without and with
+    Hugging Face's `base_model_prefix`.
+    """
     yield (name := plain_name(name))
     yield (name := _WRAPPING.sub("", name))
     if prefix := getattr(model, "base_model_prefix", ""):
@@ -194,7 +210,7 @@ def _candidate_names(model: nn.Module, name: str) -> Iterator[str]:
 
 
 def _init_adapters(model: nn.Module) -> None:
-    """Initialize the PEFT LoRA adapters that the files did not fill."""
+    """Initialize the PEFT LoRA adapters that got no values from the loaded weight files."""
     for adapter, config in getattr(model, "peft_config", {}).items():
         for module in model.modules():
             if hasattr(module, "reset_lora_parameters") and _is_unfilled(module, adapter):

@@ -17,9 +17,10 @@ _PARTS = ("coded", "current")
 
 
 class TrainableFlags:
-    """Saves and restores `requires_grad` and module modes that a callback or loop has changed.
+    """Saves and restores the changes to `requires_grad` and train/eval modes made during a run.
 
-    A saved change applies only where the code still gives the flag the value that it gave then.
+    A callback or the user's loop can make such changes. If the user has since edited the code so
+    that a parameter or module starts out with another value, the edit wins over the saved change.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -30,7 +31,11 @@ class TrainableFlags:
         self._saved: dict[str, Any] = {"coded": {}, "current": {}}
 
     def apply_saved(self) -> None:
-        """Apply the loaded changes on top of the flags that the code and `on_start` have set."""
+        """Restore the saved `requires_grad` and train/eval modes. Call this after `on_start`.
+
+        A parameter or module is left alone if the user's code now gives it another initial value
+        than in the saved run.
+        """
         self._from_code, saved = self._read(), self._saved
         coded, current = ({plain_name(k): v for k, v in saved[part].items()} for part in _PARTS)
         unchanged = (key for key, on in self._from_code.items() if coded.get(plain_name(key)) == on)
@@ -42,22 +47,25 @@ class TrainableFlags:
         return {id(p) for n, p in self._model.named_parameters() if plain_name(f"train {n}") in on}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the flags as the code gave them, and as they are."""
+        """Return every `requires_grad` and train/eval mode, both after `on_start` and now."""
         return {"coded": self._from_code, "current": self._read()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Keep `state` for `apply_saved`, and reset the flags to those of a new worker."""
+        """Reset `requires_grad` and train/eval modes to how the model was built, and keep `state`.
+
+        `apply_saved` applies `state` later, once the `on_start` hook has run.
+        """
         self._write(self._as_built)
         self._saved = state
 
     def _read(self) -> dict[str, bool]:
-        """Return each parameter's `requires_grad` and each module's mode, under the stored keys."""
+        """Return `requires_grad` as "train <parameter>" and `training` as "mode <module>"."""
         model = self._model
         trained = {f"train {name}": p.requires_grad for name, p in model.named_parameters()}
         return trained | {f"mode {name}": module.training for name, module in model.named_modules()}
 
     def _write(self, flags: dict[str, bool]) -> None:
-        """Set the flags that are given, and leave the others."""
+        """Set the `requires_grad` and train/eval modes that `flags` lists, and leave the rest."""
         for name, parameter in self._model.named_parameters():
             parameter.requires_grad_(flags.get(f"train {name}", parameter.requires_grad))
         for name, module in self._model.named_modules():
@@ -67,8 +75,9 @@ class TrainableFlags:
 class UnfreezeTracker:
     """Puts an eval-mode submodule into training mode when user code unfreezes its parameters.
 
-    It compares the model before and after a hook, or a stretch of the user's loop. A parameter is
-    unfrozen when it comes to require a gradient, or to be trained by an optimizer.
+    It compares the model before and after a callback hook, or a section of the user's own training
+    loop. A parameter counts as unfrozen when its `requires_grad` is turned on, or when it is added
+    to an optimizer.
     """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -85,9 +94,9 @@ class UnfreezeTracker:
 
     @contextlib.contextmanager
     def watching(self, *, besides: Collection[int] = ()) -> Iterator[None]:
-        """After the block, put the submodules that it has unfrozen into training mode.
+        """On exit, put into training mode the submodules whose parameters the block has unfrozen.
 
-        Parameter ids in `besides` count as unfrozen before it.
+        The parameters whose ids are in `besides` are treated as already unfrozen on entry.
         """
         self._begin(besides)
         try:
@@ -97,7 +106,10 @@ class UnfreezeTracker:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Suspend `watching` inside the block, in which the user's loop calls library code."""
+        """Temporarily stop watching for unfrozen parameters, while raytrainer's own code runs.
+
+        Use this inside `watching`, where the user's training loop calls into raytrainer.
+        """
         was_watching = self._before is not None
         self._end()
         try:
@@ -107,7 +119,11 @@ class UnfreezeTracker:
                 self._begin(())
 
     def _begin(self, besides: Collection[int]) -> None:
-        """Record which parameters are trained, and intercept `train` on eval-mode modules."""
+        """Start watching for unfrozen parameters, by noting which parameters are trained now.
+
+        Calls of `train()` and `eval()` on eval-mode modules are recorded from here on, so that a
+        mode which the user sets explicitly is kept.
+        """
         self._in_eval = [module for module in self._modules if not module.training]
         requiring_grad, trained = self._trainable_ids() if self._in_eval else (set(), set())
         self._before = (requiring_grad.union(besides), trained.union(besides))
@@ -116,7 +132,7 @@ class UnfreezeTracker:
             vars(module).setdefault("train", _RecordingTrain(module, self._requested_modes))
 
     def _end(self) -> None:
-        """Stop watching, and switch the submodules that were unfrozen to training mode."""
+        """Switch to training mode the submodules whose parameters were unfrozen since `_begin`."""
         before, self._before = self._before, None
         if before is None or not self._in_eval:
             return
@@ -128,7 +144,7 @@ class UnfreezeTracker:
             self._enter_training_mode(unfrozen, before[1])
 
     def _trainable_ids(self) -> tuple[set[int], set[int]]:
-        """Return the ids of the parameters that require a gradient, and of the trained ones."""
+        """Return the ids of the parameters with `requires_grad`, and the subset in an optimizer."""
         requiring_grad = {
             id(parameter) for parameter in self._parameters if parameter.requires_grad
         }
@@ -158,7 +174,10 @@ class UnfreezeTracker:
 
 
 class _RecordingTrain:
-    """Records calls of a module's `train`, since `eval()` in eval mode leaves no other trace."""
+    """Wraps a module's `train` method to record which mode the user's code asks for.
+
+    Calling `eval()` on a module that is already in eval mode could not be detected otherwise.
+    """
 
     def __init__(self, module: nn.Module, requested_modes: dict[int, bool]) -> None:
         self._module, self._requested_modes = module, requested_modes
@@ -168,5 +187,5 @@ class _RecordingTrain:
         return type(self._module).train(self._module, mode, *arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Give a copy of the module the plain `train` method instead of this wrapper."""
+        """Pickle or deep-copy as the module's plain `train` method, without the recording."""
         return partial, (type(self._module).train, self._module)

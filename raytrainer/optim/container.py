@@ -1,6 +1,6 @@
 """Builds a learner's optimizers and schedulers, and saves and restores their state.
 
-Where a saved setting differs from the one in the code, the code's wins.
+If the user has edited a setting such as `lr` since the checkpoint, the edited value is used.
 
 A phase is one of a step's optimizer updates, and has its own optimizers and schedulers.
 """
@@ -47,9 +47,9 @@ _NO_TOTAL = (
 def describe_optimizer(
     name: str, optimizer: Any, groups: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """Return an optimizer's class and settings for the run's record.
+    """Return an optimizer's class name and hyperparameters as a flat dict, for logging.
 
-    A setting in which the groups differ is shown as a list.
+    A hyperparameter that differs between the parameter groups is shown as a list.
     """
     described: dict[str, Any] = {name: type(optimizer).__name__}
     for key in groups[0] if groups else ():
@@ -64,9 +64,10 @@ def describe_optimizer(
 
 
 def describe_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
-    """Return a scheduler's class and settings for the run's record.
+    """Return an LR scheduler's class name and settings as a flat dict, for logging.
 
-    These are the arguments that it keeps as attributes, and those bound to its `lr_lambdas`.
+    The settings are the constructor arguments that the scheduler keeps as attributes, and the
+    keyword arguments bound to its first `lr_lambdas` function.
     """
     if scheduler is None:
         return {}
@@ -103,7 +104,7 @@ _NO_SCHEDULE: Mapping[str, Any] = {
 
 
 class SchedulerProgress(NamedTuple):
-    """Holds a phase's total and completed scheduler steps, and whether one is pending."""
+    """Holds an LR scheduler's total and completed steps, and whether another step is due."""
 
     total: int | None
     done: int
@@ -111,10 +112,11 @@ class SchedulerProgress(NamedTuple):
 
 
 class OptimizerContainer:
-    """Owns the optimizers and schedulers of all phases.
+    """Owns all of a learner's optimizers and LR schedulers.
 
-    Its state is everything but the per-parameter state, which `ParameterStates` saves. Loading
-    builds the optimizers anew.
+    They are grouped by phase, which is one of a step's optimizer updates. `state_dict` has
+    everything but the per-parameter state, such as Adam's moments, which `ParameterStates` saves.
+    `load_state_dict` builds the optimizers anew.
     """
 
     def __init__(
@@ -150,7 +152,7 @@ class OptimizerContainer:
 
     @property
     def lr(self) -> Number:
-        """Return the first group's learning rate, without waiting for the device."""
+        """Return the first optimizer's first learning rate, without a device synchronization."""
         rate = self.optimizers[0].param_groups[0].get("lr")
         return 0.0 if rate is None else defer_scalar(rate)
 
@@ -161,7 +163,7 @@ class OptimizerContainer:
 
     @property
     def with_eval_mode(self) -> list[Any]:
-        """Return the optimizers with an eval mode, in which they swap in other weights."""
+        """Return the optimizers whose `eval()` changes the weights, as schedule-free ones do."""
         return [optimizer for optimizer in self.optimizers if _has_modes(optimizer)]
 
     @property
@@ -170,26 +172,33 @@ class OptimizerContainer:
         return any(schedulers.plateaus for schedulers in self._schedulers)
 
     def counting_schedulers(self) -> Iterator[tuple[int, Any, Optimizer]]:
-        """Yield the phase, the scheduler and the optimizer for each scheduler that counts steps."""
+        """Yield `(phase, scheduler, optimizer)` for each LR scheduler not driven by a metric.
+
+        `phase` is the index of the optimizer update, within a step, that the scheduler belongs to.
+        """
         for phase, phase_schedulers in enumerate(self._schedulers):
             for number, optimizer in enumerate(self.by_phase[phase]):
                 if phase_schedulers.is_counting[number]:
                     yield phase, phase_schedulers.schedulers[number], optimizer
 
     def step_schedulers(self) -> None:
-        """Step the schedulers that are due. After an error, a retry skips phases that stepped."""
+        """Step the LR schedulers that are due, other than those driven by a metric.
+
+        If a scheduler raises, a retry skips the phases (a step's optimizer updates) whose
+        schedulers have already stepped.
+        """
         for phase, phase_schedulers in enumerate(self._schedulers):
             progress = self._scheduler_progress(phase)
             if progress.is_pending and phase_schedulers.steps <= progress.done:
                 phase_schedulers.step()
 
     def step_plateaus(self, value: float) -> None:
-        """Give the monitored metric's value to every plateau scheduler."""
+        """Step every metric-driven scheduler, such as `ReduceLROnPlateau`, with `value`."""
         for phase_schedulers in self._schedulers:
             phase_schedulers.step_plateaus(value)
 
     def describe(self) -> dict[str, Any]:
-        """Return the optimizers' and schedulers' settings as built, for the run's record."""
+        """Return the optimizers' and schedulers' classes and initial settings, for logging."""
         described: dict[str, Any] = {}
         as_built = iter(self._built_settings)
         for phase, phase_optimizers, phase_schedulers in zip(
@@ -223,9 +232,10 @@ class OptimizerContainer:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Put the optimizers that have an eval mode into it until the context ends.
+        """Temporarily call `eval()` on the optimizers that have it, as schedule-free ones do.
 
-        Afterwards the weights are restored bit for bit, which `train` alone would not do.
+        On exit the model's weights are restored bit for bit, which the optimizer's `train()` alone
+        would not do.
         """
         parameters = [parameter.detach() for parameter in optimized_parameters(self.with_eval_mode)]
         raw = [parameter.clone() for parameter in parameters]
@@ -245,14 +255,20 @@ class OptimizerContainer:
 
     @contextlib.contextmanager
     def during_on_start(self) -> Iterator[None]:
-        """Wrap the `on_start` hook, so that a resume does not repeat its `param_groups` edits."""
+        """Keep the `on_start` hook in this block from editing `param_groups` twice on a resume.
+
+        The groups restored from the checkpoint already include the edits of the hook's first run.
+        """
         with contextlib.ExitStack() as stack:
             for groups in self.groups:
                 stack.enter_context(groups.during_on_start())
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the settings, groups and schedulers, without any per-parameter state."""
+        """Return the optimizers' `param_groups` and the schedulers' states.
+
+        Per-parameter state, such as Adam's moments, is left to `ParameterStates`.
+        """
         names = self.parameter_names
         parts = [
             {
@@ -287,9 +303,9 @@ class OptimizerContainer:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Rebuild the optimizers and schedulers from the code, and apply the saved state.
+        """Rebuild the optimizers and schedulers with the user's functions, and load `saved`.
 
-        An optimizer whose class has changed starts without state.
+        An optimizer whose class has changed since the save starts without state.
         """
         self.build()
         records = [saved, *saved["later_phases"], *[_NO_SCHEDULE] * len(self._phases)]
@@ -329,7 +345,7 @@ class OptimizerContainer:
         return [optimizer for phase in self._phases for optimizer in self._build_for_phase(phase)]
 
     def _build_for_phase(self, phase: Phase) -> list[Any]:
-        """Build and validate one phase's optimizers from the user's function."""
+        """Call a `Phase`'s `optimizer` function on the model, and validate what it returns."""
         built = phase.optimizer(self._model)
         optimizers = list(built) if isinstance(built, list | tuple) and built else [built]
         for optimizer in optimizers:
@@ -339,7 +355,7 @@ class OptimizerContainer:
         return optimizers
 
     def build(self) -> None:
-        """Build the optimizers and schedulers anew on the model as it is.
+        """Build new optimizers and schedulers for the model's current parameters.
 
         This is a collective if the model is sharded.
         """
@@ -373,7 +389,10 @@ class OptimizerContainer:
         self._schedulers = list(map(self._build_schedulers, range(len(self._phases))))
 
     def _build_schedulers(self, phase: int) -> SchedulerContainer:
-        """Build one phase's schedulers. Raise if they need a `total` that is unknown."""
+        """Build the LR schedulers for one phase, that is, one of a step's optimizer updates.
+
+        Raise `ConfigError` if a scheduler needs `total`, the run's length, and that is unknown.
+        """
         make, phase_optimizers = self._phases[phase].scheduler, self.by_phase[phase]
         total = self._scheduler_progress(phase).total
         with self._rewound(phase) as go_to:
@@ -388,7 +407,8 @@ class OptimizerContainer:
                 ):
                     if error := error_without_total(make, *pair):
                         raise ConfigError(self._no_total_message) from error
-        # The first ones stay, so that a rank that has trained decides as a new one does.
+        # Keep the first build's hashes, so that old and new workers agree on whether a scheduler
+        # was edited.
         phase_schedulers.built_digests = self._digests.setdefault(
             (phase, total), phase_schedulers.built_digests
         )
@@ -402,9 +422,13 @@ class OptimizerContainer:
         overridden: bool,
         was_driven: bool,
     ) -> list[str]:
-        """Restore one optimizer's group settings, and describe those that the code has changed.
+        """Restore the hyperparameters in the `param_groups` of the optimizer at index `number`.
 
-        `by_origin` has the saved settings of the groups that the code builds, by their index.
+        A value that the user has edited since the save is not restored, and the result has a
+        message for each such edit. `by_origin` maps the index of each group that the user's
+        `optimizer` function builds to the group's saved values. `overridden` says that user code
+        had overwritten a scheduled learning rate, and `was_driven` that a step- or epoch-based
+        scheduler was in use.
         """
         phase_schedulers, place = [
             (schedulers, n)
@@ -436,12 +460,12 @@ class OptimizerContainer:
         return sorted(set(changes))
 
     def _copy_settings(self) -> list[list[dict[str, Any]]]:
-        """Return a copy of every optimizer's group settings."""
+        """Return a copy of the hyperparameters in every optimizer's `param_groups`."""
         return list(map(_copy_settings, self.optimizers))
 
 
 def _copy_settings(optimizer: Any) -> list[dict[str, Any]]:
-    """Return a copy of the plain settings in each of an optimizer's groups."""
+    """Return a copy of the storable hyperparameters in each of an optimizer's `param_groups`."""
     return [
         {k: copy.deepcopy(v) for k, v in group.items() if k not in MEMBER_KEYS and _is_plain(v)}
         for group in optimizer.param_groups
@@ -449,7 +473,7 @@ def _copy_settings(optimizer: Any) -> list[dict[str, Any]]:
 
 
 def _to_device_of(value: Any, other: Any) -> Any:
-    """Return a value, copied to the other's device if both are tensors."""
+    """Return `value`, copied to the device of `other` if both are tensors."""
     both = torch.is_tensor(value) and torch.is_tensor(other)
     return value.to(other.device, copy=True) if both else value
 
@@ -459,7 +483,11 @@ def _rescale_rates(
     saved_settings: Sequence[Mapping[str, Any]],
     settings: Sequence[Mapping[str, Any]],
 ) -> list[dict[str, Any]]:
-    """Return saved learning rates, scaled to the base rate of an optimizer of another class."""
+    """Return each group's learning rate for a resume with an optimizer of another class.
+
+    Each saved rate in `settings` is multiplied by the ratio of the new optimizer's initial rate (in
+    `as_built`) to the old optimizer's initial rate (in `saved_settings`).
+    """
     new, old = as_built[0].get("lr"), saved_settings[0].get("lr")
     return [
         {"lr": group_settings["lr"] * (new / old)}
@@ -497,16 +525,20 @@ def _are_equal(left: Any, right: Any) -> bool:
 
 
 class ParameterStates:
-    """Saves and restores the per-parameter optimizer state that this rank owns.
+    """Saves and restores this rank's per-parameter optimizer state, such as Adam's moments.
 
-    A key is the optimizer's index and the parameter's name, prefixed by a wrapped optimizer's path.
+    The state dict's keys are `(optimizer index, parameter name)`. If one optimizer wraps another,
+    the inner optimizer's names are prefixed with its attribute path.
     """
 
     def __init__(self, container: OptimizerContainer, parallel: DataParallel) -> None:
         self._container, self._parallel = container, parallel
 
     def drop_unowned(self) -> None:
-        """Drop the state that an optimizer made up front for other workers' parameters."""
+        """Free the optimizer state of parameters that another rank updates, as under ZeRO-1.
+
+        Some optimizers allocate state for every parameter when they are built.
+        """
         for optimizer in self._container.optimizers:
             others = [p for p in optimized_parameters([optimizer]) if not self._parallel.owns(p)]
             for layer in state_dict.nested_optimizers(optimizer).values():
@@ -514,7 +546,10 @@ class ParameterStates:
                     getattr(layer, "state", {}).pop(parameter, None)
 
     def state_dict(self) -> dict[tuple[int, str], Any]:
-        """Return the states that this rank saves, also of parameters that have left their group."""
+        """Return the per-parameter optimizer state that this rank saves.
+
+        This includes the state of parameters that user code has removed from `param_groups`.
+        """
         with contextlib.ExitStack() as stack:
             for optimizer in self._container.optimizers:
                 optimizer_state = getattr(optimizer, "state", {})
@@ -525,7 +560,10 @@ class ParameterStates:
             return self._collect_states()
 
     def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
-        """Load the states of this rank's parameters. The container must be loaded first."""
+        """Load the optimizer state of the parameters that this rank updates.
+
+        Call `OptimizerContainer.load_state_dict` first.
+        """
         self.drop_unowned()
         container = self._container
         states = {(number, plain_name(name)): state for (number, name), state in states.items()}
@@ -559,7 +597,10 @@ class ParameterStates:
         return collected
 
     def _load(self, states: Mapping[tuple[int, str], Any]) -> None:
-        """Load each optimizer whose class is unchanged with this rank's shards of the states."""
+        """Load this rank's shards of the per-parameter `states` into the optimizers.
+
+        An optimizer whose class has changed since the save is skipped.
+        """
         container, names = self._container, self._container.parameter_names
         saved, container.saved = container.saved, {}
         dtypes = {plain_name(name): dtype for name, dtype in saved["dtypes"].items()}

@@ -37,13 +37,13 @@ class MovingAverage(SwappableWeights):
                 if name in saved and buffer.is_floating_point() and not buffer.is_sparse:
                     path, _, key = name.rpartition(".")
                     self._buffers[name] = model.get_submodule(path), key
-        # These cover those buffers and the trained parameters.
+        # The EMA of each trained parameter, and of each buffer in `_buffers`.
         self.averages: dict[str, torch.Tensor] = {}
         self._raw: dict[str, torch.Tensor] = {}  # The raw weights, while the averages are applied.
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
-        """Move the averages toward the current weights, after `updates` earlier updates."""
+        """Move the EMA toward the model's weights. `updates` counts the earlier EMA updates."""
         if self._decay is None:
             return
         averages, lerp_weight = self.averages, 1 - min(self._decay, updates / (updates + 10))
@@ -63,13 +63,14 @@ class MovingAverage(SwappableWeights):
             averages[name] = latest
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Return the averages by name, by reference."""
+        """Return the EMA tensors by parameter or buffer name, without copying them."""
         return self.averages
 
     def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
-        """Restore the averages.
+        """Restore the EMA tensors.
 
-        A run that was stored with a plain decay and no averaged buffers goes on without them.
+        If `ema` is a plain number and the checkpoint has no EMA of any buffer, the run goes on
+        without averaging the model's buffers, and tells the user so.
         """
         if (
             self._is_plain_decay
@@ -89,7 +90,7 @@ class MovingAverage(SwappableWeights):
         }
 
     def averaged(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a state dict with the averages in place of the raw weights, tied ones too."""
+        """Return the state dict `weights` with EMA values substituted, also for tied weights."""
         by_id = {id(self._tensor(name)): average for name, average in self.averages.items()}
         swapped = {
             name: by_id[id(tensor)].to(tensor.dtype)
@@ -100,9 +101,10 @@ class MovingAverage(SwappableWeights):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the averages into the model until the context ends.
+        """Temporarily put the EMA weights into the model.
 
-        The copy goes through `.data`, so that autograd and a hook's rollback see no change.
+        The copy goes through `.data`, so that neither autograd nor `HookRollback`, which watches
+        for callbacks that change weights, sees a change.
         """
         targets = {name: self._tensor(name).data for name in self.averages}
         self._raw = {name: target.clone() for name, target in targets.items()}
@@ -115,7 +117,10 @@ class MovingAverage(SwappableWeights):
             self.is_applied, self._raw = False, {}
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return a parameter's EMA (if `averaged`) or raw shard, or None if it is in the model."""
+        """Return this rank's EMA shard of a parameter if `averaged`, or else its trained shard.
+
+        Return None if the model holds the requested version right now, or the parameter has no EMA.
+        """
         if averaged == self.is_applied:
             return None
         return (self.averages if averaged else self._raw).get(self._names.get(id(parameter), ""))

@@ -1,4 +1,7 @@
-"""Reads and sets the numbers in the optimizers' `param_groups`, which a replay must follow."""
+"""Reads and sets the numeric hyperparameters in the optimizers' `param_groups`.
+
+A run logs them, so that `Trainer.replay` can redo a past step with the same values.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _WITHOUT_IGNORED = dict.fromkeys(_IGNORED)
 
 
 class HyperparameterTracker:
-    """Tracks the hyperparameters of each optimizer's last update, for the run's record."""
+    """Tracks the hyperparameters, such as `lr`, of each optimizer's last update, for logging."""
 
     def __init__(self) -> None:
         self.last: Hyperparameters = {}  # Replaced at each change, so that steps can share one.
@@ -32,7 +35,11 @@ class HyperparameterTracker:
         self._added: HyperparameterReading | None = None
 
     def read(self, optimizers: Sequence[Any], phase: str) -> HyperparameterReading:
-        """Return one phase's hyperparameters. Groups that have not changed are not read again."""
+        """Return the numeric hyperparameters in the optimizers' `param_groups`, by name.
+
+        `phase` names the optimizer update within the step, and prefixes the names. The result is
+        cached until a value changes.
+        """
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         values = [value for group in groups for value in {**group, **_WITHOUT_IGNORED}.values()]
         if cached := self._cache.get(phase):
@@ -45,7 +52,7 @@ class HyperparameterTracker:
         return reading
 
     def add(self, reading: HyperparameterReading) -> None:
-        """Record what `read` returned, once the step that it was read for is committed."""
+        """Store hyperparameters from `read` in `last`. Call this once their step has succeeded."""
         if reading is self._added:
             return
         self._added = reading
@@ -62,7 +69,10 @@ def _is_immutable(value: Any) -> bool:
 
 
 def _read(optimizers: Sequence[Any], phase: str) -> HyperparameterReading:
-    """Return the numbers in each group. A group that lacks one has NaN in its place."""
+    """Map each numeric hyperparameter's name to its value in each of the `param_groups`.
+
+    The value is NaN for a group that lacks the hyperparameter.
+    """
     reading: HyperparameterReading = {}
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
@@ -77,7 +87,10 @@ def _read(optimizers: Sequence[Any], phase: str) -> HyperparameterReading:
 def set_hyperparameters(
     optimizers: Sequence[Any], phase: str, recorded: Mapping[str, Sequence[float]]
 ) -> bool:
-    """Set recorded hyperparameters in the `param_groups`, and return whether any applied."""
+    """Set the optimizers' `param_groups` to the hyperparameters that a run has logged.
+
+    Return whether `recorded` had any value for these optimizers.
+    """
     known = False
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
@@ -97,7 +110,10 @@ def _prefix(phase: str, number: int, optimizer: Any) -> str:
 
 
 def _numeric_settings(group: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Return a group's numeric settings by name. Items of a tuple get names like `betas/0`."""
+    """Return a parameter group's numeric hyperparameters as `(name, value)` pairs.
+
+    The items of a tuple get names like `betas/0`.
+    """
     settings = []
     for key, value in group.items():
         if value is None or type(value) is bool or key in _IGNORED:
@@ -117,7 +133,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _set_setting(group: dict[str, Any], name: str, value: float) -> None:
-    """Set a group's setting, or one item of it, and keep its type."""
+    """Set a parameter group's hyperparameter, such as `lr` or `betas/0`, keeping its type."""
     if name in group:
         group[name] = _match_type(group[name], value)
     else:
@@ -128,7 +144,7 @@ def _set_setting(group: dict[str, Any], name: str, value: float) -> None:
 
 
 def _match_type(current: Any, value: float) -> Any:
-    """Return a value in the type of the current setting. A tensor is filled in place."""
+    """Return `value` converted to the type of `current`, which is filled in place if a tensor."""
     if torch.is_tensor(current):
         return current.fill_(value)
     return int(value) if type(current) is int and value.is_integer() else value

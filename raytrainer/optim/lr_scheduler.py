@@ -1,6 +1,6 @@
-"""Steps the learning rate schedulers, and brings rebuilt ones back to where a run stood.
+"""Steps the learning rate schedulers, and on a resume brings new ones to the run's current step.
 
-A scheduler that is stepped through its past sees the `context()` of each of those steps.
+While a scheduler's past steps are replayed, `context()` shows the epoch and step of each of them.
 
 A counting scheduler follows the number of steps or epochs, and a plateau scheduler follows a
 metric. `total` is the run's length in a scheduler's steps.
@@ -49,10 +49,12 @@ class SchedulerContext(Protocol):
 def rewind_context(
     context: SchedulerContext, progress: Progress, rows: Sequence[Row], every: int | None, last: int
 ) -> Iterator[SetSchedulerCount]:
-    """Yield a function that sets `context()` to how it was at a given step of a scheduler.
+    """Yield a function that rewinds `context()`, for replaying an LR scheduler's past steps.
 
-    `every` is the number of steps between two counts, or None for a scheduler that counts epochs.
-    `last` is the count that belongs to the current step.
+    The function takes a scheduler's step count, and sets the context's epoch, step and history to
+    their values at that count. All three are restored on exit. `rows` is the run's metric history.
+    `every` is the number of optimizer steps per scheduler step, or None if the scheduler steps once
+    per epoch. `last` is the scheduler's count at the run's current step.
     """
     steps, epochs = [row["step"] for row in rows], [row["epoch"] for row in rows]
 
@@ -87,13 +89,13 @@ class GroupSettings:
 
     @property
     def rates(self) -> list[float]:
-        """Return each group's learning rate at the time of the copy."""
+        """Return each parameter group's learning rate as it was when this object was created."""
         return [
             float(settings_copy["lr"]) for _, groups in self._copies for _, settings_copy in groups
         ]
 
     def changes(self) -> list[dict[str, Any]]:
-        """Return each group's settings that were set since the copy, other than `lr`."""
+        """Return each parameter group's values, except `lr`, set since this object was created."""
         pairs = (pair for _, groups in self._copies for pair in groups)
         return [
             {k: v for k, v in g.items() if k != "lr" and v is not before.get(k)}
@@ -101,7 +103,7 @@ class GroupSettings:
         ]
 
     def restore(self) -> None:
-        """Restore the optimizers' groups and their settings from the copy."""
+        """Reset the optimizers' `param_groups` to how they were when this object was created."""
         for optimizer, groups in self._copies:
             optimizer.param_groups[:] = [group for group, _ in groups]
             for group, settings_copy in groups:
@@ -110,13 +112,15 @@ class GroupSettings:
 
 
 class SchedulerContainer:
-    """Owns one phase's schedulers, which are built from the code and moved to the run's step.
+    """Steps, saves and restores the LR schedulers of one phase (one of a step's optimizer updates).
 
-    Schedulers that are unchanged since the save take their saved state, since they may depend on
-    more than their count. Edited ones are stepped to the run's progress.
+    On a resume the schedulers are built anew by the user's function, `make`. If the user has not
+    edited them since the save, they load their saved state, since they may depend on more than
+    their step count. Edited schedulers are instead stepped from the start to the run's step.
 
-    `mode` is the monitor's, which is the direction for `ReduceLROnPlateau` too. `no_total` is the
-    message for a scheduler that needs `total` while that is None.
+    `mode` is "min" or "max" for the monitored metric, and is set on `ReduceLROnPlateau` too.
+    `no_total` is the error message for a scheduler that needs `total`, the run's length, while that
+    is None.
     """
 
     def __init__(
@@ -172,7 +176,10 @@ class SchedulerContainer:
         self._saved_move: dict[str, Any] | None = None
 
     def step(self) -> None:
-        """Step all but the plateau schedulers. If one raises, restore the rates for a retry."""
+        """Step the schedulers that are not driven by a metric.
+
+        If a scheduler raises, the learning rates are restored, so that the call can be retried.
+        """
         if not self._counting:
             return
         self._overridden |= _rates_differ(*self._to_compare)
@@ -188,7 +195,10 @@ class SchedulerContainer:
         self.steps, self._scheduled = self.steps + 1, self._rates()
 
     def step_plateaus(self, value: float) -> None:
-        """Step the plateau schedulers with a metric. If one raises, all are rolled back."""
+        """Step the metric-driven schedulers, such as `ReduceLROnPlateau`, with `value`.
+
+        If a scheduler raises, all of them are rolled back.
+        """
         settings = GroupSettings(self._plateau_optimizers)
         before = [dict(vars(plateau)) for plateau in self.plateaus]
         try:
@@ -201,7 +211,7 @@ class SchedulerContainer:
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the schedulers' states, and the digests that show whether they were edited."""
+        """Return the schedulers' states, and hashes that let a resume detect edits to them."""
         return {
             "driven": self.is_counting,
             "overridden": self._overridden
@@ -242,12 +252,19 @@ class SchedulerContainer:
             _set_attributes(plateau, copy.deepcopy(finite))
 
     def finish_resume(self, saved: Mapping[str, Any]) -> None:
-        """Finish a resume, once the optimizers have their learning rates back."""
+        """Take the restored learning rates as the baseline for detecting changes by user code.
+
+        Call this last in a resume, once the optimizers have their learning rates back.
+        """
         self._overridden, self._scheduled = saved["overridden"], self._rates()
         self._to_compare = self._scheduled, self._scheduled
 
     def _step_to(self, number: int) -> None:
-        """Step each counting scheduler once, and explain an error that a `total` of None causes."""
+        """Advance each step- or epoch-based scheduler by one step, to the count `number`.
+
+        If a scheduler fails because `total`, the run's length, is None, raise a `ConfigError` that
+        says so.
+        """
         try:
             for step in self._steppers:
                 step(number)
@@ -257,7 +274,11 @@ class SchedulerContainer:
             raise
 
     def _make(self, make: Callable[[Any, Any], Any], optimizer: Any, total: int | None) -> Any:
-        """Build one scheduler, and explain an error that a `total` of None causes."""
+        """Build one scheduler by calling the user's `make(optimizer, total)`.
+
+        If that fails because `total`, the run's length, is None, raise a `ConfigError` that says
+        so.
+        """
         try:
             return make(optimizer, total)
         except Exception as error:
@@ -266,18 +287,22 @@ class SchedulerContainer:
             raise
 
     def _digests(self) -> list[SchedulerDigest]:
-        """Return the current digest of each counting scheduler."""
+        """Return hashes of the settings and code of each scheduler not driven by a metric."""
         return list(map(digest_scheduler, self._counting, self._optimizers))
 
     def _is_unedited(self, saved: Sequence[Sequence[str]]) -> bool:
-        """Return whether the schedulers' settings and code match the saved digests."""
+        """Return whether the schedulers' settings and code still match the checkpoint's hashes."""
         return len(saved) == len(self.built_digests) and all(
             digest.attributes == attributes and digest.code in codes
             for digest, (attributes, *codes) in zip(self.built_digests, saved, strict=True)
         )
 
     def _states_to_save(self) -> list[dict[str, Any]]:
-        """Return each scheduler's `state_dict`, or else the plain attributes that have changed."""
+        """Return what a checkpoint stores for each scheduler that is not driven by a metric.
+
+        That is the scheduler's `state_dict`. If any scheduler lacks a storable one, it is instead
+        the storable attributes that have changed since the scheduler was built.
+        """
         if self._start and _is_data(states := self._states()):
             return [{"state": state} for state in states]
         built = self._built_attributes or [{}] * len(self._counting)
@@ -293,9 +318,12 @@ class SchedulerContainer:
         ]
 
     def _restore(self, steps: int, saved: Mapping[str, Any], go_to: SetSchedulerCount) -> None:
-        """Load the schedulers' saved states. If one has no `state_dict`, replay its steps first."""
+        """Load the schedulers' saved states, for a resume with an unedited schedule.
+
+        If only their attributes were saved, and no `state_dict`, their steps are replayed first.
+        """
         if not all("state" in record for record in saved["schedulers"]):
-            with contextlib.suppress(Exception):  # What it read back then may be gone.
+            with contextlib.suppress(Exception):  # What a scheduler read then may be gone.
                 self._step_through(steps, go_to)
         for scheduler, entry in zip(
             self._counting, copy.deepcopy(saved["schedulers"]), strict=True
@@ -308,7 +336,7 @@ class SchedulerContainer:
         self._before, self._saved_move = None, saved["last_move"]
 
     def _step_through(self, steps: int, go_to: SetSchedulerCount) -> None:
-        """Step the schedulers `steps` times from the start, each time in that step's context."""
+        """Replay the schedulers' first `steps` steps, rewinding `context()` to each by `go_to`."""
         for number in range(1, steps):
             go_to(number)
             self._step_to(number)
@@ -318,9 +346,11 @@ class SchedulerContainer:
             self.step()
 
     def _redo_last_step(self, steps: int, move: Mapping[str, Any] | None) -> bool:
-        """Redo the schedulers' last saved step, and return whether it gives the saved result.
+        """Try to resume the schedulers by repeating only their last step before the checkpoint.
 
-        The comparison detects an edited function, which no state shows. A mismatch is rolled back.
+        `move` has their saved states and learning rates before and after that step. Return whether
+        the repeat gives the same result, and undo the repeat if not. A mismatch reveals an edited
+        schedule function, which no `state_dict` shows.
         """
         if move is None or self._start is None or [steps, self._start] != move["from"]:
             return False
@@ -340,7 +370,10 @@ class SchedulerContainer:
         return False
 
     def _last_move(self) -> dict[str, Any] | None:
-        """Return the schedulers' states and rates before and after their last step, if storable."""
+        """Return the schedulers' states and learning rates before and after their last step.
+
+        Return None if they are unknown, or if a checkpoint could not store them.
+        """
         if self._before is None:
             return None
         states, settings = self._before
@@ -349,20 +382,23 @@ class SchedulerContainer:
         return move if _is_data(move) else None
 
     def _states(self) -> list[Any]:
-        """Return the `state_dict` of each counting scheduler."""
+        """Return the `state_dict` of each scheduler that is not driven by a metric."""
         return [scheduler.state_dict() for scheduler in self._counting]
 
     def _load(self, states: Sequence[Any]) -> None:
-        """Load a copy of each state into its counting scheduler."""
+        """Load a copy of each state into the matching step- or epoch-based scheduler."""
         for scheduler, state in zip(self._counting, copy.deepcopy(states), strict=True):
             scheduler.load_state_dict(state)
 
     def _groups(self) -> list[dict[str, Any]]:
-        """Return the parameter groups of the optimizers that have a counting scheduler."""
+        """Return the `param_groups` of the optimizers with a step- or epoch-based scheduler."""
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _rates(self) -> list[Number]:
-        """Return the scheduled groups' learning rates, without waiting for the device."""
+        """Return the learning rates that step- or epoch-based schedulers control.
+
+        Reading them causes no device synchronization.
+        """
         return [defer_scalar(group["lr"]) for group in self._groups()]
 
 
@@ -372,7 +408,7 @@ def is_none_type_error(error: BaseException | None) -> bool:
 
 
 def _builds_with_total(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
-    """Return whether a scheduler can be built when it is given a `total`."""
+    """Return whether `make` builds a scheduler without error if given a run length, `total`."""
     try:
         make(optimizer, PLACEHOLDER_TOTAL)
     except Exception:
@@ -381,7 +417,7 @@ def _builds_with_total(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
 
 
 def _set_attributes(scheduler: Any, values: Mapping[str, Any]) -> None:
-    """Set the attributes that `_plain_attributes` returned on a scheduler."""
+    """Restore a scheduler's attributes by name. A dotted name goes to a scheduler inside it."""
     for path, value in values.items():
         inner, _, name = path.rpartition(".")
         if hasattr(scheduler, inner or "step"):
@@ -402,13 +438,16 @@ def _copy_group(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def make_stepper(scheduler: Any) -> Callable[[int], None]:
-    """Return a function that steps a scheduler which takes no metric, given the new count."""
+    """Return `step(count)`, which advances a step- or epoch-based scheduler to `count`.
+
+    The count is passed on only if the scheduler's own `step` requires one, as timm's do.
+    """
     if _step_argument(scheduler) is None:
         return lambda number: scheduler.step()
 
     def step(number: int) -> None:
         scheduler.step(number)
-        if hasattr(scheduler, "step_update"):  # timm's heed one of the two, by their setting.
+        if hasattr(scheduler, "step_update"):  # timm's schedulers use one of the two methods.
             scheduler.step_update(number)
 
     return step
@@ -432,9 +471,10 @@ def _step_argument(scheduler: Any) -> str | None:
 
 
 def _classify_argument(argument: inspect.Parameter) -> str | None:
-    """Infer from an argument's name whether it is a "count" or a "metric", or return None.
+    """Guess whether an argument of a scheduler's `step` is a "count" or a "metric", else None.
 
-    The last telling word decides: `epoch_loss` is a loss, and `val_step` is a count.
+    The last recognized word in the argument's name decides: `epoch_loss` is a metric, and
+    `val_step` is a count.
     """
     name = re.sub("(?<=[a-z])(?=[A-Z])", "_", argument.name).lower()
     words = re.findall("[a-z]+", re.split("_(?:at|per|of|for|in|since|after)_", name)[0])
@@ -461,7 +501,7 @@ def _plain_attributes(scheduler: Any) -> dict[str, Any]:
 
 
 def _set_plateau_mode(plateau: Any, mode: str) -> bool:
-    """Set a `ReduceLROnPlateau` to the monitor's mode, and return whether that changed it."""
+    """Set a `ReduceLROnPlateau` to `mode`, "min" or "max", and return whether the mode changed."""
     if not isinstance(plateau, ReduceLROnPlateau) or plateau.mode == mode:
         return False
     plateau.mode = mode

@@ -24,8 +24,8 @@ def autocast(precision: str, device: torch.device) -> contextlib.AbstractContext
 class LossScaler(Guard):
     """Scales fp16 losses so that gradients do not underflow, and skips the steps that overflow.
 
-    An overflow halves the scale, and a long run of updates doubles it. Unless `enabled`, this guard
-    does nothing.
+    An overflow halves the scale, and a long run of updates without one doubles the scale. If
+    `enabled` is False, losses are not scaled and no step is skipped.
     """
 
     stored_attributes = ("scale", "scale_steps")

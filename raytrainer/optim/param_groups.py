@@ -20,7 +20,7 @@ MEMBER_KEYS = ("params", "param_names")
 
 
 class GroupMembership:
-    """Holds a copy of an optimizer's list of groups, and of each group's parameters."""
+    """Remembers which parameters are in which of an optimizer's `param_groups`, for a rollback."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self.groups = optimizer, list(optimizer.param_groups)
@@ -28,16 +28,16 @@ class GroupMembership:
 
     @property
     def parameters(self) -> list[list[torch.Tensor]]:
-        """Return each group's parameters at the time of the copy."""
+        """Return each optimizer group's parameters as they were when this object was created."""
         return [members_by_key["params"] for members_by_key in self._lists]
 
     @property
     def ids(self) -> list[list[int]]:
-        """Return the ids of each group's parameters at the time of the copy."""
+        """Return the `id()` of each optimizer group's parameters when this object was created."""
         return [list(map(id, members_by_key)) for members_by_key in self.parameters]
 
     def restore(self) -> None:
-        """Restore the optimizer's groups and their parameters from the copy."""
+        """Give the optimizer the groups and parameters that it had when this object was created."""
         self._optimizer.param_groups[:] = self.groups
         for group, lists in zip(self.groups, self._lists, strict=True):
             for key, members in lists.items():
@@ -63,11 +63,18 @@ class ParamGroupTracker:
 
     @property
     def is_edited(self) -> bool:
-        """Return whether the groups as built have changed, other than by adding new groups."""
+        """Return whether user code has changed the optimizer's original `param_groups`.
+
+        Removing or reordering groups, or changing their parameters, counts. Appending does not.
+        """
         return GroupMembership(self._optimizer).ids[: len(self._built.groups)] != self._built.ids
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
-        """Return each group's parameters by name, and its index among the groups as built."""
+        """Return which parameters, by name, are in each of the optimizer's `param_groups`.
+
+        Each group also has its index in the newly built optimizer, or None if it was added later.
+        Names are left out for the original groups unless user code has changed those.
+        """
         current, built = GroupMembership(self._optimizer), self._built
         if edited := self.is_edited:
             places = {id(group): index for index, group in enumerate(built.groups)}
@@ -86,7 +93,10 @@ class ParamGroupTracker:
         }
 
     def restore(self, saved: Mapping[str, Any], settings: Sequence[Mapping[str, Any]]) -> None:
-        """Give a newly built optimizer the saved groups. Those that it lacks get `settings`."""
+        """Rearrange a newly built optimizer's `param_groups` to match those in a checkpoint.
+
+        A saved group that the optimizer lacks is added, with its hyperparameters from `settings`.
+        """
         optimizer, built = self._optimizer, self._built
         named = {plain_name(n): p for n, p in self._model.named_parameters(remove_duplicate=False)}
 
@@ -126,10 +136,14 @@ class ParamGroupTracker:
 
     @contextlib.contextmanager
     def during_on_start(self) -> Iterator[None]:
-        """Wrap the `on_start` hook, so that a resume does not repeat its `param_groups` edits."""
+        """Keep the `on_start` hook in this block from editing `param_groups` twice on a resume.
+
+        The groups restored from the checkpoint already include the edits of the hook's first run.
+        """
         restored, self._restored = self._restored, None
         before = GroupMembership(self._optimizer)
-        # A hook that has set up the groups gets them as it did then, and the saved ones win.
+        # If `on_start` edited the groups in the first run, show it the original groups again, and
+        # then put the restored groups back.
         repeats = restored is not None and self._set_in_on_start and self.is_edited
         if repeats:
             self._built.restore()
@@ -146,9 +160,11 @@ class ParamGroupTracker:
     def _add_group(
         self, members: dict[str, torch.Tensor], settings: Any, labelled: bool, edited: Any
     ) -> Group | None:
-        """Add a saved parameter group to the optimizer, and return it, or None if it is not needed.
+        """Add a parameter group from a checkpoint to the optimizer, and return the new group.
 
-        Unless the groups were `edited`, those that the code builds keep their parameters.
+        If the run had `edited` its original groups, the new group gets all of `members`. Otherwise
+        it gets only those that are in no group yet, and if there are none, nothing is added and the
+        result is None.
         """
         taken = set(map(id, optimized_parameters([self._optimizer])))
         new = {name: parameter for name, parameter in members.items() if id(parameter) not in taken}
@@ -162,7 +178,7 @@ class ParamGroupTracker:
         return group
 
     def _ignore_repeated_adds(self) -> None:
-        """Patch `add_param_group` to ignore a group whose parameters were restored already."""
+        """Patch `add_param_group` to ignore a group that a resume has already restored."""
         optimizer, add = self._optimizer, getattr(self._optimizer, "add_param_group", None)
         built = {id_ for ids in self._built.ids for id_ in ids}
         restored = set(map(id, optimized_parameters([optimizer]))) - built
@@ -177,7 +193,10 @@ class ParamGroupTracker:
             optimizer.add_param_group = add_once
 
     def _drop_repeats(self, restored: GroupMembership) -> None:
-        """Remove the parameters that `on_start` has added again although they were restored."""
+        """Remove duplicates from `param_groups` after a resume.
+
+        They arise when `on_start` adds parameters that the checkpoint has already restored.
+        """
         restored_group_ids = {
             p: id(g) for g, ids in zip(restored.groups, restored.ids, strict=True) for p in ids
         }
@@ -207,9 +226,10 @@ def _set_members(group: Group, members: Mapping[str, torch.Tensor]) -> None:
 
 @contextlib.contextmanager
 def temporary_group(optimizer: Any, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Temporarily add a group for those of `parameters` that are in no group.
+    """Temporarily add an optimizer group for those of `parameters` that are in no group.
 
-    A parameter that is taken out of its group keeps its state, which counts if it is put back.
+    This lets the optimizer save and load their state. A parameter that user code has removed from
+    its group keeps its state, which is used again if the parameter is put back.
     """
     members = set(map(id, optimized_parameters([optimizer])))
     outside = [parameter for parameter in parameters if id(parameter) not in members]

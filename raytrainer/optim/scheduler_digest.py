@@ -26,17 +26,17 @@ _MAX_ELEMENTS = 1 << 24  # A larger table of rates is not hashed.
 
 
 class SchedulerDigest(NamedTuple):
-    """Holds the hashes of a scheduler's attributes and of the user's code in it."""
+    """Holds one hash of an LR scheduler's attributes, and one of the user code that it calls."""
 
     attributes: str  # Covers what the scheduler holds itself.
     code: str  # Covers the user's functions in it, and the values that they name.
 
 
 def digest_scheduler(scheduler: Any, optimizer: Any) -> SchedulerDigest:
-    """Hash a scheduler.
+    """Hash an LR scheduler's settings and code, so that a resume can tell if they were edited.
 
-    Comments and line numbers do not count. Nor does what the run restores by itself: the model,
-    the optimizer, the callbacks and the context.
+    Comments and line numbers are not hashed. Nor are the objects that a resume restores separately:
+    the model, the optimizer, the callbacks and `context()`.
     """
     hashes = hashlib.sha256(), hashlib.sha256()
     excluded = (optimizer, optimizer.param_groups, *optimizer.param_groups)
@@ -56,15 +56,19 @@ def digest_scheduler(scheduler: Any, optimizer: Any) -> SchedulerDigest:
 
 
 def _is_user_source(file: str) -> bool:
-    """Return whether a source file is the user's.
+    """Return whether a source file is the user's own code, and not a library's.
 
-    raytrainer counts as a library even in a checkout, since its modules fill as they are used.
+    raytrainer counts as a library even when run from a checkout. Its modules' globals change as
+    they are used, so hashing them would give unstable results.
     """
     return is_user_file(file) and not file.startswith(_PACKAGE_ROOT)
 
 
 def _is_restored_by_run(value: Any) -> bool:
-    """Return whether a value is a model, optimizer, callback or context, which a run restores."""
+    """Return whether a value is a model, an optimizer, a callback or `context()`.
+
+    A resume restores these objects separately, so they are left out of a scheduler's hash.
+    """
     is_callback, is_context = hasattr(type(value), "on_step_end"), hasattr(type(value), "averaged")
     return is_callback or is_context or isinstance(value, nn.Module | torch.optim.Optimizer)
 
@@ -87,7 +91,11 @@ def _own_bytes(value: Any) -> bytes:
 
 
 def _children(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection[str]]]:
-    """Yield a value's children, each with the names used by the code that reaches it."""
+    """Yield the objects that `value` refers to, which a scheduler's hash must cover too.
+
+    Each comes with the identifiers used by the function through which it was reached. Those
+    identifiers select which of the object's own attributes or keys are hashed.
+    """
     parts: list[Any] = []
     if isinstance(value, CodeType):
         parts = [*value.co_names, *value.co_consts]
@@ -125,13 +133,16 @@ def _children(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collect
 
 
 def _entries(mapping: Mapping[Any, Any], names: Collection[str]) -> list[Any]:
-    """Return a mapping's keys and values: only those that the code names, if it names any."""
+    """Return a mapping's keys and values as one flat list, for hashing.
+
+    Only the keys in `names` are taken. If none matches, the first `_SAMPLED` keys are taken.
+    """
     keys = [key for key in mapping if key in names] or list(islice(mapping, _SAMPLED))
     return [item for key in keys for item in (key, mapping[key])]
 
 
 def _names_in_code(code: CodeType) -> set[str]:
-    """Return the names and string constants in a code object and in those nested in it."""
+    """Return the identifiers and string constants in a code object, nested functions included."""
     inner = (_names_in_code(const) for const in code.co_consts if isinstance(const, CodeType))
     strings = (const for const in code.co_consts if type(const) is str)
     return {*code.co_names, *strings}.union(*inner)

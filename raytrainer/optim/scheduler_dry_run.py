@@ -1,4 +1,8 @@
-"""Runs a copy of a scheduler ahead, to see whether it was meant for epochs or needs `total`."""
+"""Finds mistakes in an LR scheduler before training, by stepping a copy of the scheduler.
+
+It finds a per-epoch schedule that is stepped after every update, and a scheduler that needs
+`total`, the run's length, when that is unknown.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,10 @@ _NEGLIGIBLE = 0.009  # A fraction of the peak rate. Two cuts by a tenth stay abo
 def epoch_schedule_warning(
     scheduler: Any, optimizer: Any, steps: int | None, epochs: int | None
 ) -> str | None:
-    """Return a warning if the schedule does not suit a run of so many steps and epochs."""
+    """Return a warning if a scheduler that is stepped per update seems to count epochs.
+
+    `steps` and `epochs` give the run's length. The result is None if the schedule looks right.
+    """
     steps = steps or _ASSUMED_EPOCH_STEPS * (epochs or 0)
     if steps <= (epochs or 1) or isinstance(scheduler, CyclicLR):
         return None
@@ -52,9 +59,10 @@ def epoch_schedule_warning(
 
 
 def _find_symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) -> str | None:
-    """Describe the sign that a schedule was meant for epochs, or return None if it shows none.
+    """Describe what in a learning rate curve suggests a per-epoch schedule, or return None.
 
-    `rates` are those of the first `wanted` steps, or fewer if the scheduler raised.
+    An example is a decay that ends very early. `rates` has the learning rates of the first `wanted`
+    steps, or of fewer steps if the scheduler raised.
     """
     if len(set(rates)) < 2:
         return None
@@ -82,7 +90,10 @@ def _find_symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) 
 
 
 def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception | None:
-    """Return the error that a scheduler would raise later because `total` is None, if any."""
+    """Return the error that a scheduler would raise mid-run for lack of a run length, or None.
+
+    `scheduler` was built by `make(optimizer, total)` with None as `total`, the run's length.
+    """
     if (error := _first_error(scheduler, optimizer)) is None:
         return None
     settings = GroupSettings([optimizer])
@@ -95,7 +106,10 @@ def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception 
 
 
 def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
-    """Step a scheduler's copy at ever later counts, and return any `TypeError` about None."""
+    """Return the `TypeError` that a None value would cause in a scheduler's later steps, if any.
+
+    A copy of the scheduler is stepped at exponentially growing step counts.
+    """
     try:
         with _isolated_copy(scheduler, optimizer) as (clone, _, parts):
             advance = make_stepper(clone)
@@ -118,7 +132,7 @@ def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
 
 
 def _dry_run(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
-    """Dry-run a scheduler, and return each step's rates summed over the groups.
+    """Step a copy of a scheduler, and return each step's learning rate summed over the groups.
 
     The list is empty if the scheduler cannot be copied safely.
     """
@@ -134,9 +148,10 @@ def _dry_run(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
 
 @contextlib.contextmanager
 def _isolated_copy(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
-    """Yield a scheduler's copy that steps without side effects, its groups and its parts.
+    """Yield a copy of a scheduler that can be stepped without affecting the training.
 
-    This raises if no such copy can be made.
+    With the copy come the `param_groups` that it writes to, and a list of every scheduler and
+    config object that was copied, nested ones included. Raise if no such copy can be made.
     """
     with contextlib.ExitStack() as undo:
         copier = _SchedulerCopier(optimizer)
@@ -166,9 +181,10 @@ def _restore_if_changed(settings: GroupSettings, optimizer: Any) -> None:
 
 
 class _SchedulerCopier:
-    """Copies a scheduler onto a stand-in for its optimizer, which has the settings alone.
+    """Copies an LR scheduler for a dry run, and attaches the copy to a dummy optimizer.
 
-    It raises on any other object, such as a model or a logger, that a dry run might change.
+    The dummy has the real optimizer's hyperparameters, but no parameters. Copying raises if the
+    scheduler holds an object that a dry run might change, such as a model or a logger.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -187,7 +203,10 @@ class _SchedulerCopier:
         self._clones |= {id(optimizer): stand_in, id(optimizer.param_groups): groups}  # type: ignore[dict-item]
 
     def copy(self, value: Any) -> Any:
-        """Copy a value recursively. Functions are shared, and unknown objects raise."""
+        """Deep-copy a scheduler or one of its attributes, but share the functions in it.
+
+        Raise `RuntimeError` for an object that cannot be copied safely, such as a model.
+        """
         kind = type(value)
         if id(value) in self._clones:
             return self._clones[id(value)]

@@ -1,4 +1,7 @@
-"""Tests whether an optimizer can be sharded: by parameter for ZeRO-1, or by rows for FSDP."""
+"""Tests whether an optimizer still gives the same updates under ZeRO-1 or FSDP sharding.
+
+ZeRO-1 gives whole parameters to each rank, and FSDP splits each tensor along its first dimension.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +17,16 @@ from raytrainer.optim import state_dict
 from raytrainer.serialization import nested_state
 from raytrainer.utils.seeding import preserve_rng_state
 
-_STEPS = 12  # Some do their joint work only every few steps.
+_STEPS = 12  # Some optimizers combine their parameters' statistics only every few steps.
 _PARAMETERS_PER_GROUP = 8  # A trial updates this many parameters of each group.
 _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 
 
 def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module) -> bool:
-    """Return whether each parameter's update is independent of the other parameters.
+    """Return whether each parameter's update is independent of the others, as ZeRO-1 needs.
 
-    Unknown optimizers are tried on tiny stand-ins, with all gradients and then with half of them.
+    Optimizers other than torch's own are tested on tiny random parameters: once with a gradient on
+    every parameter, and once with a gradient on only half of them.
     """
     if all(map(_is_stock_optimizer, built)):
         return True
@@ -34,9 +38,10 @@ def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn
 
 
 def is_elementwise(built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module) -> bool:
-    """Return whether the optimizers update a shard as they would within the full tensor.
+    """Return whether updating a tensor's shards gives the same as updating the whole tensor.
 
-    Unknown optimizers are tried on tiny stand-ins, complete and then without their first rows.
+    FSDP needs this. Optimizers that are not known to work elementwise are tested on tiny random
+    parameters: once on the whole tensors, and once with each tensor's first row cut off.
     """
     if all(type(item) in _ELEMENTWISE and _is_stock_optimizer(item) for item in built):
         return True
@@ -63,7 +68,8 @@ def _run_parameter_trial(
 ) -> list[int]:
     """Step throwaway optimizers with a gradient on only every `stride`th parameter.
 
-    Return digests of all that must not depend on the parameters without a gradient.
+    Return hashes of the resulting parameters and of the optimizers' global state. The hashes for
+    strides 1 and 2 are equal if each parameter is updated independently of the others.
     """
     generator = torch.Generator().manual_seed(0)
     with _tiny_parameters(parameters, generator):
@@ -84,9 +90,10 @@ def _run_parameter_trial(
 def _run_shard_trial(
     build: Callable[[], list[Any]], model: nn.Module, parameters: list[nn.Parameter], skip: int
 ) -> tuple[list[torch.Tensor], int]:
-    """Step throwaway optimizers on parameters without their first `skip` rows, as on a shard.
+    """Step throwaway optimizers on tiny parameters that are cut like an FSDP shard.
 
-    Return the parameters and their state tensors, and a digest of all other state.
+    Each tensor loses its first `skip` rows. Return the updated parameters followed by their
+    optimizer state tensors, and a hash of all other optimizer state.
     """
     generator = torch.Generator().manual_seed(0)
     with _tiny_parameters(parameters, generator):
@@ -113,12 +120,12 @@ def _run_shard_trial(
 
 
 def _last_rows(tensor: torch.Tensor, skip: int) -> torch.Tensor:
-    """Return a tensor without its first `skip` rows, unless it has at most one."""
+    """Return `tensor[skip:]`, or the whole tensor if it is a scalar or has at most one row."""
     return tensor[skip:] if tensor.ndim and len(tensor) > 1 else tensor
 
 
 def _trial_parameters(built: Sequence[Any]) -> list[nn.Parameter]:
-    """Return the first few trainable parameters of each group, which a trial updates."""
+    """Return the first few trainable parameters of each optimizer group, for a sharding test."""
     groups = (group["params"] for item in built for group in item.param_groups)
     return [
         p for group in groups for p in [p for p in group if p.requires_grad][:_PARAMETERS_PER_GROUP]

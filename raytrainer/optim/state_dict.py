@@ -1,6 +1,7 @@
 """Saves and loads one optimizer through its own `state_dict`, keyed by parameter name.
 
-By name, a state can go to whichever worker owns the parameter, and survives regrouped code.
+Names, unlike torch's indices, let a parameter's state be loaded by whichever rank owns the
+parameter, even after the user has rearranged the `param_groups`.
 """
 
 from __future__ import annotations
@@ -44,7 +45,10 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def nested_optimizers(optimizer: Any) -> dict[str, Any]:
-    """Return an optimizer under `""`, and the optimizers that it wraps under their paths."""
+    """Return an optimizer and all the optimizers that it wraps, keyed by attribute path.
+
+    The outermost optimizer has the key `""`.
+    """
     by_path = {"": optimizer}
     for name, value in vars(optimizer).items():
         items = enumerate(value if type(value) in (list, tuple) else [value])
@@ -58,7 +62,11 @@ def nested_optimizers(optimizer: Any) -> dict[str, Any]:
 
 
 def separately_saved(optimizer: Any) -> dict[str, Any]:
-    """Return the optimizer and those wrapped ones that its `state_dict` does not cover."""
+    """Return the optimizers whose `state_dict` must each be saved, keyed by attribute path.
+
+    These are `optimizer` itself, and any optimizer inside it whose state the wrapper's `state_dict`
+    leaves out.
+    """
     by_path: dict[str, Any] = {}
     for path, layer in nested_optimizers(optimizer).items():
         outer = [wrapper for known, wrapper in by_path.items() if path.startswith(known)]
@@ -73,9 +81,11 @@ def separately_saved(optimizer: Any) -> dict[str, Any]:
 def split_state(
     optimizer: Any, names: ParameterNames
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Split an optimizer's state dict into per-parameter state, other state and the rest.
+    """Split an optimizer's state dict into three dicts, to save its state by parameter name.
 
-    They hold the states by parameter name, the other entries of `"state"`, and the remaining keys.
+    The first has each parameter's state by name. The second has the entries of `"state"` that
+    belong to no parameter. The third has the top-level keys other than `"state"` and
+    `"param_groups"`. A state dict that cannot be split by parameter goes whole into the third.
     """
     packed = _read_state_dict(optimizer)
     if copies := _master_weights(optimizer, names):
@@ -96,9 +106,11 @@ def load_state(
     other_entries: Mapping[str, Any],
     same_type: Collection[str],
 ) -> None:
-    """Load into an optimizer what `split_state` returned. It takes over the tensors in `states`.
+    """Load an optimizer from the three dicts that `split_state` returned.
 
-    `same_type` names the parameters whose dtype is still as saved.
+    `states` has each parameter's state by name, and its tensors are used without a copy. `loose`
+    has the state that belongs to no parameter, and `other_entries` the state dict's other keys.
+    `same_type` names the parameters whose dtype is unchanged since the save.
     """
     packed, other_entries = _read_state_dict(optimizer), dict(other_entries)
     for tensor, saved in zip(
@@ -132,7 +144,11 @@ def scalar_attributes(optimizer: Any) -> dict[str, Any]:
 
 
 def set_scalar_attributes(optimizer: Any, values: Mapping[str, Any]) -> None:
-    """Set the attributes that `scalar_attributes` returned, on the optimizers that still exist."""
+    """Restore the scalar attributes, such as a step count, of an optimizer and those it wraps.
+
+    `values` comes from `scalar_attributes`. A value for a wrapped optimizer that no longer exists
+    is ignored.
+    """
     by_path = nested_optimizers(optimizer)
     for key, value in values.items():
         path, slash, name = key.rpartition("/")
@@ -156,7 +172,10 @@ def _read_state_dict(optimizer: Any) -> dict[str, Any]:
 
 
 def _master_weights(optimizer: Any, names: ParameterNames) -> list[torch.Tensor]:
-    """Return the tensors that an optimizer updates in place of the model's, as master weights."""
+    """Return an optimizer's own copies of the weights, such as fp32 master weights.
+
+    The list is empty if the optimizer updates the model's parameters directly.
+    """
     tensors = optimized_parameters([optimizer])
     return (
         []
@@ -168,7 +187,10 @@ def _master_weights(optimizer: Any, names: ParameterNames) -> list[torch.Tensor]
 def _state_keys(
     optimizer: Any, packed: Mapping[str, Any], names: ParameterNames
 ) -> dict[str, tuple[Any, torch.Tensor]] | None:
-    """Return each parameter and its key in `packed["state"]`, or None for a custom format."""
+    """Map each parameter's name to its key in `packed["state"]` and to the parameter itself.
+
+    `packed` is the optimizer's state dict. Return None if it does not have torch's usual layout.
+    """
     with contextlib.suppress(KeyError, TypeError, ValueError):
         pairs = zip(optimizer.param_groups, packed["param_groups"], strict=True)
         by_name = {
@@ -185,9 +207,10 @@ def _state_keys(
 
 @contextlib.contextmanager
 def _keeping_groups(optimizer: Any) -> Iterator[None]:
-    """Keep an optimizer's group and state objects across its `load_state_dict`.
+    """Keep an optimizer's `param_groups` and `state` the same objects across `load_state_dict`.
 
-    Loading makes new ones, which would cut a wrapper off from the optimizer that it wraps.
+    torch's loading replaces both with new objects. An optimizer that wraps another would then no
+    longer share them with the inner optimizer.
     """
     all_layers = list(nested_optimizers(optimizer).values())
     groups = [(list(layer.param_groups), layer.param_groups) for layer in all_layers]
@@ -206,7 +229,10 @@ def _keeping_groups(optimizer: Any) -> Iterator[None]:
 
 
 def _restore_saved_types(loaded: Any, saved: Any) -> Any:
-    """Undo torch's conversions of a loaded state, so that it has the saved types again."""
+    """Undo the casts that `Optimizer.load_state_dict` applied to one parameter's state.
+
+    Return `loaded` with the dtypes and Python types that its values have in `saved`.
+    """
     if torch.is_tensor(loaded) and torch.is_tensor(saved):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device, copy=True)
     if isinstance(loaded, dict) and isinstance(saved, dict):

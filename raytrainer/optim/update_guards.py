@@ -1,6 +1,7 @@
 """Decides whether each step's update is applied, skipped or redone, or the run fails.
 
-Guards judge a step by its loss and its gradient norm, which are equal on all ranks.
+Each `Guard` is one check, such as for a NaN loss. Guards judge a step by its loss and its gradient
+norm, which are equal on all ranks.
 
 The guard for fp16 loss scaling is in `mixed_precision.py`.
 """
@@ -26,7 +27,7 @@ _MIN_RELATIVE_DEVIATION = 1e-6  # The floor of the standard deviation, relative 
 
 
 class GuardAction(Enum):
-    """Lists what a guard can do with a step instead of applying its update."""
+    """Lists what can happen to a step whose loss or gradient fails a `Guard`'s check."""
 
     SKIP = auto()  # The step counts, without its update.
     REDO = auto()
@@ -35,7 +36,7 @@ class GuardAction(Enum):
 
 @dataclass(frozen=True)
 class GuardResult:
-    """Holds a guard's objection to a step, and the message for the user."""
+    """Holds a `Guard`'s verdict to skip, redo or fail a step, and the message for the user."""
 
     action: GuardAction
     text: str = ""
@@ -43,26 +44,29 @@ class GuardResult:
 
 
 class Guard:
-    """Checks each step's loss and gradient before the update. This is the base class."""
+    """Serves as the base class for checks that can veto an optimizer update, as on a NaN loss."""
 
     # The attributes to save. Their names are stored keys.
     stored_attributes: ClassVar[tuple[str, ...]] = ()
 
     @property
     def loss_factor(self) -> float:
-        """Return 1. Guards that scale each loss before its backward pass override this."""
+        """Return the factor by which each loss is multiplied before backward. The default is 1."""
         return 1.0
 
     def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        """Return an objection to the step, or None if its update may be applied."""
+        """Return a verdict to skip, redo or fail this step, or None to allow its update."""
         raise NotImplementedError
 
     def record_update(self, gradient: ReducedGradient) -> None:
-        """Do nothing. Guards with state override this to learn of each update that was applied."""
+        """Update this guard's statistics after an optimizer update. The default does nothing."""
 
 
 class EmptyStepGuard(Guard):
-    """Skips a step whose total loss weight is zero."""
+    """Skips the update of a step in which no sample counts, since every loss weight is zero.
+
+    This happens if the step function returns None or `weight=0` for every microbatch.
+    """
 
     def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         return (
@@ -73,7 +77,12 @@ class EmptyStepGuard(Guard):
 
 
 class LossNormalizer(Guard):
-    """Keeps gradients in range by dividing loss weights by a power of two near a step's total."""
+    """Divides each loss before backward, to keep the summed gradients in floating-point range.
+
+    Each microbatch's loss is multiplied by its loss weight, such as its token count, and the step's
+    total weight is not yet known then. So the divisor is a power of two near the last step's total.
+    If that divisor was too small and the gradient overflowed, the step is redone.
+    """
 
     stored_attributes = ("ref",)
 
@@ -95,7 +104,10 @@ class LossNormalizer(Guard):
 
 
 class NonFiniteGuard(Guard):
-    """Skips steps with a NaN or infinite loss or gradient if allowed, and fails after too many."""
+    """Skips a step with a NaN or infinite loss or gradient, or else fails the run.
+
+    The run fails if `may_skip` is False, or after too many such steps in a row.
+    """
 
     stored_attributes = ("nonfinite", "skips")
 
@@ -122,39 +134,42 @@ class NonFiniteGuard(Guard):
 
 
 class GuardChain:
-    """Runs several guards in order. The first objection decides."""
+    """Runs several `Guard`s, the checks that can veto an optimizer update, in order.
+
+    The first guard that objects decides whether the step is skipped, is redone or fails.
+    """
 
     def __init__(self, *guards: Guard) -> None:
         self._guards = guards
 
     @property
     def loss_scale(self) -> float:
-        """Return the product of the guards' loss factors."""
+        """Return the factor by which to multiply each loss before backward, over all guards."""
         scale = 1.0
         for guard in self._guards:
             scale *= guard.loss_factor
         return scale
 
     def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        """Return the first guard's objection to the step, or None if there is none."""
+        """Return the first verdict to skip, redo or fail this step, or None if all checks pass."""
         for guard in self._guards:
             if objection := guard.check_step(step, gradient):
                 return objection
         return None
 
     def record_update(self, gradient: ReducedGradient) -> None:
-        """Tell every guard that a step's update was applied."""
+        """Let every `Guard` update its statistics after an optimizer update was applied."""
         for guard in self._guards:
             guard.record_update(gradient)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the stored attributes of all guards in one dict."""
+        """Return the state of every `Guard`, such as the fp16 loss scale, in one flat dict."""
         return {
             key: getattr(guard, key) for guard in self._guards for key in guard.stored_attributes
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore those of the guards' attributes that the saved state has."""
+        """Restore each `Guard`'s state, such as the fp16 loss scale. Missing keys are skipped."""
         for guard in self._guards:
             vars(guard).update({key: state[key] for key in guard.stored_attributes if key in state})
 
@@ -166,7 +181,7 @@ def replay_hint(step: int, phase: str) -> str:
 
 
 def has_overflowed(gradient: ReducedGradient) -> bool:
-    """Return whether the gradient is not finite although the loss is."""
+    """Return whether the gradient norm is NaN or infinite while the loss is finite."""
     return not math.isfinite(gradient.norm) and math.isfinite(gradient.loss)
 
 
@@ -176,11 +191,12 @@ def _power_of_two(weight: float) -> float:
 
 
 class SpikeGuard(Guard):
-    """Skips steps whose loss or gradient norm is far above the recent mean.
+    """Skips steps whose loss or gradient norm is far above the mean over a window of recent steps.
 
-    A spike stays out of the mean, or it would hide the next one. Once a quarter of the window has
-    been skipped, those steps count as the new level. Where ranks have gradients of their own, only
-    the loss is checked, because only it is known to all.
+    A skipped step is left out of the mean, because it would hide the next spike. Once a quarter of
+    the window has been skipped, the skipped steps count toward the mean after all. Without
+    `shared_norm`, each rank has its own gradient, so only the loss is checked, which all ranks
+    know.
     """
 
     stored_attributes = ("recent", "spiked")
@@ -204,7 +220,7 @@ class SpikeGuard(Guard):
         self._record_step(gradient, skipped=False)
 
     def _describe_spike(self, gradient: ReducedGradient) -> str:
-        """Describe how a step spikes, or return an empty string if it does not."""
+        """Describe a loss or gradient norm that is far above its recent mean, or return ""."""
         unskipped = [row for row in self.recent[-self._window :] if not row[2]]
         if 2 * len(self.recent) < self._window or not unskipped:
             return ""
@@ -230,7 +246,10 @@ class SpikeGuard(Guard):
 
 
 class SkipListGuard(Guard):
-    """Skips the steps listed in `skip_steps`, for which no rank has computed anything."""
+    """Skips the updates of the steps that the user has listed in `skip_steps`.
+
+    No rank runs a forward or backward pass for those steps.
+    """
 
     def __init__(self, steps: Collection[int]) -> None:
         self._steps = steps

@@ -1,4 +1,7 @@
-"""Maps the parts of `TrainState` to a checkpoint's keys and back, and checks that one fits."""
+"""Converts a `TrainState` to a checkpoint's contents and back.
+
+It also checks that a run with the current model, data and workers can resume from a checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -26,16 +29,17 @@ from raytrainer.state.worker_state import saved_world_size
 
 
 def data_identity(state: TrainState) -> dict[str, Any]:
-    """Return the seed, data length and batch size, on which a place in the data depends."""
+    """Return the seed, data length and batch size, which a saved data position is valid for."""
     loader = state.loader
     return {"seed": state.seed, "data length": loader.num_samples, "batch size": loader.batch_size}
 
 
 def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> CheckpointContents:
-    """Return what this rank adds to a checkpoint, by reference. This is a collective.
+    """Return this rank's share of a checkpoint's contents, which refers to the live tensors.
 
-    Each rank gives its shards and the optimizer states that it saves. Rank 0 gives all the rest,
-    from the gathered state in `stored`.
+    This is a collective. Each rank contributes its shards and the optimizer states that it saves.
+    Rank 0 contributes all the rest, from `stored`, the result of
+    `DistributedState.gather_state_dict`.
     """
     layout, is_rank0 = state.layout, parallel.mesh.world.rank == 0
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimizers.optimizers]
@@ -89,7 +93,10 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
 
 
 def _encode_other_parts(gathered: StateDict) -> dict[str, Any]:
-    """Return the gathered parts other than weights and history, under their stored keys."""
+    """Convert the training state gathered from all ranks to the keys that a checkpoint uses.
+
+    The weights and the metric history are left out, because they are stored separately.
+    """
     metric_states = gathered["tally"]
     stored = {
         k: v for k, v in gathered.items() if k not in ("weights", "tally", "history", "guards")
@@ -131,12 +138,13 @@ def decode(
 ) -> StateDict:
     """Convert a checkpoint's contents to the state dict that `DistributedState` loads.
 
-    Call this while the model is unsharded, and call `check_base_weights` once it is loaded. With
-    `new_data` the epoch restarts. With `adapts` it restarts if the seed, the data length or the
+    Call this while the model is unsharded, and call `check_base_weights` once the weights are
+    loaded. `branch` means that a new run starts from another run's checkpoint. With `new_data` the
+    unfinished epoch restarts. With `adapts` the epoch restarts if the seed, the data length or the
     batch size has changed.
 
     Raises:
-        ConfigError: This job would not continue the checkpoint exactly.
+        ConfigError: The current model, data or workers cannot continue the checkpoint exactly.
     """
     manifest, where = upgrade_manifest(contents.manifest), contents.location
     weights = matched_weights(state.layout, contents)
@@ -188,7 +196,10 @@ def check_base_weights(state: TrainState, manifest: dict[str, Any], where: str) 
 
 
 def check_worker_state(state: TrainState, saved: StateDict, where: str, workers: int) -> None:
-    """Refuse to resume within an epoch if the ranks' `context().state` would be lost."""
+    """Refuse to resume mid-epoch on another number of workers if `context().state` was saved.
+
+    Each rank has its own `context().state` dict, which would be lost with another worker count.
+    """
     progress, saved_workers = Progress(**saved["position"]), saved_world_size(saved["worker_state"])
     if progress.batches and not progress.trained and saved_workers not in (None, workers):
         raise ConfigError(
@@ -209,7 +220,10 @@ def _restart_epoch(gathered: StateDict) -> None:
 
 
 def _forget_data(gathered: StateDict) -> None:
-    """Remove from a saved state all that depends on the data, so that new data can follow."""
+    """Reset a loaded checkpoint's data position, so that training can go on with new data.
+
+    The unfinished epoch restarts, and the loader states and the measured epoch length are dropped.
+    """
     _restart_epoch(gathered)
     progress = Progress(**gathered["position"])
     progress.learnt_steps = None
@@ -246,9 +260,10 @@ def _rename_parameters(stored: StateDict, to_model_name: Callable[[str], str]) -
 
 
 def _unchanged_signatures(state: TrainState) -> dict[str, Any]:
-    """Return the signatures of the untrained weights, which a checkpoint may omit.
+    """Return the dtype and checksums of each frozen weight that a checkpoint may omit.
 
-    Each is compared with the model as built, because the user's code may change a frozen weight.
+    A weight qualifies if it was never trained and still equals its value in the model as built. The
+    comparison is needed because the user's code may change a frozen weight.
     """
     if state.weights.base_signatures is None:
         return {}

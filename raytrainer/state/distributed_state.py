@@ -1,4 +1,4 @@
-"""Gathers the parts of `TrainState` from all ranks, and restores them on any set of ranks."""
+"""Gathers the training state from all ranks, and restores it on any number of ranks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from raytrainer.state.train_state import StateDict, TrainState
 
 # These hold users' tensors, which must return to the device. Other parts place their own.
 _USER_PARTS = ("optimization", "strategy", "callbacks", "remembered")
-# These change without the progress showing it, so two ranks at equal progress may differ in them.
+# These parts change without raising `Progress.progress`, so ranks at equal counts may differ.
 _UNCOUNTED_PARTS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
 _PARTS_BY_PARAMETER = ("weights", "ema", "gradients")
 
@@ -36,17 +36,17 @@ class DistributedState:
 
     @property
     def progress(self) -> int:
-        """Return the number of changes that the run has made to the state."""
+        """Return a counter that goes up with every step or other change to the `TrainState`."""
         return self.state.progress.progress
 
     @property
     def is_sharded(self) -> bool:
-        """Return whether no one rank holds all of the optimizers' state."""
+        """Return whether the optimizer state is split over the ranks, as in ZeRO-1 or FSDP."""
         return self.parallel.shards_optimizer_state
 
     @property
     def has_rank_local_state(self) -> bool:
-        """Return whether the data or the user's code keeps something that only this rank has."""
+        """Return whether the loader or `context().state` holds state that no other rank has."""
         return self.state.loader.has_local_state or self.state.worker_state.is_irreplaceable
 
     def why_unstorable(self) -> str:
@@ -59,7 +59,10 @@ class DistributedState:
         return ""
 
     def gather_checkpoint_contents(self) -> CheckpointContents:
-        """Return what this rank adds to a checkpoint, by reference. This is a collective."""
+        """Return this rank's share of a checkpoint's contents, which refers to the live tensors.
+
+        This is a collective.
+        """
         staged_by_owners = ("parameter_states", *["gradients"] * self.state.layout.is_sharded)
         gathered = self.gather_state_dict(without=staged_by_owners)
         return checkpoint_schema.encode(self.state, self.parallel, gathered)
@@ -67,9 +70,11 @@ class DistributedState:
     def gather_state_dict(
         self, *, to_all: bool = False, is_current: bool = True, without: Sequence[str] = ()
     ) -> StateDict:
-        """Return the complete state, by reference, on rank 0 or on all. This is a collective.
+        """Gather the complete training state on rank 0, or with `to_all` on every rank.
 
-        A rank whose state is behind the others' passes `is_current=False`, and adds nothing.
+        This is a collective. Local tensors are not copied, and the other ranks get an empty dict. A
+        rank whose state is out of date passes `is_current=False`, and contributes nothing.
+        `without` names the entries to leave out.
         """
         mesh, parts = self.parallel.mesh, self.state.named_parts(self.parallel)
         parts = {name: entry for name, entry in parts.items() if name not in without}
@@ -100,7 +105,10 @@ class DistributedState:
         }
 
     def load_state_dict(self, gathered: StateDict) -> None:
-        """Restore every part. Of large lazy tensors, only this rank's shards are read."""
+        """Restore the whole `TrainState` from a state dict that was gathered from all ranks.
+
+        If a large tensor is still in storage (a `LazyTensor`), only this rank's shard is read.
+        """
         state, local = self.state, {}
         state.is_consistent = False
         for name, value in gathered.items():
@@ -117,21 +125,26 @@ class DistributedState:
     def load_rank_local_parts(self, gathered: StateDict) -> None:
         """Restore only this rank's metrics, loader state and `context().state`.
 
-        Use it on a worker that has a new rank, and has the rest of the state already.
+        Use this on a worker whose rank has changed, but whose other training state is up to date.
         """
         self._load_parts(gathered, ("tally", "bookmarks", "worker_state"))
 
     def broadcast_uncounted_parts(self) -> None:
-        """Broadcast rank 0's pending actions, guards and other parts that change uncounted.
+        """Copy from rank 0 to all ranks the state that can differ even at equal `progress`.
 
-        They change without raising the progress counter, so equal counters do not make them equal.
+        `progress` counts the changes to the training state, but misses some, such as those to the
+        loss scale, the microbatch size and the actions that are due between steps.
         """
         parts = self.state.named_parts(self.parallel)
         local = {name: parts[name][0].state_dict() for name in _UNCOUNTED_PARTS}
         self._load_parts(self.parallel.mesh.world.broadcast_object(local), _UNCOUNTED_PARTS)
 
     def _load_parts(self, gathered: StateDict, names: Iterable[str]) -> None:
-        """Load these parts. Rank 0 inherits the per-worker states of ranks that are gone."""
+        """Load the entries `names` of a gathered state dict into this rank's `TrainState`.
+
+        If there are fewer ranks than before, rank 0 also takes over the missing ranks' per-worker
+        entries, such as their accumulated metrics.
+        """
         parts, world = self.state.named_parts(self.parallel), self.parallel.mesh.world
         for name in names:
             (part, scope), value = parts[name], gathered[name]
@@ -143,7 +156,11 @@ class DistributedState:
 
 
 def _list_device_tensors(gathered: StateDict, device: torch.device) -> dict[str, list[str]]:
-    """Return the names of users' tensors on the device, by part or by extra state's key."""
+    """List the tensors in user-defined state that are on the accelerator, for a later load.
+
+    The result maps an entry of `gathered`, such as "callbacks", or the key of a module's
+    `_extra_state`, to the names of that entry's tensors.
+    """
     extra = {k: v for k, v in gathered["weights"].items() if k.endswith("_extra_state")}
     states = {name: gathered[name] for name in _USER_PARTS} | extra
     names_by_key = {
@@ -154,7 +171,11 @@ def _list_device_tensors(gathered: StateDict, device: torch.device) -> dict[str,
 
 
 def _restore_device_tensors(gathered: StateDict, device: torch.device) -> StateDict:
-    """Move the user's tensors that were on the device when saved back to it, in a new dict."""
+    """Return `gathered` with user-defined tensors, such as a callback's, back on the device.
+
+    Only tensors that were on the accelerator when they were saved are moved. `gathered` itself is
+    not changed.
+    """
     placed = {**gathered, "weights": dict(gathered["weights"])}
     for key, names in gathered["on_device"].items():
         if key in (holder := placed if key in _USER_PARTS else placed["weights"]):

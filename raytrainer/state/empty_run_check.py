@@ -1,6 +1,6 @@
-"""Notes whether a run has trained and measured anything, and refuses one that has not.
+"""Raises an error for a run that never updates a weight, or whose validation gives no metric.
 
-A phase is one of a step's optimizer updates.
+A phase is one of the optimizer updates in a step, such as a GAN's generator update.
 """
 
 from __future__ import annotations
@@ -37,7 +37,10 @@ NOTHING_MEASURED = (
 
 
 class StepEffect(IntEnum):
-    """Ranks how close a phase's steps have come to training anything. The values are stored."""
+    """Ranks how close an optimizer update came to changing the weights, from worst to best.
+
+    The numbers are saved in checkpoints, and so must not change.
+    """
 
     LEFT_OUT = 1
     NOT_FINITE = 2
@@ -47,10 +50,11 @@ class StepEffect(IntEnum):
 
 
 class EmptyRunCheck:
-    """Detects a run that trains or validates nothing.
+    """Detects a run that never updates a weight, or whose validation gives no metric.
 
-    A step may do nothing for a long time on purpose, so most runs are judged only at their end.
-    Where the code shows that it never will do anything, the run is rejected at once.
+    A step function may skip its updates for a long time on purpose, so most runs are judged only at
+    their end. If the user's code shows that it can never train or measure anything, a `ConfigError`
+    is raised at once.
     """
 
     def __init__(
@@ -71,7 +75,11 @@ class EmptyRunCheck:
         self._foreign_loss_phases: set[int] = set()
 
     def inspect_loss(self, phase: int, loss: torch.Tensor) -> None:
-        """Check whether a phase's first loss comes from this model. Call this before backward."""
+        """Note whether a loss was computed with another model than the one being trained.
+
+        Call this before backward. Only the first loss of each phase (one of a step's optimizer
+        updates) is inspected, and `record_step` raises the error.
+        """
         if phase in self._inspected or self._layout.is_sharded:  # FSDP's graph has stand-ins.
             return
         self._inspected.add(phase)
@@ -82,7 +90,7 @@ class EmptyRunCheck:
     def record_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
         """Record whether one optimizer update trained anything, and warn after many that did not.
 
-        Raise if its loss came from another model.
+        Raise if no parameter got a gradient because the loss was computed with another model.
         """
         name = self._names[phase]
         if (before := self._effects.get(name, 0)) == StepEffect.TRAINED:
@@ -95,7 +103,11 @@ class EmptyRunCheck:
             self._warn(text, f"no gradient{name}")
 
     def record_validation(self, measured: bool, has_listeners: bool) -> None:
-        """Note whether a validation gave any value. Raise if no later one can."""
+        """Note whether a validation produced any metric, and raise if none ever can.
+
+        That is certain if `valid_step` neither returns nor logs anything, and no callback has a
+        validation hook (`has_listeners`).
+        """
         self._measured = bool(self._measured) or measured
         if not (self._measured or has_listeners) and _returns_nothing(self._valid_step):
             raise ConfigError(NOTHING_MEASURED)
@@ -127,15 +139,18 @@ class EmptyRunCheck:
             raise ConfigError(f"{NOTHING_MEASURED} {_RESTART}")
 
     def state_dict(self) -> dict[str, Any]:
-        """Return each phase's best effect so far, and whether any validation gave a value."""
+        """Return how close the run has come to training, and whether validation gave a metric.
+
+        The former is the best `StepEffect` so far of each of a step's optimizer updates.
+        """
         return {"phases": {k: int(v) for k, v in self._effects.items()}, "measured": self._measured}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the recorded effects."""
+        """Restore the notes on whether the run has trained and measured anything so far."""
         self._effects, self._measured = dict(state["phases"]), state["measured"]
 
     def _classify_step(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
-        """Classify what one step of a phase has achieved."""
+        """Return whether an optimizer update trained the model, or else why it did not."""
         trained = [p for p in optimized_parameters(self._by_phase[phase]) if p.requires_grad]
         if not (gradient.weight and trained):
             return StepEffect.LEFT_OUT
@@ -149,7 +164,7 @@ class EmptyRunCheck:
 
 
 def _describe_phase(phase: str) -> str:
-    """Return the words with which a message names a phase, or the step if it has no phases."""
+    """Return an error message's subject: "The phase 'name'", or "The step" for an empty name."""
     return f"The phase {phase!r}" if phase else "The step"
 
 

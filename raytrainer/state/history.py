@@ -1,4 +1,4 @@
-"""Keeps the run's history: its rows of metrics, and the best value of each monitor."""
+"""Keeps the run's metric history, and the best value so far of each monitored metric."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from raytrainer.tracking.events import HistoryChanged
 
 
 class History:
-    """Keeps a row of metrics for each validation or epoch's end. Only the last row can change.
+    """Keeps the run's metric history, with one row for each validation or epoch end.
 
-    Earlier rows are never read again, so a long history slows no step.
+    Only the last row can change. Earlier rows are never read again, so a long history does not slow
+    training down.
     """
 
     def __init__(self, monitors: Sequence[Monitor], event_buffer: EventBuffer) -> None:
@@ -25,16 +26,19 @@ class History:
         self.load_state_dict([])
 
     def row_at(self, step: int) -> Row:
-        """Return the last row if it belongs to this step, or else an empty row."""
+        """Return the newest row of metrics if it was written at `step`, or else an empty dict."""
         return self.rows[-1] if self.rows and self.rows[-1]["step"] == step else {}
 
     @property
     def last_is_best(self) -> bool:
-        """Return whether the last row is a new best for any of the monitors."""
+        """Return whether the newest row of metrics has a new best of any monitored metric."""
         return any(monitor.cost(self.rows[-1]) < cost for monitor, cost in self._best_costs.items())
 
     def write(self, progress: Progress, values: Row) -> Row:
-        """Merge values into the current step's row, report the change, and return the row."""
+        """Add metrics to the current step's history row, and return that row.
+
+        The row is created if needed, and is announced in a `HistoryChanged` event.
+        """
         if not self.row_at(progress.step):
             self._append({"epoch": progress.last_epoch, "step": progress.step})
         row = self.rows[-1]
@@ -44,31 +48,38 @@ class History:
         return row
 
     def report_all(self) -> None:
-        """Report the entire history, since the run's record may be ahead of it or behind it."""
+        """Announce all history rows in a `HistoryChanged` event, to replace the logged ones.
+
+        After a resume or a lost worker, the history in the run's logs may be longer or shorter than
+        this one.
+        """
         self._event_buffer.announce(HistoryChanged(start=0, rows=tuple(map(dict, self.rows))))
 
     def to_json(self) -> str:
-        """Return the rows as the JSON that a checkpoint stores. Finished rows are encoded once."""
+        """Return the metric history as the JSON that a checkpoint stores.
+
+        The JSON of every row but the last is cached, since those rows cannot change.
+        """
         self._encoded += map(_encode_row, self.rows[len(self._encoded) : -1])
         return f"[{', '.join([*self._encoded, *map(_encode_row, self.rows[-1:])])}]"
 
     def state_dict(self) -> list[Row]:
-        """Return the rows, by reference."""
+        """Return the list of history rows, each a dict of metrics, without copying it."""
         return self.rows
 
     def load_state_dict(self, state: list[Row]) -> None:
-        """Replace the rows with saved ones, and recompute the best values."""
+        """Replace the metric history with a saved one, and recompute the best metric values."""
         rows = [dict(row) for row in state]
         self.rows.clear()
         self.names = {name for row in rows for name in row}
-        # These cover all rows but the last.
+        # The best values and the cached JSON cover all rows but the last.
         self._best_costs = dict.fromkeys(self._monitors, math.inf)
         self._encoded: list[str] = []
         for row in rows:
             self._append(row)
 
     def _append(self, row: Row) -> None:
-        """Start a new row, and count the one before it toward the best values."""
+        """Append a history row, and update the best metric values with the row before it."""
         if self.rows:
             self._best_costs = {
                 m: min(cost, m.cost(self.rows[-1])) for m, cost in self._best_costs.items()

@@ -1,4 +1,4 @@
-"""Rolls back a callback hook's changes, so that running it again does not apply them twice."""
+"""Undoes a callback hook's changes, so that a retry of the hook does not apply them twice."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _CHECKSUM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class HookWatcher:
-    """Snapshots what a callback hook can change, cheaply enough to do so in every step."""
+    """Captures the model and callback state that `HookRollback` needs to undo a callback hook.
+
+    Capturing is cheap enough to be done in every step.
+    """
 
     def __init__(self, model: nn.Module, buffers: BufferTracker) -> None:
         self._modules, self._buffers = list(model.modules()), buffers
@@ -38,7 +41,11 @@ class HookWatcher:
         self._large_callbacks: set[int] = set()
 
     def copy_state(self, callback: Stateful, thorough: bool) -> Packed | None:
-        """Copy a callback's state as a checkpoint would, or return None if that is too slow."""
+        """Return a serialized copy of a callback's `state_dict`, or None if that is too slow.
+
+        `thorough` allows a much larger state, for hooks that do not run in every step. A state that
+        cannot be serialized gives None too.
+        """
         if not thorough and id(callback) in self._large_callbacks:
             return None
         if type(state := callback.state_dict()) is dict and not state:
@@ -78,10 +85,11 @@ class HookWatcher:
 
 
 class HookRollback:
-    """Undoes one hook's changes. Create it before the hook, and `seal` it afterwards.
+    """Undoes what one callback hook has changed, so that the hook can be run again.
 
-    Optimizer settings, model flags and small states are copied. Weights are only watched, so a hook
-    that has changed them cannot be rolled back.
+    Create this object before the hook, and call `seal` after the hook. Optimizer settings,
+    `requires_grad`, train/eval modes, `context().state` and small callback states are copied.
+    Weights are not copied, so a hook that has changed weights cannot be rolled back.
     """
 
     def __init__(
@@ -101,13 +109,13 @@ class HookRollback:
         self._can_roll_back = None not in self._states
 
     def seal(self) -> None:
-        """Check after the hook whether it changed any weights, which rules out a rollback."""
+        """After the callback hook has run, rule out a rollback if it changed any weights."""
         self._can_roll_back = (
             self._can_roll_back and self._watcher.fingerprints(self._thorough) == self._fingerprints
         )
 
     def roll_back(self) -> bool:
-        """Roll the hook's changes back if possible, and return whether that was done."""
+        """Undo the callback hook's changes if possible, and return whether they were undone."""
         if self._can_roll_back:
             self._settings.restore()
             for members in self._members:

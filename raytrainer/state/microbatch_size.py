@@ -1,4 +1,4 @@
-"""Tracks the microbatch size, and how each of the run's steps was split."""
+"""Tracks the microbatch size, and how each step's batch was split over workers and microbatches."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from raytrainer.utils.device import Accelerator
 
 
 class MicrobatchSize:
-    """Holds the limit on a microbatch's samples. With "auto" it halves when memory runs out."""
+    """Holds the maximum number of samples in a microbatch.
+
+    If the setting is "auto", the maximum is halved after each out-of-memory error.
+    """
 
     def __init__(
         self,
@@ -33,16 +36,16 @@ class MicrobatchSize:
     def make_splitter(
         self, rank: int, world_size: int, batches: int = 1, min_samples: int = 1
     ) -> BatchSplitter:
-        """Return the splitter that assigns this rank its microbatches under the current limit."""
+        """Return a `BatchSplitter` that cuts this rank's microbatches at the current size."""
         return BatchSplitter(
             rank, world_size, batches, self.max_samples, self._deterministic, min_samples
         )
 
     def halve(self, largest: int, sliceable: bool) -> None:
-        """Halve the limit after a microbatch of `largest` samples ran out of memory.
+        """Halve the microbatch size after a microbatch of `largest` samples ran out of memory.
 
         Raises:
-            ConfigError: The microbatch cannot get smaller.
+            ConfigError: The microbatch has one sample, or is not `sliceable`.
         """
         if largest <= 1 or not sliceable:
             reason = "one sample does not fit" if sliceable else "its batches arrive collated"
@@ -56,22 +59,25 @@ class MicrobatchSize:
         self._accelerator.empty_cache()
 
     def state_dict(self) -> int | None:
-        """Return the current limit, or None if there is none."""
+        """Return the maximum number of samples in a microbatch, or None if unlimited."""
         return self.max_samples
 
     def load_state_dict(self, state: int | None) -> None:
-        """Restore the saved limit if the setting is "auto". A fixed setting wins."""
+        """Restore the saved microbatch size if the setting is "auto", and else ignore it."""
         self.max_samples = state if self.is_auto else self.max_samples
 
 
 class BatchSplitHistory:
-    """Records each change of the worker count or the microbatch size, which a replay needs."""
+    """Records the steps at which the worker count or the microbatch size changed.
+
+    `Trainer.replay` needs this to split a past step's batch as the run did.
+    """
 
     def __init__(self) -> None:
         self.splits: BatchSplits = ()
 
     def add(self, step: int, workers: int, max_samples: int | None) -> None:
-        """Record how a step was split, if that differs from the step before."""
+        """Record a step's worker count and microbatch size, if either has changed."""
         if not self.splits or self.splits[-1][1:] != (workers, max_samples):
             self.splits = (
                 *self.splits,
@@ -79,9 +85,9 @@ class BatchSplitHistory:
             )
 
     def state_dict(self) -> list[list[Any]]:
-        """Return the recorded splits as plain lists."""
+        """Return a `[step, workers, microbatch size]` list for each recorded change."""
         return list(map(list, self.splits))
 
     def load_state_dict(self, state: list[list[Any]]) -> None:
-        """Replace the recorded splits with saved ones."""
+        """Restore the recorded changes of worker count and microbatch size."""
         self.splits = as_batch_splits(state)

@@ -1,4 +1,7 @@
-"""Defines what a part of `TrainState` is, and the parts that need no file of their own."""
+"""Defines the `Stateful` protocol, and small stateful objects that `TrainState` is made of.
+
+Each of these "parts" saves and restores one piece of a run, such as the weights or the callbacks.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ VERSIONS_KEY = ".versions"  # No weight's name begins with a dot.
 
 
 class StateScope(Enum):
-    """Says how a part of the state is distributed over the ranks."""
+    """Says whether a component of `TrainState` is replicated, per worker or sharded over ranks."""
 
     REPLICATED = auto()  # Rank 0's state stands for all.
     PER_WORKER = auto()  # A list of shares. Each goes back to its rank, or else to rank 0.
@@ -48,10 +51,11 @@ class Stateful(Protocol):
 
 
 class ModelState:
-    """Saves and loads the model's raw weights, and derives those that are validated and exported.
+    """Saves and loads the model's weights, and provides the weights to validate and export.
 
-    The published weights are those that are validated, exported and returned. They differ from the
-    raw ones under an EMA, and under an optimizer that has an eval mode.
+    The "raw" weights are those that training updates. The "published" weights are those that are
+    validated, exported and returned. The two differ under an EMA, and under an optimizer that has
+    an eval mode, as schedule-free optimizers do.
     """
 
     def __init__(
@@ -65,7 +69,10 @@ class ModelState:
         self.base_signatures: dict[str, Any] | None = None
 
     def published_state_dict(self) -> dict[str, Any]:
-        """Return the state dict to validate or export, with EMA or eval-mode weights in it."""
+        """Return the model's state dict as it is validated and exported.
+
+        It has the EMA's weights, or those of a schedule-free optimizer's eval mode, if any.
+        """
         eval_mode_ids = set(map(id, optimized_parameters(self._optimizers.with_eval_mode)))
         named = self._model.named_parameters(remove_duplicate=False)
         with self._optimizers.evaluating():
@@ -74,25 +81,32 @@ class ModelState:
 
     @contextlib.contextmanager
     def published(self) -> Iterator[None]:
-        """Put the EMA's or the optimizers' eval-mode weights into the model inside the block.
+        """Temporarily put the weights that are validated and exported into the model.
 
-        All ranks enter it.
+        These are the EMA's weights, or those of a schedule-free optimizer's eval mode. All ranks
+        must enter this context.
         """
         with self._optimizers.evaluating(), self._ema.applied():
             yield
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which the model has the EMA's weights. Any one rank may enter it."""
+        """Return a context in which the model has the EMA's weights.
+
+        A rank may enter this context without the other ranks.
+        """
         if self._ema.is_applied or not self._ema.averages:
             return contextlib.nullcontext()
         return self._layout.swapping(self._ema.applied())
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the model's raw weights, by reference."""
+        """Return the model's `state_dict`, with the trained and not the EMA weights, uncopied."""
         return self._model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load weights. A checkpoint's have their modules' versions, and may lack frozen ones."""
+        """Load weights into the model non-strictly, since a checkpoint may omit frozen weights.
+
+        A checkpoint's `state` also has the modules' state dict versions, under `VERSIONS_KEY`.
+        """
         weights = dict(state)
         load_state(self._model, weights, weights.pop(VERSIONS_KEY, None))
 
@@ -107,7 +121,7 @@ class UserObjectStates:
         self._objects = objects
 
     def state_dict(self) -> list[list[Any]]:
-        """Return each object's class name and state."""
+        """Return the class name and `state_dict` of each user object, such as a callback."""
         return [
             [type(user_object).__name__, user_object.state_dict()] for user_object in self._objects
         ]
@@ -115,7 +129,11 @@ class UserObjectStates:
     def load_state_dict(
         self, state: list[list[Any]], only: Sequence[Stateful] | None = None
     ) -> None:
-        """Give each object, or `only` some, the next saved state of its class."""
+        """Load saved states into the user's objects, such as callbacks, matched by class name.
+
+        Several objects of one class are matched in order. If `only` is given, just those objects
+        are loaded.
+        """
         unclaimed = list(state)
         for user_object in self._objects:
             class_names = [class_name for class_name, _ in unclaimed]
@@ -126,20 +144,20 @@ class UserObjectStates:
 
 
 class StatefulSet(set[str]):
-    """Holds a set of names that can be saved as a part of the state."""
+    """Extends a set of strings with `state_dict` and `load_state_dict`, for checkpoints."""
 
     def state_dict(self) -> list[str]:
-        """Return the names as a sorted list."""
+        """Return the set's strings as a sorted list."""
         return sorted(self)
 
     def load_state_dict(self, state: list[str]) -> None:
-        """Replace the names with saved ones."""
+        """Replace the set's strings with saved ones, in place."""
         self.clear()
         self.update(state)
 
 
 class StatefulDict(dict[str, Any]):
-    """Holds a dict that can be saved as a part of the state."""
+    """Extends a dict with `state_dict` and `load_state_dict`, for checkpoints."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return a shallow copy of the entries."""
@@ -160,7 +178,7 @@ class LoaderStates:
         self._rank = rank if loader.is_presharded else 0
 
     def state_dict(self) -> dict[int, Any]:
-        """Return this rank's loader state, keyed by the rank that it is saved under."""
+        """Return `{rank: loader state}`, with 0 as the rank unless each reads its own data."""
         return {
             self._rank: self._loader.capture_state(
                 self._progress.epoch + self._progress.trained
@@ -168,9 +186,10 @@ class LoaderStates:
         }
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
-        """Restore this rank's loader state.
+        """Restore this rank's train loader from the saved loader states, which are keyed by rank.
 
-        A new rank starts from rank 0's, which may hold a list that all ranks shuffle.
+        A rank without a saved state starts from rank 0's state, because that may hold a list which
+        all ranks shuffle alike.
         """
         self._loader.restore_state(
             LoaderState.from_state_dict(state.get(self._rank, state.get(0, {})))
@@ -179,15 +198,18 @@ class LoaderStates:
 
 @dataclass
 class LastStep:
-    """Holds the last step's results for the pending actions. Its field names are stored."""
+    """Holds the last step's loss and gradient norm, for the hooks and logging that follow it.
+
+    The field names are keys in checkpoints, and so must not change.
+    """
 
     loss: float = math.nan
     grad_norm: float = math.nan
     skipped: bool = False
-    train_values: Row | None = None  # The epoch's train metrics up to it, once they are merged.
+    train_values: Row | None = None  # The epoch's train metrics so far, once merged over ranks.
 
     def record(self, loss: float, grad_norm: float, skipped: bool) -> None:
-        """Replace the results with those of a new step."""
+        """Store a new step's loss and gradient norm, and whether its update was skipped."""
         self.loss, self.grad_norm, self.skipped, self.train_values = loss, grad_norm, skipped, None
 
     def state_dict(self) -> dict[str, Any]:
@@ -200,7 +222,11 @@ class LastStep:
 
 
 class PendingGradients:
-    """Keeps the gradients that a hook has yet to see, between phases or after it has failed."""
+    """Keeps a step's gradients until the `on_step_end` hook has seen them.
+
+    They would otherwise be lost if the step has a further optimizer update, or if the hook fails
+    and must be run again.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -214,13 +240,13 @@ class PendingGradients:
         }
 
     def keep_references(self) -> None:
-        """Keep a phase's gradients by reference, before the next phase clears them."""
+        """Keep the current gradients, uncopied, before the step's next optimizer clears them."""
         self._gradients |= {
             n: p.grad for n, p in self._model.named_parameters() if p.grad is not None
         }
 
     def restore(self) -> None:
-        """Move the kept gradients back onto their parameters."""
+        """Put the gradients that were kept for `on_step_end` back into each parameter's `grad`."""
         if self._gradients:
             for name, parameter in self._model.named_parameters():
                 if name in self._gradients:
@@ -228,26 +254,27 @@ class PendingGradients:
             self._gradients = {}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Return the kept gradients by parameter name."""
+        """Return the gradients that are kept for `on_step_end`, by parameter name."""
         return self._gradients
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        """Replace the kept gradients with saved ones, and read any that are lazy."""
+        """Restore the gradients that are kept for `on_step_end`, and read them into memory."""
         self._gradients = {name: materialize(gradient) for name, gradient in state.items()}
 
 
 class CallbackStates:
     """Saves and restores the callbacks' states.
 
-    A state is loaded before `on_start`. If that hook initializes it anew, it is loaded again.
+    A callback's saved state is loaded before its `on_start` hook runs. If that hook initializes the
+    callback's state anew, the saved state is loaded a second time.
     """
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self._callbacks = callbacks
         self._saved: list[list[Any]] = []
         self._empty_keys = [_find_empty_keys(callback) for callback in callbacks]
-        # The digest of each callback's state after the run's first `on_start`; `None` if that made
-        # it.
+        # The hash of each callback's state after the run's first `on_start`, or None if that hook
+        # created the state.
         self.start_digests = StatefulDict()
 
     def state_dict(self) -> list[list[Any]]:
@@ -255,7 +282,11 @@ class CallbackStates:
         return UserObjectStates(self._callbacks).state_dict()
 
     def load_state_dict(self, state: list[list[Any]]) -> None:
-        """Load the states of the callbacks that are ready, and keep all for `finish_start`."""
+        """Load the callbacks' saved states, and keep them for a second load after `on_start`.
+
+        A callback whose `state_dict` raises before `on_start` is loaded only that second time, by
+        `finish_start`.
+        """
         self._saved = state
         ready = (
             c

@@ -1,7 +1,8 @@
-"""Tracks the phases of the step in progress, and the counts that their schedulers follow.
+"""Tracks a step's phases (optimizer updates), and how far their schedulers should have stepped.
 
-A phase is one of several optimizer updates in a step. A learner without phases has a single unnamed
-one. Between two phases the state can be sent to another worker, but it is never saved.
+A step can have several phases, such as a GAN's generator and discriminator updates. A learner
+without phases has a single unnamed one. Between two phases the training state can be sent to
+another worker, but is never saved as a checkpoint.
 """
 
 from __future__ import annotations
@@ -26,7 +27,10 @@ LoggedSums = dict[str, tuple[float, float]]  # Each name maps to a weighted sum 
 
 
 class PhaseResult(NamedTuple):
-    """Holds one optimizer update's loss, norm and rate over all ranks. It is stored as a tuple."""
+    """Holds one optimizer update's loss, gradient norm and learning rate, over all ranks.
+
+    It is saved as a plain tuple, so the order of the fields must not change.
+    """
 
     phase: int = 0
     applied: bool = False
@@ -38,14 +42,15 @@ class PhaseResult(NamedTuple):
 
     @property
     def loss(self) -> float:
-        """Return the phase's mean loss, or NaN if its loss weight is zero."""
+        """Return this optimizer update's weighted mean loss, or NaN if the total weight is 0."""
         return self.loss_sum / self.loss_weight if self.loss_weight else math.nan
 
 
 class PhaseStates:
-    """Tracks a step's phases (optimizer updates): which are done, and their guards and losses.
+    """Tracks a step's phases (optimizer updates): which are done, and their losses and guards.
 
-    The first phase's guards are saved as a part of their own, as in a run without phases.
+    A phase's guards are the checks that may skip its update, such as on a NaN loss. `TrainState`
+    saves the first phase's guards separately, under the same key as in a run without phases.
     """
 
     def __init__(
@@ -62,9 +67,10 @@ class PhaseStates:
         self._losses: dict[str, Mean] = {}  # The epoch's mean loss, by phase.
 
     def next_due(self, after: int | None = None) -> int | None:
-        """Return the next phase that is due in this step, or None if there is none.
+        """Return the index of the step's next phase (optimizer update), or None if none is left.
 
-        The search starts behind the phase `after`, or else behind the last completed one.
+        The search starts after the index `after`, or else after the last completed phase. It passes
+        over a phase whose `every` excludes this step.
         """
         if after is None:
             after = self.completed[-1].phase if self.completed else -1
@@ -74,23 +80,27 @@ class PhaseStates:
         return None
 
     def update_count(self, index: int) -> int:
-        """Return how many updates a phase has applied in completed steps."""
+        """Return how often the optimizers of phase `index` have updated, in completed steps."""
         phase = self.definitions[index]
         return self._updates.get(phase.name, self._progress.updates // phase.every)
 
     def was_applied(self, index: int) -> bool:
-        """Return whether a phase's update was applied in the last step."""
+        """Return whether the optimizers of phase `index` updated the weights in the last step."""
         return self.definitions[index].name not in self._not_applied
 
     def record_phase(self, result: PhaseResult, logged: Sequence[LoggedSums]) -> None:
-        """Record a completed phase, and the values that the ranks logged in it."""
+        """Record one finished optimizer update of this step, and the values logged during it."""
         self.completed.append(result)
         for name, (total, weight) in (pair for sums in logged for pair in sums.items()):
             before = self._logged.get(name, (0.0, 0.0))
             self._logged[name] = before[0] + total, before[1] + weight
 
     def end_step(self) -> dict[str, float]:
-        """Close the step, and return its values to log. Call this before the progress advances."""
+        """Finish a step's bookkeeping, and return the step's logged values and phase losses.
+
+        A phase is one of the step's optimizer updates. Call this before `Progress.step` is
+        incremented.
+        """
         done, logged, self.completed, self._logged = self.completed, self._logged, [], {}
         values = {name: total / weight for name, (total, weight) in logged.items()}
         self._not_applied = []
@@ -108,7 +118,7 @@ class PhaseStates:
         return values
 
     def mean_losses(self) -> dict[str, float]:
-        """Return each named phase's mean loss over the epoch so far."""
+        """Return this epoch's mean loss of each named optimizer update, as `train/<name>/loss`."""
         losses = ((name, self._losses[name]) for _, name in self._named if name in self._losses)
         return {f"train/{name}/loss": float(total / weight) for name, (total, weight) in losses}
 
@@ -117,7 +127,11 @@ class PhaseStates:
         self._losses = {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state of all phases, without the first phase's guards."""
+        """Return the counters, losses and update guards of the step's optimizer updates (phases).
+
+        Update guards are checks such as fp16 loss scaling. The first phase's guards are left out,
+        because `TrainState` saves them separately.
+        """
         return {
             "done": list(map(tuple, self.completed)),
             "logged": self._logged,
@@ -128,7 +142,11 @@ class PhaseStates:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the state of all phases, without the first phase's guards."""
+        """Restore the counters, losses and update guards of the step's optimizer updates (phases).
+
+        Update guards are checks such as fp16 loss scaling. The first phase's guards are left out,
+        because `TrainState` restores them separately.
+        """
         self.completed = [PhaseResult(*entry) for entry in state["done"]]
         self._logged = dict(state["logged"])
         self._updates = dict(state["updates"])
@@ -140,7 +158,7 @@ class PhaseStates:
 
 @dataclass(kw_only=True)
 class ScheduleClock:
-    """Derives the run's length, and how often each phase's schedulers step, from its progress."""
+    """Computes the run's total steps, and how many steps each LR scheduler should have taken."""
 
     progress: Progress
     pending_actions: PendingActions
@@ -152,12 +170,18 @@ class ScheduleClock:
 
     @property
     def total_steps(self) -> int | None:
-        """Return the run's number of steps, if the data or the last epoch tells it."""
+        """Return the number of steps that the whole run will take, or None if that is unknown.
+
+        An epoch's length comes from the data's length, or else from the last finished epoch.
+        """
         epoch_steps = self.epoch_steps or self.progress.learnt_steps
         return self.progress.total_steps(self.pending_actions.intervals, epoch_steps)
 
     def scheduler_progress(self, phase: int) -> SchedulerProgress:
-        """Return how far the phase's schedulers should have come, and whether a step is pending."""
+        """Return the LR schedulers' total and completed steps, and whether another step is due.
+
+        `phase` is the index of the optimizer update, within a step, that the schedulers belong to.
+        """
         progress, intervals, phases = self.progress, self.pending_actions.intervals, self.phases
         pending = self.pending_actions.is_pending(PendingAction.SCHEDULE)
         if self.by_epoch:
@@ -169,7 +193,12 @@ class ScheduleClock:
         return SchedulerProgress(total, max(phases.update_count(phase) - pending, 0), pending)
 
     def rewind_context(self, phase: int) -> AbstractContextManager[lr_scheduler.SetSchedulerCount]:
-        """Return a context manager whose function rewinds `context()` to a past scheduler step."""
+        """Return a context manager for replaying the past steps of one phase's LR schedulers.
+
+        It yields a function that takes a scheduler's step count, and sets the epoch, step and
+        history in `context()` to their values at that count. A phase is one of a step's optimizer
+        updates.
+        """
         _, done, pending = self.scheduler_progress(phase)
         every = None if self.by_epoch else self.phases.definitions[phase].every
         return lr_scheduler.rewind_context(
@@ -177,7 +206,7 @@ class ScheduleClock:
         )
 
     def check_units(self, optimizers: OptimizerContainer, warn: Callable[[str], None]) -> None:
-        """Before the first step, warn of per-step schedules that look meant for epochs."""
+        """At step 0, warn if an LR scheduler steps per update but seems to count epochs."""
         intervals = self.pending_actions.intervals
         if self.progress.step or intervals.schedule != "step":
             return

@@ -1,4 +1,4 @@
-"""Lists everything that must survive a crash or a change of workers, as named stateful parts."""
+"""Defines `TrainState`, which holds everything that must survive a crash or a change of workers."""
 
 from __future__ import annotations
 
@@ -47,8 +47,9 @@ StateDict = dict[str, Any]  # Each part's state, by the part's name.
 class TrainState:
     """Holds a run's model, optimizers, progress and other state, across changes of workers.
 
-    `runtime/builder.py` builds the parts, and `DistributedState` saves, restores and hands them
-    over. To add state, list a part in `named_parts`, and give it a value for older checkpoints in
+    Each saved component, or "part", has its own `state_dict`. `runtime/builder.py` builds the
+    parts, and `DistributedState` saves them, restores them and sends them to new workers. To add
+    state, list a part in `named_parts`, and give the part a default for older checkpoints in
     `checkpoint/migrate.py`.
     """
 
@@ -93,7 +94,10 @@ class TrainState:
     is_consistent: bool = True  # No change has been left half made, so the parts may be saved.
 
     def named_parts(self, parallel: DataParallel) -> dict[str, tuple[Stateful, StateScope]]:
-        """Return each part and its scope by its stored name, in the order in which they load."""
+        """Return each saved component by its checkpoint key, in the order in which to load them.
+
+        Each comes with its `StateScope`, which says whether it is replicated or differs by rank.
+        """
         replicated, sharded = StateScope.REPLICATED, StateScope.SHARDED
         loader_states = LoaderStates(self.loader, self.progress, parallel.mesh.data.rank)
         # The keys are stored in checkpoints, so some differ from the attributes' names.
@@ -127,15 +131,20 @@ class TrainState:
         }
 
     def changing(self) -> _StateChange:
-        """Return a context for a change of state that cannot be rolled back, and count the change.
+        """Return a context to wrap an irreversible change in, such as an optimizer update.
 
-        If the change raises, the state stays marked as inconsistent.
+        On success the change counter `Progress.progress` goes up. If the block raises,
+        `is_consistent` stays False, so that the half-changed state is not saved.
         """
         return _StateChange(self)
 
 
 class _StateChange:
-    """Implements `TrainState.changing`. A generator would cost each step more."""
+    """Marks a `TrainState` as inconsistent during a change, and counts the change if it succeeds.
+
+    This is the context manager of `TrainState.changing`. It is a class because
+    `contextlib.contextmanager` would add overhead to every step.
+    """
 
     def __init__(self, state: TrainState) -> None:
         self._state = state

@@ -1,4 +1,7 @@
-"""Rolls back a step's changes to buffers, metrics and worker state unless all ranks commit it."""
+"""Undoes a failed step's changes to the model's buffers, the metrics and `context().state`.
+
+The changes are kept only if all ranks commit the step.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,10 @@ from raytrainer.state.train_state import TrainState
 
 
 class StepTransaction:
-    """Rolls back a step's changes to buffers, metrics and `context().state` unless committed."""
+    """Undoes a step's changes to the model's buffers, the metrics and `context().state`.
+
+    This happens when the `with` block ends, unless the step was committed.
+    """
 
     def __init__(self, state: TrainState, deterministic: bool) -> None:
         self._buffers = state.buffers
@@ -29,41 +35,51 @@ class StepTransaction:
 
     @property
     def has_reshaped_buffers(self) -> bool:
-        """Return whether the step has changed the form of a buffer, such as its shape."""
+        """Return whether this step has changed the shape or dtype of any of the model's buffers."""
         return bool(self._buffers_before) and self._buffers.specs() != specs_of(
             self._buffers_before
         )
 
     def after_microbatch(self, microbatch: Microbatch, is_last: bool) -> None:
-        """In deterministic mode, keep only the first microbatch's changes to the buffers."""
+        """In deterministic mode, let only the step's first microbatch change the model's buffers.
+
+        Every microbatch then starts from the same buffers, such as BatchNorm's running statistics.
+        """
         if self._first_microbatch_only and self._buffers_before:
             if microbatch.number == 0:
                 self._buffers_after_first = self._buffers.copy()
             self._buffers.restore(self._buffers_after_first if is_last else self._buffers_before)
 
     def commit(self) -> None:
-        """Keep the step's changes. Raise if `context().state` holds something unstorable."""
+        """Keep this step's changes to the model's buffers, the metrics and `context().state`.
+
+        Raise if `context().state` holds something that a checkpoint cannot store.
+        """
         self._is_open = False
         self._accumulator.commit()
         self._worker_state.check_storable()
 
     def skip(self, *, is_corrupted: bool) -> None:
-        """Roll back the buffers and metrics of a step whose update is skipped.
+        """Roll back the model's buffers and the metrics for a step whose update is skipped.
 
-        The data moves on, and `context().state` moves with it, unless the step has corrupted it.
+        The step's batch still counts as consumed, so changes to `context().state` are kept. They
+        are rolled back too if `is_corrupted`, as after a NaN loss.
         """
         self._roll_back()
         if is_corrupted:
             self._restore_worker_state()
 
     def abort(self) -> None:
-        """Roll back all of the step's changes, unless it was committed or skipped."""
+        """Undo this step's changes to the model's buffers, the metrics and `context().state`.
+
+        This has no effect once the step was committed or skipped.
+        """
         if self._is_open:
             self._roll_back()
             self._restore_worker_state()
 
     def _roll_back(self) -> None:
-        """Close the transaction, and restore the metrics and the buffers."""
+        """End the transaction, and reset the metrics and model buffers to before the step."""
         self._is_open = False
         self._accumulator.rollback()
         self._buffers.undo(self._buffers_before)

@@ -1,4 +1,4 @@
-"""Saves, restores and rolls back `context().state`, the dict that each worker has to itself."""
+"""Saves, restores and rolls back `context().state`, a per-worker dict for the user's own values."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _NAME = "context().state"
 
 
 class StateOwner(Protocol):
-    """Describes the context, whose `state` the user's code may change or replace."""
+    """Describes the attributes that `WorkerState` needs of the object that `context()` returns.
+
+    The user's code may change its `state` dict, or replace that dict with another.
+    """
 
     state: Values
     rank: int
@@ -28,16 +31,16 @@ class StateOwner(Protocol):
 
 
 class WorkerState:
-    """Saves and restores one rank's `context().state`.
+    """Saves and restores one rank's `context().state`, a dict for the user's own values.
 
-    A state goes back only to the rank that had it, in a group of the same size. In a group of
-    another size every rank gets the `common_state`, or else an empty one.
+    If the world size is unchanged, each rank gets its own dict back. Otherwise every rank gets the
+    dict that all ranks had in common (see `common_state`), or an empty dict if they differed.
     """
 
     def __init__(self, context: StateOwner, warn: Callable[[str, str], None]) -> None:
         self._context, self._warn = context, warn
         self._loaded: Values | None = None  # The loaded state, kept until `on_start` has run.
-        # The entries of a group of another size. They are saved again until training moves on.
+        # States loaded from another world size. They are saved again until training moves on.
         self._unclaimed: WorkerStateEntries = {}
         self._copy_error: ConfigError | None = None
         self.in_use = False  # Some rank has been seen to hold a state.
@@ -49,13 +52,16 @@ class WorkerState:
 
     @property
     def is_irreplaceable(self) -> bool:
-        """Return whether any rank is known to use `context().state`, which dies with a worker."""
+        """Return whether any rank is known to use `context().state`.
+
+        That dict exists on one worker only, so losing the worker would lose the user's values.
+        """
         return self.in_use or not self.is_empty
 
     def snapshot(self) -> Callable[[], None]:
         """Copy `context().state`, and return a function that puts the copy back.
 
-        This never raises. If the state cannot be copied, `check_storable` does.
+        This never raises. If the dict cannot be copied, `check_storable` raises the error later.
         """
         if self._unclaimed:
             self._drop_unclaimed()
@@ -67,18 +73,22 @@ class WorkerState:
         return lambda: self._replace_contents(copy_state(before))
 
     def check_storable(self) -> None:
-        """Raise if a snapshot found something in `context().state` that cannot be saved."""
+        """Raise if `snapshot()` has found a value in `context().state` that cannot be saved."""
         if self._copy_error is not None:
             raise self._copy_error
 
     def finish_start(self) -> None:
-        """Reapply a loaded `context().state` after `on_start`, over any that the hook set."""
+        """On resume, restore the saved `context().state` again, in case `on_start` has reset it."""
         if self._loaded is not None:
             self._replace_contents(self._loaded)
         self._loaded = None
 
     def state_dict(self) -> WorkerStateEntries:
-        """Return this rank's `context().state` by rank, or loaded ones of another world size."""
+        """Return `{rank: entry}` with this rank's `context().state`, or `{}` if that is empty.
+
+        After loading entries that were saved at another world size and could not be used, return
+        those entries unchanged instead, until training goes on.
+        """
         if self._unclaimed or self.is_empty:
             return self._unclaimed
         data, tensors = nested_state.pack(self._context.state, _NAME)
@@ -90,7 +100,7 @@ class WorkerState:
         return {self._context.rank: entry}
 
     def load_state_dict(self, entries: WorkerStateEntries) -> None:
-        """Restore this rank's state from all ranks' entries."""
+        """Restore this rank's `context().state` from the saved states of all ranks."""
         fits = saved_world_size(entries) in (None, self._context.world_size)
         entry = entries.get(self._context.rank) if fits else None
         self.in_use, self._unclaimed = bool(entries), {} if fits else entries
@@ -101,7 +111,7 @@ class WorkerState:
         self._replace_contents(copy_state(self._loaded or {}))
 
     def _load_entry(self, entry: Mapping[str, Any]) -> Values:
-        """Return a copy of an entry's values, with each tensor on the device that it was on."""
+        """Return a copy of one rank's saved `context().state`, with tensors on their old device."""
         data, tensors = nested_state.pack(entry["values"])
         on_device, device = set(entry["on_device"]), self._context.device
         placed = {
@@ -110,14 +120,14 @@ class WorkerState:
         return dict(nested_state.unpack(data, placed))
 
     def _replace_contents(self, values: Values) -> None:
-        """Replace the state's contents in place, since a callback may have kept the dict."""
+        """Refill `context().state` in place, since a callback may hold a reference to the dict."""
         if not isinstance(self._context.state, dict):
             self._context.state = {}
         self._context.state.clear()
         self._context.state.update(values)
 
     def _drop_unclaimed(self) -> None:
-        """Discard the states that were saved by a group of another size, and warn of that."""
+        """Discard the `context().state` dicts saved at another world size, and warn the user."""
         saved_workers, self._unclaimed = saved_world_size(self._unclaimed), {}
         self._warn(
             f"The worker count has changed from {saved_workers} to {self._context.world_size}, "
@@ -127,14 +137,15 @@ class WorkerState:
 
 
 def saved_world_size(entries: WorkerStateEntries) -> int | None:
-    """Return the world size at which these `context().state`s were saved, or None if empty."""
+    """Return the world size at which the ranks saved `context().state`, or None if none did."""
     return next((entry["workers"] for entry in entries.values()), None)
 
 
 def common_state(states: Sequence[Values]) -> Values | None:
-    """Return the `context().state` that all ranks have alike, such as a counter, or None.
+    """Return a copy of the ranks' `context().state` if it is equal on all ranks, or else None.
 
-    A tensor with dimensions may have a row for each of a rank's samples, so it rules one out.
+    A step counter is such a case. The result is also None for a single rank, or if a state holds a
+    non-scalar tensor, because that tensor may have an entry for each of the rank's own samples.
     """
     if len(states) < 2:
         return None
@@ -146,7 +157,7 @@ def common_state(states: Sequence[Values]) -> Values | None:
 
 
 def copy_state(values: Values) -> Values:
-    """Copy a `context().state` as a checkpoint would give it back, with its tensors detached."""
+    """Copy a `context().state` dict as saving and loading would, with its tensors detached."""
     validation.check_instance(_NAME, values, dict, "a dict")
     if not values:
         return {}
