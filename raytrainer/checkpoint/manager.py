@@ -208,7 +208,7 @@ class CheckpointManager:
             CheckpointSaved(step=saved.step, epoch=saved.epoch, path=redact(saved.path))
         )
 
-    def store_record(self) -> None:
+    def flush_events(self) -> None:
         """On rank 0, wait until the run's metrics and events so far are in storage.
 
         Every save does this too. A run calls this at its end, since it may end without a save.

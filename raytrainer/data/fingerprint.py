@@ -28,7 +28,7 @@ def field_digests(columns: Iterable[Any]) -> FieldDigests:
     Each of `columns` holds one field's values for all samples, such as the labels.
     """
     return [
-        (batch_digest(column), len(set(map(batch_digest, sample_rows(column)))) > 1)
+        (batch_digest(column), len(set(map(batch_digest, spaced_values(column)))) > 1)
         for column in columns
     ]
 
@@ -65,7 +65,7 @@ def columns_of_samples(samples: Sequence[Any]) -> Iterator[list[Any]]:
     return map(list, zip(*map(_sample_fields, samples), strict=False))
 
 
-def sample_rows(column: Any) -> list[Any]:
+def spaced_values(column: Any) -> list[Any]:
     """Return the values of a few evenly spaced samples from `column`, one field of a batch.
 
     There are at most `_COMPARED_ROWS` values.

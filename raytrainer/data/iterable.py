@@ -107,7 +107,7 @@ class _IterableSource(BatchSource):
         self.roots = [loader.dataset]
         self._uncollated: DataLoader[Any] | None = None
         # Persistent loader processes would miss `set_epoch`, so they are restarted if there is one.
-        self.has_state_in_workers = loader.persistent_workers and not self.epoch_aware
+        self.has_state_in_loader_processes = loader.persistent_workers and not self.epoch_aware
 
     def snapshot(self) -> ObjectSnapshot:
         return self._snapshots.take()
@@ -133,7 +133,7 @@ class _IterableSource(BatchSource):
         # Loader processes keep the position in their own copies, and read ahead of training.
         if not loader.num_workers:
             self._track_stream(loader.dataset, position)
-        if self._uncollated is None or not self.has_state_in_workers:
+        if self._uncollated is None or not self.has_state_in_loader_processes:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             self._uncollated = loader_workers.uncollated_loader(loader, loader.dataset, **batching)
         reseed(*self.key, "order", epoch)

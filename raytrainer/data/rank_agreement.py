@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler
 
-from raytrainer.data.fingerprint import columns_of, sample_rows
+from raytrainer.data.fingerprint import columns_of, spaced_values
 from raytrainer.data.resume.source import BatchSource
 from raytrainer.errors import ConfigError
 from raytrainer.utils.pytree import fingerprint
@@ -49,7 +49,7 @@ class FieldFingerprinter:
         by_field: dict[int, tuple[int, bool]] = {}
         for batch in batches:
             for number, column in enumerate(columns_of(batch)):
-                rows = sample_rows(column)
+                rows = spaced_values(column)
                 for digest in map(fingerprint, rows):
                     if self._first_values.setdefault(number, digest) != digest:
                         self._varied.add(number)
@@ -112,7 +112,7 @@ def differ_throughout(sample: Any, other: Any) -> bool:
     masks = [
         column
         for column in equal_columns
-        if len(sample_rows(column)) > 1 == len(set(map(fingerprint, sample_rows(column))))
+        if len(spaced_values(column)) > 1 == len(set(map(fingerprint, spaced_values(column))))
     ]
     return len(masks) == len(equal_columns) < len(list(columns_of(sample)))
 

@@ -72,7 +72,7 @@ class BufferTracker:
         This restores their shapes and dtypes as well as their values.
         """
         if copies:
-            self.reshape(specs_of(copies))
+            self.reallocate(specs_of(copies))
             torch._foreach_copy_(self.tensors(), copies)
 
     def by_name(self) -> dict[str, torch.Tensor]:
@@ -95,7 +95,7 @@ class BufferTracker:
         """Return the shape and dtype of each buffer."""
         return specs_of(buffers[name] for buffers, name in self._slots)
 
-    def reshape(self, specs: list[TensorSpec]) -> None:
+    def reallocate(self, specs: list[TensorSpec]) -> None:
         """Reallocate the model buffers whose shape or dtype differs from that in `specs`.
 
         A reallocated buffer is uninitialized. This is needed because some buffers grow as they are

@@ -139,8 +139,8 @@ class DataParallel:
         return self.mesh.world.rank == 0
 
     @property
-    def is_laid_out(self) -> bool:
-        """Return whether the gradient buckets are still usable, or `sync_layout` must redo them.
+    def has_valid_buckets(self) -> bool:
+        """Return whether the gradient buckets are still usable, or `sync_buckets` must redo them.
 
         They are unusable once the set of trained parameters has changed, or user code has kept a
         gradient that lies in a bucket.
@@ -150,7 +150,7 @@ class DataParallel:
             and not self._reducer.has_retained_gradients
         )
 
-    def sync_layout(self) -> list[str]:
+    def sync_buckets(self) -> list[str]:
         """Allocate gradient buckets for the trained parameters, and return those parameters' names.
 
         This is a collective.
@@ -450,7 +450,7 @@ class DataParallel:
             )
             source_rank = 0 if self._deterministic else source_rank
             if status.flags & reshape_flag:
-                buffers.reshape(self.mesh.data.broadcast_object(buffers.specs(), source_rank))
+                buffers.reallocate(self.mesh.data.broadcast_object(buffers.specs(), source_rank))
             self.mesh.data.broadcast_from_owners({source_rank: buffers.tensors()})
 
     def _gradient_weight(self, status: StepStatus) -> float:

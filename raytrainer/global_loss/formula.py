@@ -216,7 +216,7 @@ class LossFormula:
         return nodes
 
     @property
-    def varying_leaves(self) -> int:
+    def varying_leaf_count(self) -> int:
         """Return how many of the loss's sums, means and other reductions depend on the samples.
 
         Mere counts, such as the sum of a mask, are not included.

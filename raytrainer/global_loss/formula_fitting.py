@@ -108,7 +108,7 @@ class ProbeTraces:
             for index, rule in formula.leaves
         )
 
-    def part_equals_whole(self) -> bool:
+    def is_repeatable(self) -> bool:
         """Return whether the loss is repeatable: two runs on the same samples agree throughout.
 
         `whole` is the first run, and `parts` must hold only the second. Every traced scalar in the

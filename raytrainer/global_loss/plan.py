@@ -93,7 +93,7 @@ class LossPlan:
         others = [known for known in self.formulas if known is not replacing]
         self.formulas = [formula, *others][:_MAX_FORMULAS]
         # Only `RESCALE` can notice a loss term that some microbatches of a batch lack.
-        has_other_terms = len({known.varying_leaves for known in self.formulas}) > 1
+        has_other_terms = len({known.varying_leaf_count for known in self.formulas}) > 1
         if not formula.linear or has_other_terms or (others and self.method == LossMethod.COUNT):
             self.method = max(self.method, LossMethod.RESCALE)
 

@@ -30,7 +30,7 @@ _OUTSIDE_STEP = re.compile(
 )
 
 
-def training_steps(learner: Learner, validates: bool) -> dict[str, Any]:
+def training_functions(learner: Learner, validates: bool) -> dict[str, Any]:
     """Return the learner's functions that define training, by name, for the code's fingerprint.
 
     They are the training step functions, the `encode` function and, if `validates`, the validation
@@ -43,7 +43,7 @@ def training_steps(learner: Learner, validates: bool) -> dict[str, Any]:
     return steps | ({"valid_step": valid_step_of(learner)} if validates else {})
 
 
-def predicting_steps(learner: Learner) -> dict[str, Any]:
+def prediction_functions(learner: Learner) -> dict[str, Any]:
     """Return the learner's step function, `encode` and precision for prediction, to fingerprint.
 
     Together with the model, they decide what `predict` returns.

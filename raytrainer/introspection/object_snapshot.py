@@ -233,10 +233,12 @@ class ObjectSnapshot:
         if value_state.is_numeric(value):
             self.entries[path] = ValueSnapshot.of(value, value_state.digest(value))
         elif _is_dict_of_numbers(value):
-            self.entries[path] = ValueSnapshot.of(value, *value_state.identity_digest(list(value)))
+            self.entries[path] = ValueSnapshot.of(
+                value, *value_state.digest_by_string_id(list(value))
+            )
             self.record_attributes(path, _DictValuesView(value), [_DICT_VALUES], 0)
         else:
-            self.entries[path] = ValueSnapshot.of(value, *value_state.identity_digest(value))
+            self.entries[path] = ValueSnapshot.of(value, *value_state.digest_by_string_id(value))
 
     def follow(self, path: str, value: Any, depth: int) -> None:
         """Extend the snapshot into a nested object, if that object may affect the order of samples.

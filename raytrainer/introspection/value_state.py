@@ -39,7 +39,7 @@ def batch_digest(batch: Any) -> int:
     return zlib.crc32(_FOLDER_PREFIX.sub("", ascii(_outline(batch, 4))).encode())
 
 
-def identity_digest(value: Any) -> tuple[int, list[Any]]:
+def digest_by_string_id(value: Any) -> tuple[int, list[Any]]:
     """Return a CRC of a value that hashes each string's `id` and not its text, and those strings.
 
     The caller must keep the returned strings alive, or their ids could be reused.

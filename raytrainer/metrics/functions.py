@@ -92,13 +92,13 @@ class MetricFunction:
         user's function propagate.
         """
         try:
-            return self._compute_on_device(microbatches, data, reads, _HOST)
+            return self._compute_on_stored_outputs(microbatches, data, reads, _HOST)
         except (RuntimeError, ConcatenationError):
             if self._device.type == "cpu":
                 raise
-        return self._compute_on_device(microbatches, data, reads, self._device)
+        return self._compute_on_stored_outputs(microbatches, data, reads, self._device)
 
-    def _compute_on_device(
+    def _compute_on_stored_outputs(
         self,
         microbatches: Sequence[MicrobatchInfo],
         data: Mapping[str, Sequence[bytes]],

@@ -479,21 +479,21 @@ def _to_device_of(value: Any, other: Any) -> Any:
 
 
 def _rescale_rates(
-    as_built: Sequence[Mapping[str, Any]],
-    saved_settings: Sequence[Mapping[str, Any]],
-    settings: Sequence[Mapping[str, Any]],
+    new_initial: Sequence[Mapping[str, Any]],
+    old_initial: Sequence[Mapping[str, Any]],
+    old_current: Sequence[Mapping[str, Any]],
 ) -> list[dict[str, Any]]:
     """Return each group's learning rate for a resume with an optimizer of another class.
 
-    Each saved rate in `settings` is multiplied by the ratio of the new optimizer's initial rate (in
-    `as_built`) to the old optimizer's initial rate (in `saved_settings`).
+    Each saved rate in `old_current` is multiplied by the ratio of the new optimizer's initial rate
+    (in `new_initial`) to the old optimizer's initial rate (in `old_initial`).
     """
-    new, old = as_built[0].get("lr"), saved_settings[0].get("lr")
+    new, old = new_initial[0].get("lr"), old_initial[0].get("lr")
     return [
         {"lr": group_settings["lr"] * (new / old)}
         if new and old and group_settings.get("lr") is not None
         else {}
-        for group_settings in settings
+        for group_settings in old_current
     ]
 
 

@@ -187,7 +187,7 @@ class SchedulerContainer:
         self._before, self._saved_move, settings = None, None, GroupSettings(self._optimizers)
         states = self._states() if self._start else None
         try:
-            self._step_to(self.steps + 1)
+            self._step_once(self.steps + 1)
         except BaseException:
             settings.restore()
             raise
@@ -259,7 +259,7 @@ class SchedulerContainer:
         self._overridden, self._scheduled = saved["overridden"], self._rates()
         self._to_compare = self._scheduled, self._scheduled
 
-    def _step_to(self, number: int) -> None:
+    def _step_once(self, number: int) -> None:
         """Advance each step- or epoch-based scheduler by one step, to the count `number`.
 
         If a scheduler fails because `total`, the run's length, is None, raise a `ConfigError` that
@@ -339,7 +339,7 @@ class SchedulerContainer:
         """Replay the schedulers' first `steps` steps, rewinding `context()` to each by `go_to`."""
         for number in range(1, steps):
             go_to(number)
-            self._step_to(number)
+            self._step_once(number)
         self.steps = max(steps - 1, 0)
         if steps:
             go_to(steps)

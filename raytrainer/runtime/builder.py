@@ -21,7 +21,7 @@ from raytrainer.distributed.factory import fsdp_of, make_layout, make_strategy
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.identity.comparison import Identity
-from raytrainer.identity.learner import learner_identity, predicting_steps
+from raytrainer.identity.learner import learner_identity, prediction_functions
 from raytrainer.integrations.huggingface import ExportFiles
 from raytrainer.learner import Output, phases_of
 from raytrainer.metrics.accumulator import MetricAccumulator, metrics_for_split
@@ -269,7 +269,7 @@ class Components:
         if job.resume_info is None:
             return
         if job.kind != "fit":
-            steps = predicting_steps(job.learner)
+            steps = prediction_functions(job.learner)
             self.initial_identity = learner_identity(job.learner, steps, self.model, frozen)
             return
         self.description = JobDescription(job, self.model, frozen, self.loaders, self.data)

@@ -40,7 +40,7 @@ from raytrainer.identity.learner import (
     FROZEN_WEIGHTS,
     learner_identity,
     pretrained_name,
-    training_steps,
+    training_functions,
 )
 from raytrainer.learner import phases_of
 from raytrainer.model.build import plain_name
@@ -77,7 +77,7 @@ class JobDescription:
         assert job.resume_info is not None
         self.job, self.resume_info, self.loaders = job, job.resume_info, loaders
         self._data = data
-        steps = training_steps(job.learner, validates=len(loaders) > 1)
+        steps = training_functions(job.learner, validates=len(loaders) > 1)
         self._describe_learner = partial(learner_identity, job.learner, steps, model, frozen)
         self._learner = self._describe_learner()
         trainable_names = [

@@ -31,7 +31,7 @@ from raytrainer.identity.settings import is_valid_log
 from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import resolve_destination
 from raytrainer.redaction import redact, redact_all
-from raytrainer.runtime.run_repair import find_damage, repair, set_aside
+from raytrainer.runtime.run_repair import back_up_damaged_file, find_damage, repair
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
 from raytrainer.storage.lock import acquire_run_lock
@@ -51,19 +51,19 @@ def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
         ConfigError: The file is damaged and the run has steps or checkpoints, so a resume cannot be
             verified. `accepts_changes`, from `if_exists="resume"`, allows the resume anyway.
     """
-    if not (error := find_damage(partial(_read_identity, run))):
+    if not (error := find_damage(partial(_check_job_file, run))):
         return []
     if not accepts_changes and (CheckpointStore(run).folders() or _has_steps(run)):
         raise ConfigError(
             f"{error}. Without it, nothing shows that the run {run.name!r} is this job's. If it "
             'is, pass if_exists="resume". Otherwise choose a new name, or pass if_exists="restart".'
         )
-    note = f"{error}. {set_aside(run, layout.JOB)}. The run is taken to be this job's."
+    note = f"{error}. {back_up_damaged_file(run, layout.JOB)}. The run is taken to be this job's."
     run.remove(layout.JOB)
     return [note]
 
 
-def _read_identity(run: Files) -> None:
+def _check_job_file(run: Files) -> None:
     """Read the run's `job.json`, if any, and raise `DamagedError` if it is malformed."""
     if run.exists(layout.JOB):
         document = run.read_json(layout.JOB)

@@ -35,12 +35,12 @@ def repair(run: Files) -> list[str]:
     """Move each damaged file of a run to its `damaged` folder, and return warnings for the user."""
     readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _CONSEQUENCES}
     readers[layout.HISTORY] = partial(tables.read_history, run)
-    readers[layout.LIVE] = partial(_read_live, run)
+    readers[layout.LIVE] = partial(_check_status_file, run)
     readers[layout.BATCH_SPLITS] = partial(BatchSplitLog, run)
     notes = []
     for name, read in readers.items():
         if error := find_damage(read):
-            notes.append(f"{error}. {set_aside(run, name)}. {_CONSEQUENCES[name]}.")
+            notes.append(f"{error}. {back_up_damaged_file(run, name)}. {_CONSEQUENCES[name]}.")
             run.remove(name)
     return [*notes, *(note for folder in tables.SCHEMAS for note in _repair_table(run, folder))]
 
@@ -52,7 +52,9 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
     with ThreadPoolExecutor(8) as threads:
         contents = zip(numbers, threads.map(find_damage, readers), strict=True)
         damaged = {number: error for number, error in contents if error}
-    moved_notes = {number: set_aside(run, tables.part_path(folder, number)) for number in damaged}
+    moved_notes = {
+        number: back_up_damaged_file(run, tables.part_path(folder, number)) for number in damaged
+    }
     # A reader's offset may lie within the lost rows, so new rows go into a file of their own.
     following = [numbers[-1] + 1] if damaged and numbers[-1] in damaged else []
     for number in (*following, *damaged):
@@ -69,7 +71,7 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
         yield f"{run / folder} ends before the checkpoint. {missing}."
 
 
-def _read_live(run: Files) -> None:
+def _check_status_file(run: Files) -> None:
     """Read the run's live status file, and raise `DamagedError` if a value has a wrong type."""
     contents, blank = run.read_json(layout.LIVE), vars(RunStatus())
     kinds = {name: type(value) for name, value in blank.items() if value is not None}
@@ -102,7 +104,7 @@ def find_damage(read: Callable[[], object]) -> str:
     return ""
 
 
-def set_aside(run: Files, name: str) -> str:
+def back_up_damaged_file(run: Files, name: str) -> str:
     """Copy a file into the folder for damaged files, and return a sentence that says where."""
     aside = f"{layout.DAMAGED}/{time.time_ns() // 10**6}-{name.replace('/', '-')}"
     run.write(aside, run.read(name))

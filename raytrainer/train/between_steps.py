@@ -104,7 +104,7 @@ class ActionRunner:
         ):
             self.callbacks.run(PendingAction.STEP_HOOK)
 
-    def start_training(self) -> None:
+    def begin_steps(self) -> None:
         """Tell the loggers that training steps begin, or raise on all ranks if any has failed."""
         state, progress = self.state, self.state.progress
         self.control_sync.sync_hooks_and_errors()
@@ -119,7 +119,7 @@ class ActionRunner:
             )
         )
 
-    def end_training(self) -> None:
+    def end_steps(self) -> None:
         """After a stretch of steps, send the loggers the train metrics if the epoch has run out.
 
         This is a collective, which raises on all ranks if any has failed.
@@ -202,9 +202,9 @@ class ActionRunner:
         self.checkpoint_manager.wait()
         self.control_sync.sync_hooks_and_errors()
 
-    def store_record(self) -> None:
+    def flush_events(self) -> None:
         """Wait for rank 0 to store the run's metrics and events. A failure raises on all ranks."""
-        self.error_sync.broadcast_result(self.checkpoint_manager.store_record, "in a save")
+        self.error_sync.broadcast_result(self.checkpoint_manager.flush_events, "in a save")
 
     def report_to_sweep(self) -> None:
         """In a sweep's trial, save, report the newest metrics, and await the sweep's verdict."""

@@ -148,7 +148,7 @@ class ControlSync:
             self.parallel.sync_weights(self.state.progress.step)
             raise RegroupError(decision.save_first)
         if decision.replicate:
-            self._sync_replica()
+            self._sync_in_memory_replica()
         if (trace := requests[0].trace) is not None:
             self.profiler.accept_request(trace, self.state.progress.step)
 
@@ -157,7 +157,7 @@ class ControlSync:
         request = self.control_client.trace_request
         return None if request == self.profiler.accepted_request else request
 
-    def _sync_replica(self) -> None:
+    def _sync_in_memory_replica(self) -> None:
         """Back up each rank's training state in a peer's memory, if any of it is unique to a rank.
 
         This is a collective.

@@ -22,7 +22,7 @@ import cloudpickle
 import torch
 
 import raytrainer
-from raytrainer.data.ray_data import StreamLostError
+from raytrainer.data.ray_data import ExecutionLostError
 from raytrainer.distributed import default_group
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout, RankMismatchError
@@ -85,7 +85,7 @@ class WorkerFailure:
             pickled = None
         summary = for_display(f"{type(error).__name__}: {error}")
         signs = ("gloo/transport", "NCCL communicator was aborted")
-        is_echo = isinstance(error, StreamLostError) or (
+        is_echo = isinstance(error, ExecutionLostError) or (
             isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
         trace = for_display("".join(traceback.format_exception(error)))

@@ -156,7 +156,7 @@ class ForwardBackward:
     def begin(self, phase: int) -> None:
         """Reset the retry flags, sample counts and logged numbers for one optimizer update."""
         self.phase, self.phase_name = phase, self.state.phases.definitions[phase].name
-        self.step: StepFunction = self.state.phases.definitions[phase].step
+        self.step_function: StepFunction = self.state.phases.definitions[phase].step
         self.flags = self.samples = self.largest_microbatch = 0
         self.logged: list[Logged] = []
         self._at_batch_start: tuple[int, BufferTracker, list[torch.Tensor]] | None = None
@@ -228,13 +228,13 @@ class ForwardBackward:
         world, name = self.parallel.mesh.world, self.state.loader.name
         with self.error_sync.capturing():
             if not lockstep.sync_microbatch_counts(
-                world, name, self.is_stopped, filled, self.event_buffer
+                world, name, self.is_step_abandoned, filled, self.event_buffer
             ):
                 return filled
         return []
 
     @property
-    def is_stopped(self) -> bool:
+    def is_step_abandoned(self) -> bool:
         """Return whether this rank has set a flag to discard the step, or captured an error."""
         return bool(self.flags or self.error_sync.failure)
 
@@ -284,7 +284,7 @@ class ForwardBackward:
         needs_copy = self.reuses_data
 
         def train_one(index: int) -> None:
-            if self.is_stopped:
+            if self.is_step_abandoned:
                 return
             with self.attempting(microbatch := microbatches[index]):
                 self._begin_microbatch(microbatch)
@@ -309,7 +309,7 @@ class ForwardBackward:
 
         Entering and leaving the context are collectives.
         """
-        return self.batch_norm.step(microbatches, lambda: self.is_stopped)
+        return self.batch_norm.step(microbatches, lambda: self.is_step_abandoned)
 
     def report_mismatch(
         self, kind: LossMismatch, microbatch: Microbatch | None, gives_weight: bool = False
@@ -419,7 +419,7 @@ class ForwardBackward:
 
         It does not if the step function skips it, by returning None or a loss weight of 0.
         """
-        return self._train_with_step(self.step, microbatch, last)
+        return self._train_with_step(self.step_function, microbatch, last)
 
     def _train_with_step(self, step: StepFunction, microbatch: Microbatch, last: bool) -> bool:
         """Call the step function `step` on a microbatch, and backpropagate the loss.
@@ -447,7 +447,7 @@ class ForwardBackward:
 
     def _sync_passes(self) -> None:
         """Join the BatchNorm and FSDP collectives of slower ranks, until all ranks arrive here."""
-        self.batch_norm.sync_statistics()
+        self.batch_norm.join_remaining_all_reduces()
         self.state.layout.barrier()
 
     def _check_loss(self, loss: Any) -> None:
@@ -489,7 +489,7 @@ class ForwardBackward:
         This is checked only under `lockstep`, where the backward pass may run user collectives.
         """
         if self.lockstep:
-            self.batch_norm.sync_statistics()
+            self.batch_norm.join_remaining_all_reduces()
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _record_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:

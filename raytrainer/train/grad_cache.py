@@ -245,7 +245,9 @@ class GradCache(ForwardBackward):
             for microbatch in microbatches
             if microbatch.samples or not self.lockstep
         )
-        by_rank = self.parallel.mesh.data.all_gather_object(None if self.is_stopped else counts)
+        by_rank = self.parallel.mesh.data.all_gather_object(
+            None if self.is_step_abandoned else counts
+        )
         batches = [] if None in by_rank else sorted(set().union(*by_rank))  # type: ignore[arg-type]
         with self.error_sync.capturing():
             for batch in batches if self.lockstep else ():
@@ -311,13 +313,13 @@ class GradCache(ForwardBackward):
         )
 
         def backward(index: int) -> None:
-            if not self.is_stopped:
+            if not self.is_step_abandoned:
                 with self.attempting(microbatches[index]):
                     self._backpropagate_rows(index, gradients_by_call, last and index == last_index)
                     self.parallel.end_microbatch(microbatches[index], counts=is_counted)
 
         self.batch_norm.for_each(microbatches, backward)
-        self.batch_norm.sync_statistics()
+        self.batch_norm.join_remaining_all_reduces()
         if self._recomputes:
             self._buffers.restore(self._final_buffers)
         return True
@@ -371,7 +373,7 @@ class GradCache(ForwardBackward):
 
         def run(turn: int) -> None:
             index = len(microbatches) - 1 - turn if self.deterministic else turn
-            if self.is_stopped:
+            if self.is_step_abandoned:
                 return
             with self.attempting(microbatches[index]), torch.set_grad_enabled(keeps_graph):
                 if turn:
@@ -394,7 +396,7 @@ class GradCache(ForwardBackward):
             self.error_sync,
             local_rows,
             self._sync_passes,
-            stop=self.is_stopped,
+            stop=self.is_step_abandoned,
             more=more,
         )
 

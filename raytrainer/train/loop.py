@@ -69,7 +69,7 @@ class Training:
                 actions.leave_validation_point()
                 actions.report_to_sweep()
             if not (pending_actions.is_pending(PendingAction.LOOP_TURN) or self._is_over):
-                actions.start_training()
+                actions.begin_steps()
                 self._train_step.restart_clock()
                 while not (
                     pending_actions.is_pending(PendingAction.LOOP_TURN) or control_sync.stop
@@ -80,7 +80,7 @@ class Training:
                     control_sync.profiler.after_step(self._progress.step)
                     if needs_sync:
                         control_sync.sync_decision(timed=True)
-                actions.end_training()
+                actions.end_steps()
             pending_actions.mark_done(PendingAction.LOOP_TURN)
 
     def validate(self, *, force: bool = False) -> None:
@@ -226,6 +226,6 @@ def run_loop(training: Training, loop: Callable[[Training], None] | None) -> Sto
             actions.add_last_row()
         actions.sync_weights()
         actions.save_and_wait()
-        actions.store_record()
+        actions.flush_events()
         actions.report_to_sweep()
     return actions.control_sync.stop or StopRequest("completed", limit or "the loop returned")

@@ -99,11 +99,13 @@ class LossPlanner:
         Otherwise run `LossProbe` if a scheduled test is due.
         """
         split = (
-            [] if passes.is_stopped else [p.number for p in microbatches if passes.probe_size(p)]
+            []
+            if passes.is_step_abandoned
+            else [p.number for p in microbatches if passes.probe_size(p)]
         )
         local_offer = _PlanningOffer(min(split, default=None), passes.take_mismatch())
         offers = passes.parallel.mesh.data.all_gather_object(
-            None if passes.is_stopped else local_offer
+            None if passes.is_step_abandoned else local_offer
         )
         if None in offers:
             return

@@ -179,7 +179,7 @@ class LossWeighting(ForwardBackward):
         keeps_graph = len(microbatches) == 1 or self.batch_norm.is_global
 
         def forward(index: int) -> None:
-            if self.is_stopped or not self.is_split(microbatch := microbatches[index]):
+            if self.is_step_abandoned or not self.is_split(microbatch := microbatches[index]):
                 return
             with self.attempting(microbatch):
                 self.reseed(microbatch.number)
@@ -195,7 +195,7 @@ class LossWeighting(ForwardBackward):
                 reports.extend(self._build_reports(microbatch, result))
 
         def backward(index: int) -> None:
-            if self.is_stopped:
+            if self.is_step_abandoned:
                 return
             microbatch, last = microbatches[index], is_last and index == len(microbatches) - 1
             with self.attempting(microbatch):
@@ -218,7 +218,7 @@ class LossWeighting(ForwardBackward):
 
         logged: dict[int, list[tuple[str, Number]]] = {}
         self.batch_norm.for_each(microbatches, forward)
-        reports_by_rank = self.all_gather(None if self.is_stopped else reports)
+        reports_by_rank = self.all_gather(None if self.is_step_abandoned else reports)
         if None in reports_by_rank:
             return False
         batch_loss = BatchLoss(
@@ -295,7 +295,9 @@ class LossWeighting(ForwardBackward):
         waits = self.waits_for_weights or self.is_replanning
         with self.parallel.forward_context():
             before = _get_sequence_nr()
-            output, weight = self.user_step.call_under_tracer(tracer, self.step, microbatch, waits)
+            output, weight = self.user_step.call_under_tracer(
+                tracer, self.step_function, microbatch, waits
+            )
         return output, weight, _LEFT_OUT if output is None else _get_sequence_nr() - before
 
     def _loss_of(

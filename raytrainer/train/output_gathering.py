@@ -104,7 +104,7 @@ class OutputGathering(GradCache):
         )
         local = []
         for index, microbatch in enumerate(microbatches):
-            if microbatch.samples and not self.is_stopped:
+            if microbatch.samples and not self.is_step_abandoned:
                 with self.attempting(microbatch._replace(samples=0)):
                     needs_copy = self.reuses_data
                     local.append(
@@ -112,7 +112,7 @@ class OutputGathering(GradCache):
                         if per_rank
                         else self.fetch_microbatch(fetch, microbatches, index, needs_copy)
                     )
-        by_rank = self.all_gather(None if self.is_stopped else local if per_rank else [])
+        by_rank = self.all_gather(None if self.is_step_abandoned else local if per_rank else [])
         if None in by_rank or not per_rank:
             return [] if None in by_rank else local
         parts = [microbatch for rank_parts in by_rank for microbatch in rank_parts or ()]
@@ -150,7 +150,7 @@ class OutputGathering(GradCache):
         is_leader = bool(microbatches) and microbatches[0].start == 0
         gradients = None
         stopped = False
-        if microbatches and not self.is_stopped:
+        if microbatches and not self.is_step_abandoned:
             try:
                 with self.attempting(self._batch._replace(samples=0)):
                     gradients = self._run_step(microbatches, is_leader)
@@ -185,7 +185,7 @@ class OutputGathering(GradCache):
             self.reseed("batch", self._batch.batch_index, len(leaves))
             return output
 
-        step = self.user_step.with_intercepted_calls(self.step, self._batch.samples, split)
+        step = self.user_step.with_intercepted_calls(self.step_function, self._batch.samples, split)
         self.reseed("batch", self._batch.batch_index)
         with self.batch_norm.local():
             if not is_leader:

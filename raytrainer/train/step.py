@@ -51,7 +51,7 @@ class StepDecision(Enum):
     RELAYOUT = auto()  # The gradient buckets must be laid out anew.
     OUT_OF_MEMORY = auto()
     TOO_SMALL = auto()  # torch has refused a microbatch of one sample.
-    AGAIN = auto()  # A rank has wrongly assumed a loss weight or a deterministic kernel.
+    RETRY = auto()  # A rank has wrongly assumed a loss weight or a deterministic kernel.
     REPLAN = auto()  # A loss contradicts the `LossPlan`, the rule for combining losses.
     DISAGREEMENT = auto()  # The ranks should have read the same data, and have not.
     NO_DATA = auto()
@@ -73,7 +73,7 @@ def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
     if status.flags & flags.REPLAN:
         return StepDecision.REPLAN
     if status.flags & flags.RETRY:
-        return StepDecision.AGAIN
+        return StepDecision.RETRY
     if same_data and not status.has_same_data:
         return StepDecision.DISAGREEMENT
     return StepDecision.COMPLETE if status.flags & flags.HAS_DATA else StepDecision.NO_DATA
@@ -242,7 +242,7 @@ class TrainStep:
             case StepDecision.NO_DATA:
                 self._end_data()
             case StepDecision.RELAYOUT:
-                self.sync_layout()
+                self.sync_buckets()
             case StepDecision.OUT_OF_MEMORY:
                 self._shrink_microbatches(phase)
             case StepDecision.TOO_SMALL:
@@ -251,19 +251,19 @@ class TrainStep:
             case StepDecision.REPLAN:
                 self._passes.request_replan()
                 self.close_data()
-            case StepDecision.AGAIN:
+            case StepDecision.RETRY:
                 self._passes.wait_for_loss_weights()
                 self.close_data()
             case StepDecision.DISAGREEMENT:
                 self.error_sync.capture(data_mismatch_error(self.state.loader.name))
 
-    def sync_layout(self) -> None:
+    def sync_buckets(self) -> None:
         """Rebuild the all-reduce buckets for the parameters now trained. This is a collective."""
         # If only another rank asked for the layout, this one has already used its data.
         if self._passes.largest_microbatch:
             self.close_data()
         try:
-            self.state.ever_trained.update(self.parallel.sync_layout())
+            self.state.ever_trained.update(self.parallel.sync_buckets())
             if self._passes.lockstep:
                 lockstep.check_loader(self.state.loader, self._splitter())
         except ConfigError as error:  # All ranks raise it alike.
@@ -468,7 +468,7 @@ class TrainStep:
         """
         if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.completed):
             self._passes.give_up(flags.HALT)
-        elif not self.parallel.is_laid_out:
+        elif not self.parallel.has_valid_buckets:
             self._passes.give_up(flags.RELAYOUT)
         else:
             try:

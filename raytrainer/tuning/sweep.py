@@ -25,7 +25,7 @@ from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import list_runs
 from raytrainer.runtime.ray import connection, resources, worker_reuse
 from raytrainer.runtime.run_dir import check_durable_storage
-from raytrainer.runtime.run_repair import set_aside
+from raytrainer.runtime.run_repair import back_up_damaged_file
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
 from raytrainer.storage.if_exists import apply_if_exists
@@ -251,7 +251,7 @@ def _lock_sweep_folder(files: Files) -> Iterator[dict[str, Any]]:
             try:
                 metadata = folder.read_json(layout.SWEEP)
             except DamagedError as error:
-                metadata, backup_note = {}, set_aside(folder, layout.SWEEP)
+                metadata, backup_note = {}, back_up_damaged_file(folder, layout.SWEEP)
                 text = f"{error}. {backup_note}. The sweep gets a new run in MLflow."
                 logging.getLogger("raytrainer").warning(printable(text))
             if not metadata:

@@ -189,7 +189,7 @@ class Trial(tune.Trainable):
             built=[learner, train, valid],
             torch_seed=torch.initial_seed(),
         )
-        if "seed" in unread and self._has_no_identity():
+        if "seed" in unread and self._has_checkpoints_without_job_file():
             del unread["seed"]  # The stored trial used the template's seed, and must keep it.
         settings = apply_overrides(settings, {**unread, **changes})
         if self._restored and self._folder_has_other_config():  # PBT may have perturbed it.
@@ -208,7 +208,7 @@ class Trial(tune.Trainable):
         )
         return StepwiseFit(settings, job, self._pool)
 
-    def _has_no_identity(self) -> bool:
+    def _has_checkpoints_without_job_file(self) -> bool:
         """Return whether this trial has checkpoints but no `job.json`, as in older stored sweeps.
 
         `job.json` holds the fingerprints of a run's model, code, data and seed. Earlier releases

@@ -131,7 +131,9 @@ def _waits_for(holder: threading.Thread, current: threading.Thread) -> bool:
             awaitables.append(frame.f_locals["self"].future)
     joins = (threading.Thread.join.__code__, Future.result.__code__, Future.exception.__code__)
     waits = (frame.f_locals for frame in _stack_frames(holder) if frame.f_code in joins)
-    long_waits = (wait for wait in waits if (wait["timeout"] or _JOIN_SECONDS) >= _JOIN_SECONDS)
+    long_waits = (
+        wait for wait in waits if wait["timeout"] is None or wait["timeout"] >= _JOIN_SECONDS
+    )
     return any(wait.get("self") in awaitables for wait in long_waits)
 
 

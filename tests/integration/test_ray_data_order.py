@@ -16,7 +16,7 @@ from ray_datasets import ids
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.data.ray_data import StreamLostError, coordinator, execution
+from raytrainer.data.ray_data import ExecutionLostError, data_coordinator, execution
 from raytrainer.data.ray_data.block_reader import Block, RankRows
 from raytrainer.data.ray_data.execution import BlockInfo
 from raytrainer.data.resume.source import ResumeOptions
@@ -38,12 +38,12 @@ def local_coordinator(monkeypatch):
 
     class LocalCoordinator:
         def __init__(self, dataset):
-            self.blocks, self._coordinator = self, coordinator.DataCoordinator(dataset)
+            self.blocks, self._coordinator = self, data_coordinator.DataCoordinator(dataset)
 
         def remote(self, *arguments):
             return ray.put(self._coordinator.blocks(*arguments))
 
-    monkeypatch.setattr(coordinator, "start", LocalCoordinator)
+    monkeypatch.setattr(data_coordinator, "start", LocalCoordinator)
 
 
 def ranged(rows=40, blocks=2):
@@ -179,7 +179,7 @@ def test_execution_fails_when_its_cpus_are_reserved_later(monkeypatch):
     try:
         ray.get(remainder.ready())
         started = execution.Execution(ranged(), 1)
-        with pytest.raises(StreamLostError, match="taken its CPUs"):
+        with pytest.raises(ExecutionLostError, match="taken its CPUs"):
             read()
         started.close()
     finally:

@@ -33,6 +33,7 @@ def thread_workers(frozen_parameters):
     import thread_backend
     from torch import nn
 
+    from raytrainer.debug import isolation
     from raytrainer.runtime import builder
 
     def existing_parameters():
@@ -43,6 +44,7 @@ def thread_workers(frozen_parameters):
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(importlib.metadata, "version", _cached_version)
         patch.setattr(builder, "existing_parameters", existing_parameters)
+        patch.setattr(isolation, "existing_parameters", existing_parameters)
         yield
 
 

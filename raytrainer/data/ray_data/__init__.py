@@ -34,7 +34,7 @@ class RayData:
         validation.check_callable("RayData.collate_fn", self.collate_fn, "batch", optional=True)
 
 
-class StreamLostError(Exception):
+class ExecutionLostError(Exception):
     """Signals that a running Ray dataset has lost its executing actor, its blocks or its CPUs.
 
     The dataset itself is not at fault, so a new execution can continue from the same row.

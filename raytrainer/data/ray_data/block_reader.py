@@ -12,14 +12,14 @@ import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer.data.ray_data import StreamLostError, block_ops
-from raytrainer.data.ray_data.coordinator import ExecutionRequest
+from raytrainer.data.ray_data import ExecutionLostError, block_ops
 from raytrainer.data.ray_data.cpu_budget import per_node_task_limit
+from raytrainer.data.ray_data.data_coordinator import ExecutionRequest
 from raytrainer.data.ray_data.execution import BlockInfo, BlockReply
 
 _SELECTIONS_AT_ONCE = 4  # The row-selection tasks that may run on one node at a time.
 _LOST_PROCESS_ERRORS = (
-    StreamLostError,
+    ExecutionLostError,
     exceptions.RayActorError,
     exceptions.ObjectLostError,
     exceptions.WorkerCrashedError,
@@ -29,7 +29,7 @@ _LOST_PROCESS_ERRORS = (
 
 @contextlib.contextmanager
 def detect_lost_stream(name: str) -> Iterator[None]:
-    """Raise `StreamLostError` in place of an error that a lost process or node has caused."""
+    """Raise `ExecutionLostError` in place of an error that a lost process or node has caused."""
     try:
         yield
     except exceptions.RayError as error:
@@ -38,7 +38,7 @@ def detect_lost_stream(name: str) -> Iterator[None]:
         if not is_lost or getattr(cause, "actor_init_failed", False):
             raise
         reason = str(cause).strip().partition("\n")[0]
-        raise StreamLostError(f"The execution of {name} was lost: {reason}") from error
+        raise ExecutionLostError(f"The execution of {name} was lost: {reason}") from error
 
 
 class RankRows(NamedTuple):
@@ -65,12 +65,12 @@ def _select_rows(table: Any, packed_mask: np.ndarray, length: int) -> Any:
 
 
 def _check_length(table: Any, length: int) -> None:
-    """Raise `StreamLostError` if a Ray Data block does not have the expected `length` in rows.
+    """Raise `ExecutionLostError` if a Ray Data block does not have the expected `length` in rows.
 
     That can happen when Ray recomputes a lost block.
     """
     if block_ops.num_rows(table) != length:
-        raise StreamLostError("Ray recomputed a lost block, and its number of rows changed")
+        raise ExecutionLostError("Ray recomputed a lost block, and its number of rows changed")
 
 
 class Block:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ray.data import DataContext
 from ray.experimental import get_object_locations
 
-from raytrainer.data.ray_data import StreamLostError
+from raytrainer.data.ray_data import ExecutionLostError
 from raytrainer.data.ray_data.cpu_budget import CpuBudget
 
 _POLL_SECONDS = 1.0
@@ -78,10 +78,10 @@ class Execution:
             return BlockReply(blocks, self._rows, self._ended and is_last and self._error is None)
 
     def close(self) -> None:
-        """Stop the execution and drop its blocks. Further requests raise `StreamLostError`."""
+        """Stop the execution and drop its blocks. Further requests raise `ExecutionLostError`."""
         with self._changed:
             # The error keeps a rank from mistaking a closed execution for the end of the data.
-            self._closed, self._error = True, StreamLostError("The execution was closed")
+            self._closed, self._error = True, ExecutionLostError("The execution was closed")
             self._blocks.clear()
             self._changed.notify_all()
         self._thread.join(_POLL_SECONDS)  # A thread that is still busy ends at its next block.
@@ -136,11 +136,11 @@ class Execution:
             self._blocks.popleft()
 
     def _check_cpus(self) -> None:
-        """Raise `StreamLostError` if the dataset is stalled and placement groups hold its CPUs."""
+        """Raise `ExecutionLostError` if placement groups hold the CPUs of a stalled dataset."""
         if time.monotonic() - self._last_check_time > _STARVED_SECONDS:
             self._last_check_time = time.monotonic()
             if self._budget.is_starved():
-                self._error = StreamLostError("Placement groups have taken its CPUs")
+                self._error = ExecutionLostError("Placement groups have taken its CPUs")
                 raise self._error
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import ray
 from pyarrow.fs import FileSelector, FileType
 
-from raytrainer.data.ray_data import StreamLostError, block_ops, seeded_plan
+from raytrainer.data.ray_data import ExecutionLostError, block_ops, seeded_plan
 from raytrainer.data.ray_data.execution import Execution
 
 _DIGESTED_ROWS = 1024
@@ -57,13 +57,13 @@ def dataset_facts(pickled: bytes) -> dict[str, str | int | None]:
 
 
 def _compute_or_none(compute: Callable[[Any], Any], subject: Any) -> Any:
-    """Return `compute(subject)`, or None if it raises anything but `StreamLostError`.
+    """Return `compute(subject)`, or None if it raises anything but `ExecutionLostError`.
 
     An error in the dataset is not lost this way, since reading the data later raises it again.
     """
     try:
         return compute(subject)
-    except StreamLostError:
+    except ExecutionLostError:
         raise
     except Exception:
         return None

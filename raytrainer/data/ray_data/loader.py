@@ -20,7 +20,7 @@ from ray import cloudpickle
 from raytrainer.data.collate import Collator
 from raytrainer.data.loader import Collate, Microbatch, StepBatch, StepLoader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.data.ray_data import RayData, StreamLostError, block_ops, coordinator
+from raytrainer.data.ray_data import ExecutionLostError, RayData, block_ops, data_coordinator
 from raytrainer.data.ray_data.block_reader import BlockReader, RankRows, detect_lost_stream
 from raytrainer.data.ray_data.order_check import OrderChecker
 from raytrainer.data.resume.saved_position import LoaderState
@@ -42,7 +42,7 @@ class RayDataLoader(StepLoader):
     None unless this is training data.
 
     If the actor is lost and there is only one rank, this loader starts a new actor by itself. With
-    several ranks, it raises `StreamLostError` and the process group is formed again, so that all
+    several ranks, it raises `ExecutionLostError` and the process group is formed again, so that all
     ranks skip to the same row together.
     """
 
@@ -157,17 +157,17 @@ class RayDataLoader(StepLoader):
     def _ensure_coordinator(self) -> Any:
         """Return the actor that executes the dataset for all ranks, starting it if need be."""
         if self._coordinator is None:
-            self._coordinator = coordinator.start(self._data.dataset)
+            self._coordinator = data_coordinator.start(self._data.dataset)
         return self._coordinator
 
     def _with_retries(self, read: Callable[[], Any]) -> Any:
         """Return `read()`, restarting the dataset and retrying if its actor or blocks are lost.
 
-        This retries only if there is a single rank. With several, `StreamLostError` is raised at
+        This retries only if there is a single rank. With several, `ExecutionLostError` is raised at
         once.
         """
         for _ in range(_ATTEMPTS - 1 if self._world_size == 1 else 0):
-            with contextlib.suppress(StreamLostError), detect_lost_stream(self.name):
+            with contextlib.suppress(ExecutionLostError), detect_lost_stream(self.name):
                 return read()
             self.close()
         with detect_lost_stream(self.name):
@@ -182,7 +182,7 @@ class RayDataLoader(StepLoader):
         if self._reader is not None and self._reader.request.epoch == epoch:
             return self._reader
         self._num_executions += 1
-        request = coordinator.ExecutionRequest(
+        request = data_coordinator.ExecutionRequest(
             self._num_executions, epoch, derive_seed(*self.key, "order", epoch), self._world_size
         )
         reader = BlockReader(

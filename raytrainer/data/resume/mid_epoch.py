@@ -175,7 +175,7 @@ class EpochOpener:
         # An attribute that began empty may be a cache, which a branch may fill with other data.
         cached = [path for path in stale if state.branch and restorer.baseline.is_blank(path)]
         has_hidden_state = (
-            source.has_state_in_workers or source.may_keep_external_state or bool(cached)
+            source.has_state_in_loader_processes or source.may_keep_external_state or bool(cached)
         )
         replays = bool(state.unsaved) or (has_hidden_state and restorer.epoch > state.origin)
         is_comparable = self._is_comparable()

@@ -68,7 +68,7 @@ class BatchSource(ABC):
     # The rank and the world size, if the batches depend on them.
     rank_and_size: tuple[int, ...] = ()
     # Loader processes keep their copies of the data from epoch to epoch.
-    has_state_in_workers = False
+    has_state_in_loader_processes = False
     has_own_order = True  # The user's code decides the order, and not one of torch's samplers.
     seeded = False  # It seeds the user's random generators, on which its batches depend.
     epoch_aware: Sequence[Any] = ()  # The objects that have a `set_epoch`.
@@ -107,7 +107,7 @@ class BatchSource(ABC):
 
         State that only persistent `DataLoader` worker processes hold is lost.
         """
-        return not self.has_state_in_workers
+        return not self.has_state_in_loader_processes
 
     @property
     def can_pause(self) -> bool:

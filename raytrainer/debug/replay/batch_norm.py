@@ -92,7 +92,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         `for_each` already does it, separately for each rank's thread.
         """
 
-    def sync_statistics(self) -> None:
+    def join_remaining_all_reduces(self) -> None:
         """Join the BatchNorm all-reduces of ranks that are still running. Here this is a no-op.
 
         No rank is still running, since `for_each` returns only once all ranks are done.
@@ -107,7 +107,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         return len(shares) < len(microbatches)
 
     @contextlib.contextmanager
-    def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
+    def _pooling(self, is_step_abandoned: Callable[[], bool]) -> Iterator[None]:
         """Make BatchNorm use the statistics of all ranks' samples inside the block.
 
         Each rank's thread gets its own `StatisticsExchange`, which all-reduces with the other
@@ -117,7 +117,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         groups = [_ThreadGroup(self._round_robin, rank) for rank in range(self._world_size)]
         self._exchanges = [StatisticsExchange(group, lambda: None, self.layers) for group in groups]
         for exchange in self._exchanges:
-            exchange.reset(is_stopped)
+            exchange.reset(is_step_abandoned)
         try:
             with self._global_mode():
                 yield

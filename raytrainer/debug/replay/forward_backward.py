@@ -99,7 +99,7 @@ class ReplayForwardBackward(ForwardBackward):
             return
         copies = list(_copy_microbatches(microbatches, fetch)) if self._is_target else []
         self.compute(microbatches, fetch, transaction)
-        if copies and not self.is_stopped:
+        if copies and not self.is_step_abandoned:
             raise StepReachedError(self, copies)
         self._apply_recorded_hyperparameters()
 

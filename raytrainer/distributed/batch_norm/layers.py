@@ -43,13 +43,13 @@ class LocalBatchNorm:
     is_global = False  # Whether the ranks pool their statistics in the step in progress.
 
     def step(
-        self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
+        self, microbatches: Sequence[Microbatch], is_step_abandoned: Callable[[], bool]
     ) -> AbstractContextManager[None]:
         """Return the context in which BatchNorm may use all ranks' samples, for one update.
 
         It must enclose all forward and backward passes of that optimizer update. In this base class
-        it is a no-op. In `GlobalBatchNorm`, entering and leaving it are collectives. `is_stopped`
-        tells whether this rank has dropped the step.
+        it is a no-op. In `GlobalBatchNorm`, entering and leaving it are collectives.
+        `is_step_abandoned` tells whether this rank has dropped the step.
         """
         return _NO_OP
 
@@ -71,7 +71,7 @@ class LocalBatchNorm:
             self.select(microbatch.batch_index)
             run(index)
 
-    def sync_statistics(self) -> None:
+    def join_remaining_all_reduces(self) -> None:
         """Wait until no rank needs this one for a BatchNorm all-reduce. This base does nothing.
 
         `GlobalBatchNorm` adds zeros to the other ranks' all-reduces, until each rank has called
@@ -126,7 +126,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def step(
-        self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
+        self, microbatches: Sequence[Microbatch], is_step_abandoned: Callable[[], bool]
     ) -> Iterator[None]:
         """Make BatchNorm use all ranks' samples in the enclosed passes, where that is possible.
 
@@ -139,7 +139,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         elif self._world_size == 1:
             yield
         elif self.loader.is_presharded or self.loader.sliceable:
-            with self._pooling(is_stopped):
+            with self._pooling(is_step_abandoned):
                 yield
         else:
             with self._chaining() if self.batches > 1 else _NO_OP:
@@ -149,7 +149,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         if self._is_rerouted:
             self._exchange.select(batch)
 
-    def sync_statistics(self) -> None:
+    def join_remaining_all_reduces(self) -> None:
         if self.is_global:
             self._exchange.sync_idle()
 
@@ -207,13 +207,13 @@ class GlobalBatchNorm(LocalBatchNorm):
             )
 
     @contextlib.contextmanager
-    def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
+    def _pooling(self, is_step_abandoned: Callable[[], bool]) -> Iterator[None]:
         """Make BatchNorm use all ranks' samples in the enclosed forward and backward passes.
 
         On exit, wait for the ranks that are still running, and add zeros to their BatchNorm
         all-reduces.
         """
-        self._sync_exchange().reset(is_stopped)
+        self._sync_exchange().reset(is_step_abandoned)
         self.parallel.layout.side_outputs = self._exchange.handles
         try:
             with self._global_mode():

@@ -107,12 +107,12 @@ class StatisticsExchange:
         self._rounds = 0
         self.reset(lambda: False)
 
-    def reset(self, is_stopped: Callable[[], bool]) -> None:
+    def reset(self, is_step_abandoned: Callable[[], bool]) -> None:
         """Clear the last step's BatchNorm statistics, to begin a new step.
 
-        `is_stopped` tells whether this rank has dropped the new step.
+        `is_step_abandoned` tells whether this rank has dropped the new step.
         """
-        self._is_stopped = is_stopped
+        self._is_stopped = is_step_abandoned
         self.is_abandoned = False  # Whether some rank has dropped the step.
         # Maps each forward round whose backward is still to come to a zero that can start it.
         self.handles: dict[int, torch.Tensor] = {}

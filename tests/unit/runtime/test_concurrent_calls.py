@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.util
+import queue
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -122,3 +123,24 @@ def test_call_waits_for_a_library_that_another_thread_is_importing(trainer, monk
             helpers.assert_same_bits(fit_with_dropout(trainer, 0, progress="auto"), expected)
         finally:
             done.set()
+
+
+@pytest.mark.parametrize(("timeout", "is_waiting"), [(None, True), (60, True), (0, False)])
+def test_polling_a_future_is_not_waiting_for_its_thread(timeout, is_waiting):
+    """A lock's holder that only polls goes on at once, so nobody may enter in its place."""
+    own_future, pollers = queue.Queue(), ThreadPoolExecutor(1)
+    holder = pollers.submit(threading.current_thread).result()
+
+    def is_polling():
+        return any(frame.f_code.co_name == "result" for frame in process_lock._stack_frames(holder))
+
+    def task():
+        future = own_future.get()
+        with future._condition:  # This keeps the holder inside `result`, whatever its timeout.
+            pollers.submit(future.result, timeout)
+            helpers.wait_until(is_polling)
+            return process_lock._waits_for(holder, threading.current_thread())
+
+    with pollers, ThreadPoolExecutor() as threads:
+        own_future.put(future := threads.submit(task))
+        assert future.result() is is_waiting

@@ -9,7 +9,7 @@ import ray
 from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer.data.ray_data import StreamLostError, fingerprint, seeded_plan
+from raytrainer.data.ray_data import ExecutionLostError, fingerprint, seeded_plan
 from raytrainer.data.ray_data.execution import BlockReply, Execution
 
 _THREADS = 32  # Requests beyond this many queue, but only while all threads wait for a block.
@@ -44,7 +44,7 @@ class DataCoordinator:
         """Return references to the dataset's next few blocks, from row number `row` on.
 
         If `request` names a newer execution of the dataset, the running execution is closed and the
-        new one is started. A request for an older execution raises `StreamLostError`.
+        new one is started. A request for an older execution raises `ExecutionLostError`.
         """
         with self._lock:
             if request.number > self._execution_number:
@@ -53,7 +53,7 @@ class DataCoordinator:
                 self._execution = Execution(dataset, request.ranks)
                 self._execution_number = request.number
             if request.number < self._execution_number or self._execution is None:
-                raise StreamLostError("A newer execution of the dataset has replaced this one")
+                raise ExecutionLostError("A newer execution of the dataset has replaced this one")
             execution = self._execution
         return execution.next_blocks(rank, row)
 
