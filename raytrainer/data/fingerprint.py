@@ -37,8 +37,8 @@ def have_same_samples(pairs: Sequence[tuple[FieldDigests, FieldDigests]]) -> boo
     """Return whether batches that were read again hold the same samples as when they were saved.
 
     Each pair holds one batch's saved field digests and its new ones. Augmentation may change some
-    fields, so one field is enough, such as the label, if it varies by sample and is equal in every
-    pair.
+    fields. So the answer is yes if there is any one field, such as the label, that varies from
+    sample to sample and is equal in every pair.
     """
     for field in range(min((len(fields) for pair in pairs for fields in pair), default=0)):
         if all(saved[field][0] == read[field][0] for saved, read in pairs):

@@ -149,7 +149,10 @@ def _is_image(value: Any) -> bool:
 
 
 def _are_columns(batch: list[Any]) -> bool:
-    """Return whether `batch` is what `default_collate` makes of samples that hold only strings."""
+    """Return whether `batch` is a list of tuples of strings, one tuple for each field of a sample.
+
+    That is what `default_collate` makes of samples that hold only strings.
+    """
     return all(type(column) is tuple and _are_texts(column, len(batch[0])) for column in batch)
 
 

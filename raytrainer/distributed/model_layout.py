@@ -30,10 +30,11 @@ class RankMismatchError(ConfigError):
 
 
 class SwappableWeights:
-    """Tells FSDP where a parameter's averaged (EMA) weights and its raw, trained weights are.
+    """Defines the interface through which FSDP gets a parameter's averaged (EMA) or raw shard.
 
     FSDP may have to all-gather either kind, since some ranks may have swapped the averaged weights
-    into the model while others have not. This base class is for a run without weight averaging.
+    into the model while others have not. A run without an EMA uses this class itself, which reports
+    that nothing is swapped.
     """
 
     is_applied = False  # Whether the parameters currently hold the averaged weights.

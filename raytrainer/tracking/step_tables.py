@@ -1,4 +1,8 @@
-"""Records and reads per-step data: logged values, hyperparameters and how batches were divided."""
+"""Writes and reads what a run records about its optimizer steps.
+
+That is the logged values, the optimizers' hyperparameters, and the number of workers and the
+microbatch size with which each step ran.
+"""
 
 from __future__ import annotations
 

@@ -196,9 +196,10 @@ class ForwardBackward:
         self.flags |= flag
 
     def request_replan(self) -> None:
-        """Have the step's retry first revise the `LossPlan`, which a microbatch has contradicted.
+        """Have the next attempt at this step begin by finding a new `LossPlan`.
 
         The `LossPlan` is the rule for combining microbatch losses into the global batch's loss.
+        Call this when a microbatch's loss has contradicted it.
         """
         self.is_replanning = True
 

@@ -214,7 +214,7 @@ class LossPlanner:
         probe = LossProbe(
             user_step=user_step,
             context=user_step.context,
-            step=passes.learner.encode or passes.step,
+            step=passes.learner.encode or passes.step_function,
             seed=partial(passes.reseed, microbatch.number),
             subsets=partial(probe_candidates, state.loader, step_batch, microbatch, size, is_limit),
             origin=microbatch.origin,
@@ -268,7 +268,7 @@ class LossPlanner:
                 passes.parallel.forward_context(),
             ):
                 copied = microbatch._replace(batch=copy_batch(microbatch.batch))
-                output, traced = user_step.call_traced(passes.step, copied, dry_run.tracer)
+                output, traced = user_step.call_traced(passes.step_function, copied, dry_run.tracer)
         except Exception as error:
             # The step function may hard-code the batch size, as in torch.arange(BATCH_SIZE).
             if is_out_of_memory(error) or microbatch.samples == 1 or not needs_whole_batch():

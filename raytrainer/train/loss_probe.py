@@ -99,8 +99,9 @@ class LossProbe:
         )
 
     def update(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
-        """Find by experiment how microbatch losses like `real` combine, and record that in `plan`.
+        """Find by experiment how microbatch losses combine, and record that rule in `plan`.
 
+        `real` is the traced loss of an actual training microbatch, which the rule must cover.
         Return the reason if the result is only an unverified guess, and otherwise None. Raise a
         `ConfigError` if splitting a batch cannot give its exact loss. `refit` says that the formula
         which `plan` already has for such a loss is known to be wrong.
@@ -238,9 +239,11 @@ class LossProbe:
     def _add_formula(
         self, plan: LossPlan, new: LossFormula, old: LossFormula | None, real: TracedLoss
     ) -> None:
-        """Add the formula `new` for combining microbatch losses to `plan`, in place of `old`.
+        """Add `new`, a formula for combining microbatch losses, to `plan`, replacing any `old`.
 
-        If its terms are new, first work out from the loss `real` how to weight a microbatch.
+        Unless `old` reduces over the samples in the same way, first work out how to weight a
+        microbatch's loss. That is read from `real`, the traced loss of an actual training
+        microbatch.
         """
         if old is None or new.terms != old.terms:
             new = with_weighting(new, real, may_skip_tracing=not self.user_step.is_compiled)

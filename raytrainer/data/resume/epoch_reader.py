@@ -324,8 +324,8 @@ class EpochReader:
     def _may_be_stale(self, state: LoaderState) -> bool:
         """Return whether earlier reading in this process may have advanced the data's globals.
 
-        That is so if the user's data code may keep state in closures or globals, and this process
-        has already read the data of the run that saved `state`.
+        That is so if the user's loading code may keep state in closures or globals, and this
+        process has already read the data of the run that saved `state`.
         """
         return (
             self.source.may_keep_external_state
@@ -436,11 +436,11 @@ class EpochReader:
             start += len(read.batches)
 
     def _read_step(self, current: _Epoch) -> list[Any] | None:
-        """Read one optimizer step's batches, and keep copies in `current.pending` for a retry.
+        """Read one optimizer step's batches, and queue copies in `current.pending` for a retry.
 
-        If reading fails, the error is queued there instead. Return the uncopied batches if a step
-        has one batch. Otherwise return None, since the user's data may have overwritten an earlier
-        batch with a later one.
+        A read error is queued instead of raised. If a step has one batch, return the original in a
+        list, to save the caller a copy. Otherwise return None, and the caller takes the queued
+        copies, since the user's iterator may reuse one buffer for all its batches.
         """
         if current.pending and not current.pending[-1].batches:
             return None
@@ -491,7 +491,7 @@ class ValidationReader:
         self._start_snapshot = None
 
     def first_batch(self) -> Any:
-        """Return the first batch or None, and undo what reading it changed in the user's data."""
+        """Return the first batch or None, and undo what reading it changed in the loader."""
         start_snapshot = self.source.snapshot()
         try:
             return self.source.copy(next(self.source.read(0), None))
@@ -562,7 +562,7 @@ class PreviousFitState(NamedTuple):
     state: Any  # Identifies the run and its epoch, and holds the `_Epoch` if it can continue.
 
     def rewind(self, snapshot: ObjectSnapshot) -> None:
-        """Undo the previous `fit` call's changes to the attributes of the user's data objects.
+        """Undo the previous `fit` call's changes to the sampler, dataset or stream.
 
         `snapshot` holds their current values. An attribute that was set after that call ended is
         left alone.
@@ -572,7 +572,7 @@ class PreviousFitState(NamedTuple):
 
 
 def _store_previous_fit(previous: PreviousFitState) -> None:
-    """Remember how a `fit` call left the user's data objects, for the next call in this process.
+    """Remember how a `fit` call left the sampler, dataset or stream, for this process's next one.
 
     This replaces what any earlier call stored.
     """
@@ -582,7 +582,8 @@ def _store_previous_fit(previous: PreviousFitState) -> None:
 def _pop_previous_fit(roots: Sequence[Any]) -> PreviousFitState | None:
     """Remove the `PreviousFitState` that the last `fit` call left in this process, and return it.
 
-    Return None if there is none, or if that call used none of `roots`, the user's data objects.
+    Return None if there is none, or if that call used none of `roots`, the user's sampler, dataset
+    or stream.
     """
     latest = _previous_fit.pop() if _previous_fit else None
     return latest if latest and {*map(id, roots)} & {*map(id, latest.roots)} else None

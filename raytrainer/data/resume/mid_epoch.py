@@ -88,7 +88,7 @@ class EpochRestorer:
                 self.baseline.load_attribute(path, attribute.stored)
 
     def open_epoch(self) -> SeekResult:
-        """Snapshot the user's data objects, and start reading the epoch from its first batch."""
+        """Snapshot the sampler, dataset or stream, and start reading the epoch from its start."""
         start_snapshot = self.source.snapshot()
         return SeekResult(self.source.read(self.epoch), start_snapshot)
 
@@ -139,11 +139,11 @@ class EpochRestorer:
         return True
 
     def take_baseline(self) -> None:
-        """Snapshot the user's data objects as the baseline to which `write_attributes` resets."""
+        """Snapshot the sampler, dataset or stream as the baseline for `write_attributes`."""
         self.baseline, self._generators = self.source.snapshot(), self._named_generators()
 
     def _named_generators(self) -> ObjectSnapshot:
-        """Snapshot the random generators in the closures and globals of the user's data code."""
+        """Snapshot the random generators in the closures and globals of the user's loading code."""
         named = {
             str(n): generator for n, generator in enumerate(self.source.external_state.generators)
         }
@@ -166,7 +166,7 @@ class EpochOpener:
 
         Return False if this is a new run from another run's checkpoint and its data differs, and
         True otherwise. `may_be_stale` means that this process has read the run's data before, so
-        the globals of the user's data code may have advanced. `after_hooks` means that the
+        the globals of the user's loading code may have advanced. `after_hooks` means that the
         callbacks that precede the epoch have run. Attributes that they have set are kept.
         """
         restorer, source, options, state = self.restorer, self._source, self._options, self._state
@@ -294,7 +294,7 @@ class EpochOpener:
         return source.has_own_order and options.exact_streams and as_built and not sees_training
 
     def _read_first_batch(self) -> Any:
-        """Return the first epoch's first batch, and undo what reading it changed in the data."""
+        """Return the first epoch's first batch, and then reset the sampler, dataset or stream."""
         batch = self._source.copy(self.restorer.next_batch(self._source.read(self._state.origin)))
         self.restorer.write_attributes(None)
         return batch
@@ -357,7 +357,7 @@ class EpochOpener:
 class BatchSeeker:
     """Resumes data at batch `start` of an epoch, and verifies it by the saved batch digests.
 
-    `built` is a snapshot of the data as this process received it.
+    `built` is a snapshot of the sampler, dataset or stream as this process received it.
     """
 
     def __init__(self, restorer: EpochRestorer, built: ObjectSnapshot, start: int) -> None:
@@ -512,7 +512,7 @@ class BatchSeeker:
         return batch_digest(batch), self._source.field_digests(batch)
 
     def _first_digest(self) -> int:
-        """Reset the user's data objects, and return the digest of the epoch's first batch."""
+        """Reset the sampler, dataset or stream, and return the epoch's first batch's digest."""
         self._restorer.write_attributes(None, use_state_dict=False)
         return _digest_or_end(self._restorer.next_batch(self._restorer.open_epoch().batches))
 

@@ -67,7 +67,7 @@ class BatchSource(ABC):
 
     # The rank and the world size, if the batches depend on them.
     rank_and_size: tuple[int, ...] = ()
-    # Loader processes keep their copies of the data from epoch to epoch.
+    # Loader processes keep their copies of the dataset from epoch to epoch.
     has_state_in_loader_processes = False
     has_own_order = True  # The user's code decides the order, and not one of torch's samplers.
     seeded = False  # It seeds the user's random generators, on which its batches depend.
@@ -93,17 +93,17 @@ class BatchSource(ABC):
 
     @cached_property
     def external_state(self) -> ExternalState:
-        """The closures and globals that the user's data code refers to."""
+        """The closures and globals that the user's loading code refers to."""
         return ExternalState(self.snapshot().code)
 
     @property
     def may_keep_external_state(self) -> bool:
-        """Whether the user's data code may carry state between epochs in a closure or a global."""
+        """Whether the user's loading code may keep state across epochs in closures or globals."""
         return self.external_state.may_keep_state
 
     @property
     def state_survives_close(self) -> bool:
-        """Whether the state that past epochs left in the user's data is still there after `close`.
+        """Whether the sampler or dataset keeps the state of past epochs after `close`.
 
         State that only persistent `DataLoader` worker processes hold is lost.
         """

@@ -293,7 +293,7 @@ class _Checks:
 
     @property
     def _changed_hidden_state(self) -> list[str]:
-        """Name the attributes of the data, step functions and model that change during training.
+        """Name the attributes of the loader, step functions and model that training changes.
 
         The names are dotted paths, such as `train.dataset.counter`. Weights are not included.
         """

@@ -121,9 +121,9 @@ class StatisticsExchange:
         self.select(0)
 
     def select(self, batch: int) -> None:
-        """Record that a forward pass begins, on the step's accumulated batch with index `batch`.
+        """Record which of the step's gradient-accumulation batches the next forward pass is on.
 
-        Statistics are pooled only between ranks that are on the same batch.
+        BatchNorm statistics are pooled only between ranks that pass the same `batch` index.
         """
         self._batch, self._calls = batch, Counter[int]()
 

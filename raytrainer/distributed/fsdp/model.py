@@ -322,9 +322,10 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def _swapping(self, swap: AbstractContextManager[None]) -> Iterator[None]:
-        """Swap the averaged (EMA) weights into the shards, and let user code see them unsharded.
+        """Enter `swap`, which puts the averaged (EMA) weights into this rank's shards.
 
-        Raises `ConfigError` inside the step function or its backward pass.
+        Inside the block, user code sees the averaged weights unsharded. Raises `ConfigError` inside
+        the step function or its backward pass.
         """
         if self._unsharder.in_step:
             raise ConfigError(
