@@ -1,5 +1,7 @@
 """Kills a real worker process. The oracle is the same deterministic run in a single process."""
 
+import itertools
+
 import helpers
 import psutil
 from recovery_checks import assert_matches_single_process, deterministic_fit, signalling_step
@@ -15,6 +17,8 @@ def test_worker_killed_in_validation_is_replaced(trainer, tmp_path):
     assert_matches_single_process(result, trainer)
     (change,) = events.of(rt.WorkersChanged)
     assert (change.workers, "Worker 0 died" in change.reason) == (2, True)
-    first_pids, last_pids = ({pid for step, pid in notes.rows() if step == n} for n in (4, 12))
+    # Step 4 is redone, with the replacement, if the kill interrupts the writing of its checkpoint.
+    first_pids = {pid for _, pid in itertools.takewhile(lambda row: row[0] == 4, notes.rows())}
+    last_pids = {pid for step, pid in notes.rows() if step == 12}
     assert (len(first_pids - last_pids), len(last_pids - first_pids)) == (1, 1)
     assert all(map(psutil.pid_exists, last_pids))

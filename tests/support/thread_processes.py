@@ -22,6 +22,7 @@ import weakref
 from unittest import mock
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 
@@ -145,6 +146,8 @@ class Scheduler:
         ):
             self.undo.enter_context(mock.patch.object(owner, name, replacement))
         self.undo.enter_context(unlocked_cached_properties())
+        if sys.platform == "linux":
+            self.undo.enter_context(_on_one_core())
         return self
 
     def __exit__(self, *error):
@@ -235,6 +238,22 @@ class Scheduler:
         _load_state(successor.state)
         self._running, self._turn_began = successor, time.monotonic()
         successor.turn.release()
+
+
+@contextlib.contextmanager
+def _on_one_core():
+    """Keep this thread, and those that it starts, on its core, where none preempts its waker.
+
+    A turn that passes to another core must wait there for whatever else the machine is running.
+    """
+    cores, policy = os.sched_getaffinity(0), os.sched_getscheduler(0)
+    os.sched_setaffinity(0, {psutil.Process().cpu_num()})
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, policy, os.sched_param(0))
+        os.sched_setaffinity(0, cores)
 
 
 def unlocked_cached_properties():
@@ -351,7 +370,7 @@ def _new_state():
         [new() for _, _, new in _variables()],
         generator.get_state(),
         random.Random(seed).getstate(),
-        np.random.RandomState(seed % 2**32).get_state(),
+        np.random.MT19937(seed),
     )
 
 
@@ -360,15 +379,15 @@ def _save_state():
         [getattr(owner, name) for owner, name, _ in _variables()],
         torch.default_generator.get_state(),
         random.getstate(),
-        np.random.get_state(),  # noqa: NPY002
+        np.random.get_bit_generator(),  # Copying its state would take longer than all the rest.
     )
 
 
 def _load_state(state):
-    values, torch_state, python_state, numpy_state = state
+    values, torch_state, python_state, numpy_generator = state
     for (owner, name, _), value in zip(_variables(), values, strict=True):
         if getattr(owner, name) is not value:
             setattr(owner, name, value)
     torch.default_generator.set_state(torch_state)
     random.setstate(python_state)
-    np.random.set_state(numpy_state)  # noqa: NPY002
+    np.random.set_bit_generator(numpy_generator)
