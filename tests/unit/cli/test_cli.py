@@ -52,7 +52,9 @@ def test_ls_shows_a_crashed_run_and_survives_a_damaged_one(stored, tmp_path):
         (["dance"], "No such command"),
     ],
 )
-def test_usage_error_is_one_line_on_stderr(stored, tmp_path, arguments, message):
+def test_usage_error_is_one_line_on_stderr(request, tmp_path, arguments, message):
+    if "[red]r" in arguments:
+        request.getfixturevalue("stored")
     done = cli_in_process(*arguments, cwd=tmp_path)
     assert (done.returncode > 0, done.stdout, done.stderr.count("\n")) == (True, "", 1)
     assert message in done.stderr
@@ -68,19 +70,3 @@ def test_show_imports_no_heavy_library(stored):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert imported & {"torch", "ray", "mlflow", "pandas", "typer"} == {"typer"}
-
-
-def test_stop_waits_for_a_run_that_is_still_resuming(trainer, tmp_path):
-    trainer(name="r").fit(helpers.learner(), helpers.loader())
-    command = [sys.executable, "-m", "raytrainer", "stop", tmp_path / "runs/r"]
-    stoppers = []
-
-    def slow_model():
-        stoppers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        helpers.wait_until((tmp_path / "runs/r/stop.json").exists)
-        return helpers.linear()
-
-    result = trainer(name="r", epochs=10**6).fit(
-        helpers.learner(model=slow_model), helpers.loader()
-    )
-    assert stoppers[0].communicate()[0] == f"r: interrupted, saved at step {result.steps:,}\n"

@@ -1,11 +1,16 @@
 """Tests how a resume or a branch tells its own data from other data, and from data that moved."""
 
 import itertools
-from dataclasses import dataclass
 
 import helpers
 import pytest
 import torch
+from cases.spanning_iterators import (
+    QUICK_RESUMES,
+    Endless,
+    assert_spanning_iterator_resumes,
+    write_numbers,
+)
 from custom_objects import seen_by
 from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandomSampler
 
@@ -38,12 +43,6 @@ class Cached(IterableDataset):
         return iter(self.rows)
 
 
-def write_numbers(path, first=0):
-    """Write 40 consecutive numbers to a file, and return its path."""
-    path.write_text("".join(f"{first + number}\n" for number in range(40)))
-    return path
-
-
 @pytest.mark.parametrize(
     ("dataset_class", "file", "first", "expected", "warned"),
     [
@@ -63,42 +62,9 @@ def test_branch_restores_loader_state_only_for_the_same_data(
     assert ["starts afresh" in warning for warning in result.warnings] == [True] * warned
 
 
-class Endless(IterableDataset):
-    """Streams the next eight items of one iterator in each epoch."""
-
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return map(int, itertools.islice(self.rows, 8))
-
-
-@dataclass(slots=True)
-class Slotted:
-    """Samples the next eight indices in each epoch, and counts in a slot."""
-
-    done: int = 0
-
-    def __iter__(self):
-        self.done += 8
-        return iter(range(self.done - 8, self.done))
-
-
-@pytest.mark.parametrize("stop", [2, 3, 4])
-@pytest.mark.parametrize("kind", ["cycle", "file", "slots", "loader"])
+@pytest.mark.parametrize(("kind", "stop"), QUICK_RESUMES)
 def test_iterator_that_spans_epochs_resumes(trainer, tmp_path, request, kind, stop):
-    def data():
-        if kind == "slots":
-            return DataLoader(range(40), 4, sampler=Slotted())
-        request.addfinalizer((file := write_numbers(tmp_path / "rows").open()).close)
-        loader = iter(DataLoader(range(40), None))
-        rows = {"cycle": itertools.cycle(range(40)), "file": file, "loader": loader}
-        return DataLoader(Endless(rows[kind]), 4)
-
-    limit = {"epochs": 3, "max_steps": stop} if stop % 2 else {"epochs": stop // 2}
-    before, _ = seen_by(trainer(name="r", **limit), data())
-    after, result = seen_by(trainer(name="r", epochs=3), data())
-    assert (before + after, result.warnings) == (list(range(24)), [])
+    assert_spanning_iterator_resumes(trainer, tmp_path, request, kind, stop)
 
 
 def test_exact_streams_false_skips_the_replay_of_earlier_epochs(trainer):

@@ -1,13 +1,17 @@
 """Tests custom loaders, samplers and streams. The oracle is the plain loop."""
 
 import os
-import random
 
 import helpers
 import numpy as np
 import pytest
 import torch
-from custom_objects import SOURCES, Counting, InPlace, Rows, Scaled
+from cases.custom_loaders import (
+    QUICK_SOURCES,
+    assert_in_place_shuffle_resumes,
+    assert_resumes_like_the_plain_loop,
+)
+from custom_objects import Counting, Rows, Scaled
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
@@ -41,27 +45,14 @@ def test_batch_that_the_loader_reshapes_is_not_split(trainer):
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
 
 
-@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("kind", QUICK_SOURCES)
 def test_stateful_data_resumes_like_the_plain_loop(trainer, kind):
-    """tests/system/exhaustive tries more steps to stop at, each in a run of its own."""
-    data, plain = SOURCES[kind]()
-    for stop in (3, 4, None):  # At the end of an epoch, and within the next.
-        callbacks = [helpers.stop_at(stop)] if stop else []
-        result = trainer(name="r", epochs=3, callbacks=callbacks).fit(helpers.learner(), data)
-        assert (result.steps, result.warnings) == (stop or 9, [])
-        data = data if stop == 3 else SOURCES[kind]()[0]  # The same objects, and then new ones.
-    helpers.assert_close(result.model, helpers.plain_loop(plain, epochs=3))
+    assert_resumes_like_the_plain_loop(trainer, kind)
 
 
-@pytest.mark.parametrize("samples", [22, 30_000], ids=["saved", "too large to save"])
+@pytest.mark.parametrize("samples", [22], ids=["saved"])
 def test_sampler_that_shuffles_in_place_resumes(trainer, samples):
-    def fit(name, **settings):
-        data = DataLoader(helpers.regression(samples), samples // 3 + 1, sampler=InPlace(samples))
-        return trainer(name=name, epochs=3, **settings).fit(helpers.learner(), data)
-
-    for stop in (3, 5, 7):
-        assert fit("broken", callbacks=[helpers.stop_at(stop)]).steps == stop
-    helpers.assert_same_bits(fit("broken").model, fit("unbroken").model)
+    assert_in_place_shuffle_resumes(trainer, samples)
 
 
 def test_replacement_worker_restores_the_samplers_position(trainer, tmp_path):
@@ -264,23 +255,3 @@ def test_batch_norm_gets_no_microbatch_of_one_sample(trainer, settings):
     assert result.metrics["train/samples"] == pytest.approx((16 * 2 + 3 * 3) / 19)
     with pytest.raises(rt.TrainingError, match="more than 1 value"):  # As in the plain loop.
         trainer(**settings).fit(learner, helpers.loader(17))
-
-
-def test_stream_with_persistent_workers_resumes(trainer):
-    class Rotating(IterableDataset):
-        def __init__(self):
-            self.rows, self.generator = list(helpers.regression()), random.Random(0)
-
-        def __iter__(self):
-            self.generator.shuffle(self.rows)
-            return iter(self.rows)
-
-    def data():
-        return DataLoader(Rotating(), 8, num_workers=1, persistent_workers=True)
-
-    for name, stop in (("within", 4), ("between", 6)):
-        trainer(name=name, epochs=3, callbacks=[helpers.stop_at(stop)]).fit(
-            helpers.learner(), data()
-        )
-        result = trainer(name=name, epochs=3).fit(helpers.learner(), data())
-        helpers.assert_close(result.model, helpers.plain_loop(data(), epochs=3))

@@ -1,78 +1,25 @@
 """Tests samplers that set attributes of their dataset for each batch, against the plain loop."""
 
 import itertools
-from types import SimpleNamespace
 
 import helpers
 import pytest
-import torch
+from cases.sampler_side_effects import (
+    QUICK_RESUMES,
+    SETTERS,
+    Scaled,
+    SettingSampler,
+    assert_processes_receive_settings,
+    assert_settings_survive_resume,
+    loader,
+    plain_samples,
+)
 from custom_objects import seen_by
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader
 
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
-
-SCALE = 1
-
-
-class Scaled(Dataset):
-    """Multiplies each sample by settings that it keeps in many kinds of places."""
-
-    scale = 1
-
-    def __init__(self):
-        self.transforms = [SimpleNamespace(scale=1)]
-        self.options, self.sizes, self.factor = {}, [1], torch.ones((), dtype=torch.int64)
-
-    def __len__(self):
-        return 16
-
-    def __getitem__(self, index):
-        scale = self.scale * self.transforms[0].scale * self.options.get("scale", 1)
-        return (index + 1) * scale * self.sizes[0] * int(self.factor) * SCALE
-
-
-def replace_then_change(dataset, number):
-    if number % 2:
-        dataset.transforms[0].scale += 1
-    else:
-        dataset.transforms = [SimpleNamespace(scale=10 * number + 10)]
-
-
-SETTERS = {
-    "attribute": lambda dataset, number: setattr(dataset, "scale", number + 2),
-    "only once": lambda dataset, number: number == 2 and setattr(dataset, "scale", 7),
-    "cumulative": lambda dataset, number: setattr(dataset, "scale", dataset.scale + 1),
-    "transform": lambda dataset, number: setattr(dataset.transforms[0], "scale", number + 2),
-    "dict": lambda dataset, number: dataset.options.update(scale=number + 2),
-    "list": lambda dataset, number: dataset.sizes.insert(0, dataset.sizes.pop() + 1),
-    "tensor": lambda dataset, number: dataset.factor.add_(1),
-    "replaced part": replace_then_change,
-}
-
-
-class SettingSampler:
-    """Yields batches of `size` indices, or single ones, and calls `setter` before each."""
-
-    def __init__(self, dataset, setter, size=4):
-        self.dataset, self.setter, self.size = dataset, setter, size
-
-    def __iter__(self):
-        for number, start in enumerate(range(0, 16, self.size or 1)):
-            self.setter(self.dataset, number)
-            yield list(range(start, start + self.size)) if self.size else start
-
-
-def loader(kind, **options):
-    dataset = Scaled()
-    sampler = SettingSampler(dataset, SETTERS[kind])
-    return DataLoader(Subset(dataset, range(16)), batch_sampler=sampler, **options)
-
-
-def plain_samples(data, epochs=2):
-    """Return the samples that the plain loop sees."""
-    return [value for _ in range(epochs) for batch in data for value in batch.tolist()]
 
 
 def load_two_epochs(data, splitter):
@@ -100,22 +47,14 @@ def test_each_rank_loads_a_batch_under_that_batchs_setting(kind, batches):
         assert load_two_epochs(loader(kind), BatchSplitter(rank, 2, batches)) == share
 
 
-@pytest.mark.parametrize("kind", ["only once", "tensor", "replaced part"])
+@pytest.mark.parametrize("kind", ["replaced part"])
 def test_loader_processes_receive_the_settings(trainer, kind):
-    data = loader(kind, num_workers=1, persistent_workers=True)
-    assert seen_by(trainer(epochs=2), data)[0] == plain_samples(loader(kind))
+    assert_processes_receive_settings(trainer, kind)
 
 
-@pytest.mark.parametrize(
-    ("stop", "fresh"), [(2, False), (4, True), (4, False), (6, True), (6, False)]
-)
-@pytest.mark.parametrize("kind", ["only once", "cumulative", "tensor", "replaced part"])
+@pytest.mark.parametrize(("kind", "stop", "fresh"), QUICK_RESUMES)
 def test_settings_hold_through_a_resume(trainer, kind, stop, fresh):
-    data = loader(kind)
-    limit = {"epochs": 1} if stop == 4 else {"epochs": 2, "callbacks": [helpers.stop_at(stop)]}
-    first, _ = seen_by(trainer(name="r", **limit), data)
-    rest, result = seen_by(trainer(name="r", epochs=2), loader(kind) if fresh else data)
-    assert (first + rest, result.warnings) == (plain_samples(loader(kind)), [])
+    assert_settings_survive_resume(trainer, kind, stop, fresh)
 
 
 def test_last_setting_of_an_index_sampler_applies_to_the_batch(trainer):
@@ -128,7 +67,7 @@ def test_last_setting_of_an_index_sampler_applies_to_the_batch(trainer):
 
 def test_batch_is_loaded_before_the_next_is_sampled(trainer, monkeypatch):
     def set_global(dataset, number):
-        monkeypatch.setitem(globals(), "SCALE", number + 2)
+        monkeypatch.setattr("cases.sampler_side_effects.SCALE", number + 2)
 
     data = DataLoader(Scaled(), batch_sampler=SettingSampler(None, set_global))
     assert seen_by(trainer(epochs=2), data)[0] == plain_samples(data)

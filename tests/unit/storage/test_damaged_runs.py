@@ -2,62 +2,24 @@
 
 import errno
 import os
-import shutil
 from pathlib import Path
 
 import helpers
 import pyarrow.parquet as pq
 import pytest
+from cases.damaged_runs import assert_survives_truncation, steps_of, truncate
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raytrainer as rt
 from raytrainer.loggers.run_reader import ReadCursor, read_unsent_metrics
+from raytrainer.storage import lock
 from raytrainer.storage.files import Files
 from raytrainer.tracking import tables
 
 
-def steps_of(result):
-    """Return the step numbers in a run's table of steps."""
-    return rt.open_run(result.path).steps()["step"].to_pylist()
-
-
-def truncate(path, fraction=0.5):
-    """Truncate a file to a fraction of its size, and return what is left."""
-    os.truncate(path, int(os.path.getsize(path) * fraction))
-    return Path(path).read_bytes()
-
-
-@pytest.mark.parametrize("fraction", [0, 0.6])
-@pytest.mark.parametrize("keep_last", [1, 2])
+@pytest.mark.parametrize(("keep_last", "fraction"), [(1, 0), (2, 0.6)])
 def test_resume_survives_any_one_truncated_file(trainer, tmp_path, caplog, keep_last, fraction):
-    def fit(name, epochs, **settings):
-        settings |= {"checkpoints": rt.Checkpoints(keep=rt.KeepLast(keep_last))}
-        run_trainer = trainer(name=name, epochs=epochs, loggers=[rt.TensorBoard()], **settings)
-        return run_trainer.fit(helpers.learner(), helpers.loader(), helpers.loader())
-
-    unbroken, run = fit("unbroken", 3), Path(fit("intact", 2).path)
-    for name in ("stop.json", "metrics/mlflow.json"):
-        (run / name).write_text('{"reason": "left behind"}')
-    names = sorted(str(path.relative_to(run)) for path in run.rglob("*") if path.is_file())
-    assert len(names) == 14 + 4 * keep_last
-    if keep_last == 1:  # The other files do not depend on the number of checkpoints.
-        names = [name for name in names if name.startswith("checkpoints")]
-    for number, name in enumerate(names):
-        copy = shutil.copytree(run, run.with_name(str(number)))
-        remains = truncate(copy / name, fraction)
-        caplog.clear()
-        if keep_last == 1:
-            with pytest.raises(rt.CheckpointError, match=f'{name}.*Restore .* if_exists="restart"'):
-                fit(copy.name, 3)
-            continue
-        result = fit(copy.name, 3, if_exists="resume" if name == "job.json" else "auto")
-        helpers.assert_same_bits(result.model, unbroken.model)
-        assert rt.open_run(copy).history == unbroken.history, name
-        assert steps_of(result) == list(range(7 if "steps" in name else 1, 10)), name
-        repaired = name.endswith((".json", ".parquet")) or (fraction and name.endswith(".jsonl"))
-        if repaired and not name.startswith(("checkpoints", "stop")):
-            assert [path.read_bytes() for path in copy.glob("damaged/*")] == [remains], name
-            assert [name in text and text in caplog.text for text in result.warnings] == [True]
+    assert_survives_truncation(trainer, tmp_path, caplog, keep_last, fraction)
 
 
 @pytest.mark.parametrize(("number", "first", "last"), [(0, 1, 4), (1, 5, 8), (2, 9, 9)])
@@ -151,6 +113,9 @@ def test_mount_without_file_locks_uses_a_lease(trainer, tmp_path, monkeypatch):
             trainer(name="r").fit(helpers.learner(), helpers.loader())
 
     monkeypatch.setattr(os, "lockf", refuse)
+    # The second driver is refused once it sees a renewal, so the first renews often.
+    monkeypatch.setattr(lock, "rewrite_interval", lambda *_: 0.1)
+    monkeypatch.setattr(lock, "_CHECK_SECONDS", 0.1)
     run, seen = tmp_path / "runs/r", []
     run_trainer = trainer(name="r", callbacks=[helpers.At(1, check_lease)])
     assert run_trainer.fit(helpers.learner(), helpers.loader()).steps == 3

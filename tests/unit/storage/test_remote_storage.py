@@ -11,7 +11,6 @@ from fsspec.implementations.cached import SimpleCacheFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import raytrainer as rt
-from raytrainer.storage import lock, retry
 from raytrainer.storage.files import Files
 from raytrainer.tracking import recorder as recording
 from raytrainer.tracking.events import WorkersChanged
@@ -50,10 +49,11 @@ def fit(trainer, blobs):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Give the retries a clock on which time passes only by sleeping."""
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    """Give retries, rereads and leases a clock on which time passes only by sleeping."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=time.time)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(retry, "time", clock)
+    for module in ("files", "lock", "retry"):
+        monkeypatch.setattr(f"raytrainer.storage.{module}.time", clock)
     return clock
 
 
@@ -78,7 +78,7 @@ def test_retries_share_one_deadline_for_each_outage(blobs, clock, failing):
         files.write("new", b"")
 
 
-def test_error_of_any_class_is_retried(fit, blobs):
+def test_error_of_any_class_is_retried(fit, blobs, clock):
     class HttpError(Exception):
         pass
 
@@ -94,8 +94,7 @@ def test_error_of_any_class_is_retried(fit, blobs):
 
 
 @pytest.mark.parametrize("name", ["lease.json", "run.json", "checkpoints/*/manifest.json"])
-def test_empty_blob_left_by_a_kill_does_not_block_a_resume(fit, blobs, monkeypatch, name):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
+def test_empty_blob_left_by_a_kill_does_not_block_a_resume(fit, blobs, clock, name):
     fit()
     blobs.pipe(f"{blobs.root}/r/{name}".replace("*", "step-00000003"), b"")
     helpers.assert_close(fit(epochs=2).model, helpers.plain_loop(helpers.loader(), epochs=2))
@@ -108,7 +107,7 @@ def test_file_that_is_replaced_during_a_read_is_read_again(blobs):
     assert Files.at(blobs.root, blobs).read_json("live.json") == {"step": 100}
 
 
-def test_skewed_clock_does_not_take_over_a_live_lease(fit, blobs):
+def test_skewed_clock_does_not_take_over_a_live_lease(fit, blobs, clock):
     def renewed():
         return json.dumps({"owner": "alive", "time": time.time() - 35}).encode()
 
