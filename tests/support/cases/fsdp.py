@@ -1,4 +1,4 @@
-"""Checks of FSDP against the plain loop and against DDP, for any model, step or option."""
+"""Checks of FSDP against the plain loop and against DDP, for any model or option."""
 
 import block_models
 import helpers
@@ -59,8 +59,10 @@ def assert_model_matches_plain_loop(trainer, model):
     )
 
 
-def assert_step_matches_plain_loop(trainer, step):
-    """Train `Net` with `step`, against the plain loop."""
-    data = helpers.loader(17, 8)
-    expected = block_models.plain_loop(data, epochs=2, step=step)
-    helpers.assert_close(fit_sharded(trainer, data, step=step).model, expected, TOLERANCE)
+def assert_optimizer_is_accepted(trainer, name):
+    """Train under FSDP with the class `name` of `torch.optim`."""
+
+    def optimizer(model):
+        return getattr(torch.optim, name)(model.parameters())
+
+    assert fit_sharded(trainer, helpers.loader(), workers=0, optimizer=optimizer).steps == 6

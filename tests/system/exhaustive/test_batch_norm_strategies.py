@@ -7,6 +7,7 @@ import pytest
 from cases.batch_norm import (
     assert_checkpointing_matches_plain_loop,
     assert_encode_matches_plain_loop,
+    assert_error_between_layers_ends_the_run,
     assert_every_kind_matches_plain_loop,
     assert_matches_plain_loop,
     float64_data,
@@ -15,7 +16,7 @@ from cases.batch_norm import (
 import raytrainer as rt
 
 
-@pytest.mark.parametrize("strategy", ["zero1", "main", rt.FSDP(replicas=2)], ids=str)
+@pytest.mark.parametrize("strategy", ["zero1", "main", "fsdp", rt.FSDP(replicas=2)], ids=str)
 def test_every_kind_matches_the_plain_loop_with_uneven_and_idle_ranks(trainer, strategy):
     assert_every_kind_matches_plain_loop(trainer, strategy)
 
@@ -34,3 +35,8 @@ def test_compiled_model_matches_the_plain_loop(trainer):
 @pytest.mark.parametrize("strategy", ["fsdp"])
 def test_encode_and_step_each_see_the_global_batch(trainer, strategy):
     assert_encode_matches_plain_loop(trainer, strategy)
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+def test_error_between_two_batch_norm_layers_does_not_hang_under_fsdp(trainer, backward):
+    assert_error_between_layers_ends_the_run(trainer, "fsdp", backward)

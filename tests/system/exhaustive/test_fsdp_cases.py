@@ -1,4 +1,4 @@
-"""FSDP with more options, irregular models and steps, against the plain loop.
+"""FSDP with more options, irregular models and steps, against the plain loop or refused.
 
 The representative cases are in tests/unit/distributed/test_fsdp.py.
 """
@@ -13,7 +13,7 @@ from cases.fsdp import (
     TOLERANCE,
     assert_fsdp_matches_ddp,
     assert_model_matches_plain_loop,
-    assert_step_matches_plain_loop,
+    assert_optimizer_is_accepted,
     assert_uneven_batches_match_plain_loop,
     fit_sharded,
 )
@@ -119,6 +119,14 @@ def attention():
     return nn.Sequential(nn.Unflatten(1, (2, 2)), body, nn.Flatten(), nn.Linear(4, 2))
 
 
+def tied():
+    model = Net()
+    model.blocks[2].linear.weight = model.blocks[0].linear.weight
+    model.blocks.append(model.blocks[1])
+    model.stem.bias = model.blocks[1].norm.bias
+    return model
+
+
 def weight_normed():
     model = Net()
     nn.utils.parametrizations.weight_norm(model.blocks[0].linear)
@@ -136,6 +144,7 @@ def weight_normed():
         in_place,
         attention,
         weight_normed,
+        tied,
     ],
     ids=[
         "partly used",
@@ -146,10 +155,16 @@ def weight_normed():
         "in place",
         "attention",
         "weight norm",
+        "tied",
     ],
 )
 def test_irregular_model_matches_the_plain_loop(trainer, model):
     assert_model_matches_plain_loop(trainer, model)
+
+
+def in_parts(model, batch):
+    hidden = model.blocks[1].forward(model.blocks[0](model.stem(batch[0])))
+    return F.mse_loss(F.linear(hidden, model.blocks[2].linear.weight[:2]), batch[1])
 
 
 def penalized(model, batch):
@@ -176,9 +191,13 @@ def adversarial(model, batch):
     return F.mse_loss(model(batch[0] + 0.1 * gradient.sign()), batch[1])
 
 
-@pytest.mark.parametrize("step", [penalized, against_a_reference, with_other_weights, adversarial])
+@pytest.mark.parametrize(
+    "step", [in_parts, penalized, against_a_reference, with_other_weights, adversarial]
+)
 def test_step_may_use_parameters_outside_their_blocks(trainer, step):
-    assert_step_matches_plain_loop(trainer, step)
+    data = helpers.loader(17, 8)
+    expected = block_models.plain_loop(data, epochs=2, step=step)
+    helpers.assert_close(fit_sharded(trainer, data, step=step).model, expected, TOLERANCE)
 
 
 def test_loss_weights_left_out_microbatches_and_a_rank_without_data(trainer):
@@ -194,3 +213,67 @@ def test_loss_weights_left_out_microbatches_and_a_rank_without_data(trainer):
     )
     shards = rt.Shards(lambda shard: data if shard.rank == 1 else [])
     helpers.assert_close(fit_sharded(trainer, shards, step=step).model, expected, TOLERANCE)
+
+
+def test_optimizer_is_built_on_unsharded_shapes(trainer):
+    def by_size(model):
+        groups = [{"params": [p], "lr": 0.3 / p.numel()} for p in model.parameters()]
+        return torch.optim.Adagrad(groups, initial_accumulator_value=0.1)
+
+    data, settings = helpers.loader(), {"name": "r", "workers": 3, "strategy": "fsdp"}
+    trainer(epochs=1, **settings).fit(block_models.learner(optimizer=by_size), data)
+    result = trainer(epochs=2, **settings).fit(block_models.learner(optimizer=by_size), data)
+    helpers.assert_close(
+        result.model, block_models.plain_loop(data, epochs=2, optimizer=by_size), TOLERANCE
+    )
+
+
+def test_out_of_memory_inside_a_block_on_one_rank_shrinks_microbatches(trainer):
+    class MemoryLimited(Block):
+        def forward(self, inputs):
+            if rt.context().rank == 1 and len(inputs) > 2:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return super().forward(inputs)
+
+    data = helpers.loader()
+    result = fit_sharded(
+        trainer, data, workers=2, model=lambda: Net(MemoryLimited), micro_batch_size="auto"
+    )
+    helpers.assert_close(result.model, block_models.plain_loop(data, epochs=2), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["Adamax", "RAdam", "Adadelta", "ASGD", "Rprop"])
+def test_elementwise_torch_optimizers_are_accepted(trainer, name):
+    assert_optimizer_is_accepted(trainer, name)
+
+
+def replacing(model, batch):
+    model.stem.weight.data = model.stem.weight.data.clone()
+    return helpers.mse(model, batch)
+
+
+def importance(context):
+    context.model(torch.ones(1, 4)).sum().backward()
+    return context.model.stem.weight.grad
+
+
+def gradient_penalty(model, batch):
+    inputs = batch[0].requires_grad_()
+    return torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)[0].square().mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"step": replacing}, "changes stem.weight in place"),
+        ({"callbacks": [helpers.At(1, importance)]}, "summed one"),
+        ({"step": gradient_penalty}, "create_graph"),
+        (
+            {"callbacks": [helpers.At(1, lambda c: c.model.stem.bias.data.zero_(), 1)]},
+            "different ways",
+        ),
+    ],
+)
+def test_code_that_would_give_another_result_is_refused(trainer, options, message):
+    with pytest.raises(rt.ConfigError, match=message):
+        fit_sharded(trainer, helpers.loader(), workers=2, **options)

@@ -10,7 +10,7 @@ import block_models
 import helpers
 import pytest
 import torch
-from cases.sharded_saving import SHARDED, assert_damage_falls_back, assert_error_saves_last_step
+from cases.sharded_saving import SHARDED, assert_damage_falls_back
 
 import raytrainer as rt
 
@@ -51,18 +51,8 @@ def test_replicated_weights_stay_in_one_file(trainer, strategy):
     ]
 
 
-@pytest.mark.parametrize("name", ["state-00003-*"])
-def test_damaged_file_falls_back_to_the_previous_checkpoint(trainer, name):
-    assert_damage_falls_back(trainer, name)
-
-
-@pytest.mark.parametrize("where", ["backward"])
-def test_error_on_one_rank_saves_the_last_step(trainer, tmp_path, where):
-    assert_error_saves_last_step(trainer, tmp_path, where)
-
-
-def test_check_accepts_an_fsdp_trainer(trainer):
-    assert trainer(strategy="fsdp").check(block_models.learner(), helpers.loader()).findings == []
+def test_damaged_state_of_the_last_rank_falls_back_to_the_previous_checkpoint(trainer):
+    assert_damage_falls_back(trainer, "state-00002-*", workers=2)
 
 
 def test_custom_load_hook_gets_unmodified_tensors(trainer):

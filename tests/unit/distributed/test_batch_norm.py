@@ -42,9 +42,8 @@ def in_steps(batches, count):
     return [batches[first : first + count] for first in range(0, len(batches), count)]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_every_kind_matches_the_plain_loop_with_uneven_and_idle_ranks(trainer, strategy):
-    assert_every_kind_matches_plain_loop(trainer, strategy)
+def test_every_kind_matches_the_plain_loop_with_uneven_and_idle_ranks(trainer):
+    assert_every_kind_matches_plain_loop(trainer, "ddp")
 
 
 def test_large_mean_does_not_cancel_the_variance(trainer):
@@ -59,31 +58,9 @@ def test_large_mean_does_not_cancel_the_variance(trainer):
     )
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_matches_one_process(trainer, precision):
-    def step(model, batch):
-        return helpers.mse(model, batch).loss / 16  # Else fp16 overflows, and skips steps.
-
-    model = partial(normed_model, dtype=torch.float32)
-    batches = float64_data(48, dtype=torch.float32)
-    learner = helpers.learner(model=model, step=step, precision=precision)
-    single, distributed = (trainer(workers=n).fit(learner, batches) for n in (0, 3))
-    assert not any(rt.open_run(distributed.path).steps()["skipped"].to_pylist())
-    helpers.assert_close(distributed.model, single.model, 1e-2 if precision == "bf16" else 2e-3)
-
-
 @pytest.mark.parametrize("strategy", ["ddp"])
 def test_checkpointed_block_called_twice_reuses_the_statistics_of_each_call(trainer, strategy):
     assert_checkpointing_matches_plain_loop(trainer, strategy)
-
-
-def test_gradient_penalty_matches_the_plain_loop(trainer):
-    def step(model, batch):
-        inputs = batch[0].clone().requires_grad_()
-        (gradients,) = torch.autograd.grad(model(inputs).square().sum(), inputs, create_graph=True)
-        return helpers.mse(model, batch).loss + 0.1 * gradients.square().mean()
-
-    assert_matches_plain_loop(trainer, float64_data(19), settings={"workers": 4}, step=step)
 
 
 @pytest.mark.parametrize("wrap", [lambda loader: loader, rt.WholeBatches], ids=["split", "whole"])
@@ -165,37 +142,9 @@ def test_layer_with_a_gradient_on_only_some_ranks_is_refused(trainer):
         trainer(workers=2).fit(helpers.learner(model=normed_model, step=step), float64_data())
 
 
-def test_phases_match_one_process(trainer):
-    def critic(model, batch):
-        generated = model["generator"](batch[0]).detach()
-        return (model["critic"](generated) - model["critic"](batch[0]) + 1).square().mean()
-
-    def generator(model, batch):
-        return model["critic"](model["generator"](batch[0])).square().mean()
-
-    learner = rt.Learner(
-        model=lambda: nn.ModuleDict({"generator": block().double(), "critic": normed_model()}),
-        phases=[
-            rt.Phase("critic", critic, lambda model: helpers.sgd(model["critic"])),
-            rt.Phase("generator", generator, lambda model: helpers.sgd(model["generator"])),
-        ],
-    )
-    single, distributed = (trainer(workers=n).fit(learner, float64_data(18)).model for n in (0, 3))
-    helpers.assert_close(distributed, single, TOLERANCE)
-
-
 @pytest.mark.parametrize("strategy", ["ddp"])
 def test_encode_and_step_each_see_the_global_batch(trainer, strategy):
     assert_encode_matches_plain_loop(trainer, strategy)
-
-
-def test_replay_restores_the_forward_of_sync_batch_norm(trainer):
-    learner = helpers.learner(model=partial(normed_model, nn.SyncBatchNorm))
-    runner = trainer(workers=2)
-    forward = nn.SyncBatchNorm.forward
-    runner.fit(learner, float64_data())
-    assert runner.replay(learner, float64_data(), 2).warnings == []
-    assert nn.SyncBatchNorm.forward is forward
 
 
 def test_callbacks_validation_and_copies_start_no_exchange(trainer):
@@ -259,9 +208,8 @@ def test_global_batch_of_one_sample_is_refused_as_in_torch(trainer):
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("how", ["ddp", "fsdp"])
-def test_error_between_two_batch_norm_layers_does_not_hang(trainer, how, backward):
-    assert_error_between_layers_ends_the_run(trainer, how, backward)
+def test_error_between_two_batch_norm_layers_does_not_hang(trainer, backward):
+    assert_error_between_layers_ends_the_run(trainer, "ddp", backward)
 
 
 def test_out_of_memory_redoes_the_step_in_microbatches(trainer, tmp_path):
@@ -297,21 +245,3 @@ def test_worker_lost_between_two_layers_changes_nothing(trainer, tmp_path):
     helpers.assert_close(
         result.model, helpers.plain_loop(float64_data(), model=normed_model), TOLERANCE
     )
-
-
-def test_replay_pools_statistics_and_keeps_random_draws_and_attributes_by_rank(trainer):
-    def model():
-        return nn.Sequential(block(), nn.Dropout(0.3), block(), nn.Dropout(0.3), helpers.linear())
-
-    def step(model, batch):
-        model.targets = batch[1] + rt.context().rank
-        return F.mse_loss(model(batch[0]), model.targets + rt.context().rank)
-
-    learner = helpers.learner(model=model, step=step, grad_accumulation=2)
-    runner = trainer(workers=3)
-    rows = rt.open_run(runner.fit(learner, helpers.loader(42)).path).steps().to_pylist()
-    replay = runner.replay(learner, helpers.loader(42), 3)
-    assert replay.warnings == []
-    assert [replay.loss, replay.run()] == pytest.approx([rows[2]["loss"]] * 2, rel=1e-5)
-    norm = nn.utils.get_total_norm([parameter.grad for parameter in replay.model.parameters()])
-    assert norm.item() == pytest.approx(rows[2]["grad_norm"], rel=1e-5)

@@ -6,13 +6,12 @@ import block_models
 import helpers
 import pytest
 import torch
-import torch.nn.functional as F
-from block_models import Block, Net
+from block_models import Net
 from cases.fsdp import (
     TOLERANCE,
     assert_fsdp_matches_ddp,
     assert_model_matches_plain_loop,
-    assert_step_matches_plain_loop,
+    assert_optimizer_is_accepted,
     assert_uneven_batches_match_plain_loop,
     fit_sharded,
 )
@@ -51,7 +50,8 @@ def test_rank_holds_only_its_shard(trainer, tmp_path):
         assert (weight.to_local().shape, weight.full_tensor().shape) == (exp_avg.shape, (5, 5))
         notes.add(context.rank, *exp_avg.shape)
 
-    fit_sharded(trainer, helpers.loader(8), callbacks=[helpers.At(1, record_shape)])
+    runner = trainer(workers=3, strategy="fsdp", callbacks=[helpers.At(1, record_shape)])
+    runner.fit(block_models.learner(), helpers.loader(8))
     assert sorted(notes.rows()) == [(0, 2, 5), (1, 2, 5), (2, 1, 5)]
 
 
@@ -71,27 +71,8 @@ class Routed(Net):
         return output
 
 
-def tied():
-    model = Net()
-    model.blocks[2].linear.weight = model.blocks[0].linear.weight
-    model.blocks.append(model.blocks[1])
-    model.stem.bias = model.blocks[1].norm.bias
-    return model
-
-
-@pytest.mark.parametrize("model", [Routed, tied])
-def test_irregular_model_matches_the_plain_loop(trainer, model):
-    assert_model_matches_plain_loop(trainer, model)
-
-
-def in_parts(model, batch):
-    hidden = model.blocks[1].forward(model.blocks[0](model.stem(batch[0])))
-    return F.mse_loss(F.linear(hidden, model.blocks[2].linear.weight[:2]), batch[1])
-
-
-@pytest.mark.parametrize("step", [in_parts])
-def test_step_may_use_parameters_outside_their_blocks(trainer, step):
-    assert_step_matches_plain_loop(trainer, step)
+def test_irregular_model_matches_the_plain_loop(trainer):
+    assert_model_matches_plain_loop(trainer, Routed)
 
 
 class EditParameters(rt.Callback):
@@ -138,19 +119,6 @@ def test_callbacks_and_loops_see_and_change_unsharded_parameters(trainer):
     assert results[1].history == [pytest.approx(row, rel=1e-4) for row in results[0].history]
 
 
-def test_optimizer_is_built_on_unsharded_shapes(trainer):
-    def by_size(model):
-        groups = [{"params": [p], "lr": 0.3 / p.numel()} for p in model.parameters()]
-        return torch.optim.Adagrad(groups, initial_accumulator_value=0.1)
-
-    data, settings = helpers.loader(), {"name": "r", "workers": 3, "strategy": "fsdp"}
-    trainer(epochs=1, **settings).fit(block_models.learner(optimizer=by_size), data)
-    result = trainer(epochs=2, **settings).fit(block_models.learner(optimizer=by_size), data)
-    helpers.assert_close(
-        result.model, block_models.plain_loop(data, epochs=2, optimizer=by_size), TOLERANCE
-    )
-
-
 def test_module_is_trained_in_place_without_checkpoints(trainer):
     torch.manual_seed(0)
     model, data = Net(), helpers.loader()
@@ -158,20 +126,6 @@ def test_module_is_trained_in_place_without_checkpoints(trainer):
         block_models.learner(model=model), data
     )
     helpers.assert_close(model, block_models.plain_loop(data), TOLERANCE)
-
-
-def test_out_of_memory_inside_a_block_on_one_rank_shrinks_microbatches(trainer):
-    class MemoryLimited(Block):
-        def forward(self, inputs):
-            if rt.context().rank == 1 and len(inputs) > 2:
-                raise torch.OutOfMemoryError("CUDA out of memory")
-            return super().forward(inputs)
-
-    data = helpers.loader()
-    result = fit_sharded(
-        trainer, data, workers=2, model=lambda: Net(MemoryLimited), micro_batch_size="auto"
-    )
-    helpers.assert_close(result.model, block_models.plain_loop(data, epochs=2), TOLERANCE)
 
 
 class Noisy(torch.optim.SGD):
@@ -193,12 +147,8 @@ def test_optimizer_that_needs_unsharded_tensors_is_refused(trainer, optimizer):
         fit_sharded(trainer, helpers.loader(), workers=0, optimizer=optimizer)
 
 
-@pytest.mark.parametrize("name", ["Adamax", "NAdam", "RAdam", "Adadelta", "ASGD", "Rprop"])
-def test_elementwise_torch_optimizers_are_accepted(trainer, name):
-    def optimizer(model):
-        return getattr(torch.optim, name)(model.parameters())
-
-    assert fit_sharded(trainer, helpers.loader(), workers=0, optimizer=optimizer).steps == 6
+def test_elementwise_torch_optimizer_is_accepted(trainer):
+    assert_optimizer_is_accepted(trainer, "NAdam")
 
 
 def clamping(model, batch):
@@ -207,33 +157,11 @@ def clamping(model, batch):
     return helpers.mse(model, batch)
 
 
-def replacing(model, batch):
-    model.stem.weight.data = model.stem.weight.data.clone()
-    return helpers.mse(model, batch)
-
-
-def importance(context):
-    context.model(torch.ones(1, 4)).sum().backward()
-    return context.model.stem.weight.grad
-
-
-def gradient_penalty(model, batch):
-    inputs = batch[0].requires_grad_()
-    return torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)[0].square().mean()
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"step": clamping}, "changes stem.weight in place"),
-        ({"step": replacing}, "changes stem.weight in place"),
-        ({"callbacks": [helpers.At(1, importance)]}, "summed one"),
-        ({"step": gradient_penalty}, "create_graph"),
         ({"strategy": rt.FSDP((nn.Conv2d,))}, "no module of these classes"),
-        (
-            {"callbacks": [helpers.At(1, lambda c: c.model.stem.bias.data.zero_(), 1)]},
-            "different ways",
-        ),
     ],
 )
 def test_code_that_would_give_another_result_is_refused(trainer, options, message):

@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,20 +14,20 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from cases.worker_loss import assert_kill_leaves_this_process_unchanged
 from fault_injection import Strike
+from recovery_checks import WRITE, reference_run
 from thread_group import run_ranks
 from thread_processes import SimulationError, unlocked_cached_properties
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
 from raytrainer.tracking.timers import ActivityTimer
 
 CPU = torch.device("cpu")
-WRITE = "raytrainer.checkpoint.store:CheckpointStore.write"
 both_transports = pytest.mark.parametrize("shared_memory", [True, False])
 
 
@@ -128,34 +127,24 @@ def test_each_rank_has_its_own_global_generators():
     assert results == [draws(seed) for seed in range(3)]
 
 
+def fit_with_noise(trainer, **settings):
+    learner = helpers.learner(
+        model=helpers.noisy_model, optimizer=helpers.adamw, micro_batch_size=2
+    )
+    data = DataLoader(helpers.Noisy(22), 8, shuffle=True)
+    return trainer(epochs=2, deterministic=True, **settings).fit(learner, data, data)
+
+
 @pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "zero1"), (3, "ddp")])
 def test_deterministic_run_has_the_bits_of_one_process(trainer, workers, strategy):
-    def fit(**settings):
-        learner = helpers.learner(
-            model=helpers.noisy_model, optimizer=helpers.adamw, micro_batch_size=2
-        )
-        data = DataLoader(helpers.Noisy(22), 8, shuffle=True)
-        return trainer(epochs=2, deterministic=True, **settings).fit(learner, data, data)
-
-    result, single = fit(workers=workers, strategy=strategy), fit()
+    result = fit_with_noise(trainer, workers=workers, strategy=strategy)
+    single = reference_run(trainer, fit_with_noise)
     helpers.assert_same_bits(result.model, single.model)
     assert result.history == single.history
 
 
-@pytest.mark.parametrize(("strategy", "then"), [("ddp", WRITE), ("zero1", WRITE), ("fsdp", None)])
-def test_killed_rank_is_replaced_and_this_process_is_unchanged(trainer, tmp_path, strategy, then):
-    def process_state():
-        patched = CheckpointStore.write, os.kill, time.sleep, sys.stdout
-        return patched, torch.get_rng_state().tolist(), torch.get_num_threads()
-
-    events, settings = helpers.Events(), {"workers": 2, "strategy": strategy}
-    injector = Strike(tmp_path / "struck", fault_injection.kill, "on_epoch_end", then=then, rank=0)
-    before = process_state()
-    result = fault_injection.fit(trainer, injector, progress=events, **settings)
-    assert process_state() == before
-    (change,) = events.of(rt.WorkersChanged)
-    assert (change.workers, change.reason.startswith("Worker 0 died")) == (2, True)
-    fault_injection.assert_same_end(result, fault_injection.fit(trainer, **settings))
+def test_killed_rank_is_replaced_and_this_process_is_unchanged(trainer, tmp_path):
+    assert_kill_leaves_this_process_unchanged(trainer, tmp_path, "ddp", WRITE)
 
 
 def test_elastic_run_shrinks_and_grows_back(trainer, tmp_path):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import helpers
 import pytest
 import torch
+from recovery_checks import reference_run
 
 import raytrainer as rt
 from raytrainer.utils import process_lock
@@ -32,7 +33,7 @@ def in_future(work):
 
 
 def test_concurrent_fits_with_dropout_keep_their_bits(trainer):
-    sequential = [fit_with_dropout(trainer, seed) for seed in range(3)]
+    sequential = [reference_run(trainer, fit_with_dropout, seed=seed) for seed in range(3)]
     with ThreadPoolExecutor() as threads:
         concurrent = list(threads.map(lambda seed: fit_with_dropout(trainer, seed), range(3)))
     for model, expected in zip(concurrent, sequential, strict=True):
@@ -48,8 +49,8 @@ def test_callback_may_fit_and_evaluate(trainer, way):
         inner.append(fit_with_dropout(trainer, 1))
 
     outer = fit_with_dropout(trainer, 0, callbacks=[helpers.At(2, lambda _: way(work))])
-    helpers.assert_same_bits(outer, fit_with_dropout(trainer, 0))
-    helpers.assert_same_bits(*inner, fit_with_dropout(trainer, 1))
+    helpers.assert_same_bits(outer, reference_run(trainer, fit_with_dropout, seed=0))
+    helpers.assert_same_bits(*inner, reference_run(trainer, fit_with_dropout, seed=1))
 
 
 def test_predict_neither_waits_for_a_running_fit_nor_takes_its_settings(trainer):

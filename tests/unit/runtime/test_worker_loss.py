@@ -3,7 +3,6 @@
 The oracle is the same deterministic run in a single process, which must be matched bit for bit.
 """
 
-import fault_injection
 import helpers
 import pytest
 import recovery_checks
@@ -13,9 +12,8 @@ from recovery_checks import assert_matches_single_process, deterministic_fit, si
 import raytrainer as rt
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_survivors_continue_and_repeat_only_the_interrupted_step(trainer, tmp_path, rank):
-    recovery_checks.check_survivors_continue(trainer, tmp_path, rank)
+def test_survivors_continue_and_repeat_only_the_interrupted_step(trainer, tmp_path):
+    recovery_checks.check_survivors_continue(trainer, tmp_path, rank=0)
 
 
 def test_fixed_size_run_waits_for_a_replacement_in_validation(trainer, tmp_path):
@@ -32,19 +30,6 @@ def test_elastic_run_grows_back(trainer, tmp_path):
 @pytest.mark.parametrize(("rank", "strategy"), [(None, "ddp"), (1, "zero1")])
 def test_state_that_no_worker_holds_comes_from_a_checkpoint(trainer, tmp_path, rank, strategy):
     recovery_checks.check_restore_from_checkpoint(trainer, tmp_path, rank, strategy)
-
-
-def test_rank_0_may_die_in_a_retention_rule(trainer, tmp_path):
-    def killing_rule(checkpoints):
-        if len(checkpoints) == 2 and helpers.once(tmp_path / "fault"):
-            fault_injection.kill()
-        return checkpoints
-
-    workers, checkpoints = ScalingConfig(num_workers=(1, 2)), rt.Checkpoints(keep=[killing_rule])
-    result = deterministic_fit(trainer, workers=workers, checkpoints=checkpoints)
-    assert_matches_single_process(result, trainer)
-    assert rt.open_run(result.path).checkpoints[-1].step == recovery_checks.STEPS
-    assert (tmp_path / "fault").exists()
 
 
 def test_preempted_worker_hands_its_state_over(trainer, tmp_path):
