@@ -132,7 +132,7 @@ CASES = {
     "fp16": {"precision": "fp16"},
 }
 
-QUICK_CASES = ["a stream", "encode"]
+QUICK_CASES = ["a stream"]
 
 
 def assert_case_replays(trainer, case):

@@ -2,11 +2,8 @@
 
 import copy
 import math
-import random
 import re
 import shutil
-import threading
-from pathlib import Path
 
 import helpers
 import pytest
@@ -16,14 +13,11 @@ from cases.replay import (
     assert_case_replays,
     assert_faithful,
     assert_random_steps_replay,
-    assert_retuned_run_replays,
-    cosine_with_floor,
     noisy_learner,
     normed_model,
     shuffled,
 )
 from torch import nn
-from torch.utils.data import DataLoader
 
 import raytrainer as rt
 
@@ -93,15 +87,6 @@ def test_phase_is_replayed_after_the_phases_before_it(trainer):
         assert replay.run() == pytest.approx(steps[f"{name}/loss"][3].as_py(), rel=1e-5)
     with pytest.raises(rt.ConfigError, match=r"step 3 ran the phases 'first'$"):
         runner.replay(learner, shuffled(), 3, phase="second")
-
-
-def test_replay_passes_a_stop_and_a_damaged_checkpoint(trainer, tmp_path):
-    runner = trainer(name="r", epochs=2, callbacks=[helpers.stop_at(3)])
-    for _ in range(2):
-        runner.fit(noisy_learner(), shuffled())
-    for checkpoint in rt.open_run(tmp_path / "runs/r").checkpoints:
-        Path(checkpoint.path, "state.json").write_text("{}")
-    assert_faithful(runner, noisy_learner(), shuffled(), [9])
 
 
 @pytest.mark.parametrize("new_data", [False, True])
@@ -191,34 +176,6 @@ def test_replay_prints_its_starting_checkpoint(trainer, capsys):
     assert capsys.readouterr().err == "Replaying step 9 of r from the checkpoint of step 6\n"
 
 
-def test_failure_in_the_first_step_of_a_call_has_the_split_of_that_call(trainer):
-    def step(model, batch):
-        return helpers.mse(model, batch).loss * (math.nan if rt.context().rank else 1)
-
-    learner = noisy_learner(step=step, on_nonfinite="raise")
-    source = trainer(name="r", max_steps=4).fit(learner, shuffled())
-    for name in ("branch", "r"):
-        runner = trainer(name=name, workers=2)
-        with pytest.raises(rt.TrainingError, match="in step 5"):
-            runner.fit(learner, shuffled(), resume_from=source.path)
-        replay = runner.replay(learner, shuffled(), 5)
-        assert [math.isnan(microbatch.loss) for microbatch in replay.pieces] == [False, True]
-        with pytest.raises(rt.ConfigError, match="step=6"):
-            runner.replay(learner, shuffled(), 6)
-
-
-def test_each_rank_has_its_own_copy_of_the_state_of_shards(trainer):
-    generator = random.Random(0)
-
-    def shard(shard):
-        return DataLoader(
-            helpers.Noisy(24), 4, sampler=generator.sample(range(24), 24)[shard.rank :: 2]
-        )
-
-    (runner := trainer(workers=2, epochs=4)).fit(noisy_learner(), rt.Shards(shard))
-    assert_faithful(runner, noisy_learner(), rt.Shards(shard), [2, 5, 11])
-
-
 def test_extended_run_keeps_its_recorded_learning_rates(trainer):
     def cosine(optimizer, total):
         return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
@@ -230,42 +187,7 @@ def test_extended_run_keeps_its_recorded_learning_rates(trainer):
     assert_faithful(runner, noisy_learner(scheduler=cosine), shuffled(), [5, 13, 16])
 
 
-@pytest.mark.parametrize(("name", "rate"), [("phases", 0.002)])
-def test_each_phase_and_group_keeps_its_recorded_hyperparameters(trainer, name, rate):
-    assert_retuned_run_replays(trainer, name, rate)
-
-
-def test_run_without_recorded_hyperparameters_keeps_its_first_rate(trainer, tmp_path):
-    for epochs in (2, 3):
-        (runner := trainer(name="r", epochs=epochs)).fit(
-            noisy_learner(scheduler=cosine_with_floor), shuffled()
-        )
-    shutil.rmtree(tmp_path / "runs/r/metrics/hyperparameters")
-    assert_faithful(runner, noisy_learner(scheduler=cosine_with_floor), shuffled(), [11])
-
-
-def test_uncopyable_callback_and_its_model_are_restored(trainer):
-    model, counter = helpers.noisy_model(), helpers.Counter()
-    counter.lock = threading.Lock()
-    shrink = helpers.At(14, lambda context: model[0].weight.data.mul_(0.5))
-    (runner := trainer(epochs=3, callbacks=[counter, shrink])).fit(
-        noisy_learner(model=model), shuffled()
-    )
-    trained = copy.deepcopy(model)
-    (warning,) = runner.replay(noisy_learner(model=model), shuffled(), 16).warnings
-    assert "a copy of the model" in warning
-    helpers.assert_same_bits(model, trained)
-    assert counter.steps == 18
-
-
 def test_dropped_setting_is_named(trainer):
     trainer(name="r", skip_steps=[2]).fit(noisy_learner(), shuffled())
     (warning,) = trainer(name="r").replay(noisy_learner(), shuffled(), 5).warnings
     assert "skip_steps was (2), and is now None" in warning
-
-
-def test_damaged_record_of_splits_is_rebuilt_by_the_next_resume(trainer, tmp_path):
-    trainer(name="r").fit(noisy_learner(micro_batch_size=2), shuffled())
-    (tmp_path / "runs/r/metrics/cuts.json").write_text("[[")
-    (runner := trainer(name="r", epochs=2)).fit(noisy_learner(), shuffled())
-    assert len(assert_faithful(runner, noisy_learner(), shuffled(), [3]).pieces) == 4

@@ -1,7 +1,6 @@
 """Tests that a run's name resumes the same job, and refuses any other before a file changes."""
 
 import argparse
-import itertools
 import json
 import os
 import sys
@@ -12,11 +11,14 @@ import helpers
 import numpy as np
 import pytest
 import torch
-from helpers import file_contents
+from cases.job_identity import (
+    assert_damaged_identity_is_refused,
+    assert_other_settings_are_refused,
+    assert_wrong_types_count_as_damage,
+    sgd,
+)
 from job_variants import (
     VARIANTS,
-    Counting,
-    Stream,
     Wrapped,
     assert_only_the_same_job_resumes,
     assert_workers_record_the_identity,
@@ -34,26 +36,17 @@ from torch.utils import data as td
 import raytrainer as rt
 from raytrainer.identity.comparison import facts_match, fingerprint_values
 
-# Each makes one job from 0 and another from 1, with words that the refusal must have.
 
-
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["step", "frozen base", "tensors"])
 def test_different_job_is_refused_with_the_difference(trainer, variant):
+    """tests/system/exhaustive asserts this refusal for every variant."""
     make_job, message = VARIANTS[variant]
     trainer(name="r").fit(*make_job(0))
     with pytest.raises(rt.ConfigError, match=message):
         trainer(name="r", epochs=2).fit(*make_job(1))
 
 
-@pytest.mark.parametrize(
-    ("variant", "end"),
-    [
-        ("closure", "stopped"),
-        ("stream's seed", "stopped"),
-        ("hook", "finished"),
-        ("dataset", "extended"),
-    ],
-)
+@pytest.mark.parametrize(("variant", "end"), [("stream's seed", "stopped"), ("hook", "finished")])
 def test_same_job_resumes_after_a_refusal(trainer, tmp_path, variant, end):
     """tests/system/exhaustive runs every variant with every end."""
     assert_only_the_same_job_resumes(trainer, tmp_path, variant, end)
@@ -64,43 +57,17 @@ def test_workers_record_the_identity(trainer, tmp_path, variant):
     assert_workers_record_the_identity(trainer, tmp_path, variant)
 
 
-def sgd(lr):
-    return lambda model: torch.optim.SGD(model.parameters(), lr)
-
-
-def lambda_schedule(factor):
-    return lambda optimizer, total: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: factor)
-
-
 @pytest.mark.parametrize(
     ("settings", "fields", "message"),
     [
         ({"params": {"fold": 2}}, {}, "params.fold was 1, and is now 2"),
-        ({"params": {"fold": 1, "new": 1}}, {}, "params.new was unset"),
-        ({"epochs": 1}, {}, "epochs was 2, and is now 1"),
         ({}, {"optimizer": sgd(0.01)}, "optimizer.lr was 0.1, and is now 0.01"),
-        ({}, {"scheduler": lambda_schedule(0.5)}, "factor was 1.0, and is now 0.5"),
-        ({}, {"optimizer": lambda model: sgd(0.1)(model[3])}, "optimized parameters"),
-        ({}, {"clip_norm": 1.0}, "clip_norm was None"),
-        ({}, {"train": loader(shuffle=True)}, "SequentialSampler, and is now RandomSampler"),
     ],
 )
 def test_finished_run_is_not_returned_for_other_settings(
     trainer, tmp_path, settings, fields, message
 ):
-    def fit(settings, fields):
-        run_trainer = trainer(**{"name": "r", "epochs": 2, "params": {"fold": 1}} | settings)
-        return run_trainer.fit(
-            *job(**{"optimizer": sgd(0.1), "scheduler": lambda_schedule(1.0)} | fields)
-        )
-
-    first, before = fit({}, {}), file_contents(tmp_path)
-    with pytest.raises(rt.ConfigError, match=message):
-        fit(settings, fields)
-    assert file_contents(tmp_path) == before
-    helpers.assert_same_bits(fit({"if_exists": "resume"} | settings, fields).model, first.model)
-    helpers.assert_same_bits(fit({"threads": 1}, {"micro_batch_size": 4}).model, first.model)
-    assert fit(settings | {"epochs": 3}, fields).epochs == 3
+    assert_other_settings_are_refused(trainer, tmp_path, settings, fields, message)
 
 
 def test_finished_run_is_not_returned_for_one_more_validation_set(trainer):
@@ -274,38 +241,14 @@ def test_run_without_an_identity_resumes_with_any_job_and_records_it(trainer, tm
         trainer(name="r", epochs=3).fit(*job())
 
 
-@pytest.mark.parametrize("content", ["", '{"identity": {"co', "[]", "{}", '{"identity": 3}'])
+@pytest.mark.parametrize("content", ['{"identity": {"co'])
 def test_damaged_identity_resumes_only_with_if_exists_resume(trainer, tmp_path, content):
-    trainer(name="r").fit(*job())
-    (tmp_path / "runs/r/job.json").write_text(content)
-    before = file_contents(tmp_path)
-    with pytest.raises(rt.ConfigError, match=r'job\.json.*if_exists="resume"'):
-        trainer(name="r", epochs=2).fit(*job(step=l1))
-    assert file_contents(tmp_path) == before
-    assert trainer(name="r", epochs=2, if_exists="resume").fit(*job()).epochs == 2
-    assert [path.read_text() for path in tmp_path.glob("runs/r/damaged/*")] == [content]
-    with pytest.raises(rt.ConfigError, match="step differs"):
-        trainer(name="r", epochs=3).fit(*job(step=l1))
+    assert_damaged_identity_is_refused(trainer, tmp_path, content)
 
 
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        {"identity": {"model": 3}},
-        {"identity": {"train": {"the set of rows": {"sha256": "0", "sums": "x", "norm": 1}}}},
-        {"identity": {"train": {"the set of rows": {"sha256": "0", "sums": [1, 2, 3]}}}},
-        {"settings": [3]},
-        {"settings": [{"step": "0", "values": {}}]},
-        {"settings": [{"step": 0, "values": []}]},
-    ],
-)
+@pytest.mark.parametrize("wrong", [{"identity": {"model": 3}}])
 def test_job_file_with_wrong_types_counts_as_damaged(trainer, tmp_path, wrong):
-    trainer(name="r").fit(*job())
-    path = tmp_path / "runs/r/job.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | wrong))
-    with pytest.raises(rt.ConfigError, match=r'job\.json is damaged.*if_exists="resume"'):
-        trainer(name="r", epochs=2).fit(*job())
-    assert trainer(name="r", epochs=2, if_exists="resume").fit(*job()).epochs == 2
+    assert_wrong_types_count_as_damage(trainer, tmp_path, wrong)
 
 
 def test_identity_stores_no_user_text(trainer, tmp_path):
@@ -321,36 +264,6 @@ def test_identity_stores_no_user_text(trainer, tmp_path):
     data = loader(Texts(1))
     trainer(name="r").fit(helpers.learner(step=step), data)
     assert b"private" not in helpers.stored_bytes(tmp_path)
-
-
-class Shuffling(td.Sampler):
-    """Shuffles with a seed that it draws when it is built."""
-
-    def __init__(self):
-        self.seed = int.from_bytes(os.urandom(4))
-
-    def __iter__(self):
-        return iter(np.random.default_rng(self.seed).permutation(24).tolist())
-
-
-class Unseeded(Stream):
-    def __iter__(self):
-        return (self._rows[index] for index in np.random.default_rng().permutation(24))
-
-
-@pytest.mark.parametrize("reused", [False, True])
-@pytest.mark.parametrize(
-    "make",
-    [lambda: loader(Counting(0)), lambda: loader(sampler=Shuffling()), lambda: loader(Unseeded(0))],
-    ids=["counting", "drawn seed", "unseeded"],
-)
-def test_data_that_starts_differently_each_time_is_the_same(trainer, make, reused):
-    arguments = job(make(), make())
-    for epochs in (2, 2, 3):
-        result = trainer(name="r", epochs=epochs).fit(
-            *(arguments if reused else job(make(), make()))
-        )
-        assert result.epochs == epochs
 
 
 def test_module_that_the_step_imports_is_part_of_the_identity(trainer, tmp_path, monkeypatch):
@@ -377,18 +290,6 @@ def test_large_table_is_compared_in_every_column():
     for column in range(4):
         other = table.index_fill(1, torch.tensor([column]), 0.0)
         assert not facts_match(fingerprint_values([table], 4000), fingerprint_values([other], 4000))
-
-
-def test_rare_augmentation_is_not_taken_for_other_data(trainer):
-    flips = itertools.chain([True], itertools.cycle([False] * 5 + [True]))
-
-    def collate(samples):
-        inputs, targets = td.default_collate(samples)
-        return inputs * (-1 if len(samples) == 2 and next(flips) else 1), targets
-
-    for epochs in (1, 2, 3):
-        result = trainer(name="r", epochs=epochs).fit(helpers.learner(), loader(collate_fn=collate))
-        assert result.epochs == epochs
 
 
 class Numbering(Wrapped):

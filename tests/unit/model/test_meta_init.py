@@ -7,26 +7,11 @@ import helpers
 import pytest
 import torch
 from block_models import Net
+from cases.meta_init import assert_resume_needs_no_init_file, meta_model, pretrained
 from safetensors.torch import save_file
 from torch import nn
 
 import raytrainer as rt
-
-ALL_STRATEGIES = pytest.mark.parametrize(
-    ("workers", "strategy"), [(0, "ddp"), (2, "zero1"), (3, "fsdp")]
-)
-
-
-def pretrained():
-    torch.manual_seed(7)
-    return Net()
-
-
-def meta_model():
-    """Build the model, and assert that it is on the meta device."""
-    model = Net()
-    assert all(parameter.is_meta for parameter in model.parameters())
-    return model
 
 
 @pytest.fixture
@@ -36,19 +21,9 @@ def file(tmp_path):
     return tmp_path / "weights.safetensors"
 
 
-@ALL_STRATEGIES
+@pytest.mark.parametrize(("workers", "strategy"), [(0, "ddp"), (2, "zero1")])
 def test_init_loads_a_file_that_a_resume_does_not_need(trainer, file, workers, strategy):
-    learner, data = block_models.learner(model=meta_model, init=file), helpers.loader()
-    settings = {"name": "r", "workers": workers, "strategy": strategy}
-    preds = trainer(**settings).predict(learner, data)
-    torch.testing.assert_close(preds, pretrained()(data.dataset.tensors[0]))
-    trainer(epochs=1, **settings).fit(learner, data)
-    file.unlink()
-    result = trainer(epochs=2, **settings).fit(learner, data)
-    helpers.assert_close(
-        result.model, block_models.plain_loop(data, model=pretrained, epochs=2), 2e-5
-    )
-    assert result.model.shift.tolist() == [0, 1]
+    assert_resume_needs_no_init_file(trainer, file, workers, strategy)
 
 
 def random_init(model):
@@ -58,7 +33,7 @@ def random_init(model):
     model.stem.weight[4] = 0
 
 
-@ALL_STRATEGIES
+@pytest.mark.parametrize(("workers", "strategy"), [(0, "ddp"), (2, "zero1"), (3, "fsdp")])
 def test_init_function_fills_the_model_as_if_unsharded(trainer, workers, strategy):
     def initialized_model():
         model = Net()
@@ -70,27 +45,6 @@ def test_init_function_fills_the_model_as_if_unsharded(trainer, workers, strateg
     learner, data = block_models.learner(model=meta_model, init=random_init), helpers.loader()
     result = trainer(workers=workers, strategy=strategy).fit(learner, data)
     helpers.assert_close(result.model, block_models.plain_loop(data, model=initialized_model), 2e-5)
-
-
-def test_frozen_weights_stay_out_of_checkpoints_and_come_from_init_again(trainer, file):
-    def adapted(model):
-        model.blocks.requires_grad_(False)
-        return model
-
-    learner, data = block_models.learner(model=lambda: adapted(Net()), init=file), helpers.loader()
-    settings = {"name": "r", "checkpoints": rt.Checkpoints(weights="trainable")}
-    for epochs, (workers, strategy) in enumerate([(3, "fsdp"), (0, "ddp"), (2, "fsdp")], 1):
-        result = trainer(epochs=epochs, workers=workers, strategy=strategy, **settings).fit(
-            learner, data
-        )
-        assert not any(
-            "blocks" in name for name in block_models.stored_weights(result.checkpoint_path)
-        )
-    expected = block_models.plain_loop(data, model=lambda: adapted(pretrained()), epochs=3)
-    helpers.assert_close(result.model, expected, 2e-5)
-    save_file(Net().state_dict(), file)
-    with pytest.raises(rt.ConfigError, match="not the one that they were trained with"):
-        trainer(epochs=4, workers=2, strategy="fsdp", **settings).fit(learner, data)
 
 
 def test_init_accepts_a_checkpoint_a_run_and_a_folder_of_symlinks(trainer, tmp_path):

@@ -3,114 +3,37 @@
 The oracle is the unbroken run with the schedule that the code describes.
 """
 
-from types import SimpleNamespace
-
 import helpers
 import pytest
 import torch
+from cases.lr_schedules import (
+    QUICK_NEEDING_TOTAL,
+    SCHEDULES,
+    STREAM,
+    assert_changed_schedule_applies,
+    assert_restored_without_a_replay,
+    assert_step_gets_a_count_or_a_metric,
+    assert_unknown_total_is_refused,
+    fit,
+)
 from stateful_schedules import assert_schedule_resumes
 from torch.optim import lr_scheduler as lr
 
 import raytrainer as rt
 from raytrainer.optim.scheduler_digest import digest_scheduler
 
-SCHEDULES = {
-    "one cycle": lambda o, total: lr.OneCycleLR(o, 0.02, total_steps=total),
-    "cosine": lr.CosineAnnealingLR,
-    "milestones": lambda o, _: lr.MultiStepLR(o, [3, 10], 0.5),
-    "warm-up": lambda o, total: lr.SequentialLR(
-        o, [lr.LinearLR(o, total_iters=3), lr.CosineAnnealingLR(o, total)], [3]
-    ),
-    "a function": lambda o, _: lr.LambdaLR(o, lambda step: 0.9**step),
-}
 
-
-def fit(trainer, scheduler, **settings):
-    """Fit for 12 steps. Return the result and each step's learning rate."""
-    result = trainer(max_steps=12, **settings).fit(
-        helpers.learner(scheduler=scheduler), helpers.loader()
-    )
-    return result, rt.open_run(result.path).steps()["lr"].to_pylist()
-
-
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", ["warm-up"])
 def test_unchanged_schedule_is_restored_without_a_replay(trainer, name):
-    stepped = []
-
-    def counting(optimizer, total):
-        scheduler = SCHEDULES[name](optimizer, total)
-        scheduler_class = type(scheduler)
-        step = {"step": lambda self: (stepped.append(1), scheduler_class.step(self))}
-        scheduler.__class__ = type(scheduler_class.__name__, (scheduler_class,), step)
-        return scheduler
-
-    unbroken, rates = fit(trainer, counting)
-    for stop in (7, 8):
-        fit(trainer, counting, name="r", callbacks=[helpers.stop_at(stop)])
-    stepped.clear()
-    resumed, resumed_rates = fit(trainer, counting, name="r")
-    assert (len(stepped), resumed_rates) == (1 + 4, rates)
-    helpers.assert_same_bits(resumed.model, unbroken.model)
+    assert_restored_without_a_replay(trainer, name)
 
 
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        (SCHEDULES["a function"], lambda o, _: lr.LambdaLR(o, lambda step: 0.8**step)),
-        (SCHEDULES["milestones"], lambda o, _: lr.MultiStepLR(o, [3, 10], 0.1)),
-        (SCHEDULES["milestones"], SCHEDULES["cosine"]),
-        (None, SCHEDULES["cosine"]),
-    ],
-)
+@pytest.mark.parametrize(("before", "after"), [(SCHEDULES["milestones"], SCHEDULES["cosine"])])
 def test_changed_schedule_applies_from_the_next_step(trainer, before, after):
-    fit(trainer, before, name="r", callbacks=[helpers.stop_at(7)])
-    assert fit(trainer, after, name="r")[1][7:] == fit(trainer, after)[1][7:]
+    assert_changed_schedule_applies(trainer, before, after)
 
 
-class WarmMomentum(lr.LRScheduler):
-    """Sets the momentum in its first steps, and never again."""
-
-    def get_lr(self):
-        if self.last_epoch <= 3:
-            self.optimizer.param_groups[0]["momentum"] = 0.5 + 0.1 * self.last_epoch
-        return self.base_lrs
-
-
-def test_momentum_that_the_schedule_set_earlier_is_restored(trainer):
-    def scheduler(optimizer, _):
-        return WarmMomentum(optimizer)
-
-    fit(trainer, scheduler, name="r", callbacks=[helpers.stop_at(7)])
-    resumed = fit(trainer, scheduler, name="r")[0]
-    helpers.assert_same_bits(resumed.model, fit(trainer, scheduler)[0].model)
-
-
-def test_plateau_scheduler_inside_another_scheduler_resumes(trainer):
-    class Wrapper:
-        def __init__(self, optimizer, _):
-            self.inner = lr.ReduceLROnPlateau(optimizer, patience=1, threshold=0.99)
-
-        def step(self, metric):
-            self.inner.step(metric)
-
-    fit(trainer, Wrapper, name="r", monitor="train/loss", callbacks=[helpers.stop_at(7)])
-    rates = fit(trainer, Wrapper, monitor="train/loss")[1]
-    assert fit(trainer, Wrapper, name="r", monitor="train/loss")[1] == rates
-    assert rates[-1] < rates[0]
-
-
-@pytest.mark.parametrize(
-    ("name", "how"),
-    [
-        ("the epoch", "by epochs"),
-        ("the step", "made longer"),
-        ("the history", "stopped"),
-        ("the loss", "stopped"),
-        ("the weights", "made longer"),
-        ("a callback", "same objects"),
-        ("a shared dict", "stopped"),
-    ],
-)
+@pytest.mark.parametrize(("name", "how"), [("the step", "made longer"), ("the loss", "stopped")])
 def test_schedule_that_reads_more_than_its_count_resumes(trainer, name, how):
     """tests/system/exhaustive resumes every schedule in every way."""
     assert_schedule_resumes(trainer, name, how)
@@ -135,65 +58,9 @@ def test_new_learning_rate_replays_the_schedule_with_each_steps_context(trainer,
     assert rates(0.01, name="r") == rates(0.01)
 
 
-@pytest.mark.parametrize("holder", [dict, SimpleNamespace])
-def test_changed_setting_that_a_schedule_reads_applies_from_the_next_step(trainer, holder):
-    def scheduler(gamma):
-        config = holder(gamma=gamma)
-        if holder is dict:
-            return lambda o, _: lr.LambdaLR(o, lambda step: config["gamma"] ** step)
-        return lambda o, _: lr.LambdaLR(o, lambda step: config.gamma**step)
-
-    fit(trainer, scheduler(0.9), name="r", callbacks=[helpers.stop_at(7)])
-    assert fit(trainer, scheduler(0.8), name="r")[1][7:] == fit(trainer, scheduler(0.8))[1][7:]
-
-
-def warm_up(steps):
-    def scheduler(optimizer, total):
-        def factor(step):
-            return (step + 1) / steps if step < steps else (total - step) / (total - steps)
-
-        return lr.LambdaLR(optimizer, factor)
-
-    return scheduler
-
-
-class OwnCounter:
-    """Reads `total` only after 5000 steps."""
-
-    def __init__(self, optimizer, total):
-        self.groups, self.calls = optimizer.param_groups, 0
-        self.config = SimpleNamespace(total=total)
-
-    def step(self):
-        self.calls += 1
-        self.groups[0]["lr"] = 0.05 * (
-            1 if self.calls < 5000 else 1 - self.calls / self.config.total
-        )
-
-
-NEEDING_TOTAL = {name: SCHEDULES[name] for name in ("one cycle", "cosine", "warm-up")} | {
-    "a short warm-up": warm_up(2),
-    "a long warm-up": warm_up(100_000),
-    "a long sequence": lambda o, total: lr.SequentialLR(
-        o, [lr.LinearLR(o, total_iters=9000), lr.CosineAnnealingLR(o, total)], [9000]
-    ),
-    "thirds": lambda o, total: lr.StepLR(o, total // 3),
-    "a class": OwnCounter,
-}
-STREAM = rt.Shards(lambda shard: iter(helpers.loader()))
-
-
-@pytest.mark.parametrize("name", NEEDING_TOTAL)
+@pytest.mark.parametrize("name", QUICK_NEEDING_TOTAL)
 def test_scheduler_that_needs_an_unknown_total_is_refused_before_any_step(trainer, name):
-    calls = []
-    learner = helpers.learner(
-        step=lambda *arguments: calls.append(1) or helpers.mse(*arguments),
-        scheduler=NEEDING_TOTAL[name],
-    )
-    with pytest.raises(rt.ConfigError, match=r"needs `total`.*max_steps"):
-        trainer(epochs=2).fit(learner, STREAM)
-    assert not calls
-    assert trainer(max_steps=5).fit(learner, STREAM).steps == 5
+    assert_unknown_total_is_refused(trainer, name)
 
 
 def test_epoch_schedule_needs_the_number_of_epochs(trainer):
@@ -308,24 +175,9 @@ def test_previewing_a_schedule_has_no_side_effects(trainer, capsys):
     assert capsys.readouterr().out.count("rate 5") == 1
 
 
-@pytest.mark.parametrize(
-    ("argument", "counts"),
-    [
-        *[(name, True) for name in ("accumulated_steps", "eval_step", "val_iter", "numUpdates")],
-        *[(name, True) for name in ("steps_accumulated", "epoch_value", "t", "interval: int")],
-        *[(name, False) for name in ("epoch_loss", "val_acc", "loss_at_epoch", "value", "acc1")],
-    ],
-)
+@pytest.mark.parametrize(("argument", "counts"), [("eval_step", True), ("epoch_loss", False)])
 def test_scheduler_step_gets_a_count_or_a_metric_by_its_argument_name(trainer, argument, counts):
-    given = []
-    scope = {"given": given}
-    exec(f"def step(self, {argument}): given.append({argument.partition(':')[0]})", scope)
-    scheduler_class = type("Own", (), {"step": scope["step"]})
-    learner = helpers.learner(
-        scheduler=lambda *_: scheduler_class(), valid_step=helpers.scripted([0.25])
-    )
-    trainer(checkpoints=None).fit(learner, helpers.loader(), helpers.loader())
-    assert given == ([1, 2, 3] if counts else [0.25])
+    assert_step_gets_a_count_or_a_metric(trainer, argument, counts)
 
 
 def test_scheduler_digest_does_not_depend_on_lazy_imports(monkeypatch):

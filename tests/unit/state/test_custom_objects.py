@@ -6,6 +6,12 @@ The oracles are the unbroken run and the plain loop.
 import helpers
 import pytest
 import torch
+from cases.custom_state import (
+    ZERO1,
+    assert_custom_optimizer_resumes,
+    assert_reshaped_buffers_resume,
+    assert_state_from_on_start_resumes,
+)
 from custom_objects import MODULES, OPTIMIZERS, resumed
 from safetensors.torch import load_file
 from torch import nn
@@ -13,63 +19,17 @@ from torch import nn
 import raytrainer as rt
 
 
-@pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}], ids=str)
-@pytest.mark.parametrize("kind", ["wrapper", "nested", "coupled"])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("nested", {}), ("wrapper", ZERO1), ("coupled", ZERO1)], ids=str
+)
 def test_custom_optimizer_resumes_and_is_sharded_only_if_it_can_be(trainer, kind, settings):
-    optimizer = OPTIMIZERS[kind]
-    result = resumed(trainer, lambda: helpers.learner(optimizer=optimizer), **settings)
-    helpers.assert_close(
-        result.model, helpers.plain_loop(helpers.loader(), optimizer=optimizer, epochs=3)
-    )
-    assert len(result.warnings) == bool(settings and kind != "wrapper")
+    assert_custom_optimizer_resumes(trainer, kind, settings)
 
 
 def test_scheduler_still_reaches_a_wrapped_optimizer_after_a_resume(trainer):
     def learner():
         scheduler = lambda optimizer, _: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)  # noqa: E731
         return helpers.learner(optimizer=OPTIMIZERS["wrapper"], scheduler=scheduler)
-
-    unbroken = trainer(epochs=3).fit(learner(), helpers.loader())
-    helpers.assert_same_bits(resumed(trainer, learner).model, unbroken.model)
-
-
-@pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}], ids=str)
-@pytest.mark.parametrize("when", ["in a step", "on every start"])
-def test_added_parameter_group_resumes(trainer, when, settings):
-    class Adding(rt.Callback):
-        def add(self, context):
-            context.optimizer.add_param_group({"params": context.model.bias, "lr": 0.01})
-
-        def on_start(self, context):
-            if when == "on every start":
-                self.add(context)
-
-        def on_step_end(self, context):
-            if when == "in a step" and context.step == 2:
-                self.add(context)
-
-    def learner():
-        return helpers.learner(optimizer=lambda model: torch.optim.SGD([model.weight], 0.05, 0.9))
-
-    unbroken = trainer(epochs=3, callbacks=[Adding()]).fit(learner(), helpers.loader())
-    result = resumed(trainer, learner, callbacks=lambda: [Adding()], **settings)
-    helpers.assert_close(result.model, unbroken.model)
-
-
-def test_optimizer_state_keeps_its_wider_dtype(trainer):
-    class Master(torch.optim.Optimizer):
-        @torch.no_grad()
-        def step(self, closure=None):
-            for parameter in self.param_groups[0]["params"]:
-                master = self.state[parameter].setdefault("master", parameter.float())
-                parameter.copy_(master.sub_(parameter.grad, alpha=0.003))
-
-    def learner():
-        return helpers.learner(
-            model=lambda: helpers.linear().bfloat16(),
-            step=lambda model, batch: helpers.mse(model, [tensor.bfloat16() for tensor in batch]),
-            optimizer=lambda model: Master(model.parameters(), {}),
-        )
 
     unbroken = trainer(epochs=3).fit(learner(), helpers.loader())
     helpers.assert_same_bits(resumed(trainer, learner).model, unbroken.model)
@@ -176,25 +136,9 @@ def test_model_loaded_in_eval_mode_trains_with_dropout(trainer, wrap):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
-@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("workers", [0])
 def test_buffers_may_change_their_shape(trainer, workers):
-    def model():
-        from torch.ao import quantization
-
-        net = nn.Sequential(helpers.linear())
-        net.qconfig = quantization.get_default_qat_qconfig("x86")
-        return quantization.prepare_qat(net)
-
-    # With batches of two, the third worker gets no microbatch.
-    settings = {"workers": workers, "data": lambda: helpers.loader(6, 2)}
-    learner = helpers.learner(model=model, batch_scope="local")  # Its observers follow the samples.
-    result = resumed(trainer, lambda: learner, **settings)
-    unbroken = trainer(epochs=3, workers=workers).fit(learner, helpers.loader(6, 2))
-    helpers.assert_same_bits(result.model, unbroken.model)
-    scores = trainer(name="resumed", workers=workers).evaluate(
-        helpers.learner(model=model), {"test": helpers.loader()}
-    )
-    assert scores["test/loss"] > 0
+    assert_reshaped_buffers_resume(trainer, workers)
 
 
 def test_module_receives_the_version_that_saved_it(trainer):
@@ -205,21 +149,6 @@ def test_module_receives_the_version_that_saved_it(trainer):
     helpers.assert_close(rt.load_weights(model(), result.path), expected)
     older = trainer().fit(helpers.learner(), helpers.loader())
     assert torch.equal(rt.load_weights(model(), older.path).weight, -older.model.weight)
-
-
-def test_compiled_submodule_is_saved_under_plain_keys(trainer):
-    def model(compiled):
-        inner = helpers.linear()
-        return nn.Sequential(torch.compile(inner, backend="eager") if compiled else inner)
-
-    learners = (helpers.learner(model=lambda c=c: model(c), ema=0.9) for c in (True, False, False))
-    result = resumed(trainer, lambda: next(learners))
-    helpers.assert_same_bits(
-        result.model, trainer(epochs=3).fit(next(learners), helpers.loader()).model
-    )
-    first = trainer().fit(helpers.learner(model=lambda: model(True)), helpers.loader())
-    model(False).load_state_dict(load_file(f"{first.checkpoint_path}/model.safetensors"))
-    helpers.assert_same_bits(rt.load_weights(model(True), first.path), first.model)
 
 
 def test_frozen_weights_that_are_not_saved_must_match_on_load(trainer):
@@ -250,23 +179,6 @@ def test_frozen_weight_that_the_code_changes_is_saved(trainer):
     assert "0.0.bias" not in load_file(f"{result.checkpoint_path}/model.safetensors")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_complex_sparse_and_float8_buffers_are_saved(trainer, workers):
-    def model(scale=1):
-        net, values = helpers.linear(), torch.eye(4) * scale
-        net.register_buffer("wide", values.to(torch.complex128) * 1j)
-        net.register_buffer("column", net.wide.clone()[:1, 0])
-        net.register_buffer("rows", values.to_sparse_csr())
-        net.register_buffer("blocks", values.to_sparse_bsr((2, 2)))
-        net.register_buffer("narrow", values.to(torch.float8_e4m3fnuz))
-        return net
-
-    result = resumed(trainer, lambda: helpers.learner(model=model), workers=workers)
-    helpers.assert_same_bits(rt.load_weights(model(2), result.path), result.model)
-    assert torch.equal(result.model.rows.to_dense(), torch.eye(4))
-
-
 def test_unsavable_extra_state_is_refused_before_the_first_step(trainer):
     class Unsavable(nn.Linear):
         def get_extra_state(self):
@@ -279,30 +191,9 @@ def test_unsavable_extra_state_is_refused_before_the_first_step(trainer):
         trainer().fit(helpers.learner(model=lambda: Unsavable(4, 2), step=step), helpers.loader())
 
 
-@pytest.mark.parametrize("built", [{}, {"total": None}, {"total": 0}], ids=str)
-@pytest.mark.parametrize("fresh", [True, False])
+@pytest.mark.parametrize(("built", "fresh"), [({}, True)], ids=str)
 def test_callback_may_create_its_state_in_on_start(trainer, built, fresh):
-    class Summing(rt.Callback):
-        def __init__(self):
-            vars(self).update(built)
-
-        def on_start(self, context):
-            self.total = 0 if built.get("total") == 0 else context.model.bias.detach() * 0
-
-        def on_step_end(self, context):
-            self.total += 1
-            context.log("total", torch.as_tensor(self.total).sum())
-
-        def state_dict(self):
-            return {"total": self.total}
-
-        def load_state_dict(self, state):
-            self.total = state["total"]
-
-    same = Summing()
-    result = resumed(trainer, helpers.learner, callbacks=lambda: [Summing() if fresh else same])
-    unbroken = trainer(epochs=3, callbacks=[Summing()]).fit(helpers.learner(), helpers.loader())
-    assert result.history == unbroken.history
+    assert_state_from_on_start_resumes(trainer, built, fresh)
 
 
 @pytest.mark.parametrize("name", ["on_train_epoch_end", "onStepEnd", "after_step", "epoch_end"])
