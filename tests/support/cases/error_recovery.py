@@ -6,6 +6,7 @@ import fault_injection
 import helpers
 import psutil
 import pytest
+import torch
 from fault_injection import BEST, Strike
 from torch.optim import lr_scheduler
 
@@ -97,3 +98,25 @@ def assert_killed_loader_process_saves(trainer, tmp_path, workers, moment):
             helpers.learner(step=step, optimizer=optimizer), helpers.loader(24, 4, num_workers=1)
         )
     assert_saved(tmp_path, 2 if moment == "in the step" else 3)
+
+
+def assert_partial_update_is_not_saved(trainer, tmp_path, workers, rank, strategy, saved):
+    """Raise halfway through an update on `rank`, and assert which step is saved."""
+
+    class Flaky(torch.optim.SGD):
+        def step(self):
+            if is_first_visit(tmp_path / "struck", 5, rank):
+                for parameter in self.param_groups[0]["params"]:
+                    parameter.data.add_(1)
+                fault_injection.fail()
+            super().step()
+
+    learner = helpers.learner(optimizer=lambda model: Flaky(model.parameters(), 0.05, 0.9))
+    checkpoints = rt.Checkpoints(every=rt.Every(steps=3))
+    runner = trainer(name="r", workers=workers, strategy=strategy, checkpoints=checkpoints)
+    with pytest.raises(rt.TrainingError, match=f"checkpoint of step {saved} stands"):
+        runner.fit(learner, helpers.loader(24, 4))
+    assert_saved(tmp_path, saved)
+    helpers.assert_close(
+        runner.fit(learner, helpers.loader(24, 4)).model, helpers.plain_loop(BATCHES)
+    )

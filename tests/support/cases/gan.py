@@ -140,3 +140,35 @@ def assert_gan_survives_lost_worker(trainer, tmp_path, strategy, rank):
         runner.fit(dying, helpers.loader()), runner.fit(gan(), helpers.loader())
     )
     assert (tmp_path / "died").exists()
+
+
+def assert_unfinished_step_is_not_saved(trainer, workers):
+    """Raise in a step's second phase, and assert that a resume gives the plain loop's weights."""
+
+    def failing(model, batch):
+        assert rt.context().step != 6
+        return generator_step(model, batch)
+
+    runner = trainer(name="gan", workers=workers, epochs=EPOCHS)
+    with pytest.raises(rt.TrainingError, match="The checkpoint of step 3 stands"):
+        runner.fit(gan(generator_step=failing), helpers.loader())
+    helpers.assert_close(runner.fit(gan(), helpers.loader()).model, plain_loop()[0])
+
+
+def centring_inputs(model, batch):
+    """Mix the samples inside the generator's call, by a hook."""
+    with model.generator.register_forward_pre_hook(lambda _, args: args[0] - args[0].mean(0)):
+        return generator_step(model, batch)
+
+
+def freezing(model, batch):
+    """Return the critic's loss, and leave the generator frozen."""
+    model.generator.requires_grad_(False)
+    return critic_step(model, [tensor.clone() for tensor in batch])
+
+
+def assert_freezing_in_validation_is_undone(trainer, workers, strategy):
+    """Validate with a step that freezes the generator, and assert the plain loop's weights."""
+    runner = trainer(workers=workers, strategy=strategy, epochs=EPOCHS)
+    result = runner.fit(gan(critic_step=freezing), helpers.loader(), helpers.loader())
+    helpers.assert_close(result.model, plain_loop()[0], 1e-5)

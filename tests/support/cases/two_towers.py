@@ -83,3 +83,12 @@ def assert_error_ends_the_run(trainer, strategy, split, part, rank):
         trainer(workers=2, strategy=strategy).fit(
             make_learner(**{part: failing}), tower_data(), tower_data()
         )
+
+
+class StatefulTowers(Towers):
+    """Has a forward pass that draws random numbers, and both reads and changes buffers."""
+
+    def __init__(self):
+        super().__init__()
+        spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 6), n_power_iterations=1)
+        self.left = nn.Sequential(spectral, nn.BatchNorm1d(6), nn.Dropout(0.3), nn.Linear(6, 2))

@@ -1,16 +1,19 @@
-"""Each example loss on two workers, and random compositions of them, against the plain loop.
+"""Each example loss split in two ways, and random compositions of them, against the plain loop.
 
 The representative cases are in tests/unit/global_loss/test_global_loss.py.
 """
 
 import pytest
-from cases.global_loss import assert_loss_matches_plain_loop
+from cases.global_loss import QUICK_LOSSES, assert_loss_matches_plain_loop
 from example_losses import LOSSES, assert_as_plain_loop, loader, make_learner
 from hypothesis import HealthCheck, given, settings, strategies as st
 
+SPLIT_LOSSES = [(loss, *split) for loss in LOSSES for split in [(2, None), (0, 3)]]
 
-@pytest.mark.parametrize(("workers", "micro"), [(2, None)])
-@pytest.mark.parametrize("loss", LOSSES)
+
+@pytest.mark.parametrize(
+    ("loss", "workers", "micro"), [case for case in SPLIT_LOSSES if case not in QUICK_LOSSES]
+)
 def test_ordinary_loss_matches_the_plain_loop(trainer, loss, workers, micro):
     assert_loss_matches_plain_loop(trainer, loss, workers, micro)
 

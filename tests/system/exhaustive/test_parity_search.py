@@ -3,9 +3,12 @@
 The representative cases are in tests/unit/train/test_parity.py.
 """
 
+import helpers
 import pytest
+import torch
 from cases.parity import assert_same_bits_on_any_worker_count, assert_setting_matches_plain_loop
 from hypothesis import HealthCheck, given, settings, strategies as st
+from torch import nn
 
 
 @settings(
@@ -35,3 +38,26 @@ def test_weighted_loss_and_metrics_match_the_plain_loop(
 @pytest.mark.parametrize("strategy", ["ddp", "zero1"])
 def test_deterministic_gives_the_same_bits_on_any_worker_count(trainer, strategy):
     assert_same_bits_on_any_worker_count(trainer, strategy, range(5))
+
+
+@pytest.mark.parametrize("shared", ["1", "0"])
+def test_zero1_broadcasts_weights_of_any_size_layout_and_dtype(trainer, monkeypatch, shared):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.transposed = nn.Parameter(torch.randn(6, 4).T)
+            self.wide = nn.Linear(6, 100_001)
+            self.tail = nn.Linear(3, 2).double()
+
+        def forward(self, inputs):
+            return self.tail(self.wide(inputs @ self.transposed)[:, ::50_000].double()).float()
+
+    monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", shared)
+    learner = helpers.learner(model=Mixed, optimizer=helpers.adamw, micro_batch_size=1)
+    single, sharded = (
+        trainer(workers=workers, strategy=strategy, deterministic=True).fit(
+            learner, helpers.loader()
+        )
+        for workers, strategy in ((0, "ddp"), (3, "zero1"))
+    )
+    helpers.assert_same_bits(sharded.model, single.model)

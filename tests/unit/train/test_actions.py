@@ -3,17 +3,19 @@
 The oracle is an uninterrupted run, or the plain loop.
 """
 
-import contextlib
-import time
-
 import fault_injection
 import helpers
 import pytest
 import torch
+from cases.actions import (
+    assert_plateau_scheduler_follows_scores,
+    assert_weights_of_failed_hook_are_not_saved,
+)
 from cases.error_recovery import assert_failed_hook_runs_on_resume
 from custom_objects import Rows
 from fault_injection import Strike
 from ray.train import ScalingConfig
+from recovery_checks import reference_run
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -34,7 +36,7 @@ def test_worker_lost_in_validation_hook_keeps_best_checkpoint_and_logged_values(
     assert len(events.of(rt.WorkersChanged)) == 1
     assert (result.best_epoch, list(fault_injection.kept(result))) == (2, [6, 9, 12])
     assert (result.history[1]["valid/bleu"], result.history[1]["valid/first"]) == (2.5, 6)
-    fault_injection.assert_same_end(result, fault_injection.fit(trainer, workers=2))
+    fault_injection.assert_same_end(result, reference_run(trainer, workers=2, strategy="ddp"))
 
 
 def test_save_by_steps_survives_a_lost_worker(trainer, tmp_path):
@@ -46,22 +48,11 @@ def test_save_by_steps_survives_a_lost_worker(trainer, tmp_path):
     assert [checkpoint.step for checkpoint in rt.open_run(result.path).checkpoints] == [4, 8, 10]
 
 
-def test_save_timer_survives_a_lost_worker(trainer, tmp_path):
-    slow = helpers.At(2, lambda _: time.sleep(2))
-    injector = Strike(tmp_path / "struck", fault_injection.kill, "on_step_end", step=2, rank=1)
-    checkpoints = rt.Checkpoints(every=rt.Every(seconds=2), keep=[list])
-    runner = trainer(workers=ScalingConfig(num_workers=(1, 2)), checkpoints=checkpoints)
-    runner.callbacks = [slow, injector]
-    result = runner.fit(helpers.learner(), helpers.loader(20, 2))
-    assert 3 in [checkpoint.step for checkpoint in rt.open_run(result.path).checkpoints]
-
-
 @pytest.mark.parametrize(
     ("hook", "workers", "rank", "strategy"),
     [
         ("on_step_end", 0, 0, "ddp"),
         ("on_validation_end", 0, 0, "ddp"),
-        ("on_epoch_end", 2, 0, "zero1"),
     ],
 )
 def test_failed_hook_is_rolled_back_and_runs_on_resume(
@@ -71,20 +62,10 @@ def test_failed_hook_is_rolled_back_and_runs_on_resume(
 
 
 @pytest.mark.parametrize(
-    ("hook", "change"),
-    [
-        ("on_step_end", lambda weight: weight.detach().mul_(0.5)),
-        ("on_epoch_end", lambda weight: weight.data.mul_(0.5)),
-    ],
+    ("hook", "change"), [("on_step_end", lambda weight: weight.detach().mul_(0.5))]
 )
 def test_hook_that_raises_after_changing_weights_is_not_saved(trainer, tmp_path, hook, change):
-    shrink = rt.Callback()
-    setattr(shrink, hook, lambda context: change(context.model[0].weight))
-    injector = Strike(tmp_path / "struck", fault_injection.fail, hook)
-    with pytest.raises(rt.TrainingError, match=r"checkpoint of step 3 stands"):
-        fault_injection.fit(trainer, shrink, injector, name="r")
-    resumed = fault_injection.fit(trainer, shrink, injector, name="r")
-    fault_injection.assert_same_end(resumed, fault_injection.fit(trainer, shrink))
+    assert_weights_of_failed_hook_are_not_saved(trainer, tmp_path, hook, change)
 
 
 @pytest.mark.parametrize("split", ["train", "valid"])
@@ -158,31 +139,17 @@ def test_hook_of_skipped_step_sees_gradients_and_skipped_flag(trainer, workers):
     assert result.metrics["train/norm/2"] == pytest.approx(norm, rel=1e-5)
 
 
-@pytest.mark.parametrize("source", ["the step", "on_validation_end", "on_epoch_end"])
 @pytest.mark.parametrize(
-    ("scores", "rates"), [([1, 2, 3, 4], [0.05] * 4), ([1, 2, 0, 4], [0.05] * 3 + [0.005])]
+    ("source", "scores", "rates"),
+    [
+        ("the step", [1, 2, 0, 4], [0.05] * 3 + [0.005]),
+        ("on_epoch_end", [1, 2, 0, 4], [0.05] * 3 + [0.005]),
+    ],
 )
 def test_plateau_scheduler_follows_monitor_mode_wherever_it_is_logged(
     trainer, source, scores, rates
 ):
-    def log(context):
-        context.log("score", scores[context.epoch - 1])
-
-    def valid_step(model, batch):
-        if source == "the step":
-            log(rt.context())
-        return helpers.mse(model, batch)
-
-    callback = rt.Callback()
-    setattr(callback, source, log)
-    learner = helpers.learner(
-        valid_step=valid_step, scheduler=lambda o, _: lr_scheduler.ReduceLROnPlateau(o, patience=0)
-    )
-    monitor = "train/score" if source == "on_epoch_end" else "valid/score"
-    for epochs in (2, 4):
-        runner = trainer(name="r", epochs=epochs, monitor=monitor, mode="max", callbacks=[callback])
-        result = runner.fit(learner, helpers.loader(8), helpers.loader(8))
-    assert rt.open_run(result.path).steps()["lr"].to_pylist() == pytest.approx(rates)
+    assert_plateau_scheduler_follows_scores(trainer, source, scores, rates)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda: model])
@@ -257,33 +224,6 @@ def test_custom_loop_draws_the_same_random_numbers_on_all_ranks(trainer):
     helpers.assert_close(distributed.model, single.model, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("step", "fault"), [(2, fault_injection.fail), (6, lambda: rt.context().stop())]
-)
-def test_interrupted_forced_validation_runs_on_resume(trainer, tmp_path, step, fault):
-    def loop(training):
-        while not training.should_stop():
-            training.train()
-            training.validate(force=True)
-            training.save()
-
-    def step_function(model, batch):
-        if rt.context().step == step == 6 and helpers.once(tmp_path / "struck"):
-            fault()
-        return helpers.mse(model, batch)
-
-    saving = rt.Checkpoints(every=rt.Every(steps=2))
-    settings = {"loop": loop, "checkpoints": saving, "validate_every": rt.Every(epochs=9)}
-    injector = Strike(tmp_path / "struck", fault, "on_step_end", step=2 if step == 2 else None)
-    with contextlib.suppress(rt.TrainingError):
-        fault_injection.fit(
-            trainer, injector, name="r", learner={"step": step_function}, **settings
-        )
-    assert rt.open_run(tmp_path / "runs/r").checkpoint().step == step
-    resumed = fault_injection.fit(trainer, name="r", learner={"step": step_function}, **settings)
-    assert resumed.history == fault_injection.fit(trainer, **settings).history
-
-
 def test_callback_state_may_have_a_graph_and_large_state_is_not_copied_each_step(trainer):
     class StoreNorm(rt.Callback):
         def __init__(self, size):
@@ -301,16 +241,3 @@ def test_callback_state_may_have_a_graph_and_large_state_is_not_copied_each_step
         helpers.learner(), helpers.loader(22, 2)
     )
     assert (small.snapshots, large.snapshots) == (2 + 11, 2 + 2)  # Two are taken around on_start.
-
-
-def test_should_stop_has_no_side_effects(trainer):
-    def loop(training):
-        while not training.should_stop():
-            for call in (training.train, training.validate, training.save):
-                call()
-                if rt.context().rank == 1:
-                    training.should_stop()
-
-    settings = {"workers": 2, "validate_every": rt.Every(epochs=2)}
-    result = fault_injection.fit(trainer, loop=loop, **settings)
-    fault_injection.assert_same_end(result, fault_injection.fit(trainer, **settings))

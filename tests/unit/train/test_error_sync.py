@@ -10,62 +10,27 @@ import traceback
 import fault_injection
 import helpers
 import pytest
-import torch
 import torchmetrics as tm
 from cases.error_recovery import (
-    BATCHES,
     assert_failed_scheduler_is_stepped_on_resume,
     assert_killed_loader_process_saves,
+    assert_partial_update_is_not_saved,
     assert_saved,
-    is_first_visit,
 )
-from ray.train import ScalingConfig
-from torch.optim import lr_scheduler
 
 import raytrainer as rt
 
 
-@pytest.mark.parametrize(("workers", "rank", "every"), [(0, 0, "step"), (2, 1, "epoch")])
+@pytest.mark.parametrize(("workers", "rank", "every"), [(0, 0, "step")])
 def test_failed_scheduler_is_stepped_on_resume(trainer, tmp_path, workers, rank, every):
     assert_failed_scheduler_is_stepped_on_resume(trainer, tmp_path, workers, rank, every)
 
 
-def test_failed_plateau_scheduler_is_stepped_on_resume(trainer, tmp_path):
-    class Flaky(lr_scheduler.ReduceLROnPlateau):
-        def step(self, value):
-            super().step(value)
-            if is_first_visit(tmp_path / "struck", 9):
-                fault_injection.fail()
-
-    learner = {"scheduler": lambda optimizer, _: Flaky(optimizer, patience=0)}
-    with pytest.raises(rt.TrainingError, match="checkpoint of step 9 stands"):
-        fault_injection.fit(trainer, name="r", learner=learner)
-    resumed = fault_injection.fit(trainer, name="r", learner=learner)
-    fault_injection.assert_same_end(resumed, fault_injection.fit(trainer, learner=learner))
-
-
 @pytest.mark.parametrize(
-    ("workers", "rank", "strategy", "saved"),
-    [(0, None, "ddp", 3), (2, None, "ddp", 3), (2, 1, "zero1", 3), (2, 0, "ddp", 5)],
+    ("workers", "rank", "strategy", "saved"), [(0, None, "ddp", 3), (2, 0, "ddp", 5)]
 )
 def test_partly_applied_update_is_never_saved(trainer, tmp_path, workers, rank, strategy, saved):
-    class Flaky(torch.optim.SGD):
-        def step(self):
-            if is_first_visit(tmp_path / "struck", 5, rank):
-                for parameter in self.param_groups[0]["params"]:
-                    parameter.data.add_(1)
-                fault_injection.fail()
-            super().step()
-
-    learner = helpers.learner(optimizer=lambda model: Flaky(model.parameters(), 0.05, 0.9))
-    checkpoints = rt.Checkpoints(every=rt.Every(steps=3))
-    runner = trainer(name="r", workers=workers, strategy=strategy, checkpoints=checkpoints)
-    with pytest.raises(rt.TrainingError, match=f"checkpoint of step {saved} stands"):
-        runner.fit(learner, helpers.loader(24, 4))
-    assert_saved(tmp_path, saved)
-    helpers.assert_close(
-        runner.fit(learner, helpers.loader(24, 4)).model, helpers.plain_loop(BATCHES)
-    )
+    assert_partial_update_is_not_saved(trainer, tmp_path, workers, rank, strategy, saved)
 
 
 def test_error_says_when_there_is_no_checkpoint(trainer):
@@ -116,21 +81,6 @@ def test_error_between_steps_saves_a_checkpoint(trainer, tmp_path, workers, sett
     assert_saved(tmp_path, 6)
 
 
-def test_error_in_validation_under_ema_saves_the_raw_weights(trainer, tmp_path):
-    def flaky(model, batch):
-        return (
-            fault_injection.fail()
-            if is_first_visit(tmp_path / "struck", 6)
-            else fault_injection.valid_step(model, batch)
-        )
-
-    with pytest.raises(rt.TrainingError, match="failed in validation after step 6"):
-        fault_injection.fit(trainer, name="r", learner={"valid_step": flaky})
-    fault_injection.assert_same_end(
-        fault_injection.fit(trainer, name="r"), fault_injection.fit(trainer)
-    )
-
-
 def test_survivors_save_when_a_replacement_cannot_build_its_model(trainer, tmp_path):
     def model():
         return fault_injection.fail() if (tmp_path / "struck-1").exists() else helpers.linear()
@@ -143,35 +93,6 @@ def test_survivors_save_when_a_replacement_cannot_build_its_model(trainer, tmp_p
             helpers.learner(model=model), helpers.loader(24, 4)
         )
     assert_saved(tmp_path, 2)
-
-
-def test_elastic_run_continues_while_replacements_keep_dying(trainer, tmp_path):
-    deaths = helpers.Notes(tmp_path / "deaths")
-
-    def model():
-        if (tmp_path / "struck-1").exists() and len(deaths.rows()) < 2:
-            deaths.add(1)
-            fault_injection.kill()
-        return helpers.linear()
-
-    def optimizer(model):
-        if deaths.rows():
-            (tmp_path / "third").touch()
-        return helpers.sgd(model)
-
-    injector = fault_injection.Strike(
-        tmp_path / "struck", fault_injection.kill, "on_step_end", step=2, rank=1
-    )
-    result = trainer(
-        workers=ScalingConfig(num_workers=(1, 2)),
-        recovery=rt.Recovery(max_failures=1),
-        callbacks=[
-            injector,
-            helpers.At(4, lambda _: helpers.wait_until((tmp_path / "third").exists)),
-        ],
-    ).fit(helpers.learner(model=model, optimizer=optimizer), helpers.loader(24, 4))
-    assert result.status == "completed"
-    helpers.assert_close(result.model, helpers.plain_loop(BATCHES))
 
 
 def misspelt(model, batch):

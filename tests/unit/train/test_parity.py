@@ -191,29 +191,6 @@ def test_deterministic_gives_the_same_bits_on_any_worker_count(trainer):
     assert_same_bits_on_any_worker_count(trainer, "ddp", [0, 3])
 
 
-@pytest.mark.parametrize("shared", ["1", "0"])
-def test_zero1_broadcasts_weights_of_any_size_layout_and_dtype(trainer, monkeypatch, shared):
-    class Mixed(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.transposed = nn.Parameter(torch.randn(6, 4).T)
-            self.wide = nn.Linear(6, 100_001)
-            self.tail = nn.Linear(3, 2).double()
-
-        def forward(self, inputs):
-            return self.tail(self.wide(inputs @ self.transposed)[:, ::50_000].double()).float()
-
-    monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", shared)
-    learner = helpers.learner(model=Mixed, optimizer=helpers.adamw, micro_batch_size=1)
-    single, sharded = (
-        trainer(workers=workers, strategy=strategy, deterministic=True).fit(
-            learner, helpers.loader()
-        )
-        for workers, strategy in ((0, "ddp"), (3, "zero1"))
-    )
-    helpers.assert_same_bits(sharded.model, single.model)
-
-
 def test_validating_more_often_does_not_change_training(trainer):
     learner = helpers.learner(model=helpers.noisy_model)
     data = DataLoader(helpers.Noisy(24), 4, shuffle=True)

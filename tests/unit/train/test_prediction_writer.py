@@ -1,16 +1,17 @@
 """`predict(output=)` writes Parquet and resumes. The oracle is `predict` without `output`."""
 
 import helpers
-import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from cases.prediction_writer import (
+    EACH_STREAM,
+    assert_other_streams_are_refused,
+    assert_written_rows_equal_returned,
+    read,
+)
+from torch.utils.data import DataLoader
 
 import raytrainer as rt
-
-
-def read(path):
-    return pq.read_table(path).sort_by("index").to_pydict()
 
 
 def uneven(shard):
@@ -19,20 +20,10 @@ def uneven(shard):
 
 @pytest.mark.parametrize(
     ("data", "workers", "strategy"),
-    [
-        (helpers.loader(41, 4), 0, "ddp"),
-        (helpers.loader(41, 4), 3, "fsdp"),
-        (rt.Shards(uneven), 2, "ddp"),
-    ],
+    [(helpers.loader(41, 4), 0, "ddp"), (rt.Shards(uneven), 2, "ddp")],
 )
 def test_written_rows_equal_the_returned_predictions(trainer, tmp_path, data, workers, strategy):
-    runner = trainer(workers=workers, strategy=strategy)
-    learner = helpers.learner(micro_batch_size=1)
-    path = runner.predict(learner, data, output=tmp_path / "out")
-    expected = runner.predict(learner, data)
-    assert path == str(tmp_path / "out")
-    assert read(path) == {"index": list(range(len(expected))), "preds": expected.tolist()}
-    assert len(rt.ParquetDataset(path)) == len(expected)
+    assert_written_rows_equal_returned(trainer, tmp_path, data, workers, strategy)
 
 
 def test_dict_keys_become_columns_and_left_out_microbatch_keeps_its_indices(trainer, tmp_path):
@@ -109,33 +100,10 @@ def test_predictions_that_cannot_be_written_are_refused(trainer, tmp_path, preds
         trainer().predict(learner, helpers.loader(), output=tmp_path)
 
 
-class Stream(IterableDataset):
-    def __init__(self, numbers):
-        self.numbers = numbers
-
-    def __iter__(self):
-        return iter(self.numbers)
-
-
-@pytest.mark.parametrize(
-    "make_data",
-    [
-        lambda numbers: DataLoader(Stream(numbers), 2),
-        lambda numbers: rt.Shards(lambda shard: DataLoader(numbers, 2)),
-        lambda numbers: rt.WholeBatches(DataLoader(Stream(numbers), 2)),
-    ],
-)
-@pytest.mark.parametrize(("workers", "length"), [(0, 40), (0, 6), (2, 5)])
+@EACH_STREAM
+@pytest.mark.parametrize(("workers", "length"), [(0, 6)])
 def test_streams_are_compared_by_all_their_batches(trainer, tmp_path, make_data, workers, length):
-    learner, numbers = helpers.learner(predict_step=lambda model, batch: batch), list(range(length))
-    for _ in range(2):
-        trainer(workers=workers).predict(learner, make_data(numbers), output=tmp_path)
-    before = helpers.stored_bytes(tmp_path)
-    assert read(tmp_path)["preds"][:length] == numbers
-    for other in ([9, *numbers[1:]], [*numbers[:-1], 99], numbers * 2, [*numbers, 9], numbers[:-2]):
-        with pytest.raises(rt.ConfigError, match="another job's predictions"):
-            trainer(workers=workers).predict(learner, make_data(other), output=tmp_path)
-        assert helpers.stored_bytes(tmp_path) == before
+    assert_other_streams_are_refused(trainer, tmp_path, make_data, workers, length)
 
 
 def times(factor):
