@@ -69,7 +69,7 @@ def measure(storage_path, repeats):
         trainer.progress = StopOnceRunning()
         steps_done = trainer.fit(learner(run.model), run.loader).steps
     rows = [
-        (n, n // 1000, 0.0, 1 / n, 0.1, 1.0, 64, 1e4, False)
+        (n, n // 1000, 0.0, 1 / n, 0.1, 1.0, 64, 1e4, False, 64.0)
         for n in range(steps_done + 1, STEPS + 1)
     ]
     TableWriter(files, layout.STEPS).append(rows)

@@ -93,7 +93,7 @@ class Consumer:
         """Read an epoch through `RayData`, and return the number of rows received."""
         from raytrainer.data.microbatch import BatchSplitter
 
-        step_batches = self._loader.read(epoch, 0, BatchSplitter(self._rank, harness.WORKERS))
+        step_batches = self._loader.open(epoch, 0, BatchSplitter(self._rank, harness.WORKERS))
         return sum(
             len(microbatch.batch["label"])
             for step_batch in step_batches
