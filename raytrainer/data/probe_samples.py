@@ -43,7 +43,7 @@ class ProbeSamples(NamedTuple):
         return list(pairwise(bounds)) if self.boundaries else uneven_parts(self.size)
 
     def mirrored(self) -> ProbeSamples:
-        """Return a copy that splits the samples into two microbatches with the larger first."""
+        """Return a copy whose two microbatches have swapped sizes, so that the larger is first."""
         return self._replace(boundaries=(self.size - self.parts[0][1],))
 
     def describe_lost_elements(self) -> str | None:

@@ -1,9 +1,9 @@
 """Records the attributes that a sampler sets on its dataset, so each batch loads with its own.
 
 Such an attribute is called a setting. An example is the image size in multi-scale training. A plain
-training loop loads a batch before it asks the sampler for the next. Here the sampler may be further
-ahead: a step has several batches, a step is retried, or `DataLoader` worker processes work ahead on
-their own copy of the dataset.
+training loop loads a batch before it asks the sampler for the next. In raytrainer the sampler may
+be further ahead: a step has several batches, a step is retried, or `DataLoader` worker processes
+work ahead on their own copy of the dataset.
 """
 
 from __future__ import annotations

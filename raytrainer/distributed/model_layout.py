@@ -89,7 +89,7 @@ class ModelLayout:
     def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
         """Return the part of a parameter's unsharded state that this rank keeps.
 
-        Here that is all of `value`. FSDP slices this rank's shard out of each tensor.
+        Without FSDP that is all of `value`. FSDP slices this rank's shard out of each tensor.
         """
         return value
 
@@ -122,9 +122,10 @@ class ModelLayout:
         )
 
     def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
-        """Return a state dict with unsharded tensors. Here that is a shallow copy of `weights`.
+        """Return a state dict like `weights` in which every tensor is unsharded.
 
-        Under FSDP this is a collective, and ranks without `keep` get None for each sharded tensor.
+        Without FSDP that is a shallow copy. Under FSDP this is a collective, and ranks without
+        `keep` get None for each sharded tensor.
         """
         return dict(weights)
 

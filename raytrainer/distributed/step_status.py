@@ -105,8 +105,8 @@ class StatusBuffer:
     def length(workers: int, parameters: int) -> int:
         """Return the number of floats that a `StatusBuffer` needs.
 
-        It holds an encoded `RankStatus` for each of `workers`, and one count for each of
-        `parameters`.
+        It holds an encoded `RankStatus` for each of `workers`, and for each of `parameters` the
+        number of ranks that have a gradient for it.
         """
         return parameters + workers * _WORDS_PER_RANK
 

@@ -196,11 +196,11 @@ class LossFormula:
         ]
 
     def match(self, traced: TracedLoss, any_leaves: bool = False) -> list[ScalarNode] | None:
-        """Match a microbatch's traced loss against this formula's expression tree.
+        """Check that a microbatch's loss was computed by the same operations as this formula.
 
-        Return the traced `ScalarNode` for each of `terms`, or None if the loss was computed
-        differently. With `any_leaves`, only the inner operations must match and not the reductions
-        at the leaves, which differ when compiled code is run eagerly.
+        Return the node of `traced` that corresponds to each node of the formula, or None on a
+        mismatch. With `any_leaves`, compare only the arithmetic that combines the loss's sums and
+        means, since compiled and eager code record those sums and means differently.
         """
         if traced.tracer is None:
             return [traced.root] if traced.root.op == self.graph_op else None
@@ -237,7 +237,7 @@ class LossFormula:
         )
 
     def counts(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> list[Any]:
-        """Return every count, such as of labels, that a microbatch's loss divides by.
+        """Return every count that a microbatch's loss divides by, such as its number of labels.
 
         `nodes` is the result of `match`. A count may be a tensor on the device.
         """
@@ -298,7 +298,7 @@ class LossFormula:
         )
 
     def evaluate(self, nodes: Sequence[ScalarNode], values: Sequence[float]) -> FormulaResult:
-        """Replay the arithmetic of a traced loss, with `values` in place of its sums and means.
+        """Replay the arithmetic that computed a loss, with `values` for its sums and means.
 
         `nodes` is the result of `match`. Given the whole batch's values, this gives that batch's
         loss.

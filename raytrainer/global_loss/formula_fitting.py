@@ -77,7 +77,7 @@ class ProbeTraces:
 
     @property
     def all_traces(self) -> list[TracedLoss]:
-        """Return the traced losses of all test runs, in the order that other methods rely on.
+        """Return the `TracedLoss` of each test run, in the order that other methods rely on.
 
         That order is `real`, `whole`, `noisy` (or `whole` again if there is none), and then
         `parts`.

@@ -100,9 +100,9 @@ class LossPlan:
     def method_for_uneven_counts(self, may_count: bool) -> LossMethod:
         """Return the `LossMethod` to use when weighting microbatches by loss weight is not exact.
 
-        That happens if the loss divides by a count, such as of tokens, that is not proportional to
-        the loss weight. `may_count` allows `COUNT`, which weights each microbatch by that count
-        instead.
+        That happens if the loss divides by a count, such as the number of tokens, that is not
+        proportional to the loss weight. `may_count` allows `COUNT`, which weights each microbatch
+        by that count instead.
         """
         if self.method == LossMethod.WEIGHT and may_count and len(self.formulas) == 1:
             return LossMethod.COUNT

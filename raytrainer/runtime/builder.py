@@ -207,7 +207,7 @@ class Components:
         )
 
     def _build_optimizers(self, clock: ScheduleClock) -> OptimizerContainer:
-        """Build the optimizers, put the model in train mode, and check that they can be sharded."""
+        """Build the optimizers, check that they can be sharded, and put the model in train mode."""
         config = self.job.config
         container = OptimizerContainer(
             clock.phases.definitions,

@@ -381,7 +381,11 @@ class Evaluator:
         eval_pass: _EvalPass,
         writer: PredictionWriter | None,
     ) -> list[_EvalPass]:
-        """Read the data once, writing any predictions at intervals. Return all ranks' progress."""
+        """Evaluate this rank's batches, pausing with all ranks to write out any predictions.
+
+        A segment is the batches between two such pauses. Return how far each rank got, since an
+        interrupt or running out of memory can end the pass early.
+        """
         splitter = self._make_splitter(eval_forward)
         prefetcher = BatchPrefetcher(
             partial(loader.open_limited, 0, eval_pass.batches, splitter),

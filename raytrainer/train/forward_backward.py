@@ -333,7 +333,7 @@ class ForwardBackward:
         return mismatch if self.is_replanning else None
 
     def report_by_samples(self, status: StepStatus) -> None:
-        """Reweight the metrics by samples, if the loss was weighted by a count such as of tokens.
+        """Reweight the metrics by samples, if the loss was weighted by tokens or another count.
 
         The metrics then equal what a single process would have reported.
         """

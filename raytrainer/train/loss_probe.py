@@ -101,7 +101,7 @@ class LossProbe:
     def update(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
         """Find by experiment how microbatch losses combine, and record that rule in `plan`.
 
-        `real` is the traced loss of an actual training microbatch, which the rule must cover.
+        `real` is the `TracedLoss` of an actual training microbatch, which the rule must cover.
         Return the reason if the result is only an unverified guess, and otherwise None. Raise a
         `ConfigError` if splitting a batch cannot give its exact loss. `refit` says that the formula
         which `plan` already has for such a loss is known to be wrong.
@@ -242,7 +242,7 @@ class LossProbe:
         """Add `new`, a formula for combining microbatch losses, to `plan`, replacing any `old`.
 
         Unless `old` reduces over the samples in the same way, first work out how to weight a
-        microbatch's loss. That is read from `real`, the traced loss of an actual training
+        microbatch's loss. That is read from `real`, the `TracedLoss` of an actual training
         microbatch.
         """
         if old is None or new.terms != old.terms:

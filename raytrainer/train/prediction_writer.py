@@ -50,7 +50,7 @@ class PredictionIdentity:
     """Holds what a folder's predictions depend on, to tell whether `predict` may resume them.
 
     Attributes:
-        exact: Fingerprints that must match exactly, such as of the weights. Folders from every
+        exact: Fingerprints that must match exactly, such as the weights'. Folders from every
             raytrainer release have them.
         job: A description of the model, the code and the data, in the form that a training run
             stores. Only rank 0 needs it.

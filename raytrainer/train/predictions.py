@@ -28,9 +28,10 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class MultiHeadOutput(tuple[Any, ...]):
-    """Stands for a predicted list whose items are separate model outputs, such as of two heads.
+    """Marks a list from the step function as one item for each model head, not for each sample.
 
-    In predictions, a plain `list` instead has one item per sample.
+    It replaces that list while predictions are collected, when a plain `list` always has one item
+    for each sample.
     """
 
 

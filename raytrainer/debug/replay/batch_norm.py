@@ -87,15 +87,12 @@ class InterleavedBatchNorm(GlobalBatchNorm):
             parameter.grad = sum(terms[1:], terms[0]) if terms else None
 
     def select(self, batch: int) -> None:
-        """Tell BatchNorm which batch the next forward pass belongs to. Here this is a no-op.
-
-        `for_each` already does it, separately for each rank's thread.
-        """
+        """Ignore `batch`, since `for_each` selects the batch separately on each rank's thread."""
 
     def join_remaining_all_reduces(self) -> None:
-        """Join the BatchNorm all-reduces of ranks that are still running. Here this is a no-op.
+        """Return at once, since in a replay no rank is still waiting in a BatchNorm all-reduce.
 
-        No rank is still running, since `for_each` returns only once all ranks are done.
+        `for_each` runs every rank's passes to their end before it returns.
         """
 
     @property

@@ -280,10 +280,7 @@ class ReplayWorker(Components):
         return files
 
     def request_sync(self) -> None:
-        """Ask all workers to pause and decide whether to save or stop. Here this is a no-op.
-
-        A replay has no other worker to ask.
-        """
+        """Ignore a request that all workers pause to save or stop, since a replay has only one."""
 
     def raise_if_replaced(self) -> None:
         """Refuse a write to the run's folder, by always raising: a replay must store nothing.

@@ -80,9 +80,10 @@ class LocalBatchNorm:
         """
 
     def local(self) -> AbstractContextManager[None]:
-        """Return a context in which BatchNorm uses only this rank's samples. Here it is a no-op.
+        """Return a context in which BatchNorm uses only this rank's samples.
 
-        It must enclose both the forward passes and their backward passes.
+        It must enclose both the forward passes and their backward passes. This base class never
+        shares statistics, so its context changes nothing.
         """
         return _NO_OP
 

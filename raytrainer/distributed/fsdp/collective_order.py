@@ -1,8 +1,9 @@
 """Lets ranks run different FSDP all-gathers and reduce-scatters without a deadlock.
 
-`fully_shard` assumes that all ranks run the same modules equally often. Here a rank may have fewer
-microbatches or none, take another path through the model, or raise. So before each collective,
-every rank announces the one that it needs, and then all ranks join every announced collective.
+`fully_shard` assumes that all ranks run the same modules equally often. In raytrainer a rank may
+have fewer microbatches or none, take another path through the model, or raise. So before each
+collective, every rank announces the one that it needs, and then all ranks join every announced
+collective.
 """
 
 from __future__ import annotations
