@@ -1,5 +1,7 @@
 """Checks the GPU code that can run without a GPU. tests/system/gpu covers the rest."""
 
+from unittest import mock
+
 import helpers
 import pytest
 import torch
@@ -42,15 +44,19 @@ def test_device_faults_are_told_from_errors_of_the_code(monkeypatch, error, is_f
     assert accelerator.is_device_fault(error) == is_fault
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_code_path_for_accelerators_matches_a_plain_loop(trainer, monkeypatch, workers):
-    """The CPU stands in for a device, so batches are copied and results read as on a GPU."""
-    monkeypatch.setattr(devices, "CpuAccelerator", devices.Accelerator)
-    devices.accelerator_for.cache_clear()
-    try:
-        assert not devices.accelerator_for(torch.device("cpu")).on_host
-        learner = helpers.learner(micro_batch_size=3)
-        result = trainer(workers=workers, epochs=2).fit(learner, helpers.loader(), helpers.loader())
-    finally:
+@pytest.fixture
+def cpu_as_device():
+    """Treats the CPU as a device, and afterwards forgets the cached `Accelerator` that does so."""
+    with mock.patch.object(devices, "CpuAccelerator", devices.Accelerator):
         devices.accelerator_for.cache_clear()
+        yield
+    devices.accelerator_for.cache_clear()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_code_path_for_accelerators_matches_a_plain_loop(trainer, cpu_as_device, workers):
+    """The CPU stands in for a device, so batches are copied and results read as on a GPU."""
+    assert not devices.accelerator_for(torch.device("cpu")).on_host
+    learner = helpers.learner(micro_batch_size=3)
+    result = trainer(workers=workers, epochs=2).fit(learner, helpers.loader(), helpers.loader())
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), epochs=2))
