@@ -361,16 +361,14 @@ def test_checksum_detects_regular_changes_to_a_large_buffer(change):
     assert float(buffers.has_constant_changed())
 
 
-def test_generic_accelerator_trains(on_gpu, monkeypatch):
+def test_generic_accelerator_trains(on_gpu, monkeypatch, request):
     """A GPU stands in for a device without special support, such as `"mps"`."""
     monkeypatch.setattr(devices, "CudaAccelerator", devices.Accelerator)
     for name in ("stream", "Stream", "empty_cache", "set_device"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(name))
     devices.accelerator_for.cache_clear()
-    try:
-        result = on_gpu().fit(learner(micro_batch_size=5), loader(), loader(37))
-    finally:
-        devices.accelerator_for.cache_clear()
+    request.addfinalizer(devices.accelerator_for.cache_clear)
+    result = on_gpu().fit(learner(micro_batch_size=5), loader(), loader(37))
     assert_close(result.model, plain_loop(loader()))
     assert type(devices.accelerator_for(torch.device("mps"))) is devices.Accelerator
 
