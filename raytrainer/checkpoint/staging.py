@@ -96,7 +96,7 @@ class RemoteBuffer:
 
     def read(self, offset: int, length: int) -> Data:
         """Fetch `length` bytes from `offset` of the other worker's host-memory buffer, by RPC."""
-        data: Data = self.call(self.holder, "shelf", self.snapshot, self.owner, offset, length)
+        data: Data = self.call(self.holder, "buffer", self.snapshot, self.owner, offset, length)
         return data
 
     def index(self) -> _BufferIndex:
@@ -114,7 +114,7 @@ class StagingBuffers:
     def __init__(self, peer_rpc: PeerRpc) -> None:
         self._buffers: dict[tuple[SnapshotId, int], tuple[_BufferIndex, memoryview]] = {}
         self._unused: list[memoryview] = []
-        peer_rpc.handlers |= {"shelf": self._read, "index": self._index, "drop": self.drop}
+        peer_rpc.handlers |= {"buffer": self._read, "index": self._index, "drop": self.drop}
 
     @property
     def buffer_keys(self) -> list[tuple[SnapshotId, int]]:
