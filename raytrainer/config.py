@@ -284,13 +284,19 @@ class TrainerConfig:
         )
 
     def _run_folder(self, unnamed: Files | None) -> Files | None:
-        """Return the folder of this trainer's named run, or `unnamed` if `name` is not set."""
+        """Return the folder of this trainer's run, which is `storage_path/name`.
+
+        If the trainer has no `name`, return the fallback `unnamed`, such as its last run's folder.
+        """
         if self.name is None:
             return unnamed
         return Files.at(self.storage_path, self.storage_filesystem) / self.name
 
     def _run_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
-        """Return the intact checkpoints of this trainer's run."""
+        """Return the intact checkpoints of this trainer's run, one for each saved step.
+
+        `unnamed` is the run folder to look in if the trainer has no `name`.
+        """
         run = self._run_folder(unnamed)
         return [] if run is None else CheckpointStore(run).latest_per_step()
 
@@ -316,9 +322,10 @@ def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[st
 
 
 def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Facts:
-    """Return the trainer's and learner's settings and the params as comparable values, by name.
+    """Return the settings by name, in the form in which a resume compares them with stored ones.
 
-    A resumed run or sweep compares them with the stored ones to find what has changed.
+    They are the trainer's and learner's settings and the user's `params`. A resumed run or sweep
+    uses the comparison to find what has changed.
     """
     settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["skip_steps"] = sorted(map(int, config.skip_steps))

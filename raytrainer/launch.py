@@ -92,9 +92,10 @@ class Launch:
     def fit(
         self, job: Job, prepare: Callable[[DriverSession], None] = lambda session: None
     ) -> Result:
-        """Open the run's folder and loggers, run a training job, and return its `Result`.
+        """Open the run's folder and loggers, train as `job` specifies, and return the `Result`.
 
-        `prepare` is called with the driver's session before the workers start.
+        `prepare` is called before the workers start. It gets the `DriverSession`, which feeds the
+        progress display and updates the run's stored status.
         """
         settings, launcher = self._settings, self._launcher
         storage = Files.at(settings.storage_path, settings.storage_filesystem)
@@ -167,9 +168,10 @@ class Launch:
         folder: RunDirectory | None = None,
         prepare: Callable[[DriverSession], None] = lambda session: None,
     ) -> JobFinished:
-        """Run `job` to its end on the selected back end, and return its result.
+        """Run one `fit`, `evaluate` or `predict`, in this process or on workers, to its end.
 
-        Without a run `folder`, as for `evaluate`, no metrics are stored and no progress is shown.
+        Returns the `JobFinished` that holds its outcome. Without a run `folder`, as for `evaluate`,
+        no metrics are stored and no progress is shown.
         """
         settings = self._settings
         if job.output is not None:

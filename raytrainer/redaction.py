@@ -128,10 +128,10 @@ def secrets_in(data: bytes | mmap.mmap) -> set[str]:
 
 
 def secrets_to_send(data: bytes) -> set[str]:
-    """Return the secrets that another process must know to redact its output, if it gets `data`.
+    """Return the secrets to send along with `data`, so that the receiving process can redact them.
 
     These are the known secrets that occur in `data`, and those passed to `register_secrets`. Other
-    secrets in this machine's environment are left out, since that process could never print them.
+    secrets in this machine's environment are left out, since the receiver could never print them.
     """
     return secrets_in(data) | _values.given
 
@@ -255,9 +255,9 @@ def _hide_values(text: str) -> str:
 
 
 def _is_distinctive(value: str) -> bool:
-    """Return whether a secret can be hidden wherever it occurs without garbling ordinary text.
+    """Return whether a secret is unusual enough to redact everywhere without garbling other text.
 
-    Short words, numbers and the paths of existing files cannot.
+    Short words, numbers and the paths of existing files are not.
     """
     is_path = value.startswith(("/", "~", ".")) and os.path.exists(os.path.expanduser(value))
     return not (is_path or _COMMON_VALUE.fullmatch(value))
@@ -275,7 +275,10 @@ def _spellings(value: str) -> set[str]:
 
 
 def _as_pattern(value: str) -> str:
-    """Return a regex that matches a secret. A short alphabetic one does not match inside a word."""
+    """Return a regex that finds the secret `value` in text.
+
+    A short secret that has only letters is not matched inside a longer word.
+    """
     is_word = value.isalpha() and len(value) < 12
     return rf"(?<![a-z]){re.escape(value)}(?![a-z])" if is_word else re.escape(value)
 

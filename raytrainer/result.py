@@ -64,7 +64,7 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
 
 
 def _load_contents(model: nn.Module, contents: CheckpointContents) -> nn.Module:
-    """Load the weights in `contents` into `model`, and return the model."""
+    """Load the weights of an opened checkpoint, `contents`, into `model`, and return the model."""
     model_layout = ModelLayout(model, _CPU)
     load.load_checkpoint_weights(
         model_layout, load.matched_weights(model_layout, contents), contents
@@ -130,7 +130,7 @@ class Result:
 
     @property
     def metrics(self) -> Row:
-        """Return the last row of `history`, or an empty dict."""
+        """Return the metrics of the last validation or epoch end, or `{}` if there is none."""
         return self.history[-1] if self.history else {}
 
     @cached_property
@@ -194,8 +194,9 @@ class Result:
     def _build_model(self) -> nn.Module:
         """Return a new model on the CPU, into which trained weights can be loaded.
 
-        A module is copied. A factory is called, and the learner's `init` weights are loaded if the
-        checkpoints omit frozen weights or no step was trained.
+        If the learner's `model` is an `nn.Module`, it is copied. If it is a function, it is called,
+        and the learner's `init` weights are loaded if the checkpoints omit frozen weights or no
+        step was trained.
         """
         if isinstance(self._model_or_factory, nn.Module):
             return copy.deepcopy(self._model_or_factory).cpu()
@@ -241,10 +242,10 @@ def to_ray_checkpoint(checkpoint: StoredCheckpoint) -> Checkpoint:
 
 
 def _relocate(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
-    """Return `checkpoint` at its current path, which a later `if_exists="restart"` changes.
+    """Return `checkpoint` with its path updated, in case its run's folder has been renamed.
 
-    A restart renames the old run's folder. A deleted checkpoint keeps its old path. Raises
-    `ReplacedError` if a different checkpoint has taken that path.
+    A later fit with `if_exists="restart"` renames the folder. A deleted checkpoint keeps its old
+    path. Raises `ReplacedError` if a different checkpoint has taken that path.
     """
     try:
         return reopen_checkpoint(checkpoint)

@@ -61,7 +61,7 @@ class Checkpointable(Protocol):
         """Return whether every rank holds a share of the state to save, and not only rank 0."""
 
     def why_unstorable(self) -> str:
-        """Return why this rank's state cannot be serialized, or an empty string if it can."""
+        """Return why this rank's training state cannot be serialized, or "" if it can be."""
 
     def gather_checkpoint_contents(self) -> CheckpointContents:
         """Return this rank's share of a checkpoint's contents, which refers to the live tensors.
@@ -183,9 +183,11 @@ class CheckpointManager:
             self.error = error
 
     def _write(self, snapshot: SnapshotId, is_replica: bool) -> None:
-        """On rank 0, write the state's copy in host memory as a checkpoint, and prune old ones.
+        """On rank 0, write `snapshot` as a checkpoint, and prune older checkpoints.
 
-        The copy is then freed, unless it also serves as the in-memory replica (`is_replica`).
+        `snapshot` identifies a copy of the training state in the ranks' host memory. That copy is
+        freed once written, unless it also serves as the backup against a lost worker
+        (`is_replica`).
         """
         # The steps before a checkpoint are never redone, so their metrics and events go first.
         self._event_buffer.persist()
@@ -263,10 +265,10 @@ class CheckpointManager:
     # Starting a generation.
 
     def begin_generation(self) -> None:
-        """Reset the manager after workers have joined or left.
+        """Reset the snapshot numbering and pause in-memory backups, after workers join or leave.
 
-        Snapshots, the copies of the state in host memory, are numbered from 0 again. Saves stop
-        copying them to a second rank until the next call of `replicate`.
+        Snapshots, the copies of the training state in host memory, are numbered from 0 again. Saves
+        stop backing them up on a second rank until the next call of `replicate`.
         """
         self._snapshot_numbers = itertools.count()
         self._replicator.is_active = False
@@ -285,8 +287,9 @@ class CheckpointManager:
     def reset_to_stored(self, progress: int) -> None:
         """Forget unfinished saves, and treat the newest stored checkpoint as the last save.
 
-        `progress` is that checkpoint's count of state changes, which `scan_storage` returned on
-        rank 0. Call this once all ranks know that value.
+        `progress` is that checkpoint's value of the counter that goes up with every change to the
+        training state. `scan_storage` returns it on rank 0. Call this method once all ranks know
+        that value.
         """
         self.saved_progress = progress
         self.required_saves.clear()

@@ -73,7 +73,10 @@ def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
 
 
 def _empty_phases() -> dict[str, Any]:
-    """Return an empty `PhaseStates.state_dict()`, as the default for older checkpoints."""
+    """Return a blank `PhaseStates.state_dict()`, to fill in keys that older checkpoints lack.
+
+    `PhaseStates` tracks which of a step's optimizer updates (phases) are done, and their losses.
+    """
     return {"done": [], "logged": {}, "updates": {}, "passed_over": [], "losses": {}, "guards": {}}
 
 
@@ -110,9 +113,10 @@ def _upgrade_schedulers(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_param_groups(built_count: int, added: Sequence[Any]) -> dict[str, Any]:
-    """Return a `ParamGroupTracker` state for an older checkpoint's optimizer.
+    """Convert an older checkpoint's record of an optimizer's `param_groups` to the current format.
 
-    Such a checkpoint lists only the parameter groups that were `added` after the optimizer was
+    The result is the state of a `ParamGroupTracker`, which restores the user's changes to those
+    groups. The older checkpoint lists only the groups that were `added` after the optimizer was
     built with `built_count` groups.
     """
     return {

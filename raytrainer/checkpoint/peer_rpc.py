@@ -147,7 +147,10 @@ def _send(connection: socket.socket, value: Any) -> None:
 
 
 def _receive(connection: socket.socket, check: Callable[[], None]) -> Any:
-    """Receive one message, and call `check` at each timeout."""
+    """Read one RPC message from a socket, and return its unpickled value or its raw bytes.
+
+    Each time that the socket times out, `check` is called, and may raise to end the wait.
+    """
     pickled, length = _HEADER.unpack(_receive_exactly(connection, _HEADER.size, check))
     body = _receive_exactly(connection, length, check)
     return pickle.loads(body) if pickled else body
@@ -156,7 +159,10 @@ def _receive(connection: socket.socket, check: Callable[[], None]) -> Any:
 def _receive_exactly(
     connection: socket.socket, length: int, check: Callable[[], None]
 ) -> memoryview:
-    """Receive exactly `length` bytes, and call `check` at each timeout."""
+    """Read exactly `length` bytes from a socket, and return them.
+
+    Each time that the socket times out, `check` is called, and may raise to end the wait.
+    """
     unfilled = buffer = np.empty(length, np.uint8).data
     while unfilled:
         try:

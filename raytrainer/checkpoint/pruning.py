@@ -48,7 +48,11 @@ class CheckpointPruner:
         self._unreadable: dict[str, bool] = {}
 
     def scan(self, *, prune: bool) -> list[StoredCheckpoint]:
-        """List the storage, and return the last undamaged checkpoint of each step, oldest first."""
+        """List the run's stored checkpoints, and return the newest undamaged one of each step.
+
+        The result is ordered oldest first. With `prune`, the checkpoints that no rule in
+        `Checkpoints.keep` selects are deleted first.
+        """
         self.folders = set(self._store.folders())
         self._sound = [c for c in self._store.readable() if files_of(c).name not in self.damaged]
         newest = self._sound[-1].step if self._sound else -1
@@ -61,7 +65,10 @@ class CheckpointPruner:
         return latest_by_step(self._sound)
 
     def prune_after(self, written: StoredCheckpoint) -> None:
-        """Add a newly written checkpoint, and delete any that `Checkpoints.keep` omits."""
+        """Record the new checkpoint `written`, and delete the checkpoints that need not be kept.
+
+        The rules in `Checkpoints.keep`, such as `KeepLast`, select the checkpoints that stay.
+        """
         self.folders.add(files_of(written).name)
         # This `fit` did not start from any checkpoint of a later step, so it must not prune those.
         self._sound = [*(c for c in self._sound if c.step <= written.step), written]

@@ -102,9 +102,10 @@ class ReplicationTimer:
         self.restart(0.0)
 
     def restart(self, cost: float) -> None:
-        """Start the wait for the next in-memory replica. The last one took `cost` seconds.
+        """Restart the interval until the next backup of the training state in peers' memory.
 
-        A time interval is lengthened if needed, so that replicas take little of the training time.
+        `cost` is the seconds that the last backup took. An interval that is given as a time is
+        lengthened if needed, so that backups take only a small part of the training time.
         """
         seconds = self._every.seconds if self._every else None
         self._deadline = self._clock() + (
@@ -120,10 +121,10 @@ class ReplicationTimer:
         self._deadline = -math.inf if self._every else math.inf
 
     def is_due(self, *, ahead: int = 0, busy: bool = False) -> bool:
-        """Return whether it is time for a new in-memory replica, now or `ahead` steps from now.
+        """Return whether an in-memory backup of the training state is due in `ahead` steps.
 
-        Pass `busy` while a checkpoint is still being written. A time interval then does not make a
-        replica due, but a step or epoch interval does.
+        `ahead=0` means now. Pass `busy` while a checkpoint is still being written. Elapsed time
+        then does not make a backup due, but an interval in steps or epochs still does.
         """
         every, progress = self._every, self._progress
         if every is None or progress.step + ahead == self._step or not self._needed():
@@ -188,11 +189,11 @@ class Replicator:
     def stage(
         self, snapshot: SnapshotId, contents: RankContents, *, as_replica: bool, leaving: bool
     ) -> bool:
-        """Copy each rank's state to its host memory, and to a second rank's if replication is on.
+        """Copy each rank's training state to its host memory, and back it up on a second rank.
 
-        This is a collective. `as_replica` turns replication on, and means that the copy is not for
-        a checkpoint. In that case, if memory is too short, nothing is copied and the result is
-        False.
+        This is a collective. The backup is made only while replication is on. `as_replica` turns
+        replication on, and means that no checkpoint needs the copy. Return False, having copied
+        nothing, if `as_replica` is set and there is too little free memory for the backups.
         """
         world, buffers, size = self._peer_rpc.group, self._buffers, contents.index.size
         self._peer_rpc.all_gather_addresses()
@@ -224,7 +225,7 @@ class Replicator:
             self._fetch_thread.join()
 
     def warn_no_replica(self, reason: str) -> None:
-        """Warn once that the run has no in-memory replica, and why."""
+        """Warn once that the training state has no backup in other workers' memory, and why."""
         if not self._has_warned:
             self._has_warned = True
             cost = "So a lost worker will cost the steps since the last checkpoint."

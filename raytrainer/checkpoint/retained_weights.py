@@ -64,7 +64,11 @@ class RetainedWeights:
         return vars(self) | {"_sources": in_memory}
 
     def contents(self) -> CheckpointContents:
-        """Return the checkpoint's weights, verified against the checksums that it first had."""
+        """Return the checkpoint's weights, verified against the checksums in its manifest.
+
+        They come from the files that this object keeps open or in memory. If it keeps none, or one
+        fails its checksum, they are read from storage.
+        """
         if not (self._sources and all(map(self._matches_checksum, self._sources))):
             return read_contents(reopen_checkpoint(self._checkpoint), only_weights=True)
 

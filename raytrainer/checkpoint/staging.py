@@ -136,7 +136,7 @@ class StagingBuffers:
         self._buffers[snapshot, owner] = contents.index, memory
 
     def fetch(self, buffer: RemoteBuffer) -> None:
-        """Copy another worker's staging buffer into this worker's memory."""
+        """Keep a local backup of a rank's training state, read from another worker's `buffer`."""
         index, offset = buffer.index(), 0
         memory = self._allocate(index.size)
         for chunk in read_chunks([ByteRange(buffer, 0, index.size)]):
@@ -185,9 +185,10 @@ class StagingBuffers:
         return memoryview(memory)
 
     def _lookup(self, snapshot: SnapshotId, owner: int) -> tuple[_BufferIndex, memoryview]:
-        """Return the layout and the memory of the staging buffer with rank `owner`'s state.
+        """Return the tensor layout and the bytes of this worker's copy of rank `owner`'s state.
 
-        Raise `GroupBrokenError` if the buffer was released.
+        `snapshot` identifies which copy of the training state is meant. Raises `GroupBrokenError`
+        if that copy was released.
         """
         if (buffer := self._buffers.get((snapshot, owner))) is None:
             raise GroupBrokenError("A worker no longer has its snapshot")
@@ -209,8 +210,8 @@ def open_snapshot(
 ) -> CheckpointContents:
     """Return the complete training state from its copy in the workers' host memory.
 
-    Tensors are fetched by RPC when they are read. `holders` maps each rank to a rank that has the
-    buffer with the former's share of the state.
+    Tensors are fetched through the RPC function `call` when they are read. `holders[r]` is the rank
+    whose memory holds rank `r`'s share of the state.
     """
     buffers = [
         RemoteBuffer(call, snapshot, owner, holders[owner])

@@ -108,7 +108,10 @@ def manifest_of(checkpoint: StoredCheckpoint) -> dict[str, Any]:
 
 
 def open_checkpoint(files: Files) -> StoredCheckpoint:
-    """Read and validate a folder's manifest. Raise `CheckpointError` if absent or damaged."""
+    """Return the `StoredCheckpoint` in the folder `files`, after validating its manifest.
+
+    Raises `CheckpointError` if the manifest is absent or damaged.
+    """
     with wrap_storage_errors(files, "read"):
         manifest = files.read_json(MANIFEST)
     if not manifest:
@@ -252,7 +255,10 @@ class CheckpointStore:
         return latest_by_step(self.readable())
 
     def check_readable(self, wanted: Callable[[int], bool]) -> None:
-        """Raise `CheckpointError` for a damaged manifest at any step for which `wanted` is true."""
+        """Raise `CheckpointError` if any of the selected checkpoints has a damaged manifest.
+
+        `wanted` takes a checkpoint's step number, and returns whether to check that checkpoint.
+        """
         for name in self.folders():
             if wanted(step_of(name)) and is_finished(folder := self.files / name):
                 try:

@@ -106,7 +106,7 @@ def compare(
 
 
 def watch(path: RunPath) -> None:
-    """Follow a run in the dashboard. Without a terminal, print lines until the run ends."""
+    """Show a live dashboard of a run. Without a terminal, print its progress until it ends."""
     run = resolve_run(path)
     if factory.can_draw() and factory.has_keyboard():
         from raytrainer.ui.dashboard import RunWatcher
@@ -255,7 +255,7 @@ def sync(
         str | None, typer.Option(help="The MLflow tracking URI. Default: the run's own.")
     ] = None,
 ) -> None:
-    """Upload to MLflow whatever it lacks of a run that has ended, such as after an outage."""
+    """Upload an ended run's data that is missing from MLflow, such as after an MLflow outage."""
     from raytrainer.loggers.mlflow.logger import sync_run
 
     run = resolve_run(path)

@@ -151,9 +151,9 @@ class _PatienceTracker:
 
 
 class _PatienceState(NamedTuple):
-    """Holds early stopping's best metric value, and counts validations since then and in total.
+    """Holds early stopping's best metric value so far, signed so that lower is better.
 
-    The value is signed so that lower is better.
+    It also counts the validations since that value was reached, and all validations.
     """
 
     best: float = math.inf  # The lowest cost so far.

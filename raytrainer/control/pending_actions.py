@@ -213,8 +213,9 @@ class PendingActions:
     def on_loop_entered(self, progress: StepPosition) -> None:
         """Start the save and validation timers when the training loop begins or resumes.
 
-        Also mark as due an early stopping check, and the loop's chance to validate if the run is
-        resuming at a validation or at an epoch's end.
+        Also mark the early stopping check as due, so that a run that has stopped early stays
+        stopped. If the run resumes at an epoch's end or with a validation due, mark `LOOP_TURN` as
+        due, which lets the loop validate and save before the next step.
         """
         self._timer_starts = dict.fromkeys(self._periods, self._clock()) | self._timer_starts
         self.add(PendingAction.EARLY_STOPPING)  # A run that was stopped early stays stopped.
@@ -266,10 +267,11 @@ class PendingActions:
     def on_turn_passed(
         self, progress: StepPosition, *, stopping: bool, leaving: bool = False
     ) -> None:
-        """Mark the epoch's end as due if its data has run out, unless a validation comes first.
+        """Mark the epoch's end as due if its data has run out, unless a validation must come first.
 
-        Call this when the training loop has passed its chance to validate, or has returned
-        (`leaving`). If the run is `stopping` with a validation still due, the epoch is not ended.
+        Call this once the training loop has had its chance to validate at this step, or with
+        `leaving` once the loop function has returned. If the run is `stopping` with a validation
+        still due, the epoch stays open.
         """
         if progress.trained:
             due = self.validation_due(progress)

@@ -105,9 +105,10 @@ class Collator:
         return False
 
     def _collated_rows(self, *parts: Any) -> int | None:
-        """Join the sample lists in `parts`, collate them, and return the tensors' common length.
+        """Return the number of rows in the batch that the `collate_fn` makes from some samples.
 
-        Return None if collating fails, or if the result has no such length.
+        `parts` holds lists of samples, which are joined first. Return None if collating fails, or
+        if the batch's tensors have no common length.
         """
         with contextlib.suppress(Exception):
             return rows_in(self._collate(copy_batch([sample for part in parts for sample in part])))

@@ -56,9 +56,10 @@ Collate = Callable[[int, int], Microbatch]
 
 @dataclass
 class StepBatch:
-    """Holds one rank's microbatches for one optimizer step, and facts about that step's batches.
+    """Holds one rank's microbatches for one optimizer step, and metadata of the step's batches.
 
-    `microbatches` is empty if the rank gets no samples in this step.
+    The metadata includes the lengths, sample indices and fingerprints of the global batches that
+    the microbatches come from. `microbatches` is empty if the rank gets no samples in this step.
     """
 
     microbatches: list[Microbatch]
@@ -122,7 +123,11 @@ class StepLoader(ABC):
         """
 
     def open_limited(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
-        """Return the iterator from `open`, cut off once the epoch has had `max_steps` steps."""
+        """Return an iterator over this rank's microbatches for each step, from batch `start` on.
+
+        If `self.max_steps` is set, as in a short trial run, `epoch` ends after that many steps in
+        total.
+        """
         steps_left = (
             None
             if self.max_steps is None
@@ -150,9 +155,11 @@ class StepLoader(ABC):
         return None
 
     def known_batch_lengths(self, splitter: BatchSplitter) -> list[list[int]]:
-        """Return the batch sizes within a full optimizer step, and within the epoch's last step.
+        """Return the batch sizes that optimizer steps will have, if they are known in advance.
 
-        Each step gives one list. The default returns no lists, meaning that the sizes are unknown.
+        The result has one list of sizes for a full step, and one for a shorter last step, each only
+        if the epoch has such a step. The default returns no lists, meaning that the sizes are
+        unknown.
         """
         return []
 
@@ -190,9 +197,9 @@ class StepLoader(ABC):
 
     @property
     def has_local_state(self) -> bool:
-        """Whether this rank has a data position of its own, which its replacement would need.
+        """Whether this rank's data has state of its own, such as a stream's read cursor.
 
-        The default is False.
+        If this worker is lost, the worker that replaces it needs that state. The default is False.
         """
         return False
 
@@ -275,7 +282,10 @@ class ResumableLoader(StepLoader):
         return self._report_first_batch(steps) if is_first and self.on_first_batch else steps
 
     def _report_first_batch(self, steps: Iterator[list[Any]]) -> Iterator[list[Any]]:
-        """Yield `steps` unchanged, and pass the first batch to `on_first_batch`."""
+        """Yield each step's batches unchanged, and call `on_first_batch` with the very first one.
+
+        That callback fingerprints the batch, so that a later resume can detect changed data.
+        """
         for batches in steps:
             if (report := self.on_first_batch) is not None:
                 self.on_first_batch = None

@@ -129,12 +129,15 @@ class _WorkerPayload:
 
 
 def _unpickle_payload(data: bytes) -> _WorkerPayload:
-    """Rebuild a `_WorkerPayload` in a loader process that was not forked."""
+    """Unpickle the dataset and `worker_init_fn` in a `DataLoader` worker that was not forked."""
     return _WorkerPayload(pickle.loads(data))
 
 
 class _MapStyleProxy(Dataset[Any]):
-    """Forwards indexing to the map-style dataset in a `_WorkerPayload`."""
+    """Stands in for a map-style dataset, so that it reaches `DataLoader` workers by cloudpickle.
+
+    Indexing is forwarded to the real dataset, which a `_WorkerPayload` holds and pickles.
+    """
 
     def __init__(self, payload: _WorkerPayload) -> None:
         self._payload = payload
@@ -144,7 +147,10 @@ class _MapStyleProxy(Dataset[Any]):
 
 
 class _IterableProxy(IterableDataset[Any]):
-    """Forwards iteration to the iterable dataset in a `_WorkerPayload`."""
+    """Stands in for an iterable dataset, so that it reaches `DataLoader` workers by cloudpickle.
+
+    Iteration is forwarded to the real dataset, which a `_WorkerPayload` holds and pickles.
+    """
 
     def __init__(self, payload: _WorkerPayload) -> None:
         self._payload = payload
@@ -155,7 +161,11 @@ class _IterableProxy(IterableDataset[Any]):
 
 
 def _init_worker(dataset: Any, user_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
-    """Set up a new loader process, and then call the user's `worker_init_fn`."""
+    """Set up a new `DataLoader` worker process, and then call the user's `worker_init_fn`.
+
+    The process leaves its parent's OS process group, and will report any batch that it cannot
+    pickle. Its `get_worker_info().dataset` becomes `dataset`, the user's own, instead of a wrapper.
+    """
     # A signal to the whole process group must not take the data away before the run has saved.
     # The process still ends with its parent, which torch watches.
     os.setpgid(0, 0)

@@ -124,10 +124,11 @@ class MapStyleLoader(ResumableLoader):
             yield step_batch
 
     def _tasks_for_processes(self, tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
-        """Yield each step's `_LoadTask`, completed for loading in a `DataLoader` worker process.
+        """Add to each task what a `DataLoader` worker process needs to load it, and yield it.
 
-        Each task gets the attributes that the sampler has set on the dataset, which the process's
-        copy of the dataset lacks, and a flag for whether the step ends the epoch.
+        A `_LoadTask` lists the samples that this rank loads for one optimizer step. Each task gets
+        the attributes that the sampler has set on the dataset, which the process's copy of the
+        dataset lacks, and a flag for whether the step ends the epoch.
         """
         task = next(tasks, None)
         while task is not None:
@@ -174,7 +175,10 @@ class MapStyleLoader(ResumableLoader):
 
 
 class _LoadTask(NamedTuple):
-    """Describes what one rank loads for one step, in this process or in a loader process."""
+    """Lists the sample indices that one rank loads for one optimizer step, and the seed to use.
+
+    The loading may run in this process or in a `DataLoader` worker process.
+    """
 
     key: Key  # Seeds the loading.
     # Each entry holds a microbatch's batch index, its offset, its number, its sample indices, and
@@ -308,7 +312,10 @@ def fetch_samples(dataset: Any, indices: Any) -> Any:
 
 
 def _plan_ahead(tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
-    """Yield `tasks` unchanged, but draw `_PLANNED_TOGETHER` of them at a time, which is quicker."""
+    """Yield `tasks` unchanged, but compute several in advance at a time, which is quicker.
+
+    Each task lists the sample indices that this rank loads for one optimizer step.
+    """
     while chunk := list(islice(tasks, _PLANNED_TOGETHER)):
         yield from chunk
 

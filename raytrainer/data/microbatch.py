@@ -62,10 +62,11 @@ class BatchSplitter:
     round_robin: bool = False
 
     def for_step(self, batch: int) -> BatchSplitter:
-        """Return the `BatchSplitter` for the step that begins at batch number `batch` of the epoch.
+        """Return the `BatchSplitter` that assigns one particular optimizer step's samples to ranks.
 
-        That is `self`, unless `round_robin` is set. The result then gives all of the step's samples
-        to the rank whose turn it is, and none to the other ranks.
+        `batch` is the number, within the epoch, of that step's first batch. The result is `self`,
+        unless `round_robin` is set. With `round_robin`, it gives all of the step's samples to the
+        rank whose turn it is, and none to the other ranks.
         """
         if not self.round_robin:
             return self

@@ -71,7 +71,11 @@ class WholeBatches:
 
 
 def is_plain(loader: Any) -> bool:
-    """Return whether `loader` yields exactly what its sampler, dataset and `collate_fn` make."""
+    """Return whether `loader` is a `DataLoader` that iterates in torch's standard way.
+
+    Its batches then come only from its sampler, dataset and `collate_fn`. A subclass with its own
+    `__iter__` or `_get_iterator` does not qualify, unless that method is torchdata's.
+    """
     if not isinstance(loader, td.DataLoader):
         return False
     for name in ("__iter__", "_get_iterator"):
@@ -223,10 +227,11 @@ class _PrebatchedSource(BatchSource):
 
     @contextlib.contextmanager
     def _patch_loader(self, key: Key) -> Iterator[None]:
-        """Patch the user's map-style `DataLoader` for the `with` block in which an epoch starts.
+        """Patch the user's map-style `DataLoader` to record its order and to seed its workers.
 
-        One patch fingerprints the sampler's first batch of indices, into `self.indices`. The other
-        seeds the dataset's random generators in each worker process.
+        The patches last for the `with` block, in which the caller starts an epoch. One stores a
+        hash of the sampler's first batch of indices in `self.indices`, to compare across ranks. The
+        other seeds the dataset's random generators in each worker process.
         """
         attributes = vars(self._loader) if is_map_style(self._loader) else {}
         patches: dict[str, Any] = {}

@@ -43,7 +43,11 @@ class ProbeSamples(NamedTuple):
         return list(pairwise(bounds)) if self.boundaries else uneven_parts(self.size)
 
     def mirrored(self) -> ProbeSamples:
-        """Return a copy whose two microbatches have swapped sizes, so that the larger is first."""
+        """Return a copy that splits the same samples into two microbatches of swapped sizes.
+
+        For example, microbatches of 1 and 3 samples become microbatches of 3 and 1. This gives a
+        second test of how microbatch losses combine.
+        """
         return self._replace(boundaries=(self.size - self.parts[0][1],))
 
     def describe_lost_elements(self) -> str | None:
@@ -128,7 +132,11 @@ def _slice_candidates(microbatch: Microbatch) -> Iterator[ProbeSamples]:
 
 @dataclass
 class _MicrobatchSlicer:
-    """Selects a range of a collated microbatch's samples along `dim`, wrapping around."""
+    """Makes a microbatch from a range of the samples of an already collated microbatch.
+
+    The samples lie along dimension `dim`. A range that goes past the last sample continues with the
+    first.
+    """
 
     microbatch: Microbatch
     dim: int

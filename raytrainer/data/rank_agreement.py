@@ -125,7 +125,10 @@ class FirstIndicesRecorder(BatchSampler):
 
     @classmethod
     def wrapping(cls, sampler: BatchSampler) -> FirstIndicesRecorder:
-        """Return a recorder that shares the attributes of `sampler`."""
+        """Return a stand-in for the batch `sampler` that also hashes its first batch of indices.
+
+        The two objects share their attributes, so an attribute that is set on one is set on both.
+        """
         recorder = cls.__new__(cls)
         recorder.__dict__ = vars(sampler)  # What the loader sets on one is set on both.
         recorder.first_indices = None
@@ -135,7 +138,10 @@ class FirstIndicesRecorder(BatchSampler):
         return map(self._record, super().__iter__())
 
     def _record(self, indices: list[int]) -> list[int]:
-        """Return `indices`, after recording their fingerprint if they are the first batch."""
+        """Return a batch's sample `indices`, after hashing them if it is the first batch drawn.
+
+        The hash is stored in `first_indices`, for comparing the sample order across ranks.
+        """
         if self.first_indices is None:
             self.first_indices = fingerprint(indices)
         return indices

@@ -30,9 +30,10 @@ def count_samples(batch: Any) -> tuple[int, bool]:
 
 
 def lists_samples(batches: Sequence[Any]) -> bool:
-    """Return whether each of `batches` is evidently a list of samples, rather than of fields.
+    """Return whether each of `batches` is evidently a list with one item for each sample.
 
-    The evidence is that the lists differ in length, and that their items look like samples.
+    A list could instead have one item for each field, such as `[images, labels]`. The evidence is
+    that the lists differ in length, and that their items look like samples.
     """
     if not all(type(batch) is list for batch in batches):
         return False
@@ -120,10 +121,11 @@ def _sequence_counts(items: Any, path: str, depth: int) -> list[Counts]:
 
 
 def _as_list_of_samples(batch: list[Any]) -> Counts:
-    """Return the lengths that may be the batch size, if `batch` could be a list of samples.
+    """Return candidates for the number of samples in a batch that is a plain list.
 
-    The items may be fields instead, since `default_collate` gives lists too. Return `{}` if they
-    look like fields.
+    The list may have one item per sample or, as from `default_collate`, one item per field, such as
+    images and labels. The result maps expressions such as `"len(batch)"` to their values, likeliest
+    first. It is `{}` if the items are evidently fields.
     """
     by_length, first = {"len(batch)": len(batch)}, batch[0] if batch else None
     if not tensors_in(batch, 0):

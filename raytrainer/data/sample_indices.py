@@ -62,9 +62,10 @@ class SampleIndexer:
     def with_origins(
         self, number: int, step_batch: StepBatch, microbatch: Microbatch
     ) -> Microbatch:
-        """Return the microbatch with an `origin` that lists its samples and their dataset indices.
+        """Return `microbatch` with its `origin` field set to say which dataset samples it holds.
 
-        `number` is the number of its step within the `predict` call.
+        `origin` is a `SampleOrigins`. It lists the samples that the `collate_fn` kept and, for a
+        map-style dataset, their indices. `number` counts the steps of the `predict` call.
         """
         origins = microbatch.origin or SampleOrigins.unchanged(microbatch.samples)
         if isinstance(self._step_loader, MapStyleLoader):
@@ -93,10 +94,10 @@ class SampleIndexer:
         return len(orders) > 1
 
     def _item_with_origins(self, number: int, key: Any, microbatch: Microbatch) -> Microbatch:
-        """Return `microbatch` with its samples' dataset indices in `origin`, for `batch_size=None`.
+        """Return `microbatch` with its `origin` field set to its samples' dataset indices.
 
-        With such a `DataLoader`, the dataset makes a whole batch from the sampler's `key`, which is
-        one index or a list of indices.
+        This handles a `DataLoader` with `batch_size=None`. Its dataset makes a whole batch from the
+        sampler's `key`, which is one index or a list of indices.
         """
         if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
             if (

@@ -368,8 +368,9 @@ def _same_shapes(first: Any, second: Any) -> bool:
 def _is_rotation(rotated: Any, batch: Any) -> bool:
     """Return whether `rotated` is `batch` with its first row moved to the end.
 
-    `rotated` was collated with the first sample last. So this shows that rows follow the samples'
-    order, even where a row depends on the other samples, as by a normalization.
+    `rotated` must be collated from the same samples as `batch`, with the first sample moved to the
+    end. A match shows that the `collate_fn` keeps the samples' order, even if it makes each row
+    depend on the other samples, as a normalization does.
     """
     fields = list(fields_of(batch, [rotated])) if _same_shapes(rotated, batch) else []
     return any(not (field.batch == field.batch[0]).all() for field in fields) and all(

@@ -146,10 +146,9 @@ class SamplerOrder(BatchSource):
         return None
 
     def _install_generators(self, *, seeded: bool) -> None:
-        """Swap the samplers' random generators for copies seeded by epoch, or swap them back.
+        """Give the samplers epoch-seeded random generators if `seeded`, or else their own again.
 
-        `seeded` selects the seeded generators, with which an epoch's order does not depend on
-        earlier epochs.
+        With the seeded generators, an epoch's order does not depend on earlier epochs.
         """
         for sampler, name, original, replacement in self._swapped:
             if vars(sampler).get(name) is (original if seeded else replacement):

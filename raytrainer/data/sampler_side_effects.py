@@ -50,8 +50,9 @@ class _Change(NamedTuple):
 class SamplerSettings:
     """Tracks the attributes that a sampler sets on its dataset, such as a per-batch image size.
 
-    In-place changes to the dataset's small containers and arrays count too. After the first change,
-    `saved.values` holds the current values. A resume reproduces them by running the sampler again.
+    In-place changes to the dataset's small containers and arrays count too. Once the sampler has
+    changed an attribute, this object's `saved.values` holds the current value of each changed
+    attribute. A resume reproduces those values by running the sampler again.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -165,10 +166,12 @@ class SamplerSettings:
         ]
 
     def _differences(self, namespaces: list[Any], copies: list[Any]) -> Iterator[tuple[Path, Any]]:
-        """Yield the path and previous object of each dataset attribute that the sampler changed.
+        """Yield the path and previous value of each dataset attribute that the sampler changed.
 
-        `namespaces` and `copies` are copies of the watched dicts and of the watched small lists and
-        arrays, taken before the sampler drew the batch.
+        The dataset is compared with copies taken before the sampler drew its latest batch.
+        `namespaces` has the copies of its dicts and attribute dicts, and `copies` has the copies of
+        its small lists and arrays. For a list or an array that was changed in place, the changed
+        object itself is yielded.
         """
         for (path, current), before in zip(self._namespaces, namespaces, strict=True):
             if len(current) != len(before) or not all(map(is_, current.values(), before.values())):

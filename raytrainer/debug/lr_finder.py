@@ -168,8 +168,8 @@ def _print_result(finder_result: LRFinderResult) -> None:
 def _has_diverged(losses: Sequence[float]) -> bool:
     """Return whether the last loss is far above the first losses, or the last 8 are not finite.
 
-    A few NaN losses are tolerated, since their steps are skipped. The limit of 8 ends the range
-    test before ten in a row would fail the run.
+    A few NaN losses are tolerated, since their steps are skipped. Ten in a row would make the
+    trainer raise an error, so the learning rate range test stops at 8.
     """
     if len(losses) <= _INITIAL_STEPS:
         return False

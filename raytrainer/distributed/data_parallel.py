@@ -50,7 +50,7 @@ class ReducedGradient(NamedTuple):
 
     @property
     def loss(self) -> float:
-        """Return the mean loss, or NaN if the step had no loss weight."""
+        """Return the step's mean loss over all ranks, or NaN if no sample contributed to it."""
         return self.weighted_loss / self.weight if self.weight else math.nan
 
 
@@ -205,17 +205,20 @@ class DataParallel:
             )
 
     def backward_scaled(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
-        """Run a backward pass from `value` as it is, without adding it to the reported loss.
+        """Backpropagate from the scalar `value`, without counting it in the reported loss.
 
-        Unlike `backward`, this applies no loss weight or loss scale.
+        `value` is not multiplied by a loss weight or a loss scale, so the caller must have applied
+        any scaling. `run` is `Tensor.backward` or the user's replacement for it. `last` marks this
+        rank's last microbatch.
         """
         self.run_backward(partial(run, value), last, is_plain=run is torch.Tensor.backward)
 
     def assume(self, holds: Callable[[], bool]) -> None:
-        """Defer a check on the loss until `all_reduce_status`, to avoid an extra device sync.
+        """Register `holds`, a check that a microbatch's loss was weighted correctly, to run later.
 
-        If `holds` then returns False, all ranks drop the step. Its `REPLAN` flag tells them to
-        revise the `LossPlan`, the rule for combining microbatch losses.
+        The check reads values from the device, so it runs in `all_reduce_status`, which waits for
+        the device anyway. If it returns False, all ranks drop the step, and the `REPLAN` flag tells
+        them to revise the `LossPlan`, the rule for combining microbatch losses.
         """
         self._assumptions.append(holds)
 
@@ -253,7 +256,8 @@ class DataParallel:
     def all_reduce_gradients(self, status: StepStatus, scale: float) -> ReducedGradient:
         """Finish the gradient all-reduce, and return the global loss and gradient norm.
 
-        This is a collective. `scale` is the one that `backward` was given.
+        This is a collective. `scale` is the loss scale that was passed to `backward`, and is
+        divided out of the norm.
         """
         if not status.weight:
             return ReducedGradient()
@@ -319,7 +323,7 @@ class DataParallel:
 
     @property
     def _optimizers(self) -> list[Optimizer]:
-        """Return every optimizer, whichever of a step's optimizer updates it belongs to."""
+        """Return all of the run's optimizers, not only those of the update in progress."""
         return [optimizer for optimizers in self._phases for optimizer in optimizers]
 
     def _select_phase(self, phase: int) -> None:
@@ -355,7 +359,11 @@ class DataParallel:
         return names
 
     def _scale(self, factor: float) -> None:
-        """Multiply the gradients by `factor`, and clone them if user code keeps gradients."""
+        """Multiply the gradients by `factor`, in place.
+
+        If user code has ever held on to a gradient, also copy the gradients out of the all-reduce
+        buckets, which the next step overwrites.
+        """
         self._reducer.scale(factor)
         if self._clones_gradients:
             self._reducer.clone_gradients()
@@ -440,9 +448,10 @@ class DataParallel:
     def _broadcast_from_first(
         self, buffers: BufferTracker, status: StepStatus, reshape_flag: int = flags.RESHAPED
     ) -> None:
-        """Broadcast the model buffers of the first rank that had a microbatch.
+        """Give all ranks the model buffers of the lowest rank that contributed to the step's loss.
 
-        A deterministic run uses those of rank 0.
+        A deterministic run uses the buffers of rank 0. Nothing is sent for a step that was dropped
+        or had no loss.
         """
         if self.mesh.data.size > 1 and status.weight and not status.flags & flags.DROPPED:
             source_rank = next(
@@ -454,7 +463,10 @@ class DataParallel:
             self.mesh.data.broadcast_from_owners({source_rank: buffers.tensors()})
 
     def _gradient_weight(self, status: StepStatus) -> float:
-        """Return the total loss weight of the samples that this rank's gradients cover."""
+        """Return the divisor that turns this rank's summed gradients into a mean.
+
+        That is the total loss weight, by default the number of samples, behind those gradients.
+        """
         return status.weight
 
     def apply_gradients(self, peers: Peers) -> None:

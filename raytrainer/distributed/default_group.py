@@ -16,7 +16,10 @@ _end_lock = threading.Lock()
 def start(
     store: dist.Store, rank: int, size: int, backend: str, timeout: timedelta | None = None
 ) -> None:
-    """Create torch's default group, unless one exists. Only under Gloo does this wait for peers."""
+    """Initialize torch's default process group, unless it already exists.
+
+    Under Gloo this blocks until the other ranks have joined. Under NCCL it does not wait for them.
+    """
     global _is_ours
     if not dist.is_initialized():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

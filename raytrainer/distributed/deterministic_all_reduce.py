@@ -221,7 +221,7 @@ def _sum_tree(specs: Sequence[NodeSpec], terms: Iterable[torch.Tensor]) -> torch
 
 
 def _are_siblings(left: _Node, right: _Node) -> bool:
-    """Return whether two nodes are the left and right child of one parent."""
+    """Return whether two partial gradient sums are siblings in the fixed binary summation tree."""
     are_adjacent = (left.width, left.first + left.width) == (right.width, right.first)
     return are_adjacent and not left.first % (2 * left.width)
 

@@ -51,7 +51,10 @@ class ParameterOrder(NamedTuple):
 
     @classmethod
     def last_to_first(cls, count: int, watched: bool = False) -> ParameterOrder:
-        """Order `count` parameters last to first, all to be reduced after the backward pass."""
+        """Return a bucket order that takes `count` parameters in reverse.
+
+        In this order no gradient is all-reduced until the backward pass has ended.
+        """
         return cls((), range(count)[::-1], watched)
 
     @classmethod
@@ -153,11 +156,11 @@ class GradReducer:
         return []
 
     def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
-        """Start to all-reduce the gradients after the last microbatch, and return their norm.
+        """Start the gradient all-reduce after the last microbatch, and return the gradient norm.
 
-        This base class only collects the local gradients in `tensors`. A subclass launches the
-        all-reduces that need not wait for `all_reduce_status`. Its norm leaves out gradients that
-        are in no bucket, and is None if it is not known yet.
+        This base class exchanges nothing, and only collects the local gradients in `tensors`. A
+        subclass may put off its all-reduces until `all_reduce_status`, and then returns None. The
+        norm from a subclass covers only the gradients that are in its buckets.
 
         At this point `rank_status.weight` only tells whether this rank has a microbatch that adds
         to the loss.
@@ -418,9 +421,10 @@ class BucketedReducer(GradReducer):
         return aliases + sum(map(sys.getrefcount, chain.from_iterable(self._views)))
 
     def _restore_retained(self) -> None:
-        """Write back the old values of an earlier step's gradients that user code still holds.
+        """Restore the buckets' earlier contents, if user code still holds gradients in them.
 
-        Those gradients are views of the buckets, which even a dropped step overwrites.
+        A `grad` that user code has kept from an earlier step is a view of a bucket, which the
+        current step overwrites even if it is dropped. `begin` saved the contents for this purpose.
         """
         if self._retained:
             torch._foreach_copy_(self._payloads, self._retained)

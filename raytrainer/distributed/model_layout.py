@@ -40,10 +40,10 @@ class SwappableWeights:
     is_applied = False  # Whether the parameters currently hold the averaged weights.
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return a parameter's `averaged` (EMA) or raw shard, if it is swapped out of the model.
+        """Return a parameter's EMA or raw shard, if the model currently holds the other of the two.
 
-        None means that `parameter` itself holds the requested weights. That is always so in this
-        base class, which keeps no average.
+        `averaged` asks for the EMA shard. None means that `parameter` itself holds the requested
+        weights. That is always so in this base class, which keeps no EMA.
         """
         return None
 
@@ -87,9 +87,10 @@ class ModelLayout:
         return value
 
     def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        """Return the part of a parameter's unsharded state that this rank keeps.
+        """Return this rank's shard of `value`, a parameter's full-size weights or optimizer state.
 
-        Without FSDP that is all of `value`. FSDP slices this rank's shard out of each tensor.
+        Without FSDP that is all of `value`. FSDP slices this rank's shard out of each tensor that
+        has the parameter's shape.
         """
         return value
 

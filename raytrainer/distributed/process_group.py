@@ -50,7 +50,10 @@ class ProcessGroup:
         default_group.start(dist.HashStore(), 0, 1, accelerator_for(device).backend)
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """Allocate zeros in the memory that `all_reduce` is fastest with. This is a collective."""
+        """Allocate a zeroed flat tensor that `all_reduce` can sum as fast as possible.
+
+        In a group of several CPU ranks it may lie in shared memory. This is a collective.
+        """
         return torch.zeros(numel, dtype=dtype, device=device)
 
     def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:

@@ -139,11 +139,11 @@ class ShmGroup:
             self._all_reduce_by_slice(segment, across_machines)
 
     def all_reduce_terms(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
-        """Sum the given ranks' shared-memory tensors in the order that `add` chooses.
+        """Sum chosen ranks' shared-memory tensors in a caller-defined order, into a new tensor.
 
-        Each of `terms` is `(rank, tensor)`, and stands for what `rank` got from the `allocate` call
-        that gave this rank `tensor`. Each rank adds up one slice, and gets the whole sum as a new
-        tensor. This is a collective.
+        Each of `terms` is `(rank, tensor)`. `tensor` is this rank's result of an `allocate` call,
+        and the term to add is the tensor that `rank` got from the same call. Each rank sums one
+        slice of the terms with `add`, and every rank gets the whole sum. This is a collective.
         """
         segments = [(local_rank, self._segments[tensor.data_ptr()]) for local_rank, tensor in terms]
         self._barrier()
@@ -171,7 +171,10 @@ class ShmGroup:
         )
 
     def close(self) -> None:
-        """Close the sockets, which the peers see as a lost rank, and drop all buffers."""
+        """Close the sockets to this machine's other ranks, and drop all shared-memory buffers.
+
+        The other ranks then see this rank as lost.
+        """
         for peer in self._peers.values():
             with contextlib.suppress(OSError):
                 peer.shutdown(socket.SHUT_RDWR)  # Loader processes hold copies of the socket.

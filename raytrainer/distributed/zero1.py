@@ -41,9 +41,10 @@ class Zero1(DataParallel):
         return self.owns(parameter)
 
     def _assign_owners(self) -> None:
-        """Choose the rank that holds the optimizer state of each parameter that has none yet.
+        """Give each parameter that has no owner yet a rank that will hold its optimizer state.
 
-        Parameters go, largest first, to the rank that owns the fewest elements so far.
+        Parameters go, largest first and frozen ones last, to the rank that owns the fewest elements
+        so far.
         """
         unowned = [p for p in optimized_parameters(self._optimizers) if id(p) not in self._owners]
         for parameter in sorted(unowned, key=lambda p: (not p.requires_grad, -p.numel())):

@@ -46,7 +46,7 @@ class CombineRule(StrEnum):
 
     @property
     def is_count(self) -> bool:
-        """Return whether the rule is for a count, such as a mask's sum, or for one over a count."""
+        """Return whether the rule is for a count, such as a mask's sum, or a count's reciprocal."""
         return self in (CombineRule.COUNT, CombineRule.RECIPROCAL)
 
 
@@ -247,11 +247,11 @@ class LossFormula:
     def is_proportional(self, counts: Sequence[float], weight: float, first: bool = False) -> bool:
         """Return whether the `counts` that a microbatch's loss divides by scale with its weight.
 
-        Only then can a weighted mean of the microbatches' losses be exact. Each count divided by
-        the loss weight `weight` must equal its entry in `per_weight`.
+        Only then can a weighted mean of the microbatches' losses be exact. Each count, such as a
+        number of tokens, divided by `weight` must equal the ratio that `per_weight` has recorded.
 
-        With `first`, `weight` is the first count, and the other counts are compared with that
-        count.
+        `first` says that the loss is weighted by its first count, so only the other counts are
+        checked, relative to that one.
         """
         unit = (self.per_weight[0] or 1.0) if first else 1.0
         pairs = list(zip(counts, self.per_weight, strict=True))[first:]
@@ -420,12 +420,18 @@ class _RouteGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, factors: Any, *tensors: torch.Tensor) -> Any:
-        """Return a copy of `value`, and save `factors`, which scale the gradients of `tensors`."""
+        """Return a copy of `value` whose gradient will go to `tensors` instead of to `value`.
+
+        In the backward pass, each tensor gets that gradient times its entry in `factors`.
+        """
         ctx.factors = factors
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        """Give each of the `tensors` of `forward` the incoming gradient times its saved factor."""
+        """Return the gradient of each tensor given to `forward`: `gradient` times its factor.
+
+        The `value` that `forward` returned a copy of gets no gradient.
+        """
         scale = gradient.reshape(())
         return None, None, *(factor * scale.to(factor.device) for factor in ctx.factors)

@@ -59,14 +59,16 @@ _EXTREME_RULES = {
 class ProbeTraces:
     """Finds how a loss combines over microbatches, from test runs on a few samples.
 
-    It holds a trace of the loss's computation from each run, on all those samples or on a part.
+    The step function is run on those samples together, and on two parts of them. Each run gives a
+    `TracedLoss`, which records the operations that computed the loss.
 
     Attributes:
         real: The loss of a microbatch as training computes it, with compiled code and randomness.
         whole: The loss of the test samples together.
         parts: The losses of the same samples in two parts.
         tolerance: The relative difference up to which two values count as equal.
-        noisy: Like `whole`, but with rounding noise added, if that has been measured.
+        noisy: The loss of the test samples together, with noise added to matrix products to
+            measure the effect of rounding. None if that has not been measured.
     """
 
     real: TracedLoss

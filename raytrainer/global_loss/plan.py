@@ -84,11 +84,11 @@ class LossPlan:
         return None
 
     def add(self, formula: LossFormula, replacing: LossFormula | None) -> None:
-        """Record a `LossFormula`, which describes one way in which the loss has been computed.
+        """Add a `LossFormula`, the rule for combining one form of the loss over microbatches.
 
-        It takes the place of `replacing`, if that is given. If a weighted mean of the microbatches'
-        losses can no longer be exact, `method` moves up to `RESCALE`, which exchanges the loss's
-        sums and counts before the backward pass.
+        The new formula takes the place of `replacing`, if that is given. If a weighted mean of the
+        microbatches' losses can no longer be exact, `method` becomes at least `RESCALE`, under
+        which the ranks exchange the loss's sums and counts before the backward pass.
         """
         others = [known for known in self.formulas if known is not replacing]
         self.formulas = [formula, *others][:_MAX_FORMULAS]
@@ -98,11 +98,12 @@ class LossPlan:
             self.method = max(self.method, LossMethod.RESCALE)
 
     def method_for_uneven_counts(self, may_count: bool) -> LossMethod:
-        """Return the `LossMethod` to use when weighting microbatches by loss weight is not exact.
+        """Return how to combine microbatch losses whose mean by loss weight has proved inexact.
 
         That happens if the loss divides by a count, such as the number of tokens, that is not
         proportional to the loss weight. `may_count` allows `COUNT`, which weights each microbatch
-        by that count instead.
+        by that count instead. Otherwise the method is at least `RESCALE`, under which the ranks
+        exchange their losses' sums and counts.
         """
         if self.method == LossMethod.WEIGHT and may_count and len(self.formulas) == 1:
             return LossMethod.COUNT

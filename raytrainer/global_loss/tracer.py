@@ -109,9 +109,9 @@ class ScalarTracer(TorchFunctionMode):
         return node if node and value.grad_fn is grad_fn else ScalarNode(OPAQUE, value)
 
     def divisors_of(self, value: float) -> list[float]:
-        """Return what was divided by, in each traced division or mean whose result is `value`.
+        """Return the divisor of each traced division or mean whose result equals `value`.
 
-        This tells over which count a logged metric is a mean.
+        Given a logged metric, this shows which count, such as of tokens, the metric is a mean over.
         """
         nodes = [node for node, *_ in self._nodes.values() if node.op in ("div", "mean")]
         equal = [node for node in nodes if node.number() == value]

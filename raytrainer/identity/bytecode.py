@@ -184,10 +184,10 @@ def _is_local(instruction: dis.Instruction, free: set[str]) -> bool:
 
 
 def _uses_whole(following: Sequence[dis.Instruction]) -> bool:
-    """Return whether the instructions that follow a load may use any item of the loaded value.
+    """Return whether the code may use every item of a container that it has just loaded.
 
-    They may if they iterate over the value, unpack it with `**`, or index it by a key that is not a
-    constant.
+    `following` holds the instructions after that load. They may use every item if they iterate over
+    the container, unpack it with `**`, or index it by a key that is not a constant.
     """
     first, last = following[0], following[-1]
     if first.opname in ("DICT_MERGE", "DICT_UPDATE", "GET_ITER"):

@@ -69,12 +69,15 @@ class _MemberScope:
     is_table: bool = False  # The code may use all its keys without naming them.
 
     def unfollowed(self, words: set[str], used_whole: set[str] | None) -> set[Any]:
-        """Return the object's attributes or keys that are in use and not yet fingerprinted.
+        """Return this object's attributes or keys that the user's code uses, to fingerprint.
 
-        `words` has the names and strings that appear in the code. `used_whole`, if given, names the
-        variables that the code iterates, unpacks or indexes by a computed key. The result is then
-        all the remaining keys, provided that this object is a dict or a named tuple that is used in
-        that way, or none of whose keys the code names.
+        Those that are already fingerprinted are left out. Normally a member counts as used if its
+        name is in `words`, the names and strings that appear in the code.
+
+        If `used_whole` is given, return all the remaining keys of a dict or a named tuple whose
+        keys the code may use without naming them, and nothing for any other object. The code may do
+        so if it names none of the keys, or if the object's name is in `used_whole`: the variables
+        that the code iterates, unpacks or indexes by a computed key.
         """
         if used_whole is not None:
             is_used_whole = self.is_table and (self.path[-1] in used_whole or not self.followed)
@@ -164,10 +167,12 @@ class CodeDescription:
         )
 
     def _follow_members(self, used_whole: set[str] | None) -> bool:
-        """Fingerprint the attributes and keys that the user's code uses, on all objects found.
+        """Fingerprint the attributes and dict keys that the user's code names, such as `cfg.lr`.
 
-        Return whether any had not been fingerprinted before. Given `used_whole`, the names of the
-        variables that the code iterates or unpacks, cover those dicts' remaining keys instead.
+        This covers every object that the code has so far been found to refer to. Return whether
+        anything new was fingerprinted. `used_whole`, if not None, names the variables that the code
+        iterates or unpacks. The call then fingerprints the remaining keys of those dicts instead,
+        since the code may use any key without naming it.
         """
         followed_any, words = False, self._combined_info.words
         for scope in list(self._scopes):
@@ -361,10 +366,10 @@ class CodeDescription:
                 self._add_object((*path, type(layer).__name__) if name else path, layer, in_model)
 
     def _add_object(self, path: Path, value: Any, in_model: bool) -> None:
-        """Queue an object's attributes and methods, so that `facts` fingerprints those in use.
+        """Queue an object so that its attributes and methods are fingerprinted if they are used.
 
-        A member is in use if its name appears in the user's code. The constructor arguments that a
-        library's layer or loss keeps always count.
+        One counts as used if its name appears in the user's code. For a layer or a loss from a
+        library, the attributes named after its constructor arguments always count.
         """
         cls, members = type(value), getattr(value, "__dict__", None)
         members = dict(members) if isinstance(members, dict) else {}

@@ -58,14 +58,15 @@ def digest(value: Any) -> dict[str, str]:
 
 
 def are_valid_facts(stored: Any) -> bool:
-    """Return whether a value read from JSON is a well-formed dict of values and digests by name."""
+    """Return whether a value read from JSON is a dict that maps names to valid fingerprints."""
     return isinstance(stored, dict) and all(map(_is_valid_fact, stored.values()))
 
 
 def _is_valid_fact(fact: Any) -> bool:
     """Return whether a fingerprint that was read from JSON has a form that can be compared.
 
-    Any value has, except a `SeriesFingerprint` result whose `sums` or `norm` is malformed.
+    The only invalid form is a fingerprint of floats, from `SeriesFingerprint`, whose `sums` or
+    `norm` entry is malformed.
     """
     if not isinstance(fact, dict) or "sums" not in fact:
         return True

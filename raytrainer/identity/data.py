@@ -141,10 +141,11 @@ class FirstBatch:
         return {} if batch is None else {name: fingerprint_values(_leaf_values(batch), _NUMBERS)}
 
     def record_advanced_state(self) -> None:
-        """Exempt the dataset and sampler from later first-batch checks if training changed them.
+        """Keep a later `fit` call from mistaking an advanced dataset or sampler for changed data.
 
-        Call this after `fit`. A later `fit` in this process on the same objects would start with
-        another batch, which must not be mistaken for changed data.
+        Call this after `fit`. If training changed the state of the dataset or sampler, a later
+        `fit` in this process would get a different first batch from them. They are then marked, so
+        that their first batch is no longer compared with the stored fingerprint.
         """
         source = self._source
         if (
@@ -210,7 +211,11 @@ def _as_array(indices: Any) -> Any:
 
 
 def _rows_in_memory(dataset: Any) -> Iterable[Any] | None:
-    """Return a dataset's values if they can be read without running user code, or else None."""
+    """Return the tensors or values that an in-memory dataset holds, to fingerprint its contents.
+
+    Return None if reading them would run user code. A long list gives only evenly spaced items, and
+    a `Subset` gives the values of the whole dataset that it wraps.
+    """
     if type(dataset) is td.Subset:
         return _rows_in_memory(dataset.dataset)
     if type(dataset) is td.TensorDataset:

@@ -68,8 +68,8 @@ class CodeSnapshot(ObjectSnapshot):
 def collect_user_code(parts: Collection[Any]) -> list[Any]:
     """Return the user-written functions, classes and methods behind the objects in `parts`.
 
-    These are the objects that are themselves such code, the other objects' user-written classes and
-    bases, and the methods of those classes.
+    An object that is itself a user-written function or class is included. For an instance, its
+    user-written class and base classes are included, along with their methods.
     """
     classes = dict.fromkeys(
         cls for part in parts for cls in type(part).__mro__ if is_user_defined(cls)

@@ -54,15 +54,19 @@ class ObjectGenerators:
         return bool(self._tracked)
 
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
-        """Seed the global random generators, and those in the user's objects, from `key`."""
+        """Seed the global random generators, and also the generators inside the user's objects.
+
+        The seeds are derived from the positional arguments, `key`, such as `(seed, epoch, index)`.
+        """
         reseed(*key, device=device)
         if self._tracked:
             self.reseed_objects(*key)
 
     def reseed_objects(self, *key: int | str) -> None:
-        """Seed the random generators in the user's objects from `key`, but not the global ones.
+        """Seed the random generators inside the user's objects, but not the global generators.
 
-        Their previous states are saved for `restore`.
+        The seeds are derived from the arguments, `key`, such as `(seed, epoch, index)`. The
+        generators' previous states are saved for `restore`.
         """
         if not self._saved_states:
             self._saved_states = [

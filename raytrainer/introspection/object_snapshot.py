@@ -241,10 +241,11 @@ class ObjectSnapshot:
             self.entries[path] = ValueSnapshot.of(value, *value_state.digest_by_string_id(value))
 
     def follow(self, path: str, value: Any, depth: int) -> None:
-        """Extend the snapshot into a nested object, if that object may affect the order of samples.
+        """Add a nested object to the snapshot, if it may affect the order of a loader's samples.
 
         Samplers and instances of the user's own classes are examples. In a short list, tuple or
-        dict, each item is considered. Models and callbacks only set `references_training`.
+        dict, each item is considered. A model or a callback is not added, since it is checkpointed
+        separately: the snapshot only notes that it found one, in `references_training`.
         """
         if is_model_or_callback(value):
             self.references_training = True  # Models and callbacks are checkpointed separately.

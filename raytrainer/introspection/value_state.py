@@ -40,9 +40,10 @@ def batch_digest(batch: Any) -> int:
 
 
 def digest_by_string_id(value: Any) -> tuple[int, list[Any]]:
-    """Return a CRC of a value that hashes each string's `id` and not its text, and those strings.
+    """Return a CRC of a value, and a list of the strings in that value.
 
-    The caller must keep the returned strings alive, or their ids could be reused.
+    Each string is hashed by its `id`, and not by its text. The caller must keep the returned
+    strings alive, or their ids could be reused.
     """
     texts: list[Any] = []
     return zlib.crc32(ascii(_outline(value, 4, texts)).encode()), texts

@@ -56,7 +56,7 @@ class MediaItem(NamedTuple):
 
 
 class LogBatch(NamedTuple):
-    """Holds metric points for a logger to send, and the position to resume from once it has."""
+    """Holds metric points for a logger to send, and the read position to save afterwards."""
 
     points: list[MetricPoint]
     cursor: ReadCursor  # The cursor to save once these points are sent.
@@ -115,9 +115,10 @@ def read_unsent_metrics(run: Files, cursor: ReadCursor, every_steps: int) -> Ite
 def read_unsent_media(
     run: Files, cursor: ReadCursor
 ) -> Iterator[tuple[MediaItem | None, ReadCursor]]:
-    """Yield each media item after `cursor`, with the cursor that follows it.
+    """Yield the run's logged images, histograms and texts that a logger has not sent yet.
 
-    The item is `None` if its file has been deleted.
+    `cursor` marks how much has been sent. Each item is paired with the cursor to save after sending
+    that item. The item is `None` if its file has been deleted.
     """
     for table, end in _read_parts(run, layout.MEDIA_INDEX, cursor.media):
         for offset, row in enumerate(table.to_pylist(), end - table.num_rows + 1):

@@ -154,9 +154,10 @@ class MetricAccumulator:
         self._collector.set_loss(loss, max(len(self._collector.pending) - microbatches, 0))
 
     def scale_weights(self, names: Collection[str], factor: float) -> None:
-        """Multiply by `factor` the averaging weights of the logged numbers with these names.
+        """Change how much the user-logged numbers called `names` count in their means, by `factor`.
 
-        Only numbers that `take_report` has not yet removed are changed.
+        Only the weights of numbers that are still buffered on this rank are multiplied. Numbers
+        that `take_report` has already handed over for aggregation are not affected.
         """
         redacted = set(map(self.redacted_name, names))
         self._unread = [
@@ -179,7 +180,10 @@ class MetricAccumulator:
         return RankMetrics(numbers, self._collector.take())
 
     def receive_reports(self, reports: Sequence[RankMetrics]) -> None:
-        """Keep all ranks' logged numbers and metric function results for `commit` to add up."""
+        """Store the logged numbers and metric function results that were gathered from all ranks.
+
+        The next `commit` adds them to the split's totals.
+        """
         self._received = reports
 
     def commit(self) -> None:
@@ -210,10 +214,10 @@ class MetricAccumulator:
         self._collector.rollback()
 
     def flush_committed(self) -> None:
-        """In validation, copy pending metric results to the CPU and add them to the totals.
+        """In validation, copy pending metric results to the CPU and add them to the split's totals.
 
-        There, `commit` leaves results on the GPU for a few batches to avoid a sync, and this call
-        waits for the GPU. In training this does nothing.
+        This waits for the GPU. To avoid that wait, `commit` leaves validation results on the GPU
+        for a few batches. In training, `commit` leaves none pending, so this does nothing.
         """
         if not self.replicated:
             self._aggregate([self.take_report()])
@@ -221,7 +225,7 @@ class MetricAccumulator:
     def flush(self) -> None:
         """Apply all metric results and torchmetrics updates that were buffered for speed.
 
-        This is the last point at which updating a metric can raise.
+        An error from a postponed update of a metric is raised here at the latest.
         """
         self.flush_committed()
         for metric in self._objects.values():
@@ -242,7 +246,11 @@ class MetricAccumulator:
         self.aggregator.load_state_dict({})
 
     def state_dict(self) -> list[MetricShare]:
-        """Return this rank's torchmetrics states, followed by any it holds for departed ranks."""
+        """Return the states of this rank's torchmetrics objects, as the first item of a list.
+
+        Any further items are the states that this rank took over from workers that have left the
+        run.
+        """
         objects = {name: metric.state() for name, metric in self._objects.items()}
         return [{"objects": objects}, *self._inherited_shares]
 

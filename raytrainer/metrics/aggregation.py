@@ -105,7 +105,7 @@ class MetricAggregator:
         self._unread.append((name, values))
 
     def add(self, entries: Sequence[MicrobatchEntry]) -> None:
-        """Add some microbatches' metric function results and `Output` fields to the split's.
+        """Accumulate microbatches' metric function results, and store their `Output` fields.
 
         Raises `ConfigError` if a metric function needs outputs that are too large to store.
         """
@@ -150,7 +150,7 @@ class MetricAggregator:
             self.store.drop([dropped])
 
     def merge(self, state: Mapping[str, Any]) -> None:
-        """Add the `state_dict` of another rank's aggregator to this one."""
+        """Merge in the metric totals and stored outputs of another rank's `state_dict`."""
         other = MetricAggregator(self._functions)
         other.load_state_dict(state)
         for name, mean in other._numbers.items():
@@ -280,7 +280,10 @@ class MetricAggregator:
         return evidence
 
     def _has_fields(self, fields: Iterable[str]) -> bool:
-        """Return whether each of `preds`, `targets` and `extras` in `fields` is still stored."""
+        """Return whether the named `Output` fields are still stored for the whole split.
+
+        Only `preds`, `targets` and `extras` can be dropped, so other names always count as stored.
+        """
         return all(name in self.store.data or name not in DATA_FIELDS for name in fields)
 
     def _compute_on_stored(self, function: MetricFunction, reads: set[str]) -> ConcatenatedResult:
@@ -343,10 +346,10 @@ class MetricAggregator:
     def _fall_back_to_means(
         self, function: MetricFunction, state: FunctionState, error: Exception
     ) -> Mapping[str, float | None]:
-        """Average a metric function's per-microbatch values, as its outputs cannot be concatenated.
+        """Compute a metric as an average over microbatches whose outputs cannot be concatenated.
 
-        Raises `ConfigError` unless tests on slices of single microbatches show that the function is
-        a mean over samples.
+        Raises `ConfigError` unless tests on slices of single microbatches show that the metric
+        function is a mean over samples. No test is needed if every microbatch is a single sample.
         """
         # This case covers outputs such as images of different sizes.
         if self._max_samples == 1 and not state.needs_outputs:
@@ -392,8 +395,9 @@ class FunctionState:
     def needs_calls(self) -> bool:
         """Whether the metric function should still be called on each microbatch.
 
-        The calls stop once tests show that none of its values can be averaged over microbatches, or
-        if it will have no value for this split.
+        The calls stop once tests show that none of the function's values can be averaged over
+        microbatches. They also stop once the function has been given up for this split, because it
+        needs outputs that are too large to store.
         """
         all_refuted = self.evidence and all(map(mean_detection.is_refuted, self.evidence.values()))
         return not (all_refuted or self.refused)
@@ -417,9 +421,10 @@ class FunctionState:
 
     @property
     def has_two_candidates(self) -> bool:
-        """Whether tests have ruled out neither weighting for some value of the metric function.
+        """Whether a metric may still be a mean weighted either by sample count or by loss weight.
 
-        Per-microbatch values can be averaged weighted by sample count, or by loss weight.
+        This is true if, for some value that the metric function returns, tests have ruled out
+        neither way of averaging over microbatches.
         """
         return any(
             mean_detection.REFUTED not in self.evidence.get(key, {}).values()
@@ -497,7 +502,10 @@ class OutputStore:
             self.sizes[name] += len(data[name])
 
     def merge(self, other: OutputStore) -> None:
-        """Append the microbatches of another store, keeping only the fields that both have."""
+        """Append the microbatch outputs that `other` holds to this store's.
+
+        An `Output` field, such as `preds`, is kept only if both stores have it.
+        """
         self.drop(self.data.keys() - other.data.keys())
         for index, microbatch in enumerate(other.microbatches):
             self.add(microbatch, {name: chunks[index] for name, chunks in other.data.items()})
@@ -535,7 +543,7 @@ class OutputStore:
         return {"fields": list(self.data), "data": data, "rows": np.array(rows) if rows else None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the contents with those of a `state_dict`."""
+        """Replace the stored predictions, targets and extras with those saved by `state_dict`."""
         rows = [] if state["rows"] is None else state["rows"].tolist()
         self.microbatches = [
             MicrobatchInfo(

@@ -62,7 +62,10 @@ class _UnpairedMicrobatch(NamedTuple):
 
 @dataclass
 class _ProbeSchedule:
-    """Tracks when to test next whether one metric function is a mean over samples."""
+    """Tracks which microbatches to use for testing whether one metric function can be averaged.
+
+    A function that is a mean over samples can be averaged, and then needs no stored outputs.
+    """
 
     seen: int = 0  # Microbatches since the outputs became too large to store unless needed.
     extra_probes: int = 0  # Unscheduled probes so far.
@@ -92,9 +95,10 @@ class MetricCollector:
         self.reset()
 
     def reset(self) -> None:
-        """Discard the buffered metric results, and start the schedule of mean tests afresh.
+        """Discard the buffered metric results, as at the start of a split.
 
-        A mean test checks whether a metric function's per-microbatch values can be averaged.
+        This also restarts the schedule on which each metric function is tested for whether its
+        per-microbatch values can be averaged.
         """
         self._schedules = {name: _ProbeSchedule() for name in self._functions}
         self.pending: list[_PendingMicrobatch] = []

@@ -114,7 +114,8 @@ class OutputConcatenator:
     def _pick_scalar(self, values: list[Any]) -> Any:
         """Pick one microbatch's scalar to stand for all, since scalars cannot be concatenated.
 
-        Calls whose `values` differ alternate between picking the smallest and the largest.
+        The pick is the smallest or the largest of `values`. It switches between the two after each
+        output item whose scalars are not all equal.
         """
         ranked = sorted(values, key=_to_python, reverse=self._takes_largest)
         if _to_python(ranked[0]) != _to_python(ranked[-1]):
@@ -165,7 +166,10 @@ class OutputConcatenator:
 
 
 def is_structure(items: Sequence[Any], samples: int) -> bool:
-    """Return whether a list or tuple holds separate fields, rather than one item per sample."""
+    """Return whether a list or tuple in a batch's output groups fields, as `(logits, boxes)` does.
+
+    The alternative is that it has one item for each of the batch's `samples`.
+    """
     if hasattr(items, "_fields"):
         return True
     if all(isinstance(item, str) or _is_scalar(item) for item in items):

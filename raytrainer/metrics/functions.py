@@ -63,7 +63,11 @@ class MetricFunction:
         self._output_type = _read_tracking_subclass(output_type)
 
     def call(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> Any:
-        """Run the metric function without gradients, and add the fields it reads to `reads`."""
+        """Return the metric function's result on an `Output` built from `fields`.
+
+        The function runs without gradients. The names of the fields that it accesses are added to
+        `reads`.
+        """
         output = self._output_type(**fields)
         object.__setattr__(output, "_reads", set() if reads is None else reads)
         with torch.no_grad():
@@ -184,7 +188,10 @@ def _batch_loss_fields(microbatches: Sequence[MicrobatchInfo]) -> dict[str, Any]
 
 
 def loss_fields(loss: ExactMean, loss_weight: float) -> dict[str, Any]:
-    """Return the `loss` and `weight` fields of an output, as float64 tensors."""
+    """Return the `loss` and `weight` fields for the `Output` that is passed to a metric function.
+
+    Both are float64 tensors, except that `loss` is None if there is no mean loss.
+    """
     mean = None if loss.value is None else torch.tensor(loss.value, dtype=torch.float64)
     return {"loss": mean, "weight": torch.tensor(loss_weight, dtype=torch.float64)}
 

@@ -73,10 +73,11 @@ def kind_of_mean(kinds: Mapping[str, int], averages: CandidateMeans) -> str | No
 def compare(
     result: ConcatenatedResult, averages: Mapping[str, CandidateMeans], kinds: Iterable[str] = KINDS
 ) -> Evidence:
-    """Test whether a metric function's values on a batch equal the means over its parts.
+    """Test whether a metric's values on a whole batch equal the averages over the batch's parts.
 
-    Returns a number of confirmations, or `REFUTED`, for each value and each weighting in `kinds`
-    (by sample count or by loss weight).
+    `result` has the values on the whole batch, and `averages` the averages. Returns a number of
+    confirmations, or `REFUTED`, for each value and each weighting in `kinds` (by sample count or by
+    loss weight).
     """
     evidence: Evidence = {}
     for key, value in result.values.items():
@@ -154,7 +155,7 @@ def _row_weights(targets: Any, samples: int, loss_weight: float) -> list[float] 
 
 
 def _score_match(value: float, mean: float | None, averages: CandidateMeans) -> int:
-    """Score whether a metric's `value` on a batch equals the `mean` of its values on the parts.
+    """Score whether a metric's `value` on a batch equals `mean`, its mean over that batch's parts.
 
     A mismatch gives `REFUTED`. A match gives 1, or 0 if the parts' values are too alike for a match
     to prove anything.

@@ -33,7 +33,10 @@ class ExactMean(NamedTuple):
         return cls(0, _to_fixed_point(weight), total)
 
     def plus(self, value: float, weight: float) -> ExactMean:
-        """Return the mean with one more value. A value of weight 0 is ignored, even if NaN."""
+        """Return a new weighted mean that also includes `value`, with the given `weight`.
+
+        A value of weight 0 is ignored, even if it is NaN.
+        """
         return self.merged(self.of_sums(value * weight, weight)) if weight else self
 
     def merged(self, other: ExactMean) -> ExactMean:
@@ -76,7 +79,7 @@ class CandidateMeans(NamedTuple):
         )
 
     def merged(self, other: CandidateMeans) -> CandidateMeans:
-        """Return the means over the microbatches of both this object and `other`."""
+        """Return a metric's running means over the microbatches of `self` and `other` combined."""
         return CandidateMeans(
             self.by_samples.merged(other.by_samples),
             self.by_loss_weight.merged(other.by_loss_weight),

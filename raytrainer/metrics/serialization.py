@@ -54,7 +54,7 @@ class FieldSnapshot:
         self.nbytes: int = sum(array.nbytes for array in self._arrays)
 
     def start_copy(self) -> FieldSnapshot:
-        """Start copying the field's tensors to the host, without waiting for their device."""
+        """Start copying this `Output` field's tensors to the CPU, without waiting for the GPU."""
         self._arrays = [
             array.to("cpu", non_blocking=True, copy=True)
             if torch.is_tensor(array)
@@ -64,7 +64,7 @@ class FieldSnapshot:
         return self
 
     def to_bytes(self) -> bytes:
-        """Return the value as bytes: a JSON header, followed by its arrays' raw data.
+        """Serialize this `Output` field as a JSON header, followed by its arrays' raw data.
 
         If `start_copy` was called, the caller must first wait for the GPU to finish that copy.
         """
@@ -72,7 +72,10 @@ class FieldSnapshot:
         return b"".join([len(header).to_bytes(8, "little"), header, *map(_raw_bytes, self._arrays)])
 
     def _describe(self, value: Any) -> Any:
-        """Return the JSON description of a value, and collect its tensors and arrays in order."""
+        """Return the JSON header that describes a nested value's structure, dtypes and shapes.
+
+        The value's tensors and arrays are appended to `_arrays`, in the order of the header.
+        """
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             if not (value.is_nested or value.is_quantized):
                 self._arrays.append(value)

@@ -160,11 +160,11 @@ class TorchMetricAdapter:
             self._lost = {}
 
     def compute(self, states: Sequence[State], memory: State) -> tuple[Any, State]:
-        """Merge all ranks' `states`, and return the metric's result and the new `memory`.
+        """Compute the metric's result from all ranks' `states`, and return `(result, memory)`.
 
         `memory` holds the attributes that the metric sets in its own `compute` and keeps across
-        `reset`, such as the best value so far. Raises `ConfigError` if the result depends on an
-        attribute that cannot be merged across ranks.
+        `reset`, such as the best value so far. It is passed in, and returned updated. Raises
+        `ConfigError` if the result depends on an attribute that cannot be merged across ranks.
         """
         metric = self._merged_metric(states)
         before = {name: _plain_attributes(part) for name, part in _named_parts(metric)}
@@ -202,7 +202,7 @@ class TorchMetricAdapter:
             self.has_lost_updates = had_lost_updates
 
     def _merged_metric(self, states: Sequence[State]) -> Any:
-        """Return a new copy of the metric that holds the merged `states`."""
+        """Return a new copy of the metric, loaded with the merge of several ranks' `states`."""
         metric = _unsynced_copy(self._metric)
         _load_state(metric, states[0], self._device)
         if len(states) > 1:
@@ -369,9 +369,10 @@ def _changed_attributes(
 
 
 def _opaque_digests(part: Any) -> dict[str, int]:
-    """Return a checksum of each of a metric's attributes that is not plain, saveable data.
+    """Return a checksum, by name, of each attribute of a metric that a checkpoint cannot hold.
 
-    Comparing checksums shows whether such an attribute has changed, and so would be lost on a save.
+    A changed checksum shows that the attribute has been updated, and that a save would lose the
+    update.
     """
     digests = {}
     for name, value in _extra_attributes(part).items():

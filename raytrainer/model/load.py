@@ -82,7 +82,11 @@ def _is_convertible(parameter: torch.Tensor) -> bool:
 
 
 def _is_same(first: list[Any], second: list[Any]) -> bool:
-    """Return whether two weights' dtypes and checksums show equal values, allowing for a cast."""
+    """Return whether two weight tensors are equal, judging by their dtypes and checksums.
+
+    Each argument is `[dtype, checksum, checksums after casts to other dtypes]`. Tensors of
+    different dtypes count as equal if casting one gives the other.
+    """
     return any(
         {one[0]: one[1], **one[2]}.get(other[0]) == other[1]
         for one, other in ((first, second), (second, first))

@@ -152,10 +152,11 @@ def _open_checkpoint_weights(files: Files, verify: bool) -> dict[str, Any]:
 
 
 def _file_in(folder: Files, name: str) -> Files:
-    """Return a `Files` whose root is the file `name` in `folder`, so that it may be a symlink.
+    """Return a handle for reading the file `name` in `folder`, even if that file is a symlink.
 
-    Hugging Face's cache consists of symlinks that lead out of the model's folder, and `Files`
-    refuses to follow a link that leaves its root.
+    A `Files` handle refuses to follow a link that leaves its root, so the new handle has the file
+    itself as its root. Hugging Face's cache needs this, since its symlinks lead out of the model's
+    folder.
     """
     return replace(folder, root=f"{folder.root}/{name}", uri=f"{folder}/{name}")
 

@@ -42,24 +42,35 @@ class TrainableFlags:
         self._write({key: current[plain_name(key)] for key in unchanged})
 
     def trained_when_saved(self) -> set[int]:
-        """Return the ids of the parameters that required a gradient in the loaded state."""
+        """Return the ids of the parameters that were trainable when the checkpoint was saved.
+
+        The set is empty unless `load_state_dict` has been called.
+        """
         on = {plain_name(key) for key, value in self._saved["current"].items() if value}
         return {id(p) for n, p in self._model.named_parameters() if plain_name(f"train {n}") in on}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return every `requires_grad` and train/eval mode, both after `on_start` and now."""
+        """Return each parameter's `requires_grad` and each module's train/eval mode, to be saved.
+
+        "current" has the present values. "coded" has the values right after the `on_start` hooks,
+        from which a resume can tell whether the user has since edited the initial values.
+        """
         return {"coded": self._from_code, "current": self._read()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Reset `requires_grad` and train/eval modes to how the model was built, and keep `state`.
+        """Keep saved `requires_grad` flags and train/eval modes, for `apply_saved` to restore.
 
-        `apply_saved` applies `state` later, once the `on_start` hook has run.
+        Meanwhile the model is reset to the flags and modes that it was built with, so that the
+        `on_start` hooks see it as in a new run.
         """
         self._write(self._as_built)
         self._saved = state
 
     def _read(self) -> dict[str, bool]:
-        """Return `requires_grad` as "train <parameter>" and `training` as "mode <module>"."""
+        """Return each parameter's `requires_grad` and each module's `training` flag in one dict.
+
+        The keys are "train <parameter name>" and "mode <module name>".
+        """
         model = self._model
         trained = {f"train {name}": p.requires_grad for name, p in model.named_parameters()}
         return trained | {f"mode {name}": module.training for name, module in model.named_modules()}

@@ -255,9 +255,10 @@ class OptimizerContainer:
 
     @contextlib.contextmanager
     def during_on_start(self) -> Iterator[None]:
-        """Keep the `on_start` hook in this block from editing `param_groups` twice on a resume.
+        """Wrap the callbacks' `on_start` hooks, so that a resume repeats no `param_groups` edit.
 
-        The groups restored from the checkpoint already include the edits of the hook's first run.
+        `on_start` runs again on every resume, but the groups restored from the checkpoint already
+        include its edits, such as an added group.
         """
         with contextlib.ExitStack() as stack:
             for groups in self.groups:

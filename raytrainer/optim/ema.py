@@ -69,8 +69,8 @@ class MovingAverage(SwappableWeights):
     def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
         """Restore the EMA tensors.
 
-        If `ema` is a plain number and the checkpoint has no EMA of any buffer, the run goes on
-        without averaging the model's buffers, and tells the user so.
+        If the user's `ema` setting is just a decay rate and the checkpoint has no EMA of any
+        buffer, the run goes on without averaging the model's buffers, and tells the user so.
         """
         if (
             self._is_plain_decay
@@ -117,9 +117,11 @@ class MovingAverage(SwappableWeights):
             self.is_applied, self._raw = False, {}
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return this rank's EMA shard of a parameter if `averaged`, or else its trained shard.
+        """Return this rank's shard of a parameter's EMA or trained value, if it is swapped out.
 
-        Return None if the model holds the requested version right now, or the parameter has no EMA.
+        The model holds one of the two values, and this object keeps the other. `averaged` asks for
+        the EMA. The result is None if the requested value is in the model right now, or if the
+        parameter has no EMA.
         """
         if averaged == self.is_applied:
             return None

@@ -52,7 +52,10 @@ class HyperparameterTracker:
         return reading
 
     def add(self, reading: HyperparameterReading) -> None:
-        """Store hyperparameters from `read` in `last`. Call this once their step has succeeded."""
+        """Record the hyperparameters of a successful optimizer update in `self.last`, for logging.
+
+        `reading` is what `read` returned for that update. Call this once the step has succeeded.
+        """
         if reading is self._added:
             return
         self._added = reading

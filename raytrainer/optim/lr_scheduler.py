@@ -95,7 +95,10 @@ class GroupSettings:
         ]
 
     def changes(self) -> list[dict[str, Any]]:
-        """Return each parameter group's values, except `lr`, set since this object was created."""
+        """Return each parameter group's entries that were set since this object copied the groups.
+
+        The learning rate, `lr`, is left out.
+        """
         pairs = (pair for _, groups in self._copies for pair in groups)
         return [
             {k: v for k, v in g.items() if k != "lr" and v is not before.get(k)}
@@ -237,7 +240,13 @@ class SchedulerContainer:
     def move_to(
         self, steps: int, saved: Mapping[str, Any], same_settings: bool, go_to: SetSchedulerCount
     ) -> None:
-        """Bring newly built schedulers to `steps`, from their saved state or by stepping them."""
+        """On a resume, put newly built LR schedulers in the state that follows `steps` steps.
+
+        They load their states from `saved` if the user has edited neither them nor the optimizers'
+        hyperparameters (`same_settings`). Otherwise they are stepped up to `steps`, while
+        `go_to(count)` sets `context()` to its past values. Metric-driven schedulers always get
+        their saved counters back.
+        """
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
             if self._counting and same_settings and self._is_unedited(saved["digests"]):
@@ -336,7 +345,11 @@ class SchedulerContainer:
         self._before, self._saved_move = None, saved["last_move"]
 
     def _step_through(self, steps: int, go_to: SetSchedulerCount) -> None:
-        """Replay the schedulers' first `steps` steps, rewinding `context()` to each by `go_to`."""
+        """Step newly built LR schedulers `steps` times, to catch up with a resumed run.
+
+        A scheduler may read `context()`. So before each step, `go_to(count)` sets the epoch, step
+        and history in `context()` to what they were at that count.
+        """
         for number in range(1, steps):
             go_to(number)
             self._step_once(number)
@@ -346,11 +359,11 @@ class SchedulerContainer:
             self.step()
 
     def _redo_last_step(self, steps: int, move: Mapping[str, Any] | None) -> bool:
-        """Try to resume the schedulers by repeating only their last step before the checkpoint.
+        """Try to resume the LR schedulers by repeating only their last step before the checkpoint.
 
-        `move` has their saved states and learning rates before and after that step. Return whether
-        the repeat gives the same result, and undo the repeat if not. A mismatch reveals an edited
-        schedule function, which no `state_dict` shows.
+        `move` is the checkpoint's record of that step: the schedulers' states and learning rates
+        before and after it. Return whether the repeat reproduces that record, and undo the repeat
+        if not. A mismatch reveals an edited schedule function, which no `state_dict` shows.
         """
         if move is None or self._start is None or [steps, self._start] != move["from"]:
             return False
@@ -510,7 +523,10 @@ def _set_plateau_mode(plateau: Any, mode: str) -> bool:
 
 
 def _is_data(value: Any) -> bool:
-    """Return whether a value is plain data, which a checkpoint gives back unchanged."""
+    """Return whether a value is made only of Python scalars, strings and basic containers.
+
+    Such a value comes back unchanged when a checkpoint is saved and loaded.
+    """
     if type(value) in (dict, Counter):
         return all(map(_is_data, value.items()))
     if type(value) in (list, tuple, deque):

@@ -91,10 +91,11 @@ def _own_bytes(value: Any) -> bytes:
 
 
 def _children(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection[str]]]:
-    """Yield the objects that `value` refers to, which a scheduler's hash must cover too.
+    """Yield the objects that `value` refers to, so that hashing a scheduler can recurse into them.
 
-    Each comes with the identifiers used by the function through which it was reached. Those
-    identifiers select which of the object's own attributes or keys are hashed.
+    Each item is `(object, names)`. `names` has the identifiers in the code of the function that led
+    to the object. If the object is a config, say, only its attributes or keys with those names are
+    hashed.
     """
     parts: list[Any] = []
     if isinstance(value, CodeType):

@@ -90,10 +90,11 @@ def _run_parameter_trial(
 def _run_shard_trial(
     build: Callable[[], list[Any]], model: nn.Module, parameters: list[nn.Parameter], skip: int
 ) -> tuple[list[torch.Tensor], int]:
-    """Step throwaway optimizers on tiny parameters that are cut like an FSDP shard.
+    """Step throwaway optimizers on tiny parameters, to test whether FSDP sharding affects them.
 
-    Each tensor loses its first `skip` rows. Return the updated parameters followed by their
-    optimizer state tensors, and a hash of all other optimizer state.
+    To imitate a shard, the first `skip` rows of each parameter tensor are cut off. Return the
+    updated parameters followed by their optimizer state tensors, and a hash of all other optimizer
+    state.
     """
     generator = torch.Generator().manual_seed(0)
     with _tiny_parameters(parameters, generator):

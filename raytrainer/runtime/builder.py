@@ -293,7 +293,7 @@ class Components:
             self.initializer.place(self.layout, mesh)
 
     def assign_rank(self, mesh: Mesh) -> ErrorSync:
-        """Record this worker's rank and the world size of `mesh` for the user's code.
+        """Set the rank and world size in the `Context` that the user's code sees, from `mesh`.
 
         Returns a new `ErrorSync`, through which the ranks of `mesh` learn of each other's errors.
         """
@@ -337,10 +337,11 @@ class Components:
 
     @property
     def probes_loss(self) -> bool:
-        """Whether to test how the microbatches' losses combine into the whole batch's loss.
+        """Whether training runs an experiment to learn how to combine the microbatches' losses.
 
-        The test applies if `batch_scope` is `"global"` and the ranks share gradients, unless the
-        step function runs collectives of its own.
+        The aim is to get the same loss as on the whole global batch. The experiment runs if
+        `batch_scope` is `"global"` and the ranks share gradients, unless the step function runs
+        collectives of its own.
         """
         shares = self.state is not None and self.state.strategy.shares_gradients
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep

@@ -189,10 +189,11 @@ class DriverSession:
         return [self._posted.popleft() for _ in range(len(self._posted))]
 
     def show(self, events: Sequence[ev.Event]) -> None:
-        """Pass `events` to the progress display, after acting on those that concern the driver.
+        """Update the driver's view of the run from `events`, and pass them to the progress display.
 
-        They advance the step count, mark the run as started, store its settings in `run.json`, and
-        call `on_pause` when a sweep's trial waits for Tune.
+        Depending on its type, an event advances the step count, marks the run as started, stores
+        the run's settings in `run.json`, or calls `on_pause` because a sweep's trial waits for
+        Tune.
         """
         for event in events:
             if isinstance(event, ev.RunStarted):

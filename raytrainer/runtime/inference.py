@@ -150,7 +150,7 @@ def _run_pass(
 
 
 def _job_identity(loader: StepLoader, components: Components) -> Identity:
-    """Fingerprint the learner's code and model and the data, for `predict` with `output`.
+    """Fingerprint the code, model and data of a `predict` that writes to an `output` folder.
 
     The fingerprints tell whether predictions already in that folder came from the same inputs.
     """

@@ -84,9 +84,10 @@ class LocalControlClient:
         return self._recorder.receive(batch)
 
     def report(self, paused: ev.TrialPaused) -> None:
-        """Report a history row and its checkpoint to a launcher such as Ray Train.
+        """Ignore the metrics and checkpoint of a finished epoch or validation.
 
-        This implementation does nothing, since no launcher has started this process.
+        The training loop calls this hook so that they can be reported to Ray Train, which is not in
+        use when training runs in the caller's process.
         """
 
     def resolve_files(self, files: Files) -> Files:

@@ -240,7 +240,7 @@ class ProcessSetup:
     def make_process_group(
         self, rendezvous: Rendezvous, device: torch.device, timer: ActivityTimer
     ) -> ProcessGroup:
-        """Return a process group for the rendezvous, not yet connected."""
+        """Return a not yet connected process group, with the rank and size in `rendezvous`."""
         if rendezvous.size == 1:
             return ProcessGroup()
         return TorchProcessGroup(rendezvous, device, timer, self.shared_memory)

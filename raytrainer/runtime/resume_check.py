@@ -345,7 +345,11 @@ class ResumeCheck:
         )
 
     def _unmet_settings(self) -> list[Difference]:
-        """Return the settings of this fit that the finished, stored run was not trained with."""
+        """Return the settings that this fit asks for but the finished run was not trained with.
+
+        Only settings that affect the trained model count. The list is empty if an earlier fit of
+        the run had this fit's settings, as when a script that trains in stages is restarted.
+        """
         entries = self._stored["settings"]
         config, manifest = self._description.job.config, self._manifest
         entries = log.entries_before(entries, manifest["step"]) if manifest else entries

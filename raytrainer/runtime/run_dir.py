@@ -171,7 +171,11 @@ class RunDirectory:
         self._pending_info = self._pending_info | {"settings": known | redact_all(settings)}
 
     def record_settings(self) -> None:
-        """Store this fit's settings and params in `run.json`. Call this after a trained step."""
+        """Store this fit's settings and params in `run.json`, if they have changed.
+
+        Call this only after an optimizer step, so that a fit that trains nothing leaves the stored
+        settings as they were.
+        """
         pending, self._pending_info = self._pending_info, {}
         if (
             any(self._document.get(key) != value for key, value in pending.items())

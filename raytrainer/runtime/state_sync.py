@@ -44,10 +44,10 @@ class CarriedState:
     handover: StateDict | None = None  # The complete state, gathered before a planned regrouping.
 
     def progress(self, state: TrainState) -> int | None:
-        """Return the change counter of `state`, which tells whose training state is newest.
+        """Return a count of the changes to `state`, such as optimizer steps.
 
-        Returns None if this worker has not begun to train, or an interruption has left `state`
-        inconsistent.
+        Workers compare these counts to find who has the newest training state. Returns None if this
+        worker has not begun to train, or an interruption has left `state` inconsistent.
         """
         return state.progress.progress if self.workers and state.is_consistent else None
 
@@ -107,8 +107,10 @@ def choose_replica(rank_states: Sequence[RankState], in_storage: int) -> Replica
 def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, progress: int) -> bool:
     """Return whether continuing from the state at `progress` would lose a required checkpoint.
 
-    That is a checkpoint that no later one can replace, such as a new best, whose write was cut
-    short. `progress` and `in_storage`, the newest stored checkpoint's, count changes of the state.
+    A required checkpoint is one that no later one can replace, such as a new best. It is lost if
+    its write was cut short and training continues from a later state. `progress` and `in_storage`
+    count changes to the training state: up to the state in question, and up to the newest stored
+    checkpoint.
     """
     return any(
         in_storage < wanted < progress
@@ -244,7 +246,10 @@ class StateSync:
 
     @property
     def _is_reader(self) -> bool:
-        """Whether this rank reads the checkpoint. If all need the same data, only rank 0 does."""
+        """Whether this rank reads the checkpoint from storage.
+
+        Every rank does if the optimizer state is sharded. Otherwise only rank 0 does.
+        """
         return self.parallel.shards_optimizer_state or self.parallel.mesh.world.rank == 0
 
     def _open_contents(
@@ -332,8 +337,9 @@ class StateSync:
     def _reschedule_lost_save(self, rank_states: Sequence[RankState], in_storage: int) -> None:
         """Schedule a new checkpoint if a worker died while writing the last one.
 
-        Also resets the `CheckpointManager` to `in_storage`, the newest stored checkpoint's
-        progress.
+        `in_storage` says how far along the newest complete checkpoint is, as a count of changes to
+        the training state. The `CheckpointManager` is told to treat that checkpoint as its last
+        save.
         """
         # The writer of a checkpoint has died if storage is behind the last save.
         if in_storage < max(rank_state.saved for rank_state in rank_states):

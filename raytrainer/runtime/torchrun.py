@@ -204,7 +204,11 @@ class TorchrunBackend(LocalBackend):
         return was_restarted or self.restart_point() is not None
 
     def restart_point(self) -> Any:
-        """Return Ray Train's latest checkpoint, for when rank 0 restarts on another machine."""
+        """Return the latest checkpoint that Ray Train holds, to resume from, or None.
+
+        A restart needs this checkpoint if rank 0 is now on another machine, without the run's local
+        files.
+        """
         return train.get_checkpoint() if (train := _ray_train()) else None
 
     def barrier(self) -> None:

@@ -145,8 +145,8 @@ class Worker:
     def _assign_rank(self, mesh: Mesh) -> None:
         """Take this worker's rank from `mesh`, and set up error sharing with the other ranks.
 
-        A failure that this worker could not report to its old process group is reported to this
-        one.
+        If this worker had a failure that it could not report to its previous process group, the
+        ranks of `mesh` will be told of that failure.
         """
         self._error_sync = self.components.assign_rank(mesh)
         self._error_sync.earlier_failure = self._unreported
@@ -228,9 +228,10 @@ class Worker:
             return infer(components, evaluator)
 
     def _abort_generation(self, group: ProcessGroup, cause: GroupBrokenError) -> Outcome:
-        """Abort the process group after an error that not all ranks know of.
+        """Abort the process group after an error that not all ranks know of, to unblock them.
 
-        Returns this worker's failure, or else a report that it can join the next group.
+        Returns a `RegroupResult`, which tells the driver that this worker can join a new process
+        group, or a `WorkerFailure` if the worker's own error or a failed device prevents that.
         """
         own_failure = (
             None

@@ -29,17 +29,21 @@ from raytrainer.state.worker_state import saved_world_size
 
 
 def data_identity(state: TrainState) -> dict[str, Any]:
-    """Return the seed, data length and batch size, which a saved data position is valid for."""
+    """Return the run's seed, training data length and batch size, by name.
+
+    A checkpoint's position in the training data is valid only while these three are unchanged.
+    """
     loader = state.loader
     return {"seed": state.seed, "data length": loader.num_samples, "batch size": loader.batch_size}
 
 
 def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> CheckpointContents:
-    """Return this rank's share of a checkpoint's contents, which refers to the live tensors.
+    """Return the weights and other training state that this rank must write to a checkpoint.
 
     This is a collective. Each rank contributes its shards and the optimizer states that it saves.
     Rank 0 contributes all the rest, from `stored`, the result of
-    `DistributedState.gather_state_dict`.
+    `DistributedState.gather_state_dict`. The tensors in the result are not copies, so further
+    training changes them.
     """
     layout, is_rank0 = state.layout, parallel.mesh.world.rank == 0
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimizers.optimizers]
@@ -234,7 +238,12 @@ def _forget_data(gathered: StateDict) -> None:
 def _check_data(
     state: TrainState, saved: StateDict, where: str, workers: int, branch: bool
 ) -> None:
-    """Raise if the seed, the data or its sharding has changed too much for an exact resume."""
+    """Raise `ConfigError` if the training data cannot continue exactly from a checkpoint.
+
+    That is so if the seed, the data length or the batch size has changed. A new run that starts
+    from another run's checkpoint (`branch`) may change the last two between epochs. Data that
+    divides itself among the ranks also needs the same number of `workers` to finish an epoch.
+    """
     progress, current = Progress(**saved["position"]), data_identity(state)
     within_epoch = progress.batches > 0 and not progress.trained
     for name, saved_value in saved["data"].items():

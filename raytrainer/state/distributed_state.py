@@ -59,9 +59,10 @@ class DistributedState:
         return ""
 
     def gather_checkpoint_contents(self) -> CheckpointContents:
-        """Return this rank's share of a checkpoint's contents, which refers to the live tensors.
+        """Return the weights and other training state that this rank must write to a checkpoint.
 
-        This is a collective.
+        This is a collective. The tensors in the result are not copies, so further training changes
+        them.
         """
         staged_by_owners = ("parameter_states", *["gradients"] * self.state.layout.is_sharded)
         gathered = self.gather_state_dict(without=staged_by_owners)
@@ -130,10 +131,11 @@ class DistributedState:
         self._load_parts(gathered, ("tally", "bookmarks", "worker_state"))
 
     def broadcast_uncounted_parts(self) -> None:
-        """Copy from rank 0 to all ranks the state that can differ even at equal `progress`.
+        """Copy small training state, such as the loss scale, from rank 0 to all ranks.
 
-        `progress` counts the changes to the training state, but misses some, such as those to the
-        loss scale, the microbatch size and the actions that are due between steps.
+        The counter `progress` normally shows whether a rank's training state is up to date. This
+        method covers the state that can change without that counter, which also includes the
+        microbatch size and the actions that are due between steps.
         """
         parts = self.state.named_parts(self.parallel)
         local = {name: parts[name][0].state_dict() for name in _UNCOUNTED_PARTS}

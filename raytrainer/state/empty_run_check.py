@@ -139,14 +139,15 @@ class EmptyRunCheck:
             raise ConfigError(f"{NOTHING_MEASURED} {_RESTART}")
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how close the run has come to training, and whether validation gave a metric.
+        """Return whether the run has updated any weights, and whether validation gave a metric.
 
-        The former is the best `StepEffect` so far of each of a step's optimizer updates.
+        For each of a step's optimizer updates, "phases" has the best outcome so far as a
+        `StepEffect`, such as "got no gradient" or "trained".
         """
         return {"phases": {k: int(v) for k, v in self._effects.items()}, "measured": self._measured}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the notes on whether the run has trained and measured anything so far."""
+        """Restore whether the run has updated any weights, and whether validation gave a metric."""
         self._effects, self._measured = dict(state["phases"]), state["measured"]
 
     def _classify_step(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:

@@ -48,10 +48,10 @@ class History:
         return row
 
     def report_all(self) -> None:
-        """Announce all history rows in a `HistoryChanged` event, to replace the logged ones.
+        """Send the whole metric history in a `HistoryChanged` event, to replace the logged one.
 
-        After a resume or a lost worker, the history in the run's logs may be longer or shorter than
-        this one.
+        After a resume or a lost worker, the run's logs may have more or fewer rows of metrics than
+        this object has.
         """
         self._event_buffer.announce(HistoryChanged(start=0, rows=tuple(map(dict, self.rows))))
 
@@ -79,7 +79,11 @@ class History:
             self._append(row)
 
     def _append(self, row: Row) -> None:
-        """Append a history row, and update the best metric values with the row before it."""
+        """Append a row of metrics to the history, which makes the previous row final.
+
+        Only now does that previous row count toward the stored best value of each monitored metric,
+        because the last row can still change.
+        """
         if self.rows:
             self._best_costs = {
                 m: min(cost, m.cost(self.rows[-1])) for m, cost in self._best_costs.items()

@@ -69,9 +69,11 @@ class HookWatcher:
             module.training = flag
 
     def fingerprints(self, thorough: bool) -> list[Any]:
-        """Return values that differ once a parameter or a buffer has changed.
+        """Return a list that changes whenever the model's parameters or buffers are modified.
 
-        Only `thorough` fingerprints detect a change that was made through `.data`.
+        Comparing the lists from before and after a callback hook shows whether the hook changed the
+        weights. The list has the tensors' version counters. `thorough` adds checksums, which also
+        detect a change made through `.data`.
         """
         fingerprints: list[Any] = [p._version for p in self._parameters]
         if self._buffers:
@@ -109,7 +111,11 @@ class HookRollback:
         self._can_roll_back = None not in self._states
 
     def seal(self) -> None:
-        """After the callback hook has run, rule out a rollback if it changed any weights."""
+        """Mark a callback hook as impossible to undo if it has changed a parameter or a buffer.
+
+        Call this right after the hook. The model's tensors are not copied before a hook, so
+        `roll_back` could not restore them.
+        """
         self._can_roll_back = (
             self._can_roll_back and self._watcher.fingerprints(self._thorough) == self._fingerprints
         )

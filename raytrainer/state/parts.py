@@ -178,7 +178,10 @@ class LoaderStates:
         self._rank = rank if loader.is_presharded else 0
 
     def state_dict(self) -> dict[int, Any]:
-        """Return `{rank: loader state}`, with 0 as the rank unless each reads its own data."""
+        """Return the train loader's state, as `{rank: state}`.
+
+        The key is this worker's rank if each rank reads its own data, and otherwise 0.
+        """
         return {
             self._rank: self._loader.capture_state(
                 self._progress.epoch + self._progress.trained
@@ -213,11 +216,14 @@ class LastStep:
         self.loss, self.grad_norm, self.skipped, self.train_values = loss, grad_norm, skipped, None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the fields as a dict."""
+        """Return the last step's loss, gradient norm, skip flag and training metrics as a dict."""
         return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Set the fields from a saved dict. Missing fields get their defaults."""
+        """Restore the last step's loss, gradient norm, skip flag and training metrics.
+
+        A value that `state` lacks is reset to its default.
+        """
         vars(self).update(vars(LastStep(**state)))
 
 
@@ -233,7 +239,10 @@ class PendingGradients:
         self._gradients: dict[str, torch.Tensor] = {}
 
     def copy_to_host(self) -> None:
-        """Copy all of the model's gradients to host memory, in place of any kept before."""
+        """Keep a CPU copy of the model's gradients, so that a failed `on_step_end` can be retried.
+
+        The copy replaces any gradients that were kept before.
+        """
         named = self._model.named_parameters()
         self._gradients = {
             n: p.grad.detach().to("cpu", copy=True) for n, p in named if p.grad is not None
@@ -296,7 +305,10 @@ class CallbackStates:
         UserObjectStates(self._callbacks).load_state_dict(state, only=list(ready))
 
     def finish_start(self) -> None:
-        """Reload the saved state of each callback that `on_start` has just initialized."""
+        """On a resume, load a callback's saved state again if its `on_start` hook has reset it.
+
+        Call this after the `on_start` hooks. It raises if a callback's state cannot be saved.
+        """
         to_reload, seen = [], []
         for number, (callback, empty_keys) in enumerate(
             zip(self._callbacks, self._empty_keys, strict=True)

@@ -80,12 +80,21 @@ class PhaseStates:
         return None
 
     def update_count(self, index: int) -> int:
-        """Return how often the optimizers of phase `index` have updated, in completed steps."""
+        """Return how many updates one phase's optimizers have made in the run's completed steps.
+
+        A phase is one of a step's optimizer updates, such as a GAN's generator update. `index`
+        selects the phase.
+        """
         phase = self.definitions[index]
         return self._updates.get(phase.name, self._progress.updates // phase.every)
 
     def was_applied(self, index: int) -> bool:
-        """Return whether the optimizers of phase `index` updated the weights in the last step."""
+        """Return whether the last step applied its optimizer update number `index`.
+
+        A step can have several updates (phases), such as a GAN's generator and discriminator
+        updates. Only named phases are tracked, so the result is always True for a learner without
+        phases.
+        """
         return self.definitions[index].name not in self._not_applied
 
     def record_phase(self, result: PhaseResult, logged: Sequence[LoggedSums]) -> None:

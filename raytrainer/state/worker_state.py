@@ -52,9 +52,10 @@ class WorkerState:
 
     @property
     def is_irreplaceable(self) -> bool:
-        """Return whether any rank is known to use `context().state`.
+        """Return whether losing a worker would lose user values stored in `context().state`.
 
-        That dict exists on one worker only, so losing the worker would lose the user's values.
+        That is so once any rank is known to use that dict, since each worker holds the only copy of
+        its own.
         """
         return self.in_use or not self.is_empty
 
@@ -84,10 +85,11 @@ class WorkerState:
         self._loaded = None
 
     def state_dict(self) -> WorkerStateEntries:
-        """Return `{rank: entry}` with this rank's `context().state`, or `{}` if that is empty.
+        """Return this rank's `context().state` for saving, keyed by rank, or `{}` if it is empty.
 
-        After loading entries that were saved at another world size and could not be used, return
-        those entries unchanged instead, until training goes on.
+        There is one exception. After a resume on another world size, the ranks' saved dicts may be
+        unusable. Until training goes on, those saved dicts are returned instead, so that a
+        checkpoint written in the meantime still has them.
         """
         if self._unclaimed or self.is_empty:
             return self._unclaimed

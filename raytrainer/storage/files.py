@@ -108,7 +108,7 @@ class Files:
         return is_object_store(self.fs)
 
     def with_short_retries(self) -> Self:
-        """Return a `Files` for this folder that retries for 2 seconds instead of a whole outage."""
+        """Return a `Files` for this folder that gives up on a failing operation after 2 seconds."""
         return replace(self, retry_seconds=2.0)
 
     def read(self, name: str, limit: int | None = None) -> bytes:

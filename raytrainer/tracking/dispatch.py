@@ -64,7 +64,7 @@ class LoggerThread(ABC):
 
     @abstractmethod
     def submit(self, events: Sequence[Event]) -> None:
-        """Hand new events to the thread, without blocking."""
+        """Pass a run's new events to the logger's background thread, without blocking."""
 
     @abstractmethod
     def _run(self) -> None:
@@ -76,9 +76,10 @@ class LoggerThread(ABC):
         self._wake.set()
 
     def join(self, short_wait: bool) -> bool:
-        """Wait for the closed thread, and return whether the logger received everything.
+        """Wait for the logger's thread to end, and return whether the logger received all run data.
 
-        The wait ends `exit_seconds` after `close`, or one second after it with `short_wait`.
+        Call `close` first. The wait ends `exit_seconds` after that call, or one second after it
+        with `short_wait`.
         """
         seconds = 1.0 if short_wait else self._exit_seconds
         self._thread.join(max(self._closed_at + seconds - time.monotonic(), 0))
@@ -131,9 +132,10 @@ class ListenerThread(LoggerThread):
 
 
 class SyncingLoggerThread(LoggerThread):
-    """Has a logger, such as MLflow's, send the new data in the run's files every few seconds.
+    """Copies new data from a run's files to a tracker such as MLflow, every few seconds.
 
-    Nothing is sent until `is_ready()` returns true. Failed attempts are retried.
+    It does so by calling a `SyncingLogger` from a background thread. Nothing is sent until
+    `is_ready()` returns true. Failed attempts are retried.
     """
 
     def __init__(

@@ -113,12 +113,18 @@ class EventBuffer:
         batch_splits: ev.BatchSplits = (),
         hyperparameters: ev.Hyperparameters | None = None,
     ) -> None:
-        """Queue a finished step's metrics on rank 0. Other ranks only keep them as a backup."""
+        """Queue a finished optimizer step's metrics, to be sent for writing to the run's files.
+
+        Only rank 0 sends them. Other ranks keep a copy, in case rank 0 is lost.
+        """
         row = _BufferedStep(step, batch_splits, hyperparameters or {})
         (self._queue if self.rank == 0 else self._recent_rows[_BufferedStep]).append(row)
 
     def record_values(self, values: ev.StepValues) -> None:
-        """Queue a step's user-logged numbers on rank 0. Other ranks only keep them as a backup."""
+        """Queue a step's user-logged numbers, to be sent for writing to the run's files.
+
+        Only rank 0 sends them. Other ranks keep a copy, in case rank 0 is lost.
+        """
         (self._queue if self.rank == 0 else self._recent_rows[ev.StepValues]).append(values)
 
     def put(self, event: ev.Event) -> None:
@@ -127,7 +133,11 @@ class EventBuffer:
             self._queue.append(event)
 
     def log_media(self, event: ev.MediaLogged) -> None:
-        """Queue an image or a histogram. After every 32 MB, block until the queue is delivered."""
+        """Queue a logged image or histogram, to be sent for writing to the run's files.
+
+        To bound the memory use, this blocks after every 32 MB of media until the queue is
+        delivered.
+        """
         self.put(event)
         self._media_bytes += len(event.data)
         if self._media_bytes > _MAX_UNSENT_MEDIA_BYTES:
@@ -159,9 +169,10 @@ class EventBuffer:
             self._queue.append(event)
 
     def hint_failure(self, text: str) -> None:
-        """Send an explanation in advance, to show the user if the next operation kills the worker.
+        """Report in advance what to tell the user if the next operation crashes this worker.
 
-        Only the first call with a given `text` waits for delivery.
+        `text` names the likely cause. Only rank 0 sends it, and only the first call with a given
+        `text` waits for delivery.
         """
         self.announce(ev.FailureHint(text=text))
         if self.rank == 0 and text not in self._flushed_hints:

@@ -269,7 +269,10 @@ class BatchesDone(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryChanged(Event):
-    """Replaces the end of the run's metric history, as in `history[start:] = rows`."""
+    """Announces new or revised rows of the run's epoch and validation metrics.
+
+    A receiver updates its copy of that history with `history[start:] = rows`.
+    """
 
     start: int
     rows: tuple[dict[str, Any], ...]
@@ -316,6 +319,9 @@ class TrialPaused(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class FailureHint(Event):
-    """Names the likely cause to show the user if the worker's next operation crashes."""
+    """Carries a likely cause of failure, sent ahead of an operation that may crash a worker.
+
+    The user sees `text` only if the crash happens.
+    """
 
     text: str

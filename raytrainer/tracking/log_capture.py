@@ -87,7 +87,7 @@ class _LineStream(io.TextIOBase):
         return int(self._original.fileno())
 
     def finish(self) -> None:
-        """Pass any buffered text that lacks a final newline to the callback, as a last line."""
+        """Flush printed text that lacks a final newline, by passing it on as a complete line."""
         if self._partial_line:
             self.write("\n")
 
@@ -107,7 +107,10 @@ class ForkRelay:
 
     @contextlib.contextmanager
     def relaying_to(self, sink: Sink) -> Iterator[Sink]:
-        """Yield a wrapper around `sink` that also works in processes forked from this one."""
+        """Yield a function that passes output lines to `sink`, even if called in a forked child.
+
+        A child's lines travel to this process over a socket, and `sink` is called in this process.
+        """
         self._sink = sink
         try:
             yield self._send

@@ -105,10 +105,11 @@ class Recorder:
         self._active = True
 
     def receive(self, batch: EventBatch) -> str | None:
-        """Record a worker's events if `batch.token` is this recorder's id, and return that id.
+        """Accept a message of events from a worker, and return this recorder's id as the reply.
 
-        A worker that gets back an id it did not expect sends its events and recent steps again,
-        since the previous recorder may have died before writing them. `None` means "try later".
+        The events are recorded only if `batch.token` equals that id. A worker that gets back an id
+        it did not expect sends its events and recent steps again, since the previous recorder may
+        have died before writing them. A reply of `None` means "try later".
         """
         if batch.call != self.call or (
             self._writer and self._writer.backlog > _MAX_UNWRITTEN_STEPS
@@ -180,7 +181,7 @@ class Recorder:
         return self.drain()
 
     def abandon(self) -> None:
-        """Stop writing at once, without flushing or waiting for the loggers."""
+        """Stop recording the run at once: do not write queued events, or wait for the loggers."""
         # Marking the run as started keeps a late `RunStarted` from activating the recorder.
         self._active, self._started = False, True
         self._closed.set()

@@ -71,7 +71,10 @@ class LoggedValueFilter:
                 self._is_new(row["step"], row["name"])
 
     def new_rows(self, logged: Iterable[ev.StepValues]) -> list[tuple[Any, ...]]:
-        """Return a table row for each of the values that has not been recorded yet."""
+        """Return a `(step, time, name, value)` table row for each user-logged number that is new.
+
+        Numbers that are already recorded, as when a step is redone after a crash, are left out.
+        """
         return [
             (step, time, column, value)
             for step, _, time, values in logged
@@ -107,9 +110,10 @@ class BatchSplitLog:
             self.entries = []
 
     def add(self, step: int, splits: BatchSplits) -> bool:
-        """Record `splits`, the history of how batches were divided, for the steps from `step` on.
+        """Record how the run has divided its batches over ranks and microbatches, as of `step`.
 
-        Returns whether `entries` changed, and so must be stored again.
+        `splits` lists every division that the run has used so far. It is recorded for the steps
+        from `step` on. Returns whether `entries` changed, and so must be stored again.
         """
         first, last = self.entries[-1] if self.entries else (step, ())
         if splits == last:
@@ -131,7 +135,10 @@ class BatchSplitLog:
 
 
 def as_batch_splits(stored: Iterable[Sequence[Any]]) -> BatchSplits:
-    """Convert stored lists back into `BatchSplit` tuples."""
+    """Convert lists read from JSON or a checkpoint back into `BatchSplit` tuples.
+
+    Each tuple says how batches were divided over ranks and into microbatches, from some step on.
+    """
     return tuple(BatchSplit(*split) for split in stored)
 
 
@@ -144,7 +151,10 @@ def splits_up_to(splits: BatchSplits, step: int) -> BatchSplits:
 
 
 def _parse_batch_splits(data: bytes) -> list[tuple[int, BatchSplits]]:
-    """Parse the stored entries of a `BatchSplitLog`, or raise `ValueError`."""
+    """Parse the JSON record of how a run's batches were divided over ranks and microbatches.
+
+    Returns the `entries` of a `BatchSplitLog`. Raises `ValueError` if the file is malformed.
+    """
     try:
         return [(int(first), as_batch_splits(splits)) for first, splits in json.loads(data)]
     except TypeError:

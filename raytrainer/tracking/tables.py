@@ -86,7 +86,7 @@ class TableWriter:
 
 
 class TableRows(NamedTuple):
-    """The rows that `read_table` returned, and where to continue reading."""
+    """Holds rows read from one of a run's metric tables, and the offset at which to continue."""
 
     table: pa.Table
     end: int  # The offset at which to continue reading.
@@ -136,7 +136,7 @@ def _parse_history(data: bytes) -> list[dict[str, Any]]:
 
 
 def empty_table(folder: str) -> pa.Table:
-    """Return a table with no rows and the schema of the table in `folder`."""
+    """Return an empty Arrow table with the columns of the run's table stored in `folder`."""
     return pa.Table.from_batches([], SCHEMAS[folder])
 
 

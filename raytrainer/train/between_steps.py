@@ -60,10 +60,10 @@ class ActionRunner:
     waits_for_sweep: bool
 
     def run_automatic_actions(self) -> None:
-        """Run the due actions that the training loop need not ask for.
+        """Run any due hooks, `ReduceLROnPlateau` steps, epoch end and early-stopping check.
 
-        They are callback hooks, `ReduceLROnPlateau` steps, the epoch's end and the early-stopping
-        check.
+        These run between steps by themselves, whereas the training loop must ask to validate or
+        save.
         """
         pending_actions = self.state.pending_actions
         while action := pending_actions.next_automatic(
@@ -82,9 +82,10 @@ class ActionRunner:
                     self.control_sync.sync_hooks_and_errors()
 
     def leave_validation_point(self, *, leaving: bool = False) -> None:
-        """Run the due hooks and end a finished epoch, once the loop has had a chance to validate.
+        """Run the due callback hooks, and end the epoch if its data has run out.
 
-        `leaving` says that the training loop has returned for good.
+        Call this once the training loop has had its chance to validate at the current step.
+        `leaving` says that the loop function has returned.
         """
         stopping = self.control_sync.stop is not None
         self.state.pending_actions.on_turn_passed(
@@ -105,7 +106,10 @@ class ActionRunner:
             self.callbacks.run(PendingAction.STEP_HOOK)
 
     def begin_steps(self) -> None:
-        """Tell the loggers that training steps begin, or raise on all ranks if any has failed."""
+        """Tell the loggers that training steps are about to run.
+
+        This first raises on all ranks if any rank has recorded an error, so it is a collective.
+        """
         state, progress = self.state, self.state.progress
         self.control_sync.sync_hooks_and_errors()
         self.event_buffer.announce(
@@ -120,9 +124,10 @@ class ActionRunner:
         )
 
     def end_steps(self) -> None:
-        """After a stretch of steps, send the loggers the train metrics if the epoch has run out.
+        """Send the loggers the epoch's train metrics, if the epoch's data has run out.
 
-        This is a collective, which raises on all ranks if any has failed.
+        Call this when `Training.train` stops taking steps. This is a collective, which raises on
+        all ranks if any has failed.
         """
         self.control_sync.sync_hooks_and_errors()
         if self.state.progress.trained:
@@ -207,7 +212,11 @@ class ActionRunner:
         self.error_sync.broadcast_result(self.checkpoint_manager.flush_events, "in a save")
 
     def report_to_sweep(self) -> None:
-        """In a sweep's trial, save, report the newest metrics, and await the sweep's verdict."""
+        """If the run is a hyperparameter sweep's trial, save it and report its newest metrics.
+
+        Unless the run is ending, then wait for the sweep to continue or stop the trial. This does
+        nothing if no report is due.
+        """
         state, progress = self.state, self.state.progress
         if self.waits_for_sweep and state.pending_actions.is_pending(PendingAction.REPORT):
             self.save_and_wait()
@@ -250,7 +259,7 @@ class ActionRunner:
 
     @property
     def _current_row(self) -> Row:
-        """Return the history row of the current step, which is empty if there is none."""
+        """Return the metrics that the run's history has for the current step, or an empty dict."""
         return self.state.history.row_at(self.state.progress.step)
 
     def _evaluate_all_sets(self) -> ComputedMetrics | None:

@@ -87,9 +87,10 @@ def _looks_like_a_hook(name: str, method: Any) -> bool:
 
 
 def _is_mentioned(name: str, words: Collection[str]) -> bool:
-    """Return whether code with these names and strings (`words`) may call the method `name`.
+    """Return whether code may call the method `name`, given the `words` that occur in that code.
 
-    A prefix such as `"on_"` counts too, since the code may build the name from it.
+    `words` are the code's identifiers and string constants. A prefix of `name` such as `"on_"`
+    counts too, since the code may build the name from it.
     """
     return name in words or any(
         w.startswith("on_") and w.endswith("_") and name.startswith(w) for w in words
@@ -216,7 +217,7 @@ class CallbackRunner:
         state.unfreeze_tracker.refresh()
 
     def run(self, action: PendingAction) -> None:
-        """Step the schedulers if that is due, then call the hook `action` on every callback.
+        """Call the hook `action` on every callback, after any due learning rate scheduler step.
 
         The hook's effects can still be undone until `commit_or_roll_back`.
 
@@ -289,8 +290,9 @@ class CallbackRunner:
     def commit_or_roll_back(self, outcomes: Sequence[HookOutcome] = ()) -> None:
         """Mark the last hook call as done and record its logs, or undo it if any rank failed in it.
 
-        Pass every rank's `outcome`. Pass none if the flags that are all-reduced with the gradients
-        have shown that no rank failed or logged anything.
+        `outcomes` says for each rank whether the hook raised there, and what it logged. Omit it if
+        no rank has failed or logged anything, as the flags that are all-reduced with the gradients
+        can show.
         """
         tentative, self._tentative = self._tentative, None
         if tentative is None:
@@ -344,7 +346,11 @@ class CallbackRunner:
         }
 
     def _call_hook(self, tentative: _TentativeHook) -> None:
-        """Call one hook of every callback, after seeding and taking a snapshot to undo it from."""
+        """Call one hook, such as `on_step_end`, on every callback, so that the call can be undone.
+
+        The random generators are seeded first. `tentative` names the hook, and receives the numbers
+        that the hook logs and a snapshot of the state from before the call.
+        """
         state, context, hook = self._state, self._context, tentative.action
         is_step_hook = hook is PendingAction.STEP_HOOK
         # Seed even without callbacks, because a custom loop's own code draws from this seed.
@@ -390,9 +396,10 @@ class CallbackRunner:
         return {name: statistics.mean(numbers) for name, numbers in values.items()}
 
     def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
-        """Add a hook's logged numbers to the history row, and check that monitored metrics exist.
+        """Add the numbers that an epoch-end or validation-end hook logged to the metrics history.
 
-        If the row has the best monitored value so far, a checkpoint becomes due.
+        If the newest metrics have the best monitored value so far, a checkpoint becomes due. Record
+        an error if a metric that a setting such as early stopping needs is still missing.
         """
         state, config = self._state, self._config
         if values := self._mean_logged(outcomes):

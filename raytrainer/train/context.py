@@ -48,7 +48,11 @@ class UserRequests:
         return logged
 
     def fail(self, error: BaseException) -> None:
-        """Record a signal handler's error for the training loop to raise. The first is kept."""
+        """Record an error from outside the training loop, for all ranks to raise together.
+
+        It comes from `Interrupter.fail`, or from the death of a `DataLoader` subprocess. Only the
+        first such error is kept.
+        """
         self.error = self.error or error
 
 
@@ -155,7 +159,10 @@ class Context:
         self._user_requests.stop = self._user_requests.stop or stop
 
     def _count_media_name(self, name: str) -> None:
-        """Count a logged text's or picture's name, and raise if one step has too many names."""
+        """Raise a `ConfigError` if one step logs texts or pictures under too many distinct names.
+
+        Each call adds `name` to the names that the current step has used.
+        """
         if self._media_step != self.step:
             self._media_step, self._media_names = self.step, set()
         self._media_names.add(name)
@@ -257,7 +264,10 @@ def use_context(current: Context) -> Iterator[None]:
 
 
 def _interrupt(reason: str, error: BaseException | None) -> None:
-    """Turn a worker's stop signal into a stop request, or into a failure if it carries an error."""
+    """Stop the run, because user code on this worker has called its `Interrupter`.
+
+    With an `error`, as from `Interrupter.fail`, make the run fail with that error instead.
+    """
     if error is None:
         context().stop(reason)
     else:

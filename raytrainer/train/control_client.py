@@ -27,9 +27,9 @@ class ControlClient(Protocol):
 
     @property
     def wants_sync(self) -> bool:
-        """Return whether all ranks are asked to pause for the coordinator's decision, as to stop.
+        """Return whether the ranks have been asked to pause for a decision by the coordinator.
 
-        This never blocks.
+        The decision may be to stop, save or validate, for example. This never blocks.
         """
 
     @property
@@ -56,13 +56,14 @@ class ControlClient(Protocol):
         """Send a batch of events to the metrics actor, and return its acknowledgement."""
 
     def report(self, paused: TrialPaused) -> None:
-        """Report a row of metrics and its checkpoint to Ray Train, if that has started the workers.
+        """Report a trial's newest metrics and checkpoint to Ray Train, if it launched the workers.
 
-        Every worker calls this.
+        `paused` has those metrics and the checkpoint's folder. Every worker calls this.
         """
 
     def resolve_files(self, files: Files) -> Files:
-        """Return a handle through which this worker can reach a folder that the driver has named.
+        """Return a `Files` object through which this worker can read and write the folder `files`.
 
-        The folder may be on the local disk of the driver's machine.
+        The result may differ from `files` if the folder is on the local disk of the driver, the
+        process that called `fit`, and this worker is on another machine.
         """

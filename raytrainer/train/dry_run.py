@@ -42,7 +42,7 @@ class DryRun:
         self.attributes: list[str] = []
 
     def __enter__(self) -> DryRun:
-        """Record the state that is to be restored on exit."""
+        """Snapshot the model's state and the `Context`, so that both are restored on exit."""
         context, model = self._context, self._context.model
         roots = {"model": model, **context.frozen}
         modules = [pair for name, root in roots.items() for pair in root.named_modules(prefix=name)]

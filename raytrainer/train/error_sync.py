@@ -227,9 +227,11 @@ class ErrorSync:
                 self._failure = replace(self._failure, follows_peer_loss=True)
 
     def restore_earlier_failure(self) -> None:
-        """Record again any error that aborted the previous process group, for all ranks to raise.
+        """Record again the error, if any, that made this worker abort its previous process group.
 
-        Call this once the new group is able to save a checkpoint, which it does before it fails.
+        The other ranks could not be told of the error then, so all ranks of the new group will
+        raise it. Call this only once the new group can write a checkpoint, since the ranks save
+        before they fail.
         """
         self._failure = self.earlier_failure or self._failure
 
@@ -314,10 +316,11 @@ class ErrorSync:
     def run_saving_on_failure(
         self, work: Callable[[], T], save: Callable[[], None], event_buffer: EventBuffer
     ) -> T:
-        """Run `work`, and if all ranks raise a worker's error in it together, `save` and re-raise.
+        """Return `work()`, but call `save` to checkpoint the run if `work` fails on all ranks.
 
-        `save` runs after `work` has unwound, so temporary changes such as swapped-in EMA weights
-        have been undone.
+        That failure is an `AgreedFailureError`, with which all ranks raise one worker's error
+        together. It is re-raised after the save. `save` runs after `work` has unwound, so temporary
+        changes such as swapped-in EMA weights have been undone.
         """
         try:
             return work()

@@ -66,9 +66,10 @@ class EvalForward:
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        """Evaluate one batch, by calling `visit` on each of this rank's microbatches.
+        """Evaluate one batch, by passing each of this rank's microbatches to the `visit` function.
 
-        Return whether this rank stops, and whether data is left.
+        Return two flags for the evaluation loop: whether to stop early, which here is just `stop`,
+        and whether there was a batch, which is False once the data has run out.
         """
         for microbatch in microbatches:
             self.visit(number, microbatch)
@@ -107,7 +108,8 @@ class EncodedEvalForward(EvalForward):
     ) -> tuple[bool, bool]:
         """Encode this rank's microbatches, all-gather the encodings, and evaluate them on one rank.
 
-        Return whether any rank stops, and whether any has data left.
+        Return two flags for the evaluation loop: whether any rank has failed or passed `stop`, and
+        whether any rank had a batch, which is False once the data has run out.
         """
         encodings, origins = [], []
         for microbatch in microbatches:
@@ -307,7 +309,11 @@ class WholeBatchEvalForward(EvalForward):
         seed: Callable[..., None],
         probe: Callable[[Microbatch], LossProbe],
     ) -> None:
-        """Evaluate the step function on the whole batch, running its model calls in parts."""
+        """Call the step function on the unsplit batch, and add its output to the metrics.
+
+        To save memory, each model call inside the function runs on one microbatch at a time where
+        that is possible, and the outputs are concatenated.
+        """
         if self.plan.calls is None:
             with contextlib.suppress(ConfigError):
                 probe(step_batch.microbatches[0]).update_calls(self.plan, needed=False)

@@ -93,7 +93,7 @@ def all_reduce_metrics(
 
 @dataclass
 class _EvalPass:
-    """Holds how far one rank has got in an evaluation pass."""
+    """Holds one rank's progress in an evaluation pass: its batches so far, and why it stopped."""
 
     batches: int = 0
     is_complete: bool = False
@@ -269,10 +269,11 @@ class Evaluator:
     def _choose_eval_forward(
         self, visit: Visit, accumulator: MetricAccumulator | None = None
     ) -> EvalForward:
-        """Return the `EvalForward`, which feeds each batch to `visit`, that suits the learner.
+        """Return an `EvalForward`, the object that passes each evaluation batch's data to `visit`.
 
-        If the learner has `encode`, `visit` gets the whole batch's encodings instead of each
-        microbatch. Prediction with a user's `predict_step` bypasses `encode`.
+        `visit` calls the user's step function. It normally gets each microbatch. If the learner has
+        `encode`, it gets the whole batch's encodings instead, except when predicting with the
+        user's own `predict_step`.
         """
         encode = self.learner.encode
         if encode is None or (accumulator is None and self.learner.predict_step is not None):

@@ -154,7 +154,10 @@ class ForwardBackward:
         self.begin(0)
 
     def begin(self, phase: int) -> None:
-        """Reset the retry flags, sample counts and logged numbers for one optimizer update."""
+        """Reset the retry flags, sample counts and logged numbers before an optimizer update.
+
+        `phase` is the update's index within the step, and selects the step function to call.
+        """
         self.phase, self.phase_name = phase, self.state.phases.definitions[phase].name
         self.step_function: StepFunction = self.state.phases.definitions[phase].step
         self.flags = self.samples = self.largest_microbatch = 0
@@ -192,7 +195,11 @@ class ForwardBackward:
             self.planner.log_method(self)
 
     def give_up(self, flag: int) -> None:
-        """Make all ranks discard the gradients so far, by setting a `flag` that they all-reduce."""
+        """Make all ranks discard the gradients of the optimizer update in progress.
+
+        `flag` is the reason, such as `OUT_OF_MEMORY`. The other ranks learn of it when the flags
+        are all-reduced after the backward passes.
+        """
         self.flags |= flag
 
     def request_replan(self) -> None:
@@ -204,9 +211,10 @@ class ForwardBackward:
         self.is_replanning = True
 
     def wait_for_loss_weights(self) -> None:
-        """From now on, read each microbatch's loss weight before backward, despite the GPU sync.
+        """Make later microbatches read their loss weight to the host before the backward pass.
 
-        Until then, a weight that is a tensor on the device is assumed to be positive.
+        This costs a GPU sync, but lets a microbatch whose weight is 0 be skipped. Until this is
+        called, a weight that is a tensor on the device is assumed to be positive.
         """
         self.waits_for_weights = True
 
@@ -236,7 +244,7 @@ class ForwardBackward:
 
     @property
     def is_step_abandoned(self) -> bool:
-        """Return whether this rank has set a flag to discard the step, or captured an error."""
+        """Return whether this rank has failed or needs a retry, and so drops its gradients."""
         return bool(self.flags or self.error_sync.failure)
 
     @property
@@ -272,9 +280,10 @@ class ForwardBackward:
         )
 
     def probe_size(self, microbatch: Microbatch) -> int:
-        """Return the microbatch's number of samples, or 0 if it is a whole global batch.
+        """Return the microbatch size for which `LossProbe` must test how microbatch losses combine.
 
-        `LossProbe` uses this size to test how microbatch losses combine, and 0 needs no test.
+        That is this microbatch's number of samples. The result is 0 if the microbatch is a whole
+        global batch, since an unsplit batch needs no test.
         """
         return microbatch.samples if self.is_split(microbatch) else 0
 
@@ -299,16 +308,20 @@ class ForwardBackward:
         self.batch_norm.for_each(microbatches, train_one)
 
     def all_gather(self, value: T) -> list[T]:
-        """Return every rank's value. It may be called between a forward and a backward pass."""
+        """All-gather `value` from every rank, safely even between a forward and a backward pass.
+
+        This rank first joins the BatchNorm and FSDP collectives that slower ranks are waiting in.
+        """
         self._sync_passes()
         return self.parallel.mesh.data.all_gather_object_fast(value)
 
     def syncing_batch_norm(
         self, microbatches: list[Microbatch]
     ) -> contextlib.AbstractContextManager[None]:
-        """Return the context for the step's passes, in which BatchNorm may sync over the ranks.
+        """Return a context manager in which synchronized BatchNorm shares statistics across ranks.
 
-        Entering and leaving the context are collectives.
+        Run the step's forward and backward passes inside it. Entering and leaving it are
+        collectives.
         """
         return self.batch_norm.step(microbatches, lambda: self.is_step_abandoned)
 
@@ -333,9 +346,11 @@ class ForwardBackward:
         return mismatch if self.is_replanning else None
 
     def report_by_samples(self, status: StepStatus) -> None:
-        """Reweight the metrics by samples, if the loss was weighted by tokens or another count.
+        """Make this step count in the train metrics by its number of samples, not of tokens.
 
-        The metrics then equal what a single process would have reported.
+        This is needed only if the microbatch losses were weighted by a count such as tokens,
+        although the user gave no weight. The metrics then equal what a single process would have
+        reported.
         """
         if self.weighs_by_count and status.weight:
             (formula,), accumulator = self.plan.formulas, self.state.accumulator

@@ -143,9 +143,11 @@ def all_gather_rows(
     stop: bool,
     more: bool = True,
 ) -> GatheredEncodings:
-    """All-gather each rank's encodings, and whether the rank must `stop` or has `more` data.
+    """All-gather the outputs of `Learner.encode`, or of a model call, for all ranks' microbatches.
 
-    `serve` is called first, to join the collectives that other ranks' forward passes still need.
+    The result also says whether any rank has failed or passed `stop`, and whether any has `more`
+    data. The callable `serve` runs first, so that this rank can join the FSDP or BatchNorm
+    collectives that slower ranks' forward passes are waiting in.
     """
     outgoing: list[Rows] = []
     with error_sync.capturing():
@@ -163,7 +165,10 @@ def to_sendable(group: ProcessGroup, rows: Rows) -> Rows:
 
 
 def as_leaves(rows: Rows) -> Rows:
-    """Make the floating-point and complex tensors require a gradient, and return all of them."""
+    """Make the gathered encodings collect the loss's gradient, by setting `requires_grad`.
+
+    Tensors that are neither floating-point nor complex are returned unchanged.
+    """
     return {k: t.requires_grad_(t.is_floating_point() or t.is_complex()) for k, t in rows.items()}
 
 
@@ -183,7 +188,7 @@ def as_one_microbatch(first: EncodedMicrobatch, rows: Rows) -> Microbatch:
 
 
 def _row_count(rows: Rows) -> int:
-    """Return the number of rows in the first tensor."""
+    """Return the batch size of a dict of encoded tensors: the length of its first tensor."""
     return len(next(iter(rows.values())))
 
 
@@ -264,9 +269,10 @@ class GradCache(ForwardBackward):
                 return
 
     def _begin_batches(self) -> None:
-        """Snapshot the model's buffers, so that under `deterministic` all batches start alike.
+        """Snapshot the model's buffers before a step's first batch, if `deterministic` is set.
 
-        Call this before the step's first batch.
+        Every batch of the step then starts from the same buffer values. In any mode, this also
+        makes the ranks read each loss weight before the backward pass.
         """
         self.waits_for_weights, self._buffers = True, BufferTracker(self.state.model)
         # Under `deterministic`, every batch starts from these, and only the first's changes stay.
@@ -329,9 +335,10 @@ class GradCache(ForwardBackward):
     ) -> tuple[int | None, list[Rows] | None] | None:
         """Encode a batch's microbatches, and run the step function on all encodings on one rank.
 
-        This is a collective. Return that rank's number and the loss's gradients with respect to the
-        encodings. The gradients are None on the other ranks, or if the function skips the batch.
-        Return just None on all ranks if any has failed or needs a retry.
+        This is a collective. The result is None on all ranks if any has failed or needs a retry.
+        Otherwise it is a pair: the rank that has run the step function, and the loss's gradients
+        with respect to the encodings. Those gradients are None on the other ranks, or if the step
+        function skips the batch.
         """
         encodings: dict[int, EncodedMicrobatch] = {}
 

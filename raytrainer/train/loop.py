@@ -177,10 +177,11 @@ class Training:
 
     @contextlib.contextmanager
     def _library_call(self) -> Iterator[None]:
-        """Switch from the user's loop to raytrainer's own code for the length of a `with` block.
+        """Run raytrainer's own code, as opposed to the user's training loop, in a `with` block.
 
         The user's loop sees an unsharded model, and is watched for parameters that it unfreezes. In
-        the block the model is sharded again, the watching pauses, and an error ends this worker.
+        the block the model is sharded again, unfreezing is not watched, and an exception ends this
+        worker.
         """
         self._asked_should_stop = False
         state = self._state

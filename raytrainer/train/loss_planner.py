@@ -30,11 +30,14 @@ UNVERIFIED = "The step's result on microbatches could not be compared with that 
 
 
 class _PlanningOffer(NamedTuple):
-    """Tells the other ranks on which of this rank's microbatches to test how losses combine.
+    """Names the microbatches that one rank proposes for testing how microbatch losses combine.
+
+    The ranks all-gather these offers, to agree on one microbatch to test.
 
     Attributes:
-        microbatch: The number of its first microbatch that is only a part of a global batch.
-        mismatch: Its microbatch whose loss has just contradicted the rule for combining losses.
+        microbatch: The number of the rank's first microbatch that is not a whole global batch.
+        mismatch: The rank's microbatch whose loss has just contradicted the `LossPlan`, the rule
+            for combining losses, if there is one.
     """
 
     microbatch: int | None

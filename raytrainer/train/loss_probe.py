@@ -241,9 +241,9 @@ class LossProbe:
     ) -> None:
         """Add `new`, a formula for combining microbatch losses, to `plan`, replacing any `old`.
 
-        Unless `old` reduces over the samples in the same way, first work out how to weight a
-        microbatch's loss. That is read from `real`, the `TracedLoss` of an actual training
-        microbatch.
+        Unless `new` has the same terms as `old`, first work out whether the batch's loss is a
+        weighted mean of the microbatches' losses, and with which weights. That is read from `real`,
+        the traced loss of an actual training microbatch.
         """
         if old is None or new.terms != old.terms:
             new = with_weighting(new, real, may_skip_tracing=not self.user_step.is_compiled)
@@ -257,9 +257,10 @@ class LossProbe:
         subset: ProbeSamples,
         whole: _ProbeRun,
     ) -> LossFormula | None:
-        """Find a formula that combines the losses of a subset's parts into the whole subset's.
+        """Find a `LossFormula` that gives the test samples' loss from runs on parts of them.
 
-        Return None if no formula reproduces both the loss and the gradient of the run `whole`.
+        `subset` has the samples, and `whole` is the step function's run on all of them together.
+        Return None if no formula reproduces both the loss and the gradient of that run.
         """
         expected, parts = self._sample_gradient(whole.traced.loss), []
         for start, stop in subset.parts:
@@ -291,11 +292,12 @@ class LossProbe:
     def _try_gathering_at_any_size(
         self, plan: LossPlan, subset: ProbeSamples
     ) -> ConfigError | None:
-        """Test whether the step function's model calls can be split, on up to two batch sizes.
+        """Test whether the step function's model calls can run on parts of a batch.
 
-        On success, set `plan` to gather the calls' outputs and return None. Otherwise return the
-        error. A second size is tried if an input's first two dimensions were equal, since a
-        time-major input may then have passed for batch-major.
+        If so, set `plan` to split those calls and gather their outputs, and return None. Otherwise
+        return the error that explains why not. A failed test is repeated with another number of
+        samples if an input's first two dimensions were equal, since a time dimension may then have
+        been taken for the batch dimension.
         """
         if (refusal := self._try_gathering(plan, subset)) is not None and self._is_square:
             for other in self._each_subset():
@@ -371,7 +373,10 @@ class LossProbe:
         return traces.is_repeatable() and self._gradients_agree(gradient, expected, subset)
 
     def _sample_gradient(self, loss: Any) -> torch.Tensor | None:
-        """Return some elements of each parameter's gradient, or None if autograd cannot tell."""
+        """Return evenly spaced elements of the loss's gradients, as one vector for comparing runs.
+
+        Return None if the loss has no gradient, or if `torch.autograd.grad` cannot compute it.
+        """
         if not (self._trained and torch.is_tensor(loss) and loss.requires_grad):
             return None
         try:
@@ -410,7 +415,10 @@ class LossProbe:
         return not abs(left - right) > self._tolerance * abs(left)
 
     def _encode_rows(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Tensors:
-        """Return `Learner.encode`'s tensors for a range of the samples, undoing side effects."""
+        """Return `Learner.encode`'s tensors for test samples `start` to `stop` of `subset`.
+
+        The call's side effects are undone.
+        """
         microbatch, step = self._make_microbatch(subset, start, stop, key), self._in_full_precision
         with self._dry_run() as dry_run, dry_run.tracer:
             rows = model_calls.tensors_by_path(self.user_step.call(step, microbatch))
@@ -431,7 +439,7 @@ class LossProbe:
         split: Callable[[ModelCall], Any] | None = None,
         key: int = 0,
     ) -> _ProbeRun:
-        """Run the step function on a range of the samples, and record how its loss is computed.
+        """Run the step function on test samples `start` to `stop`, and trace how it gets its loss.
 
         All side effects are undone. Raise `_LeftOutError` if the function gives no loss.
         """
@@ -458,7 +466,10 @@ class LossProbe:
         )
 
     def _make_microbatch(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Microbatch:
-        """Collate a range of the samples, move it to the device, and seed the generators for it."""
+        """Collate test samples `start` to `stop` of `subset` into a microbatch on the device.
+
+        Also seed the random generators for the step function's call on it. `key` selects the seed.
+        """
         self._draws.remaining_draws = _CONSTANT_DRAWS
         microbatch = subset.collate(start, stop)._replace(origin=self.origin)
         self.seed(*[key] * key)

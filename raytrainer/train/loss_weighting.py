@@ -39,7 +39,7 @@ _UNREPEATED = (
 
 
 class _TracedForward(NamedTuple):
-    """Holds the result of one microbatch's forward pass."""
+    """Holds a microbatch's step function output, loss trace and number of autograd nodes."""
 
     output: Output
     loss: TracedLoss | None
@@ -91,11 +91,11 @@ class LossWeighting(ForwardBackward):
                 return
 
     def _train_microbatch(self, microbatch: Microbatch, last: bool) -> bool:
-        """Run one microbatch's forward and backward pass, weighting its loss by a local number.
+        """Run one microbatch's forward and backward pass, without waiting for other ranks' losses.
 
-        If no weight known on this rank can give the global batch's gradient, report a
-        `LossMismatch`, which has the step redone. Return whether the microbatch adds to the
-        gradient.
+        The loss is scaled by a weight that this microbatch alone determines, such as its number of
+        samples or tokens. If that cannot give the global batch's gradient, report a `LossMismatch`,
+        which makes all ranks redo the step. Return whether the microbatch adds to the gradient.
         """
         if not self.is_split(microbatch):
             return super()._train_microbatch(microbatch, last)
@@ -291,7 +291,11 @@ class LossWeighting(ForwardBackward):
     def _call(
         self, microbatch: Microbatch, tracer: ScalarTracer | None
     ) -> tuple[Output | None, Number, int]:
-        """Call the step function. Return its output, loss weight and number of autograd nodes."""
+        """Call the step function on a microbatch, and return its output and its loss weight.
+
+        The third result is the number of autograd nodes that the call has created. A change in that
+        number shows that the function may now compute its loss in another way.
+        """
         waits = self.waits_for_weights or self.is_replanning
         with self.parallel.forward_context():
             before = _get_sequence_nr()
@@ -319,11 +323,12 @@ class LossWeighting(ForwardBackward):
         return output, traced
 
     def _has_known_graph(self, microbatch: Microbatch, graph_size: int) -> bool:
-        """Return whether a forward pass has made a familiar number of autograd nodes.
+        """Return whether a forward pass's autograd graph has a node count that was seen before.
 
-        A new number may mean that the step function has begun to mix samples. The step is then
-        redone, after `LossProbe` has tested again how microbatch losses combine. Any number passes
-        right after such a test, or once many different numbers have been seen.
+        A new count may mean that the step function has begun to make one sample's loss depend on
+        other samples. All ranks then redo the step, after `LossProbe` has tested again how
+        microbatch losses combine. A new count is accepted right after such a test, or once many
+        different counts have been seen.
         """
         known = self._graph_sizes[self.phase]
         if graph_size not in known and len(known) < _MAX_GRAPH_SIZES:

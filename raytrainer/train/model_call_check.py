@@ -74,7 +74,8 @@ class ModelCallCheck:
     def _run_in_parts(self, call: ModelCall) -> Any:
         """Run a model call on its whole batch and on two parts of it, and record what differs.
 
-        Returns the parts' joined output, or None if a buffer depends on the samples.
+        Return the two parts' outputs, concatenated. Return None instead if the call updates a model
+        buffer according to the samples that it sees, since such a call cannot be split.
         """
         name, spans = call.name, uneven_parts(call.samples)
         inputs = model_calls.tensors_by_path(call.arguments).values()

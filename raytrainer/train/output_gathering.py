@@ -63,7 +63,11 @@ class OutputGathering(GradCache):
     def syncing_batch_norm(
         self, microbatches: list[Microbatch]
     ) -> contextlib.AbstractContextManager[None]:
-        """Return a no-op context, since `run` syncs BatchNorm once it knows the microbatches."""
+        """Return a context manager that does nothing, instead of one that syncs BatchNorm.
+
+        This class splits the global batches into microbatches only in `run`, so `run` sets up the
+        syncing of BatchNorm statistics across the ranks itself.
+        """
         return contextlib.nullcontext()
 
     def run(

@@ -99,7 +99,10 @@ class StreamDigest:
     _seen: dict[int, int] = field(default_factory=dict)
 
     def observe(self, number: int, step_batch: StepBatch) -> None:
-        """Fingerprint a batch, replacing any earlier fingerprint under its number."""
+        """Hash the dataset's batch `number`, for `commit` to fold into the hash of all batches.
+
+        Observing the same `number` again before `commit` replaces that batch's hash.
+        """
         contents = (
             [microbatch.batch for microbatch in step_batch.microbatches]
             if self.per_rank
@@ -185,11 +188,12 @@ class PredictionWriter:
         return int(self._record["windows"])
 
     def open(self, *, by_position: bool) -> bool:
-        """Start or resume writing to the output folder, and return whether the data must be read.
+        """Start or resume writing predictions to the output folder. This is a collective.
 
-        This is a collective. Older raytrainer versions indexed predictions by counting them, so
-        such a folder is verified against the data, unless `by_position` says that the samples'
-        indices are just their positions.
+        Return False if the folder is complete, and need not be verified by reading the data again.
+        It must be verified if the data is an `IterableDataset`, or if an older raytrainer version
+        wrote it and so numbered the predictions 0, 1, 2 and so on. `by_position` says that the
+        samples' indices are just their positions in the data, so that those numbers need no check.
         """
         self._record = self.error_sync.broadcast_result(self._claim_folder)
         with self._syncing_storage_errors("read"):
@@ -243,10 +247,10 @@ class PredictionWriter:
         self._pending_rows.append(rows)
 
     def recheck(self, batch_number: int, microbatch: Microbatch) -> None:
-        """Note the sample indices of a microbatch whose predictions are already in the folder.
+        """Record a microbatch's sample indices, to verify the indices in an older output folder.
 
-        This applies only to a folder from an older raytrainer version, which indexed predictions by
-        counting them. `end_segment` then checks that both ways of indexing agree.
+        Older raytrainer versions numbered the predictions 0, 1, 2 and so on. `end_segment` checks
+        that those numbers equal the samples' own indices. For any other folder this does nothing.
         """
         if self._rechecks:
             origins, positions = microbatch.origin, list(range(microbatch.origin.loaded))
@@ -393,7 +397,10 @@ class PredictionWriter:
         return self._record
 
     def _check_same_stream(self, firsts: list[int], read: list[list[int]]) -> None:
-        """Raise a `ConfigError` if the stream's batches differ from those predicted before."""
+        """Raise a `ConfigError` if a resumed `predict` reads other data than the earlier one did.
+
+        This checks an `IterableDataset`'s batches against the hashes stored in the output folder.
+        """
         if not all(map(is_same_fingerprint, self._record["firsts"] or (), firsts)):
             raise self.identity.mismatch_error(["another first batch"])
         if self._record.get("read") not in (None, read):
@@ -435,7 +442,11 @@ class PredictionWriter:
         return schema
 
     def _write_record(self) -> None:
-        """Store how far `predict` has got, and remove the provisional files once it is complete."""
+        """Write to the output folder how far `predict` has got, so that a later call can resume.
+
+        Once all predictions are written, also remove the draft Parquet files, whose names begin
+        with an underscore.
+        """
         with wrap_storage_errors(self.files, "write to"):
             self.guard()
             self.files.write_json(layout.PREDICTIONS, self._record)

@@ -28,10 +28,10 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class MultiHeadOutput(tuple[Any, ...]):
-    """Marks a list from the step function as one item for each model head, not for each sample.
+    """Marks a predicted list whose items are the outputs of several model heads, not samples.
 
-    It replaces that list while predictions are collected, when a plain `list` always has one item
-    for each sample.
+    This tuple stands in for the step function's list while predictions are collected, because a
+    plain `list` then always means one item for each sample.
     """
 
 
@@ -100,11 +100,11 @@ class IndexedPredictor:
         return MicrobatchPredictions(preds, origins.loaded, samples, keys)
 
     def _one_by_one(self, microbatch: Microbatch, together: Any) -> tuple[Any, np.ndarray | None]:
-        """Predict each sample alone, for a microbatch in which the samples' order is unknown.
+        """Predict each sample alone, since the `collate_fn` hides the samples' order in a batch.
 
-        Return the predictions and the sample of each row. If the number of rows differs from that
-        of `together`, the whole microbatch's predictions, return `together` and None, or raise if
-        the predictions are to be written to files.
+        Return the joined predictions, and for each of their rows the position of its sample.
+        `together` has the predictions for the microbatch as a whole. If it has another number of
+        rows, return `together` and None instead, or raise if the predictions go to files.
         """
         origins: SampleOrigins = microbatch.origin
         if self.fixed_calls:
@@ -126,9 +126,10 @@ class IndexedPredictor:
         return move_microbatch(microbatch, CopyStream(self.context.device).move)
 
     def _predict_normalized(self, microbatch: Microbatch) -> Any:
-        """Predict a microbatch, and convert the result so that each container's type has a meaning.
+        """Predict a microbatch, and convert the result so that its types show what is per sample.
 
-        A list or an array then runs over samples, and a tuple or a dict over the model's outputs.
+        Afterwards a list or an array has one entry for each sample, and a tuple or a dict has one
+        for each of the model's outputs.
         """
 
         def normalized(value: Any, path: Path) -> Any:
@@ -160,9 +161,10 @@ class IndexedPredictor:
         return normalized(self.predict(microbatch), ())
 
     def _has_samples(self, microbatch: Microbatch, value: Sequence[Any], path: Path) -> bool:
-        """Return whether a predicted list or tuple has one item per sample, or per model output.
+        """Return whether a list or tuple in the predictions has one item for each sample.
 
-        True means per sample. `path` is the sequence's place in the nested predictions.
+        The alternative is one item for each of several model outputs, as in `(logits, features)`.
+        `path` is the place of `value` in the nested predictions.
         """
         if path in self._by_sample:
             return self._by_sample[path]

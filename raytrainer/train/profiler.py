@@ -60,7 +60,7 @@ class Profiler:
                 self._ranges = [steps for steps in self._ranges if step not in steps]
 
     def after_step(self, done: int) -> None:
-        """Stop and store the running trace after step `done`, unless the next is profiled too."""
+        """After step number `done`, stop and store any profiler trace that ends with that step."""
         if self._trace is not None:
             self._trace.last = done
             if not self._is_chosen(done + 1):

@@ -58,9 +58,10 @@ class StepDecision(Enum):
 
 
 def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
-    """Return whether to keep a step's gradients, or why not, from the all-reduced status flags.
+    """Return whether the ranks keep the gradients that they have just computed, or why not.
 
-    `same_data` says that all ranks read one loader.
+    `status` has all ranks' flags, such as "out of memory" or "failed", so all decide alike.
+    `same_data` says that the ranks read copies of one loader, so their batches must agree.
     """
     if status.flags & flags.HALT:
         return StepDecision.HALT
@@ -103,7 +104,7 @@ class TrainStep:
         self._step_began = 0.0
 
     def restart_clock(self) -> None:
-        """Measure the next step's speed from now, after time that was spent on other things."""
+        """Restart the step timer, so that a pause such as a validation is not timed as a step."""
         self._step_began = time.perf_counter()
 
     def train_step(self, wants_sync: bool) -> bool:
@@ -237,7 +238,12 @@ class TrainStep:
         return logged
 
     def _drop_attempt(self, phase: int, decision: StepDecision) -> None:
-        """After the ranks drop a step's gradients, prepare a retry, end the epoch, or fail."""
+        """Act on the reason, `decision`, for which all ranks have discarded a step's gradients.
+
+        Usually this prepares a retry, such as with smaller microbatches after running out of
+        memory. It ends the epoch if the data has run out, and records an error if the ranks have
+        read different data.
+        """
         match decision:
             case StepDecision.NO_DATA:
                 self._end_data()
@@ -304,9 +310,10 @@ class TrainStep:
         logged: Sequence[LoggedSums],
         transaction: StepTransaction,
     ) -> None:
-        """Clip the gradient, and step the optimizers that belong to this update.
+        """Clip the all-reduced gradient, and step the optimizers of the current update.
 
-        Then commit the `transaction`, so that the forward passes' side effects are not rolled back.
+        Then commit `transaction`, which would otherwise undo the side effects of the forward
+        passes, such as changes to the model's buffers.
         """
         state, phase, step = self.state, result.phase, self.state.progress.step
         self.divergence_checker.sync_batch_check()
@@ -462,9 +469,10 @@ class TrainStep:
         return replace(splitter, skipped_steps=unused, unsplit=self._gathers_outputs)
 
     def _read_step_batch(self) -> StepBatch | None:
-        """Return this step's data, or None if the epoch is over or this rank cannot take the step.
+        """Return this rank's data for the current step, or None if the epoch's data has run out.
 
-        The rank cannot after an error or a stop request, or until its gradient buckets are rebuilt.
+        Also return None, and make all ranks give up the step, after an error or a stop request, or
+        if the gradient all-reduce buckets must first be rebuilt.
         """
         if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.completed):
             self._passes.give_up(flags.HALT)
@@ -489,7 +497,7 @@ class TrainStep:
             self.close_data()
 
     def _end_data(self) -> None:
-        """End the epoch's training, or fail if the data had no batch at all."""
+        """Mark the epoch's training data as used up, or record an error if it had no batch."""
         # Data that was reopened between two phases may be empty.
         self.state.phases.completed.clear()
         if self.state.progress.epoch_steps == 0:

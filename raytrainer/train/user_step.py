@@ -200,7 +200,12 @@ class UserStep:
     def with_intercepted_calls(
         self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]
     ) -> StepFunction:
-        """Wrap a step function so that `handle` runs its calls of the model and frozen modules."""
+        """Wrap a step function so that its calls of the model and frozen modules go to `handle`.
+
+        `handle` gets each call as a `ModelCall` and returns the output, so it can run the call on
+        one microbatch at a time. `samples` is the size of the batch that the step function will
+        get.
+        """
 
         def call(model: Any, batch: Any) -> Any:
             modules = callable_modules(self.context.model, model, self.context.frozen)
@@ -271,7 +276,10 @@ class UserStep:
         microbatch: Microbatch,
         batch_number: int = 0,
     ) -> None:
-        """Give the metrics a microbatch's output. Only validation passes a `batch_number`."""
+        """Update the metrics with the step function's output, such as predictions and targets.
+
+        `batch_number` is the batch's position in a validation pass, and is 0 in training.
+        """
         if accumulator.wants_outputs:
             place = self.context.step, batch_number, microbatch.batch_index, microbatch.number
             if self._counts_labels and output.weight is None and _has_token_labels(output):

@@ -42,7 +42,11 @@ class MLflowParentRun:
         )
 
     def close(self, status: str, trials: Sequence[Run] = ()) -> None:
-        """Upload the trials that MLflow has incomplete, then end the parent run with `status`."""
+        """End the sweep's parent run in MLflow with `status`.
+
+        First, any of `trials` whose MLflow run may be missing or incomplete, as after a crash, is
+        uploaded from its folder and nested under the parent run.
+        """
 
         def close() -> None:
             opened_late = self._run_id is None

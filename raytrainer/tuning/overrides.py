@@ -146,7 +146,10 @@ def _reads_all_keys(function: Any) -> bool:
 
 
 def _reachable_strings(values: Iterable[Any], seen: set[int]) -> Iterator[str]:
-    """Yield the strings in `values`, and the literals and names in any user code they reach."""
+    """Yield each string reachable from `values`, including literals and names in the user's code.
+
+    The caller searches these strings to tell which keys of a trial's config the user's code reads.
+    """
     for value in values:
         if isinstance(value, str):
             yield value

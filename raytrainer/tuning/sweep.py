@@ -62,7 +62,11 @@ def sweep(
     search: Any,
     settings_fn: SettingsFunction | None,
 ) -> tune.ResultGrid:
-    """Run or resume a sweep and return its results, as `Trainer.sweep` documents."""
+    """Run or resume a hyperparameter search on Ray Tune, and return Tune's results.
+
+    This implements `Trainer.sweep`. `build` turns a config sampled from `space` into the arguments
+    of `fit`, and `settings_fn` into overrides of the trainer's settings.
+    """
     validation.check_instance(
         "space", space, Mapping, "a dict, such as {'lr': tune.loguniform(1e-4, 1e-1)}"
     )
@@ -150,7 +154,11 @@ def sweep(
 def trainable(
     trainer: TrainerConfig, build: Build, settings_fn: SettingsFunction | None
 ) -> type[tune.Trainable]:
-    """Return a trainable for the user's own `Tuner`, as `Trainer.as_trainable` documents."""
+    """Return a Tune trainable class that runs one `fit` per trial, for the user's own `Tuner`.
+
+    This implements `Trainer.as_trainable`. `build` turns a trial's config into the arguments of
+    `fit`, and `settings_fn` into overrides of the trainer's settings.
+    """
     files, template = _trial_template(trainer, build, settings_fn)
     packed = TrialSpec(template, build, settings_fn).pack()
     if parent := _open_parent_run(template, str(files), files, {}):
@@ -265,7 +273,11 @@ def _lock_sweep_folder(files: Files) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def _tune_environment(sweep_monitor: SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
-    """Prepare this process for Tune's loop, and afterwards restore what Tune changes in it."""
+    """Prepare this process for a sweep during the block, and restore the process afterwards.
+
+    This silences Tune's log, and makes `sweep_monitor` and the trainer's `interrupter` the current
+    ones. The working folder and the SIGUSR1 handler, which Tune changes, are restored too.
+    """
     with contextlib.ExitStack() as undo:
         undo.callback(current_monitor.reset, current_monitor.set(sweep_monitor))
         undo.enter_context(interrupter_scope(trainer.interrupter))

@@ -74,7 +74,10 @@ class TrialSpec:
     fixed: frozenset[str] = frozenset()  # The config's names that are the same in all trials.
 
     def pack(self) -> tuple[bytes, list[Any]]:
-        """Pickle this object for the trials' actors, or raise an error naming what cannot be."""
+        """Pickle the settings and functions that all trials share, to send to the trials' actors.
+
+        Raises a `ConfigError` that names any object that cannot be pickled.
+        """
         return pack(
             self, None, {"build": self.build, "settings": self.settings_fn, **vars(self.template)}
         )
@@ -295,7 +298,10 @@ class StepwiseFit:
         self._updates.put(outcome)
 
     def _attach_session(self, session: DriverSession) -> None:
-        """Make the `fit` that `session` tracks pause after each validation and tell `advance`."""
+        """Make the running `fit` pause after each validation, and queue its metrics for `advance`.
+
+        `session` is the `DriverSession`, the driver's side of that `fit`.
+        """
         session.decided_step, session.on_pause = 0, self._updates.put
         self._session = session
 

@@ -189,10 +189,10 @@ class StoredSteps:
         self._files, self._offsets = files, {layout.STEPS: 0, layout.VALUES: 0}
 
     def read(self) -> Callable[[Curves], None]:
-        """Read more per-step metrics, and return a function that adds them to a `Curves`.
+        """Read the run's next files of per-step metrics, and return a function to apply them.
 
-        A caller can thus read storage without its lock, and hold the lock only to call that
-        function.
+        That function adds the metrics to a `Curves`. A display can thus do the slow read without
+        holding its lock, and take the lock only to call the function.
         """
         chunks = {
             n: read_table(self._files, n, offset, _FILES_AT_ONCE)

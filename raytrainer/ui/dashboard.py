@@ -271,7 +271,7 @@ class Dashboard(LiveDisplay):
                 self.apply_choice(choice)
 
     def apply_choice(self, choice: str) -> None:
-        """Carry out the user's choice at the quit prompt."""
+        """Save and stop the run, or kill it, as the user chose at the dashboard's quit prompt."""
         if choice == STOP:
             self._controls.stop("stopped from the dashboard")
         elif choice == KILL:

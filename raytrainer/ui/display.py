@@ -92,7 +92,7 @@ class Display:
             self.history[event.start :] = event.rows
 
     def update(self, events: Sequence[ev.Event]) -> None:
-        """Show new events to the user, after they have been applied to `live` and `history`.
+        """Show new events to the user, once the run's tracked status and metrics include them.
 
         This is a hook for subclasses. The base class does nothing here.
         """

@@ -32,7 +32,7 @@ class RedrawThrottle:
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        """Measure the CPU time of the redraw inside the block, and delay the next in proportion."""
+        """Time the redraw in a `with` block, so that a costly redraw delays the next one more."""
         began = time.thread_time()
         yield
         pause = (time.thread_time() - began) / _CPU_SHARE

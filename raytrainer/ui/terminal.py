@@ -43,7 +43,7 @@ class Terminal:
         return 80, 24
 
     def encode(self, lines: Sequence[Text]) -> list[str]:
-        """Render each line as a string with colour codes, unless `NO_COLOR` is set."""
+        """Convert rich `Text` lines to strings with ANSI codes. `NO_COLOR` turns colours off."""
         encoded = []
         for line in lines:
             with self._console.capture() as capture:

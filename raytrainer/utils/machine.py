@@ -89,8 +89,8 @@ class HeapTrimmer:
     """Returns free heap memory to the system when called, to keep fragmentation from growing RSS.
 
     It calls `malloc_trim` only if RSS is well above the highest value seen right after a trim.
-    glibc seldom fits an aligned block into the hole that one of the same size has left, so
-    allocating and freeing such blocks leaves resident holes of several times the memory in use.
+    Trimming is needed because glibc seldom reuses a freed aligned block for a new one of the same
+    size. The unused blocks stay resident, and can add up to several times the memory in use.
     """
 
     _SLACK_BYTES = 32 << 20

@@ -155,7 +155,10 @@ def _untimed_user_wait(holder: threading.Thread) -> FrameType | None:
 
 
 def _reset_in_child() -> None:
-    """Free the locks that the parent's other threads held at a fork, as the child lacks those."""
+    """In a forked child, release the locks held by the parent's other threads.
+
+    Those threads do not exist in the child, so they would never release the locks themselves.
+    """
     global _condition
     _condition = threading.Condition()
     for lock in (TORCH_LOCK, PRIVATE_RAY_LOCK):

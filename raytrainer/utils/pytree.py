@@ -173,7 +173,7 @@ def fingerprint(value: Any) -> int:
 
 
 def combine_fingerprints(fingerprints: list[int]) -> int:
-    """Combine several samples' hashes from `fingerprint` into one hash of the same layout.
+    """Combine several samples' hashes from `fingerprint` into one 63-bit hash for all of them.
 
     Its low 32 bits depend only on the inputs' low 32 bits, their checksums, so that it can still be
     compared with a value from a release that stored only checksums.

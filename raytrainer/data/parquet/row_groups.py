@@ -130,7 +130,7 @@ class RowGroupCache:
 
 
 class _EncodedBatch(NamedTuple):
-    """Holds a record batch whose dictionary-encoded columns are still indices."""
+    """Holds an Arrow record batch in which some columns are indices into dictionaries of values."""
 
     rows: pa.RecordBatch
     dictionaries: dict[str, pa.Array]  # The values of the columns that `rows` has as indices.

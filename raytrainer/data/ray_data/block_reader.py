@@ -138,7 +138,10 @@ class Block:
         return ray.get(self._launch_selection(mask))
 
     def _launch_selection(self, mask: np.ndarray) -> Any:
-        """Launch a task on the block's node to pick the masked rows. Return its `ObjectRef`."""
+        """Launch a task on the block's node that returns only the rows for which `mask` is True.
+
+        Return the task's `ObjectRef`.
+        """
         on_block_node = NodeAffinitySchedulingStrategy(self.info.nodes[0], soft=True)
         task = _select_rows.options(scheduling_strategy=on_block_node)
         return task.remote(self.info.ref, np.packbits(mask), len(mask))
@@ -170,7 +173,10 @@ class BlockReader:
         self._produced_rows, self._ended = 0, False
 
     def assign(self, rank_rows: RankRows) -> None:
-        """Set which dataset rows this rank reads, and prefetch them from held and future blocks."""
+        """Set which rows of the Ray dataset this rank reads, and start to prefetch those rows.
+
+        This applies both to the blocks that have already arrived and to those that arrive later.
+        """
         self._rank_rows = rank_rows
         for block in self._blocks:
             block.prefetch(rank_rows)
@@ -194,7 +200,8 @@ class BlockReader:
     def prefetch(self, row: int) -> None:
         """Request more blocks without waiting, if the reader is about to run out of dataset rows.
 
-        That is so once the upcoming row number `row` reaches the blocks of the latest reply.
+        `row` is the number of the next dataset row to be read. The request is made once `row` has
+        reached the most recently received group of blocks.
         """
         if self._ended or row < self._last_reply_start:
             return

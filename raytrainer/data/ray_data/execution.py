@@ -124,7 +124,10 @@ class Execution:
             return not self._closed
 
     def _has_room(self) -> bool:
-        """Return whether the blocks queued for the fastest rank are below the prefetch limit."""
+        """Return whether the dataset may produce more blocks without running too far ahead.
+
+        It may while the queued blocks that no rank has reached yet are below the prefetch limit.
+        """
         return not _fills_prefetch(
             [block for block in self._blocks if block.stop > self._furthest_row]
         )
@@ -136,7 +139,11 @@ class Execution:
             self._blocks.popleft()
 
     def _check_cpus(self) -> None:
-        """Raise `ExecutionLostError` if placement groups hold the CPUs of a stalled dataset."""
+        """Raise `ExecutionLostError` if the Ray dataset's tasks cannot get the CPUs they need.
+
+        That happens when new placement groups have reserved those CPUs. The check runs at most once
+        every `_STARVED_SECONDS`.
+        """
         if time.monotonic() - self._last_check_time > _STARVED_SECONDS:
             self._last_check_time = time.monotonic()
             if self._budget.is_starved():
@@ -151,9 +158,10 @@ def _fills_prefetch(blocks: list[BlockInfo]) -> bool:
 
 
 def _limit_to_prefetch(blocks: list[BlockInfo]) -> list[BlockInfo]:
-    """Return as many of the first `blocks` as the prefetch limit allows.
+    """Return the leading Ray Data `blocks`, up to the number or bytes that a rank may prefetch.
 
-    The queue can exceed that limit, since a materialized dataset delivers all its blocks at once.
+    More blocks than that can be waiting, since a materialized dataset delivers all its blocks at
+    once.
     """
     counts = range(1, min(len(blocks), _AHEAD_BLOCKS) + 1)
     return blocks[: next((n for n in counts if _fills_prefetch(blocks[:n])), len(blocks))]

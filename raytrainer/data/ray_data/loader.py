@@ -68,7 +68,7 @@ class RayDataLoader(StepLoader):
     def connect(
         self, rank: int, world_size: int, run_on_rank_zero: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        """Start the actor that executes the dataset on rank 0, and give every rank its handle.
+        """Have rank 0 start the actor that executes the dataset, and give every rank its handle.
 
         This is a collective. With a single rank, the actor is started only when it is first needed.
         """
@@ -121,7 +121,10 @@ class RayDataLoader(StepLoader):
             start += step_batch.num_batches
 
     def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        """Fetch rows of one batch again, and return a function that collates ranges of them."""
+        """Fetch samples `start` to `stop` of the step's batch number `batch` again.
+
+        Return a function that collates any range of those samples into a microbatch.
+        """
         rows = step_batch.indices[batch][start:stop]
         with detect_lost_stream(self.name):
             columns = self._read_columns(rows)

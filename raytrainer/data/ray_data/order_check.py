@@ -73,9 +73,10 @@ class OrderChecker:
         return self._first_digest + self._last_digest
 
     def matches(self, reader: BlockReader, start: int) -> bool:
-        """Return whether `reader`, on a new execution of the dataset, reproduces the row digests.
+        """Return whether a new execution of the Ray dataset gives its rows in the same order.
 
-        This advances `reader`, but keeps the rows from row number `start` on available.
+        The rows whose digests were recorded are fetched again through `reader`, and compared. This
+        advances `reader`, but keeps the rows from row number `start` on available.
         """
         for expected in sorted(self.digests()):
             reader.release(min(expected.rows[0], start))

@@ -170,9 +170,9 @@ class EpochReader:
         return state
 
     def restore_state(self, state: LoaderState) -> None:
-        """Keep a saved data position, so that the next `seek` restores the data from it.
+        """Load a checkpoint's data position, to which the next `seek` call will move the data.
 
-        That `seek` ignores `state` if this reader is already reading the epoch that is sought.
+        That call ignores `state` if it asks for the epoch that this reader is already reading.
         """
         # An earlier release did not seed the data's generators, so its digests cannot match.
         if state.marks and self.source.seeded and not state.seeded:
@@ -322,10 +322,11 @@ class EpochReader:
         return EpochRestorer(self.source, self._options, epoch, state, rewind)
 
     def _may_be_stale(self, state: LoaderState) -> bool:
-        """Return whether earlier reading in this process may have advanced the data's globals.
+        """Return whether this process may already have changed globals that data loading uses.
 
-        That is so if the user's loading code may keep state in closures or globals, and this
-        process has already read the data of the run that saved `state`.
+        A resume would then not start from their initial values. That is possible if the user's
+        loading code may keep state in closures or globals, and this process has already read the
+        data of the run that saved `state`.
         """
         return (
             self.source.may_keep_external_state
@@ -334,16 +335,21 @@ class EpochReader:
         )
 
     def _reset_state(self, epoch: int) -> LoaderState:
-        """Discard the restored `LoaderState`, and return a blank one for data new in `epoch`."""
+        """Forget the data position loaded from a checkpoint, because the data has been replaced.
+
+        Return the blank `LoaderState` that takes its place. It names `epoch` as the first epoch in
+        which the new data is read.
+        """
         self._state, self._first_digests, self._unsaved = LoaderState(origin=epoch), None, []
         self._previous_fit = None
         return self._state
 
     def _applicable_state(self, epoch: int, start: int) -> LoaderState:
-        """Return the restored `LoaderState`, or a blank one if it fits other data or another rank.
+        """Return the data position (`LoaderState`) from which to resume at `start` in `epoch`.
 
-        Raise `ConfigError`, or warn, if the dataset's samples have changed since the state was
-        saved.
+        That is the position loaded from the checkpoint. A blank one is returned instead if that
+        position was saved for different data or, in mid-epoch, for another rank or world size.
+        Raise `ConfigError`, or warn, if the dataset's samples have changed since the checkpoint.
         """
         state, name, options = self._state, self.source.name, self._options
         other_rows = state.rows not in (None, self._rows_digest)
@@ -436,11 +442,12 @@ class EpochReader:
             start += len(read.batches)
 
     def _read_step(self, current: _Epoch) -> list[Any] | None:
-        """Read one optimizer step's batches, and queue copies in `current.pending` for a retry.
+        """Read one optimizer step's batches, and keep copies so that the step can be retried.
 
-        A read error is queued instead of raised. If a step has one batch, return the original in a
-        list, to save the caller a copy. Otherwise return None, and the caller takes the queued
-        copies, since the user's iterator may reuse one buffer for all its batches.
+        The copies are appended to `current.pending`. A read error is stored there too, instead of
+        being raised. If steps have one batch each, return the original batch in a list, which saves
+        the caller another copy. Otherwise return None, and the caller must use the copies, since
+        the user's iterator may reuse one buffer for all its batches.
         """
         if current.pending and not current.pending[-1].batches:
             return None

@@ -139,7 +139,10 @@ class EpochRestorer:
         return True
 
     def take_baseline(self) -> None:
-        """Snapshot the sampler, dataset or stream as the baseline for `write_attributes`."""
+        """Snapshot the user's sampler, dataset or stream, so that trial reads can be undone.
+
+        `write_attributes` later resets them to this snapshot.
+        """
         self.baseline, self._generators = self.source.snapshot(), self._named_generators()
 
     def _named_generators(self) -> ObjectSnapshot:
@@ -251,10 +254,11 @@ class EpochOpener:
         )
 
     def _start_afresh(self) -> bool:
-        """Give up the saved data position, because it is from another run that had different data.
+        """Reset the user's sampler or stream, because the checkpoint was saved for different data.
 
-        This resets the user's sampler or stream, and returns False for `prepare` to return. Raises
-        `ConfigError` if comparing the data has consumed a batch that cannot be read again.
+        This happens when a new run starts from another run's checkpoint. Always return False,
+        meaning that the saved data position is not used. Raises `ConfigError` if comparing the data
+        with the checkpoint has consumed a batch that cannot be read again.
         """
         name, restorer = self._source.name, self.restorer
         # A batch that was read cannot be put back.
@@ -300,7 +304,11 @@ class EpochOpener:
         return batch
 
     def _starts_as_saved(self) -> bool:
-        """Return whether the data's very first batch has the same samples as before the save."""
+        """Return whether the data still begins with the samples that the checkpointed run saw.
+
+        This rereads the first batch of the first epoch, and compares it with the checkpoint's
+        digests.
+        """
         return self.restorer.matches_first_batch(self._read_first_batch())
 
     def _report_other_data(self) -> bool:
@@ -318,10 +326,10 @@ class EpochOpener:
         return True
 
     def _report_other_start(self, is_comparable: bool) -> None:
-        """Raise or warn that the first epoch, when reread, starts with a different batch.
+        """Raise or warn that the data no longer begins with the batch that the checkpoint records.
 
-        `is_comparable` means that such a difference proves that the data has changed since the
-        save.
+        That batch is the first of the first epoch. `is_comparable` means that such a difference
+        proves that the data has changed since the checkpoint, and is not just in an unseeded order.
         """
         self.restorer.write_attributes(None)
         problem = (
@@ -553,7 +561,10 @@ class BatchSeeker:
 
 
 def warn_of_changed_data(options: ResumeOptions, name: str) -> None:
-    """Warn that a run started from another run's checkpoint has other data, read from batch 0."""
+    """Warn that the data `name` starts from its beginning, since it differs from the checkpoint's.
+
+    This applies to a new run that starts from another run's checkpoint.
+    """
     options.warn(
         f"{name} is built differently than in the run it branches from, so it starts afresh. "
         "If that is intended, pass new_data=True."
@@ -561,10 +572,10 @@ def warn_of_changed_data(options: ResumeOptions, name: str) -> None:
 
 
 def _peek(result: SeekResult, source: BatchSource | None = None) -> SeekResult:
-    """Return a copy of `result` with `first_batch` read ahead, but still left in its iterator.
+    """Return a copy of `result` whose `first_batch` is the next batch of its `batches` iterator.
 
-    If `source` is given, the copy's `position` is the `state_dict` that the stream in `source` had
-    before that batch was read.
+    The copy's iterator still yields that batch. If `source` is given, the copy's `position` is the
+    `state_dict` that the stream in `source` had before that batch was read.
     """
     position = source.position() if source else result.position
     first = next(result.batches, _NO_BATCH)

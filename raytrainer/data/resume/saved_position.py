@@ -101,7 +101,7 @@ class LoaderState:
         }
 
     def upgraded(self, built: ObjectSnapshot) -> Self:
-        """Return this state in the current format, converting it if an earlier release saved it.
+        """Return this data position in the current checkpoint format, converting an older format.
 
         The conversion drops the saved values of text attributes, closures and globals. `built` is a
         snapshot of the user's sampler or stream as this process received it.

@@ -81,7 +81,10 @@ class BatchSource(ABC):
 
     @abstractmethod
     def snapshot(self) -> ObjectSnapshot:
-        """Return a snapshot of the user's sampler, dataset or stream, which decides the order."""
+        """Return a snapshot of the attributes of the user's sampler, dataset or stream.
+
+        Those attributes decide the order of the samples.
+        """
 
     @abstractmethod
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
@@ -159,7 +162,11 @@ class BatchSource(ABC):
             part.set_epoch(epoch)
 
     def shares_epochs(self, other: BatchSource | None) -> bool:
-        """Return whether `other.set_epoch` may reach a dataset or sampler that this source uses."""
+        """Return whether setting the epoch on `other` may also change this source's epoch.
+
+        That is so if both use the same dataset or sampler, as training and validation data may, and
+        `set_epoch` calls can reach it.
+        """
         return other is not None and not _ids_beneath(self.epoch_aware).isdisjoint(
             _ids_beneath(other.epoch_aware)
         )

@@ -45,7 +45,10 @@ class CheckInputs:
 
     @property
     def code(self) -> dict[str, Any]:
-        """Return the settings that may hold the user's own code, and so are copied for each run."""
+        """Return by name the trainer settings that may hold user code, such as `callbacks`.
+
+        `Trainer.check` copies these settings for each of its runs, so that no run affects another.
+        """
         return {name: getattr(self.settings, name) for name in _CODE_SETTINGS}
 
 
@@ -132,10 +135,12 @@ class Sandbox:
         step_limits: Mapping[str, int] = {},
         **changes: Any,
     ) -> Result:
-        """Train on `inputs` with extra callbacks, collect the warnings, and return the result.
+        """Run one short training run for `Trainer.check`, and return its `Result`.
 
-        `changes` override the trainer's settings. `step_limits` maps a data set's name to the most
-        steps in one of its epochs. Validation is always limited to a few batches.
+        `inputs` has the trainer's settings, the learner and the data sets. `callbacks` are added to
+        the user's own, and `changes` override the settings. `step_limits` maps a data set's name to
+        the most steps in one of its epochs. Validation is always limited to a few batches. The
+        run's warnings are added to `self.warnings`.
         """
         self._run_count += 1
         all_callbacks = [*inputs.settings.callbacks, *callbacks]

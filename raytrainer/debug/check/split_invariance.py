@@ -33,7 +33,11 @@ _LOCAL_SCOPE_NOTE = (
 
 
 class _StepStateWatcher(Callback):
-    """Records which unsaved attributes of the step functions and the model change in a run."""
+    """Records which attributes of the user's step functions and model change during a run.
+
+    It covers what the model's state dict lacks, such as a counter in a closure. The names of the
+    changed attributes end up in `changed_paths`.
+    """
 
     def __init__(self, inputs: CheckInputs) -> None:
         self._inputs, self.changed_paths = inputs, list[str]()
@@ -114,7 +118,11 @@ def is_first_step_deterministic(sandbox: Sandbox) -> bool:
 
 
 def _first_batch_sum(sandbox: Sandbox, micro_batch_size: int | None) -> float:
-    """Load the first batch at a microbatch size, and sum its absolute floating-point values."""
+    """Return a checksum of the first training batch, loaded in microbatches of the given size.
+
+    The checksum is the sum of the absolute floating-point values. Comparing it between two
+    microbatch sizes reveals randomness in data loading.
+    """
     with sandbox.fresh_inputs() as inputs:
         loader = make_loader("train", inputs.data["train"], inputs.settings.seed, training=True)
         with contextlib.closing(loader):

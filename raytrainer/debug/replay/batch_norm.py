@@ -87,7 +87,11 @@ class InterleavedBatchNorm(GlobalBatchNorm):
             parameter.grad = sum(terms[1:], terms[0]) if terms else None
 
     def select(self, batch: int) -> None:
-        """Ignore `batch`, since `for_each` selects the batch separately on each rank's thread."""
+        """Ignore the notice of which gradient-accumulation batch the next forward pass is on.
+
+        BatchNorm pools statistics only within one such batch. In a replay, `for_each` sets the
+        batch's index itself, separately on each rank's thread.
+        """
 
     def join_remaining_all_reduces(self) -> None:
         """Return at once, since in a replay no rank is still waiting in a BatchNorm all-reduce.

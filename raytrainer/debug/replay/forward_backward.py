@@ -215,12 +215,20 @@ class ReplayForwardBackward(ForwardBackward):
 
 @dataclass(kw_only=True)
 class ReplayLossWeighting(ReplayForwardBackward, LossWeighting):
-    """Replays a run that weighted or rescaled microbatch losses to get the global batch's loss."""
+    """Runs all ranks' forward and backward passes in a replay of a run with per-microbatch losses.
+
+    As in that run, the losses are weighted or rescaled so that they add up to the global batch's
+    loss.
+    """
 
 
 @dataclass(kw_only=True)
 class ReplayGradCache(ReplayForwardBackward, GradCache):
-    """Replays a run that used `Learner(encode=...)`, which caches the encodings' gradients."""
+    """Runs all ranks' forward and backward passes in a replay of a run with gradient caching.
+
+    Such a run has `Learner(encode=...)`: it encodes each microbatch, and then computes one loss
+    over all the encodings.
+    """
 
 
 @dataclass(kw_only=True)

@@ -37,7 +37,8 @@ class RankStates(WorkerState):
     def finish_start(self) -> None:
         """Remember what the callbacks' `on_start` hooks have put in `context().state`.
 
-        The ranks may restart from these items when the worker count changes.
+        If the worker count changes later in the replay while the ranks' dicts differ, each rank's
+        dict is reset to these items.
         """
         self._initial = copy_state(self._changed_items())
         super().finish_start()

@@ -155,10 +155,10 @@ class ReplayWorker(Components):
         )
 
     def reset_rank(self) -> ErrorSync:
-        """Make this process rank 0 of a world of one, with no error left from earlier passes.
+        """Prepare for a replayed pass: make this process the only rank, and forget earlier errors.
 
-        Returns the new `ErrorSync`, which captures exceptions in the user's code. That code still
-        sees the stored run's worker count as `context().world_size`.
+        Returns a new `ErrorSync`, the object that captures exceptions from the user's code. The
+        user's code still sees the stored run's worker count as `context().world_size`.
         """
         self._error_sync = self.assign_rank(Mesh())
         self.context.world_size = self.user_step.data_size = self._batch_split().workers
@@ -273,14 +273,17 @@ class ReplayWorker(Components):
         return self.call
 
     def resolve_files(self, files: Files) -> Files:
-        """Return a folder of the driver's in a form that this worker can access.
+        """Return the folder `files` unchanged, since a replay can read the caller's disk directly.
 
-        A replay runs in the driver's process, so the folder is returned unchanged.
+        A real worker may run on another machine, and so may need remote access to that folder.
         """
         return files
 
     def request_sync(self) -> None:
-        """Ignore a request that all workers pause to save or stop, since a replay has only one."""
+        """Ignore a request that all workers pause to agree on saving or stopping.
+
+        A replay runs in a single process, so there is no other worker to notify.
+        """
 
     def raise_if_replaced(self) -> None:
         """Refuse a write to the run's folder, by always raising: a replay must store nothing.
@@ -290,7 +293,7 @@ class ReplayWorker(Components):
         raise ConfigError("A replay stores nothing")
 
     def report(self, paused: ev.TrialPaused) -> None:
-        """Report validation metrics to a launcher such as Ray Train. A replay reports nothing."""
+        """Discard the metrics that a real worker would report to a launcher such as Ray Train."""
 
     def _batch_split(self) -> ev.BatchSplit:
         """Return the worker count and microbatch size that the run had in the step in progress."""

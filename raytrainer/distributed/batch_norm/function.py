@@ -193,7 +193,7 @@ def _affine(
     bias: torch.Tensor | None,
     eps: float,
 ) -> torch.Tensor:
-    """Normalize, scale and shift in one pass over the input, as eval mode does."""
+    """Apply BatchNorm to `input` with the given mean and variance, as in eval mode."""
     if not input.numel():
         return torch.empty_like(input)
     return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)[0]

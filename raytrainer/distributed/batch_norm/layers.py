@@ -161,11 +161,11 @@ class GlobalBatchNorm(LocalBatchNorm):
         return self._rerouting(self.is_global)
 
     def zero_loss(self) -> torch.Tensor | None:
-        """Return a zero to run backward from, for a forward pass that has given no loss.
+        """Return a zero-valued stand-in loss, for a forward pass that has produced no loss.
 
         The pass's samples are part of the global BatchNorm statistics, so the other ranks' losses
-        have a gradient through them. Return None if the pass added to no global statistics that
-        need a gradient.
+        have a gradient through those samples. Calling `backward` on the zero computes that
+        gradient. Return None if the pass added to no global statistics that need a gradient.
         """
         if not self._is_rerouted:
             return None
@@ -240,9 +240,10 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _chaining(self) -> Iterator[None]:
-        """On exit, merge the ranks' BatchNorm running statistics as if one process had run them.
+        """On exit, merge the ranks' updates of BatchNorm's running statistics.
 
-        This is for steps in which each rank runs whole batches of its own.
+        The result is what one process would have after running all the ranks' batches in turn. This
+        is for steps in which each rank runs whole batches of its own.
         """
         running = RunningStatistics(self._numbers)
         yield

@@ -143,7 +143,11 @@ class StatisticsExchange:
         self._sync_turn(_IDLE, LocalStatistics())
 
     def sync_finished(self) -> None:
-        """Add zeros to the other ranks' BatchNorm all-reduces, until all have finished the step."""
+        """Wait until all ranks have finished the step's forward and backward passes.
+
+        Meanwhile this rank joins the other ranks' BatchNorm all-reduces with zeros, so that they do
+        not hang.
+        """
         self._sync_turn(_FINISHED, LocalStatistics())
 
     def all_reduce_statistics(self, layer: int, local: LocalStatistics) -> GlobalStatistics:
@@ -293,7 +297,12 @@ class StatisticsExchange:
     def _track_remote_call(
         self, pooled: GlobalStatistics, momentum: float, waiting: LocalStatistics | None
     ) -> None:
-        """Update the running statistics of a layer that only other ranks have called."""
+        """Update a BatchNorm layer's running statistics for a call that only other ranks made.
+
+        This keeps the running statistics equal on all ranks. `pooled` has that call's mean and
+        variance. `waiting` is this rank's own pending call of the same layer, if any, whose
+        momentum is lowered if the layer keeps a cumulative average.
+        """
         layer = self._layers[pooled.layer]
         if layer.running_mean is not None:
             update_running_stats(layer.running_mean, layer.running_var, pooled, momentum)

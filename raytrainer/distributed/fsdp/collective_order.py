@@ -98,18 +98,19 @@ class CollectiveNegotiator:
         self._sync_until(CollectiveRequest(CollectiveKind.BARRIER))
 
     def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
-        """Wait until `shard` is safe to overwrite, and return whether all ranks change it alike.
+        """Wait until no rank needs to all-gather `shard`, so that it can be overwritten.
 
-        It is safe once no rank needs to all-gather it. `checksum` is that of the new, unsharded
-        value.
+        Return whether all ranks are about to make the same change to the parameter, judging by
+        `checksum`, the checksum of the new, unsharded value.
         """
         local = CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum))
         return len(self._sync_until(local)) == 1
 
     def sync_end(self) -> None:
-        """Join other ranks' FSDP collectives until every rank has left the user's code.
+        """Wait until every rank has returned from user code, joining their FSDP collectives.
 
-        Then make sure that no abort has cut any of the collectives short.
+        Then raise if the process group was aborted during any of those collectives, since the
+        results may be garbage.
         """
         self._sync_until(local := CollectiveRequest(CollectiveKind.END))
         self.has_reduced = False

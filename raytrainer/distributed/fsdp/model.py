@@ -270,7 +270,11 @@ class ShardedModel(ModelLayout):
                 self._undo.callback(setattr, parameter, "grad", None)
 
     def _make_units(self) -> None:
-        """Create an `FSDPUnit` for each block, and join them under one FSDP root module."""
+        """Apply `fully_shard` to each module that is sharded as a whole, through an `FSDPUnit`.
+
+        An `FSDPUnit` is a proxy that holds one module's shards. All of these proxies are then put
+        under one FSDP root module.
+        """
         from raytrainer.distributed.fsdp import units  # Importing torch's FSDP takes a second.
 
         context = units.FSDPContext(
@@ -287,9 +291,10 @@ class ShardedModel(ModelLayout):
         self._root, self._passes = units.join_under_root(list(self._units.values()), context), 0
 
     def _wrap(self, block: Any) -> None:
-        """Make each call of a block unshard its parameters first, and compile the block if asked.
+        """Make the module `block` all-gather its parameters whenever it is called.
 
-        The wrapper goes around the block's hooks, as that of `nn.Module.compile` does.
+        The module is also compiled, if this model has `torch.compile` options. The wrapper goes
+        around the module's hooks, as that of `nn.Module.compile` does.
         """
         self._undo.callback(setattr, block, "_compiled_call_impl", block._compiled_call_impl)
         inner = block._compiled_call_impl or block._call_impl
@@ -442,9 +447,10 @@ def _shardable(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _of_main_dtype(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-    """Return the parameters that have the dtype with the most elements.
+    """Return only the parameters of the most common dtype, counted by number of elements.
 
-    torch reduce-scatters a module's gradients in one dtype, so the others stay unsharded.
+    torch reduce-scatters a module's gradients in one dtype, so parameters of any other dtype stay
+    unsharded.
     """
     sizes: Counter[torch.dtype] = Counter()
     for parameter in parameters:

@@ -158,7 +158,7 @@ class FSDPUnit(nn.Module):
                         tensor.requires_grad_(shard.parameter.requires_grad)
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run `call` with this unit's parameters unsharded in the user's model."""
+        """Run `call`, the wrapped module's forward pass, with its parameters all-gathered."""
         self.copy_requires_grad()
         positional, outputs = list(args), []
         # torch learns from the inputs' gradients that the block's backward pass is over. It is
@@ -220,14 +220,17 @@ class FSDPUnit(nn.Module):
                 shard.add_gradient(gradient._local_tensor.view(shard.data.shape))
 
     def release(self) -> None:
-        """Reshard the unit, and put the user's own parameters back into the model."""
+        """Free the module's all-gathered parameters, and put the sharded ones back in the model."""
         if self.is_gathered and not self.is_broken:
             self.reshard()  # type: ignore[operator]
         for index, sharded in enumerate(self._dtensors if self.is_gathered else ()):
             setattr(self, str(index), sharded)
 
     def free(self) -> None:
-        """Free a discarded unit's memory at once, since reference cycles would keep it alive."""
+        """Free this `FSDPUnit`'s shards and all-gathered tensors now, when it is being discarded.
+
+        Reference cycles would otherwise keep that memory allocated.
+        """
         for gathered in self._unsharded.values():
             gathered.grad = None
             gathered.untyped_storage().resize_(0)
@@ -260,7 +263,10 @@ class FSDPUnit(nn.Module):
             self._arrived.add(index)
 
     def _all_gather(self, output: torch.Tensor, local: torch.Tensor) -> None:
-        """All-gather the unit's weights into `output`, which already holds this rank's part."""
+        """All-gather one module's parameter shards into `output`, as `fully_shard`'s collective.
+
+        `output` already holds this rank's part.
+        """
         self._context.negotiator.sync_request(
             CollectiveKind.WEIGHTS, self._shards, lambda: self._context.group.all_gather(output)
         )
@@ -282,10 +288,11 @@ class FSDPUnit(nn.Module):
             gradients.untyped_storage().resize_(0)
 
     def _run_watched(self, call: Callable[[], Any]) -> Any:
-        """Run the user's module through `call`, guarding against what resharding would lose.
+        """Run a module's forward pass, `call`, and detect in-place changes to its parameters.
 
-        In-place changes to its unsharded parameters are recorded, to be reported as an error later.
-        Outputs that share memory with those parameters are copied.
+        Resharding would lose such changes to the all-gathered parameters, so they are recorded, to
+        be reported as an error later. Outputs that share memory with those parameters are copied,
+        since resharding frees that memory.
         """
         before = [
             (tensor._version, tensor.data_ptr(), tensor.requires_grad)
@@ -309,10 +316,11 @@ class FSDPUnit(nn.Module):
         return map_tensors(output, self._copy_if_aliased) if has_alias else output
 
     def _reachable_tensors(self, *arguments: Any) -> dict[int, torch.Tensor]:
-        """Return by id the tensors through which the user's module can pass out a result.
+        """Return by id the tensors in a module's attributes, `arguments` and side outputs.
 
-        Instead of returning a result such as an auxiliary loss, a module may store it in an
-        attribute, in one of its `arguments` or in `FSDPContext.side_outputs`.
+        A module may store a result, such as an auxiliary loss, in one of these places instead of
+        returning it. Comparing the tensors before and after the forward pass finds such results.
+        The side outputs are those of `FSDPContext.side_outputs`.
         """
         if not torch.is_grad_enabled():
             return {}

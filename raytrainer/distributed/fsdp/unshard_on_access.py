@@ -126,7 +126,7 @@ class _UnshardedParameter:
 
     @property
     def is_in_use(self) -> bool:
-        """Return whether user code still holds a tensor that shares this memory."""
+        """Return whether user code still holds a tensor that aliases this all-gathered copy."""
         storage = self.tensor.untyped_storage()
         # `tensor` and `storage` themselves account for two uses.
         return bool(torch._C._storage_Use_Count(storage._cdata) > 2)

@@ -184,7 +184,11 @@ class MLflowClient:
 
 
 class _Artifact(NamedTuple):
-    """Names a media item, so that `RejectedEntryFilter` can treat it like a metric or a tag."""
+    """Holds the name of an image or text to upload, in the `key` field that MLflow's metrics have.
+
+    `RejectedEntryFilter`, which skips what MLflow rejects, can then handle media as it does
+    metrics.
+    """
 
     key: str
 
@@ -231,10 +235,10 @@ def _open_sqlite(file: Path, uri: str, connect: Callable[[str], T]) -> T:
 
 
 def _create_tables_in_copy(contents: bytes, connect: Callable[[str], object]) -> bytes:
-    """Return the bytes of the SQLite database `contents` after MLflow has added its tables.
+    """Have MLflow create its tables in a temporary copy of a SQLite database, and return its bytes.
 
-    MLflow works on a temporary copy. That also keeps it from holding the real file open after
-    failing to complete it.
+    `contents` is the original database's bytes. Using a copy also keeps MLflow from holding the
+    real file open if creating the tables fails.
     """
     with tempfile.TemporaryDirectory() as scratch:
         (draft := Path(scratch, "draft.db")).write_bytes(contents)

@@ -122,7 +122,11 @@ def stored_destination(
 
 
 def _read_fluent_state() -> tuple[Any, str | None, str | None]:
-    """Return the script's active MLflow run, its `set_experiment` id, and their tracking URI."""
+    """Return the MLflow run, experiment id and tracking URI that the user's script has made active.
+
+    The run comes from `mlflow.start_run` and the id from `mlflow.set_experiment`. Each is `None` if
+    it is not set, and the URI is `None` if neither is.
+    """
     if (fluent := imported_module("mlflow.tracking.fluent")) is None:
         return None, None, None
     active, experiment_id = fluent.active_run(), getattr(fluent, "_active_experiment_id", None)

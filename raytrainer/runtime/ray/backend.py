@@ -40,7 +40,11 @@ class WorkerRequest(NamedTuple):
 
 
 class RayBackend:
-    """Runs a job on Ray actors. Actors from `shared_workers` stay alive afterwards."""
+    """Runs a `fit`, `evaluate` or `predict` on Ray worker actors, from the driver.
+
+    `shared_workers` is an optional pool or cache of actors to reuse. Its actors stay alive after
+    the job.
+    """
 
     def __init__(
         self,

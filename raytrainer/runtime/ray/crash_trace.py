@@ -38,7 +38,7 @@ class CrashTrace:
             self._pending_read = _task.options(scheduling_strategy=on_node).remote(worker)
 
     def poll(self, seconds: float = 0.0) -> str | None:
-        """Return the trace, or None if it has not arrived within `seconds`.
+        """Return the dead worker's stack trace, or None if it is not fetched within `seconds`.
 
         The trace is empty if the worker left none, as after SIGKILL.
         """

@@ -45,9 +45,10 @@ class DriverClient:
         self.send_command()
 
     def send_command(self, **changes: Any) -> None:
-        """Apply `changes` to the driver's command to the workers, and send it to the coordinator.
+        """Update the driver's instructions for the workers, and send them to the coordinator actor.
 
-        The `DriverCommand` says which workers take part, and whether to stop, abort or regroup.
+        `changes` are fields of `DriverCommand`, which says which workers take part, and whether to
+        stop, abort or form a new process group.
         """
         self.command, self.health = replace(self.command, **changes), []
         self._command_time = time.monotonic()
@@ -83,7 +84,7 @@ class DriverClient:
             self._exchange_time = now
 
     def catch_up(self) -> None:
-        """Show all events that the metrics actor has received so far."""
+        """Fetch and display all metric and log events that the metrics actor has so far."""
         for _ in range(2):
             if self._exchange_rpc is not None and ray.wait([self._exchange_rpc], timeout=30)[0]:
                 self._receive()
@@ -144,7 +145,10 @@ class DriverClient:
 
     @property
     def _may_write(self) -> bool:
-        """Whether the run's folder may be written to."""
+        """Whether the metrics actor may write to the run's folder.
+
+        That is so once this driver has created or started the run, while it holds the run's lock.
+        """
         folder = self._session.folder
         return folder is not None and folder.is_written and not self._session.has_lost_lock
 

@@ -51,10 +51,10 @@ def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
 
 
 class HangDetector:
-    """Finds stalled workers from their heartbeats, and aborts a group in which all are stuck.
+    """Finds stalled workers from their heartbeats, and aborts the process group if all are stuck.
 
-    On GPUs a worker waits for its peers inside a kernel, so the group is aborted before any worker
-    is blamed.
+    On GPUs, a worker that waits for a stalled peer inside a kernel looks stalled too. So the
+    process group is aborted first, and only a worker that stays stuck is blamed.
     """
 
     def __init__(

@@ -56,7 +56,11 @@ def unpickling_to(device: Any) -> Iterator[None]:
 
 
 def reduce_torch_object(value: Any) -> Any:
-    """Return a `reducer_override` tuple for a value that plain pickling gets wrong, or None."""
+    """Return a `__reduce__` tuple for a torch object that plain pickling mishandles, else None.
+
+    Examples are a tensor with gradient hooks or a float8 dtype, a CUDA device or storage, and the
+    module `torch.backends.cudnn`.
+    """
     if isinstance(value, ModuleType):  # Such as torch.backends.cudnn, a module of its own class.
         name = value.__name__
         if type(value) is not ModuleType and sys.modules.get(name) is value:
@@ -97,16 +101,16 @@ class PortableTensors(dict[str, Any]):
 
 @dataclass
 class _Reduced:
-    """Stands in for an object during pickling, and unpickles as that object.
+    """Wraps a torch object that plain pickling mishandles, and unpickles as that object.
 
-    It holds the object's custom `__reduce__` tuple, which thus works with any pickler.
+    The wrapper holds a custom `__reduce__` tuple for the object, so any pickler can send it.
     """
 
     parts: tuple[Any, ...]
 
     @classmethod
     def of(cls, value: Any) -> Any:
-        """Return a picklable stand-in if plain pickling gets `value` wrong, else `value`."""
+        """Wrap a torch object that plain pickling mishandles, and return other values as is."""
         return cls(parts) if (parts := reduce_torch_object(value)) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -126,7 +130,7 @@ def _rebuild_storage(as_bytes: Any, dtype: Any, device: Any) -> Any:
 
 
 def _view_as_dtype(tensor: Any, dtype: Any) -> Any:
-    """Unpickle a tensor that was sent as integers of the same width."""
+    """Restore a tensor's `dtype`, such as float8, after it was pickled as same-width integers."""
     return tensor.view(dtype)
 
 
@@ -140,7 +144,11 @@ def _register_hooks(tensor: Any, hooks: list[tuple[str, Any]]) -> None:
 
 @dataclass(frozen=True)
 class ImportPaths:
-    """Holds the driver's import paths, sources and environment, for a worker to adopt."""
+    """Holds what a worker needs to import the same modules as the driver.
+
+    That is the driver's `sys.path`, working folder and environment variables, and the user's source
+    files.
+    """
 
     node: str
     folder: str
@@ -193,7 +201,10 @@ class PickledJob:
         object.__setattr__(self, "secrets", secrets_to_send(self.stream))
 
     def load(self, device: Any = None) -> tuple[Any, Any]:
-        """Unpickle the code and the data, putting what was on a GPU of the driver on `device`."""
+        """Unpickle and return the job's two parts: its code, such as the model, and its data sets.
+
+        Tensors that were on one of the driver's GPUs are put on `device`.
+        """
         self.import_paths.adopt()
         register_secrets(self.secrets)
         # torch warns about each batch made from an array that it must not write to.

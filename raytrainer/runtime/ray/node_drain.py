@@ -31,10 +31,11 @@ class DrainHandler:
         self._handed_over = self._saved = False  # What the last generation did with its state.
 
     def on_generation_end(self, results: Sequence[Any]) -> None:
-        """Note whether the training state is safe now that the workers' process group has ended.
+        """Record whether workers can be restarted on other nodes without losing training state.
 
-        `results` says whether each worker shared the state with its peers or saved a checkpoint,
-        which decides the workers that `move_workers` may restart.
+        Call this when the workers' process group has ended. `results` says whether each worker
+        shared its state with its peers or saved a checkpoint. `move_workers` uses this to decide
+        which workers it may restart.
         """
         self._handed_over = all(isinstance(r, RegroupResult) and not r.broken for r in results)
         self._saved = self._handed_over and all(result.saved for result in results)
@@ -43,10 +44,11 @@ class DrainHandler:
             self._asked.clear()  # The generation ended before it got the request.
 
     def move_workers(self, active: Sequence[WorkerHandle] = ()) -> str:
-        """Restart workers that must change nodes, as on a drain, if no training state is lost.
+        """Restart workers on other nodes, as when theirs is draining, if that loses no state.
 
-        The `active` workers are training and are left alone. Returns why they should save and form
-        a new process group, so that some can move, or an empty string if they need not.
+        The `active` workers are training and are not restarted. Returns a message that says why the
+        `active` workers should save a checkpoint and form a new process group, so that some can
+        move. The message is empty if there is no such need.
         """
         ready, now = set(self._worker_group.ready), time.monotonic()
         if ready == self._ready and now - self._last_check < _CHECK_SECONDS:
@@ -76,8 +78,9 @@ class DrainHandler:
     ) -> str:
         """Return why the `active` workers should save and form a new process group, or "".
 
-        The reason is that one of them must change nodes, or that the driver's node is draining.
-        Each is reported only once, so a worker that cannot pass its state on keeps training.
+        The reason is that an active worker is among `movers`, the workers that must change nodes,
+        or that the driver's node is draining. Each reason is returned only once, so a worker that
+        cannot pass its training state on keeps training.
         """
         reasons = {
             member.worker: f"Worker {rank}'s node is draining"

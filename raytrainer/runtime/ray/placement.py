@@ -115,7 +115,11 @@ class PlacementGroups:
         self._remove_groups(list(self._groups))
 
     def _remove_groups(self, groups: Sequence[PlacementGroup]) -> None:
-        """Remove placement groups from Ray, so that no moved worker returns to a bundle in them."""
+        """Remove placement groups from Ray, which frees their resources.
+
+        A worker that was moved off a bundle in one of these groups will no longer return to that
+        bundle.
+        """
         for group in groups:
             self._groups.remove(group)
             ray.util.remove_placement_group(group)

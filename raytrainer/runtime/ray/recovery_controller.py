@@ -113,7 +113,11 @@ class Controller:
             slot.inherited = True
 
     def _result_or_raise(self, finished: JobFinished) -> JobFinished:
-        """Return `finished`, or raise an error that was deferred to let the workers save."""
+        """Return the job's result `finished`, unless the run has failed.
+
+        A fatal error is deferred while the surviving workers save a checkpoint. This method raises
+        that error.
+        """
         if self._fatal_error is not None:
             raise self._fatal_error
         return finished
@@ -184,7 +188,10 @@ class Controller:
         return bool(failures)
 
     def _report_crashes(self, seconds: float = 0.0) -> None:
-        """Show the crash traces that have arrived, waiting up to `seconds` for each."""
+        """Warn the user with the stack trace of each worker that has crashed in native code.
+
+        This waits up to `seconds` for each trace to be fetched from the worker's node.
+        """
         while self._crash_traces and (text := self._crash_traces[0].poll(seconds)) is not None:
             del self._crash_traces[0]
             self._crash = text
@@ -310,7 +317,10 @@ class Controller:
         return reason
 
     def _count_failure(self, reason: str, rank: int | None) -> None:
-        """Count a worker failure, and give up after more than `max_failures` without a new step."""
+        """Count a worker failure, and fail the run once the count exceeds `max_failures`.
+
+        The count covers only the failures since training last made progress.
+        """
         self._failures += 1
         if self._failures > self._recovery.max_failures:
             self._report_crashes(_QUIET_WAIT_SECONDS)
@@ -333,10 +343,11 @@ class Controller:
         self._fail_after_save(TrainingError(message, rank, max(self._furthest_step, 0) + 1))
 
     def _fail(self, failure: WorkerFailure, outcomes: dict[WorkerHandle, Any]) -> None:
-        """Raise a worker's `failure`, now or after the other workers have saved a checkpoint.
+        """Fail the run with a worker's `failure`, after a checkpoint if one can still be saved.
 
-        Workers that learned of the failure have saved already. The error is deferred if some
-        workers only saw their process group break, and still hold a training state to save.
+        Workers that were told of the failure have saved already, and the error is then raised at
+        once. If some workers only saw their process group break and still hold a training state,
+        they are asked to save, and the error is raised later. `outcomes` has each worker's result.
         """
         unaware = {m: r for m, r in outcomes.items() if isinstance(r, RegroupResult)}
         busy = any(
@@ -352,9 +363,9 @@ class Controller:
                 self._worker_group.drop(member)
 
     def _fail_after_save(self, error: BaseException) -> None:
-        """Ask the surviving workers to save a checkpoint and stop, and keep `error` to raise then.
+        """Ask the surviving workers to save a checkpoint and stop, and defer `error` until then.
 
-        A second call raises the first error at once.
+        If an earlier error is deferred already, that error is raised at once.
         """
         if self._fatal_error is not None:
             raise self._fatal_error

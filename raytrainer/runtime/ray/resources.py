@@ -126,7 +126,7 @@ def choose_spec(
 
 
 def worker_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> int:
-    """Return how many workers of this spec fit on `nodes`."""
+    """Return how many workers fit on `nodes`, given `spec`'s resources and placement strategy."""
     fit_per_node = [
         min(int(node.get(name, 0) / amount + 1e-6) for name, amount in spec.resources.items())
         for node in nodes

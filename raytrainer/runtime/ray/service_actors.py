@@ -77,16 +77,23 @@ class StepCoordinator:
         return decision
 
     async def may_write(self, worker: str, generation: int) -> bool | None:
-        """Return whether a worker may write to the run, or None if that is not known yet."""
+        """Return whether a worker still belongs to the run, and so may write to its folder.
+
+        `generation` numbers the worker's process group. The answer is None until the driver has
+        announced that group or a later one.
+        """
         return self._coordinator.may_write(worker, generation)
 
     def _notify_change(self) -> None:
-        """Wake the long-polling RPCs, after a new driver command or a worker's request to sync."""
+        """Wake the long-polling RPCs, after a new driver command or a worker's request to pause."""
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def _wait_for_change(self, seconds: float) -> None:
-        """Wait up to `seconds` for a new driver command, or a worker's request that all sync."""
+        """Wait up to `seconds` for a new driver command, or a worker's request that all pause.
+
+        Workers pause between optimizer steps to agree on whether to stop, save or validate.
+        """
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), seconds)
 
@@ -105,9 +112,10 @@ class MetricsActor:
     def open(self, call: str, payload: PickledJob, active: bool, started: bool) -> None:
         """Start recording the metrics and logs of one `fit`, `evaluate` or `predict`.
 
-        `call` is its id. Nothing is written to the run until `active` is true or training starts.
-        Repeating this RPC keeps the existing `Recorder`, since Ray repeats RPCs in any order after
-        restarting this actor.
+        `call` is the id of that invocation, and `payload` is the pickled config of the `Recorder`
+        that does the writing. Nothing is written to the run's folder until `active` is true or
+        training starts. Repeating this RPC keeps the existing `Recorder`, since Ray repeats RPCs in
+        any order after restarting this actor.
         """
         if self._recorder is None or self._recorder.call != call:
             self._recorder = self._make_recorder(payload, started, needs_repair=started and active)
@@ -155,7 +163,10 @@ class MetricsActor:
         return self._recorder.receive(batch) if self._recorder else None
 
     def exchange(self, events: Sequence[Event]) -> list[Event] | None:
-        """Record the driver's events, and return the events that the driver has not seen."""
+        """Record the driver's log `events`, and return the new events for the driver to display.
+
+        Returns None if this actor has restarted and needs `open` to be called again.
+        """
         if self._recorder is None:
             return None
         self._recorder.add(events)

@@ -114,7 +114,10 @@ def _is_patch(name: str, old: Any, new: Any) -> bool:
 
 
 def _is_other_function(old: Any, new: Any) -> bool:
-    """Return whether `new` is a top-level function of another name, as after `F.relu = F.silu`."""
+    """Return whether `new`, which replaces `old`, is a top-level function with a different name.
+
+    That indicates a monkey patch, such as `F.relu = F.silu`, and not a library's own wrapper.
+    """
     return isinstance(new, FunctionType) and new.__qualname__ == new.__name__ != old.__name__
 
 

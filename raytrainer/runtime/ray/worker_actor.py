@@ -51,7 +51,10 @@ class WorkerArgs:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """Describes a worker that has built its job and is ready for a rank."""
+    """Holds the node id and core count that a worker reports once its model and data are built.
+
+    `is_presharded` says whether each worker reads its own share of the training data.
+    """
 
     node: str
     cores: int
@@ -94,7 +97,8 @@ class TrainWorker:
     ) -> WorkerInfo | WorkerFailure | None:
         """Build the job's model and data, and return this worker's `WorkerInfo` or its failure.
 
-        Return None if an earlier job has left side effects, so that a new process must take over.
+        Returns None if this process must be replaced by a new one: an earlier job has left lasting
+        changes such as a monkey patch, or the user's modules fail on a second import.
         """
         self.finish()
         self._reimports = payload.import_paths.reimports

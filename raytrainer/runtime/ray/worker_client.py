@@ -131,9 +131,10 @@ class RayControlClient:
         return token
 
     def report(self, paused: TrialPaused) -> None:
-        """Report a history row and its checkpoint to a launcher such as Ray Train.
+        """Ignore the metrics and checkpoint of a finished epoch or validation.
 
-        This implementation does nothing, since on Ray the driver reports to Tune itself.
+        The training loop calls this hook so that they can be reported to Ray Train. Workers that
+        raytrainer starts need not report, since their driver reports to Tune itself.
         """
 
     def resolve_files(self, files: Files) -> Files:

@@ -24,7 +24,7 @@ _LEAST_CPUS = 4  # A private Ray cannot grow, so it leaves room for a few more w
 class WorkerCache:
     """Keeps a Ray connection and a pool of worker actors alive between jobs, for `keep_workers`.
 
-    Either is replaced if the next job needs other resources.
+    The connection or the pool is replaced if the next job needs different resources.
     """
 
     def __init__(self) -> None:
@@ -130,10 +130,10 @@ def borrow_cache() -> Iterator[WorkerCache | None]:
 
 @contextlib.contextmanager
 def _uncached_call() -> Iterator[None]:
-    """Make other threads' jobs wait during a job that will start its own local Ray.
+    """Make other threads' jobs wait for the block, if the job in it will start a local Ray.
 
-    This wraps each job on Ray outside `keep_workers`. If a cluster is running already, the lock is
-    released at once.
+    A process has only one Ray connection. This wraps each job on Ray outside `keep_workers`. If a
+    cluster is running already, other threads do not have to wait for the block.
     """
     global _private_calls
     with contextlib.ExitStack() as stack:
