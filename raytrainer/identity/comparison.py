@@ -57,6 +57,11 @@ def digest(value: Any) -> dict[str, str]:
     return {"sha256": hashlib.sha256(text.encode()).hexdigest()[:16]}
 
 
+def is_valid_identity(stored: Any) -> bool:
+    """Return whether a value read from JSON is a well-formed `Identity`: fingerprints by part."""
+    return isinstance(stored, dict) and all(map(are_valid_facts, stored.values()))
+
+
 def are_valid_facts(stored: Any) -> bool:
     """Return whether a value read from JSON is a dict that maps names to valid fingerprints."""
     return isinstance(stored, dict) and all(map(_is_valid_fact, stored.values()))

@@ -26,7 +26,7 @@ import pyarrow.fs as pafs
 from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.control.coordinator import TraceRequest
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.identity.comparison import are_valid_facts
+from raytrainer.identity.comparison import is_valid_identity
 from raytrainer.identity.settings import is_valid_log
 from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import resolve_destination
@@ -51,7 +51,7 @@ def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
         ConfigError: The file is damaged and the run has steps or checkpoints, so a resume cannot be
             verified. `accepts_changes`, from `if_exists="resume"`, allows the resume anyway.
     """
-    if not (error := find_damage(partial(_check_job_file, run))):
+    if not (error := find_damage(partial(read_job_file, run))):
         return []
     if not accepts_changes and (CheckpointStore(run).folders() or _has_steps(run)):
         raise ConfigError(
@@ -63,15 +63,19 @@ def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
     return [note]
 
 
-def _check_job_file(run: Files) -> None:
-    """Read the run's `job.json`, if any, and raise `DamagedError` if it is malformed."""
-    if run.exists(layout.JOB):
-        document = run.read_json(layout.JOB)
-        if (type(document.get("identity")), type(document.get("settings"))) != (dict, list):
-            raise DamagedError(f"{run / layout.JOB} is damaged: it lacks an identity or settings")
-        parts = document["identity"].values()
-        if not (all(map(are_valid_facts, parts)) and is_valid_log(document["settings"])):
-            raise DamagedError(f"{run / layout.JOB} is damaged: a value is of the wrong kind")
+def read_job_file(run: Files) -> dict[str, Any]:
+    """Return the contents of the run's `job.json`, or an empty dict if there is no such file.
+
+    Raises `DamagedError` if the file is malformed.
+    """
+    if not run.exists(layout.JOB):
+        return {}
+    document = run.read_json(layout.JOB)
+    if (type(document.get("identity")), type(document.get("settings"))) != (dict, list):
+        raise DamagedError(f"{run / layout.JOB} is damaged: it lacks an identity or settings")
+    if not (is_valid_identity(document["identity"]) and is_valid_log(document["settings"])):
+        raise DamagedError(f"{run / layout.JOB} is damaged: a value is of the wrong kind")
+    return document
 
 
 def _has_steps(run: Files) -> bool:

@@ -22,9 +22,11 @@ from raytrainer.identity.code import code_facts
 from raytrainer.identity.comparison import (
     Difference,
     Identity,
+    are_valid_facts,
     differences,
     digest,
     facts_match,
+    is_valid_identity,
     mismatch_error,
 )
 from raytrainer.identity.data import FirstBatch, data_facts
@@ -33,8 +35,9 @@ from raytrainer.identity.settings import changes_affecting_model
 from raytrainer.learner import Learner, Phase
 from raytrainer.redaction import redact_all
 from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob
+from raytrainer.runtime.run_dir import read_job_file
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files
+from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tuning.trial import TrialSpec, folder_name
 
 # These attributes count as code, since `build` may return a learner that was made outside it.
@@ -57,6 +60,30 @@ def describe_sweep(spec: TrialSpec, space: Mapping[str, Any], **search: Any) -> 
         ),
     }
     return {"identity": identity, "settings": trainer_facts(spec.template)}
+
+
+def read_sweep_file(files: Files) -> dict[str, Any]:
+    """Return the contents of a sweep's `sweep.json`, or an empty dict if the sweep is new.
+
+    Raises `DamagedError` if the file is malformed, or is missing from a sweep that has begun.
+    """
+    path, document = files / layout.SWEEP, files.read_json(layout.SWEEP)
+    if not document:
+        if has_begun(files):
+            raise DamagedError(f"{path} is missing or empty")
+        return {}
+    layout.check_format(document, files)
+    is_described = is_valid_identity(document.get("identity")) and are_valid_facts(
+        document.get("settings")
+    )
+    if not isinstance(document.get("id"), str) or ("identity" in document and not is_described):
+        raise DamagedError(f"{path} is damaged: a value is of the wrong kind")
+    return document
+
+
+def has_begun(files: Files) -> bool:
+    """Return whether Tune has stored any state in the sweep's folder."""
+    return any(name.startswith("experiment_state") for name in files.list_names())
 
 
 def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
@@ -106,7 +133,7 @@ def check_data(files: Files, spec: TrialSpec, is_private_ray: bool) -> None:
     }
     task: Any = ray.remote(**options)
     try:
-        stored, config = trial.read_json(layout.JOB)["identity"], trial.read("params.pkl")
+        stored, config = read_job_file(trial)["identity"], trial.read("params.pkl")
         changes = ray.get(
             task(_data_differences).remote(PickledJob(import_paths, *spec.pack()), config, stored)
         )

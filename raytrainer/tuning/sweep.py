@@ -41,7 +41,13 @@ from raytrainer.tuning.callback import (
 from raytrainer.tuning.migrate import register_old_names
 from raytrainer.tuning.mlflow_parent import MLflowParentRun
 from raytrainer.tuning.overrides import SettingsFunction
-from raytrainer.tuning.resume_check import check_data, check_sweep, describe_sweep
+from raytrainer.tuning.resume_check import (
+    check_data,
+    check_sweep,
+    describe_sweep,
+    has_begun,
+    read_sweep_file,
+)
 from raytrainer.tuning.secrets import Secrets
 from raytrainer.tuning.trial import Build, TrialSpec, folder_name, make_trainable
 from raytrainer.utils import validation
@@ -97,8 +103,8 @@ def sweep(
     sweep_monitor = SweepMonitor(trainer, files, signals)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals)
-        metadata = stack.enter_context(_lock_sweep_folder(files))
-        needs_check = trainer.if_exists != "resume" and "identity" in metadata and _has_begun(files)
+        metadata = stack.enter_context(_lock_sweep_folder(files, trainer.if_exists == "resume"))
+        needs_check = trainer.if_exists != "resume" and "identity" in metadata and has_begun(files)
         if needs_check and check_sweep(files, metadata, description):
             template = replace(template, if_exists="resume")  # Trials accept the fixed code.
         stack.callback(signals.install)
@@ -247,28 +253,47 @@ def _with_own_metric(algorithm: Any, trainer: TrainerConfig) -> Any:
 
 
 @contextlib.contextmanager
-def _lock_sweep_folder(files: Files) -> Iterator[dict[str, Any]]:
-    """Lock the sweep's folder for the block, and yield its `sweep.json`, created if needed."""
+def _lock_sweep_folder(files: Files, accepts_changes: bool) -> Iterator[dict[str, Any]]:
+    """Lock the sweep's folder for the block, and yield its `sweep.json`, created if needed.
+
+    A damaged `sweep.json` is replaced only if the sweep has not begun, or with `accepts_changes`.
+    """
     folder = files.with_short_retries()
     with contextlib.ExitStack() as stack:
         try:
             if folder.exists(layout.RUN):
                 validation.refuse("name", files.name, "that is a run; give the sweep another name")
             stack.callback(acquire_run_lock(folder).release)
-            folder.remove(layout.STOP)
             try:
-                metadata = folder.read_json(layout.SWEEP)
+                metadata = read_sweep_file(folder)
             except DamagedError as error:
-                metadata, backup_note = {}, back_up_damaged_file(folder, layout.SWEEP)
-                text = f"{error}. {backup_note}. The sweep gets a new run in MLflow."
-                logging.getLogger("raytrainer").warning(printable(text))
+                _discard_sweep_file(folder, error, accepts_changes)
+                metadata = {}
+            folder.remove(layout.STOP)
             if not metadata:
                 metadata = {"format": layout.FORMAT, "id": uuid.uuid4().hex}
                 folder.write_json(layout.SWEEP, metadata)
         except OSError as error:
             raise ConfigError(f"storage_path: cannot write to {files}: {error}") from None
-        layout.check_format(metadata, files)
         yield metadata
+
+
+def _discard_sweep_file(folder: Files, damage: DamagedError, accepts_changes: bool) -> None:
+    """Back up a damaged `sweep.json` and warn, before a new one replaces it.
+
+    Raises:
+        ConfigError: The sweep has begun, so its trials may come from another space or other code.
+            `accepts_changes`, from `if_exists="resume"`, allows the resume anyway.
+    """
+    if has_begun(folder) and not accepts_changes:
+        raise ConfigError(
+            f"{damage}. Without it, nothing shows that the sweep {folder.name!r} is this job's. If "
+            'it is, pass if_exists="resume". Otherwise choose a new name, or pass '
+            'if_exists="restart".'
+        ) from None
+    backup = [back_up_damaged_file(folder, layout.SWEEP)] if folder.exists(layout.SWEEP) else []
+    text = ". ".join([str(damage), *backup, "The sweep gets a new run in MLflow."])
+    logging.getLogger("raytrainer").warning(printable(text))
 
 
 @contextlib.contextmanager
@@ -305,7 +330,7 @@ def _make_tuner(
     sweep_monitor: SweepMonitor,
 ) -> tune.Tuner:
     """Restore the sweep's `Tuner` if the sweep has begun, and otherwise create a new one."""
-    if _has_begun(files):
+    if has_begun(files):
         sweep_monitor.print_status(f"Resuming the sweep {files.name}")
         return _restore_tuner(trial, files, space)
     sweep_monitor.print_status(f"Sweep {files.name}")
@@ -318,11 +343,6 @@ def _make_tuner(
         sync_config=tune.SyncConfig(sync_period=_SYNC_SECONDS),
     )
     return tune.Tuner(trial, param_space=space, tune_config=config, run_config=run_config)
-
-
-def _has_begun(files: Files) -> bool:
-    """Return whether Tune has stored any state in the sweep's folder."""
-    return any(name.startswith("experiment_state") for name in files.list_names())
 
 
 def _varies(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Tests sweeps on the real Ray Tune. The oracle for a trial's weights is a plain loop."""
 
+import json
 import os
 import re
 import threading
@@ -256,6 +257,25 @@ def test_resume_rejects_another_job(sweeper, tmp_path):
         build_from_file(helpers.mse), space, samples=2
     )
     assert forced.config == first.config
+
+
+def test_damaged_sweep_file_is_rejected_until_the_user_vouches_for_the_sweep(sweeper, tmp_path):
+    space, path = {"lr": tune.loguniform(0.01, 0.1)}, tmp_path / "sweep/sweep.json"
+    (first,) = sweeper(workers=0).sweep(build, space)
+    stored = json.loads(path.read_text())
+    wrong_types = [{"id": None}, {"identity": []}, {"identity": {"space": 1}}, {"settings": 2}]
+    for text in ["", "{}", *(json.dumps(stored | change) for change in wrong_types)]:
+        path.write_text(text)
+        before = helpers.stored_bytes(path.parent)
+        with pytest.raises(rt.ConfigError, match=r'sweep.json.*"resume".*"restart"'):
+            sweeper(workers=0).sweep(build, {"lr": tune.uniform(1, 2)})
+        assert helpers.stored_bytes(path.parent) == before
+    (trial_job,) = path.parent.glob("trial-*/job.json")
+    trial_job.write_text('{"settings": []}')  # A finished trial has no more use for it.
+    for if_exists in ("resume", "auto"):
+        (again,) = sweeper(workers=0, if_exists=if_exists).sweep(build, space)
+        assert again.config == first.config
+    assert [backup.read_text() for backup in path.parent.glob("damaged/*")] == [text]
 
 
 def test_failed_trial_is_retried_with_the_fixed_code(sweeper):
