@@ -25,10 +25,10 @@ from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
 from raytrainer.data.parquet.encoding import encode_predictions
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.identity.comparison import Identity, differences, mismatch_error
+from raytrainer.identity.comparison import Identity, differences, is_valid_identity, mismatch_error
 from raytrainer.identity.learner import CODE_PART
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, wrap_storage_errors
+from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
 from raytrainer.storage.if_exists import move_aside
 from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.predictions import MicrobatchPredictions
@@ -43,6 +43,26 @@ from raytrainer.utils.seeding import derive_seed
 _PART = re.compile(r"_?part-(\d{12})-(\d{5})\.parquet")
 _SEGMENT_SECONDS = 10.0
 _SEGMENT_BYTES = 64 << 20
+_RECORD_TYPES: dict[str, Any] = {
+    "identity": dict,
+    "windows": int,
+    "counts": list,
+    "firsts": list | None,
+    "schema": str,
+    "settled": int,
+    "complete": bool,
+    "call": str,
+}
+
+
+def _is_valid_record(record: dict[str, Any]) -> bool:
+    """Return whether a prediction folder's `_progress.json` has all its values, rightly typed."""
+    return (
+        all(isinstance(record.get(key, ...), kind) for key, kind in _RECORD_TYPES.items())
+        and isinstance(record.get("read"), list | None)
+        and all(isinstance(count, int) for count in record["counts"])
+        and is_valid_identity(record.get("job", {}))
+    )
 
 
 @dataclass(kw_only=True)
@@ -365,7 +385,7 @@ class PredictionWriter:
         count as done are removed.
         """
         with wrap_storage_errors(self.files, "write to"):
-            before = self.files.read_json(layout.PREDICTIONS)
+            before = self._read_record()
             if not before and any(not name.startswith(".") for name in self.files.list_names()):
                 raise ConfigError(f"output: {self.files} holds other files. Use an empty folder.")
             if before and self.identity.if_exists == "restart" and before["call"] != self.call:
@@ -395,6 +415,27 @@ class PredictionWriter:
                 if int(part[1]) >= self.batches_done:
                     self.files.remove(part[0])
         return self._record
+
+    def _read_record(self) -> dict[str, Any]:
+        """Return the output folder's stored progress record, or an empty dict if it has none.
+
+        A damaged record raises `DamagedError`, except that `if_exists="restart"` moves the folder
+        aside.
+        """
+        try:
+            record = self.files.read_json(layout.PREDICTIONS)
+            if record and not _is_valid_record(record):
+                path = self.files / layout.PREDICTIONS
+                raise DamagedError(f"{path} is damaged: a value is missing or of the wrong kind")
+        except DamagedError as error:
+            if self.identity.if_exists != "restart":
+                raise DamagedError(
+                    f"{error}. Without it, nothing shows which predictions the folder holds. Use "
+                    'an empty folder, or pass if_exists="restart" to move this one aside.'
+                ) from None
+            move_aside(self.files)
+            return {}
+        return record
 
     def _check_same_stream(self, firsts: list[int], read: list[list[int]]) -> None:
         """Raise a `ConfigError` if a resumed `predict` reads other data than the earlier one did.

@@ -1,5 +1,7 @@
 """`predict(output=)` writes Parquet and resumes. The oracle is `predict` without `output`."""
 
+import json
+
 import helpers
 import pytest
 import torch
@@ -145,3 +147,32 @@ def test_all_files_get_keys_and_types_that_appear_in_later_batches(trainer, tmp_
         "boxes": [[], [], [], [0.5]],
         "late": [None, None, None, 3],
     }
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda record: json.dumps(record)[:50],
+        lambda record: json.dumps({"done": 3}),
+        lambda record: json.dumps(record | {"windows": None}),
+        lambda record: json.dumps(record | {"counts": ["4"]}),
+        lambda record: json.dumps(record | {"job": {"model": 1}}),
+    ],
+    ids=["truncated", "foreign", "windows", "counts", "job"],
+)
+def test_damaged_progress_file_is_reported_and_no_prediction_is_lost(trainer, tmp_path, damage):
+    def predict(**settings):
+        learner = helpers.learner(predict_step=lambda model, batch: batch)
+        return trainer(**settings).predict(learner, DataLoader(range(4), 2), output=folder)
+
+    folder = tmp_path / "out"
+    predict()
+    progress = folder / "_progress.json"
+    progress.write_text(damage(json.loads(progress.read_text())))
+    before = helpers.stored_bytes(folder)
+    with pytest.raises(rt.CheckpointError, match=r'_progress.json.*if_exists="restart"'):
+        predict()
+    assert helpers.stored_bytes(folder) == before
+    assert read(predict(if_exists="restart"))["preds"] == [0, 1, 2, 3]
+    (aside,) = tmp_path.glob("out.*")
+    assert helpers.stored_bytes(aside) == before
