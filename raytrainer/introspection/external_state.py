@@ -19,16 +19,13 @@ import numpy as np
 import torch
 
 from raytrainer.introspection.generators import global_generators
-from raytrainer.introspection.object_graph import (
-    GENERATOR_TYPES,
-    referenced_names,
-    referenced_objects,
-)
+from raytrainer.introspection.object_graph import referenced_names, referenced_objects
 from raytrainer.introspection.object_snapshot import (
     is_model_or_callback,
     is_user_defined,
     may_decide_order,
 )
+from raytrainer.utils.seeding import GENERATOR_TYPES
 
 _ENTRY_POINTS = frozenset({"__iter__", "__next__", "__call__", "set_epoch"})
 _MUTABLE_TYPES = (list, dict, set, deque, bytearray, np.ndarray, torch.Tensor, SimpleNamespace)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from raytrainer.introspection.object_graph import GENERATOR_TYPES, walk_objects
+from raytrainer.introspection.object_graph import walk_objects
 from raytrainer.introspection.value_state import digest
-from raytrainer.utils.seeding import Key, derive_seed, reseed
+from raytrainer.utils.seeding import GENERATOR_TYPES, Key, derive_seed, reseed
 
 T = TypeVar("T")
 

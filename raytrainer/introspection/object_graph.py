@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,12 +22,12 @@ import torch
 from torch.utils.data import Dataset
 
 from raytrainer.utils.machine import is_user_file
+from raytrainer.utils.seeding import GENERATOR_TYPES
 
 Path = tuple[Any, ...]  # Attribute names, keys and indices. `None` is any other reference.
 
 # A longer container may hold samples, so only some kinds of items are followed.
 MAX_FOLLOWED_ITEMS = 64
-GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _LEAF_TYPES = (str, bytes, int, float, type(None), np.generic, np.ndarray, torch.Tensor, ModuleType)
 _ALWAYS_FOLLOWED = (Dataset, *GENERATOR_TYPES)
 _SEQUENCES = (list, tuple, deque)

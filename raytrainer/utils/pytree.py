@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -16,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import Dataset
+
+from raytrainer.utils.seeding import GENERATOR_TYPES
 
 SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _INTS = frozenset({int})
@@ -255,9 +256,7 @@ def _is_infrastructure(value: Any) -> bool:
     A sample may refer to such an object. Its state can differ between processes, so the sample's
     fingerprint covers only its type.
     """
-    if isinstance(
-        value, Dataset | Iterator | random.Random | np.random.Generator | torch.Generator
-    ):
+    if isinstance(value, (Dataset, Iterator, *GENERATOR_TYPES)):
         return True
     return callable(value) and not hasattr(type(value), "keys")
 

@@ -15,6 +15,7 @@ from raytrainer.utils.device import accelerator_for
 Key = tuple[int | str, ...]
 
 _HASHER = hashlib.blake2b(digest_size=8)
+GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def derive_seed(*key: int | str) -> int:

@@ -29,10 +29,9 @@ from raytrainer.data.resume.mid_epoch import (
 from raytrainer.data.resume.saved_position import END, MATCH_ANY, LoaderState, SavedAttribute
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
-from raytrainer.introspection.object_graph import GENERATOR_TYPES
 from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_state_dict_path
 from raytrainer.introspection.value_state import batch_digest
-from raytrainer.utils.seeding import preserve_rng_state
+from raytrainer.utils.seeding import GENERATOR_TYPES, preserve_rng_state
 
 _SAMPLER_SEED_PATH = re.compile(r"(?i)sampler\..*seed[^.]*$")
 # A `LoaderState` has the field digests of this many of an epoch's first batches.

@@ -22,9 +22,9 @@ from raytrainer.data.fingerprint import BatchDigests, have_same_samples
 from raytrainer.data.resume.saved_position import END, LoaderState
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
-from raytrainer.introspection.object_graph import GENERATOR_TYPES
 from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_state_dict_path
 from raytrainer.introspection.value_state import batch_digest
+from raytrainer.utils.seeding import GENERATOR_TYPES
 
 # An attribute with such a name gives access to the data, and does not decide its order.
 _CREDENTIAL = re.compile(

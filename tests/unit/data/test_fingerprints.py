@@ -1,7 +1,9 @@
 """Tests the fingerprints of samples, and how the samples of a ready-made batch are counted."""
 
+import random
 import zlib
 
+import numpy as np
 import pytest
 import torch
 from cases.batch_forms import (
@@ -22,6 +24,19 @@ def test_different_values_have_different_fingerprints():
     fingerprints = list(map(fingerprint, values()))
     assert len(set(fingerprints)) == len(fingerprints)
     assert fingerprints == list(map(fingerprint, values()))
+
+
+@pytest.mark.parametrize(
+    "seeded",
+    [
+        random.Random,
+        np.random.default_rng,
+        np.random.RandomState,
+        lambda seed: torch.Generator().manual_seed(seed),
+    ],
+)
+def test_state_of_a_generator_in_a_sample_is_not_fingerprinted(seeded):
+    assert fingerprint({"x": 1, "rng": seeded(0)}) == fingerprint({"x": 1, "rng": seeded(1)})
 
 
 def test_fingerprints_stored_by_earlier_releases_still_verify():
