@@ -51,12 +51,12 @@ from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking.events import Listener
-from raytrainer.tracking.params import check_params_size
 from raytrainer.train.callbacks import check_hook_names
 from raytrainer.train.context import Callback
 from raytrainer.train.loop import Training
 from raytrainer.ui import factory
 from raytrainer.utils import validation
+from raytrainer.utils.validation import check_params_size
 
 _DEFAULT_MONITOR = "valid/loss"
 _RECORDED_SETTINGS = [

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from raytrainer.control.pending_actions import Intervals
-from raytrainer.metrics.accumulator import NO_MEAN, Mean, add_to_mean
+from raytrainer.metrics.means import NO_MEAN, Mean, add_to_mean
 
 _MAX_BUFFERED_LOSSES = 64
 

@@ -2,6 +2,7 @@
 
 The code that loads a checkpoint may then rely on every current key. When you add a component to
 `TrainState`, or a key to a component's state dict, add a default for older checkpoints here.
+Upgrades that need the user's data are in `data/resume/migrate.py` and `train/migrate.py`.
 
 docs/format.md explains a checkpoint's keys. For example, "bookmarks" holds the loader states,
 "ledger" the metric aggregator, "agenda" the actions due between steps, and "cuts" the changes of
@@ -45,12 +46,18 @@ def upgrade_state(
     state = _added_parts(phase_names) | dict(stored)
     state["phases"] = _empty_phases() | state["phases"]
     state["optimization"] = _upgrade_optimizers(state["optimization"], warn)
-    streams = enumerate(state.pop("streams", ()))
-    state.setdefault("bookmarks", {rank: {"position": position} for rank, position in streams})
+    state["bookmarks"] = loader_states_of(state)
+    state.pop("streams", None)
     if "ledger" not in state:
         first, *others = state["shares"]
         state["ledger"] = _move_means_to_aggregator([first, *state["inherited"], *others])
     return state
+
+
+def loader_states_of(stored: Mapping[str, Any]) -> Any:
+    """Return each rank's position in the training data, from a checkpoint's state of any format."""
+    streams = enumerate(stored.get("streams", ()))
+    return stored.get("bookmarks", {rank: {"position": position} for rank, position in streams})
 
 
 def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from raytrainer.data.resume.source import (
 )
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
-from raytrainer.utils.pytree import fingerprint
+from raytrainer.utils.hashing import fingerprint
 from raytrainer.utils.seeding import Key, reseed
 
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, Protocol
 
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.rank_agreement import BatchEvidence
-from raytrainer.data.resume.epoch_reader import EpochReader, ValidationReader
+from raytrainer.data.resume.epoch_reader import EpochReader
 from raytrainer.data.resume.saved_position import LoaderState
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
+from raytrainer.data.resume.validation_reader import ValidationReader
 from raytrainer.data.sample_count import count_samples
 from raytrainer.utils.seeding import Key
 

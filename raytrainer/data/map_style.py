@@ -27,7 +27,7 @@ from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.data.sampler_order import SamplerOrder
 from raytrainer.data.sampler_side_effects import apply_settings
 from raytrainer.introspection.generators import ObjectGenerators
-from raytrainer.utils.pytree import fingerprint
+from raytrainer.utils.hashing import fingerprint
 from raytrainer.utils.seeding import Key
 
 _PLANNED_TOGETHER = 32

@@ -40,7 +40,7 @@ from raytrainer.data.sampler_order import dataset_digest, is_map_style
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
 from raytrainer.utils import validation
-from raytrainer.utils.pytree import CHECKSUM_MASK, checksum, fingerprint
+from raytrainer.utils.hashing import CHECKSUM_MASK, checksum, fingerprint
 from raytrainer.utils.seeding import Key, derive_seed, preserve_rng_state, reseed
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler
 from raytrainer.data.fingerprint import columns_of, spaced_values
 from raytrainer.data.resume.source import BatchSource
 from raytrainer.errors import ConfigError
-from raytrainer.utils.pytree import fingerprint
+from raytrainer.utils.hashing import fingerprint
 
 
 class FieldFingerprint(NamedTuple):

@@ -27,7 +27,8 @@ from raytrainer.introspection.object_graph import (
     attributes_of,
     walk_objects,
 )
-from raytrainer.utils.pytree import SCALARS, fingerprint
+from raytrainer.utils.hashing import fingerprint
+from raytrainer.utils.pytree import SCALARS
 
 Assignments = Sequence[tuple[Path, Any]]
 

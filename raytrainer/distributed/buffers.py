@@ -15,7 +15,7 @@ from torch import nn
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
-from raytrainer.utils.pytree import fingerprint
+from raytrainer.utils.hashing import fingerprint
 
 TensorSpec = tuple[torch.Size, torch.dtype]
 _MIN_CONSTANT_BYTES = 1 << 18

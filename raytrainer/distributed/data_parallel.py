@@ -22,12 +22,8 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
 from raytrainer.distributed.deterministic_all_reduce import DeterministicReducer
-from raytrainer.distributed.grad_all_reduce import (
-    FIRST_BUCKET_BYTES,
-    BucketedReducer,
-    GradReducer,
-    ParameterOrder,
-)
+from raytrainer.distributed.grad_all_reduce import FIRST_BUCKET_BYTES, BucketedReducer, GradReducer
+from raytrainer.distributed.grad_buckets import ParameterOrder
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.step_status import RankStatus, StepStatus
@@ -35,7 +31,7 @@ from raytrainer.distributed.strategy import Peers, Strategy, optimized_parameter
 from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 from raytrainer.utils.device import accelerator_for
-from raytrainer.utils.pytree import fingerprint
+from raytrainer.utils.hashing import fingerprint
 
 Backward = Callable[[torch.Tensor], Any]
 

@@ -20,12 +20,8 @@ from torch import nn
 
 from raytrainer.data.loader import Microbatch
 from raytrainer.distributed import step_status as flags
-from raytrainer.distributed.grad_all_reduce import (
-    GradReducer,
-    ParameterOrder,
-    assign_buckets,
-    move_to_bucket,
-)
+from raytrainer.distributed.grad_all_reduce import GradReducer
+from raytrainer.distributed.grad_buckets import ParameterOrder, assign_buckets, move_to_bucket
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.utils.deferred_scalar import Number

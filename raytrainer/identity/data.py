@@ -21,7 +21,7 @@ from raytrainer.data.loader import StepLoader, length_of
 from raytrainer.data.map_style import fetch_samples
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.prebatched import WholeBatches
-from raytrainer.data.resume.epoch_reader import seed_paths
+from raytrainer.data.resume.saved_position import seed_paths
 from raytrainer.data.resume.source import BatchSource
 from raytrainer.data.sampler_order import is_map_style, sampler_of
 from raytrainer.identity.comparison import (

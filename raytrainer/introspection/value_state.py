@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrainer.utils.pytree import SCALARS, checksum
+from raytrainer.utils.hashing import checksum
+from raytrainer.utils.pytree import SCALARS
 
 _CONTAINERS = (list, dict, set, deque)
 _NUMBERS = SCALARS - {str, bytes}

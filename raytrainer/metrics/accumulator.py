@@ -7,10 +7,8 @@ own copy of a metric object, whose state is that rank's share of the metric.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set as AbstractSet
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +30,6 @@ from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 MetricShare = dict[str, Any]  # One rank's states of the metric objects, under the key "objects".
 MetricMemory = Mapping[str, Any]  # Each metric's attributes that last between two `compute`s.
-Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
-NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
 # In validation, results stay on the device until one of these limits is reached.
 _MAX_UNREAD_VALUES, _MAX_UNREAD_MICROBATCHES, _MAX_UNREAD_BYTES = 256, 8, 1 << 20
@@ -335,16 +331,6 @@ class ValidationSetMetrics:
             check_metric_name(name)
         ordered = sorted([*self._by_set[None], *named], key=lambda entry: entry[0])
         return metrics_for_split({name: metric for _, name, metric in ordered}, "valid")
-
-
-def add_to_mean(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
-    """Add `total` and `weight` to a running mean, held as a (weighted sum, weight) pair.
-
-    Returns a new pair. The sums are exact, so they do not depend on how the samples were split
-    among ranks.
-    """
-    exact_total = Fraction(total) if isinstance(total, Fraction) or math.isfinite(total) else total
-    return mean[0] + exact_total, mean[1] + Fraction(weight)
 
 
 def check_metric_name(name: Any) -> None:

@@ -11,14 +11,10 @@ A probe is the experiment that tests whether a function is a mean, and its resul
 from __future__ import annotations
 
 import contextlib
-import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from raytrainer.errors import ConfigError
@@ -31,14 +27,15 @@ from raytrainer.metrics.functions import (
     loss_fields,
     suppress_warnings,
 )
+from raytrainer.metrics.mean_detection import FunctionState, is_close, proven_means
 from raytrainer.metrics.means import CandidateMeans, ExactMean
+from raytrainer.metrics.output_store import OutputStore
 from raytrainer.metrics.serialization import from_bytes
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number
 
 _PROBE_GROWTH = 8  # Functions are tested for being means whenever the outputs grow this much.
 _ROW_PROBES = 8  # How many stored microbatches are probed by slicing.
-_ROUNDING = 1e-6  # A relative difference up to this counts as rounding error.
 
 
 class FunctionResult(NamedTuple):
@@ -323,7 +320,7 @@ class MetricAggregator:
         if not state.reads:
             return {key: candidates.by_loss_weight.value for key, candidates in averages.items()}
         if not self._has_fields(state.reads):
-            if (means := _proven_means(state, state.evidence)) is None:
+            if (means := proven_means(state, state.evidence)) is None:
                 raise _too_large_error(function.name, state)
             return means
         try:
@@ -339,7 +336,7 @@ class MetricAggregator:
                 values[key] = means_of_key[0]
             else:  # Prefer a mean that matches, so the bits do not depend on what was stored.
                 values[key] = next(
-                    (mean for mean in means_of_key if _is_close(mean, values[key])), values[key]
+                    (mean for mean in means_of_key if is_close(mean, values[key])), values[key]
                 )
         return values
 
@@ -356,7 +353,7 @@ class MetricAggregator:
             return {key: candidates.by_samples.value for key, candidates in state.averages.items()}
         evidence = self._probe_rows(function, state)
         mean_detection.merge(evidence, state.evidence)
-        if (means := _proven_means(state, evidence)) is None:
+        if (means := proven_means(state, evidence)) is None:
             raise ConfigError(
                 f"The metric {function.name!r} cannot be computed on the joined outputs of the "
                 f"split ({error}), and nothing shows that it is a mean. Have the step return "
@@ -364,220 +361,6 @@ class MetricAggregator:
                 "a mean over the microbatches, give the number to context().log in the step."
             ) from error
         return means
-
-
-@dataclass
-class FunctionState:
-    """Tracks one metric function's running means over a split, and whether averaging is valid.
-
-    Averaging per-microbatch values is right for accuracy, but not for F1. `evidence` holds the
-    results of the tests that tell the two cases apart. The field names are keys in checkpoints.
-    """
-
-    reads: set[str] = field(default_factory=set)  # The output fields that the function has read.
-    averages: dict[str, CandidateMeans] = field(default_factory=dict)
-    evidence: mean_detection.Evidence = field(default_factory=dict)
-    error: str = ""  # The first error that the function raised on a microbatch.
-    # The function has no value for this split: its outputs grew too large to store before a resume,
-    # or it was first added at a resume in the middle of the split.
-    refused: bool = False
-
-    @property
-    def needs_outputs(self) -> bool:
-        """Whether the metric function must run on the whole split's concatenated outputs.
-
-        It must if it raised on a microbatch, or if tests show that averaging its per-microbatch
-        values is wrong.
-        """
-        return bool(self.error) or any(map(mean_detection.is_refuted, self.evidence.values()))
-
-    @property
-    def needs_calls(self) -> bool:
-        """Whether the metric function should still be called on each microbatch.
-
-        The calls stop once tests show that none of the function's values can be averaged over
-        microbatches. They also stop once the function has been given up for this split, because it
-        needs outputs that are too large to store.
-        """
-        all_refuted = self.evidence and all(map(mean_detection.is_refuted, self.evidence.values()))
-        return not (all_refuted or self.refused)
-
-    @property
-    def is_mean(self) -> bool:
-        """Whether tests confirm that all the metric function's values are means over samples."""
-        confirmed = (
-            mean_detection.is_confirmed(self.evidence.get(key, {})) for key in self.averages
-        )
-        return bool(self.averages) and all(confirmed) and not self.needs_outputs
-
-    @property
-    def is_constant(self) -> bool:
-        """Whether the metric function has returned the same values on every microbatch.
-
-        Such a function may have returned early each time, so on the whole split it may read more
-        `Output` fields than it has so far.
-        """
-        return all(means.deviation <= _ROUNDING * means.scale for means in self.averages.values())
-
-    @property
-    def has_two_candidates(self) -> bool:
-        """Whether a metric may still be a mean weighted either by sample count or by loss weight.
-
-        This is true if, for some value that the metric function returns, tests have ruled out
-        neither way of averaging over microbatches.
-        """
-        return any(
-            mean_detection.REFUTED not in self.evidence.get(key, {}).values()
-            for key in self.averages
-        )
-
-    @property
-    def is_in_doubt(self) -> bool:
-        """Whether tests have not settled how to average one of the metric function's values.
-
-        Either the value is not yet shown to be a mean over microbatches, or weighting by sample
-        count and by loss weight give different results and neither is ruled out.
-        """
-        for key, means in self.averages.items():
-            kinds = self.evidence.get(key, {})
-            differ = not _is_close(means.by_samples.value, means.by_loss_weight.value)
-            if not mean_detection.kind_of_mean(kinds, means) or (
-                differ and mean_detection.REFUTED not in kinds.values()
-            ):
-                return True
-        return False
-
-    def merge(self, other: FunctionState) -> None:
-        """Add another rank's means and test results for the same metric function, in place."""
-        self.reads |= other.reads
-        self.error, self.refused = self.error or other.error, self.refused or other.refused
-        mean_detection.merge(self.evidence, other.evidence)
-        for key, means in other.averages.items():
-            self.averages[key] = self.averages.get(key, CandidateMeans()).merged(means)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return a copy of this object's attributes, for a checkpoint or for another rank."""
-        evidence = {key: dict(kinds) for key, kinds in self.evidence.items()}
-        copies = {"reads": sorted(self.reads), "averages": dict(self.averages)}
-        return vars(self) | copies | {"evidence": evidence}
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> FunctionState:
-        """Rebuild a metric function's running means and test results from a `state_dict`."""
-        averages = {
-            key: CandidateMeans(ExactMean(*by_samples), ExactMean(*by_loss_weight), *rest)
-            for key, (by_samples, by_loss_weight, *rest) in state["averages"].items()
-        }
-        evidence = {key: dict(kinds) for key, kinds in state["evidence"].items()}
-        return cls(set(state["reads"]), averages, evidence, state["error"], state["refused"])
-
-
-class OutputStore:
-    """Stores a split's predictions, targets and extras, so metrics can run on the whole split.
-
-    Each of these `Output` fields is stored serialized, and either for every microbatch of the split
-    so far or for no microbatch.
-    """
-
-    def __init__(self) -> None:
-        self.microbatches: list[MicrobatchInfo] = []
-        self.data: dict[str, list[bytes]] = {name: [] for name in sorted(DATA_FIELDS)}
-        self.sizes = dict.fromkeys(self.data, 0)  # In bytes.
-
-    @property
-    def nbytes(self) -> int:
-        """The total size of the stored predictions, targets and extras, in bytes."""
-        return sum(self.sizes.values())
-
-    def add(self, microbatch: MicrobatchInfo, data: Mapping[str, bytes]) -> None:
-        """Store one microbatch's serialized `Output` fields, such as its predictions.
-
-        A field that is missing from `data` is dropped for the whole split.
-        """
-        self.drop(self.data.keys() - data.keys())
-        if self.data:
-            self.microbatches.append(microbatch)
-        for name, chunks in self.data.items():
-            chunks.append(data[name])
-            self.sizes[name] += len(data[name])
-
-    def merge(self, other: OutputStore) -> None:
-        """Append the microbatch outputs that `other` holds to this store's.
-
-        An `Output` field, such as `preds`, is kept only if both stores have it.
-        """
-        self.drop(self.data.keys() - other.data.keys())
-        for index, microbatch in enumerate(other.microbatches):
-            self.add(microbatch, {name: chunks[index] for name, chunks in other.data.items()})
-
-    def drop(self, names: Iterable[str]) -> None:
-        """Delete the named `Output` fields, and stop storing them for the rest of the split."""
-        for name in self.data.keys() & set(names):
-            del self.data[name], self.sizes[name]
-        if not self.data:
-            self.microbatches = []
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the stored outputs, packed into a few large arrays for sending or saving.
-
-        Many small arrays would each cost a message or a checkpoint entry.
-        """
-        rows = [
-            [
-                info.samples,
-                info.loss_weight,
-                info.loss is not None,
-                info.loss or 0.0,
-                *info.sort_key,
-            ]
-            for info in self.microbatches
-        ]
-        data = {
-            name: [
-                np.frombuffer(b"".join(chunks), np.uint8),
-                np.array([*map(len, chunks)], np.int64),
-            ]
-            for name, chunks in self.data.items()
-            if chunks
-        }
-        return {"fields": list(self.data), "data": data, "rows": np.array(rows) if rows else None}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the stored predictions, targets and extras with those saved by `state_dict`."""
-        rows = [] if state["rows"] is None else state["rows"].tolist()
-        self.microbatches = [
-            MicrobatchInfo(
-                tuple(map(int, sort_key)), int(samples), loss_weight, loss if has_loss else None
-            )
-            for samples, loss_weight, has_loss, loss, *sort_key in rows
-        ]
-        self.data = {name: [] for name in state["fields"]}
-        for name, (raw, lengths) in state["data"].items():
-            bounds = pairwise(accumulate(lengths.tolist(), initial=0))
-            self.data[name] = [raw[start:stop].tobytes() for start, stop in bounds]
-        self.sizes = {name: sum(map(len, chunks)) for name, chunks in self.data.items()}
-
-
-def _proven_means(
-    state: FunctionState, evidence: mean_detection.Evidence
-) -> dict[str, float | None] | None:
-    """Return a metric function's values, each averaged over the split's microbatches.
-
-    Each average is weighted by sample count or by loss weight, whichever the test results in
-    `evidence` support. Returns None if any value is not shown to be such a mean.
-    """
-    kinds = {
-        key: mean_detection.kind_of_mean(evidence.get(key, {}), means)
-        for key, means in state.averages.items()
-    }
-    if state.needs_outputs or None in kinds.values():
-        return None
-    return {key: getattr(state.averages[key], str(kind)).value for key, kind in kinds.items()}
-
-
-def _is_close(one: float | None, other: float | None) -> bool:
-    """Return whether both numbers exist and differ by no more than rounding error."""
-    return one is not None and other is not None and math.isclose(one, other, rel_tol=_ROUNDING)
 
 
 def _too_large_error(name: str, state: FunctionState) -> ConfigError:

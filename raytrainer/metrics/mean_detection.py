@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from raytrainer.metrics import mean_detection
 from raytrainer.metrics.concatenation import IGNORED_LABEL, slice_rows
 from raytrainer.metrics.functions import DATA_FIELDS, ConcatenatedResult, MetricFunction
-from raytrainer.metrics.means import CandidateMeans
+from raytrainer.metrics.means import CandidateMeans, ExactMean
 
 # These are field names of `CandidateMeans`, and keys in checkpoints.
 BY_LOSS_WEIGHT, BY_SAMPLES = KINDS = ("by_loss_weight", "by_samples")
@@ -31,6 +33,7 @@ _TOLERANCE = 1e-4
 _INFORMATIVE_DEVIATION = 0.05
 _MIN_CONFIRMATIONS = 2
 _MAX_ROWS = 64
+_ROUNDING = 1e-6  # A relative difference up to this counts as rounding error.
 
 
 def merge(evidence: Evidence, more: Evidence) -> None:
@@ -173,3 +176,131 @@ def _is_informative(averages: CandidateMeans) -> bool:
     If the values are all alike, even a metric that is not a mean equals their average.
     """
     return averages.deviation > _INFORMATIVE_DEVIATION * averages.scale
+
+
+@dataclass
+class FunctionState:
+    """Tracks one metric function's running means over a split, and whether averaging is valid.
+
+    Averaging per-microbatch values is right for accuracy, but not for F1. `evidence` holds the
+    results of the tests that tell the two cases apart. The field names are keys in checkpoints.
+    """
+
+    reads: set[str] = field(default_factory=set)  # The output fields that the function has read.
+    averages: dict[str, CandidateMeans] = field(default_factory=dict)
+    evidence: mean_detection.Evidence = field(default_factory=dict)
+    error: str = ""  # The first error that the function raised on a microbatch.
+    # The function has no value for this split: its outputs grew too large to store before a resume,
+    # or it was first added at a resume in the middle of the split.
+    refused: bool = False
+
+    @property
+    def needs_outputs(self) -> bool:
+        """Whether the metric function must run on the whole split's concatenated outputs.
+
+        It must if it raised on a microbatch, or if tests show that averaging its per-microbatch
+        values is wrong.
+        """
+        return bool(self.error) or any(map(mean_detection.is_refuted, self.evidence.values()))
+
+    @property
+    def needs_calls(self) -> bool:
+        """Whether the metric function should still be called on each microbatch.
+
+        The calls stop once tests show that none of the function's values can be averaged over
+        microbatches. They also stop once the function has been given up for this split, because it
+        needs outputs that are too large to store.
+        """
+        all_refuted = self.evidence and all(map(mean_detection.is_refuted, self.evidence.values()))
+        return not (all_refuted or self.refused)
+
+    @property
+    def is_mean(self) -> bool:
+        """Whether tests confirm that all the metric function's values are means over samples."""
+        confirmed = (
+            mean_detection.is_confirmed(self.evidence.get(key, {})) for key in self.averages
+        )
+        return bool(self.averages) and all(confirmed) and not self.needs_outputs
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the metric function has returned the same values on every microbatch.
+
+        Such a function may have returned early each time, so on the whole split it may read more
+        `Output` fields than it has so far.
+        """
+        return all(means.deviation <= _ROUNDING * means.scale for means in self.averages.values())
+
+    @property
+    def has_two_candidates(self) -> bool:
+        """Whether a metric may still be a mean weighted either by sample count or by loss weight.
+
+        This is true if, for some value that the metric function returns, tests have ruled out
+        neither way of averaging over microbatches.
+        """
+        return any(
+            mean_detection.REFUTED not in self.evidence.get(key, {}).values()
+            for key in self.averages
+        )
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether tests have not settled how to average one of the metric function's values.
+
+        Either the value is not yet shown to be a mean over microbatches, or weighting by sample
+        count and by loss weight give different results and neither is ruled out.
+        """
+        for key, means in self.averages.items():
+            kinds = self.evidence.get(key, {})
+            differ = not is_close(means.by_samples.value, means.by_loss_weight.value)
+            if not mean_detection.kind_of_mean(kinds, means) or (
+                differ and mean_detection.REFUTED not in kinds.values()
+            ):
+                return True
+        return False
+
+    def merge(self, other: FunctionState) -> None:
+        """Add another rank's means and test results for the same metric function, in place."""
+        self.reads |= other.reads
+        self.error, self.refused = self.error or other.error, self.refused or other.refused
+        mean_detection.merge(self.evidence, other.evidence)
+        for key, means in other.averages.items():
+            self.averages[key] = self.averages.get(key, CandidateMeans()).merged(means)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of this object's attributes, for a checkpoint or for another rank."""
+        evidence = {key: dict(kinds) for key, kinds in self.evidence.items()}
+        copies = {"reads": sorted(self.reads), "averages": dict(self.averages)}
+        return vars(self) | copies | {"evidence": evidence}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> FunctionState:
+        """Rebuild a metric function's running means and test results from a `state_dict`."""
+        averages = {
+            key: CandidateMeans(ExactMean(*by_samples), ExactMean(*by_loss_weight), *rest)
+            for key, (by_samples, by_loss_weight, *rest) in state["averages"].items()
+        }
+        evidence = {key: dict(kinds) for key, kinds in state["evidence"].items()}
+        return cls(set(state["reads"]), averages, evidence, state["error"], state["refused"])
+
+
+def proven_means(
+    state: FunctionState, evidence: mean_detection.Evidence
+) -> dict[str, float | None] | None:
+    """Return a metric function's values, each averaged over the split's microbatches.
+
+    Each average is weighted by sample count or by loss weight, whichever the test results in
+    `evidence` support. Returns None if any value is not shown to be such a mean.
+    """
+    kinds = {
+        key: mean_detection.kind_of_mean(evidence.get(key, {}), means)
+        for key, means in state.averages.items()
+    }
+    if state.needs_outputs or None in kinds.values():
+        return None
+    return {key: getattr(state.averages[key], str(kind)).value for key, kind in kinds.items()}
+
+
+def is_close(one: float | None, other: float | None) -> bool:
+    """Return whether both numbers exist and differ by no more than rounding error."""
+    return one is not None and other is not None and math.isclose(one, other, rel_tol=_ROUNDING)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 _UNIT_BITS = 1075  # Every finite float is a whole multiple of 2 ** -1074.
+Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
+NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
 
 def _to_fixed_point(number: float) -> int:
@@ -98,3 +101,13 @@ class CandidateMeans(NamedTuple):
         """The standard deviation of the metric's per-microbatch values."""
         mean = self.total / max(self.samples, 1)
         return math.sqrt(max(self.scale * self.scale - mean * mean, 0.0))
+
+
+def add_to_mean(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
+    """Add `total` and `weight` to a running mean, held as a (weighted sum, weight) pair.
+
+    Returns a new pair. The sums are exact, so they do not depend on how the samples were split
+    among ranks.
+    """
+    exact_total = Fraction(total) if isinstance(total, Fraction) or math.isfinite(total) else total
+    return mean[0] + exact_total, mean[1] + Fraction(weight)

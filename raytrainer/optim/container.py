@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import compress
@@ -21,76 +19,24 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Phase
-from raytrainer.model.build import materialize_all, plain_name
 from raytrainer.optim import shardability, state_dict
+from raytrainer.optim.hyperparameters import describe_optimizer, describe_scheduler
 from raytrainer.optim.lr_scheduler import SchedulerContainer, SetSchedulerCount
-from raytrainer.optim.param_groups import MEMBER_KEYS, ParamGroupTracker, temporary_group
+from raytrainer.optim.param_groups import MEMBER_KEYS, ParamGroupTracker
 from raytrainer.optim.scheduler_digest import SchedulerDigest
 from raytrainer.optim.scheduler_dry_run import error_without_total
 from raytrainer.optim.state_dict import separately_saved
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
-_MAX_DESCRIBED_GROUPS = 8  # A layer-wise decay has hundreds.
-_IGNORED_ARGUMENTS = ("last_epoch", "verbose")
 _NO_TOTAL = (
     "The scheduler needs `total`, which is None, since the number of {unit} in this run is not "
     "known in advance. Set Trainer({setting}=...){or_else}, or use a schedule without `total`."
 )
-
-
-def describe_optimizer(
-    name: str, optimizer: Any, groups: Sequence[Mapping[str, Any]]
-) -> dict[str, Any]:
-    """Return an optimizer's class name and hyperparameters as a flat dict, for logging.
-
-    A hyperparameter that differs between the parameter groups is shown as a list.
-    """
-    described: dict[str, Any] = {name: type(optimizer).__name__}
-    for key in groups[0] if groups else ():
-        values = [_json_value(group.get(key)) for group in groups]
-        if any(value != values[0] for value in values):
-            described[f"{name}.{key}"] = str(values[:_MAX_DESCRIBED_GROUPS]) + "..." * (
-                len(values) > _MAX_DESCRIBED_GROUPS
-            )
-        elif values[0] is not None:
-            described[f"{name}.{key}"] = values[0]
-    return described
-
-
-def describe_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
-    """Return an LR scheduler's class name and settings as a flat dict, for logging.
-
-    The settings are the constructor arguments that the scheduler keeps as attributes, and the
-    keyword arguments bound to its first `lr_lambdas` function.
-    """
-    if scheduler is None:
-        return {}
-    arguments = inspect.signature(type(scheduler).__init__).parameters
-    given = {
-        key: getattr(scheduler, key, None) for key in arguments if key not in _IGNORED_ARGUMENTS
-    }
-    for function in getattr(scheduler, "lr_lambdas", ())[:1]:
-        given |= getattr(function, "keywords", {})
-    settings = {f"{name}.{key}": _json_value(value) for key, value in given.items()}
-    return {name: type(scheduler).__name__} | {k: v for k, v in settings.items() if v is not None}
-
-
-def _json_value(value: Any) -> Any:
-    """Convert a setting to a JSON scalar, or return None if it has no such form."""
-    if isinstance(value, bool | str):
-        return value
-    if isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, list | tuple | dict):  # Milestones are a counter's keys.
-        items = list(map(_json_value, value))
-        return None if None in items else str(tuple(items))
-    return None
 
 
 # Stands in for the saved schedulers of a phase that the code has added since.
@@ -145,7 +91,7 @@ class OptimizerContainer:
         # The indices of the optimizers whose class is as saved.
         self.resumed_indices: list[int] = []
         # The loaded state, until `ParameterStates` is loaded too.
-        self.saved: Mapping[str, Any] = {}
+        self._loaded_state: Mapping[str, Any] = {}
         self.build()
         if any(schedulers.flipped_plateau_count for schedulers in self._schedulers):
             self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
@@ -317,7 +263,7 @@ class OptimizerContainer:
                 phase_schedulers.move_to(
                     self._scheduler_progress(phase).done, record, same_settings, go_to
                 )
-        self.resumed_indices, self.saved = [], saved
+        self.resumed_indices, self._loaded_state = [], saved
         rates = [(entry["overridden"], driven) for entry in records for driven in entry["driven"]]
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
@@ -340,6 +286,11 @@ class OptimizerContainer:
             self.groups[number].restore(groups, settings)
         for phase_schedulers, record in pairs:
             phase_schedulers.finish_resume(record)
+
+    def pop_loaded_state(self) -> Mapping[str, Any]:
+        """Return the state dict that `load_state_dict` was last given, and stop holding it."""
+        loaded, self._loaded_state = self._loaded_state, {}
+        return loaded
 
     def _build_all(self) -> list[Any]:
         """Build a throwaway set of all optimizers, to test whether they can be sharded."""
@@ -523,99 +474,3 @@ def _are_equal(left: Any, right: Any) -> bool:
     if isinstance(left, list | tuple) and type(left) is type(right):
         return len(left) == len(right) and all(map(_are_equal, left, right))
     return bool(left == right)
-
-
-class ParameterStates:
-    """Saves and restores this rank's per-parameter optimizer state, such as Adam's moments.
-
-    The state dict's keys are `(optimizer index, parameter name)`. If one optimizer wraps another,
-    the inner optimizer's names are prefixed with its attribute path.
-    """
-
-    def __init__(self, container: OptimizerContainer, parallel: DataParallel) -> None:
-        self._container, self._parallel = container, parallel
-
-    def drop_unowned(self) -> None:
-        """Free the optimizer state of parameters that another rank updates, as under ZeRO-1.
-
-        Some optimizers allocate state for every parameter when they are built.
-        """
-        for optimizer in self._container.optimizers:
-            others = [p for p in optimized_parameters([optimizer]) if not self._parallel.owns(p)]
-            for layer in state_dict.nested_optimizers(optimizer).values():
-                for parameter in others:
-                    getattr(layer, "state", {}).pop(parameter, None)
-
-    def state_dict(self) -> dict[tuple[int, str], Any]:
-        """Return the per-parameter optimizer state that this rank saves.
-
-        This includes the state of parameters that user code has removed from `param_groups`.
-        """
-        with contextlib.ExitStack() as stack:
-            for optimizer in self._container.optimizers:
-                optimizer_state = getattr(optimizer, "state", {})
-                names = self._container.parameter_names
-                stack.enter_context(
-                    temporary_group(optimizer, [p for p in optimizer_state if id(p) in names])
-                )
-            return self._collect_states()
-
-    def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
-        """Load the optimizer state of the parameters that this rank updates.
-
-        Call `OptimizerContainer.load_state_dict` first.
-        """
-        self.drop_unowned()
-        container = self._container
-        states = {(number, plain_name(name)): state for (number, name), state in states.items()}
-        named = list(self._parallel.layout.model.named_parameters())
-        with contextlib.ExitStack() as stack:
-            # Unless the groups were edited, a parameter in no group is one that the code dropped.
-            for number in (n for n in container.resumed_indices if container.groups[n].is_edited):
-                saved = [
-                    parameter for name, parameter in named if (number, plain_name(name)) in states
-                ]
-                stack.enter_context(temporary_group(container.optimizers[number], saved))
-            self._load(states)
-
-    def _collect_states(self) -> dict[tuple[int, str], Any]:
-        """Return the optimizer state of each parameter in `param_groups` that this rank saves."""
-        collected: dict[tuple[int, str], Any] = {}
-        names = self._container.parameter_names
-        for number, optimizer in enumerate(self._container.optimizers):
-            for path, layer in state_dict.separately_saved(optimizer).items():
-                owned = {
-                    names.get(id(p)): p
-                    for p in optimized_parameters([layer])
-                    if self._parallel.saves(p)
-                }
-                states = state_dict.split_state(layer, names)[0].items() if owned else ()
-                collected |= {
-                    (number, path + name): self._parallel.layout.wrap_shards(owned[name], state)
-                    for name, state in states
-                    if name in owned
-                }
-        return collected
-
-    def _load(self, states: Mapping[tuple[int, str], Any]) -> None:
-        """Load this rank's shards of the per-parameter `states` into the optimizers.
-
-        An optimizer whose class has changed since the save is skipped.
-        """
-        container, names = self._container, self._container.parameter_names
-        saved, container.saved = container.saved, {}
-        dtypes = {plain_name(name): dtype for name, dtype in saved["dtypes"].items()}
-        for number in container.resumed_indices:
-            parts = saved["parts"][number]
-            for path, layer in state_dict.separately_saved(container.optimizers[number]).items():
-                owned, same_type = {}, set()
-                for parameter in filter(self._parallel.owns, optimized_parameters([layer])):
-                    name = names.get(id(parameter), "")
-                    if (key := (number, plain_name(path + name))) in states:
-                        owned[name] = materialize_all(
-                            self._parallel.layout.take_shard(parameter, states[key])
-                        )
-                    if dtypes.get(plain_name(name), "torch.float32") == str(parameter.dtype):
-                        same_type.add(name)
-                loose, other_entries = parts.get(path, ({}, {}))
-                state_dict.load_state(layer, names, owned, loose, other_entries, same_type)

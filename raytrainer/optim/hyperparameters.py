@@ -1,11 +1,13 @@
-"""Reads and sets the numeric hyperparameters in the optimizers' `param_groups`.
+"""Reads the hyperparameters of optimizers and LR schedulers, for a run to log.
 
-A run logs them, so that `Trainer.replay` can redo a past step with the same values.
+`Trainer.replay` sets the logged numbers in the `param_groups` again, to redo a past step.
 """
 
 from __future__ import annotations
 
+import inspect
 import math
+import numbers
 from array import array
 from collections.abc import Mapping, Sequence
 from operator import is_
@@ -23,6 +25,8 @@ HyperparameterReading = dict[str, list[Number]]
 _IGNORED = frozenset({"params", "param_names", "initial_lr"})
 _IMMUTABLE = frozenset({float, int, bool, str, type(None)})
 _WITHOUT_IGNORED = dict.fromkeys(_IGNORED)
+_MAX_DESCRIBED_GROUPS = 8  # A layer-wise decay has hundreds.
+_IGNORED_ARGUMENTS = ("last_epoch", "verbose")
 
 
 class HyperparameterTracker:
@@ -151,3 +155,52 @@ def _match_type(current: Any, value: float) -> Any:
     if torch.is_tensor(current):
         return current.fill_(value)
     return int(value) if type(current) is int and value.is_integer() else value
+
+
+def describe_optimizer(
+    name: str, optimizer: Any, groups: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Return an optimizer's class name and hyperparameters as a flat dict, for logging.
+
+    A hyperparameter that differs between the parameter groups is shown as a list.
+    """
+    described: dict[str, Any] = {name: type(optimizer).__name__}
+    for key in groups[0] if groups else ():
+        values = [_json_value(group.get(key)) for group in groups]
+        if any(value != values[0] for value in values):
+            described[f"{name}.{key}"] = str(values[:_MAX_DESCRIBED_GROUPS]) + "..." * (
+                len(values) > _MAX_DESCRIBED_GROUPS
+            )
+        elif values[0] is not None:
+            described[f"{name}.{key}"] = values[0]
+    return described
+
+
+def describe_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
+    """Return an LR scheduler's class name and settings as a flat dict, for logging.
+
+    The settings are the constructor arguments that the scheduler keeps as attributes, and the
+    keyword arguments bound to its first `lr_lambdas` function.
+    """
+    if scheduler is None:
+        return {}
+    arguments = inspect.signature(type(scheduler).__init__).parameters
+    given = {
+        key: getattr(scheduler, key, None) for key in arguments if key not in _IGNORED_ARGUMENTS
+    }
+    for function in getattr(scheduler, "lr_lambdas", ())[:1]:
+        given |= getattr(function, "keywords", {})
+    settings = {f"{name}.{key}": _json_value(value) for key, value in given.items()}
+    return {name: type(scheduler).__name__} | {k: v for k, v in settings.items() if v is not None}
+
+
+def _json_value(value: Any) -> Any:
+    """Convert a setting to a JSON scalar, or return None if it has no such form."""
+    if isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, list | tuple | dict):  # Milestones are a counter's keys.
+        items = list(map(_json_value, value))
+        return None if None in items else str(tuple(items))
+    return None

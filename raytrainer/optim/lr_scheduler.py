@@ -1,7 +1,5 @@
 """Steps the learning rate schedulers, and on a resume brings new ones to the run's current step.
 
-While a scheduler's past steps are replayed, `context()` shows the epoch and step of each of them.
-
 A counting scheduler follows the number of steps or epochs, and a plateau scheduler follows a
 metric. `total` is the run's length in a scheduler's steps.
 """
@@ -14,19 +12,16 @@ import inspect
 import math
 import re
 import warnings
-from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from raytrainer.control.early_stopping import Row
 from raytrainer.errors import ConfigError
+from raytrainer.optim.param_groups import GroupSettings
 from raytrainer.optim.scheduler_digest import SchedulerDigest, digest_scheduler
-from raytrainer.progress import Progress
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
@@ -35,83 +30,6 @@ PLACEHOLDER_TOTAL = 10**6  # Stands in for an unknown total, to see whether a sc
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 _COUNT = re.compile(r"\w*(epoch|step|iter|iteration|update|count|counter)s?(num|no|idx)?|batches")
 _METRIC = re.compile(r"\w*(metric|loss|losse|score|acc|accuracy|accuracie)s?(val|value)?|error")
-
-
-class SchedulerContext(Protocol):
-    """Describes the attributes of `context()` that a scheduler may read."""
-
-    epoch: int
-    step: int
-    history: list[Row]
-
-
-@contextlib.contextmanager
-def rewind_context(
-    context: SchedulerContext, progress: Progress, rows: Sequence[Row], every: int | None, last: int
-) -> Iterator[SetSchedulerCount]:
-    """Yield a function that rewinds `context()`, for replaying an LR scheduler's past steps.
-
-    The function takes a scheduler's step count, and sets the context's epoch, step and history to
-    their values at that count. All three are restored on exit. `rows` is the run's metric history.
-    `every` is the number of optimizer steps per scheduler step, or None if the scheduler steps once
-    per epoch. `last` is the scheduler's count at the run's current step.
-    """
-    steps, epochs = [row["step"] for row in rows], [row["epoch"] for row in rows]
-
-    def go_to(count: int) -> None:
-        if not count:
-            known, context.epoch, context.step = 0, 1, 0
-        elif every is None:
-            known = bisect_right(epochs, count)
-            context.epoch, context.step = count, steps[known - 1] if known else 0
-        else:
-            context.step = (progress.step // every - (last - count)) * every
-            known = bisect_left(steps, context.step)
-            context.epoch = epochs[known] if known < len(rows) else progress.last_epoch
-        if known != len(context.history):
-            context.history = list(rows[:known])
-
-    before = context.epoch, context.step, context.history
-    context.history = []
-    try:
-        yield go_to
-    finally:
-        context.epoch, context.step, context.history = before
-
-
-class GroupSettings:
-    """Holds a copy of the optimizers' `param_groups`, so that changes can be rolled back."""
-
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._copies = [
-            (optimizer, list(map(_copy_group, optimizer.param_groups))) for optimizer in optimizers
-        ]
-
-    @property
-    def rates(self) -> list[float]:
-        """Return each parameter group's learning rate as it was when this object was created."""
-        return [
-            float(settings_copy["lr"]) for _, groups in self._copies for _, settings_copy in groups
-        ]
-
-    def changes(self) -> list[dict[str, Any]]:
-        """Return each parameter group's entries that were set since this object copied the groups.
-
-        The learning rate, `lr`, is left out.
-        """
-        pairs = (pair for _, groups in self._copies for pair in groups)
-        return [
-            {k: v for k, v in g.items() if k != "lr" and v is not before.get(k)}
-            for g, before in pairs
-        ]
-
-    def restore(self) -> None:
-        """Reset the optimizers' `param_groups` to how they were when this object was created."""
-        for optimizer, groups in self._copies:
-            optimizer.param_groups[:] = [group for group, _ in groups]
-            for group, settings_copy in groups:
-                group.clear()
-                group.update(settings_copy)
 
 
 class SchedulerContainer:
@@ -440,14 +358,6 @@ def _set_attributes(scheduler: Any, values: Mapping[str, Any]) -> None:
 def _rates_differ(left: Sequence[Number], right: Sequence[Number]) -> bool:
     """Return whether two lists of learning rates differ."""
     return list(map(float, left)) != list(map(float, right))
-
-
-def _copy_group(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return a parameter group together with a copy of its settings."""
-    settings_copy = dict(group)
-    if torch.is_tensor(rate := settings_copy.get("lr")):  # It is changed in place.
-        settings_copy["lr"] = rate.clone()
-    return group, settings_copy
 
 
 def make_stepper(scheduler: Any) -> Callable[[int], None]:

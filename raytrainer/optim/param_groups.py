@@ -1,4 +1,4 @@
-"""Saves and restores which parameters are in which of an optimizer's `param_groups`."""
+"""Saves and restores an optimizer's `param_groups`: their parameters, and their settings."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
@@ -241,3 +242,46 @@ def temporary_group(optimizer: Any, parameters: Sequence[torch.Tensor]) -> Itera
     finally:
         if outside:
             optimizer.param_groups.pop()
+
+
+class GroupSettings:
+    """Holds a copy of the optimizers' `param_groups`, so that changes can be rolled back."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._copies = [
+            (optimizer, list(map(_copy_group, optimizer.param_groups))) for optimizer in optimizers
+        ]
+
+    @property
+    def rates(self) -> list[float]:
+        """Return each parameter group's learning rate as it was when this object was created."""
+        return [
+            float(settings_copy["lr"]) for _, groups in self._copies for _, settings_copy in groups
+        ]
+
+    def changes(self) -> list[dict[str, Any]]:
+        """Return each parameter group's entries that were set since this object copied the groups.
+
+        The learning rate, `lr`, is left out.
+        """
+        pairs = (pair for _, groups in self._copies for pair in groups)
+        return [
+            {k: v for k, v in g.items() if k != "lr" and v is not before.get(k)}
+            for g, before in pairs
+        ]
+
+    def restore(self) -> None:
+        """Reset the optimizers' `param_groups` to how they were when this object was created."""
+        for optimizer, groups in self._copies:
+            optimizer.param_groups[:] = [group for group, _ in groups]
+            for group, settings_copy in groups:
+                group.clear()
+                group.update(settings_copy)
+
+
+def _copy_group(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a parameter group together with a copy of its settings."""
+    settings_copy = dict(group)
+    if torch.is_tensor(rate := settings_copy.get("lr")):  # It is changed in place.
+        settings_copy["lr"] = rate.clone()
+    return group, settings_copy

@@ -23,12 +23,8 @@ from torch import nn
 from torch.optim.lr_scheduler import CyclicLR
 
 from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_code
-from raytrainer.optim.lr_scheduler import (
-    PLACEHOLDER_TOTAL,
-    GroupSettings,
-    is_none_type_error,
-    make_stepper,
-)
+from raytrainer.optim.lr_scheduler import PLACEHOLDER_TOTAL, is_none_type_error, make_stepper
+from raytrainer.optim.param_groups import GroupSettings
 from raytrainer.utils.pytree import SCALARS
 from raytrainer.utils.seeding import preserve_rng_state
 

@@ -29,7 +29,8 @@ from raytrainer.train.control_sync import RegroupError, ask_coordinator
 from raytrainer.train.error_sync import AgreedFailureError
 from raytrainer.train.evaluation import Evaluator, Predictions
 from raytrainer.train.prediction_writer import PredictionIdentity, PredictionWriter
-from raytrainer.utils.pytree import fingerprint, tensors_in
+from raytrainer.utils.hashing import fingerprint
+from raytrainer.utils.pytree import tensors_in
 
 
 def load_inference_weights(components: Components, evaluator: Evaluator, peer_rpc: PeerRpc) -> None:

@@ -21,7 +21,7 @@ from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel, broadcast_model
 from raytrainer.model import load
 from raytrainer.model.build import materialize_all
-from raytrainer.optim.container import ParameterStates
+from raytrainer.optim.parameter_states import ParameterStates
 from raytrainer.runtime.builder import Components
 from raytrainer.state import checkpoint_schema
 from raytrainer.state.distributed_state import DistributedState

@@ -41,9 +41,9 @@ from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.context import use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync, RegroupError
+from raytrainer.train.deterministic_mode import DeterministicMode
 from raytrainer.train.divergence_check import DivergenceChecker
 from raytrainer.train.error_sync import ErrorSync, WorkerExitError
-from raytrainer.train.forward_backward import DeterministicMode
 from raytrainer.train.loss_planner import LossPlanner
 from raytrainer.train.profiler import Profiler
 from raytrainer.train.step import TrainStep

@@ -18,8 +18,8 @@ from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import module_versions, name_translator, plain_name
 from raytrainer.model.load import all_reduce_signatures, base_mismatch, matched_weights
-from raytrainer.optim.container import ParameterStates
 from raytrainer.optim.ema import tensors_by_name
+from raytrainer.optim.parameter_states import ParameterStates
 from raytrainer.progress import Progress
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import TensorShard

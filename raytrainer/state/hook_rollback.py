@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.errors import ConfigError
-from raytrainer.optim.lr_scheduler import GroupSettings
-from raytrainer.optim.param_groups import GroupMembership
+from raytrainer.optim.param_groups import GroupMembership, GroupSettings
 from raytrainer.serialization import nested_state
 from raytrainer.state.parts import Stateful
 from raytrainer.state.worker_state import WorkerState

@@ -7,18 +7,21 @@ another worker, but is never saved as a checkpoint.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from raytrainer.control.early_stopping import Row
 from raytrainer.control.pending_actions import PendingAction, PendingActions
 from raytrainer.learner import Phase
-from raytrainer.metrics.accumulator import NO_MEAN, Mean, add_to_mean
+from raytrainer.metrics.means import NO_MEAN, Mean, add_to_mean
 from raytrainer.optim import lr_scheduler
 from raytrainer.optim.container import OptimizerContainer, SchedulerProgress
+from raytrainer.optim.lr_scheduler import SetSchedulerCount
 from raytrainer.optim.scheduler_dry_run import epoch_schedule_warning
 from raytrainer.optim.update_guards import GuardChain
 from raytrainer.progress import Progress
@@ -173,7 +176,7 @@ class ScheduleClock:
     pending_actions: PendingActions
     phases: PhaseStates
     history: Sequence[Row]
-    context: lr_scheduler.SchedulerContext
+    context: SchedulerContext
     by_epoch: bool  # The schedulers step once in an epoch, and not once in a step.
     epoch_steps: int | None  # None if the data does not tell its length.
 
@@ -210,9 +213,7 @@ class ScheduleClock:
         """
         _, done, pending = self.scheduler_progress(phase)
         every = None if self.by_epoch else self.phases.definitions[phase].every
-        return lr_scheduler.rewind_context(
-            self.context, self.progress, self.history, every, done + pending
-        )
+        return rewind_context(self.context, self.progress, self.history, every, done + pending)
 
     def check_units(self, optimizers: OptimizerContainer, warn: Callable[[str], None]) -> None:
         """At step 0, warn if an LR scheduler steps per update but seems to count epochs."""
@@ -224,3 +225,45 @@ class ScheduleClock:
             steps = self.scheduler_progress(phase).total
             if text := epoch_schedule_warning(scheduler, optimizer, steps, epochs):
                 warn(text)
+
+
+class SchedulerContext(Protocol):
+    """Describes the attributes of `context()` that a scheduler may read."""
+
+    epoch: int
+    step: int
+    history: list[Row]
+
+
+@contextlib.contextmanager
+def rewind_context(
+    context: SchedulerContext, progress: Progress, rows: Sequence[Row], every: int | None, last: int
+) -> Iterator[SetSchedulerCount]:
+    """Yield a function that rewinds `context()`, for replaying an LR scheduler's past steps.
+
+    The function takes a scheduler's step count, and sets the context's epoch, step and history to
+    their values at that count. All three are restored on exit. `rows` is the run's metric history.
+    `every` is the number of optimizer steps per scheduler step, or None if the scheduler steps once
+    per epoch. `last` is the scheduler's count at the run's current step.
+    """
+    steps, epochs = [row["step"] for row in rows], [row["epoch"] for row in rows]
+
+    def go_to(count: int) -> None:
+        if not count:
+            known, context.epoch, context.step = 0, 1, 0
+        elif every is None:
+            known = bisect_right(epochs, count)
+            context.epoch, context.step = count, steps[known - 1] if known else 0
+        else:
+            context.step = (progress.step // every - (last - count)) * every
+            known = bisect_left(steps, context.step)
+            context.epoch = epochs[known] if known < len(rows) else progress.last_epoch
+        if known != len(context.history):
+            context.history = list(rows[:known])
+
+    before = context.epoch, context.step, context.history
+    context.history = []
+    try:
+        yield go_to
+    finally:
+        context.epoch, context.step, context.history = before

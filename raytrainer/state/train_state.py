@@ -17,9 +17,10 @@ from raytrainer.global_loss.plan import LossPlans
 from raytrainer.integrations.huggingface import ExportFiles
 from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
-from raytrainer.optim.container import OptimizerContainer, ParameterStates
+from raytrainer.optim.container import OptimizerContainer
 from raytrainer.optim.ema import MovingAverage
 from raytrainer.optim.hyperparameters import HyperparameterTracker
+from raytrainer.optim.parameter_states import ParameterStates
 from raytrainer.progress import Progress
 from raytrainer.state.empty_run_check import EmptyRunCheck
 from raytrainer.state.history import History

@@ -29,7 +29,8 @@ from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync
 from raytrainer.train.divergence_check import DivergenceChecker
 from raytrainer.train.error_sync import ErrorSync
-from raytrainer.train.evaluation import Evaluator, all_reduce_metrics
+from raytrainer.train.evaluation import Evaluator
+from raytrainer.train.metric_sync import all_reduce_metrics
 
 
 @dataclass(kw_only=True)

@@ -50,6 +50,7 @@ from raytrainer.train.eval_forward import (
     Visit,
     WholeBatchEvalForward,
 )
+from raytrainer.train.metric_sync import all_reduce_metrics
 from raytrainer.train.prediction_writer import PredictionWriter
 from raytrainer.train.predictions import IndexedPredictor
 from raytrainer.train.prefetch import BatchPrefetcher
@@ -60,35 +61,6 @@ from raytrainer.utils.seeding import derive_seed
 
 Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the data's order.
 _PROGRESS_SECONDS = 0.2
-
-
-def all_reduce_metrics(
-    mesh: Mesh,
-    error_sync: ErrorSync,
-    accumulator: MetricAccumulator,
-    prefix: str,
-    memory: MetricMemory,
-) -> ComputedMetrics:
-    """Merge all ranks' metric states on rank 0, compute the metrics, and return them on all ranks.
-
-    This is a collective. If a metric raises, all ranks do.
-    """
-    group, aggregator, is_root = mesh.data, accumulator.aggregator, mesh.data.rank == 0
-    if not accumulator.replicated and group.size > 1:
-        aggregator.enforce_size_limit(group.all_gather_object(aggregator.store.sizes))
-        local_state = None if is_root else aggregator.state_dict()
-        for rank in range(1, group.size):
-            state = group.broadcast_state(local_state, rank, is_root)
-            if is_root:
-                aggregator.merge(state)
-    local_shares = accumulator.state_dict()
-    shares_by_rank = [
-        group.broadcast_state(local_shares, rank, is_root) for rank in range(group.size)
-    ]
-    shares = (share for rank_shares in shares_by_rank for share in rank_shares)
-    return error_sync.broadcast_result(
-        lambda: accumulator.compute(list(shares), prefix, memory), "in a metric"
-    )
 
 
 @dataclass

@@ -31,13 +31,10 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
 from raytrainer.storage.if_exists import move_aside
 from raytrainer.train.error_sync import ErrorSync
+from raytrainer.train.migrate import RowNumberCheck, combine_fingerprints, is_same_fingerprint
 from raytrainer.train.predictions import MicrobatchPredictions
-from raytrainer.utils.pytree import (
-    combine_fingerprints,
-    fingerprint,
-    is_same_fingerprint,
-    tensors_in,
-)
+from raytrainer.utils.hashing import fingerprint
+from raytrainer.utils.pytree import tensors_in
 from raytrainer.utils.seeding import derive_seed
 
 _PART = re.compile(r"_?part-(\d{12})-(\d{5})\.parquet")
@@ -197,9 +194,7 @@ class PredictionWriter:
             "index": "sample",  # Without this key, `index` counts the rows that were collated.
         }
         self._pending_rows: list[_PendingRows] = []
-        self._rechecks = False
-        # Each microbatch's place, first index and samples, and whether those are consecutive.
-        self._rechecked: list[tuple[tuple[int, int], int | None, int, bool]] = []
+        self._row_numbers: RowNumberCheck | None = None
         self._segment_began = time.monotonic()
 
     @property
@@ -222,8 +217,9 @@ class PredictionWriter:
                     f"output: worker {self.mesh.world.rank} does not see {self.files} as worker 0 "
                     "does. Use a shared folder or an object store."
                 )
-        self._rechecks = "index" not in self._record and not by_position
-        compares = self._is_stream or self._rechecks
+        has_row_numbers = "index" not in self._record and not by_position
+        self._row_numbers = RowNumberCheck() if has_row_numbers else None
+        compares = self._is_stream or has_row_numbers
         self.start, self.length = (
             (0, max(self.batches_done, 1)) if compares else (self.batches_done, 1)
         )
@@ -272,21 +268,14 @@ class PredictionWriter:
         Older raytrainer versions numbered the predictions 0, 1, 2 and so on. `end_segment` checks
         that those numbers equal the samples' own indices. For any other folder this does nothing.
         """
-        if self._rechecks:
-            origins, positions = microbatch.origin, list(range(microbatch.origin.loaded))
-            keys = list(origins.keys or ())
-            first = keys[0] if keys and isinstance(keys[0], int) else None
-            in_order = keys == (
-                [] if first is None else [first + position for position in positions]
-            )
-            in_order = in_order and list(origins.order) == positions
-            self._rechecked.append(
-                ((batch_number, microbatch.number), first, origins.loaded, in_order)
-            )
+        if self._row_numbers is not None:
+            self._row_numbers.add(batch_number, microbatch)
 
     def start_over(self) -> None:
         """Discard the buffered predictions that have not been written yet."""
-        self._pending_rows, self._rechecked = [], []
+        self._pending_rows = []
+        if self._row_numbers is not None:
+            self._row_numbers = RowNumberCheck()
 
     def end_segment(self) -> None:
         """Write the buffered predictions, record the progress, and choose when to write next.
@@ -308,13 +297,18 @@ class PredictionWriter:
         microbatches, schemas, firsts, read, *headrooms = zip(
             *self.mesh.data.all_gather_object(local), strict=True
         )
-        rechecked = self.mesh.data.all_gather_object(self._rechecked) if self._rechecks else []
+        row_numbers, self._row_numbers = self._row_numbers, None
+        are_indices_right = row_numbers is None or row_numbers.all_gather_result(self.mesh.data)
         with self._syncing_storage_errors("write to"):
             if self._is_stream and self.start == 0:
                 self._check_same_stream(list(firsts[: len(counts)]), list(read[: len(counts)]))
             record["read"] = list(read[: len(counts)])
-            if self._rechecks:
-                self._check_counted([item for rank_items in rechecked for item in rank_items])
+            if not are_indices_right:
+                raise self.identity.mismatch_error(
+                    ["an earlier raytrainer gave them other indices"]
+                )
+            if row_numbers is not None:
+                record["index"] = "sample"
             schema = self._widen_schema([schema for item in schemas for schema in item])
             places = {}
             for place, rank, samples in sorted(
@@ -449,21 +443,6 @@ class PredictionWriter:
                 ["the data has other or fewer batches after its first"]
             )
         self._record["firsts"] = firsts
-
-    def _check_counted(self, microbatches: list[Any]) -> None:
-        """Raise unless the indices that an older raytrainer version wrote are right for this data.
-
-        That version numbered the predictions 0, 1, 2 and so on, so the samples' own indices must
-        run in the same order without gaps.
-        """
-        count = 0
-        for _, first, samples, in_order in sorted(microbatches, key=lambda entry: entry[0]):
-            if not in_order or first not in (None, count):
-                raise self.identity.mismatch_error(
-                    ["an earlier raytrainer gave them other indices"]
-                )
-            count += samples
-        self._record["index"], self._rechecks, self._rechecked = "sample", False, []
 
     def _widen_schema(self, schemas: list[pa.Schema]) -> pa.Schema:
         """Merge Arrow `schemas` into the output folder's schema, and return the result.

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,21 +18,22 @@ import numpy as np
 import torch
 
 from raytrainer.data.fingerprint import BatchDigests, FieldDigests
-from raytrainer.data.resume.mid_epoch import (
-    BatchSeeker,
-    EpochOpener,
-    EpochRestorer,
-    SeekResult,
-    warn_of_changed_data,
+from raytrainer.data.resume.epoch_boundary import EpochOpener, warn_of_changed_data
+from raytrainer.data.resume.epoch_restore import EpochRestorer, SeekResult
+from raytrainer.data.resume.mid_epoch import BatchSeeker
+from raytrainer.data.resume.migrate import upgrade_loader_state
+from raytrainer.data.resume.saved_position import (
+    END,
+    LoaderState,
+    SavedAttribute,
+    seed_paths,
 )
-from raytrainer.data.resume.saved_position import END, MATCH_ANY, LoaderState, SavedAttribute
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
 from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_state_dict_path
 from raytrainer.introspection.value_state import batch_digest
-from raytrainer.utils.seeding import GENERATOR_TYPES, preserve_rng_state
+from raytrainer.utils.seeding import preserve_rng_state
 
-_SAMPLER_SEED_PATH = re.compile(r"(?i)sampler\..*seed[^.]*$")
 # A `LoaderState` has the field digests of this many of an epoch's first batches.
 _DIGESTED_BATCHES = 8
 
@@ -173,10 +173,7 @@ class EpochReader:
 
         That call ignores `state` if it asks for the epoch that this reader is already reading.
         """
-        # An earlier release did not seed the data's generators, so its digests cannot match.
-        if state.marks and self.source.seeded and not state.seeded:
-            state = replace(state, marks=dict(MATCH_ANY))
-        self._state = state.upgraded(self._built)
+        self._state = upgrade_loader_state(state, self._built, self.source.seeded)
         if self._current is None:
             self._first_digests, self._unsaved = state.first, self._state.unsaved or []
 
@@ -475,50 +472,6 @@ class EpochReader:
         return originals if len(originals) == 1 == current.batches_per_step else None
 
 
-class ValidationReader:
-    """Reads validation data, and rewinds it before an interrupted evaluation pass is retried."""
-
-    def __init__(self, source: BatchSource) -> None:
-        self.source = source
-        self._start_snapshot: ObjectSnapshot | None = None
-
-    def read_steps(self) -> Iterator[list[Any]]:
-        """Return an iterator over the validation batches, each in a list of its own.
-
-        The data is always read as epoch 0, so that all validations see the same order and seeds.
-        """
-        if self._start_snapshot is not None:
-            return self._restart(self._start_snapshot)
-        self._start_snapshot = self.source.snapshot()
-        return ([batch] for batch in self.source.read(0))
-
-    def end_eval_pass(self) -> None:
-        """Mark the evaluation pass as complete, so that the next pass does not rewind the data."""
-        self._start_snapshot = None
-
-    def first_batch(self) -> Any:
-        """Return the first batch or None, and undo what reading it changed in the loader."""
-        start_snapshot = self.source.snapshot()
-        try:
-            return self.source.copy(next(self.source.read(0), None))
-        finally:
-            self.source.close()
-            start_snapshot.restore(self.source.snapshot())
-
-    def _restart(self, start_snapshot: ObjectSnapshot) -> Iterator[list[Any]]:
-        """Rewind the data to the start of an interrupted evaluation, and yield its batches."""
-        self.source.close()
-        # The data's own `state_dict` may say "at the end", from the pass before.
-        for use_state_dict in (True, False):
-            start_snapshot.restore(self.source.snapshot(), use_state_dict=use_state_dict)
-            is_empty = True
-            for batch in self.source.read(0):
-                is_empty = False
-                yield [batch]
-            if not is_empty:
-                return
-
-
 @dataclass
 class _Epoch:
     """Tracks which batches of the current epoch have been read, and which have been trained on."""
@@ -593,19 +546,3 @@ def _pop_previous_fit(roots: Sequence[Any]) -> PreviousFitState | None:
     """
     latest = _previous_fit.pop() if _previous_fit else None
     return latest if latest and {*map(id, roots)} & {*map(id, latest.roots)} else None
-
-
-def seed_paths(snapshot: ObjectSnapshot) -> list[str]:
-    """Return the attribute paths of the random generators and sampler seeds in `snapshot`.
-
-    A checkpoint stores these attributes even if they never change, since each process may build
-    them with different values. A streaming dataset's seed is left out, since it may decide which
-    samples there are as well as their order.
-    """
-    numeric = (path for path in snapshot.digests if path not in snapshot.unsaved)
-    return [
-        path
-        for path in numeric
-        if isinstance(value := snapshot.value(path), GENERATOR_TYPES)
-        or (type(value) is int and _SAMPLER_SEED_PATH.search(path))
-    ]

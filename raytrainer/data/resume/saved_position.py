@@ -11,15 +11,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from raytrainer.data.fingerprint import BatchDigests, FieldDigests
-from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_state_dict_path
-from raytrainer.introspection.value_state import has_only_numbers
+from raytrainer.introspection.object_snapshot import ObjectSnapshot
+from raytrainer.utils.seeding import GENERATOR_TYPES
 
 END = -1  # The digest of the batch after the last one.
-MATCH_ANY = {-1: END}  # Batch digests that any data satisfies.
-# Stands for unsaved attributes whose paths an earlier release wrote differently.
-_UNKNOWN_PATH = "?"
-
-_NOT_AN_ATTRIBUTE = re.compile(r"""\[(?!\d+\])|<global>|<attribute>|<default>""")
+_SAMPLER_SEED_PATH = re.compile(r"(?i)sampler\..*seed[^.]*$")
 
 
 class SavedAttribute(NamedTuple):
@@ -100,25 +96,6 @@ class LoaderState:
             if digests.get(path) == attribute.built != attribute.opening
         }
 
-    def upgraded(self, built: ObjectSnapshot) -> Self:
-        """Return this data position in the current checkpoint format, converting an older format.
-
-        The conversion drops the saved values of text attributes, closures and globals. `built` is a
-        snapshot of the user's sampler or stream as this process received it.
-        """
-        if self.unsaved is not None:
-            return self
-        attributes, unsaved = {}, set()
-        for path, attribute in self.attributes.items():
-            is_numeric = attribute.opening is None or has_only_numbers(attribute.stored)
-            if _NOT_AN_ATTRIBUTE.search(path) or not built.has_owner(path):
-                unsaved.add(_UNKNOWN_PATH)
-            elif is_state_dict_path(path) or (is_numeric and path not in built.unsaved):
-                attributes[path] = attribute
-            elif attribute.built != attribute.opening:
-                unsaved.add(path)
-        return replace(self, attributes=attributes, unsaved=sorted(unsaved), rest=None)
-
     def state_dict(self) -> dict[str, Any]:
         """Return the fields as a dict for a checkpoint."""
         return dict(vars(self))
@@ -130,3 +107,19 @@ class LoaderState:
             path: SavedAttribute(*values) for path, values in state.get("attributes", {}).items()
         }
         return replace(cls(**state), attributes=attributes)
+
+
+def seed_paths(snapshot: ObjectSnapshot) -> list[str]:
+    """Return the attribute paths of the random generators and sampler seeds in `snapshot`.
+
+    A checkpoint stores these attributes even if they never change, since each process may build
+    them with different values. A streaming dataset's seed is left out, since it may decide which
+    samples there are as well as their order.
+    """
+    numeric = (path for path in snapshot.digests if path not in snapshot.unsaved)
+    return [
+        path
+        for path in numeric
+        if isinstance(value := snapshot.value(path), GENERATOR_TYPES)
+        or (type(value) is int and _SAMPLER_SEED_PATH.search(path))
+    ]

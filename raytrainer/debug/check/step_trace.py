@@ -19,7 +19,8 @@ from raytrainer.introspection.value_state import digest
 from raytrainer.learner import Learner, StepFunction
 from raytrainer.result import Result
 from raytrainer.train.context import Callback, Context, context
-from raytrainer.utils.pytree import fingerprint, tensors_in
+from raytrainer.utils.hashing import fingerprint
+from raytrainer.utils.pytree import tensors_in
 
 WeightFingerprints = dict[str, int]  # Maps a weight's name to its fingerprint.
 

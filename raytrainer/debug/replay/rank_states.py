@@ -15,7 +15,7 @@ from raytrainer.state.worker_state import (
     copy_state,
     saved_world_size,
 )
-from raytrainer.utils.pytree import fingerprint
+from raytrainer.utils.hashing import fingerprint
 
 
 class RankStates(WorkerState):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.checkpoint.manager import CheckpointManager
+from raytrainer.checkpoint.migrate import loader_states_of
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.control.coordinator import SyncDecision, SyncRequest
 from raytrainer.control.pending_actions import Intervals, StepPosition
@@ -207,13 +208,12 @@ class ReplayWorker(Components):
             seed = self.job.config.seed
             return make_loader(name, rank_data, seed, training=True, options=resume_options)
 
-        # The stored key "bookmarks" holds the loader states, by rank.
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
         self._train_loader = AllRanksLoader(
             first_loader,
             make_rank_loader,
             self._batch_split,
-            materialize_all(saved.get("bookmarks", {})),
+            materialize_all(loader_states_of(saved)),
         )
         return self._train_loader
 

@@ -17,7 +17,8 @@ from cases.batch_forms import (
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.utils.pytree import combine_fingerprints, fingerprint, is_same_fingerprint
+from raytrainer.train.migrate import combine_fingerprints, is_same_fingerprint
+from raytrainer.utils.hashing import fingerprint
 
 
 def test_different_values_have_different_fingerprints():
