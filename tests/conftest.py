@@ -6,6 +6,7 @@ support/fork_server.py, and the fixtures `cold_start` and `forked_scripts`.
 
 import contextlib
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -177,6 +178,51 @@ def trainer(request, tmp_path):
         return rt.Trainer(**{"storage_path": tmp_path / "runs", **quiet, **settings})
 
     return build
+
+
+@pytest.fixture
+def on_workers(trainer):
+    """Return a function that evaluates `function()` on each worker, in a new call."""
+
+    import helpers
+    import torch
+
+    import raytrainer as rt
+
+    def on_workers(function, workers=2, **settings):
+        def step(model, batch):
+            return rt.Output(torch.zeros(()), preds=torch.tensor([function()]))
+
+        learner, data = helpers.learner(step=step), helpers.loader(2, 2)
+        return trainer(workers=workers, **settings).predict(learner, data).tolist()
+
+    return on_workers
+
+
+@pytest.fixture
+def user_module(tmp_path, monkeypatch):
+    """Return a function that writes the user module `mine` and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(text):
+        (tmp_path / "mine.py").write_text(text)
+        sys.modules.pop("mine", None)
+        importlib.invalidate_caches()
+        return importlib.import_module("mine")
+
+    yield write
+    del sys.modules["mine"]
+
+
+@pytest.fixture
+def ray_data_in_this_process(cluster, monkeypatch):
+    """Restore the globals of Ray Data, which executing a dataset in the test's process changes."""
+    import ray.data
+
+    monkeypatch.setattr(ray.remote_function, "_task_launch_hook", None)
+    context = ray.data.DataContext.get_current()
+    yield
+    ray.data.DataContext._set_current(context)
 
 
 @pytest.fixture(scope="session")

@@ -13,15 +13,10 @@ import raytrainer as rt
 from raytrainer.data.factory import make_loader
 from raytrainer.data.ray_data import fingerprint
 
-pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:Use 'expr'")]
-
-
-@pytest.fixture(autouse=True)
-def _restore_ray_data_globals(monkeypatch):
-    monkeypatch.setattr(ray.remote_function, "_task_launch_hook", None)
-    context = ray.data.DataContext.get_current()
-    yield
-    ray.data.DataContext._set_current(context)
+pytestmark = [
+    pytest.mark.usefixtures("ray_data_in_this_process"),
+    pytest.mark.filterwarnings("ignore:Use 'expr'"),
+]
 
 
 def ranged(rows=40, blocks=2):

@@ -21,15 +21,10 @@ from raytrainer.data.ray_data.block_reader import Block, RankRows
 from raytrainer.data.ray_data.execution import BlockInfo
 from raytrainer.data.resume.source import ResumeOptions
 
-pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:Use 'expr'")]
-
-
-@pytest.fixture(autouse=True)
-def _restore_ray_data_globals(monkeypatch):
-    monkeypatch.setattr(ray.remote_function, "_task_launch_hook", None)
-    context = ray.data.DataContext.get_current()
-    yield
-    ray.data.DataContext._set_current(context)
+pytestmark = [
+    pytest.mark.usefixtures("ray_data_in_this_process"),
+    pytest.mark.filterwarnings("ignore:Use 'expr'"),
+]
 
 
 @pytest.fixture

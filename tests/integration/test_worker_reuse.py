@@ -23,35 +23,6 @@ from raytrainer.runtime.ray.driver_client import DriverClient
 from raytrainer.runtime.ray.side_effects import SideEffectDetector
 
 
-@pytest.fixture
-def on_workers(trainer):
-    """Return a function that evaluates `function()` on each worker, in a new call."""
-
-    def on_workers(function, workers=2, **settings):
-        def step(model, batch):
-            return rt.Output(torch.zeros(()), preds=torch.tensor([function()]))
-
-        learner, data = helpers.learner(step=step), helpers.loader(2, 2)
-        return trainer(workers=workers, **settings).predict(learner, data).tolist()
-
-    return on_workers
-
-
-@pytest.fixture
-def module(tmp_path, monkeypatch):
-    """Return a function that writes the user module `mine` and imports it."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def write(text):
-        (tmp_path / "mine.py").write_text(text)
-        sys.modules.pop("mine", None)
-        importlib.invalidate_caches()
-        return importlib.import_module("mine")
-
-    yield write
-    del sys.modules["mine"]
-
-
 def test_smaller_call_uses_a_subset_of_the_kept_workers(on_workers):
     both = on_workers(os.getpid)
     with rt.keep_workers():
@@ -59,11 +30,11 @@ def test_smaller_call_uses_a_subset_of_the_kept_workers(on_workers):
     assert set(on_workers(os.getpid)) == set(both)
 
 
-def test_user_module_is_imported_afresh_in_each_call(on_workers, module):
+def test_user_module_is_imported_afresh_in_each_call(on_workers, user_module):
     text = "seen = []\ndef count():\n    seen.append(0)\n    return {} + len(seen)\n"
-    before, mine = on_workers(os.getpid), module(text.format(0))
+    before, mine = on_workers(os.getpid), user_module(text.format(0))
     assert on_workers(mine.count) == on_workers(mine.count) == [1, 1]
-    assert on_workers(module(text.format(100)).count) == [101, 101]
+    assert on_workers(user_module(text.format(100)).count) == [101, 101]
     assert set(on_workers(os.getpid)) == set(before)
 
 

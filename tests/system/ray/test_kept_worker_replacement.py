@@ -4,17 +4,14 @@ Each call must behave as it would on new workers.
 """
 
 import contextlib
-import importlib
 import os
 import shutil
 import sqlite3
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import helpers
 import psutil
-import pytest
 import torch
 import torch._dynamo
 from ray.train import ScalingConfig
@@ -22,46 +19,19 @@ from ray.train import ScalingConfig
 import raytrainer as rt
 
 
-@pytest.fixture
-def on_workers(trainer):
-    """Return a function that evaluates `function()` on each worker, in a new call."""
-
-    def on_workers(function, workers=2, **settings):
-        def step(model, batch):
-            return rt.Output(torch.zeros(()), preds=torch.tensor([function()]))
-
-        learner, data = helpers.learner(step=step), helpers.loader(2, 2)
-        return trainer(workers=workers, **settings).predict(learner, data).tolist()
-
-    return on_workers
-
-
-@pytest.fixture
-def module(tmp_path, monkeypatch):
-    """Return a function that writes the user module `mine` and imports it."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def write(text):
-        (tmp_path / "mine.py").write_text(text)
-        sys.modules.pop("mine", None)
-        importlib.invalidate_caches()
-        return importlib.import_module("mine")
-
-    yield write
-    del sys.modules["mine"]
-
-
-def test_module_that_cannot_be_reimported_gets_a_new_process(on_workers, module, monkeypatch):
+def test_module_that_cannot_be_reimported_gets_a_new_process(on_workers, user_module, monkeypatch):
     monkeypatch.setattr(os, "taken", False, raising=False)
-    mine = module("import os\nassert not getattr(os, 'taken', 0)\nos.taken = 1\ndef f(): return 7")
+    mine = user_module(
+        "import os\nassert not getattr(os, 'taken', 0)\nos.taken = 1\ndef f(): return 7"
+    )
     assert on_workers(mine.f, workers=1) == on_workers(mine.f, workers=1) == [7]
 
 
 def test_logger_module_that_cannot_be_reimported_works_twice(
-    trainer, module, monkeypatch, tmp_path
+    trainer, user_module, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(os, "taken", False, raising=False)
-    mine = module(
+    mine = user_module(
         "import helpers, os\nassert not getattr(os, 'taken', 0)\nos.taken = 1\n"
         "class Mine(helpers.Events):\n"
         f" def close(self): helpers.Notes({str(tmp_path / 'ends')!r}).add(1)"
