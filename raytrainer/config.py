@@ -14,7 +14,7 @@ from raytrainer.checkpoint.config import Checkpoints, KeepBest
 from raytrainer.checkpoint.store import (
     CheckpointStore,
     StoredCheckpoint,
-    files_of,
+    checkpoint_folder,
     locate_checkpoint,
     manifest_of,
     tensor_files,
@@ -352,7 +352,7 @@ def make_resume_info(config: TrainerConfig, learner: Learner, resume_from: Any) 
     with contextlib.suppress(CheckpointError):  # The source may be gone by now.
         if resume_from is not None:
             checkpoint = locate_checkpoint(resume_from)
-            if run is None or not files_of(checkpoint).root.startswith(f"{run.root}/"):
+            if run is None or not checkpoint_folder(checkpoint).root.startswith(f"{run.root}/"):
                 weights = tensor_files(manifest := manifest_of(checkpoint), "model")
                 checksum = digest([manifest["files"][name]["sha256"] for name in weights])["sha256"]
                 source = f"step {checkpoint.step} with the weights {checksum[:8]}"
@@ -401,7 +401,7 @@ def make_fit_job(
     branching = resume_from is not None and (
         settings.if_exists == "restart" or not settings._run_checkpoints()
     )
-    start = files_of(locate_checkpoint(resume_from)) if branching else None
+    start = checkpoint_folder(locate_checkpoint(resume_from)) if branching else None
     return Job(
         kind="fit",
         config=worker_config,

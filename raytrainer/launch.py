@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from raytrainer.checkpoint.store import CheckpointStore, files_of, locate_checkpoint
+from raytrainer.checkpoint.store import CheckpointStore, checkpoint_folder, locate_checkpoint
 from raytrainer.config import TrainerConfig, run_metadata
 from raytrainer.control.signals import SignalHandler
 from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
@@ -108,7 +108,7 @@ class Launch:
         files = storage / name
         job, branch = replace(job, files=files), job.start_from
         if launcher and (restart := launcher.restart_point()):
-            job = replace(job, start_from=files_of(locate_checkpoint(restart)))
+            job = replace(job, start_from=checkpoint_folder(locate_checkpoint(restart)))
         if launcher and job.resume_info:
             # Ray Train names the run, and a script may pass Ray Train's latest checkpoint back in.
             source = None if launcher.is_restarted() else job.resume_info.source

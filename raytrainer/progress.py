@@ -12,24 +12,31 @@ from raytrainer.control.pending_actions import Intervals
 from raytrainer.metrics.means import NO_MEAN, Mean, add_to_mean
 
 _MAX_BUFFERED_LOSSES = 64
+_STORED_KEYS = {
+    "change_count": "progress",
+    "is_data_exhausted": "trained",
+    "has_lost_metric_state": "partial",
+    "last_epoch_steps": "learnt_steps",
+}
+_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
 
 
 @dataclass
 class Progress:
     """Holds a run's step and epoch counters and the epoch's mean loss, equal on all ranks.
 
-    The field names are keys in checkpoints, so renaming one changes the stored format.
+    The field names are keys in checkpoints, except where `_STORED_KEYS` gives another key.
     """
 
-    progress: int = 0  # This counts all changes to the state, and so tells which copy is newer.
+    change_count: int = 0  # It rises with every change to the state, so shows which copy is newer.
     step: int = 0
     epoch: int = 0  # The number of finished epochs.
     batches: int = 0  # This field and the next four describe the epoch in progress.
     epoch_steps: int = 0
-    trained: bool = False  # The epoch's data has run out. The epoch ends after its validation.
+    is_data_exhausted: bool = False  # The epoch ends after its validation.
     loss: Mean = NO_MEAN
-    partial: bool = False  # Some of the metrics' state is lost, as when a worker dies.
-    learnt_steps: int | None = None  # The number of steps that the last epoch had.
+    has_lost_metric_state: bool = False  # That happens when a worker dies.
+    last_epoch_steps: int | None = None  # The number of steps that the last epoch had.
     validated: int = 0  # The step of the last validation.
     updates: int = 0  # The number of steps that were not skipped.
 
@@ -60,7 +67,7 @@ class Progress:
     def restart_epoch(self) -> None:
         """Reset the counters and the mean loss of the epoch in progress."""
         self.batches = self.epoch_steps = 0
-        self.trained = self.partial = False
+        self.is_data_exhausted = self.has_lost_metric_state = False
         self.loss, self._buffered_losses = NO_MEAN, []
 
     def total_steps(self, intervals: Intervals, steps_per_epoch: int | None) -> int | None:
@@ -81,11 +88,16 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         """Return the fields as a dict for a checkpoint, with the epoch's mean loss up to date."""
         self._sum_losses()
-        return asdict(self)
+        return {_STORED_KEYS.get(name, name): value for name, value in asdict(self).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Set the fields from a saved dict. Missing fields get their defaults."""
-        vars(self).update(vars(Progress(**state)))
+        vars(self).update(vars(Progress.from_state_dict(state)))
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Progress:
+        """Build the counters from what `state_dict` returned. Missing fields get their defaults."""
+        return cls(**{_FIELD_NAMES.get(key, key): value for key, value in state.items()})
 
     def _sum_losses(self) -> None:
         """Add the losses that `add_loss` has buffered to the epoch's mean, without rounding."""

@@ -17,7 +17,7 @@ from raytrainer.checkpoint.store import (
     CheckpointStore,
     ReplacedError,
     StoredCheckpoint,
-    files_of,
+    checkpoint_folder,
     locate_checkpoint,
     manifest_checksum,
     manifest_of,
@@ -92,7 +92,7 @@ class Result:
         self._init = MetaInitializer(job.config.init, job.config.seed)
         self._weights = finished.weights and on_cpu(finished.weights)
         self._checkpoints = run.checkpoints
-        self._has_trained = bool(finished.progress and finished.steps)
+        self._has_trained = bool(finished.change_count and finished.steps)
         # Under torchrun, perhaps only rank 0 can see the folder.
         has_run_file = folder_of(run).exists(layout.RUN)
         self._warnings = (read_run_status(run).warnings if has_run_file else {}) | finished.warnings
@@ -102,7 +102,7 @@ class Result:
         )
         self.status, self.reason = finished.stop.status, finished.stop.reason
         self.steps, self.epochs, self.history = finished.steps, finished.epochs, finished.history
-        if finished.progress is None and self._checkpoints:
+        if finished.change_count is None and self._checkpoints:
             # The run stopped while no worker held its state.
             last = self._checkpoints[-1]
             self.steps, self.epochs = last.step, manifest_of(last)["epochs_done"]
@@ -236,7 +236,9 @@ def to_ray_checkpoint(checkpoint: StoredCheckpoint) -> Checkpoint:
     """
     from ray.train import Checkpoint
 
-    ray_checkpoint = Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
+    ray_checkpoint = Checkpoint(
+        checkpoint_folder(checkpoint).root, checkpoint_folder(checkpoint).fs
+    )
     setattr(ray_checkpoint, CHECKSUM_ATTRIBUTE, manifest_checksum(checkpoint))
     return ray_checkpoint
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from raytrainer.checkpoint.store import files_of
+from raytrainer.checkpoint.store import checkpoint_folder
 from raytrainer.config import TrainerConfig, make_fit_job, make_resume_info
 from raytrainer.data.factory import check_data
 from raytrainer.debug.check.report import Report
@@ -336,7 +336,7 @@ class Trainer(TrainerConfig):
             is_module=isinstance(learner.model, torch.nn.Module),
             has_init=worker_config.init is not None,
         )
-        start_from = None if weights is None else files_of(weights)
+        start_from = None if weights is None else checkpoint_folder(weights)
         with Launch(self) as launch:
             finished = launch.run_job(
                 Job(

@@ -33,7 +33,7 @@ from raytrainer.checkpoint.staging import RankContents, SnapshotId, StagingBuffe
 from raytrainer.checkpoint.store import (
     CheckpointStore,
     ManifestEntries,
-    files_of,
+    checkpoint_folder,
     is_damage,
     is_finished,
     manifest_of,
@@ -53,7 +53,7 @@ class Checkpointable(Protocol):
     """Describes what a `CheckpointManager` needs of the state that it saves."""
 
     @property
-    def progress(self) -> int:
+    def change_count(self) -> int:
         """Return a counter that goes up with every change to the training state."""
 
     @property
@@ -105,8 +105,8 @@ class CheckpointManager:
         self.error: Exception | None = None  # Why a write has failed.
         # This is set if the loss of a worker has ended the last write.
         self.interruption: GroupBrokenError | None = None
-        self.saved_progress = 0  # The newest checkpoint's progress, even while it is written.
-        # This has the progress of the last two saves with `is_required`. Earlier ones are complete.
+        self.saved_change_count = 0  # That of the newest checkpoint, even while it is written.
+        # The change counts of the last two saves with `is_required`. Earlier ones are complete.
         self.required_saves: deque[int] = deque(maxlen=2)
         self.newest_folder: str | None = None
 
@@ -121,9 +121,9 @@ class CheckpointManager:
         if self._settings is None:
             return
         snapshot = self._stage(state, as_replica=False)
-        self.saved_progress = state.progress
+        self.saved_change_count = state.change_count
         if is_required:
-            self.required_saves.append(self.saved_progress)
+            self.required_saves.append(self.saved_change_count)
         if self._peer_rpc.group.rank == 0 and snapshot is not None and self.error is None:
             self._writer_thread = threading.Thread(
                 target=self._write_in_background,
@@ -161,7 +161,7 @@ class CheckpointManager:
         contents = RankContents(state.gather_checkpoint_contents())
         buffer_count = world.size if state.is_sharded else 1
         snapshot = SnapshotId(
-            generation, next(self._snapshot_numbers), state.progress, buffer_count
+            generation, next(self._snapshot_numbers), state.change_count, buffer_count
         )
         if as_replica or self._replicator.is_active or buffer_count > 1:
             is_staged = self._replicator.stage(
@@ -205,7 +205,7 @@ class CheckpointManager:
                 write_files, contents.manifest, self._pruner.folders, self._guard
             )
         self._pruner.prune_after(saved)
-        self.newest_folder = files_of(saved).name
+        self.newest_folder = checkpoint_folder(saved).name
         self._event_buffer.announce(
             CheckpointSaved(step=saved.step, epoch=saved.epoch, path=redact(saved.path))
         )
@@ -225,20 +225,24 @@ class CheckpointManager:
         """Return whether this rank is still writing a checkpoint in the background."""
         return self._writer_thread is not None and self._writer_thread.is_alive()
 
-    def needs_save(self, progress: int) -> bool:
+    def needs_save(self, change_count: int) -> bool:
         """Return whether checkpoints are enabled, and the state has changed since the last save.
 
-        `progress` is the current value of the counter of changes to the training state.
+        `change_count` is the current value of the counter of changes to the training state.
         """
-        return self._settings is not None and self.saved_progress != progress
+        return self._settings is not None and self.saved_change_count != change_count
 
-    def has_saved(self, progress: int) -> bool:
-        """Return whether a checkpoint of the state at `progress` exists, or is being written.
+    def has_saved(self, change_count: int) -> bool:
+        """Return whether a checkpoint of the state at `change_count` exists, or is being written.
 
-        `progress` is a value of the counter of changes to the training state.
+        `change_count` is a value of the counter of changes to the training state.
         """
         has_failed = self.error or self.interruption
-        return self._settings is not None and not has_failed and self.saved_progress == progress
+        return (
+            self._settings is not None
+            and not has_failed
+            and self.saved_change_count == change_count
+        )
 
     def raise_if_interrupted(self) -> None:
         """Raise `GroupBrokenError` if a worker was lost while the last checkpoint was written."""
@@ -274,24 +278,24 @@ class CheckpointManager:
         self._replicator.is_active = False
 
     def scan_storage(self, *, prune: bool = False) -> int:
-        """On rank 0, list the stored checkpoints, and return the newest one's `progress`, or 0.
+        """On rank 0, list the stored checkpoints, and return the newest one's `change_count`, or 0.
 
-        `progress` is the counter of changes to the training state. With `prune`, the checkpoints
-        that `Checkpoints.keep` does not select are removed.
+        `change_count` is the counter of changes to the training state. With `prune`, the
+        checkpoints that `Checkpoints.keep` does not select are removed.
         """
         self.wait()
         stored = self._pruner.scan(prune=prune and self._settings is not None)
-        self.newest_folder = files_of(stored[-1]).name if stored else None
+        self.newest_folder = checkpoint_folder(stored[-1]).name if stored else None
         return int(manifest_of(stored[-1])["progress"]) if stored else 0
 
-    def reset_to_stored(self, progress: int) -> None:
+    def reset_to_stored(self, change_count: int) -> None:
         """Forget unfinished saves, and treat the newest stored checkpoint as the last save.
 
-        `progress` is that checkpoint's value of the counter that goes up with every change to the
-        training state. `scan_storage` returns it on rank 0. Call this method once all ranks know
-        that value.
+        `change_count` is that checkpoint's value of the counter that goes up with every change to
+        the training state. `scan_storage` returns it on rank 0. Call this method once all ranks
+        know that value.
         """
-        self.saved_progress = progress
+        self.saved_change_count = change_count
         self.required_saves.clear()
         self.interruption = None
 

@@ -12,7 +12,7 @@ from raytrainer.checkpoint.store import (
     STATE,
     CheckpointStore,
     StoredCheckpoint,
-    files_of,
+    checkpoint_folder,
     is_finished,
     latest_by_step,
     manifest_of,
@@ -54,11 +54,14 @@ class CheckpointPruner:
         `Checkpoints.keep` selects are deleted first.
         """
         self.folders = set(self._store.folders())
-        self._sound = [c for c in self._store.readable() if files_of(c).name not in self.damaged]
+        self._sound = [
+            c for c in self._store.readable() if checkpoint_folder(c).name not in self.damaged
+        ]
         newest = self._sound[-1].step if self._sound else -1
         self._unreadable = {
             name: self._unreadable.get(name) or step_of(name) >= newest
-            for name in self.folders - {files_of(checkpoint).name for checkpoint in self._sound}
+            for name in self.folders
+            - {checkpoint_folder(checkpoint).name for checkpoint in self._sound}
         }
         if prune and self._sound:
             self._prune()
@@ -69,7 +72,7 @@ class CheckpointPruner:
 
         The rules in `Checkpoints.keep`, such as `KeepLast`, select the checkpoints that stay.
         """
-        self.folders.add(files_of(written).name)
+        self.folders.add(checkpoint_folder(written).name)
         # This `fit` did not start from any checkpoint of a later step, so it must not prune those.
         self._sound = [*(c for c in self._sound if c.step <= written.step), written]
         self._prune()
@@ -83,11 +86,11 @@ class CheckpointPruner:
             self._guard()
             mark_damaged(self._store.files / name)
             self.damaged.remove(name)
-        for checkpoint in [c for c in self._sound if files_of(c).name not in kept_folders]:
+        for checkpoint in [c for c in self._sound if checkpoint_folder(c).name not in kept_folders]:
             self._guard()
             remove_checkpoint(checkpoint)
             self._sound.remove(checkpoint)
-            self.folders.remove(files_of(checkpoint).name)
+            self.folders.remove(checkpoint_folder(checkpoint).name)
         for name, was_ahead in list(self._unreadable.items()):
             self._guard()
             is_passed = step_of(name) <= latest[-1].step
@@ -98,7 +101,7 @@ class CheckpointPruner:
 
 def remove_checkpoint(checkpoint: StoredCheckpoint) -> None:
     """Delete a checkpoint, except files that the user has added and config files they edited."""
-    folder, listed = files_of(checkpoint), manifest_of(checkpoint)["files"]
+    folder, listed = checkpoint_folder(checkpoint), manifest_of(checkpoint)["files"]
     with wrap_storage_errors(folder, "remove"):
         folder.remove(MANIFEST)  # It goes first, so that a partial checkpoint never counts.
         present = folder.list_names()

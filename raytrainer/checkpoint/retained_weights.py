@@ -11,7 +11,7 @@ from typing import Any
 from raytrainer.checkpoint.contents import CheckpointContents, open_contents, read_contents
 from raytrainer.checkpoint.store import (
     StoredCheckpoint,
-    files_of,
+    checkpoint_folder,
     manifest_of,
     reopen_checkpoint,
     tensor_files,
@@ -44,7 +44,7 @@ class RetainedWeights:
     def __init__(self, checkpoint: StoredCheckpoint, max_bytes: int) -> None:
         self._checkpoint = checkpoint
         self._sources: dict[str, ByteSource] = {}
-        folder, manifest = files_of(checkpoint), manifest_of(checkpoint)
+        folder, manifest = checkpoint_folder(checkpoint), manifest_of(checkpoint)
         names = list(manifest["files"] if manifest["other_weights"] else ())
         names = names or tensor_files(manifest, "model")
         with contextlib.suppress(OSError, CheckpointError):  # Reading them will say what is wrong.
@@ -75,7 +75,7 @@ class RetainedWeights:
         def read(name: str, offset: int, length: int) -> Data:
             return self._sources[name].read(offset, length)
 
-        manifest, location = manifest_of(self._checkpoint), str(files_of(self._checkpoint))
+        manifest, location = manifest_of(self._checkpoint), str(checkpoint_folder(self._checkpoint))
         return open_contents(manifest, location, read, only_weights=True)
 
     def _matches_checksum(self, name: str) -> bool:

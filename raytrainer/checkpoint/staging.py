@@ -32,7 +32,7 @@ class SnapshotId(NamedTuple):
 
     generation: int  # The number of the set of workers that made it.
     number: int  # This counts the snapshots of that generation.
-    progress: int  # The state's change counter.
+    change_count: int  # The state's change counter.
     buffer_count: int  # The world size if the state is sharded, and otherwise 1.
 
 

@@ -97,7 +97,7 @@ def write_file(
     return {name: entry}
 
 
-def files_of(checkpoint: StoredCheckpoint) -> Files:
+def checkpoint_folder(checkpoint: StoredCheckpoint) -> Files:
     """Return a checkpoint's folder."""
     return checkpoint._files
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrainer.checkpoint.store import files_of
+from raytrainer.checkpoint.store import checkpoint_folder
 from raytrainer.cli import comparison
 from raytrainer.cli.common import (
     AsJson,
@@ -73,7 +73,7 @@ def show(path: RunPath, as_json: AsJson = False) -> None:
     if as_json:
         print_json(_run_document(run))
         return
-    saved = [f"  step {c.step:,}, epoch {c.epoch}: {files_of(c)}" for c in run.checkpoints]
+    saved = [f"  step {c.step:,}, epoch {c.epoch}: {checkpoint_folder(c)}" for c in run.checkpoints]
     print_text("\n".join([run.summary(), "", "Checkpoints:" if saved else "No checkpoint", *saved]))
     if traceback := _failure_traceback(read_run_status(run)):
         print_text(f"\n{traceback}")
@@ -153,7 +153,11 @@ def _run_document(run: Run) -> dict[str, Any]:
         "mlflow_run_id": run.mlflow_run_id,
         "history": run.history,
         "checkpoints": [
-            {"step": checkpoint.step, "epoch": checkpoint.epoch, "path": str(files_of(checkpoint))}
+            {
+                "step": checkpoint.step,
+                "epoch": checkpoint.epoch,
+                "path": str(checkpoint_folder(checkpoint)),
+            }
             for checkpoint in run.checkpoints
         ],
     }

@@ -58,7 +58,7 @@ class PendingAction(StrEnum):
 
     SCHEDULE = "schedule"  # Step the learning rate schedulers.
     STEP_HOOK = "on_step_end"
-    LOOP_TURN = "turn"  # Give the training loop its chance to validate and save at this step.
+    YIELD_TO_LOOP = "turn"  # Give the training loop its chance to validate and save at this step.
     # A validation that the timer or the training loop has asked for. One that is due by a step or
     # epoch interval is computed from the run's progress instead.
     VALIDATE = "validate"
@@ -90,7 +90,7 @@ class StepPosition(Protocol):
 
     step: int
     epoch: int  # The number of finished epochs.
-    trained: bool  # The epoch's data has run out.
+    is_data_exhausted: bool  # The epoch's data has run out.
     validated: int  # The step of the last validation.
 
 
@@ -120,13 +120,13 @@ class Intervals:
         every = self.validate
         return every is not None and (
             is_multiple_of(progress.step, every.steps)
-            or (progress.trained and is_multiple_of(progress.epoch + 1, every.epochs))
+            or (progress.is_data_exhausted and is_multiple_of(progress.epoch + 1, every.epochs))
         )
 
     def is_complete(self, progress: StepPosition) -> bool:
         """Return whether the run has reached `max_steps`, or used up its last epoch's data."""
         return self.reached_limit(progress) is not None or (
-            progress.trained and progress.epoch + 1 == self.epochs
+            progress.is_data_exhausted and progress.epoch + 1 == self.epochs
         )
 
 
@@ -208,19 +208,21 @@ class PendingActions:
 
         It may not end until the training loop has had its chance to validate after the last step.
         """
-        return self.intervals.is_complete(progress) and not self.is_pending(PendingAction.LOOP_TURN)
+        return self.intervals.is_complete(progress) and not self.is_pending(
+            PendingAction.YIELD_TO_LOOP
+        )
 
     def on_loop_entered(self, progress: StepPosition) -> None:
         """Start the save and validation timers when the training loop begins or resumes.
 
         Also mark the early stopping check as due, so that a run that has stopped early stays
-        stopped. If the run resumes at an epoch's end or with a validation due, mark `LOOP_TURN` as
-        due, which lets the loop validate and save before the next step.
+        stopped. If the run resumes at an epoch's end or with a validation due, mark `YIELD_TO_LOOP`
+        as due, which lets the loop validate and save before the next step.
         """
         self._timer_starts = dict.fromkeys(self._periods, self._clock()) | self._timer_starts
         self.add(PendingAction.EARLY_STOPPING)  # A run that was stopped early stays stopped.
-        if progress.trained or self.validation_due(progress):
-            self.add(PendingAction.LOOP_TURN)
+        if progress.is_data_exhausted or self.validation_due(progress):
+            self.add(PendingAction.YIELD_TO_LOOP)
 
     def on_step(self, progress: StepPosition, *, applied: bool) -> None:
         """Mark what is due after an optimizer step, such as `on_step_end`, a save or a validation.
@@ -233,13 +235,13 @@ class PendingActions:
         if applied and intervals.schedule == "step":
             pending.add(PendingAction.SCHEDULE)
         if intervals.save is not None and is_multiple_of(progress.step, intervals.save.steps):
-            self.add(PendingAction.SAVE, PendingAction.LOOP_TURN)
+            self.add(PendingAction.SAVE, PendingAction.YIELD_TO_LOOP)
         if (
-            progress.trained
+            progress.is_data_exhausted
             or intervals.is_validation_point(progress)
             or intervals.reached_limit(progress)
         ):
-            pending.add(PendingAction.LOOP_TURN)
+            pending.add(PendingAction.YIELD_TO_LOOP)
 
     def on_timer(self, action: PendingAction) -> None:
         """Mark a time-based save or validation as due, and restart its timer.
@@ -247,7 +249,7 @@ class PendingActions:
         Call this once all ranks know that the timer has expired.
         """
         self._timer_starts[action] = self._clock()
-        self.add(action, PendingAction.LOOP_TURN)
+        self.add(action, PendingAction.YIELD_TO_LOOP)
 
     def on_validated(self, progress: StepPosition) -> None:
         """Mark a validation as done, and the actions that follow a validation as due.
@@ -259,12 +261,12 @@ class PendingActions:
         # that is extended would differ from one that was long from the start.
         if self._is_scheduled_validation(progress):
             self.add(PendingAction.PLATEAU)
-        self.mark_done(PendingAction.VALIDATE, PendingAction.LOOP_TURN)
+        self.mark_done(PendingAction.VALIDATE, PendingAction.YIELD_TO_LOOP)
         self.add(PendingAction.VALIDATION_HOOK, PendingAction.EARLY_STOPPING, PendingAction.REPORT)
-        if progress.trained:
+        if progress.is_data_exhausted:
             self.add(PendingAction.END_EPOCH)
 
-    def on_turn_passed(
+    def on_loop_resumed(
         self, progress: StepPosition, *, stopping: bool, leaving: bool = False
     ) -> None:
         """Mark the epoch's end as due if its data has run out, unless a validation must come first.
@@ -273,9 +275,9 @@ class PendingActions:
         `leaving` once the loop function has returned. If the run is `stopping` with a validation
         still due, the epoch stays open.
         """
-        if progress.trained:
+        if progress.is_data_exhausted:
             due = self.validation_due(progress)
-            waits = self.is_pending(PendingAction.LOOP_TURN) and (due or not leaving)
+            waits = self.is_pending(PendingAction.YIELD_TO_LOOP) and (due or not leaving)
             if not waits and not (stopping and due):
                 self.add(PendingAction.END_EPOCH)
 
@@ -286,7 +288,7 @@ class PendingActions:
         A run without validation also steps `ReduceLROnPlateau` schedulers and reports to a sweep.
         """
         intervals = self.intervals
-        self.mark_done(PendingAction.END_EPOCH, PendingAction.LOOP_TURN)
+        self.mark_done(PendingAction.END_EPOCH, PendingAction.YIELD_TO_LOOP)
         self.add(PendingAction.EPOCH_HOOK, PendingAction.EARLY_STOPPING)
         if intervals.schedule == "epoch":
             self.add(PendingAction.SCHEDULE)

@@ -12,7 +12,7 @@ from torch.utils import data as td
 from raytrainer.data.fingerprint import FieldDigests
 from raytrainer.data.parquet.dataset import ParquetDataset, shuffled_row_indices
 from raytrainer.data.resume.source import BatchSource, seed_each_batch, with_set_epoch
-from raytrainer.data.sampler_side_effects import SamplerSettings
+from raytrainer.data.sampler_side_effects import SamplerSideEffects
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
 from raytrainer.introspection.value_state import batch_digest
@@ -50,7 +50,7 @@ class SamplerOrder(BatchSource):
         self.draws_once = has_standard_batching and draws_once
         self.has_own_order = not self.draws_once
         self.generators = ObjectGenerators([self._dataset, loader.collate_fn], code=True)
-        self.settings = SamplerSettings(self._dataset)
+        self.settings = SamplerSideEffects(self._dataset)
         self._may_set_attributes = not (
             has_standard_batching and type(sampler).__module__.startswith("torch.")
         )

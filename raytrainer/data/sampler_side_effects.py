@@ -48,7 +48,7 @@ class _Change(NamedTuple):
     before: Any
 
 
-class SamplerSettings:
+class SamplerSideEffects:
     """Tracks the attributes that a sampler sets on its dataset, such as a per-batch image size.
 
     In-place changes to the dataset's small containers and arrays count too. Once the sampler has
@@ -221,7 +221,7 @@ class SamplerSettings:
 def apply_settings(dataset: Any, assignments: Assignments | bytes) -> Iterator[None]:
     """Set attributes of `dataset` inside the `with` block, and restore them afterwards.
 
-    `assignments` holds `(attribute path, value)` pairs from `SamplerSettings`, perhaps pickled.
+    `assignments` holds `(attribute path, value)` pairs from `SamplerSideEffects`, perhaps pickled.
     """
     if isinstance(assignments, bytes):
         assignments = cloudpickle.loads(assignments) if assignments else ()

@@ -155,7 +155,7 @@ class DataParallel:
         # Free the old buckets before allocating the new ones.
         self._by_phase = [PhaseGradients(GradReducer([], self.mesh.data)) for _ in self._phases]
         return [
-            name for phase in range(len(self._phases)) for name in self._sync_phase_layout(phase)
+            name for phase in range(len(self._phases)) for name in self._sync_phase_buckets(phase)
         ]
 
     def begin(self, phase: int) -> None:
@@ -190,17 +190,17 @@ class DataParallel:
         loss = loss.float() if loss.itemsize < 4 else loss
         self._microbatch_losses.append((weight, defer_scalar(loss)))
         if isinstance(weight, DeferredScalar):
-            self.backward_scaled(loss * (weight.tensor * scale).to(loss), last=last, run=run)
+            self.backward_prescaled(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:
             # Passing the factor as the gradient takes two operations fewer than a product.
             gradient = torch.full_like(loss, weight * scale)
             self.run_backward(partial(loss.backward, gradient), last, is_plain=True)
         else:
-            self.backward_scaled(
+            self.backward_prescaled(
                 loss if weight * scale == 1 else loss * (weight * scale), last=last, run=run
             )
 
-    def backward_scaled(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
+    def backward_prescaled(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
         """Backpropagate from the scalar `value`, without counting it in the reported loss.
 
         `value` is not multiplied by a loss weight or a loss scale, so the caller must have applied
@@ -209,7 +209,7 @@ class DataParallel:
         """
         self.run_backward(partial(run, value), last, is_plain=run is torch.Tensor.backward)
 
-    def assume(self, holds: Callable[[], bool]) -> None:
+    def defer_check(self, holds: Callable[[], bool]) -> None:
         """Register `holds`, a check that a microbatch's loss was weighted correctly, to run later.
 
         The check reads values from the device, so it runs in `all_reduce_status`, which waits for
@@ -330,7 +330,7 @@ class DataParallel:
         self.phase, self.phase_gradients = phase, self._by_phase[phase]
         self._reducer = self.phase_gradients.reducer
 
-    def _sync_phase_layout(self, phase: int) -> list[str]:
+    def _sync_phase_buckets(self, phase: int) -> list[str]:
         """Build the `GradReducer` for the step's optimizer update with index `phase`.
 
         Return the names of the parameters that this update trains. This is a collective, and raises
@@ -470,7 +470,7 @@ class DataParallel:
         self._strategy.update(peers)
 
 
-class LocalGradients(DataParallel):
+class LocalUpdateDataParallel(DataParallel):
     """Skips the gradient all-reduce, for a strategy in which each rank uses its own gradients."""
 
     def _with_loss(self, rank_status: RankStatus) -> RankStatus:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer.distributed.data_parallel import DataParallel, LocalGradients
+from raytrainer.distributed.data_parallel import DataParallel, LocalUpdateDataParallel
 from raytrainer.distributed.fsdp.config import FSDP
 from raytrainer.distributed.fsdp.data_parallel import FullyShardedDataParallel
 from raytrainer.distributed.fsdp.model import ShardedModel
@@ -68,7 +68,7 @@ def make_strategy(choice: Choice) -> Strategy:
 def data_parallel_class(choice: Choice, workers: int) -> Callable[..., DataParallel]:
     """Return the constructor of the `DataParallel` that runs a strategy on `workers` ranks."""
     if isinstance(choice, Strategy):
-        return DataParallel if choice.shares_gradients or workers == 1 else LocalGradients
+        return DataParallel if choice.shares_gradients or workers == 1 else LocalUpdateDataParallel
     if fsdp_of(choice):
         return FullyShardedDataParallel
     if choice == "ddp":

@@ -17,7 +17,7 @@ from raytrainer.checkpoint import contents
 from raytrainer.checkpoint.store import (
     INDEX,
     MANIFEST,
-    files_of,
+    checkpoint_folder,
     locate_checkpoint,
     open_checkpoint,
     open_newest_checkpoint,
@@ -49,7 +49,7 @@ def resolve_init(init: Any) -> Files | Callable[[nn.Module], Any] | None:
     if init is None or callable(init):
         return init  # type: ignore[no-any-return]
     is_path = isinstance(init, str | os.PathLike) and not hasattr(init, "filesystem")
-    return Files.at(init) if is_path else files_of(locate_checkpoint(init))
+    return Files.at(init) if is_path else checkpoint_folder(locate_checkpoint(init))
 
 
 @dataclass(frozen=True)

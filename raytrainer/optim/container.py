@@ -117,14 +117,14 @@ class OptimizerContainer:
         """Return whether any scheduler steps on a metric, as `ReduceLROnPlateau` does."""
         return any(schedulers.plateaus for schedulers in self._schedulers)
 
-    def counting_schedulers(self) -> Iterator[tuple[int, Any, Optimizer]]:
+    def step_based_schedulers(self) -> Iterator[tuple[int, Any, Optimizer]]:
         """Yield `(phase, scheduler, optimizer)` for each LR scheduler not driven by a metric.
 
         `phase` is the index of the optimizer update, within a step, that the scheduler belongs to.
         """
         for phase, phase_schedulers in enumerate(self._schedulers):
             for number, optimizer in enumerate(self.by_phase[phase]):
-                if phase_schedulers.is_counting[number]:
+                if phase_schedulers.is_step_based[number]:
                     yield phase, phase_schedulers.schedulers[number], optimizer
 
     def step_schedulers(self) -> None:
@@ -259,12 +259,16 @@ class OptimizerContainer:
         pairs = list(zip(self._schedulers, records, strict=False))
         same_settings = _are_equal(self._built_settings, saved["coded"])
         for phase, (phase_schedulers, record) in enumerate(pairs):
-            with self._rewound(phase) as go_to:
-                phase_schedulers.move_to(
-                    self._scheduler_progress(phase).done, record, same_settings, go_to
+            with self._rewound(phase) as set_count:
+                phase_schedulers.fast_forward(
+                    self._scheduler_progress(phase).done, record, same_settings, set_count
                 )
         self.resumed_indices, self._loaded_state = [], saved
-        rates = [(entry["overridden"], driven) for entry in records for driven in entry["driven"]]
+        rates = [
+            (entry["overridden"], is_step_based)
+            for entry in records
+            for is_step_based in entry["driven"]
+        ]
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
             continues = saved["kinds"][number : number + 1] == [kind]
@@ -347,15 +351,15 @@ class OptimizerContainer:
         """
         make, phase_optimizers = self._phases[phase].scheduler, self.by_phase[phase]
         total = self._scheduler_progress(phase).total
-        with self._rewound(phase) as go_to:
-            go_to(0)
+        with self._rewound(phase) as set_count:
+            set_count(0)
             phase_schedulers = SchedulerContainer(
                 phase_optimizers, make, total, self._mode, self._no_total_message
             )
             if total is None and (phase, total) not in self._digests:
                 for pair in compress(
                     zip(phase_schedulers.schedulers, phase_optimizers, strict=True),
-                    phase_schedulers.is_counting,
+                    phase_schedulers.is_step_based,
                 ):
                     if error := error_without_total(make, *pair):
                         raise ConfigError(self._no_total_message) from error
@@ -372,14 +376,14 @@ class OptimizerContainer:
         saved: Mapping[str, Any],
         by_origin: Mapping[int | None, Any],
         overridden: bool,
-        was_driven: bool,
+        was_step_based: bool,
     ) -> list[str]:
         """Restore the hyperparameters in the `param_groups` of the optimizer at index `number`.
 
         A value that the user has edited since the save is not restored, and the result has a
         message for each such edit. `by_origin` maps the index of each group that the user's
         `optimizer` function builds to the group's saved values. `overridden` says that user code
-        had overwritten a scheduled learning rate, and `was_driven` that a step- or epoch-based
+        had overwritten a scheduled learning rate, and `was_step_based` that a step- or epoch-based
         scheduler was in use.
         """
         phase_schedulers, place = [
@@ -387,7 +391,7 @@ class OptimizerContainer:
             for schedulers in self._schedulers
             for n in range(len(schedulers.schedulers))
         ][number]
-        driven = phase_schedulers.is_counting[place]
+        is_step_based = phase_schedulers.is_step_based[place]
         plateau = phase_schedulers.schedulers[place] in phase_schedulers.plateaus
         changes = []
         groups = self.optimizers[number].param_groups
@@ -403,7 +407,11 @@ class OptimizerContainer:
                         # The plateau scheduler's reductions stay.
                         group[key] = as_built[key] * current[key] / as_saved[key]
                 elif key == "lr":
-                    if overridden or phase_schedulers.matches_saved or not (driven or was_driven):
+                    if (
+                        overridden
+                        or phase_schedulers.matches_saved
+                        or not (is_step_based or was_step_based)
+                    ):
                         group[key] = _to_device_of(current[key], as_built[key])
                 elif phase_schedulers.matches_saved or _are_equal(group[key], as_built[key]):
                     group[key] = current[key]  # No changed schedule has set it.

@@ -1,6 +1,6 @@
 """Steps the learning rate schedulers, and on a resume brings new ones to the run's current step.
 
-A counting scheduler follows the number of steps or epochs, and a plateau scheduler follows a
+A step-based scheduler follows the number of steps or epochs, and a plateau scheduler follows a
 metric. `total` is the run's length in a scheduler's steps.
 """
 
@@ -14,13 +14,14 @@ import re
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from raytrainer.errors import ConfigError
-from raytrainer.optim.param_groups import GroupSettings
+from raytrainer.optim.param_groups import ParamGroupsSnapshot
 from raytrainer.optim.scheduler_digest import SchedulerDigest, digest_scheduler
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
@@ -64,18 +65,14 @@ class SchedulerContainer:
         self.plateaus = [
             s for s in self.schedulers if s is not None and _step_argument(s) == "metric"
         ]
-        self.is_counting = [s is not None and s not in self.plateaus for s in self.schedulers]
+        self.is_step_based = [s is not None and s not in self.plateaus for s in self.schedulers]
         self.flipped_plateau_count = [
             _set_plateau_mode(plateau, mode) for plateau in self.plateaus
         ].count(True)
         self._built = copy.deepcopy(list(map(_plain_attributes, self.plateaus)))
-        self._counting = [
-            s for s, driven in zip(self.schedulers, self.is_counting, strict=True) if driven
-        ]
-        self._steppers = list(map(make_stepper, self._counting))
-        self._optimizers = [
-            o for o, driven in zip(optimizers, self.is_counting, strict=True) if driven
-        ]
+        self._step_based = list(compress(self.schedulers, self.is_step_based))
+        self._steppers = list(map(make_stepper, self._step_based))
+        self._optimizers = list(compress(optimizers, self.is_step_based))
         self._plateau_optimizers = [
             o for o, s in zip(optimizers, self.schedulers, strict=True) if s in self.plateaus
         ]
@@ -83,29 +80,32 @@ class SchedulerContainer:
         self._overridden = False  # The user's code has changed a rate that a scheduler set.
         # Rates on a device are compared a step late, when they have been read anyway.
         self._to_compare = self._scheduled, self._scheduled
-        plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._counting)
+        plain = all(
+            isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._step_based
+        )
         self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
         self._built_attributes = copy.deepcopy(
-            [] if plain else list(map(_plain_attributes, self._counting))
+            [] if plain else list(map(_plain_attributes, self._step_based))
         )
         self.built_digests = self._digests()
         self.steps = 0
-        self.matches_saved = False  # `move_to` found the schedule to be the saved one.
+        self.matches_saved = False  # `fast_forward` found the schedule to be the saved one.
         # The states and the settings before the last step.
-        self._before: tuple[list[Any], GroupSettings] | None = None
+        self._before: tuple[list[Any], ParamGroupsSnapshot] | None = None
         # The saved record of the last step, until the next step.
-        self._saved_move: dict[str, Any] | None = None
+        self._saved_step_record: dict[str, Any] | None = None
 
     def step(self) -> None:
         """Step the schedulers that are not driven by a metric.
 
         If a scheduler raises, the learning rates are restored, so that the call can be retried.
         """
-        if not self._counting:
+        if not self._step_based:
             return
         self._overridden |= _rates_differ(*self._to_compare)
         self._to_compare = self._rates(), self._scheduled
-        self._before, self._saved_move, settings = None, None, GroupSettings(self._optimizers)
+        self._before, self._saved_step_record = None, None
+        settings = ParamGroupsSnapshot(self._optimizers)
         states = self._states() if self._start else None
         try:
             self._step_once(self.steps + 1)
@@ -120,7 +120,7 @@ class SchedulerContainer:
 
         If a scheduler raises, all of them are rolled back.
         """
-        settings = GroupSettings(self._plateau_optimizers)
+        settings = ParamGroupsSnapshot(self._plateau_optimizers)
         before = [dict(vars(plateau)) for plateau in self.plateaus]
         try:
             for plateau in self.plateaus:
@@ -134,7 +134,7 @@ class SchedulerContainer:
     def state_dict(self) -> dict[str, Any]:
         """Return the schedulers' states, and hashes that let a resume detect edits to them."""
         return {
-            "driven": self.is_counting,
+            "driven": self.is_step_based,
             "overridden": self._overridden
             or _rates_differ(*self._to_compare)
             or _rates_differ(self._rates(), self._scheduled),
@@ -146,7 +146,7 @@ class SchedulerContainer:
                 }
                 for s, built in zip(self.plateaus, self._built, strict=True)
             ],
-            "last_move": self._saved_move or self._last_move(),
+            "last_move": self._saved_step_record or self._last_step_record(),
             # A script's own values may change as it trains, and a notebook resumes with those.
             "digests": [
                 [*built, now.code]
@@ -155,24 +155,28 @@ class SchedulerContainer:
             "schedulers": self._states_to_save(),
         }
 
-    def move_to(
-        self, steps: int, saved: Mapping[str, Any], same_settings: bool, go_to: SetSchedulerCount
+    def fast_forward(
+        self,
+        steps: int,
+        saved: Mapping[str, Any],
+        same_settings: bool,
+        set_count: SetSchedulerCount,
     ) -> None:
         """On a resume, put newly built LR schedulers in the state that follows `steps` steps.
 
         They load their states from `saved` if the user has edited neither them nor the optimizers'
         hyperparameters (`same_settings`). Otherwise they are stepped up to `steps`, while
-        `go_to(count)` sets `context()` to its past values. Metric-driven schedulers always get
+        `set_count(count)` sets `context()` to its past values. Metric-driven schedulers always get
         their saved counters back.
         """
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
-            if self._counting and same_settings and self._is_unedited(saved["digests"]):
-                self._restore(steps, saved, go_to)
-            elif self._counting:
-                go_to(steps)
+            if self._step_based and same_settings and self._is_unedited(saved["digests"]):
+                self._restore(steps, saved, set_count)
+            elif self._step_based:
+                set_count(steps)
                 if not (same_settings and self._redo_last_step(steps, saved["last_move"])):
-                    self._step_through(steps, go_to)
+                    self._step_through(steps, set_count)
         for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
             # An infinite `best` is "none yet", perhaps in the other direction.
             finite = {k: v for k, v in counters.items() if v not in (math.inf, -math.inf)}
@@ -215,7 +219,7 @@ class SchedulerContainer:
 
     def _digests(self) -> list[SchedulerDigest]:
         """Return hashes of the settings and code of each scheduler not driven by a metric."""
-        return list(map(digest_scheduler, self._counting, self._optimizers))
+        return list(map(digest_scheduler, self._step_based, self._optimizers))
 
     def _is_unedited(self, saved: Sequence[Sequence[str]]) -> bool:
         """Return whether the schedulers' settings and code still match the checkpoint's hashes."""
@@ -232,7 +236,7 @@ class SchedulerContainer:
         """
         if self._start and _is_data(states := self._states()):
             return [{"state": state} for state in states]
-        built = self._built_attributes or [{}] * len(self._counting)
+        built = self._built_attributes or [{}] * len(self._step_based)
         return [
             {
                 "attributes": {
@@ -241,66 +245,66 @@ class SchedulerContainer:
                     if as_built.get(k, ...) != v
                 }
             }
-            for scheduler, as_built in zip(self._counting, built, strict=True)
+            for scheduler, as_built in zip(self._step_based, built, strict=True)
         ]
 
-    def _restore(self, steps: int, saved: Mapping[str, Any], go_to: SetSchedulerCount) -> None:
+    def _restore(self, steps: int, saved: Mapping[str, Any], set_count: SetSchedulerCount) -> None:
         """Load the schedulers' saved states, for a resume with an unedited schedule.
 
         If only their attributes were saved, and no `state_dict`, their steps are replayed first.
         """
         if not all("state" in record for record in saved["schedulers"]):
             with contextlib.suppress(Exception):  # What a scheduler read then may be gone.
-                self._step_through(steps, go_to)
+                self._step_through(steps, set_count)
         for scheduler, entry in zip(
-            self._counting, copy.deepcopy(saved["schedulers"]), strict=True
+            self._step_based, copy.deepcopy(saved["schedulers"]), strict=True
         ):
             if "state" in entry:
                 scheduler.load_state_dict(entry["state"])
             else:
                 _set_attributes(scheduler, entry["attributes"])
         self.steps, self.matches_saved = steps, True
-        self._before, self._saved_move = None, saved["last_move"]
+        self._before, self._saved_step_record = None, saved["last_move"]
 
-    def _step_through(self, steps: int, go_to: SetSchedulerCount) -> None:
+    def _step_through(self, steps: int, set_count: SetSchedulerCount) -> None:
         """Step newly built LR schedulers `steps` times, to catch up with a resumed run.
 
-        A scheduler may read `context()`. So before each step, `go_to(count)` sets the epoch, step
-        and history in `context()` to what they were at that count.
+        A scheduler may read `context()`. So before each step, `set_count(count)` sets the epoch,
+        step and history in `context()` to what they were at that count.
         """
         for number in range(1, steps):
-            go_to(number)
+            set_count(number)
             self._step_once(number)
         self.steps = max(steps - 1, 0)
         if steps:
-            go_to(steps)
+            set_count(steps)
             self.step()
 
-    def _redo_last_step(self, steps: int, move: Mapping[str, Any] | None) -> bool:
+    def _redo_last_step(self, steps: int, record: Mapping[str, Any] | None) -> bool:
         """Try to resume the LR schedulers by repeating only their last step before the checkpoint.
 
-        `move` is the checkpoint's record of that step: the schedulers' states and learning rates
+        `record` is the checkpoint's record of that step: the schedulers' states and learning rates
         before and after it. Return whether the repeat reproduces that record, and undo the repeat
         if not. A mismatch reveals an edited schedule function, which no `state_dict` shows.
         """
-        if move is None or self._start is None or [steps, self._start] != move["from"]:
+        if record is None or self._start is None or [steps, self._start] != record["from"]:
             return False
-        if len(move["rates"]) != len(self._groups()):
+        if len(record["rates"]) != len(self._groups()):
             return False
-        fresh = GroupSettings(self._optimizers)
-        self._load(move["states"])
-        for group, rate in zip(self._groups(), move["rates"], strict=False):
+        fresh = ParamGroupsSnapshot(self._optimizers)
+        self._load(record["states"])
+        for group, rate in zip(self._groups(), record["rates"], strict=False):
             group["lr"] = rate
         self.steps = steps - 1
         self.step()
-        self.matches_saved = self._last_move() == move
+        self.matches_saved = self._last_step_record() == record
         if self.matches_saved:
             return True
         self._load(self._start[1])
         fresh.restore()
         return False
 
-    def _last_move(self) -> dict[str, Any] | None:
+    def _last_step_record(self) -> dict[str, Any] | None:
         """Return the schedulers' states and learning rates before and after their last step.
 
         Return None if they are unknown, or if a checkpoint could not store them.
@@ -308,17 +312,17 @@ class SchedulerContainer:
         if self._before is None:
             return None
         states, settings = self._before
-        move = {"from": [self.steps, self._start], "states": states, "rates": settings.rates}
-        move["to"] = [self._states(), list(map(float, self._scheduled)), settings.changes()]
-        return move if _is_data(move) else None
+        record = {"from": [self.steps, self._start], "states": states, "rates": settings.rates}
+        record["to"] = [self._states(), list(map(float, self._scheduled)), settings.changes()]
+        return record if _is_data(record) else None
 
     def _states(self) -> list[Any]:
         """Return the `state_dict` of each scheduler that is not driven by a metric."""
-        return [scheduler.state_dict() for scheduler in self._counting]
+        return [scheduler.state_dict() for scheduler in self._step_based]
 
     def _load(self, states: Sequence[Any]) -> None:
         """Load a copy of each state into the matching step- or epoch-based scheduler."""
-        for scheduler, state in zip(self._counting, copy.deepcopy(states), strict=True):
+        for scheduler, state in zip(self._step_based, copy.deepcopy(states), strict=True):
             scheduler.load_state_dict(state)
 
     def _groups(self) -> list[dict[str, Any]]:

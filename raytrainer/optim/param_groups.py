@@ -244,7 +244,7 @@ def temporary_group(optimizer: Any, parameters: Sequence[torch.Tensor]) -> Itera
             optimizer.param_groups.pop()
 
 
-class GroupSettings:
+class ParamGroupsSnapshot:
     """Holds a copy of the optimizers' `param_groups`, so that changes can be rolled back."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:

@@ -24,7 +24,7 @@ from torch.optim.lr_scheduler import CyclicLR
 
 from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_code
 from raytrainer.optim.lr_scheduler import PLACEHOLDER_TOTAL, is_none_type_error, make_stepper
-from raytrainer.optim.param_groups import GroupSettings
+from raytrainer.optim.param_groups import ParamGroupsSnapshot
 from raytrainer.utils.pytree import SCALARS
 from raytrainer.utils.seeding import preserve_rng_state
 
@@ -92,7 +92,7 @@ def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception 
     """
     if (error := _first_error(scheduler, optimizer)) is None:
         return None
-    settings = GroupSettings([optimizer])
+    settings = ParamGroupsSnapshot([optimizer])
     try:
         return None if _first_error(make(optimizer, PLACEHOLDER_TOTAL), optimizer) else error
     except Exception:
@@ -157,7 +157,7 @@ def _isolated_copy(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, l
             str(n): root
             for n, root in enumerate([*copier.shared, *collect_user_code(copier.copied)])
         }
-        before, settings = CodeSnapshot(roots, [optimizer]), GroupSettings([optimizer])
+        before, settings = CodeSnapshot(roots, [optimizer]), ParamGroupsSnapshot([optimizer])
         if before.references_training:
             raise RuntimeError("A scheduler that reaches the training cannot be dry-run")
         undo.callback(
@@ -170,9 +170,9 @@ def _isolated_copy(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, l
         yield clone, groups, list(map(copier.copy, copier.copied))
 
 
-def _restore_if_changed(settings: GroupSettings, optimizer: Any) -> None:
+def _restore_if_changed(settings: ParamGroupsSnapshot, optimizer: Any) -> None:
     """Restore an optimizer's group settings if a dry run has changed them."""
-    if any(settings.changes()) or settings.rates != GroupSettings([optimizer]).rates:
+    if any(settings.changes()) or settings.rates != ParamGroupsSnapshot([optimizer]).rates:
         settings.restore()
 
 

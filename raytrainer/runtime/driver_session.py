@@ -88,7 +88,7 @@ class DriverSession:
                 with copying_logs(self._copy_log):
                     finished = backend.run(job, self)
                 self.check_lock()
-                if finished.progress is not None:
+                if finished.change_count is not None:
                     self._start()  # A short run's events may have been lost with the metrics actor.
                 if (error := stop_error_of(self._interrupter)) is not None:
                     message = f"The run was failed with {stop_reason_of(self._interrupter)}"

@@ -83,7 +83,7 @@ class JobFinished:
     """Holds a worker's result of a `fit`, `evaluate` or `predict` that ended without an error."""
 
     stop: StopRequest
-    progress: int | None = None  # See `RegroupResult.progress`.
+    change_count: int | None = None  # See `RegroupResult.change_count`.
     steps: int = 0
     epochs: int = 0
     history: list[Row] = field(default_factory=list)
@@ -97,7 +97,9 @@ class JobFinished:
 class RegroupResult:
     """Reports that a worker's process group has ended, and that it can join the next group."""
 
-    progress: int | None  # How advanced the worker's state is, or None if it has no consistent one.
+    change_count: (
+        int | None
+    )  # How advanced the worker's state is, or None if it has no consistent one.
     steps: int
     broken: bool  # The group broke, instead of ending by agreement at a control sync.
     leaving: bool = False  # This worker was asked to leave, as by SIGTERM.

@@ -3,7 +3,7 @@
 This happens at the start of each generation, which is the set of workers between two changes of
 membership. An in-memory replica is a snapshot, in a peer's memory, of the state that only one
 worker holds. "Progress" is a counter that tells which of two states is further along, and
-`in_storage` is the progress of the newest stored checkpoint.
+`in_storage` is the change count of the newest stored checkpoint.
 """
 
 from __future__ import annotations
@@ -43,13 +43,13 @@ class CarriedState:
     workers: int = 0  # The old group's size, or 0 if the worker has not begun to train.
     handover: StateDict | None = None  # The complete state, gathered before a planned regrouping.
 
-    def progress(self, state: TrainState) -> int | None:
+    def change_count(self, state: TrainState) -> int | None:
         """Return a count of the changes to `state`, such as optimizer steps.
 
         Workers compare these counts to find who has the newest training state. Returns None if this
         worker has not begun to train, or an interruption has left `state` inconsistent.
         """
-        return state.progress.progress if self.workers and state.is_consistent else None
+        return state.progress.change_count if self.workers and state.is_consistent else None
 
 
 class RankState(NamedTuple):
@@ -59,7 +59,7 @@ class RankState(NamedTuple):
     with the newest state has rank 0.
     """
 
-    progress: int | None = None
+    change_count: int | None = None
     workers: int = 0
     handed_over: bool = False
     irreplaceable: bool = False  # Each worker held state that no other worker had.
@@ -86,11 +86,11 @@ def rollback_reason(rank_states: Sequence[RankState], in_storage: int) -> str | 
     With None, training continues from the state that the surviving workers hold in memory.
     """
     lead = rank_states[0]
-    if lead.progress is None:
+    if lead.change_count is None:
         return "No worker has a consistent state"
     if not lead.handed_over and any(rank_state.irreplaceable for rank_state in rank_states):
         return "Part of the state was lost"
-    if _skips_a_save(rank_states, in_storage, lead.progress):
+    if _skips_a_save(rank_states, in_storage, lead.change_count):
         return "A checkpoint was lost while it was being written"
     return None
 
@@ -98,22 +98,22 @@ def rollback_reason(rank_states: Sequence[RankState], in_storage: int) -> str | 
 def choose_replica(rank_states: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
     """Return the snapshot in peers' memory to roll back to, or None to use a stored checkpoint."""
     replica = find_newest_replica([rank_state.staged for rank_state in rank_states])
-    if replica is None or replica.snapshot.progress < in_storage:
+    if replica is None or replica.snapshot.change_count < in_storage:
         return None
-    skips = _skips_a_save(rank_states, in_storage, replica.snapshot.progress)
+    skips = _skips_a_save(rank_states, in_storage, replica.snapshot.change_count)
     return None if skips else ReplicaFallback(replica, rank_states, in_storage)
 
 
-def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, progress: int) -> bool:
-    """Return whether continuing from the state at `progress` would lose a required checkpoint.
+def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, change_count: int) -> bool:
+    """Return whether continuing from the state at `change_count` would lose a required checkpoint.
 
     A required checkpoint is one that no later one can replace, such as a new best. It is lost if
-    its write was cut short and training continues from a later state. `progress` and `in_storage`
-    count changes to the training state: up to the state in question, and up to the newest stored
-    checkpoint.
+    its write was cut short and training continues from a later state. `change_count` and
+    `in_storage` count changes to the training state: up to the state in question, and up to the
+    newest stored checkpoint.
     """
     return any(
-        in_storage < wanted < progress
+        in_storage < wanted < change_count
         for rank_state in rank_states
         for wanted in rank_state.required_saves
     )
@@ -152,11 +152,11 @@ class StateSync:
         state, checkpoint_manager = self.state, self.checkpoint_manager
         checkpoint_manager.wait_until_idle()
         rank_state = RankState(
-            carried.progress(state),
+            carried.change_count(state),
             carried.workers,
             carried.handover is not None,
             self.distributed_state.has_rank_local_state or not self.parallel.survives_worker_loss,
-            checkpoint_manager.saved_progress,
+            checkpoint_manager.saved_change_count,
             tuple(checkpoint_manager.required_saves),
             checkpoint_manager.staged,
         )
@@ -170,7 +170,7 @@ class StateSync:
         Ranks that are as far along as rank 0 keep their own copy.
         """
         state, group, lead = self.state, self.parallel.mesh.world, rank_states[0]
-        is_current = [rank_state.progress == lead.progress for rank_state in rank_states]
+        is_current = [rank_state.change_count == lead.change_count for rank_state in rank_states]
         if lead.handed_over:
             state_dict = group.broadcast_state(carried.handover, 0)
             # In a group of another size, `on_start` must make the workers' own states again.
@@ -181,7 +181,7 @@ class StateSync:
                 self._restore(state_dict)
         else:
             if sum(is_current) < lead.workers and state.progress.epoch_steps:
-                state.progress.partial = True
+                state.progress.has_lost_metric_state = True
             if not all(is_current):
                 state_dict = self.distributed_state.gather_state_dict(
                     is_current=is_current[group.rank]
@@ -241,7 +241,7 @@ class StateSync:
         state.pending_actions.mark_done(PendingAction.TIMED_SAVE)
         if branch:  # These actions were pending for the other run.
             state.pending_actions.mark_done(
-                PendingAction.LOOP_TURN, PendingAction.SAVE, PendingAction.REPORT
+                PendingAction.YIELD_TO_LOOP, PendingAction.SAVE, PendingAction.REPORT
             )
 
     @property
@@ -344,7 +344,7 @@ class StateSync:
         # The writer of a checkpoint has died if storage is behind the last save.
         if in_storage < max(rank_state.saved for rank_state in rank_states):
             needed = any(
-                self.state.progress.progress in rank_state.required_saves
+                self.state.progress.change_count in rank_state.required_saves
                 for rank_state in rank_states
             )
             self.state.pending_actions.add(

@@ -265,14 +265,14 @@ class Worker:
             # There may be no next generation to wait for the checkpoint.
             self._checkpoint_manager.wait_until_idle()
         return RegroupResult(
-            progress=self._carried.progress(state) if state else None,
+            change_count=self._carried.change_count(state) if state else None,
             steps=state.progress.step if state and self._carried.workers else 0,
             broken=cause is not None,
             leaving=self._client.is_leaving,
             saved=bool(
                 state
                 and self._checkpoint_manager
-                and self._checkpoint_manager.has_saved(state.progress.progress)
+                and self._checkpoint_manager.has_saved(state.progress.change_count)
             ),
             cause=str(cause or ""),
         )

@@ -224,7 +224,7 @@ class FitSession:
             return ResumeAttempt(has_resumed=True)
         replica = choose_replica(rank_states, in_storage)
         loses_steps = (
-            replica is None or replica.replica.snapshot.progress != rank_states[0].progress
+            replica is None or replica.replica.snapshot.change_count != rank_states[0].change_count
         )
         if loses_steps and any(rank_state.workers for rank_state in rank_states):
             source = "in-memory replica" if replica else "checkpoint"
@@ -291,7 +291,7 @@ class FitSession:
                 self._parallel.close()
         return JobFinished(
             stop=stop,
-            progress=progress.progress,
+            change_count=progress.change_count,
             steps=progress.step,
             epochs=progress.epoch,
             history=state.history.rows,

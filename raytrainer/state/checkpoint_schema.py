@@ -122,7 +122,7 @@ def _describe_checkpoint(
         "step": progress.step,
         "epoch": progress.last_epoch,
         "epochs_done": progress.epoch,
-        "progress": progress.progress,
+        "progress": progress.change_count,
         "metrics": dict(state.history.row_at(progress.step)),
         "left_out": sorted(left_out),
         "left_out_sums": left_out,
@@ -204,8 +204,11 @@ def check_worker_state(state: TrainState, saved: StateDict, where: str, workers:
 
     Each rank has its own `context().state` dict, which would be lost with another worker count.
     """
-    progress, saved_workers = Progress(**saved["position"]), saved_world_size(saved["worker_state"])
-    if progress.batches and not progress.trained and saved_workers not in (None, workers):
+    progress, saved_workers = (
+        Progress.from_state_dict(saved["position"]),
+        saved_world_size(saved["worker_state"]),
+    )
+    if progress.batches and not progress.is_data_exhausted and saved_workers not in (None, workers):
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: it holds a "
             f"context().state for each of {saved_workers}. Finish the epoch on that many."
@@ -214,8 +217,8 @@ def check_worker_state(state: TrainState, saved: StateDict, where: str, workers:
 
 def _restart_epoch(gathered: StateDict) -> None:
     """Rewind a saved state to the start of its unfinished epoch, which keeps its number."""
-    progress = Progress(**gathered["position"])
-    if not progress.trained:
+    progress = Progress.from_state_dict(gathered["position"])
+    if not progress.is_data_exhausted:
         progress.restart_epoch()
         gathered |= {"tally": [], "last_step": gathered["last_step"] | {"train_values": None}}
         gathered["ledger"] = {}
@@ -229,10 +232,10 @@ def _forget_data(gathered: StateDict) -> None:
     The unfinished epoch restarts, and the loader states and the measured epoch length are dropped.
     """
     _restart_epoch(gathered)
-    progress = Progress(**gathered["position"])
-    progress.learnt_steps = None
+    progress = Progress.from_state_dict(gathered["position"])
+    progress.last_epoch_steps = None
     gathered["position"] = progress.state_dict()
-    gathered["bookmarks"] = {0: {"origin": progress.epoch + progress.trained}}
+    gathered["bookmarks"] = {0: {"origin": progress.epoch + progress.is_data_exhausted}}
 
 
 def _check_data(
@@ -244,8 +247,8 @@ def _check_data(
     from another run's checkpoint (`branch`) may change the last two between epochs. Data that
     divides itself among the ranks also needs the same number of `workers` to finish an epoch.
     """
-    progress, current = Progress(**saved["position"]), data_identity(state)
-    within_epoch = progress.batches > 0 and not progress.trained
+    progress, current = Progress.from_state_dict(saved["position"]), data_identity(state)
+    within_epoch = progress.batches > 0 and not progress.is_data_exhausted
     for name, saved_value in saved["data"].items():
         if saved_value != current[name] and (name == "seed" or within_epoch or not branch):
             raise ConfigError(

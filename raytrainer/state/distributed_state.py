@@ -19,7 +19,7 @@ from raytrainer.state.train_state import StateDict, TrainState
 
 # These hold users' tensors, which must return to the device. Other parts place their own.
 _USER_PARTS = ("optimization", "strategy", "callbacks", "remembered")
-# These parts change without raising `Progress.progress`, so ranks at equal counts may differ.
+# These parts change without raising `Progress.change_count`, so ranks at equal counts may differ.
 _UNCOUNTED_PARTS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
 _PARTS_BY_PARAMETER = ("weights", "ema", "gradients")
 
@@ -35,9 +35,9 @@ class DistributedState:
     parallel: DataParallel
 
     @property
-    def progress(self) -> int:
+    def change_count(self) -> int:
         """Return a counter that goes up with every step or other change to the `TrainState`."""
-        return self.state.progress.progress
+        return self.state.progress.change_count
 
     @property
     def is_sharded(self) -> bool:
@@ -133,8 +133,8 @@ class DistributedState:
     def broadcast_uncounted_parts(self) -> None:
         """Copy small training state, such as the loss scale, from rank 0 to all ranks.
 
-        The counter `progress` normally shows whether a rank's training state is up to date. This
-        method covers the state that can change without that counter, which also includes the
+        The counter `change_count` normally shows whether a rank's training state is up to date.
+        This method covers the state that can change without that counter, which also includes the
         microbatch size and the actions that are due between steps.
         """
         parts = self.state.named_parts(self.parallel)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.errors import ConfigError
-from raytrainer.optim.param_groups import GroupMembership, GroupSettings
+from raytrainer.optim.param_groups import GroupMembership, ParamGroupsSnapshot
 from raytrainer.serialization import nested_state
 from raytrainer.state.parts import Stateful
 from raytrainer.state.worker_state import WorkerState
@@ -104,7 +104,7 @@ class HookRollback:
         self._restore_worker_state = worker_state.snapshot()
         self._watcher, self._callbacks, self._thorough = watcher, callbacks, thorough
         self._fingerprints, self._flags = watcher.fingerprints(thorough), watcher.model_flags()
-        self._settings = GroupSettings(optimizers)
+        self._settings = ParamGroupsSnapshot(optimizers)
         self._members = list(map(GroupMembership, optimizers))
         self._states = [watcher.copy_state(callback, thorough) for callback in callbacks]
         self._can_roll_back = None not in self._states

@@ -184,7 +184,7 @@ class LoaderStates:
         """
         return {
             self._rank: self._loader.capture_state(
-                self._progress.epoch + self._progress.trained
+                self._progress.epoch + self._progress.is_data_exhausted
             ).state_dict()
         }
 

@@ -186,7 +186,7 @@ class ScheduleClock:
 
         An epoch's length comes from the data's length, or else from the last finished epoch.
         """
-        epoch_steps = self.epoch_steps or self.progress.learnt_steps
+        epoch_steps = self.epoch_steps or self.progress.last_epoch_steps
         return self.progress.total_steps(self.pending_actions.intervals, epoch_steps)
 
     def scheduler_progress(self, phase: int) -> SchedulerProgress:
@@ -221,7 +221,7 @@ class ScheduleClock:
         if self.progress.step or intervals.schedule != "step":
             return
         epochs = self.progress.total_epochs(intervals, self.epoch_steps)
-        for phase, scheduler, optimizer in optimizers.counting_schedulers():
+        for phase, scheduler, optimizer in optimizers.step_based_schedulers():
             steps = self.scheduler_progress(phase).total
             if text := epoch_schedule_warning(scheduler, optimizer, steps, epochs):
                 warn(text)
@@ -248,7 +248,7 @@ def rewind_context(
     """
     steps, epochs = [row["step"] for row in rows], [row["epoch"] for row in rows]
 
-    def go_to(count: int) -> None:
+    def set_count(count: int) -> None:
         if not count:
             known, context.epoch, context.step = 0, 1, 0
         elif every is None:
@@ -264,6 +264,6 @@ def rewind_context(
     before = context.epoch, context.step, context.history
     context.history = []
     try:
-        yield go_to
+        yield set_count
     finally:
         context.epoch, context.step, context.history = before

@@ -134,7 +134,7 @@ class TrainState:
     def changing(self) -> _StateChange:
         """Return a context to wrap an irreversible change in, such as an optimizer update.
 
-        On success the change counter `Progress.progress` goes up. If the block raises,
+        On success the change counter `Progress.change_count` goes up. If the block raises,
         `is_consistent` stays False, so that the half-changed state is not saved.
         """
         return _StateChange(self)
@@ -156,4 +156,4 @@ class _StateChange:
     def __exit__(self, error_type: object, *error: object) -> None:
         if error_type is None:
             self._state.is_consistent = self._was_consistent
-            self._state.progress.progress += 1
+            self._state.progress.change_count += 1

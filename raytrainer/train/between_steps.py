@@ -89,7 +89,7 @@ class ActionRunner:
         `leaving` says that the loop function has returned.
         """
         stopping = self.control_sync.stop is not None
-        self.state.pending_actions.on_turn_passed(
+        self.state.pending_actions.on_loop_resumed(
             self.state.progress, stopping=stopping, leaving=leaving
         )
         self.run_automatic_actions()
@@ -119,7 +119,7 @@ class ActionRunner:
                 epoch=progress.epoch + 1,
                 step=progress.step,
                 done=progress.epoch_steps,
-                total=state.clock.epoch_steps or progress.learnt_steps,
+                total=state.clock.epoch_steps or progress.last_epoch_steps,
                 run_total=state.clock.total_steps,
             )
         )
@@ -131,7 +131,7 @@ class ActionRunner:
         all ranks if any has failed.
         """
         self.control_sync.sync_hooks_and_errors()
-        if self.state.progress.trained:
+        if self.state.progress.is_data_exhausted:
             self._announce_end("train", self._all_reduce_train_metrics())
 
     def validate(self) -> None:
@@ -153,7 +153,7 @@ class ActionRunner:
         source = state.loader.source
         if (
             source
-            and not progress.trained
+            and not progress.is_data_exhausted
             and any(source.shares_epochs(loader.source) for loader in self.valid_loaders)
         ):
             with self.error_sync.capturing("in set_epoch"):
@@ -194,7 +194,7 @@ class ActionRunner:
         This is a collective.
         """
         pending_actions = self.state.pending_actions
-        if self.checkpoint_manager.needs_save(self.state.progress.progress):
+        if self.checkpoint_manager.needs_save(self.state.progress.change_count):
             self.control_sync.sync_hooks_and_errors()
             self.sync_weights()
             self.checkpoint_manager.save(
@@ -243,7 +243,7 @@ class ActionRunner:
         by_rank = self.parallel.mesh.world.all_gather_object(
             (
                 state.is_consistent,
-                self.checkpoint_manager.needs_save(state.progress.progress),
+                self.checkpoint_manager.needs_save(state.progress.change_count),
                 state.accumulator.has_lost_updates,
             )
         )
@@ -253,7 +253,7 @@ class ActionRunner:
             text = f"{subject} is left half done, so the state is not saved"
             self.event_buffer.note(text, "WARNING")
         elif any(needs_save):
-            state.progress.partial |= any(lost_updates)
+            state.progress.has_lost_metric_state |= any(lost_updates)
             self.sync_weights()
             self.checkpoint_manager.save(self.distributed_state, is_required=False)
         self.checkpoint_manager.wait()
@@ -291,7 +291,7 @@ class ActionRunner:
         with self.error_sync.capturing("in the scheduler"):
             optimizers.step_plateaus(self._current_row[self.monitor.metric])
             state.pending_actions.mark_done(PendingAction.PLATEAU)
-            state.progress.progress += optimizers.has_plateaus
+            state.progress.change_count += optimizers.has_plateaus
         if optimizers.has_plateaus:
             self.control_sync.sync_hooks_and_errors()
 
@@ -302,7 +302,7 @@ class ActionRunner:
         values = self._all_reduce_train_metrics()
         with state.changing():
             row = state.history.write(progress, values)
-            progress.epoch, progress.learnt_steps = progress.epoch + 1, progress.epoch_steps
+            progress.epoch, progress.last_epoch_steps = progress.epoch + 1, progress.epoch_steps
             progress.restart_epoch()
             state.phases.restart_epoch()
             state.accumulator.reset()
@@ -322,7 +322,9 @@ class ActionRunner:
             values, memory, objects = all_reduce_metrics(
                 mesh, self.error_sync, state.accumulator, "train", remembered
             )
-            partial: Row = {"partial": list(objects)} if progress.partial and objects else {}
+            partial: Row = (
+                {"partial": list(objects)} if progress.has_lost_metric_state and objects else {}
+            )
             loss = {} if (mean := progress.mean_loss()) is None else {"train/loss": mean}
             with state.changing():
                 state.last_step.train_values = values = (

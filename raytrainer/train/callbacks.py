@@ -235,7 +235,7 @@ class CallbackRunner:
             with self._error_sync.capturing("in the scheduler"):
                 state.optimizers.step_schedulers()
                 state.pending_actions.mark_done(PendingAction.SCHEDULE)
-                progress.progress += 1
+                progress.change_count += 1
         try:
             if not state.pending_actions.is_pending(PendingAction.SCHEDULE):
                 with self._error_sync.capturing(

@@ -109,9 +109,9 @@ class DivergenceChecker:
 
         Call this before the weights are validated, saved or returned.
         """
-        if self._compared_at != self.state.progress.progress:
+        if self._compared_at != self.state.progress.change_count:
             self.sync_replicas()
-            self._compared_at = self.state.progress.progress
+            self._compared_at = self.state.progress.change_count
 
     def sync_replicas(self) -> None:
         """Compare the ranks' parameters, and copy rank 0's over any rounding differences.

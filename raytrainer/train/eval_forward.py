@@ -271,7 +271,7 @@ class WholeBatchEvalForward(EvalForward):
         is_counted = not traced.is_empty and (traced.weight is None or traced.weight)
         if is_counted and self.plan.match(traced) is None:
             try:
-                probe().update(self.plan, traced)
+                probe().fit_plan(self.plan, traced)
             except ConfigError:  # The whole batch at once is right in any case.
                 self.plan.method, self.plan.calls = LossMethod.GATHER, {}
         return self.plan.method != LossMethod.GATHER
@@ -316,7 +316,7 @@ class WholeBatchEvalForward(EvalForward):
         """
         if self.plan.calls is None:
             with contextlib.suppress(ConfigError):
-                probe(step_batch.microbatches[0]).update_calls(self.plan, needed=False)
+                probe(step_batch.microbatches[0]).fit_model_calls(self.plan, needed=False)
         calls = self.plan.calls or {}
         size = max(microbatch.samples for microbatch in step_batch.microbatches)
 

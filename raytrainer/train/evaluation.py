@@ -72,7 +72,7 @@ class _EvalPass:
     is_paused: bool = False  # The rank has reached the end of a segment of written predictions.
     fingerprint: int = 0
     evidence: rank_agreement.BatchEvidence | None = None  # It describes the first batch.
-    too_large: int = 0  # The samples in a microbatch that did not fit in memory.
+    oom_microbatch_size: int = 0  # The samples in a microbatch that did not fit in memory.
 
 
 @dataclass(kw_only=True)
@@ -324,7 +324,7 @@ class Evaluator:
                 )
             )
             passes = self._run_segments(loader, eval_forward, eval_pass, writer)
-            if not (largest := max(rank_pass.too_large for rank_pass in passes)):
+            if not (largest := max(rank_pass.oom_microbatch_size for rank_pass in passes)):
                 break
             with self.error_sync.capturing(self.where):
                 self._size_for(eval_forward).halve(largest, loader.sliceable)
@@ -402,7 +402,7 @@ class Evaluator:
                 self._visit_batches(loader, eval_forward, eval_pass, prefetcher, writer)
             except Exception as error:
                 can_shrink = self._size_for(eval_forward).is_auto and not self.learner.lockstep
-                if not (can_shrink and eval_pass.too_large and is_out_of_memory(error)):
+                if not (can_shrink and eval_pass.oom_microbatch_size and is_out_of_memory(error)):
                     raise
         if self.error_sync.failure:
             self.control_client.request_sync()
@@ -449,13 +449,13 @@ class Evaluator:
             key = (*loader.key, "batch", eval_pass.batches)
             if step_batch and step_batch.evidence and not eval_pass.evidence:
                 eval_pass.evidence = step_batch.evidence()
-            eval_pass.too_large = (
+            eval_pass.oom_microbatch_size = (
                 max((p.samples for p in step_batch.microbatches), default=0) if step_batch else 0
             )
             stops, has_more = eval_forward.run_batch(
                 eval_pass.batches, step_batch, microbatches, key, stop=stops
             )
-            eval_pass.too_large = 0
+            eval_pass.oom_microbatch_size = 0
             self.user_step.generators.restore()
             if stops or not has_more:
                 eval_pass.is_complete = not stops

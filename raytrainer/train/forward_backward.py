@@ -425,7 +425,7 @@ class ForwardBackward:
         loss is backpropagated to take part in their backward pass.
         """
         if (zero := self.batch_norm.zero_loss()) is not None:
-            self.parallel.backward_scaled(zero, last=last, run=torch.Tensor.backward)
+            self.parallel.backward_prescaled(zero, last=last, run=torch.Tensor.backward)
         return False
 
     def _sync_passes(self) -> None:

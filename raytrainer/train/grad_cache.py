@@ -455,7 +455,7 @@ class GradCache(ForwardBackward):
                     if path in gradients and tensor.requires_grad
                 ]
         if products:
-            self.parallel.backward_scaled(
+            self.parallel.backward_prescaled(
                 torch.stack(products).sum(), last=last, run=self.learner.backward
             )
 

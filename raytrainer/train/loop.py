@@ -65,14 +65,14 @@ class Training:
         actions = self._actions
         control_sync = self._control_sync
         with self._library_call():
-            if not pending_actions.is_pending(PendingAction.LOOP_TURN):
+            if not pending_actions.is_pending(PendingAction.YIELD_TO_LOOP):
                 actions.leave_validation_point()
                 actions.report_to_sweep()
-            if not (pending_actions.is_pending(PendingAction.LOOP_TURN) or self._is_over):
+            if not (pending_actions.is_pending(PendingAction.YIELD_TO_LOOP) or self._is_over):
                 actions.begin_steps()
                 self._train_step.restart_clock()
                 while not (
-                    pending_actions.is_pending(PendingAction.LOOP_TURN) or control_sync.stop
+                    pending_actions.is_pending(PendingAction.YIELD_TO_LOOP) or control_sync.stop
                 ):
                     control_sync.profiler.before_step(self._progress.step + 1)
                     needs_sync = self._train_step.train_step(control_sync.is_wanted())
@@ -81,7 +81,7 @@ class Training:
                     if needs_sync:
                         control_sync.sync_decision(timed=True)
                 actions.end_steps()
-            pending_actions.mark_done(PendingAction.LOOP_TURN)
+            pending_actions.mark_done(PendingAction.YIELD_TO_LOOP)
 
     def validate(self, *, force: bool = False) -> None:
         """Validate if `validate_every` calls for it. A step is validated at most once.
@@ -95,7 +95,7 @@ class Training:
             if (
                 force
                 and pending_actions.can_validate(self._progress)
-                and (self._progress.trained or not control_sync.stop)
+                and (self._progress.is_data_exhausted or not control_sync.stop)
             ):
                 pending_actions.add(PendingAction.VALIDATE)
             while pending_actions.validation_due(self._progress) and not control_sync.stop:
@@ -171,7 +171,7 @@ class Training:
         A loop that calls neither `validate` nor `save` then still sees the right epoch and history.
         The loop's next `train` would do the same first, so the ranks need not all call this.
         """
-        if self._asked_should_stop and self._progress.trained:
+        if self._asked_should_stop and self._progress.is_data_exhausted:
             with self._library_call():
                 self._actions.leave_validation_point()
 
@@ -210,7 +210,7 @@ def run_loop(training: Training, loop: Callable[[Training], None] | None) -> Sto
             actions.control_sync.sync_hooks_and_errors()
         pending_actions.on_loop_entered(progress)
         actions.run_automatic_actions()
-        if not pending_actions.is_pending(PendingAction.LOOP_TURN):
+        if not pending_actions.is_pending(PendingAction.YIELD_TO_LOOP):
             training.save()
         state = training._state
         unfreezing = state.unfreeze_tracker.watching() if loop else contextlib.nullcontext()

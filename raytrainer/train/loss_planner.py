@@ -224,9 +224,9 @@ class LossPlanner:
         )
         repeated = self._mismatches.count(mismatch) > 1 if mismatch else False
         if passes.learner.encode is not None:
-            probe.verify_rows()
+            probe.check_encode_is_per_sample()
         elif state.loss_plans.needs_whole_batch or repeated:
-            probe.update_calls(plan, needed=repeated or plan.method == LossMethod.GATHER)
+            probe.fit_model_calls(plan, needed=repeated or plan.method == LossMethod.GATHER)
         else:
             return self._trace_and_fit(passes, plan, probe, microbatch, mismatch)
         return None
@@ -284,7 +284,7 @@ class LossPlanner:
             return None
         if mismatch and (known := plan.match(traced)):
             plan.formulas[known[0]].graph_op = ""  # That node alone did not identify the loss.
-        return probe.update(plan, traced, refit=mismatch is not None)
+        return probe.fit_plan(plan, traced, refit=mismatch is not None)
 
     def log_method(self, passes: ForwardBackward) -> None:
         """Tell the user how microbatch losses are combined, if the method is new or has changed."""

@@ -98,7 +98,7 @@ class LossProbe:
             0.1 if is_half_precision else 1e-3 if self.context.device.type == "cpu" else 1e-2
         )
 
-    def update(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
+    def fit_plan(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
         """Find by experiment how microbatch losses combine, and record that rule in `plan`.
 
         `real` is the `TracedLoss` of an actual training microbatch, which the rule must cover.
@@ -161,7 +161,7 @@ class LossProbe:
             self._add_formula(plan, guess, None, real)
         return None if known is not None and known.verified else doubt
 
-    def update_calls(self, plan: LossPlan, needed: bool) -> None:
+    def fit_model_calls(self, plan: LossPlan, needed: bool) -> None:
         """Record in `plan` which of the step function's model calls can run on microbatches.
 
         Raise a `ConfigError` if splitting those calls is `needed` and cannot work.
@@ -195,7 +195,7 @@ class LossProbe:
                 return self._try_gathering(plan, batch) is None
         return False
 
-    def verify_rows(self) -> None:
+    def check_encode_is_per_sample(self) -> None:
         """Raise a `ConfigError` if a sample's encoding depends on the other samples in its batch.
 
         Here `self.step` is the user's `Learner.encode`.

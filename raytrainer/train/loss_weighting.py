@@ -147,7 +147,9 @@ class LossWeighting(ForwardBackward):
         weight = counts[0] if by_count else default_weight
         waits = self.waits_for_weights or self.is_replanning
         if not waits and any(isinstance(item, DeferredScalar) for item in (weight, *counts)):
-            self.parallel.assume(lambda: _find_mismatch(formula, counts, weight, by_count) is None)
+            self.parallel.defer_check(
+                lambda: _find_mismatch(formula, counts, weight, by_count) is None
+            )
         elif mismatch := _find_mismatch(formula, counts, weight, by_count):
             self.report_mismatch(mismatch, microbatch, gives_weight=traced.weight is not None)
             return False

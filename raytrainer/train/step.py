@@ -98,7 +98,7 @@ class TrainStep:
 
     def __post_init__(self) -> None:
         self._prefetcher = BatchPrefetcher(self._open_data, self.context.device, self.timer)
-        self._passes = self.make_forward_backward()
+        self._forward_backward = self.make_forward_backward()
         self._gathers_outputs = False  # The passes get whole batches, and split only model calls.
         self._step_batch: StepBatch | None = None
         self._step_began = 0.0
@@ -129,7 +129,7 @@ class TrainStep:
         phase = state.phases.next_due() or 0
         with StepTransaction(state, self.config.deterministic) as transaction:
             # Forward and backward. A rank whose code has raised goes on, with a flag in its status.
-            rank_status = self._forward_backward(phase, transaction, wants_sync)
+            rank_status = self._accumulate_gradients(phase, transaction, wants_sync)
 
             # These may be on the device. Requesting them here adds no GPU sync to the step.
             lr, optimizers = state.optimizers.lr, state.optimizers.by_phase[phase]
@@ -145,7 +145,7 @@ class TrainStep:
             if decision is not StepDecision.COMPLETE:
                 self._drop_attempt(phase, decision)
                 return status
-            self._passes.log_loss_method()
+            self._forward_backward.log_loss_method()
             state.hyperparameters.add(hyperparameters)
             self.divergence_checker.all_gather_fingerprints()
             gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].loss_scale)
@@ -165,7 +165,7 @@ class TrainStep:
 
     # Forward and backward.
 
-    def _forward_backward(
+    def _accumulate_gradients(
         self, phase: int, transaction: StepTransaction, wants_sync: bool
     ) -> RankStatus:
         """Accumulate this rank's gradients, and return the `RankStatus` to all-reduce with them.
@@ -173,9 +173,9 @@ class TrainStep:
         That record has flags such as "out of memory" or "failed". An error in the user's code is
         not raised here, but recorded for all ranks to raise together.
         """
-        if self._passes.flags & flags.REPLAN:  # These are the last attempt's flags.
+        if self._forward_backward.flags & flags.REPLAN:  # These are the last attempt's flags.
             self._follow_loss_plans()
-        state, passes, context = self.state, self._passes, self.context
+        state, passes, context = self.state, self._forward_backward, self.context
         progress = state.progress
         context.epoch, context.step, context.split = progress.epoch + 1, progress.step + 1, "train"
         self.parallel.begin(phase)
@@ -209,9 +209,11 @@ class TrainStep:
         says that the step function needs the whole batch.
         """
         gathers = self.state.loss_plans.needs_whole_batch
-        if self._passes.planner is not None and gathers != self._gathers_outputs:
+        if self._forward_backward.planner is not None and gathers != self._gathers_outputs:
             self._gathers_outputs = gathers
-            self._passes = self.make_forward_backward(min_samples=self._passes.min_samples)
+            self._forward_backward = self.make_forward_backward(
+                min_samples=self._forward_backward.min_samples
+            )
             self.close_data()
 
     # Reduce.
@@ -225,10 +227,10 @@ class TrainStep:
         """
         hook_outcomes, logged = (), ()
         if status.flags & flags.LOGGED:
-            self._passes.report_by_samples(status)
+            self._forward_backward.report_by_samples(status)
             local = (
                 self.callbacks.outcome,
-                self._passes.logged_sums(),
+                self._forward_backward.logged_sums(),
                 self.state.accumulator.take_report(),
             )
             by_rank = self.parallel.mesh.data.all_gather_object_fast(local)
@@ -252,13 +254,13 @@ class TrainStep:
             case StepDecision.OUT_OF_MEMORY:
                 self._shrink_microbatches(phase)
             case StepDecision.TOO_SMALL:
-                self._passes.avoid_single_samples()
+                self._forward_backward.avoid_single_samples()
                 self.close_data()
             case StepDecision.REPLAN:
-                self._passes.request_replan()
+                self._forward_backward.request_replan()
                 self.close_data()
             case StepDecision.RETRY:
-                self._passes.wait_for_loss_weights()
+                self._forward_backward.wait_for_loss_weights()
                 self.close_data()
             case StepDecision.DISAGREEMENT:
                 self.error_sync.capture(data_mismatch_error(self.state.loader.name))
@@ -266,11 +268,11 @@ class TrainStep:
     def sync_buckets(self) -> None:
         """Rebuild the all-reduce buckets for the parameters now trained. This is a collective."""
         # If only another rank asked for the layout, this one has already used its data.
-        if self._passes.largest_microbatch:
+        if self._forward_backward.largest_microbatch:
             self.close_data()
         try:
             self.state.ever_trained.update(self.parallel.sync_buckets())
-            if self._passes.lockstep:
+            if self._forward_backward.lockstep:
                 lockstep.check_loader(self.state.loader, self._splitter())
         except ConfigError as error:  # All ranks raise it alike.
             self.error_sync.capture(error)
@@ -279,7 +281,9 @@ class TrainStep:
     def _shrink_microbatches(self, phase: int) -> None:
         """Halve the microbatch size after some rank ran out of memory. This is a collective."""
         self.parallel.begin(phase)  # This frees the gradients.
-        largest = max(self.parallel.mesh.world.all_gather_object(self._passes.largest_microbatch))
+        largest = max(
+            self.parallel.mesh.world.all_gather_object(self._forward_backward.largest_microbatch)
+        )
         self.close_data()
         with self.error_sync.capturing():
             self.state.microbatch_size.halve(largest, self.state.loader.sliceable)
@@ -298,7 +302,9 @@ class TrainStep:
                 phase, self.state.progress.step + 1, gradient, applies
             )
         total, loss_weight = gradient.weighted_loss, gradient.weight
-        if self._passes.weighs_by_count and status.weight:  # Report by samples, as one worker does.
+        if (
+            self._forward_backward.weighs_by_count and status.weight
+        ):  # Report by samples, as one worker does.
             total, loss_weight = gradient.loss * status.samples, float(status.samples)
         return PhaseResult(phase, applies, total, loss_weight, gradient.norm, lr, status.samples)
 
@@ -408,7 +414,7 @@ class TrainStep:
         self._advance_data()
         progress.step, progress.epoch_steps = progress.step + 1, progress.epoch_steps + 1
         if ends_epoch:
-            progress.trained = True
+            progress.is_data_exhausted = True
             self.close_data()
         loss, skipped, (*_, loss_weight, _, lr, samples) = first.loss, not all(applied), results[0]
         state.last_step.record(loss, first.norm, skipped)
@@ -436,11 +442,11 @@ class TrainStep:
         """
         loader, progress = self.state.loader, self.state.progress
         self._follow_loss_plans()
-        start = 0 if progress.trained else progress.batches
+        start = 0 if progress.is_data_exhausted else progress.batches
         has_moved = start or (progress.step and loader.source)
         if has_moved and not self.state.pending_actions.intervals.reached_limit(progress):
             with self.error_sync.capturing():
-                loader.seek(progress.epoch + progress.trained, start, self._splitter())
+                loader.seek(progress.epoch + progress.is_data_exhausted, start, self._splitter())
             self.error_sync.sync_errors()
 
     def close_data(self) -> None:
@@ -461,7 +467,7 @@ class TrainStep:
 
         It picks no samples for the steps that the user has listed in `skip_steps`.
         """
-        splitter, progress = self._passes.make_splitter(), self.state.progress
+        splitter, progress = self._forward_backward.make_splitter(), self.state.progress
         steps_ahead = (step - progress.step - 1 for step in self.config.skip_steps)
         unused = frozenset(
             progress.batches + ahead * splitter.batches_per_step for ahead in steps_ahead
@@ -475,9 +481,9 @@ class TrainStep:
         if the gradient all-reduce buckets must first be rebuilt.
         """
         if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.completed):
-            self._passes.give_up(flags.HALT)
+            self._forward_backward.give_up(flags.HALT)
         elif not self.parallel.has_valid_buckets:
-            self._passes.give_up(flags.RELAYOUT)
+            self._forward_backward.give_up(flags.RELAYOUT)
         else:
             try:
                 return self._prefetcher.current()
@@ -488,12 +494,16 @@ class TrainStep:
     def _advance_data(self) -> None:
         """Advance the run's batch counter and the loader past the data of the finished step."""
         step_batch, self._step_batch = self._step_batch, None
-        batches = step_batch.num_batches if step_batch else self._passes.learner.grad_accumulation
+        batches = (
+            step_batch.num_batches
+            if step_batch
+            else self._forward_backward.learner.grad_accumulation
+        )
         self.state.progress.batches += batches
         self.state.loader.advance(batches)
         self._prefetcher.advance()
-        if self._passes.min_samples > 1:
-            self._passes.allow_single_samples()
+        if self._forward_backward.min_samples > 1:
+            self._forward_backward.allow_single_samples()
             self.close_data()
 
     def _end_data(self) -> None:
@@ -504,6 +514,6 @@ class TrainStep:
             self.error_sync.capture(empty_data_error(self.state.loader.name))
             return
         with self.state.changing():
-            self.state.progress.trained = True
-            self.state.pending_actions.add(PendingAction.LOOP_TURN)
+            self.state.progress.is_data_exhausted = True
+            self.state.pending_actions.add(PendingAction.YIELD_TO_LOOP)
         self.close_data()

@@ -28,7 +28,7 @@ from raytrainer.checkpoint.store import (
     MANIFEST,
     CheckpointStore,
     StoredCheckpoint,
-    files_of,
+    checkpoint_folder,
     open_checkpoint,
 )
 from raytrainer.config import TrainerConfig, make_fit_job, make_resume_info
@@ -140,7 +140,7 @@ class Trial(tune.Trainable):
         target = Files.at(checkpoint_dir)
         target.write_json(_OWNER_FILE, {"trial": self.trial_id})
         if newest := self._newest_checkpoint():
-            _copy_checkpoint(files_of(newest), target)
+            _copy_checkpoint(checkpoint_folder(newest), target)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         """Prepare to resume from Tune's checkpoint, which may be another trial's, as under PBT."""

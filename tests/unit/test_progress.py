@@ -18,7 +18,7 @@ def test_epoch_loss_is_summed_exactly_across_a_save(steps, saved_at):
     for index, step in enumerate(steps):
         progress.add_loss(*step)
         if index == saved_at:
-            progress = Progress(**progress.state_dict())
+            progress = Progress.from_state_dict(progress.state_dict())
     totals, weights = (sum(Fraction(step[n]) for step in steps) for n in (0, 1))
     assert progress.state_dict()["loss"] == (totals, weights)
 

@@ -28,7 +28,7 @@ _LOST_PROCESS_ERRORS = (
 
 
 @contextlib.contextmanager
-def detect_lost_stream(name: str) -> Iterator[None]:
+def detect_lost_execution(name: str) -> Iterator[None]:
     """Raise `ExecutionLostError` in place of an error that a lost process or node has caused."""
     try:
         yield

@@ -21,7 +21,7 @@ from raytrainer.data.collate import Collator
 from raytrainer.data.loader import Collate, Microbatch, StepBatch, StepLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.ray_data import ExecutionLostError, RayData, block_ops, data_coordinator
-from raytrainer.data.ray_data.block_reader import BlockReader, RankRows, detect_lost_stream
+from raytrainer.data.ray_data.block_reader import BlockReader, RankRows, detect_lost_execution
 from raytrainer.data.ray_data.order_check import OrderChecker
 from raytrainer.data.resume.saved_position import LoaderState
 from raytrainer.data.resume.source import ResumeOptions
@@ -126,7 +126,7 @@ class RayDataLoader(StepLoader):
         Return a function that collates any range of those samples into a microbatch.
         """
         rows = step_batch.indices[batch][start:stop]
-        with detect_lost_stream(self.name):
+        with detect_lost_execution(self.name):
             columns = self._read_columns(rows)
         collate = Collator(
             lambda selected: self._collate_columns({k: c[selected] for k, c in columns.items()})
@@ -155,7 +155,7 @@ class RayDataLoader(StepLoader):
 
         An empty `state` does not: it comes from a run that read its Ray dataset in no fixed order.
         """
-        return state.position is not None or bool(state.marks)
+        return state.position is not None or bool(state.batch_digests)
 
     def _ensure_coordinator(self) -> Any:
         """Return the actor that executes the dataset for all ranks, starting it if need be."""
@@ -170,10 +170,10 @@ class RayDataLoader(StepLoader):
         once.
         """
         for _ in range(_ATTEMPTS - 1 if self._world_size == 1 else 0):
-            with contextlib.suppress(ExecutionLostError), detect_lost_stream(self.name):
+            with contextlib.suppress(ExecutionLostError), detect_lost_execution(self.name):
                 return read()
             self.close()
-        with detect_lost_stream(self.name):
+        with detect_lost_execution(self.name):
             return read()
 
     def _reader_at(self, epoch: int, start: int) -> BlockReader:

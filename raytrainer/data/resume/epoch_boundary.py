@@ -54,7 +54,7 @@ class EpochOpener:
         has_hidden_state = (
             source.has_state_in_loader_processes or source.may_keep_external_state or bool(cached)
         )
-        replays = bool(state.unsaved) or (has_hidden_state and restorer.epoch > state.origin)
+        replays = bool(state.unsaved) or (has_hidden_state and restorer.epoch > state.first_epoch)
         is_comparable = self._is_comparable()
         if replays and not options.exact_streams:
             options.warn(
@@ -74,14 +74,22 @@ class EpochOpener:
             self._report_other_data()
         baseline, keeps_new_values = restorer.baseline, state.branch or options.accepts_changes
         for path, attribute in state.attributes.items():
-            is_restored = baseline.digests.get(path) == attribute.opening
+            is_restored = baseline.digests.get(path) == attribute.epoch_start_digest
             if is_restored or is_state_dict_path(path) or path in cached or path in set_by_hooks:
                 continue
-            has_drawn = attribute.built != attribute.opening and not state.branch
+            has_drawn = (
+                attribute.initial_digest != attribute.epoch_start_digest and not state.branch
+            )
             has_drawn &= isinstance(baseline.value(path), GENERATOR_TYPES)
-            if has_drawn or not keeps_new_values or baseline.digests.get(path) == attribute.built:
-                baseline.load_attribute(path, attribute.stored)
-            elif attribute.built != attribute.opening and not source.epoch_aware:
+            if (
+                has_drawn
+                or not keeps_new_values
+                or baseline.digests.get(path) == attribute.initial_digest
+            ):
+                baseline.load_attribute(path, attribute.epoch_start_value)
+            elif (
+                attribute.initial_digest != attribute.epoch_start_digest and not source.epoch_aware
+            ):
                 options.warn(
                     f"{path} is built differently than in the saved run, and keeps its new value"
                 )
@@ -103,7 +111,7 @@ class EpochOpener:
         ):
             with contextlib.suppress(Exception):  # An object may reject its state between epochs.
                 for path in filter(is_state_dict_path, stale):
-                    restorer.baseline.load_attribute(path, stale[path].stored)
+                    restorer.baseline.load_attribute(path, stale[path].epoch_start_value)
                 result = peek_batch(restorer.open_epoch(), self._source)
                 if result.first_batch is not NO_BATCH:
                     return result
@@ -157,15 +165,15 @@ class EpochOpener:
         if (
             state.first is None
             or state.branch
-            or state.origin
-            or state.place not in ((), source.rank_and_size)
+            or state.first_epoch
+            or state.rank_and_size not in ((), source.rank_and_size)
         ):
             return False
         if restorer.is_used or options.accepts_changes or options.is_recovering():
             return False
         sees_training = baseline.references_training or source.external_state.references_training
         as_built = all(
-            baseline.digests.get(path) == attribute.built
+            baseline.digests.get(path) == attribute.initial_digest
             for path, attribute in state.attributes.items()
         )
         as_built = as_built and not self._built.differences(baseline)
@@ -173,7 +181,9 @@ class EpochOpener:
 
     def _read_first_batch(self) -> Any:
         """Return the first epoch's first batch, and then reset the sampler, dataset or stream."""
-        batch = self._source.copy(self.restorer.next_batch(self._source.read(self._state.origin)))
+        batch = self._source.copy(
+            self.restorer.next_batch(self._source.read(self._state.first_epoch))
+        )
         self.restorer.write_attributes(None)
         return batch
 

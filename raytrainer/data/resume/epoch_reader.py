@@ -98,9 +98,9 @@ class EpochReader:
             return current
         state = LoaderState()
         if current is not None and (epoch, start) == (current.epoch + 1, 0):
-            broken_off = self._state.broken_off | current.broken_off
+            truncated_epochs = self._state.truncated_epochs | current.truncated_epochs
             start_snapshot = source.snapshot()
-            self._state = replace(self._state, broken_off=broken_off)
+            self._state = replace(self._state, truncated_epochs=truncated_epochs)
             result = SeekResult(source.read(epoch), start_snapshot)
         elif start:
             restorer = self._make_restorer(epoch, state := self._applicable_state(epoch, start))
@@ -118,7 +118,7 @@ class EpochReader:
             result,
             num_used=start,
             num_read=start,
-            digests=dict(state.marks),
+            digests=dict(state.batch_digests),
             fields=dict(state.fields),
             attributes=state.attributes,
         )
@@ -141,14 +141,18 @@ class EpochReader:
         snapshot, within_epoch = source.snapshot(), current.epoch == epoch
         start_snapshot = current.seek_result.start_snapshot if within_epoch else snapshot
         state = LoaderState(
-            origin=loaded.origin, place=current.rank_and_size, first=self._first_digests
+            first_epoch=loaded.first_epoch,
+            rank_and_size=current.rank_and_size,
+            first=self._first_digests,
         )
-        state.broken_off = loaded.broken_off | ({} if within_epoch else current.broken_off)
+        state.truncated_epochs = loaded.truncated_epochs | (
+            {} if within_epoch else current.truncated_epochs
+        )
         changed = [*self._built.differences(start_snapshot), *start_snapshot.differences(snapshot)]
         for path in dict.fromkeys([*loaded.attributes, *changed, *seed_paths(start_snapshot)]):
             if path not in self._built.unsaved and path not in start_snapshot.unsaved:
                 restored = loaded.attributes.get(path)
-                built = restored.built if restored else self._built.digests.get(path)
+                built = restored.initial_digest if restored else self._built.digests.get(path)
                 new_attribute = SavedAttribute(
                     built,
                     start_snapshot.digests.get(path),
@@ -159,11 +163,13 @@ class EpochReader:
                     current.attributes.get(path, new_attribute) if within_epoch else new_attribute
                 )
                 saved = None if path in snapshot.unsaved else snapshot.digests.get(path)
-                state.attributes[path] = attribute._replace(saved=saved)
+                state.attributes[path] = attribute._replace(saved_digest=saved)
         state.unsaved = sorted({*self._unsaved, *self._unsaved_changes(start_snapshot)})
         if within_epoch and current.num_used:
             self._add_batch_digests(current, state)
-        state.rest = self._built.digest_except([*state.attributes, *state.unsaved])
+        state.other_attributes_digest = self._built.digest_except(
+            [*state.attributes, *state.unsaved]
+        )
         state.rows = self._rows_digest
         state.seeded = source.seeded
         return state
@@ -197,10 +203,10 @@ class EpochReader:
         since either is more complete.
         """
         rank_and_size, state, current = self.source.rank_and_size, self._state, self._current
-        if (current.rank_and_size if current else state.place) != rank_and_size:
-            self._state = LoaderState(origin=state.origin, place=rank_and_size)
+        if (current.rank_and_size if current else state.rank_and_size) != rank_and_size:
+            self._state = LoaderState(first_epoch=state.first_epoch, rank_and_size=rank_and_size)
             for number, (digest, fields) in digests.items():
-                self._state.marks[number], self._state.fields[number] = digest, fields
+                self._state.batch_digests[number], self._state.fields[number] = digest, fields
 
     @property
     def has_local_state(self) -> bool:
@@ -336,7 +342,7 @@ class EpochReader:
         Return the blank `LoaderState` that takes its place. It names `epoch` as the first epoch in
         which the new data is read.
         """
-        self._state, self._first_digests, self._unsaved = LoaderState(origin=epoch), None, []
+        self._state, self._first_digests, self._unsaved = LoaderState(first_epoch=epoch), None, []
         self._previous_fit = None
         return self._state
 
@@ -351,7 +357,7 @@ class EpochReader:
         other_rows = state.rows not in (None, self._rows_digest)
         if state.branch and not start:
             rest = self._built.digest_except([*state.attributes, *(state.unsaved or ())])
-            if not other_rows and state.rest in (None, rest):
+            if not other_rows and state.other_attributes_digest in (None, rest):
                 return state
             if not other_rows and (state.unsaved or state.stale_attributes(self._built.digests)):
                 warn_of_changed_data(options, name)
@@ -366,8 +372,8 @@ class EpochReader:
                 f"{problem}, so the run would go on with other data",
                 "Seed its split.",
             )
-        other_rank = start and state.place not in ((), self.source.rank_and_size)
-        return LoaderState(origin=state.origin) if other_rank else state
+        other_rank = start and state.rank_and_size not in ((), self.source.rank_and_size)
+        return LoaderState(first_epoch=state.first_epoch) if other_rank else state
 
     def _unsaved_changes(self, snapshot: ObjectSnapshot) -> set[str]:
         """Return the paths of changed sampler or stream attributes that no checkpoint can store.
@@ -393,10 +399,10 @@ class EpochReader:
         state.fields = {n: fields for n, fields in current.fields.items() if n < current.num_used}
         state.indices = source.indices
         if last is None:
-            state.marks, state.position = current.digests, self._state.position
+            state.batch_digests, state.position = current.digests, self._state.position
             state.fields = current.fields
             return
-        state.marks = {0: current.digests[0]} if 0 in current.digests else {}
+        state.batch_digests = {0: current.digests[0]} if 0 in current.digests else {}
         state.fields = {n: fields for n, fields in state.fields.items() if n < _DIGESTED_BATCHES}
         batches = {last.start + len(last.batches) - 1: last.batches[-1]}
         if not current.pending and len(last.batches) == current.batches_per_step:
@@ -410,9 +416,9 @@ class EpochReader:
             if next_read.batches:
                 batches[current.num_used] = next_read.batches[0]
             elif next_read.error is None:
-                state.marks[current.num_used] = END
+                state.batch_digests[current.num_used] = END
         for number, batch in batches.items():
-            state.marks[number] = batch_digest(batch)
+            state.batch_digests[number] = batch_digest(batch)
             state.fields[number] = source.field_digests(batch)
 
     def _yield_steps(self, current: _Epoch, start: int) -> Iterator[list[Any]]:
@@ -464,7 +470,7 @@ class EpochReader:
             current.fields[number] = self.source.field_digests(batch)
         if copies and not start:
             current.digests[0] = batch_digest(copies[0])
-            if current.epoch == self._state.origin:
+            if current.epoch == self._state.first_epoch:
                 self._first_digests = current.digests[0], current.fields[0]
         current.num_read += len(copies)
         current.has_ended = len(copies) < current.batches_per_step
@@ -490,7 +496,7 @@ class _Epoch:
     has_ended: bool = False
 
     @property
-    def broken_off(self) -> dict[int, int]:
+    def truncated_epochs(self) -> dict[int, int]:
         """`{epoch: batches read}` if this epoch has not reached its end, or else an empty dict."""
         return {} if self.has_ended else {self.epoch: self.num_read}
 

@@ -74,9 +74,11 @@ class EpochRestorer:
             return
         for path in sorted(self.state.attributes, key=is_state_dict_path):
             attribute, digest = self.state.attributes[path], self.baseline.digests.get(path)
-            needs_write = digest != attribute.opening and (force or digest == attribute.built)
+            needs_write = digest != attribute.epoch_start_digest and (
+                force or digest == attribute.initial_digest
+            )
             if needs_write and (use_state_dict or not is_state_dict_path(path)):
-                self.baseline.load_attribute(path, attribute.stored)
+                self.baseline.load_attribute(path, attribute.epoch_start_value)
 
     def open_epoch(self) -> SeekResult:
         """Snapshot the sampler, dataset or stream, and start reading the epoch from its start."""
@@ -111,12 +113,14 @@ class EpochRestorer:
             self.take_baseline()
         for path, attribute in () if self.state.branch else self.state.attributes.items():
             # An attribute that was saved although it never changed is a seed.
-            if attribute.built == attribute.opening and not is_state_dict_path(path):
-                self.baseline.load_attribute(path, attribute.stored)
-        for epoch in range(self.state.origin, self.epoch):
-            batches = islice(self.source.read(epoch), self.state.broken_off.get(epoch))
+            if attribute.initial_digest == attribute.epoch_start_digest and not is_state_dict_path(
+                path
+            ):
+                self.baseline.load_attribute(path, attribute.epoch_start_value)
+        for epoch in range(self.state.first_epoch, self.epoch):
+            batches = islice(self.source.read(epoch), self.state.truncated_epochs.get(epoch))
             batch = self.next_batch(batches)
-            if epoch == self.state.origin:
+            if epoch == self.state.first_epoch:
                 if not (force or self.matches_first_batch(batch)):
                     return False
                 self.options.note(

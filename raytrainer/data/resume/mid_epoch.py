@@ -51,7 +51,7 @@ class BatchSeeker:
         has_hidden_state = self._source.may_keep_external_state and not restorer.is_used
         if options.exact_streams and (has_hidden_state or state.unsaved):
             restorer.replay(force=not may_be_stale)
-        if not state.marks:
+        if not state.batch_digests:
             return self._seek_unverified()
         # Changes outside the attributes cannot be undone, so the first attempt has to count.
         if result := self._search(lenient=has_hidden_state and not state.branch):
@@ -123,7 +123,9 @@ class BatchSeeker:
                     current = self._source.snapshot()
                     unchanged = attributes.keys() - written.differences(current)
                     set_by_others = [
-                        path for path in unchanged if digests.get(path) == attributes[path].saved
+                        path
+                        for path in unchanged
+                        if digests.get(path) == attributes[path].saved_digest
                     ]
                     restorer.baseline.restore(current, set_by_others, use_state_dict=False)
                 yield result
@@ -134,7 +136,7 @@ class BatchSeeker:
         Return the advanced `result`, or None if the batches do not match. With `lenient`, a batch
         also matches if it has the same samples under a different augmentation.
         """
-        saved_digests, read_digests = self._state.marks, {}
+        saved_digests, read_digests = self._state.batch_digests, {}
         for number in range(self._start):
             batch = self._restorer.next_batch(result.batches)
             if number in saved_digests or number in self._state.fields:
@@ -163,7 +165,7 @@ class BatchSeeker:
             if n in state.fields
         ]
         if all(
-            state.marks.get(number, digest) == digest
+            state.batch_digests.get(number, digest) == digest
             for number, (digest, _) in read_digests.items()
         ):
             return True

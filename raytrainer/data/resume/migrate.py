@@ -24,17 +24,21 @@ def upgrade_loader_state(state: LoaderState, built: ObjectSnapshot, is_seeded: b
         built: A snapshot of the user's sampler or stream as this process received it.
         is_seeded: Whether raytrainer now seeds the data's own random generators.
     """
-    if state.marks and is_seeded and not state.seeded:  # The stored digests cannot match.
-        state = replace(state, marks={-1: END})  # Any data satisfies these.
+    if state.batch_digests and is_seeded and not state.seeded:  # The stored digests cannot match.
+        state = replace(state, batch_digests={-1: END})  # Any data satisfies these.
     if state.unsaved is not None:
         return state
     attributes, unsaved = {}, set()
     for path, attribute in state.attributes.items():
-        is_numeric = attribute.opening is None or has_only_numbers(attribute.stored)
+        is_numeric = attribute.epoch_start_digest is None or has_only_numbers(
+            attribute.epoch_start_value
+        )
         if _NOT_AN_ATTRIBUTE.search(path) or not built.has_owner(path):
             unsaved.add(_UNKNOWN_PATH)
         elif is_state_dict_path(path) or (is_numeric and path not in built.unsaved):
             attributes[path] = attribute
-        elif attribute.built != attribute.opening:
+        elif attribute.initial_digest != attribute.epoch_start_digest:
             unsaved.add(path)
-    return replace(state, attributes=attributes, unsaved=sorted(unsaved), rest=None)
+    return replace(
+        state, attributes=attributes, unsaved=sorted(unsaved), other_attributes_digest=None
+    )

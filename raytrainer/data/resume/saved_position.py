@@ -16,61 +16,71 @@ from raytrainer.utils.seeding import GENERATOR_TYPES
 
 END = -1  # The digest of the batch after the last one.
 _SAMPLER_SEED_PATH = re.compile(r"(?i)sampler\..*seed[^.]*$")
+_STORED_KEYS = {
+    "first_epoch": "origin",
+    "rank_and_size": "place",
+    "batch_digests": "marks",
+    "truncated_epochs": "broken_off",
+    "other_attributes_digest": "rest",
+}
+_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
 
 
 class SavedAttribute(NamedTuple):
     """Holds a checkpoint's record of one changed attribute of the user's sampler or stream.
 
     Attributes:
-        built: The attribute's digest when the sampler or stream was built.
-        opening: Its digest when the epoch began.
-        saved: Its digest when the checkpoint was saved.
-        stored: Its value when the epoch began, from `ObjectSnapshot.export_attribute`.
+        initial_digest: The attribute's digest when the sampler or stream was built.
+        epoch_start_digest: Its digest when the epoch began.
+        saved_digest: Its digest when the checkpoint was saved.
+        epoch_start_value: Its value when the epoch began, from `ObjectSnapshot.export_attribute`.
     """
 
-    built: int | None
-    opening: int | None
-    saved: int | None
-    stored: list[Any]
+    initial_digest: int | None
+    epoch_start_digest: int | None
+    saved_digest: int | None
+    epoch_start_value: list[Any]
 
 
 @dataclass(kw_only=True)
 class LoaderState:
     """Holds the position of one rank's training data, and the digests that verify a resume.
 
-    The field names are keys in checkpoints, so they must not change.
+    The field names are keys in checkpoints, except where `_STORED_KEYS` gives another key.
 
     Attributes:
-        origin: The first epoch in which this data was read.
-        place: The rank and the world size, if the data depends on them.
+        first_epoch: The first epoch in which this data was read.
+        rank_and_size: The rank and the world size, if the data depends on them.
         position: The stream's own `state_dict` at the next batch.
-        marks: Digests of the epoch's first batch, the last batch trained on and the next batch, by
-            batch number.
+        batch_digests: Digests of the epoch's first batch, the last batch trained on and the next
+            batch, by batch number.
         fields: Digests of each field of those batches and of a few early batches, by batch number.
         indices: A digest of the first indices that the loader's sampler gave, if they are known.
         first: The digest and the field digests of the first batch of the first epoch.
-        broken_off: How many batches were read in each earlier epoch that did not reach its end.
+        truncated_epochs: How many batches were read in each earlier epoch that did not reach its
+            end.
         attributes: The sampler's or stream's numbers, random generator states and each
             `state_dict`, by attribute path.
         unsaved: The paths of attributes that have changed, but cannot be stored. Earlier releases
             stored `None`.
-        rest: A digest of the initial values of the numeric attributes that are not in `attributes`.
+        other_attributes_digest: A digest of the initial values of the numeric attributes that are
+            not in `attributes`.
         rows: A digest of the dataset's samples, if they can be seen without loading any.
         branch: This state comes from another run's checkpoint, so it may describe different data.
         seeded: The digests are of batches for which the data's own random generators were seeded.
     """
 
-    origin: int = 0
-    place: tuple[int, ...] = ()
+    first_epoch: int = 0
+    rank_and_size: tuple[int, ...] = ()
     position: Any = None
-    marks: dict[int, int] = field(default_factory=dict)
+    batch_digests: dict[int, int] = field(default_factory=dict)
     fields: dict[int, FieldDigests] = field(default_factory=dict)
     indices: int | None = None
     first: BatchDigests | None = None
-    broken_off: dict[int, int] = field(default_factory=dict)
+    truncated_epochs: dict[int, int] = field(default_factory=dict)
     attributes: dict[str, SavedAttribute] = field(default_factory=dict)
     unsaved: list[str] | None = None
-    rest: int | None = None
+    other_attributes_digest: int | None = None
     rows: int | None = None
     branch: bool = False
     seeded: bool = False
@@ -93,12 +103,12 @@ class LoaderState:
         return {
             path: attribute
             for path, attribute in self.attributes.items()
-            if digests.get(path) == attribute.built != attribute.opening
+            if digests.get(path) == attribute.initial_digest != attribute.epoch_start_digest
         }
 
     def state_dict(self) -> dict[str, Any]:
         """Return the fields as a dict for a checkpoint."""
-        return dict(vars(self))
+        return {_STORED_KEYS.get(name, name): value for name, value in vars(self).items()}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
@@ -106,7 +116,8 @@ class LoaderState:
         attributes = {
             path: SavedAttribute(*values) for path, values in state.get("attributes", {}).items()
         }
-        return replace(cls(**state), attributes=attributes)
+        values = {_FIELD_NAMES.get(key, key): value for key, value in state.items()}
+        return replace(cls(**values), attributes=attributes)
 
 
 def seed_paths(snapshot: ObjectSnapshot) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from raytrainer.checkpoint.contents import CheckpointContents, read_contents
-from raytrainer.checkpoint.store import files_of, is_damage, locate_checkpoint
+from raytrainer.checkpoint.store import checkpoint_folder, is_damage, locate_checkpoint
 from raytrainer.config import TrainerConfig, run_metadata
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.learner import Learner, phases_of
@@ -158,7 +158,7 @@ class RecordedStep:
             # The stored key "cuts" holds the batch splits that led to the checkpoint.
             splits = as_batch_splits(contents.state.get("cuts", ()))
             if not self._splits or splits == splits_up_to(self._splits, checkpoint.step):
-                return ReplayStart(checkpoint.step, files_of(checkpoint), contents)
+                return ReplayStart(checkpoint.step, checkpoint_folder(checkpoint), contents)
         return self._branch_start()
 
     def describe_changed_settings(self, settings: Mapping[str, Any]) -> list[str]:
@@ -205,7 +205,11 @@ class RecordedStep:
                 f"it branched from cannot be read: {error}"
             ) from None
         return ReplayStart(
-            source.step, files_of(source), contents, is_branch=True, new_data=branch["new_data"]
+            source.step,
+            checkpoint_folder(source),
+            contents,
+            is_branch=True,
+            new_data=branch["new_data"],
         )
 
 

@@ -175,7 +175,7 @@ class ShardedModel(ModelLayout):
         self._passes += 1
         self._negotiator.sync_pass()
         call = partial(step, compiled if list(self._units) == [None] else self.model, batch)
-        with self._in_step():
+        with self._running_step():
             output = self._units[None].run(call) if None in self._units else call()
         self._negotiator.sync_pass()
         return output
@@ -193,7 +193,7 @@ class ShardedModel(ModelLayout):
         for unit in self._units.values():
             unit.copy_requires_grad()  # The step function may have frozen parameters for a while.
         try:
-            with self._in_step():
+            with self._running_step():
                 yield
         except BaseException:
             for unit in self._units.values():
@@ -341,7 +341,7 @@ class ShardedModel(ModelLayout):
             yield
 
     @contextlib.contextmanager
-    def _in_step(self) -> Iterator[None]:
+    def _running_step(self) -> Iterator[None]:
         """Mark the context as a training forward or backward pass.
 
         Inside it, using a sharded parameter all-gathers it, and reading its `grad` is an error.

@@ -58,12 +58,12 @@ class DrainHandler:
         movers = [member for member in self._worker_group.members if member.slot in slots]
         staying = (member for member in self._worker_group.members if member not in movers)
         state_is_safe = self._saved or (
-            self._handed_over and any(m.progress is not None for m in staying)
+            self._handed_over and any(m.change_count is not None for m in staying)
         )
         if active:
             movable = [member for member in movers if member not in active]
         else:
-            movable = [member for member in movers if state_is_safe or member.progress is None]
+            movable = [member for member in movers if state_is_safe or member.change_count is None]
         if movable:
             self._pool.placement.move([member.slot for member in movable], draining)
             for member in movable:

@@ -133,7 +133,7 @@ class Controller:
             self._drain_handler.move_workers()
             ready, waited = worker_group.ready, time.monotonic() - began
             enough = len(ready) >= self._min_workers
-            with_state = [member for member in ready if member.progress is not None]
+            with_state = [member for member in ready if member.change_count is not None]
             if self._fatal_error is not None and not with_state:
                 return []
             # If no worker has state yet, wait for all whose resources are reserved.
@@ -296,7 +296,7 @@ class Controller:
                 reasons.append(result.reason)
                 culprit = rank if culprit is None else culprit
                 continue
-            member.progress, step = result.progress, max(step, result.steps)
+            member.change_count, step = result.change_count, max(step, result.steps)
             if isinstance(result, RegroupResult) and result.leaving:
                 reasons.append(f"Worker {rank} was asked to leave")
                 self._worker_group.replace(member)
@@ -353,12 +353,12 @@ class Controller:
         busy = any(
             member.rpc is not None for member in outcomes if member in self._worker_group.members
         )
-        if busy or all(result.progress is None for result in unaware.values()):
+        if busy or all(result.change_count is None for result in unaware.values()):
             raise self._fatal_error or failure.to_error()
         self._fail_after_save(failure.to_error())
         for member, result in outcomes.items():
             if member in unaware:
-                member.progress = result.progress
+                member.change_count = result.change_count
             elif member in self._worker_group.members:
                 self._worker_group.drop(member)
 

@@ -128,7 +128,7 @@ class WorkerHandle:
     worker: str
     rpc: Any = None  # The RPC that the worker is busy with.
     ready: WorkerInfo | None = None
-    progress: int | None = None  # How advanced its state is, if it has any.
+    change_count: int | None = None  # How advanced its state is, if it has any.
 
     @property
     def info(self) -> WorkerInfo:
@@ -213,7 +213,10 @@ def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[Wor
     """
     first = max(
         members,
-        key=lambda m: (-1 if m.progress is None else m.progress, m.info.node == driver_node),
+        key=lambda m: (
+            -1 if m.change_count is None else m.change_count,
+            m.info.node == driver_node,
+        ),
     )
     nodes = list(dict.fromkeys(member.info.node for member in (first, *members)))
     return sorted(members, key=lambda m: (m is not first, nodes.index(m.info.node)))

@@ -20,7 +20,7 @@ class FakeProgress:
 
     step: int = 0
     epoch: int = 0
-    trained: bool = False
+    is_data_exhausted: bool = False
     validated: int = 0
 
 
@@ -36,11 +36,11 @@ def pending_names(pending):
         ({"schedule": "step"}, FakeProgress(3), True, "SCHEDULE STEP_HOOK"),
         ({"schedule": "step"}, FakeProgress(3), False, "STEP_HOOK"),
         ({"schedule": "epoch"}, FakeProgress(3), True, "STEP_HOOK"),
-        ({"save": Every(steps=3)}, FakeProgress(3), True, "STEP_HOOK LOOP_TURN SAVE"),
+        ({"save": Every(steps=3)}, FakeProgress(3), True, "STEP_HOOK YIELD_TO_LOOP SAVE"),
         ({"save": Every(steps=2)}, FakeProgress(3), True, "STEP_HOOK"),
-        ({"validate": Every(steps=3)}, FakeProgress(3), True, "STEP_HOOK LOOP_TURN"),
-        ({"max_steps": 3}, FakeProgress(3), True, "STEP_HOOK LOOP_TURN"),
-        ({}, FakeProgress(3, trained=True), True, "STEP_HOOK LOOP_TURN"),
+        ({"validate": Every(steps=3)}, FakeProgress(3), True, "STEP_HOOK YIELD_TO_LOOP"),
+        ({"max_steps": 3}, FakeProgress(3), True, "STEP_HOOK YIELD_TO_LOOP"),
+        ({}, FakeProgress(3, is_data_exhausted=True), True, "STEP_HOOK YIELD_TO_LOOP"),
     ],
 )
 def test_actions_pending_after_a_step(intervals, progress, applied, expected):
@@ -100,8 +100,8 @@ def test_when_a_validation_is_due_and_the_actions_pending_after_it(intervals, pr
 )
 def test_when_an_epoch_ends(due, turn, stopping, leaving, ends):
     pending = PendingActions(Intervals(validate=Every(epochs=1 if due else 2)))
-    pending.add(*[PendingAction.LOOP_TURN] * turn)
-    pending.on_turn_passed(FakeProgress(3, 0, True), stopping=stopping, leaving=leaving)
+    pending.add(*[PendingAction.YIELD_TO_LOOP] * turn)
+    pending.on_loop_resumed(FakeProgress(3, 0, True), stopping=stopping, leaving=leaving)
     assert pending.is_pending(PendingAction.END_EPOCH) == ends
 
 
@@ -142,23 +142,23 @@ class Simulation:
         pending, progress = self.pending, self.progress
         pending.on_loop_entered(progress)
         yield from self._catch_up()
-        if not pending.is_pending(PendingAction.LOOP_TURN):
+        if not pending.is_pending(PendingAction.YIELD_TO_LOOP):
             yield from self._save()
         while not pending.is_finished(progress):
-            while not pending.is_pending(PendingAction.LOOP_TURN):
+            while not pending.is_pending(PendingAction.YIELD_TO_LOOP):
                 yield
                 progress.step += 1
-                progress.trained = progress.step % self._epoch_steps == 0
+                progress.is_data_exhausted = progress.step % self._epoch_steps == 0
                 pending.on_step(progress, applied=True)
                 yield from self._catch_up()
-            pending.mark_done(PendingAction.LOOP_TURN)
+            pending.mark_done(PendingAction.YIELD_TO_LOOP)
             if pending.validation_due(progress):
                 yield
                 self.log.append(("validation", progress.step))
                 progress.validated = progress.step
                 pending.on_validated(progress)
             yield
-            pending.on_turn_passed(progress, stopping=False)
+            pending.on_loop_resumed(progress, stopping=False)
             yield from self._catch_up()
             yield from self._save()
 
@@ -168,7 +168,10 @@ class Simulation:
                 yield from self._do(PendingAction.SCHEDULE)
             yield from self._do(action)
             if action is PendingAction.END_EPOCH:
-                self.progress.epoch, self.progress.trained = self.progress.epoch + 1, False
+                self.progress.epoch, self.progress.is_data_exhausted = (
+                    self.progress.epoch + 1,
+                    False,
+                )
                 self.pending.on_epoch_ended(self.progress)
 
     def _save(self):

@@ -48,11 +48,11 @@ def test_loader_state_from_before_seeding_keeps_its_position():
         return make_loader("train", Passing(pairs, 4), 0, True)
 
     resumed = new_loader()
-    resumed.restore_state(LoaderState(marks={0: 123, 1: 456}))
+    resumed.restore_state(LoaderState(batch_digests={0: 123, 1: 456}))
     (microbatch,) = next(resumed.open(0, 2, BatchSplitter())).microbatches
     assert microbatch.batch[0].tolist() == [8, 9, 10, 11]
     other = new_loader()
-    other.restore_state(LoaderState(marks={0: 123, 1: 456}, seeded=True))
+    other.restore_state(LoaderState(batch_digests={0: 123, 1: 456}, seeded=True))
     with pytest.raises(rt.ConfigError, match="does not give the batches"):
         other.seek(0, 2, BatchSplitter())
 
