@@ -322,10 +322,10 @@ def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[st
 
 
 def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Facts:
-    """Return the settings by name, in the form in which a resume compares them with stored ones.
+    """Return the trainer's and learner's settings and the user's `params`, by name.
 
-    They are the trainer's and learner's settings and the user's `params`. A resumed run or sweep
-    uses the comparison to find what has changed.
+    A resumed run or sweep compares the result with a stored copy, to find which settings have
+    changed.
     """
     settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["skip_steps"] = sorted(map(int, config.skip_steps))
@@ -385,7 +385,7 @@ def make_fit_job(
     resume_from: Any,
     new_data: bool = False,
 ) -> Job:
-    """Validate the arguments of `Trainer.fit`, and return the `Job` for the workers."""
+    """Validate the arguments of `Trainer.fit`, and bundle them into a `Job` for the workers."""
     validation.check_choice("new_data", new_data, (False, True))
     if new_data and resume_from is None:
         validation.refuse("new_data", new_data, "it is for a branch, so give resume_from too")

@@ -168,10 +168,12 @@ class Launch:
         folder: RunDirectory | None = None,
         prepare: Callable[[DriverSession], None] = lambda session: None,
     ) -> JobFinished:
-        """Run one `fit`, `evaluate` or `predict`, in this process or on workers, to its end.
+        """Run one `fit`, `evaluate` or `predict` to its end, and return its outcome.
 
-        Returns the `JobFinished` that holds its outcome. Without a run `folder`, as for `evaluate`,
-        no metrics are stored and no progress is shown.
+        `job` has the learner, data and settings, and runs in this process or on workers.
+        `recorder_config` says where metrics are logged. Without a run `folder`, as for `evaluate`,
+        no metrics are stored and no progress is shown. `prepare` is called with the `DriverSession`
+        before the workers start.
         """
         settings = self._settings
         if job.output is not None:

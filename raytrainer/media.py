@@ -118,7 +118,10 @@ def _to_pixel_grid(source: Any) -> np.ndarray:
 
 
 def _to_uint8(tensor: torch.Tensor) -> torch.Tensor:
-    """Convert pixel values to uint8, rescaling those outside the usual range of their dtype."""
+    """Convert pixel values to uint8, from a range of 0 to 1 for floats or 0 to 255 for integers.
+
+    If any value lies outside that range, all values are rescaled by their minimum and maximum.
+    """
     top = 1.0 if tensor.is_floating_point() or tensor.dtype is torch.bool else 255.0
     values = tensor.float()
     finite = values[values.isfinite()]

@@ -285,7 +285,7 @@ def _as_pattern(value: str) -> str:
 
 @functools.lru_cache(maxsize=16384)
 def _secrets_in_variable(name: str, value: str) -> tuple[str, ...]:
-    """Return the secrets in an environment variable."""
+    """Return an environment variable's value if it looks secret, and any URI passwords in it."""
     words, value = _to_snake_case(name), value.strip()
     passwords = tuple(map(unquote, _PASSWORD_IN_URI.findall(value)))
     if _METADATA_NAME.search(words) or _TOKENIZER_NAME.search(words):

@@ -171,7 +171,7 @@ class Result:
         )
 
     def _best_model(self) -> nn.Module:
-        """Return a model with the best checkpoint's weights, or else with the final ones."""
+        """Return a model with the best checkpoint's weights or, without one, the final model."""
         best = self._find_best()
         return self.model if best is None else load_weights(self._build_model(), best)
 

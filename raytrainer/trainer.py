@@ -321,7 +321,11 @@ class Trainer(TrainerConfig):
         checkpoint: Any,
         output: Files | None = None,
     ) -> JobFinished:
-        """Run an `"evaluate"` or `"predict"` job to its end, with the chosen weights."""
+        """Run evaluation or prediction on `data`, as `kind` says, and return the outcome.
+
+        `checkpoint` selects the weights, and `output` is a folder to write predictions to. Raises
+        `TrainingError` if the work is stopped before its end.
+        """
         worker_config = self._worker_config(learner)
         if kind == "evaluate":
             valid_step_of(learner)  # This raises if the learner has no step to evaluate with.

@@ -41,8 +41,10 @@ class CheckpointContents:
 def open_contents(
     manifest: dict[str, Any], location: str, read: Reader, *, only_weights: bool = False
 ) -> CheckpointContents:
-    """Return the contents of an already verified checkpoint, whose files `read` reads.
+    """Return the weights and other training state of a checkpoint that was already verified.
 
+    `read(name, offset, length)` returns bytes of the checkpoint's files, and `location` names the
+    checkpoint in error messages. With `only_weights`, the other training state may be left out.
     Tensors are `LazyTensor`s, which are read only when needed.
     """
 
@@ -67,9 +69,11 @@ def open_contents(
 def read_contents(
     checkpoint: StoredCheckpoint, *, only_weights: bool = False, verify: bool = True
 ) -> CheckpointContents:
-    """Open a stored checkpoint's contents.
+    """Return a stored checkpoint's weights and other training state, with tensors read lazily.
 
-    The files to be read are verified first, so that damage is found before anything has changed.
+    With `only_weights`, the other training state may be left out. With `verify`, the files to be
+    read are first compared with their checksums, so that damage is found before anything has been
+    loaded.
     """
     manifest, files = checkpoint._manifest, checkpoint._files
     needs_only_model = only_weights and not manifest["other_weights"]

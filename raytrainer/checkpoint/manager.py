@@ -9,7 +9,7 @@ A save goes through four stages, and training waits only for the first:
 4. Prune: rank 0 removes the checkpoints that no rule in `Checkpoints.keep` selects.
 
 The staged copy is called a snapshot. An in-memory replica is a snapshot with each buffer held by
-two ranks. A generation is the set of workers between two changes of membership. "Progress" is a
+two ranks. A generation is the set of workers between two changes of membership. `change_count` is a
 counter that goes up with every change to the training state, and so tells which save is newer.
 """
 
@@ -115,8 +115,10 @@ class CheckpointManager:
     def save(self, state: Checkpointable, *, is_required: bool) -> None:
         """Copy the training state to host memory, and write it as a checkpoint in the background.
 
-        This is a collective, and all ranks must have the same weights. Pass `is_required` if a
-        later checkpoint could not replace this one, as at a new best value of a monitored metric.
+        This is a collective, and the ranks' weights must already be in sync. Pass `is_required` if
+        a later checkpoint could not replace this one, as at a new best value of a monitored metric.
+        If a lost worker interrupts the write, recovery then knows that this very state must be
+        saved again.
         """
         if self._settings is None:
             return
@@ -153,6 +155,8 @@ class CheckpointManager:
 
         Training may then go on. With `as_replica` the copy is not for a checkpoint but for a backup
         in another rank's memory, and the result is None if there is too little memory for that.
+        `leaving` says that this rank is about to leave the run, and so should hold no other rank's
+        backup.
         """
         self.wait()  # Only one snapshot is in memory at a time.
         self.raise_if_interrupted()
@@ -174,7 +178,11 @@ class CheckpointManager:
         return snapshot
 
     def _write_in_background(self, snapshot: SnapshotId, is_replica: bool) -> None:
-        """Write a checkpoint on the writer thread, and keep any error for the training thread."""
+        """Write a checkpoint on the writer thread, and store any error for the training thread.
+
+        `snapshot` identifies the host-memory copy of the training state to write. That copy is
+        freed afterwards, unless it also serves as the backup against a lost worker (`is_replica`).
+        """
         try:
             self._write(snapshot, is_replica)
         except GroupBrokenError as error:
@@ -233,9 +241,10 @@ class CheckpointManager:
         return self._settings is not None and self.saved_change_count != change_count
 
     def has_saved(self, change_count: int) -> bool:
-        """Return whether a checkpoint of the state at `change_count` exists, or is being written.
+        """Return whether the latest checkpoint, stored or being written, is of a given state.
 
-        `change_count` is a value of the counter of changes to the training state.
+        `change_count` identifies that state. It is a counter that goes up with every change to the
+        training state. The answer is False if checkpoints are off or the last write has failed.
         """
         has_failed = self.error or self.interruption
         return (
@@ -291,9 +300,9 @@ class CheckpointManager:
     def reset_to_stored(self, change_count: int) -> None:
         """Forget unfinished saves, and treat the newest stored checkpoint as the last save.
 
-        `change_count` is that checkpoint's value of the counter that goes up with every change to
-        the training state. `scan_storage` returns it on rank 0. Call this method once all ranks
-        know that value.
+        `change_count` is the number of changes that the training state had undergone when that
+        checkpoint was saved. Rank 0 gets the number from `scan_storage`, and must share it with all
+        ranks before they call this method.
         """
         self.saved_change_count = change_count
         self.required_saves.clear()
@@ -346,7 +355,7 @@ class CheckpointManager:
         return self._buffers.buffer_keys
 
     def drop_staged(self) -> None:
-        """Free this worker's host-memory copies of training state, other ranks' backups too."""
+        """Free this worker's host-memory copies of its own and other ranks' training state."""
         self._buffers.clear()
 
     @contextlib.contextmanager

@@ -98,7 +98,9 @@ class PeerClient:
         self._socket: socket.socket | None = None
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Call the RPC handler `name` on the other worker, and return or raise what it does.
+        """Call the RPC handler `name` on the other worker, and return the handler's result.
+
+        An exception in the handler is raised again in this thread.
 
         Raises:
             GroupBrokenError: The other worker cannot be reached.
@@ -200,7 +202,11 @@ class PeerRpc:
         self._addresses: list[PeerAddress] = []
 
     def set_group(self, group: ProcessGroup, generation: int) -> None:
-        """Switch to the process group of a new set of workers, and forget the old addresses."""
+        """Direct later RPCs to the ranks of a new process group, after workers join or leave.
+
+        `generation` is the sequence number of the new set of workers. The old workers' RPC
+        addresses are forgotten.
+        """
         self.group, self.generation, self._addresses = group, generation, []
 
     def all_gather_addresses(self) -> None:

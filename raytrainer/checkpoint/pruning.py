@@ -32,9 +32,9 @@ class CheckpointPruner:
     """Removes, on rank 0, the checkpoints that no rule such as `KeepLast` or `KeepBest` selects.
 
     No other process writes to the run's folder, so the storage is listed once by `scan`, and
-    tracked in memory from then on. A checkpoint is removed only after it was offered to the rules.
-    Damaged checkpoints stay for the user to repair. `guard` raises if this worker has been
-    replaced, and so may change nothing.
+    tracked in memory from then on. A checkpoint is removed only after the rules have been applied
+    to it. Damaged checkpoints stay for the user to repair. `guard()` is called before each change
+    to the storage, and raises if another worker has replaced this one.
     """
 
     def __init__(
@@ -78,7 +78,10 @@ class CheckpointPruner:
         self._prune()
 
     def _prune(self) -> None:
-        """Mark damaged checkpoints, remove unwanted ones, and clear up after interrupted saves."""
+        """Delete the checkpoints that no rule keeps, and the files left by interrupted saves.
+
+        A damaged checkpoint keeps its files, but its manifest is renamed so that it is not loaded.
+        """
         latest = latest_by_step(self._sound)
         kept_folders = folders_to_keep(self._rules, latest)
         steps = {checkpoint.step for checkpoint in latest}

@@ -70,9 +70,10 @@ def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
 def find_memory_shortage(
     needs: Sequence[ReplicaNeed], holders: Sequence[int]
 ) -> tuple[int, int] | None:
-    """Return `(needed, free)` bytes of a machine too full for the ranks' in-memory backups.
+    """Find a machine with too little memory for the in-memory backups of the ranks' state.
 
-    Return None if they fit everywhere. `holders[rank]` is the rank that would back up `rank`.
+    Return that machine's `(needed, free)` bytes, or None if the backups fit everywhere. `needs` has
+    each rank's state size and free memory. `holders[rank]` is the rank that would back up `rank`.
     """
     needed_bytes: Counter[str] = Counter()
     for owner, (need, holder) in enumerate(zip(needs, holders, strict=True)):
@@ -85,10 +86,11 @@ def find_memory_shortage(
 
 
 class ReplicationTimer:
-    """Decides when to next back up the training state in other workers' memory (a replica).
+    """Decides when to next back up the training state in other workers' memory.
 
-    A timer lasts until workers join or leave. A replica is due only if the interval `every` is set,
-    and only while `needed` returns True.
+    A backup falls due at the interval `every`, and never if that is None. The function `needed`
+    says whether the run needs backups at present. A new timer is made whenever workers join or
+    leave.
     """
 
     def __init__(
@@ -191,9 +193,13 @@ class Replicator:
     ) -> bool:
         """Copy each rank's training state to its host memory, and back it up on a second rank.
 
-        This is a collective. The backup is made only while replication is on. `as_replica` turns
-        replication on, and means that no checkpoint needs the copy. Return False, having copied
-        nothing, if `as_replica` is set and there is too little free memory for the backups.
+        This is a collective. `as_replica` means that the copy is wanted only as a backup, not for a
+        checkpoint, and it turns backups on. A copy for a checkpoint is backed up only if backups
+        are already on. `leaving` says that this rank is about to leave the run, and so should hold
+        no other rank's backup.
+
+        Return False, having copied nothing, if `as_replica` is set and there is too little free
+        memory for the backups. Otherwise return True.
         """
         world, buffers, size = self._peer_rpc.group, self._buffers, contents.index.size
         self._peer_rpc.all_gather_addresses()
@@ -232,7 +238,11 @@ class Replicator:
             self._event_buffer.note(f"{reason} There is no in-memory replica. {cost}", "WARNING")
 
     def _fits(self, needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> bool:
-        """Return whether every machine has room for the ranks' in-memory backups. Warn if not."""
+        """Return whether every machine has room for the ranks' in-memory backups. Warn if not.
+
+        `needs` has each rank's state size and free memory. `holders[rank]` is the rank that would
+        keep the backup of `rank`.
+        """
         if shortage := find_memory_shortage(needs, holders):
             needed, free = (f"{size / 1e9:.1f} GB" for size in shortage)
             self.warn_no_replica(
@@ -241,13 +251,13 @@ class Replicator:
         return shortage is None
 
     def _fetch(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
-        """Copy the state that the ranks `owners` have staged in host memory to this worker."""
+        """Back up the training state of the ranks `owners` in this worker's host memory, by RPC."""
         with self._peer_rpc.connect() as call:
             for owner in owners:
                 self._buffers.fetch(RemoteBuffer(call, snapshot, owner, owner))
 
     def _fetch_in_background(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
-        """Start a thread that copies the staged state of the ranks `owners` to this worker."""
+        """Start a thread that backs up the ranks `owners` by copying their state to this worker."""
 
         def fetch() -> None:
             with contextlib.suppress(GroupBrokenError):  # The training will notice too.

@@ -126,7 +126,10 @@ class StagingBuffers:
 
     @property
     def nbytes(self) -> int:
-        """Return the bytes of host memory that hold staged state, without blocks kept for reuse."""
+        """Return the total bytes of this worker's host-memory copies of training state.
+
+        Released memory that is cached for reuse does not count.
+        """
         return sum(len(memory) for _, memory in list(self._buffers.values()))
 
     def put(self, snapshot: SnapshotId, owner: int, contents: RankContents) -> None:
@@ -233,7 +236,8 @@ def open_snapshot(
 def _merge_states(first: Any, second: Any) -> Any:
     """Merge two ranks' shares of a nested state dict into one.
 
-    A tensor's shards are joined, and dicts get the keys of both. Other values come from `first`.
+    A sharded tensor gets the shards of both ranks, and a dict gets the keys of both. Other values
+    come from `first`.
     """
     if isinstance(first, LazyTensor):
         return LazyTensor(

@@ -81,7 +81,11 @@ def read_part(folder: Files, name: str, offset: int, length: int) -> Data:
 def write_file(
     folder: Files, name: str, stream: Stream, guard: Callable[[], None]
 ) -> ManifestEntries:
-    """Write one file of a checkpoint, and return its manifest entry with size and checksum."""
+    """Write one file of a checkpoint, and return its manifest entry with size and checksum.
+
+    `stream()` yields the file's bytes in chunks. `guard()` is called before each attempt, and may
+    raise to cancel the write.
+    """
     entry: dict[str, Any] = {}
 
     def hash_chunks() -> Iterator[Data]:
@@ -179,7 +183,8 @@ def reopen_checkpoint(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
 def _find_by_checksum(files: Files, checksum: str) -> StoredCheckpoint:
     """Open the checkpoint whose manifest has this checksum, or raise `CheckpointError`.
 
-    Look at `files` first, and then in the run folders that `if_exists="restart"` has renamed.
+    `files` is the folder in which the checkpoint was last seen. If it is no longer there, look in
+    the run folders that `if_exists="restart"` has renamed.
     """
     try:
         if manifest_checksum(candidate := open_checkpoint(files)) == checksum:
@@ -270,9 +275,10 @@ class CheckpointStore:
                     raise CheckpointError(f"{error}. {fix}.") from None
 
     def best(self, monitor: Monitor, history: Sequence[Row]) -> StoredCheckpoint | None:
-        """Return the stored checkpoint with the best value of `monitor`'s metric, or None.
+        """Return the stored checkpoint with the best value of `monitor`'s metric.
 
-        Raise if `history` shows a better step whose checkpoint exists but is damaged.
+        The result is None if no checkpoint has a value of that metric. Raises `CheckpointError` if
+        the run's metric `history` shows a better step whose checkpoint exists but is damaged.
         """
         checkpoints = self.latest_per_step()
         best = [
@@ -299,7 +305,8 @@ class CheckpointStore:
 
         `write_files(folder)` writes every file but the manifest. `description` has the manifest's
         metadata, such as the step. `folders` lists the existing checkpoint folders, so that the new
-        folder gets an unused name.
+        folder gets an unused name. `guard()` is called before the manifest is written, and may
+        raise to cancel the commit.
         """
         step = description["step"]
         name = f"step-{step:08d}"

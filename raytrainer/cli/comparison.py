@@ -27,7 +27,7 @@ _MAX_VALUE_LENGTH = 40
 
 @dataclass
 class _ComparedRun:
-    """Holds a run's name, status, metadata and metrics, and the history row where it was best."""
+    """Holds a run's name, status, metadata and metrics history, and its best row of metrics."""
 
     name: str
     status: str = "unreadable"
@@ -98,7 +98,7 @@ class RunComparison:
             print_chart(best_on_top, pens, Scales(log_ratio=10), other_lines=len(lines) + 1)
 
     def _best_value(self, entry: _ComparedRun) -> Any:
-        """Return a run's best value of the ranked metric, or None."""
+        """Return a run's best value of the metric that orders the runs, or None if it has none."""
         return self.monitor and entry.best.get(self.monitor.metric)
 
     def _table_lines(self) -> list[str]:

@@ -140,7 +140,11 @@ class Coordinator:
         self._stop = self._stop or command.stop
 
     def record_heartbeat(self, heartbeat: Heartbeat) -> None:
-        """Record a worker's heartbeat, unless it is from an earlier or later set of workers."""
+        """Record a worker's heartbeat and its arrival time, to detect dead or hung workers.
+
+        The heartbeat is ignored unless it is from the set of workers that the driver last
+        announced.
+        """
         if self.command and heartbeat.generation == self.command.generation:
             self._heartbeats[heartbeat.worker] = (time.monotonic(), heartbeat)
             self._urgent_sync_requested |= heartbeat.urgent_sync
@@ -148,9 +152,10 @@ class Coordinator:
     def heartbeat_reply(self, generation: int) -> HeartbeatReply:
         """Return the answer to a worker's heartbeat, which says whether the worker must act.
 
-        It may have to start a profiler trace, or meet the other workers between steps for a shared
-        decision, such as to stop. `generation` numbers the worker's set of peers, and the worker
-        must abort if the driver has aborted or replaced that set.
+        The worker may have to start a profiler trace, or meet the other workers between steps for a
+        shared decision, such as to stop. `generation` is the sequence number of the set of workers
+        that the sender belongs to. The sender must abort if the driver has aborted or replaced that
+        set.
         """
         command = self.command
         if command is None or generation > command.generation:
@@ -164,9 +169,10 @@ class Coordinator:
     def decide(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
         """Merge all workers' requests to stop, save or validate into one shared decision.
 
-        The first request to stop overrides all other requests. Returns None if the workers must ask
-        again later: `generation`, the number of their set of workers, is not the one that the
-        driver last announced, or Ray Tune has yet to decide whether the trial continues.
+        The first request to stop overrides all other requests. `generation` is the sequence number
+        of the set of workers that is asking. Returns None if the workers must ask again later,
+        either because the driver's last announcement was of another set, or because Ray Tune has
+        yet to decide whether the trial continues.
         """
         if self.command is None or generation != self.command.generation:
             return None
@@ -189,8 +195,9 @@ class Coordinator:
     def may_write(self, worker: str, generation: int) -> bool | None:
         """Return whether a worker still belongs to the run, and so may write to the run's storage.
 
-        `generation` numbers the worker's set of peers. The answer is None, for not yet known, until
-        the driver has announced that set or a later one.
+        `generation` is the sequence number of the set of workers that `worker` has joined. The
+        answer is None, meaning not yet known, until the driver has announced that set or a later
+        one.
         """
         if self.command is None or self.command.generation < generation:
             return None

@@ -1,4 +1,4 @@
-"""Ranks a run's validation results by a monitored metric, and decides when to stop early.
+"""Finds a run's best validation results by a monitored metric, and decides when to stop early.
 
 Early stopping is a pure function of the run's history, which has a row of metrics for each
 validation or epoch end. So it has no state to save.
@@ -21,9 +21,9 @@ MODES = (None, "min", "max")
 
 @dataclass(frozen=True)
 class Monitor:
-    """Ranks a run's history rows, the metrics of each validation or epoch, by one metric.
+    """Names the metric by which validations and checkpoints are compared, and finds the best.
 
-    `mode` is `"min"` if lower values are better, and `"max"` if higher ones are.
+    `mode` is `"min"` if lower values of the metric are better, and `"max"` if higher ones are.
     """
 
     metric: str

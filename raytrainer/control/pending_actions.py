@@ -116,7 +116,7 @@ class Intervals:
         return None
 
     def is_validation_point(self, progress: StepPosition) -> bool:
-        """Return whether validating every N steps or epochs calls for a validation at this step."""
+        """Return whether a validation interval in steps or epochs ends at the current step."""
         every = self.validate
         return every is not None and (
             is_multiple_of(progress.step, every.steps)
@@ -166,11 +166,12 @@ class PendingActions:
             self._timer_starts[action] = self._clock()
 
     def next_automatic(self, *, has_monitor_value: bool) -> PendingAction | None:
-        """Return the next due action that runs without a call from the training loop, or None.
+        """Return the next due action that needs no call from the training loop, if there is one.
 
         Such actions are callback hooks, stepping `ReduceLROnPlateau` schedulers, ending the epoch
-        and checking early stopping. Those schedulers wait until `has_monitor_value` says that the
-        latest metrics include the monitored one, which a hook may have yet to log.
+        and checking early stopping. `has_monitor_value` says whether the latest metrics include the
+        monitored metric, which a hook may have yet to log. If not, those schedulers' step is passed
+        over.
         """
         ready = (
             action
@@ -254,8 +255,9 @@ class PendingActions:
     def on_validated(self, progress: StepPosition) -> None:
         """Mark a validation as done, and the actions that follow a validation as due.
 
-        They are `on_validation_end`, stepping `ReduceLROnPlateau` schedulers, checking early
-        stopping, reporting to a sweep and, if its data has run out, ending the epoch.
+        Those actions are the `on_validation_end` hook, stepping `ReduceLROnPlateau` schedulers,
+        checking early stopping and reporting to a sweep. If the epoch's training data has run out,
+        the epoch's end becomes due too.
         """
         # The extra validation at a run's end must not step the plateau schedulers, or a run
         # that is extended would differ from one that was long from the start.
@@ -271,9 +273,9 @@ class PendingActions:
     ) -> None:
         """Mark the epoch's end as due if its data has run out, unless a validation must come first.
 
-        Call this once the training loop has had its chance to validate at this step, or with
-        `leaving` once the loop function has returned. If the run is `stopping` with a validation
-        still due, the epoch stays open.
+        Call this once the training loop has had its chance to validate at this step. `leaving` says
+        that the loop function has returned. `stopping` says that the run was asked to stop, in
+        which case the epoch does not end while a validation is still due.
         """
         if progress.is_data_exhausted:
             due = self.validation_due(progress)

@@ -26,11 +26,11 @@ class Collator:
     def __call__(
         self, number: int, samples: Any, count: int, load_others: Callable[[], Any]
     ) -> Microbatch:
-        """Collate `count` samples into microbatch `number`, which is empty if all are dropped.
+        """Collate the `count` loaded `samples` into a `Microbatch` with the index `number`.
 
-        `load_others` loads the rest of the batch that the microbatch was split from. It is called
-        only if the `collate_fn` raises or returns nothing, to tell whether it dropped all samples
-        or failed.
+        The microbatch is empty if the `collate_fn` drops all samples. `load_others` loads the rest
+        of the batch that the microbatch was split from. It is called only if the `collate_fn`
+        raises or returns nothing, to tell whether the `collate_fn` dropped all samples or failed.
         """
         try:
             batch = self._collate(samples)
@@ -116,5 +116,5 @@ class Collator:
 
 
 def _count_present(samples: Any, count: int) -> int:
-    """Count the samples that are not None, which a dataset returns for an unreadable sample."""
+    """Return how many of the `count` samples are not None. None stands for an unreadable sample."""
     return count - sum(sample is None for sample in samples) if type(samples) is list else count

@@ -40,7 +40,11 @@ def check_data(name: str, data: Any, *, from_function: bool = False) -> None:
 
 
 def build_data(name: str, data: Any, seed: int) -> Any:
-    """Return `data`, or, if it is a function, call it under the run's seed and check its result."""
+    """Return `data` unchanged or, if it is a function, the data that calling it builds.
+
+    The random generators are seeded from `seed` before the call. Raises `ConfigError` if the
+    function's result is not valid data.
+    """
     if not isinstance(data, _DATA_TYPES):
         # The seed is the same on every worker and for every split, so that random splits agree.
         reseed(seed, "data")

@@ -77,7 +77,10 @@ class IterableLoader(ResumableLoader):
     def _split(
         self, batches: list[Any], lengths: list[int], key: Key, splitter: BatchSplitter
     ) -> Iterator[Microbatch]:
-        """Collate this rank's microbatches of a step, each under a seed of its own."""
+        """Select this rank's samples from a step's `batches`, and collate them into microbatches.
+
+        Each microbatch is collated with the random generators seeded from `key` and its number.
+        """
         unsplit_spans = (
             (number, number, 0, lengths[number])
             for number in splitter.assigned_batches(len(batches))

@@ -1,6 +1,6 @@
 """Defines `StepLoader`, the interface through which training gets each step's microbatches.
 
-A step batch is one rank's share of the batches that one optimizer step accumulates. Data is
+A `StepBatch` is one rank's share of the batches that one optimizer step accumulates. Data is called
 presharded if the user has split it among the ranks, as with `Shards`.
 """
 
@@ -124,10 +124,10 @@ class StepLoader(ABC):
         """
 
     def open_limited(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
-        """Return an iterator over this rank's microbatches for each step, from batch `start` on.
+        """Return an iterator over this rank's microbatches for each step, up to a step limit.
 
-        If `self.max_steps` is set, as in a short trial run, `epoch` ends after that many steps in
-        total.
+        It begins at batch `start` of `epoch`. If `self.max_steps` is set, as in a short trial run,
+        it ends after that many steps, counted from the beginning of the epoch.
         """
         steps_left = (
             None

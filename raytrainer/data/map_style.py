@@ -278,9 +278,12 @@ class _StepFetcher(td.Dataset[StepBatch]):
     def _load(
         self, key: Key, number: int, indices: Any, other_indices: Any, *, with_origins: bool = False
     ) -> Microbatch:
-        """Load and collate the samples at `indices` as one microbatch, under a seed of its own.
+        """Load and collate the samples at `indices` as microbatch `number`, with seeded randomness.
 
-        For `_TensorRows`, the `TensorDataset`'s tensors are indexed directly, which needs no seed.
+        The seed comes from `key` and `number`. If `indices` is a `_TensorRows`, the tensors of the
+        `TensorDataset` are indexed directly, which needs no seed. `other_indices` are the rest of
+        the same batch, used to tell whether a failing `collate_fn` has dropped all samples. With
+        `with_origins`, the microbatch also records which samples the `collate_fn` kept.
         """
         if type(indices) is _TensorRows:
             index = torch.from_numpy(indices.rows)
@@ -295,7 +298,12 @@ class _StepFetcher(td.Dataset[StepBatch]):
     def _fetch_and_collate(
         self, number: int, indices: Any, other_indices: Any, with_origins: bool
     ) -> Microbatch:
-        """Fetch the samples at `indices` from the dataset, and collate them."""
+        """Fetch the dataset's samples at `indices`, and collate them into microbatch `number`.
+
+        `other_indices` are the rest of the same batch. They are fetched only if the `collate_fn`
+        raises or returns nothing, to tell whether it has dropped all samples. With `with_origins`,
+        the microbatch also records which samples the `collate_fn` kept.
+        """
         if self._items_are_batches:
             return self._collate.collate_prebatched(number, self._dataset[indices])
         samples = fetch_samples(self._dataset, indices)
@@ -326,9 +334,10 @@ def _is_index_array(rows: np.ndarray) -> bool:
 
 
 def _tensors_of(dataset: Any) -> tuple[tuple[torch.Tensor, ...], np.ndarray | None]:
-    """Return the tensors behind a `TensorDataset` or a `Subset` of one, and the subset's rows.
+    """Return the tensors behind a `TensorDataset` or a `Subset` of one, and the subset's indices.
 
-    Any other dataset gives no tensors. That includes subclasses, which may load in any way.
+    The indices are row numbers in those tensors, or None if there is no `Subset`. Any other dataset
+    gives `((), None)`. That includes subclasses, which may load in any way.
     """
     if type(dataset) is td.TensorDataset:
         if all(t.is_cpu and t.layout == torch.strided for t in dataset.tensors):

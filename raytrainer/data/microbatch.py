@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 
 class MicrobatchSpan(NamedTuple):
-    """Locates a microbatch as samples `start` to `stop` of one of the step's batches.
+    """Locates a microbatch as samples `start` to `stop` of one of an optimizer step's batches.
 
-    `number` orders the step's microbatches over all ranks.
+    `batch` is that batch's index within the step. `number` is the microbatch's index among the
+    step's microbatches on all ranks.
     """
 
     number: int

@@ -86,10 +86,11 @@ def is_plain(loader: Any) -> bool:
 
 
 class PrebatchedLoader(ResumableLoader):
-    """Iterates a loader with a custom `__iter__` on every rank, and keeps this rank's share.
+    """Makes this rank's microbatches from a loader that builds its batches in a custom `__iter__`.
 
-    A batch is split only if it still has the form that `default_collate` gave it. Otherwise the
-    step's batches are assigned to the ranks intact.
+    Every rank iterates the whole loader, and discards the other ranks' samples. A batch is split
+    only if it still has the form that `default_collate` gave it. Otherwise the step's batches are
+    assigned to the ranks intact.
     """
 
     def __init__(

@@ -62,9 +62,9 @@ class FieldFingerprinter:
 
 
 def is_compared(batch: int) -> bool:
-    """Return whether the ranks check that their streams agree on the batch with this number.
+    """Return whether the ranks should verify that they all read the same batch number `batch`.
 
-    They check the first eight batches, each power of two and every 512th.
+    Only the first eight batches, each power of two and every 512th are verified.
     """
     return batch < 8 or not batch % 512 or not batch & (batch - 1)
 

@@ -28,8 +28,8 @@ _COMPARED_EPOCHS = 24  # A shuffle of two samples repeats this often once in eig
 class SampleIndexer:
     """Records for each microbatch in `predict` which dataset indices its samples have.
 
-    `stored` means that `predict` writes the indices to its output files, so that it is an error if
-    they cannot be found.
+    The constructor's `stored` flag means that `predict` writes the indices to its output files. It
+    is then an error if the indices cannot be determined.
     """
 
     def __init__(self, step_loader: StepLoader, stored: bool) -> None:
@@ -96,8 +96,9 @@ class SampleIndexer:
     def _item_with_origins(self, number: int, key: Any, microbatch: Microbatch) -> Microbatch:
         """Return `microbatch` with its `origin` field set to its samples' dataset indices.
 
-        This handles a `DataLoader` with `batch_size=None`. Its dataset makes a whole batch from the
-        sampler's `key`, which is one index or a list of indices.
+        This is for a `DataLoader` with `batch_size=None`, whose dataset makes a whole batch from
+        each `key` that the sampler yields. `key` is one index or a list of indices. `number` is the
+        batch's position among the batches of the `predict` call.
         """
         if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
             if (

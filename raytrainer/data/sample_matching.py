@@ -30,7 +30,10 @@ _UNKNOWN_ORDER_MESSAGE = (
 
 
 class CollatedField(NamedTuple):
-    """Holds one field of a batch as an array, and that field from collating each sample alone."""
+    """Holds one field of a collated batch, and the same field of each sample when collated alone.
+
+    Comparing these arrays shows which samples the batch holds, and in which order.
+    """
 
     batch: np.ndarray
     singles: list[np.ndarray]
@@ -70,9 +73,11 @@ class CollatedField(NamedTuple):
 def fields_of(
     batch: Any, singles: Sequence[Any], depth: int = _MAX_DEPTH
 ) -> Iterator[CollatedField]:
-    """Yield each array of `batch`, paired with that array from each sample collated alone.
+    """Yield a `CollatedField` for each array in `batch`, to compare it with individual samples.
 
-    A list with one item for each sample counts as an array.
+    `singles` holds each sample collated alone. A `CollatedField` pairs the batch's array with the
+    corresponding array from each of `singles`. A list with one item for each sample counts as an
+    array.
     """
     if isinstance(batch, torch.Tensor | np.ndarray):
         batch_array, *arrays = map(_as_array, (batch, *singles))
@@ -140,7 +145,11 @@ def find_order(batch: Any, singles: Sequence[Any]) -> list[int] | None:
 
 
 def keeps_values(batch: Any, singles: Sequence[Any]) -> bool:
-    """Return whether the floating-point values of each sample, collated alone, occur in `batch`."""
+    """Return whether collating the samples together left their floating-point values unchanged.
+
+    `singles` holds each sample collated alone. The floats in each of them must also occur in the
+    same field of `batch`, in any position.
+    """
     floats = (field for field in fields_of(batch, singles) if field.batch.dtype.kind == "f")
     return all(
         np.isin(values[~np.isnan(values)], field.batch).all()
@@ -286,11 +295,11 @@ def trace_origins(
 ) -> tuple[Any, SampleOrigins]:
     """Find which of `samples` the collated `batch` holds, and in which order.
 
-    Return the batch to use, and that finding as a `SampleOrigins`. This collates each sample once
-    more, alone. If `collate` has reordered the samples, the returned batch is collated again from
-    samples already in that order, so it does not matter whether the step function undoes the
-    sorting. Raises `ConfigError` if the order cannot be found and a sample's collated values depend
-    on the other samples.
+    Return the batch to use, and a `SampleOrigins` that lists those samples. To find them, each
+    sample is collated once more, alone. If `collate` has reordered the samples, they are passed to
+    it again in that new order, and the resulting batch is returned. It then does not matter whether
+    the step function undoes the reordering. Raises `ConfigError` if the order cannot be found and a
+    sample's collated values depend on the other samples.
     """
 
     def collated(positions: Sequence[int]) -> Any:
@@ -360,7 +369,7 @@ def _expansions(batch: Any, singles: Sequence[Any]) -> list[list[int]]:
 
 
 def _same_shapes(first: Any, second: Any) -> bool:
-    """Return whether two batches have tensors of the same shapes. `first` may be None."""
+    """Return whether two batches have tensors of the same shapes, or False if `first` is None."""
     shapes = [[tuple(array.shape) for array in tensors_in(batch)] for batch in (first, second)]
     return first is not None and shapes[0] == shapes[1]
 

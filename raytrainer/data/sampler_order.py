@@ -119,7 +119,12 @@ class SamplerOrder(BatchSource):
         self._stop_processes()
 
     def _index_batches(self, source: Any, epoch: int, draws_once: bool) -> Iterator[Any]:
-        """Yield the epoch's batches of indices, seeding the global random generators for each."""
+        """Yield the epoch's batches of indices from the sampler `source`, in a reproducible order.
+
+        The global random generators are seeded before each batch is drawn. `draws_once` means that
+        the sampler draws all its random numbers as the epoch starts, so the generators are seeded
+        only then.
+        """
 
         def seed(number: int) -> None:
             if number and not draws_once:

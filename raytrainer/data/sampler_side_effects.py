@@ -1,9 +1,9 @@
-"""Records the attributes that a sampler sets on its dataset, so each batch loads with its own.
+"""Loads each batch with the dataset attributes that the sampler had set when it drew that batch.
 
 Such an attribute is called a setting. An example is the image size in multi-scale training. A plain
 training loop loads a batch before it asks the sampler for the next. In raytrainer the sampler may
 be further ahead: a step has several batches, a step is retried, or `DataLoader` worker processes
-work ahead on their own copy of the dataset.
+work ahead on their own copy of the dataset. So the sampler's changes are recorded batch by batch.
 """
 
 from __future__ import annotations
@@ -122,9 +122,11 @@ class SamplerSideEffects:
         self._values_at_fork = self.values
 
     def pickled_assignments(self, batch: int) -> bytes:
-        """Pickle the dataset attributes that a loader process must set before it loads `batch`.
+        """Pickle the dataset attributes to set in a `DataLoader` worker before it loads a batch.
 
-        Return empty bytes if there are none.
+        They are the attributes that the sampler changes, with their values from when it drew batch
+        number `batch`. The worker process's copy of the dataset does not see those changes. Return
+        empty bytes if there is nothing to set.
         """
         new = [(p, v) for p, v in self.values.items() if self._values_at_fork.get(p, _END) is not v]
         assignments = [*new, *self.assignments_for(batch)]
@@ -143,7 +145,7 @@ class SamplerSideEffects:
         self._is_open = False
 
     def reset(self) -> None:
-        """Restore the dataset's attributes, and forget what the sampler has set."""
+        """Undo the sampler's changes to the dataset, and discard the values saved to redo them."""
         self.close()
         vars(self.saved).clear()
 

@@ -127,9 +127,10 @@ def _existing_submodules(module: nn.Module, existing_ids: set[int]) -> Iterator[
 
 
 def _preserve_module(module: nn.Module, undo: contextlib.ExitStack) -> None:
-    """Make `undo` restore a module to its present state, and clear the module's gradients.
+    """Clear a module's gradients, and make the exit stack `undo` restore the module on closing.
 
-    The state covers the weights, gradients, device, train or eval modes and `requires_grad` flags.
+    It restores the weights, gradients, device, train or eval modes and `requires_grad` flags that
+    the module had before this call.
     """
     for parameter in module.parameters():
         undo.callback(setattr, parameter, "grad", parameter.grad)

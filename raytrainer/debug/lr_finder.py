@@ -133,9 +133,10 @@ def suggest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
 
 
 def _smooth_losses(rates: Sequence[float], losses: Sequence[float]) -> tuple[Any, Any]:
-    """Return the rates whose losses are finite, and those losses smoothed over the log rate.
+    """Return the learning rates whose losses are finite, and those losses after smoothing.
 
-    A Gaussian kernel is used because it has no lag. Diverged losses are capped first.
+    The smoothing is over the logarithm of the learning rate, with a Gaussian kernel because that
+    has no lag. Diverged losses are capped first.
     """
     y = np.array(losses, dtype=np.float64)
     x, y = np.array(rates[: len(y)])[np.isfinite(y)], y[np.isfinite(y)]

@@ -148,8 +148,9 @@ class StepBufferTracker(BufferTracker):
     def sync_constant_buffers(self, group: ProcessGroup) -> None:
         """Choose the model buffers to treat as constant, which steps checksum instead of copying.
 
-        They are the large device buffers that are equal on all ranks. The other buffers are
-        broadcast in the first step. This is a collective.
+        This is a collective, in which the ranks exchange checksums of their large device buffers.
+        Those that are equal on all ranks count as constant. All other buffers are broadcast in the
+        first step.
         """
         tensors = BufferTracker.from_slots(self._all_slots).tensors()
         local = [

@@ -136,7 +136,7 @@ class DataParallel:
 
     @property
     def has_valid_buckets(self) -> bool:
-        """Return whether the gradient buckets are still usable, or `sync_buckets` must redo them.
+        """Return whether the gradient buckets can be reused. If not, `sync_buckets` rebuilds them.
 
         They are unusable once the set of trained parameters has changed, or user code has kept a
         gradient that lies in a bucket.
@@ -147,9 +147,9 @@ class DataParallel:
         )
 
     def sync_buckets(self) -> list[str]:
-        """Allocate gradient buckets for the trained parameters, and return those parameters' names.
+        """Allocate the gradient buckets anew, and return the names of the parameters to be trained.
 
-        This is a collective.
+        This is a collective, which raises `ConfigError` if the ranks train different parameters.
         """
         self.close()
         # Free the old buckets before allocating the new ones.
@@ -183,9 +183,9 @@ class DataParallel:
     ) -> None:
         """Run a microbatch's backward pass on `loss * weight * scale`, and record its loss.
 
-        `weight` is how much the microbatch counts in the batch's mean loss. `run` is
-        `Tensor.backward` or the user's replacement for it. `last` marks this rank's last
-        microbatch.
+        `weight` is how much the microbatch counts in the batch's mean loss, and `scale` is the
+        mixed-precision loss scale. `run` is `Tensor.backward` or the user's replacement for it.
+        `last` marks this rank's last microbatch.
         """
         loss = loss.float() if loss.itemsize < 4 else loss
         self._microbatch_losses.append((weight, defer_scalar(loss)))
@@ -219,7 +219,7 @@ class DataParallel:
         self._assumptions.append(holds)
 
     def end_microbatch(self, microbatch: Microbatch, *, counts: bool) -> None:
-        """Tell the `GradReducer` that a microbatch has ended, so that it can take the gradients.
+        """Let the `GradReducer` collect a finished microbatch's gradients, to all-reduce them.
 
         `counts` is false if the microbatch is left out of the batch's loss and gradient.
         """
@@ -267,9 +267,9 @@ class DataParallel:
         return ReducedGradient(status.weight, status.loss, norm * factor, factor)
 
     def broadcast_buffers(self, buffers: StepBufferTracker, status: StepStatus) -> None:
-        """Give all ranks the same model buffers, such as running statistics, before the update.
+        """Overwrite all ranks' model buffers, such as running statistics, with those of one rank.
 
-        This is a collective.
+        This is a collective, and runs before the optimizer update.
         """
         if not self._broadcasts_buffers_early and buffers:
             self._broadcast_from_first(buffers, status)
@@ -304,9 +304,10 @@ class DataParallel:
         self._scale(gradient.factor)
 
     def sync_weights(self, step: int) -> None:
-        """Have the strategy give all ranks the same weights, which under DDP they already have.
+        """Let the `Strategy` make the ranks' weights equal, for example by averaging them.
 
-        This is a collective. It runs before validating, saving and a change of workers.
+        Under DDP the weights are already equal, and are not sent. This is a collective. It runs
+        before validating, saving, a change of workers and the end of training.
         """
         self._strategy.agree(Peers(self.mesh.data, self._model, self._optimizers, step))
         self.mesh.data.confirm_collectives()
@@ -374,10 +375,11 @@ class DataParallel:
         backward()
 
     def _restore_foreign_parameters(self) -> None:
-        """Reset the parameters that only the other optimizer updates of this step train.
+        """Clear `grad` and restore `requires_grad` on parameters that this update does not train.
 
-        Their `grad` is cleared, and their `requires_grad` is restored. User code may have frozen
-        them for the current update, as a GAN does, but only on the ranks that had a microbatch.
+        A step may consist of several optimizer updates, as in a GAN, and these parameters belong to
+        the other updates. User code may have frozen them for the current update, but only on the
+        ranks that had a microbatch.
         """
         for parameter, requires_grad in self._foreign_flags:
             parameter.grad, parameter.requires_grad = None, requires_grad
@@ -425,8 +427,9 @@ class DataParallel:
     def _with_loss(self, rank_status: RankStatus) -> RankStatus:
         """Return `rank_status` with the total loss and loss weight of this rank's microbatches.
 
-        If a check that was deferred with `assume` fails, or a loss weight is not positive and
-        finite, return a `RankStatus` that asks all ranks to run the step again instead.
+        If a loss-weighting check that was registered with `defer_check` fails, or a loss weight is
+        not positive and finite, return instead a `RankStatus` that asks all ranks to run the step
+        again.
         """
         self._loss_totals = [
             (float(weight), float(loss) * float(weight)) for weight, loss in self._microbatch_losses
@@ -447,7 +450,8 @@ class DataParallel:
         """Give all ranks the model buffers of the lowest rank that contributed to the step's loss.
 
         A deterministic run uses the buffers of rank 0. Nothing is sent for a step that was dropped
-        or had no loss.
+        or had no loss. If the bit `reshape_flag` is set in `status.flags`, the ranks first
+        reallocate their buffers to the sender's shapes and dtypes.
         """
         if self.mesh.data.size > 1 and status.weight and not status.flags & flags.DROPPED:
             source_rank = next(

@@ -150,7 +150,10 @@ class DeterministicReducer(GradReducer):
         )
 
     def _wrap_flats(self, flats: list[torch.Tensor]) -> _GradientSum:
-        """Build a `_GradientSum` from one flat tensor per bucket, adding each parameter's view."""
+        """Bundle `flats`, one tensor per gradient bucket, with a view into them for each parameter.
+
+        The resulting `_GradientSum` is the storage in which microbatch gradients are accumulated.
+        """
         return _GradientSum(
             flats, [b.views(flat) for b, flat in zip(self._buckets, flats, strict=True)]
         )

@@ -23,7 +23,11 @@ Choice = str | FSDP | Strategy
 
 
 def check_strategy(choice: Any, deterministic: bool, workers: Any) -> None:
-    """Raise a `ConfigError` if `strategy` is invalid, or conflicts with the other settings."""
+    """Raise a `ConfigError` if `choice`, the user's `strategy` setting, is invalid.
+
+    FSDP is also refused if `deterministic` is set, or if its number of replicas does not divide
+    `workers`.
+    """
     if not isinstance(choice, FSDP | Strategy):
         validation.check_choice("strategy", choice, ("ddp", "zero1", "main", "fsdp"))
     if (fsdp := fsdp_of(choice)) is None:

@@ -99,12 +99,12 @@ class GradReducer:
     def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
         """Start the gradient all-reduce after the last microbatch, and return the gradient norm.
 
-        This base class exchanges nothing, and only collects the local gradients in `tensors`. A
-        subclass may put off its all-reduces until `all_reduce_status`, and then returns None. The
-        norm from a subclass covers only the gradients that are in its buckets.
+        This base class exchanges nothing, and only collects the local gradients in `self.tensors`.
+        A subclass may put off its all-reduces until `all_reduce_status`, and then returns None. The
+        norm from a subclass includes only the gradients that are in its buckets.
 
-        At this point `rank_status.weight` only tells whether this rank has a microbatch that adds
-        to the loss.
+        `rank_status` is this rank's report on the step. Its `weight` is not yet the loss weight,
+        and only tells whether this rank has a microbatch that adds to the loss.
         """
         self.tensors = [_gradient_values(p) for p in self.parameters if p.grad is not None]
         return self.norm()
@@ -132,7 +132,7 @@ class GradReducer:
         """Complete the all-reduce and set each parameter's `grad`. This base class does nothing."""
 
     def norm(self) -> Number:
-        """Return the gradients' L2 norm. Reading it waits for all earlier work on the device."""
+        """Return the gradients' L2 norm. Converting it to a float waits for the device."""
         tensors = self.tensors
         if not tensors:
             return defer_scalar(self.parameters[0].new_zeros(()).real) if self.parameters else 0.0

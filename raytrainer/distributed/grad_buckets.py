@@ -25,9 +25,10 @@ class ParameterOrder(NamedTuple):
 
     @classmethod
     def last_to_first(cls, count: int, watched: bool = False) -> ParameterOrder:
-        """Return a bucket order that takes `count` parameters in reverse.
+        """Return the order that assigns `count` parameters to gradient buckets from last to first.
 
-        In this order no gradient is all-reduced until the backward pass has ended.
+        In this order no gradient is all-reduced until the backward pass has ended. With `watched`,
+        hooks record the order in which the gradients actually arrive.
         """
         return cls((), range(count)[::-1], watched)
 

@@ -40,10 +40,10 @@ class SwappableWeights:
     is_applied = False  # Whether the parameters currently hold the averaged weights.
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return a parameter's EMA or raw shard, if the model currently holds the other of the two.
+        """Return this rank's shard of a parameter's EMA or raw weights, if they are swapped out.
 
-        `averaged` asks for the EMA shard. None means that `parameter` itself holds the requested
-        weights. That is always so in this base class, which keeps no EMA.
+        `averaged` asks for the EMA weights rather than the raw ones. Return None if `parameter`
+        itself holds the requested weights. That is always so in this base class, which has no EMA.
         """
         return None
 
@@ -82,7 +82,8 @@ class ModelLayout:
     def wrap_shards(self, parameter: torch.Tensor | None, value: Any) -> Any:
         """Return a parameter's state, such as Adam's moments, in the form that checkpoints store.
 
-        Here `value` is returned unchanged. FSDP wraps its sharded tensors as `TensorShard`s.
+        Without FSDP that is `value` unchanged. Under FSDP each sharded tensor in `value` is wrapped
+        in a `TensorShard`, which records the tensor's full shape.
         """
         return value
 
@@ -147,10 +148,10 @@ class ModelLayout:
         return swap
 
     def run_step(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
-        """Call the user's step function on the model and `batch`, and return its output.
+        """Call the user's step function `step` on the model and `batch`, and return its output.
 
-        Call `sync_shards` afterwards, since under FSDP other ranks may still need this rank's
-        shards.
+        `compiled` is the model, wrapped by `torch.compile` if that is enabled. Call `sync_shards`
+        afterwards, since under FSDP other ranks may still need this rank's shards.
         """
         return step(compiled, batch)
 

@@ -62,7 +62,7 @@ class NcclCommunicators:
             backend.abort()
 
     def is_aborted_anywhere(self) -> bool:
-        """Return whether any rank has aborted the group, or the store is unreachable."""
+        """Return whether any rank has aborted the group, or the rendezvous store is unreachable."""
         try:
             return self._abort_lock.locked() or self._store.check(["aborted"])
         except dist.DistError:

@@ -111,7 +111,7 @@ class ProcessGroup:
         """
 
     def reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> None:
-        """Write to `total` the sum of this rank's chunk of every rank's `flat`."""
+        """Sum `flat` over the ranks, and write this rank's chunk of the sum to `total`."""
         total.copy_(flat)
 
     def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
@@ -151,9 +151,10 @@ class ProcessGroup:
     def mark_device_synchronized(self) -> None:
         """Record that this rank's device has finished its collectives, or raise after an abort.
 
-        Call this after a device sync, and then run a collective between the hosts. An aborted rank
-        does not join that collective, so its completion proves that no earlier NCCL collective
-        returned garbage. A group of one rank has nothing to record.
+        An aborted NCCL collective may silently return garbage. To rule that out, wait for the
+        device, call this method, and then run a CPU collective. An aborted rank raises before the
+        CPU collective, so completing that collective proves that the earlier NCCL results are
+        valid. A group of one rank has nothing to record.
         """
 
     def confirm_collectives(self) -> None:

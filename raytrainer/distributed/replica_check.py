@@ -84,10 +84,11 @@ def sync_tensors(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
 def sync_parameters(
     group: ProcessGroup, named: Sequence[tuple[str, nn.Parameter]]
 ) -> ReplicaDrift | None:
-    """Compare the parameters across ranks, and copy rank 0's where they differ by rounding.
+    """Compare the parameters across ranks, and repair rounding differences by copying rank 0's.
 
-    Return a `ReplicaDrift` for the first parameter that differs by more than rounding. Failing
-    that, return one for a repaired parameter, or None if all were equal. This is a collective.
+    Return a `ReplicaDrift`, which names the parameter and the size of the difference, for the first
+    parameter that differs by more than rounding. Failing that, return one for a repaired parameter,
+    or None if all were equal. This is a collective.
     """
     local = checksums([parameter for _, parameter in named])
     if len(set(group.all_gather_object(hash(tuple(local))))) == 1:

@@ -52,10 +52,11 @@ class ShmGroup:
     def connect(
         cls, rank: int, all_gather: Gather, check: Callable[[], None], wanted: bool
     ) -> Self | None:
-        """Connect to the ranks on this machine. This is a collective over all machines.
+        """Connect this machine's ranks into a `ShmGroup`. This is a collective over all machines.
 
-        Return None on every rank if no two can share memory, or if any passes `wanted=False`.
-        `check` must raise once the process group is aborted.
+        Return None on every rank if no two ranks can share memory, if connecting fails, or if any
+        rank passes `wanted=False`. `check` is called while waiting for a peer, and must raise once
+        the process group is aborted.
         """
         with contextlib.ExitStack() as stack:
             name, machine = f"\0raytrainer-{uuid.uuid4().hex}", None

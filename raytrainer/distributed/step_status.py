@@ -128,7 +128,7 @@ class StatusBuffer:
         self._local_slot[:] = self._words
 
     def read(self) -> tuple[StepStatus, list[float]]:
-        """Decode the all-reduced floats into a `StepStatus`, all ranks' losses and failure flags.
+        """Decode the all-reduced floats into a `StepStatus` with all ranks' losses and error flags.
 
         Also return, for each parameter, the number of ranks that have a gradient for it.
         """

@@ -78,7 +78,10 @@ class Strategy:
             optimizer.step()
 
     def agree(self, peers: Peers) -> None:
-        """Give all workers the same weights. This is called before validating, saving and ending.
+        """Make the workers' weights equal, for example by averaging them.
+
+        Override this if `update` lets the weights drift apart. By default it does nothing. It is
+        called before validating, saving, a change of workers and the end of training.
 
         Args:
             peers: The model, the optimizers and the collectives.

@@ -311,8 +311,9 @@ class TorchProcessGroup(ProcessGroup):
         closer.start()
 
     def _sync_staging(self) -> ShmStaging | None:
-        """Return the `ShmStaging` that runs CPU collectives through shared memory, or None.
+        """Return the `ShmStaging` that runs CPU collectives through shared memory.
 
+        Return None if shared memory is unavailable or short, or the ranks are on several machines.
         The first call allocates that memory, so all ranks must make the first call together.
         """
         if not self._staging_tried:

@@ -111,10 +111,10 @@ class ProbeTraces:
         )
 
     def is_repeatable(self) -> bool:
-        """Return whether the loss is repeatable: two runs on the same samples agree throughout.
+        """Return whether two runs of the step function on the same samples gave the same loss.
 
-        `whole` is the first run, and `parts` must hold only the second. Every traced scalar in the
-        loss is compared.
+        Every traced scalar inside the loss is compared too. The attribute `whole` must hold the
+        first run's trace, and the attribute `parts` only the second run's.
         """
         stack = [[traced.root for traced in self.all_traces]]
         while stack:

@@ -183,8 +183,9 @@ def find_unsupported_leaf(nested: Any) -> str | None:
 def find_vocabulary_logits(model: nn.Module, output: Any) -> str | None:
     """Find a language model's per-token logits in its nested `output`.
 
-    Return the path of keys and indices to a tensor of at least three dimensions whose last one is
-    the size of a large embedding table in `model`, or None.
+    Logits are a tensor of at least three dimensions whose last dimension is the size of a large
+    embedding table in `model`. Return the path of keys and indices to that tensor, or None if
+    `output` has no such tensor.
     """
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
     sizes = {table.num_embeddings for table in tables if table.num_embeddings >= _MIN_VOCABULARY}

@@ -76,7 +76,8 @@ class LossPlan:
     def match(self, traced: TracedLoss) -> tuple[int, list[ScalarNode]] | None:
         """Find the known `LossFormula` that describes how a microbatch's loss was computed.
 
-        Return its index in `formulas` and the traced scalar for each of its terms, or None.
+        Return the formula's index in `formulas`, and the node of `traced` that corresponds to each
+        of the formula's terms. Return None if no formula matches.
         """
         for index, formula in enumerate(self.formulas):
             if (nodes := formula.match(traced)) is not None:
@@ -98,7 +99,7 @@ class LossPlan:
             self.method = max(self.method, LossMethod.RESCALE)
 
     def method_for_uneven_counts(self, may_count: bool) -> LossMethod:
-        """Return how to combine microbatch losses whose mean by loss weight has proved inexact.
+        """Return the `LossMethod` to use once a weighted mean of microbatch losses proves inexact.
 
         That happens if the loss divides by a count, such as the number of tokens, that is not
         proportional to the loss weight. `may_count` allows `COUNT`, which weights each microbatch

@@ -69,15 +69,16 @@ class _MemberScope:
     is_table: bool = False  # The code may use all its keys without naming them.
 
     def unfollowed(self, words: set[str], used_whole: set[str] | None) -> set[Any]:
-        """Return this object's attributes or keys that the user's code uses, to fingerprint.
+        """Return the names of one object's attributes or keys that still have to be fingerprinted.
 
-        Those that are already fingerprinted are left out. Normally a member counts as used if its
-        name is in `words`, the names and strings that appear in the code.
+        These are the members that the user's code uses, apart from those already fingerprinted.
+        Normally a member counts as used if its name is in `words`, the set of names and strings
+        that appear in the code.
 
-        If `used_whole` is given, return all the remaining keys of a dict or a named tuple whose
-        keys the code may use without naming them, and nothing for any other object. The code may do
-        so if it names none of the keys, or if the object's name is in `used_whole`: the variables
-        that the code iterates, unpacks or indexes by a computed key.
+        `used_whole`, if given, names the variables that the code iterates, unpacks or indexes by a
+        computed key. The result is then all remaining keys of a dict or a named tuple, provided
+        that its name is in `used_whole` or that the code names none of its keys. For any other
+        object it is empty.
         """
         if used_whole is not None:
             is_used_whole = self.is_table and (self.path[-1] in used_whole or not self.followed)
@@ -169,10 +170,12 @@ class CodeDescription:
     def _follow_members(self, used_whole: set[str] | None) -> bool:
         """Fingerprint the attributes and dict keys that the user's code names, such as `cfg.lr`.
 
-        This covers every object that the code has so far been found to refer to. Return whether
-        anything new was fingerprinted. `used_whole`, if not None, names the variables that the code
-        iterates or unpacks. The call then fingerprints the remaining keys of those dicts instead,
-        since the code may use any key without naming it.
+        They are looked up on every object that has been queued for fingerprinting. Return whether
+        anything new was fingerprinted.
+
+        If `used_whole` is not None, fingerprint instead the remaining keys of the dicts whose keys
+        the code may use without naming them. `used_whole` names the variables that the code
+        iterates or unpacks, which are such dicts.
         """
         followed_any, words = False, self._combined_info.words
         for scope in list(self._scopes):
@@ -216,7 +219,8 @@ class CodeDescription:
         """Fingerprint a value that the user's code refers to, under the dotted name `path`.
 
         Secrets and incidental values such as devices are skipped. So is everything nested deeper
-        than `_MAX_DEPTH`, or found after the first `_MAX_VALUES` values.
+        than `_MAX_DEPTH`, or found after the first `_MAX_VALUES` values. `in_model` means that the
+        value was reached from one of the model's layers.
         """
         self._budget -= 1
         if self._budget >= 0 and len(path) <= _MAX_DEPTH and not _is_left_out(path[-1], value):
@@ -267,8 +271,9 @@ class CodeDescription:
     def _add_items(self, path: Path, items: Any, in_model: bool) -> None:
         """Fingerprint a sequence or a set that the user's code refers to.
 
-        A short one is fingerprinted item by item. Of a long one, only a sample of the items that
-        are numbers counts.
+        A short collection is fingerprinted item by item. A long one is fingerprinted by the numbers
+        among a few thousand evenly spaced items. `in_model` means that the collection was reached
+        from one of the model's layers.
         """
         if hasattr(items, "_fields"):
             self._scopes.append(_MemberScope(path, items._asdict(), in_model, is_table=True))
@@ -351,7 +356,11 @@ class CodeDescription:
             self._scopes.append(_MemberScope(path, vars(owner), in_model))
 
     def _add_module(self, path: Path, module: nn.Module, in_model: bool) -> None:
-        """Fingerprint an `nn.Module` that is not the model, such as a loss with class weights."""
+        """Fingerprint an `nn.Module` that is not the model, such as a loss with class weights.
+
+        Its layers' classes and attributes count. So do its buffers and frozen parameters, unless
+        `in_model` says that the module was reached from one of the model's layers.
+        """
         if parts := [
             (name, layer) for name, layer in module.named_modules() if self._visit_once(layer)
         ]:
@@ -366,10 +375,12 @@ class CodeDescription:
                 self._add_object((*path, type(layer).__name__) if name else path, layer, in_model)
 
     def _add_object(self, path: Path, value: Any, in_model: bool) -> None:
-        """Queue an object so that its attributes and methods are fingerprinted if they are used.
+        """Queue an object, to fingerprint those of its attributes and methods that the code uses.
 
-        One counts as used if its name appears in the user's code. For a layer or a loss from a
-        library, the attributes named after its constructor arguments always count.
+        An attribute or a method counts as used if its name appears in the user's code. The
+        attributes named after a library class's constructor arguments always count if the object is
+        callable, like a loss, or if `in_model` says that it was reached from one of the model's
+        layers.
         """
         cls, members = type(value), getattr(value, "__dict__", None)
         members = dict(members) if isinstance(members, dict) else {}
@@ -386,7 +397,9 @@ class CodeDescription:
     def _add_classes(self, cls: type, in_model: bool, extra_methods: set[str]) -> bool:
         """Queue the methods that the user wrote for `cls` or its bases, to be fingerprinted later.
 
-        Return whether the user wrote `cls` or any of its bases.
+        A method is fingerprinted if the user's code names it, if it overrides a library's method,
+        or if it is in `extra_methods`. `in_model` means that `cls` was reached from one of the
+        model's layers. Return whether the user wrote `cls` or any of its bases.
         """
         user_bases = list(filter(self._is_user_code, cls.__mro__))
         library_bases = [base for base in cls.__mro__ if base not in user_bases]

@@ -58,7 +58,11 @@ def digest(value: Any) -> dict[str, str]:
 
 
 def is_valid_identity(stored: Any) -> bool:
-    """Return whether a value read from JSON is a well-formed `Identity`: fingerprints by part."""
+    """Return whether a value read from JSON is a well-formed set of a run's fingerprints.
+
+    Such an `Identity` maps each part of the run, such as `"model"`, to a dict of named
+    fingerprints.
+    """
     return isinstance(stored, dict) and all(map(are_valid_facts, stored.values()))
 
 

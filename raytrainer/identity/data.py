@@ -141,11 +141,11 @@ class FirstBatch:
         return {} if batch is None else {name: fingerprint_values(_leaf_values(batch), _NUMBERS)}
 
     def record_advanced_state(self) -> None:
-        """Keep a later `fit` call from mistaking an advanced dataset or sampler for changed data.
+        """Stop a later `fit` call from mistaking the effects of training for changed data.
 
         Call this after `fit`. If training changed the state of the dataset or sampler, a later
-        `fit` in this process would get a different first batch from them. They are then marked, so
-        that their first batch is no longer compared with the stored fingerprint.
+        `fit` in this process would get a different first batch. Such a dataset or sampler is
+        marked, so that its first batch is no longer compared with the stored fingerprint.
         """
         source = self._source
         if (

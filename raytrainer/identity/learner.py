@@ -34,8 +34,8 @@ def training_functions(learner: Learner, validates: bool) -> dict[str, Any]:
     """Return the learner's functions that define training, by name, for the code's fingerprint.
 
     They are the training step functions, the `encode` function and, if `validates`, the validation
-    step function. The result also lists each `Phase`, one of several optimizer updates in a step,
-    with how often it runs.
+    step function. The entry `"phases"` gives the name of each `Phase` and how often it runs. A
+    phase is one of several optimizer updates in a step.
     """
     phases = phases_of(learner)
     steps: dict[str, Any] = {f"{phase.name} step".strip(): phase.step for phase in phases}

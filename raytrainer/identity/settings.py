@@ -53,9 +53,9 @@ def _to_fact(value: Any) -> Any:
 def changed_settings(was: Facts, now: Facts) -> list[Difference]:
     """Return the settings that differ between the stored run (`was`) and this one (`now`).
 
-    A hyperparameter from the user's `params` counts as changed if it was added or removed too. Any
-    other setting is compared only if both runs have it, since library versions add and remove
-    settings.
+    A hyperparameter that the user has recorded with the run also counts as changed if only one of
+    the runs has it. Any other setting is compared only if both runs have it, since library versions
+    add and remove settings.
     """
     names = [n for n in was | now if n.startswith(_PARAM_PREFIX) or (n in was and n in now)]
     pairs = ((name, was.get(name, "unset"), now.get(name, "unset")) for name in names)

@@ -41,7 +41,7 @@ class CodeSnapshot(ObjectSnapshot):
         self.follow(f"{path}.<default>", function.__defaults__, depth)
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
-        """Snapshot an object's attributes, and the outer variables that its special methods use.
+        """Snapshot an object's attributes, and the closures and globals of its special methods.
 
         Those methods are `__iter__`, `__next__` and `__call__`.
         """
@@ -52,7 +52,8 @@ class CodeSnapshot(ObjectSnapshot):
     def record_value(self, path: str, value: Any) -> None:
         """Add a value to the snapshot under `path`, with a digest by which to detect a change.
 
-        The digest covers the value's contents or, for an iterator, how far it has advanced.
+        The digest is a hash of the value's contents or, for an iterator, of how far it has
+        advanced.
         """
         self.entries[path] = ValueSnapshot.of(value, digest(_iterator_progress(value, 4)))
 

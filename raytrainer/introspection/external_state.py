@@ -86,7 +86,8 @@ class ExternalState:
     def _scan_function(self, function: FunctionType) -> list[Any]:
         """Return the globals, closure values and defaults that a function refers to.
 
-        Also set `keeps_state` if the function assigns to a global or a nonlocal variable.
+        Also record in this instance whether the function keeps state between calls, as by assigning
+        to a global or a nonlocal variable, and whether it uses raytrainer's `context()`.
         """
         if str(function.__module__).startswith("raytrainer."):
             return []

@@ -103,7 +103,7 @@ class ObjectGenerators:
         return self.run_seeded(key, load) if self._rescan(created_late=True) else loaded
 
     def discover(self, *, reseeded: bool = False) -> None:
-        """Search the user's objects for random generators, so that `reseed` covers them.
+        """Search the user's objects for random generators, so that `reseed` will seed them.
 
         Pass `reseeded` if the user's code may have given the generators new seeds, as in
         `set_epoch`. Later seeds are then derived from the generators' current states.
@@ -115,7 +115,12 @@ class ObjectGenerators:
         self._searched_pid = None
 
     def _rescan(self, created_late: bool) -> bool:
-        """Update the list of the user's random generators, and return whether any is new."""
+        """Find and track the user's random generators, and return whether any of them is new.
+
+        Pass `created_late` if the search follows the loading of data, which may itself have created
+        generators. A new generator's seeds then depend on the generators that were found before
+        loading, and not on its own state.
+        """
         known = {id(entry.generator): entry for entry in self._tracked}
         inherited = derive_seed(*(entry.salt for entry in self._tracked if not entry.created_late))
         generators = find_generators(self._roots, code=self._follows_code)

@@ -60,7 +60,7 @@ def walk_objects(
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
-    """Return an instance's own `__dict__`, or None, without calling its `__getattr__`."""
+    """Return an instance's own `__dict__`, or None if it has none, bypassing `__getattr__`."""
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
@@ -69,7 +69,11 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 
 def _references(value: Any, code: bool) -> Iterator[tuple[Any, Any]]:
-    """Yield each object that `value` refers to directly, with its key, index or attribute name."""
+    """Yield `(key, object)` for each object that `value` refers to directly.
+
+    The key is a dict key, an index or an attribute name, and is None for any other kind of
+    reference. With `code`, the closures, defaults and globals of the user's functions are included.
+    """
     cls = type(value)
     if issubclass(cls, _LEAF_TYPES) or str(cls.__module__).partition(".")[0] in _SKIPPED_PACKAGES:
         return
@@ -104,7 +108,8 @@ def _followed_items(items: Any, length: int) -> Iterator[tuple[Any, Any]]:
 def _indirect_references(value: Any, code: bool) -> Iterator[Any]:
     """Yield the objects that `value` refers to other than through its `__dict__` and its items.
 
-    Examples are its slots, its class, a bound method's instance and a partial's arguments.
+    Examples are its slots, its class, a bound method's instance and a partial's arguments. With
+    `code`, the closures, defaults and globals of the user's functions are included.
     """
     cls = type(value)
     if issubclass(cls, type):

@@ -44,7 +44,11 @@ class ValueSnapshot(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, digest: int, texts: list[Any] | None = None) -> ValueSnapshot:
-        """Snapshot a value, with a copy of its mutable contents and the caller's `digest` of it."""
+        """Snapshot a value, with a copy of its mutable contents and the caller's `digest` of it.
+
+        `texts` lists any strings that the digest has hashed by `id`. The snapshot keeps those
+        strings alive, so that their ids are not reused.
+        """
         return cls(value, value_state.copy_contents(value), digest, texts)
 
 
@@ -98,9 +102,9 @@ class ObjectSnapshot:
         return any(entry.value is value for entry in self.entries.values())
 
     def has_owner(self, path: str) -> bool:
-        """Return whether the snapshot covers an attribute's parent: `sampler` for `sampler.epoch`.
+        """Return whether the snapshot includes the object that owns the attribute at `path`.
 
-        The attribute at `path` itself need not exist.
+        For `sampler.epoch`, that object is `sampler`. The attribute itself need not exist.
         """
         return path.rpartition(".")[0] in self._namespaces
 
@@ -185,9 +189,10 @@ class ObjectSnapshot:
             self.follow(path, value, depth)
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
-        """Note a function that was found among the user's objects, by appending it to `self.code`.
+        """Add a function that was found in the user's objects to the snapshot's list of user code.
 
-        The subclass `CodeSnapshot` overrides this to snapshot the function's closure and globals.
+        The function's closure and globals are not recorded. The subclass `CodeSnapshot` overrides
+        this method to record them.
         """
         self.code.append(function)
 
@@ -228,7 +233,7 @@ class ObjectSnapshot:
     def record_value(self, path: str, value: Any) -> None:
         """Add a value to the snapshot under `path`, with a digest by which to detect a change.
 
-        The digest covers numbers by their values, and strings by their `id`.
+        The digest hashes numbers by their values, and strings by their `id`.
         """
         if value_state.is_numeric(value):
             self.entries[path] = ValueSnapshot.of(value, value_state.digest(value))

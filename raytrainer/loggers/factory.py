@@ -15,10 +15,10 @@ Logger = MLflow | TensorBoard | Listener
 
 
 def make_logger_factory(logger: Logger) -> LoggerFactory | Listener:
-    """Return a function that builds the logger for `MLflow` or `TensorBoard` settings.
+    """Convert one of the `Trainer`'s `loggers` into a function that builds that logger.
 
-    A user's `Listener` is returned unchanged. `MLflow` settings must have been resolved to an
-    `MLflowDestination`.
+    `logger` holds TensorBoard or MLflow settings, the latter already resolved to an
+    `MLflowDestination`. If it is a user's `Listener` instead, it is returned unchanged.
     """
     if isinstance(logger, MLflowDestination):
         return partial(MLflowLogger, logger)

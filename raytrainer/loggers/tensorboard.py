@@ -1,4 +1,4 @@
-"""Copies a run's files to TensorBoard event files in the run's `tensorboard` folder."""
+"""Exports a run's stored metrics and media as event files in the run's `tensorboard` folder."""
 
 from __future__ import annotations
 

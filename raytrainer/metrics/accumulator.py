@@ -104,8 +104,8 @@ class MetricAccumulator:
     ) -> None:
         """Feed one microbatch's `Output` fields to the torchmetrics objects and metric functions.
 
-        Sorting by `sort_key` puts the microbatches in the data's order. `ranks` is the number of
-        ranks.
+        Sorting by `sort_key` puts the microbatches in the data's order. `ranks` is the world size,
+        which is used to estimate the memory that all ranks' stored outputs need.
         """
         if self._objects and fields["preds"] is None:
             raise ConfigError(
@@ -163,7 +163,7 @@ class MetricAccumulator:
 
     @property
     def has_report(self) -> bool:
-        """Whether logged numbers or metric function results are waiting for `take_report`."""
+        """Whether this rank has logged numbers or metric function results yet to be aggregated."""
         return bool(self._unread or self._collector.pending)
 
     def take_report(self) -> RankMetrics:
@@ -219,9 +219,11 @@ class MetricAccumulator:
             self._aggregate([self.take_report()])
 
     def flush(self) -> None:
-        """Apply all metric results and torchmetrics updates that were buffered for speed.
+        """Bring the split's metric totals up to date, by doing the work that was put off for speed.
 
-        An error from a postponed update of a metric is raised here at the latest.
+        Buffered metric function results are added to the totals, and buffered microbatches are fed
+        to the torchmetrics objects. An error from such a postponed update is raised here at the
+        latest.
         """
         self.flush_committed()
         for metric in self._objects.values():
@@ -253,9 +255,10 @@ class MetricAccumulator:
     def load_state_dict(self, shares: Sequence[MetricShare]) -> None:
         """Load this rank's torchmetrics states from `shares[0]`.
 
-        Further items of `shares` are the states of workers that have left, and are kept for merging
-        in `compute`. With an empty list, the torchmetrics objects are reset. Logged numbers and
-        metric function results are loaded separately, through `aggregator`.
+        Further items of `shares` are the states of workers that have left, and are held until the
+        split's final values are computed. With an empty list, the torchmetrics objects are reset.
+        Logged numbers and metric function results are not loaded here, but by
+        `self.aggregator.load_state_dict`.
         """
         own_share, self._inherited_shares = shares[0] if shares else None, list(shares[1:])
         self._unread, self._received = [], ()
@@ -266,9 +269,11 @@ class MetricAccumulator:
     def compute(
         self, shares: Sequence[MetricShare], prefix: str, memory: MetricMemory
     ) -> ComputedMetrics:
-        """Compute the split's metric values, given every rank's torchmetrics states in `shares`.
+        """Compute the split's final metric values over all ranks, named `<prefix>/<metric>`.
 
-        `aggregator` must already hold the logged numbers and metric function results of all ranks.
+        `shares` has every rank's torchmetrics states. `memory` has the attributes that torchmetrics
+        objects set in earlier `compute` calls, such as a best value so far. The logged numbers and
+        metric function results of all ranks must already have been merged into `self.aggregator`.
         """
         values = {f"{prefix}/{name}": value for name, value in self.aggregator.compute().items()}
         new_memory, object_values = {}, dict[str, float]()
@@ -346,9 +351,10 @@ def check_metric_name(name: Any) -> None:
 
 
 def metrics_for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
-    """Return the metrics that apply to a split, keyed by their names without the split's prefix.
+    """Select the user's metrics that apply to `split`, which is "train" or "valid".
 
-    Test sets count as the split "valid".
+    A metric named `train/...` or `valid/...` applies only to that split, and is returned without
+    the prefix. Any other metric applies to both. Test sets count as the split "valid".
     """
     chosen: dict[str, Any] = {}
     for name, metric in metrics.items():

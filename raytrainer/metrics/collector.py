@@ -105,7 +105,7 @@ class MetricCollector:
         self.nbytes = 0  # The size of the pending microbatches' snapshots.
 
     def rollback(self) -> None:
-        """Discard the metric results that were buffered since the last `take`.
+        """Discard the buffered microbatches' metric results and outputs, as when a step is undone.
 
         Any microbatch that was held back, to test a metric function on it together with the next
         microbatch, is discarded too.
@@ -122,11 +122,12 @@ class MetricCollector:
         sort_key: tuple[int, ...],
         ranks: int,
     ) -> None:
-        """Call the metric functions on a microbatch, and buffer their results.
+        """Call the metric functions on a microbatch's `Output` fields, and buffer their results.
 
-        The `Output` fields that may be needed to compute a metric on the whole split are copied
-        too. `ranks` is the number of ranks whose outputs are stored together, which scales the
-        estimate of the memory needed.
+        Fields that may be needed to compute a metric on the whole split, such as the predictions,
+        are also copied to the CPU. Sorting by `sort_key` puts microbatches in the data's order.
+        `ranks` is the number of ranks whose outputs are stored together, which scales the estimate
+        of the memory needed.
         """
         states = self._aggregator.function_states
         with suppress_warnings():
@@ -238,11 +239,12 @@ class MetricCollector:
         fields: Mapping[str, Any],
         reads: set[str],
     ) -> None:
-        """Test whether a metric function is a mean over samples, and add the verdicts to `call`.
+        """Test whether metric function `name` is a mean over samples, and record the verdicts.
 
-        The test compares the function's value on the microbatch with the mean of its values on
-        slices. If slices cannot test both weightings, by sample count and by loss weight, the
-        microbatch is kept and tested together with the next microbatch.
+        The test compares the function's value on this microbatch with the mean of its values on
+        slices of the microbatch. The verdicts are added to `call`, the function's result on this
+        microbatch. If slices cannot test both weightings, by sample count and by loss weight, the
+        microbatch is held back to be tested together with the next microbatch.
         """
         function, schedule = self._functions[name], self._schedules[name]
         previous, schedule.unpaired = schedule.unpaired, None

@@ -112,10 +112,10 @@ class OutputConcatenator:
         return type(first)(item for part in values for item in part)
 
     def _pick_scalar(self, values: list[Any]) -> Any:
-        """Pick one microbatch's scalar to stand for all, since scalars cannot be concatenated.
+        """Return the smallest or the largest of `values`, which has one scalar per microbatch.
 
-        The pick is the smallest or the largest of `values`. It switches between the two after each
-        output item whose scalars are not all equal.
+        Scalars cannot be concatenated, so that one value is used for the whole batch. Each call
+        whose `values` are not all equal makes the next call pick the opposite extreme.
         """
         ranked = sorted(values, key=_to_python, reverse=self._takes_largest)
         if _to_python(ranked[0]) != _to_python(ranked[-1]):
@@ -149,8 +149,8 @@ class OutputConcatenator:
         """Choose the value with which to pad microbatches' tensors to a common shape.
 
         If integer tensors hold a negative value, such as -100, the smallest is taken to be their
-        padding value. Other integer targets get `target_fill`, or else the value that their
-        sequences most often end with. Everything else gets 0.
+        padding value. Other integer targets get the constructor's `target_fill` if one was given,
+        or else the value that their sequences most often end with. Everything else gets 0.
         """
         parts = [part for part in parts if part.numel()]
         if not parts or parts[0].dtype not in _INTEGER_DTYPES:

@@ -46,8 +46,9 @@ class ConcatenatedResult(NamedTuple):
 class MetricFunction:
     """Wraps a user's metric function, and records which fields of the `Output` it reads.
 
-    `output_type` builds the function's argument from those fields. `register_name` is called with
-    the name of each number that the function returns, and checks it and returns the name to record.
+    `output_type` is the `Output` class, of which the function gets an instance. `register_name` is
+    called with the name of each number that the function returns. It validates that name, and
+    returns the name under which to record the number.
     """
 
     def __init__(
@@ -79,7 +80,11 @@ class MetricFunction:
         return {self._register_name(key): number for key, number in named}
 
     def values(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> dict[str, float]:
-        """Call the metric function, and return its result as named floats, with a GPU sync."""
+        """Call the metric function on an `Output` of `fields`, and return its result as floats.
+
+        The floats are keyed by name, and reading them waits for the GPU. The names of the fields
+        that the function accesses are added to `reads`.
+        """
         return {
             key: float(number) for key, number in self.numbers(self.call(fields, reads)).items()
         }
@@ -92,8 +97,9 @@ class MetricFunction:
     ) -> ConcatenatedResult:
         """Run the metric function on the concatenated outputs of several microbatches.
 
-        It runs on the CPU first, and on the training device if that fails. Errors raised by the
-        user's function propagate.
+        `data` has each `Output` field's serialized value in every microbatch. The names of the
+        fields that the function accesses are added to `reads`. The function runs on the CPU first,
+        and on the training device if that fails. Errors that it raises propagate.
         """
         try:
             return self._compute_on_stored_outputs(microbatches, data, reads, _HOST)
@@ -179,7 +185,7 @@ def suppress_warnings() -> Iterator[None]:
 
 
 def _batch_loss_fields(microbatches: Sequence[MicrobatchInfo]) -> dict[str, Any]:
-    """Return the `loss` and the `weight` of the batch that these microbatches make up."""
+    """Return the microbatches' weighted mean loss and total loss weight, as `Output` fields."""
     loss = ExactMean()
     for info in microbatches:
         if info.loss is not None:
@@ -190,7 +196,8 @@ def _batch_loss_fields(microbatches: Sequence[MicrobatchInfo]) -> dict[str, Any]
 def loss_fields(loss: ExactMean, loss_weight: float) -> dict[str, Any]:
     """Return the `loss` and `weight` fields for the `Output` that is passed to a metric function.
 
-    Both are float64 tensors, except that `loss` is None if there is no mean loss.
+    Both are float64 tensors, except that the `loss` field is None if the mean `loss` is empty, with
+    a total weight of 0.
     """
     mean = None if loss.value is None else torch.tensor(loss.value, dtype=torch.float64)
     return {"loss": mean, "weight": torch.tensor(loss_weight, dtype=torch.float64)}

@@ -1,9 +1,9 @@
-"""Tests whether a metric function's value on a batch is the mean of its values on the parts.
+"""Tests whether a metric's value on a batch equals the mean of its values on parts of that batch.
 
-If so, the metric can be averaged over microbatches and needs no stored outputs. There are two kinds
-of mean: weighted by sample count, and by loss weight. One mismatch rules a kind out for good. A
-match confirms a kind only if the parts' values differ enough: an F1 of 0 on a batch and on both its
-halves shows nothing.
+If so, the metric function can be averaged over microbatches, and the model's outputs need not be
+stored for it. There are two kinds of mean: weighted by sample count, and by loss weight. One
+mismatch rules a kind out for good. A match confirms a kind only if the parts' values differ enough:
+an F1 of 0 on a batch and on both its halves shows nothing.
 """
 
 from __future__ import annotations
@@ -50,7 +50,11 @@ def merge(evidence: Evidence, more: Evidence) -> None:
 
 
 def is_refuted(kinds: Mapping[str, int]) -> bool:
-    """Return whether tests rule out averaging a metric, by sample count and by loss weight."""
+    """Return whether tests show that averaging a metric over microbatches gives a wrong value.
+
+    `kinds` has the test result for each way of weighting the average: by sample count, and by loss
+    weight. Both results must be `REFUTED`.
+    """
     return all(kinds.get(kind) == REFUTED for kind in KINDS)
 
 
@@ -63,11 +67,11 @@ def is_confirmed(kinds: Mapping[str, int]) -> bool:
 
 
 def kind_of_mean(kinds: Mapping[str, int], averages: CandidateMeans) -> str | None:
-    """Return how to weight a metric's per-microbatch values when averaging them, or None.
+    """Return the weighting with which a metric can be averaged over microbatches, if there is one.
 
-    The result is `BY_LOSS_WEIGHT` or `BY_SAMPLES`. According to the test results in `kinds`, that
-    weighting must have been tested and never refuted. If the per-microbatch values differ much, it
-    must also have been confirmed.
+    The result is `BY_LOSS_WEIGHT`, `BY_SAMPLES`, or None if neither qualifies. `kinds` has each
+    weighting's test result. To qualify, a weighting must have been tested and never refuted. If
+    `averages` shows that the per-microbatch values differ much, it must also have been confirmed.
     """
     min_confirmations = int(_is_informative(averages))
     return next((kind for kind in KINDS if kinds.get(kind, REFUTED) >= min_confirmations), None)
@@ -78,9 +82,10 @@ def compare(
 ) -> Evidence:
     """Test whether a metric's values on a whole batch equal the averages over the batch's parts.
 
-    `result` has the values on the whole batch, and `averages` the averages. Returns a number of
-    confirmations, or `REFUTED`, for each value and each weighting in `kinds` (by sample count or by
-    loss weight).
+    `result` has the values on the whole batch, and `averages` the averages. `kinds` names the
+    weightings to test: by sample count, by loss weight, or both. For each value and weighting, the
+    returned dict has `REFUTED` for a mismatch, and otherwise the number of confirmations that the
+    test counts as.
     """
     evidence: Evidence = {}
     for key, value in result.values.items():
@@ -97,9 +102,10 @@ def compare(
 def candidate_means(
     parts: Iterable[tuple[Mapping[str, float], int, float]],
 ) -> dict[str, CandidateMeans]:
-    """Average metric values over parts of a batch, both by samples and by loss weight.
+    """Average a metric's values over parts of a batch, weighted by sample count and by loss weight.
 
-    Each part is given as its values, its number of samples and its loss weight.
+    Each part is given as its metric values by name, its number of samples and its loss weight.
+    Returns the two averages for each name.
     """
     averages: dict[str, CandidateMeans] = {}
     for values, samples, loss_weight in parts:

@@ -214,7 +214,9 @@ class TorchMetricAdapter:
     ) -> bool:
         """Return whether the metric's result depends on the attribute `key` of sub-metric `name`.
 
-        It does if, with that attribute deleted, `compute` raises or no longer gives `value`.
+        The metric is rebuilt from the ranks' `states` and from `memory`, the attributes that its
+        earlier `compute` calls set. The result depends on the attribute if, with that attribute
+        deleted, `compute` raises or no longer gives `value`.
         """
         metric = self._merged_metric(states)
         _load_state(metric, memory, self._device)
@@ -226,11 +228,12 @@ class TorchMetricAdapter:
             return True
 
     def _find_counters(self, arguments: tuple[Any, ...]) -> None:
-        """Note which attributes of a user's metric accumulate data without being declared states.
+        """Find and remember the metric's attributes that accumulate data without `add_state`.
 
-        Such attributes cannot be merged across ranks. They are found by feeding the same batch
-        again to a copy of the metric. Comparing ranks would miss them: a count of 8 on every rank
-        looks like a constant, such as a number of classes.
+        Such attributes cannot be merged across ranks. They are found by calling `update` on a copy
+        of the metric with the last batch's `arguments` again, and seeing what changes. Comparing
+        ranks would miss them: a count of 8 on every rank looks like a constant, such as a number of
+        classes.
         """
         for name, part in self._user_parts:
             current = _plain_attributes(part, small=True)
@@ -298,9 +301,10 @@ def higher_is_better(metric: Any) -> bool | None:
 
 
 def expand_collection(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield (name, metric) for each member of a `MetricCollection`, or once for any other value.
+    """Yield (name, metric) for each member of `value`, if it is a `MetricCollection`.
 
-    A member is named `name/key`. Secrets in the names are hidden.
+    A member is named `name/key`. Any other `value` is yielded as the single pair (name, value).
+    Secrets in the names are hidden.
     """
     module = imported_module("torchmetrics")
     if module is not None and isinstance(value, module.MetricCollection):
@@ -359,7 +363,12 @@ def _plain_attributes(part: Any, *, small: bool = False) -> dict[str, Any]:
 def _changed_attributes(
     part: Any, before: Mapping[str, Any], device: str | None, *, small: bool = False
 ) -> dict[str, Any]:
-    """Return copies of a metric's storable attributes that are new or differ from `before`."""
+    """Return copies of a metric's ordinary attributes that are new or differ from `before`.
+
+    These are the attributes that a checkpoint can hold, apart from the states declared with
+    `add_state`. Tensors are copied to `device`, if given. `small` leaves out attributes that are
+    too large to copy in every step.
+    """
     current = _plain_attributes(part, small=small).items()
     return {
         name: _copy_to(value, device)

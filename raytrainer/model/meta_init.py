@@ -42,9 +42,10 @@ _WRAPPING = re.compile(
 
 
 def resolve_init(init: Any) -> Files | Callable[[nn.Module], Any] | None:
-    """Convert `Learner.init` to the location of the initial weights, an init function, or None.
+    """Return the `Files` location of the initial weights that the `Learner.init` setting names.
 
-    Call this on the driver, so that a relative path refers to the user's working directory.
+    An init function, or None, is returned unchanged. Call this on the driver, so that a relative
+    path refers to the user's working directory.
     """
     if init is None or callable(init):
         return init  # type: ignore[no-any-return]
@@ -85,9 +86,10 @@ class MetaInitializer:
             self._fill_and_check(model_layout, self.source)
 
     def read(self, model_layout: ModelLayout, verify: bool = True) -> None:
-        """Load the initial weights from `Learner.init`'s files, if it names any.
+        """Load the model's initial weights from the files that `Learner.init` names, if any.
 
-        A caller that resumes from a checkpoint with all the weights need not call this.
+        With `verify`, a checkpoint's files are first checked for damage. A caller that resumes from
+        a checkpoint with all the weights need not call this.
         """
         if not isinstance(files := self.source, Files):
             return
@@ -114,7 +116,11 @@ class MetaInitializer:
 
 
 def _open_weights(files: Files, verify: bool) -> dict[str, Any]:
-    """Open lazily the weights in a safetensors file, a model folder, a checkpoint or a run."""
+    """Return lazily read weights by name, from a safetensors file or a folder.
+
+    The folder may hold a model's safetensors files, a checkpoint or a run. With `verify`, a
+    checkpoint's files are first checked for damage.
+    """
     if not files.exists():
         validation.refuse("init", str(files), "there is no such file or folder. Download it first")
     if not files.is_folder():
@@ -146,7 +152,10 @@ def _open_weights(files: Files, verify: bool) -> dict[str, Any]:
 
 
 def _open_checkpoint_weights(files: Files, verify: bool) -> dict[str, Any]:
-    """Open the weights of a checkpoint, or of a run's newest checkpoint."""
+    """Return lazily read weights by name, from a checkpoint or a run's newest checkpoint.
+
+    With `verify`, the checkpoint's files are first checked for damage.
+    """
     checkpoint = open_checkpoint(files) if files.exists(MANIFEST) else open_newest_checkpoint(files)
     return contents.read_contents(checkpoint, only_weights=True, verify=verify).weights
 

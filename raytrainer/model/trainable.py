@@ -58,10 +58,10 @@ class TrainableFlags:
         return {"coded": self._from_code, "current": self._read()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Keep saved `requires_grad` flags and train/eval modes, for `apply_saved` to restore.
+        """Store saved `requires_grad` flags and train/eval modes, for `apply_saved` to set later.
 
-        Meanwhile the model is reset to the flags and modes that it was built with, so that the
-        `on_start` hooks see it as in a new run.
+        For now the model is reset to the flags and modes that it was built with, so that the
+        `on_start` hooks see the model as in a new run.
         """
         self._write(self._as_built)
         self._saved = state
@@ -143,7 +143,10 @@ class UnfreezeTracker:
             vars(module).setdefault("train", _RecordingTrain(module, self._requested_modes))
 
     def _end(self) -> None:
-        """Switch to training mode the submodules whose parameters were unfrozen since `_begin`."""
+        """Stop watching for unfrozen parameters, and put their submodules into training mode.
+
+        Only parameters that user code has unfrozen since `_begin` started the watching count.
+        """
         before, self._before = self._before, None
         if before is None or not self._in_eval:
             return

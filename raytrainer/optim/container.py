@@ -292,7 +292,10 @@ class OptimizerContainer:
             phase_schedulers.finish_resume(record)
 
     def pop_loaded_state(self) -> Mapping[str, Any]:
-        """Return the state dict that `load_state_dict` was last given, and stop holding it."""
+        """Return the saved state that `load_state_dict` last got, and drop the reference to it.
+
+        `ParameterStates` needs that state to finish loading the optimizers from a checkpoint.
+        """
         loaded, self._loaded_state = self._loaded_state, {}
         return loaded
 

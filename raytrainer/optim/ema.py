@@ -23,7 +23,10 @@ class MovingAverage(SwappableWeights):
     def __init__(
         self, model: nn.Module, setting: float | EMA | None, note: Callable[[str], None]
     ) -> None:
-        """Choose the tensors to average. With a `setting` of None, nothing is averaged."""
+        """Choose the model's tensors to keep an EMA of. With a `setting` of None, there are none.
+
+        `setting` is otherwise a decay rate or an `EMA` config. `note` shows a message to the user.
+        """
         self._model, self._note = model, note
         self._is_plain_decay = not isinstance(setting, EMA | None)
         self._decay = setting.decay if isinstance(setting, EMA) else setting
@@ -117,11 +120,11 @@ class MovingAverage(SwappableWeights):
             self.is_applied, self._raw = False, {}
 
     def inactive_shard(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Return this rank's shard of a parameter's EMA or trained value, if it is swapped out.
+        """Return this rank's shard of a parameter's EMA if `averaged`, else of its trained value.
 
-        The model holds one of the two values, and this object keeps the other. `averaged` asks for
-        the EMA. The result is None if the requested value is in the model right now, or if the
-        parameter has no EMA.
+        The model holds one of these two values at a time, and this object stores the other. The
+        result is None if the requested value is the one in the model, or if the parameter has no
+        EMA.
         """
         if averaged == self.is_applied:
             return None

@@ -162,12 +162,12 @@ class SchedulerContainer:
         same_settings: bool,
         set_count: SetSchedulerCount,
     ) -> None:
-        """On a resume, put newly built LR schedulers in the state that follows `steps` steps.
+        """On a resume, bring newly built LR schedulers to their state after `steps` steps.
 
-        They load their states from `saved` if the user has edited neither them nor the optimizers'
-        hyperparameters (`same_settings`). Otherwise they are stepped up to `steps`, while
-        `set_count(count)` sets `context()` to its past values. Metric-driven schedulers always get
-        their saved counters back.
+        `same_settings` says that the user has not edited the optimizers' hyperparameters since the
+        save. If so, and the schedulers are unedited too, the schedulers load their states from
+        `saved`. Otherwise they are stepped up to `steps`, while `set_count(count)` sets `context()`
+        to its past values. Metric-driven schedulers always get their saved counters back.
         """
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
@@ -183,9 +183,11 @@ class SchedulerContainer:
             _set_attributes(plateau, copy.deepcopy(finite))
 
     def finish_resume(self, saved: Mapping[str, Any]) -> None:
-        """Take the restored learning rates as the baseline for detecting changes by user code.
+        """Remember the restored learning rates, to detect when user code later overwrites them.
 
-        Call this last in a resume, once the optimizers have their learning rates back.
+        Call this last in a resume, once the optimizers have their learning rates back. `saved` is
+        this object's state dict from the checkpoint, which says whether user code had already
+        overwritten a scheduled learning rate.
         """
         self._overridden, self._scheduled = saved["overridden"], self._rates()
         self._to_compare = self._scheduled, self._scheduled
@@ -249,9 +251,11 @@ class SchedulerContainer:
         ]
 
     def _restore(self, steps: int, saved: Mapping[str, Any], set_count: SetSchedulerCount) -> None:
-        """Load the schedulers' saved states, for a resume with an unedited schedule.
+        """Load the LR schedulers' states from `saved`, on a resume with an unedited schedule.
 
-        If only their attributes were saved, and no `state_dict`, their steps are replayed first.
+        If the checkpoint has only the schedulers' attributes, and no `state_dict`, the schedulers
+        are first stepped `steps` times. Before each of those steps, `set_count(count)` sets
+        `context()` to its values at that count.
         """
         if not all("state" in record for record in saved["schedulers"]):
             with contextlib.suppress(Exception):  # What a scheduler read then may be gone.
@@ -381,7 +385,11 @@ def make_stepper(scheduler: Any) -> Callable[[int], None]:
 
 
 def _step_argument(scheduler: Any) -> str | None:
-    """Return what a scheduler's `step` takes: None, "count" or "metric". Raise if unclear."""
+    """Return "count" or "metric" for the argument that a scheduler's `step` method requires.
+
+    "count" is a step or epoch number. Return None if `step` requires no argument, and raise
+    `ConfigError` if it is unclear what to pass.
+    """
     if isinstance(scheduler, ReduceLROnPlateau):
         return "metric"
     given = inspect.signature(scheduler.step).parameters.values()

@@ -73,8 +73,9 @@ class ParamGroupTracker:
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         """Return which parameters, by name, are in each of the optimizer's `param_groups`.
 
-        Each group also has its index in the newly built optimizer, or None if it was added later.
-        Names are left out for the original groups unless user code has changed those.
+        `names` maps parameter ids to names. The result also has each group's index in the newly
+        built optimizer, or None for a group that was added later. The original groups' parameters
+        are listed only if user code has edited those groups.
         """
         current, built = GroupMembership(self._optimizer), self._built
         if edited := self.is_edited:
@@ -164,9 +165,10 @@ class ParamGroupTracker:
     ) -> Group | None:
         """Add a parameter group from a checkpoint to the optimizer, and return the new group.
 
-        If the run had `edited` its original groups, the new group gets all of `members`. Otherwise
-        it gets only those that are in no group yet, and if there are none, nothing is added and the
-        result is None.
+        `members` has the group's parameters by name, and `settings` its hyperparameters. `labelled`
+        says that the optimizer's groups store parameter names too. If user code had `edited` the
+        original groups, the new group gets all of `members`. Otherwise it gets only the parameters
+        that are in no group yet, and if there are none, nothing is added and the result is None.
         """
         taken = set(map(id, optimized_parameters([self._optimizer])))
         new = {name: parameter for name, parameter in members.items() if id(parameter) not in taken}

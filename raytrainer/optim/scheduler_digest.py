@@ -74,7 +74,11 @@ def _is_restored_by_run(value: Any) -> bool:
 
 
 def _own_bytes(value: Any) -> bytes:
-    """Return the bytes to hash for a value, without those of the values that it contains."""
+    """Return the bytes that represent `value` in a hash, ignoring any objects nested in it.
+
+    These are the contents of a scalar, a string or a small array, or a code object's bytecode. Most
+    other values are represented by their name or their type's name.
+    """
     if value is None or isinstance(value, int | float | str | bytes | range | np.generic):
         return ascii(value).encode()
     if isinstance(value, CodeType):
@@ -134,9 +138,9 @@ def _children(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collect
 
 
 def _entries(mapping: Mapping[Any, Any], names: Collection[str]) -> list[Any]:
-    """Return a mapping's keys and values as one flat list, for hashing.
+    """Return some of a mapping's keys and their values as one flat list, for hashing.
 
-    Only the keys in `names` are taken. If none matches, the first `_SAMPLED` keys are taken.
+    The keys are those that are in `names`, or the mapping's first `_SAMPLED` keys if none is.
     """
     keys = [key for key in mapping if key in names] or list(islice(mapping, _SAMPLED))
     return [item for key in keys for item in (key, mapping[key])]

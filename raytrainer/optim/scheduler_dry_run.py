@@ -86,9 +86,10 @@ def _find_symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) 
 
 
 def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception | None:
-    """Return the error that a scheduler would raise mid-run for lack of a run length, or None.
+    """Return the error that a scheduler would raise mid-run because the run length is unknown.
 
-    `scheduler` was built by `make(optimizer, total)` with None as `total`, the run's length.
+    `scheduler` was built by `make(optimizer, total)` with None as `total`, the run's length. Return
+    None if a dry run finds no such error, or if the scheduler fails with a `total` too.
     """
     if (error := _first_error(scheduler, optimizer)) is None:
         return None
@@ -171,7 +172,7 @@ def _isolated_copy(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, l
 
 
 def _restore_if_changed(settings: ParamGroupsSnapshot, optimizer: Any) -> None:
-    """Restore an optimizer's group settings if a dry run has changed them."""
+    """Reset `param_groups` to the snapshot `settings` if a scheduler's dry run has changed them."""
     if any(settings.changes()) or settings.rates != ParamGroupsSnapshot([optimizer]).rates:
         settings.restore()
 

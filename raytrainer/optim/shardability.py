@@ -23,10 +23,11 @@ _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop
 
 
 def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module) -> bool:
-    """Return whether each parameter's update is independent of the others, as ZeRO-1 needs.
+    """Return whether the optimizers update each parameter independently, as ZeRO-1 needs.
 
-    Optimizers other than torch's own are tested on tiny random parameters: once with a gradient on
-    every parameter, and once with a gradient on only half of them.
+    `built` has the optimizers, and `build()` makes throwaway ones like them. Optimizers other than
+    torch's own are tested on tiny random parameters: once with a gradient on every parameter, and
+    once with a gradient on only half of the parameters.
     """
     if all(map(_is_stock_optimizer, built)):
         return True
@@ -38,10 +39,11 @@ def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn
 
 
 def is_elementwise(built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module) -> bool:
-    """Return whether updating a tensor's shards gives the same as updating the whole tensor.
+    """Return whether the optimizers update a tensor's shards as they would the whole tensor.
 
-    FSDP needs this. Optimizers that are not known to work elementwise are tested on tiny random
-    parameters: once on the whole tensors, and once with each tensor's first row cut off.
+    FSDP needs this. `built` has the optimizers, and `build()` makes throwaway ones like them.
+    Optimizers that are not known to work elementwise are tested on tiny random parameters: once on
+    the whole tensors, and once with each tensor's first row cut off.
     """
     if all(type(item) in _ELEMENTWISE and _is_stock_optimizer(item) for item in built):
         return True

@@ -144,7 +144,10 @@ class GuardChain:
 
     @property
     def loss_scale(self) -> float:
-        """Return the factor by which to multiply each loss before backward, over all guards."""
+        """Return the factor for each loss before backward: the product of all `Guard`s' factors.
+
+        One such factor is the fp16 loss scale.
+        """
         scale = 1.0
         for guard in self._guards:
             scale *= guard.loss_factor
@@ -220,7 +223,7 @@ class SpikeGuard(Guard):
         self._record_step(gradient, skipped=False)
 
     def _describe_spike(self, gradient: ReducedGradient) -> str:
-        """Describe a loss or gradient norm that is far above its recent mean, or return ""."""
+        """Describe a loss or gradient norm far above its recent mean, or return "" if none is."""
         unskipped = [row for row in self.recent[-self._window :] if not row[2]]
         if 2 * len(self.recent) < self._window or not unskipped:
             return ""

@@ -231,7 +231,10 @@ class Components:
         return container
 
     def _build_guards(self, phase: str) -> update_guards.GuardChain:
-        """Build the checks that may skip or redo an optimizer update, such as for a NaN loss."""
+        """Build the checks that may skip or redo an optimizer update, such as for a NaN loss.
+
+        `phase` names the update, since one training step may make several, as in a GAN.
+        """
         config, learner = self.job.config, self.job.learner
         chain: list[update_guards.Guard] = [
             update_guards.SkipListGuard(config.skip_steps),
@@ -304,7 +307,10 @@ class Components:
     def connect_loaders(
         self, mesh: Mesh, error_sync: ErrorSync, is_recovering: bool = False
     ) -> None:
-        """Tell each loader its data-parallel rank, and how to broadcast a result from rank 0."""
+        """Tell each loader its data-parallel rank and size, and how to broadcast from rank 0.
+
+        `is_recovering` says that workers have joined or left since this job began.
+        """
         self._is_recovering = is_recovering
         for loader in self.loaders.values():
             loader.connect(mesh.data.rank, mesh.data.size, error_sync.broadcast_result)
@@ -347,7 +353,7 @@ class Components:
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep
 
     def build_forward_backward(self, **parts: Any) -> ForwardBackward:
-        """Build the object that runs a step's forward and backward passes."""
+        """Build the object that runs the forward and backward passes over the microbatches."""
         pass_class = self.forward_backward_class()
         options: dict[str, Any] = (
             {"deterministic": self.job.config.deterministic}

@@ -42,9 +42,10 @@ class Backend(Protocol):
         """Run the job to its end, and return its result."""
 
     def close(self, last: Sequence[ev.Event], short_wait: bool) -> Sequence[ev.Event]:
-        """Record the `last` events, shut down, and return the events still to be displayed.
+        """Shut the back end down, and return the metric and log events not yet displayed.
 
-        With `short_wait`, as after a second Ctrl-C, the loggers get only a moment to finish.
+        `last` holds the driver's final events, which are logged first. With `short_wait`, as after
+        a second Ctrl-C, the loggers get only a moment to finish.
         """
 
 
@@ -219,7 +220,7 @@ class DriverSession:
                 self.folder.start()
 
     def _copy_log(self, level: str, text: str) -> None:
-        """Queue a record of the driver's `logging` for the run's log."""
+        """Queue a message from Python's `logging` in the driver, to be written to the run's log."""
         text = text[: validation.TEXT_LENGTH]
         self.post(
             ev.LogLine(
@@ -235,7 +236,11 @@ class DriverSession:
     def _end(
         self, backend: Backend, stop: StopRequest, short_wait: bool = False, **extra_fields: int
     ) -> None:
-        """Store the final status, close the back end, and display the remaining events."""
+        """Store the run's final status, close the back end, and display the remaining log events.
+
+        `stop` gives the status and its reason. With `short_wait`, as after a second Ctrl-C, the
+        loggers get only a moment to finish.
+        """
         try:
             if self.folder is not None:
                 self.folder.end(stop.status, stop.reason, **extra_fields)

@@ -135,7 +135,11 @@ class LocalBackend:
         return outcome
 
     def close(self, last: Sequence[ev.Event], short_wait: bool) -> Sequence[ev.Event]:
-        """Record the `last` events, close the run's logs, and return events still to be shown."""
+        """Close the run's logs, and return the metric and log events not yet displayed.
+
+        `last` holds the driver's final events, which are logged first. With `short_wait`, as after
+        a second Ctrl-C, the loggers get only a moment to finish.
+        """
         if self._recorder is None:
             return ()
         if self._session.has_lost_lock:

@@ -113,7 +113,7 @@ class JobDescription:
         return {**self._learner, "run": run, **data}
 
     def data_facts(self, name: str) -> Facts:
-        """Return the values that identify the named data set, such as its length and samples."""
+        """Return a data set's length and fingerprints, by which a resume detects changed data."""
         return data_facts(
             self.loaders[name], self._data[name], load_samples=self.resume_info.is_named
         )
@@ -121,8 +121,8 @@ class JobDescription:
     def remember_final_identity(self) -> None:
         """Fingerprint the user's learner and data again after a fit, and cache the result.
 
-        Training may change these objects in place, as when a callback anneals a loss weight. With
-        the cached fingerprints, a later fit in this process can still resume the run with them.
+        Training may change these objects in place, as when a callback anneals a loss weight. The
+        cached fingerprints let a later fit in this process resume the run with the changed objects.
         """
         if (run := self.trained_run) is None:
             return
@@ -201,7 +201,8 @@ class ResumeCheck:
         """Store this fit's fingerprints and settings in `job.json`, for later resumes to check.
 
         Call this after `check`. The fingerprint of each `IterableDataset`'s first batch is added
-        when that batch is read.
+        when that batch is read. `is_starting` is false if this fit had already begun to train
+        before workers joined or left, and so has stored its fingerprints.
         """
         self._error_sync.broadcast_result(partial(self._record, is_starting))
 
@@ -284,9 +285,9 @@ class ResumeCheck:
     def _differing_data(self, first_batches: Identity) -> list[str]:
         """Return the names of the data sets whose fingerprints differ from the stored run's.
 
-        `first_batches` has the fingerprints of the `IterableDataset`s' first batches, which are
-        first added to this fit's own. Random data may differ at each reading, so the caller reads
-        the returned data sets again.
+        This first adds `first_batches`, the fingerprints of each `IterableDataset`'s first batch,
+        to this fit's fingerprints. Random data may differ at each reading, so the caller reads the
+        returned data sets again.
         """
         assert self._identity is not None
         self._identity = merge_identities(self._identity, first_batches)
@@ -374,7 +375,8 @@ class ResumeCheck:
         """On rank 0, store this fit's fingerprints and settings in `job.json`, if needed.
 
         Each `IterableDataset` whose first batch has no stored fingerprint gets a hook that adds one
-        when that batch is read.
+        when that batch is read. `is_starting` is false if this fit had already begun to train
+        before workers joined or left, in which case the file is only read.
         """
         if self._identity is None and is_starting:  # A worker was lost right after the check.
             self._read_stored()

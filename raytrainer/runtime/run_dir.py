@@ -217,7 +217,8 @@ class RunDirectory:
     def _poll_requests(self) -> None:
         """Watch for the files with which another process asks the run to stop or be profiled.
 
-        This sets `stop_reason` and `trace` from them, until `release` is called.
+        Until `release` is called, this copies a stop request's reason to `self.stop_reason`, and a
+        profiling request to `self.trace`.
         """
         while not self._is_released.wait(_STOP_POLL_SECONDS):
             with contextlib.suppress(OSError, CheckpointError):

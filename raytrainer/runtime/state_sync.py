@@ -96,7 +96,13 @@ def rollback_reason(rank_states: Sequence[RankState], in_storage: int) -> str | 
 
 
 def choose_replica(rank_states: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
-    """Return the snapshot in peers' memory to roll back to, or None to use a stored checkpoint."""
+    """Choose the snapshot in the workers' memory to roll back to after a worker is lost.
+
+    Returns None if the newest stored checkpoint must be used instead: there is no snapshot, the
+    snapshot is older, or resuming from it would skip a checkpoint that must still be written.
+    `in_storage` counts the changes to the training state, such as optimizer steps, up to the newest
+    stored checkpoint.
+    """
     replica = find_newest_replica([rank_state.staged for rank_state in rank_states])
     if replica is None or replica.snapshot.change_count < in_storage:
         return None
@@ -108,9 +114,9 @@ def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, change_coun
     """Return whether continuing from the state at `change_count` would lose a required checkpoint.
 
     A required checkpoint is one that no later one can replace, such as a new best. It is lost if
-    its write was cut short and training continues from a later state. `change_count` and
-    `in_storage` count changes to the training state: up to the state in question, and up to the
-    newest stored checkpoint.
+    its write was cut short and training continues from a later state. A change count is the number
+    of changes, such as optimizer steps, made to a training state. `in_storage` is the change count
+    of the newest stored checkpoint.
     """
     return any(
         in_storage < wanted < change_count
@@ -194,7 +200,10 @@ class StateSync:
         self.distributed_state.broadcast_uncounted_parts()
 
     def restore_replica(self, replica_fallback: ReplicaFallback) -> None:
-        """Load a snapshot from peers' memory into a freshly built training state."""
+        """Roll training back to a snapshot in the workers' memory, after a worker is lost.
+
+        `replica_fallback` names the snapshot, which is loaded into a freshly built training state.
+        """
         with self.checkpoint_manager.open_replica(
             replica_fallback.replica, reads=self._is_reader
         ) as contents:
@@ -288,8 +297,9 @@ class StateSync:
     ) -> None:
         """Restore the training state on all ranks from a checkpoint or an in-memory snapshot.
 
-        `contents` is None on the ranks that do not read it, which get the state from rank 0.
-        `branch` means that the checkpoint is another run's.
+        `contents` is None on a rank that reads nothing itself and gets the state from rank 0.
+        `branch` means that the checkpoint is another run's. With `new_data`, the checkpoint's
+        position in the training data is ignored.
         """
         state, group, state_dict = self.state, self.parallel.mesh.world, {}
         with self.error_sync.capturing():

@@ -94,10 +94,10 @@ class _StoreChannel:
 
 
 class _TorchrunControlClient(LocalControlClient):
-    """Gives a rank under torchrun or Ray Train its stop and save decisions, and sends its events.
+    """Tells a rank under torchrun or Ray Train when to stop or save, and sends its metrics.
 
-    Events go to rank 0. These launchers cannot replace a single worker, so the whole run stops if
-    one worker is asked to leave.
+    Metric and log events go to rank 0. These launchers cannot replace a single worker, so the whole
+    run stops if one worker is asked to leave.
     """
 
     def __init__(
@@ -188,9 +188,10 @@ class TorchrunBackend(LocalBackend):
         self._group.connect()
 
     def broadcast_name(self, given: str | None) -> str:
-        """Return the run's name, as rank 0 has it. This is a collective.
+        """Broadcast the run's name from rank 0, and return it. This is a collective.
 
-        Under Ray Train, the name also stays the same after a restart of the workers.
+        The name is `given`, or a generated one if the user gave none. Under Ray Train the default
+        is instead the experiment's name, which stays the same after a restart of the workers.
         """
         train = _ray_train()
         name = given or (
@@ -204,10 +205,10 @@ class TorchrunBackend(LocalBackend):
         return was_restarted or self.restart_point() is not None
 
     def restart_point(self) -> Any:
-        """Return the latest checkpoint that Ray Train holds, to resume from, or None.
+        """Return Ray Train's latest checkpoint, or None if it has none or Ray Train is not in use.
 
-        A restart needs this checkpoint if rank 0 is now on another machine, without the run's local
-        files.
+        A restart resumes from this checkpoint if rank 0 is now on another machine, without the
+        run's local files.
         """
         return train.get_checkpoint() if (train := _ray_train()) else None
 

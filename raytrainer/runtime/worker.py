@@ -115,7 +115,7 @@ class Worker:
             self.event_buffer.poll_report = lambda: None
 
     def flush(self) -> None:
-        """Wait until the checkpoint being written is stored, and all events are delivered."""
+        """Wait until a pending checkpoint is stored, and buffered metrics and logs are sent."""
         if self._checkpoint_manager is not None:
             self._checkpoint_manager.wait_until_idle()
         self.event_buffer.flush(seconds=20)
@@ -152,10 +152,11 @@ class Worker:
         self._error_sync.earlier_failure = self._unreported
 
     def _fit(self, generation: Generation, mesh: Mesh) -> JobFinished:
-        """Sync or load the training state, and train until the run ends or workers join or leave.
+        """Train on this worker until the run ends, or until workers join or leave.
 
-        If the state cannot be taken from surviving workers, a model that has been used is rebuilt
-        before the state is loaded.
+        The training state is first taken from the surviving workers' memory. If that is impossible,
+        it is loaded from an in-memory snapshot or a checkpoint, or initialized. A model that has
+        been used is rebuilt before such a load.
         """
         session = self._make_fit_session(generation, mesh)
         attempt = session.resume_from_survivors(self._carried)

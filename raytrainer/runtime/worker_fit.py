@@ -204,9 +204,10 @@ class FitSession:
         self._training = loop.Training(state, self._train_step, self._actions, control_sync)
 
     def resume_from_survivors(self, carried: CarriedState) -> ResumeAttempt:
-        """Try to continue training from the state that the surviving workers hold in memory.
+        """Try to resume from the training state in the workers' memory, after some join or leave.
 
-        If that is impossible, every rank must call `start` with the result's `replica`.
+        If that is impossible, every rank must call `start` with the result's `replica`, which names
+        the in-memory snapshot to roll back to, if any.
         """
         if self._generation.first:
             return ResumeAttempt(has_resumed=False)
@@ -338,7 +339,11 @@ class FitSession:
         )
 
     def _train(self) -> StopRequest:
-        """Sync the model's buffers and gradient buckets across ranks, and run the training loop."""
+        """Set up gradient all-reduce buckets, run the training loop, and return why it stopped.
+
+        The ranks first compare checksums of the model's buffers, to choose the large ones to treat
+        as constant, which need not be copied in each optimizer step.
+        """
         self._error_sync.restore_earlier_failure()
         if not self._components.job.config.deterministic:  # That mode restores the buffers itself.
             self._state.buffers.sync_constant_buffers(self._mesh.data)

@@ -216,7 +216,10 @@ def check_worker_state(state: TrainState, saved: StateDict, where: str, workers:
 
 
 def _restart_epoch(gathered: StateDict) -> None:
-    """Rewind a saved state to the start of its unfinished epoch, which keeps its number."""
+    """Rewind a checkpoint's training state, in place, to the start of its unfinished epoch.
+
+    The data position and the epoch's training metrics are reset, but the epoch number is not.
+    """
     progress = Progress.from_state_dict(gathered["position"])
     if not progress.is_data_exhausted:
         progress.restart_epoch()
@@ -243,9 +246,10 @@ def _check_data(
 ) -> None:
     """Raise `ConfigError` if the training data cannot continue exactly from a checkpoint.
 
-    That is so if the seed, the data length or the batch size has changed. A new run that starts
-    from another run's checkpoint (`branch`) may change the last two between epochs. Data that
-    divides itself among the ranks also needs the same number of `workers` to finish an epoch.
+    It cannot if the seed, the data length or the batch size has changed. A new run that starts from
+    another run's checkpoint (`branch`) may change the data length and the batch size between
+    epochs. Data that divides itself among the ranks also needs the same number of `workers` to
+    finish an epoch.
     """
     progress, current = Progress.from_state_dict(saved["position"]), data_identity(state)
     within_epoch = progress.batches > 0 and not progress.is_data_exhausted

@@ -131,10 +131,10 @@ class DistributedState:
         self._load_parts(gathered, ("tally", "bookmarks", "worker_state"))
 
     def broadcast_uncounted_parts(self) -> None:
-        """Copy small training state, such as the loss scale, from rank 0 to all ranks.
+        """Broadcast from rank 0 the training state whose changes `change_count` does not count.
 
-        The counter `change_count` normally shows whether a rank's training state is up to date.
-        This method covers the state that can change without that counter, which also includes the
+        That counter normally shows whether a rank's training state is up to date. But some small
+        state can change while the counter stays the same, such as the fp16 loss scale, the
         microbatch size and the actions that are due between steps.
         """
         parts = self.state.named_parts(self.parallel)
@@ -158,10 +158,11 @@ class DistributedState:
 
 
 def _list_device_tensors(gathered: StateDict, device: torch.device) -> dict[str, list[str]]:
-    """List the tensors in user-defined state that are on the accelerator, for a later load.
+    """Name the user-defined tensors on the accelerator, so that a load can put them back there.
 
-    The result maps an entry of `gathered`, such as "callbacks", or the key of a module's
-    `_extra_state`, to the names of that entry's tensors.
+    `gathered` is the training state from all ranks. The result maps an entry of it, such as
+    "callbacks", or the key of a module's `_extra_state`, to the names of such tensors in that
+    entry.
     """
     extra = {k: v for k, v in gathered["weights"].items() if k.endswith("_extra_state")}
     states = {name: gathered[name] for name in _USER_PARTS} | extra

@@ -37,9 +37,10 @@ NOTHING_MEASURED = (
 
 
 class StepEffect(IntEnum):
-    """Ranks how close an optimizer update came to changing the weights, from worst to best.
+    """Lists the outcomes of an optimizer update, from "nothing to train" up to "trained".
 
-    The numbers are saved in checkpoints, and so must not change.
+    A higher value means that the update came closer to changing the weights. The values are saved
+    in checkpoints, and so must not change.
     """
 
     LEFT_OUT = 1
@@ -75,10 +76,10 @@ class EmptyRunCheck:
         self._foreign_loss_phases: set[int] = set()
 
     def inspect_loss(self, phase: int, loss: torch.Tensor) -> None:
-        """Note whether a loss was computed with another model than the one being trained.
+        """Record whether `loss` was computed with a model other than the one being trained.
 
-        Call this before backward. Only the first loss of each phase (one of a step's optimizer
-        updates) is inspected, and `record_step` raises the error.
+        `record_step` later raises an error for such a loss. Call this before backward. Only the
+        first loss of each `phase` (one of a step's optimizer updates) is inspected.
         """
         if phase in self._inspected or self._layout.is_sharded:  # FSDP's graph has stand-ins.
             return
@@ -88,9 +89,12 @@ class EmptyRunCheck:
             self._foreign_loss_phases.add(phase)
 
     def record_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
-        """Record whether one optimizer update trained anything, and warn after many that did not.
+        """Record whether an optimizer update trained the model, to detect a run that never does.
 
-        Raise if no parameter got a gradient because the loss was computed with another model.
+        `phase` is the update's index within the step, and `applied` is False if the update was
+        skipped. Warn if no parameter has had a gradient in the run's first `_PATIENCE` steps. Raise
+        `ConfigError` at once if the gradient is missing because the loss was computed with another
+        model.
         """
         name = self._names[phase]
         if (before := self._effects.get(name, 0)) == StepEffect.TRAINED:
@@ -103,10 +107,11 @@ class EmptyRunCheck:
             self._warn(text, f"no gradient{name}")
 
     def record_validation(self, measured: bool, has_listeners: bool) -> None:
-        """Note whether a validation produced any metric, and raise if none ever can.
+        """Record whether a validation produced a metric, and raise if no validation ever can.
 
-        That is certain if `valid_step` neither returns nor logs anything, and no callback has a
-        validation hook (`has_listeners`).
+        `measured` says that this validation produced a metric, and `has_listeners` that a callback
+        has a validation hook. `ConfigError` is raised if the run has no metric yet, there is no
+        such hook, and the user's `valid_step` neither returns nor logs anything.
         """
         self._measured = bool(self._measured) or measured
         if not (self._measured or has_listeners) and _returns_nothing(self._valid_step):
@@ -151,7 +156,7 @@ class EmptyRunCheck:
         self._effects, self._measured = dict(state["phases"]), state["measured"]
 
     def _classify_step(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
-        """Return whether an optimizer update trained the model, or else why it did not."""
+        """Return an optimizer update's outcome: `TRAINED`, or else why it trained nothing."""
         trained = [p for p in optimized_parameters(self._by_phase[phase]) if p.requires_grad]
         if not (gradient.weight and trained):
             return StepEffect.LEFT_OUT

@@ -45,7 +45,8 @@ class MicrobatchSize:
         """Halve the microbatch size after a microbatch of `largest` samples ran out of memory.
 
         Raises:
-            ConfigError: The microbatch has one sample, or is not `sliceable`.
+            ConfigError: The microbatch has one sample, or `sliceable` is False, which means that
+                the batches arrive collated and cannot be split.
         """
         if largest <= 1 or not sliceable:
             reason = "one sample does not fit" if sliceable else "its batches arrive collated"

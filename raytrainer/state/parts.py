@@ -81,7 +81,7 @@ class ModelState:
 
     @contextlib.contextmanager
     def published(self) -> Iterator[None]:
-        """Temporarily put the weights that are validated and exported into the model.
+        """Temporarily replace the model's weights with those used for validation and export.
 
         These are the EMA's weights, or those of a schedule-free optimizer's eval mode. All ranks
         must enter this context.
@@ -99,7 +99,7 @@ class ModelState:
         return self._layout.swapping(self._ema.applied())
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the model's `state_dict`, with the trained and not the EMA weights, uncopied."""
+        """Return the model's `state_dict` of trained weights (not their EMA), without copying."""
         return self._model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -160,11 +160,11 @@ class StatefulDict(dict[str, Any]):
     """Extends a dict with `state_dict` and `load_state_dict`, for checkpoints."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a shallow copy of the entries."""
+        """Return a shallow copy of this dict, to be saved in a checkpoint."""
         return dict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replace the entries with saved ones."""
+        """Replace this dict's items, in place, with the saved items in `state`."""
         self.clear()
         self.update(state)
 
@@ -249,7 +249,11 @@ class PendingGradients:
         }
 
     def keep_references(self) -> None:
-        """Keep the current gradients, uncopied, before the step's next optimizer clears them."""
+        """Store references to the model's gradients, so that `on_step_end` can still see them.
+
+        Call this after each optimizer update of a step that has several, since the next update
+        clears the gradients.
+        """
         self._gradients |= {
             n: p.grad for n, p in self._model.named_parameters() if p.grad is not None
         }

@@ -72,8 +72,8 @@ class PhaseStates:
     def next_due(self, after: int | None = None) -> int | None:
         """Return the index of the step's next phase (optimizer update), or None if none is left.
 
-        The search starts after the index `after`, or else after the last completed phase. It passes
-        over a phase whose `every` excludes this step.
+        The search starts after the index `after`, or else after the last completed phase. A phase
+        that runs only every n steps (`Phase.every`) is skipped unless it is due in this step.
         """
         if after is None:
             after = self.completed[-1].phase if self.completed else -1
@@ -108,9 +108,10 @@ class PhaseStates:
             self._logged[name] = before[0] + total, before[1] + weight
 
     def end_step(self) -> dict[str, float]:
-        """Finish a step's bookkeeping, and return the step's logged values and phase losses.
+        """Add the step's phase results to the update counts and epoch losses, and return metrics.
 
-        A phase is one of the step's optimizer updates. Call this before `Progress.step` is
+        A phase is one of the step's optimizer updates. The metrics are the values logged during the
+        step, and each named phase's loss as `<name>/loss`. Call this before `Progress.step` is
         incremented.
         """
         done, logged, self.completed, self._logged = self.completed, self._logged, [], {}
@@ -135,7 +136,7 @@ class PhaseStates:
         return {f"train/{name}/loss": float(total / weight) for name, (total, weight) in losses}
 
     def restart_epoch(self) -> None:
-        """Reset each named optimizer phase's mean loss for a new epoch."""
+        """Reset the running mean loss of each named phase (optimizer update) for a new epoch."""
         self._losses = {}
 
     def state_dict(self) -> dict[str, Any]:

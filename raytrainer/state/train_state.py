@@ -132,10 +132,11 @@ class TrainState:
         }
 
     def changing(self) -> _StateChange:
-        """Return a context to wrap an irreversible change in, such as an optimizer update.
+        """Return a context manager that marks this state as inconsistent while the block runs.
 
-        On success the change counter `Progress.change_count` goes up. If the block raises,
-        `is_consistent` stays False, so that the half-changed state is not saved.
+        Use it around an irreversible change, such as an optimizer update. If the block raises,
+        `is_consistent` stays False, so that the half-changed state is not saved. On success the
+        change counter `Progress.change_count` goes up.
         """
         return _StateChange(self)
 

@@ -43,7 +43,9 @@ class StepTransaction:
     def after_microbatch(self, microbatch: Microbatch, is_last: bool) -> None:
         """In deterministic mode, let only the step's first microbatch change the model's buffers.
 
-        Every microbatch then starts from the same buffers, such as BatchNorm's running statistics.
+        The buffers, such as BatchNorm's running statistics, are reset after each microbatch, so
+        that all microbatches start from the same values. After the step's last microbatch
+        (`is_last`), they get the values that the first microbatch left.
         """
         if self._first_microbatch_only and self._buffers_before:
             if microbatch.number == 0:
@@ -51,9 +53,10 @@ class StepTransaction:
             self._buffers.restore(self._buffers_after_first if is_last else self._buffers_before)
 
     def commit(self) -> None:
-        """Keep this step's changes to the model's buffers, the metrics and `context().state`.
+        """Make this step's changes to the model's buffers, metrics and `context().state` final.
 
-        Raise if `context().state` holds something that a checkpoint cannot store.
+        They are then no longer rolled back. Raise if `context().state` holds something that a
+        checkpoint cannot store.
         """
         self._is_open = False
         self._accumulator.commit()

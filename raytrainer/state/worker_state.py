@@ -146,8 +146,9 @@ def saved_world_size(entries: WorkerStateEntries) -> int | None:
 def common_state(states: Sequence[Values]) -> Values | None:
     """Return a copy of the ranks' `context().state` if it is equal on all ranks, or else None.
 
-    A step counter is such a case. The result is also None for a single rank, or if a state holds a
-    non-scalar tensor, because that tensor may have an entry for each of the rank's own samples.
+    `states` has each rank's dict. The dicts are equal if they hold only a step counter, say. The
+    result is also None for a single rank, or if a dict holds a non-scalar tensor, because that
+    tensor may have an entry for each of the rank's own samples.
     """
     if len(states) < 2:
         return None

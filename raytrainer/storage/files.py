@@ -261,7 +261,11 @@ class Files:
         self._make_folder(self.root)
 
     def with_retries(self, operation: Callable[[], T], *, writing: bool = False) -> T:
-        """Run an operation on the folder's filesystem, retrying transient errors if remote."""
+        """Return `operation()`, retrying transient errors if the folder's filesystem is remote.
+
+        Pass `writing` if the operation changes the storage, since failures of reads and writes are
+        tracked separately.
+        """
 
         def call_uncached() -> T:
             clear_listing_cache(self.fs)
@@ -283,7 +287,10 @@ class Files:
         return self.with_retries(lambda: self.fs.get_file_info(self._path(name))).type
 
     def _write_stream(self, path: str, data: Data | Stream) -> None:
-        """Write data directly to a full path, flushing often enough to bound memory."""
+        """Write data straight to the file at `path`, with no temporary file and no retries.
+
+        The output stream is flushed at intervals, which limits the memory that it buffers.
+        """
         unsent = 0
         with self.fs.open_output_stream(path, compression=None) as stream:
             for chunk in data() if callable(data) else [data]:

@@ -46,6 +46,8 @@ class OutageTracker:
         """Return `call()`, retrying with backoff until the storage has failed for `retry_seconds`.
 
         Raises `OSError` after that time, or at once for an error that retrying cannot fix.
+        `writing` says whether `call` writes to the storage, since failures of reads and writes are
+        tracked separately.
         """
         now = time.monotonic()
         if now - self._last_failure > _OUTAGE_GAP_SECONDS:
@@ -82,9 +84,10 @@ class OutageTracker:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _record_success(self, writing: bool) -> None:
-        """End the current storage outage after a successful operation.
+        """Consider the current storage outage over, because an operation has succeeded.
 
-        A successful read does not end the outage if writes have been failing too.
+        `writing` says whether that operation was a write. A successful read does not end the outage
+        if writes have been failing too.
         """
         self._failing = set() if writing else self._failing - {"read"}
         if not self._failing:

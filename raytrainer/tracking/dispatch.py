@@ -26,7 +26,11 @@ class LoggerRejectedError(Exception):
 
 
 class SyncingLogger(ABC):
-    """The base of loggers that copy from the run's files, and so can catch up after an outage."""
+    """The base of loggers that send a run's stored metrics and media to a tracker such as MLflow.
+
+    Such a logger reads the run's files instead of receiving events, so after an outage it can send
+    everything that the tracker missed.
+    """
 
     name: str
     exit_seconds = EXIT_SECONDS
@@ -78,8 +82,8 @@ class LoggerThread(ABC):
     def join(self, short_wait: bool) -> bool:
         """Wait for the logger's thread to end, and return whether the logger received all run data.
 
-        Call `close` first. The wait ends `exit_seconds` after that call, or one second after it
-        with `short_wait`.
+        Call `close` first. The wait times out when the logger's time limit for exiting has passed
+        since that call. `short_wait` cuts the limit to one second.
         """
         seconds = 1.0 if short_wait else self._exit_seconds
         self._thread.join(max(self._closed_at + seconds - time.monotonic(), 0))
@@ -192,7 +196,9 @@ class SyncingLoggerThread(LoggerThread):
     def _report_failure(self, error: Exception, first: bool) -> None:
         """Warn the user when a logger's service goes down, or begins to refuse the run's data.
 
-        A refusal (`LoggerRejectedError`) is also remembered, which makes the retries less frequent.
+        `first` says that this failure begins an outage. Later failures in the same outage are not
+        reported again. A refusal (`LoggerRejectedError`) is also remembered, which makes the
+        retries less frequent.
         """
         previous_rejection, cause = self._rejection, redact(str(error))[:400]
         self._rejection = cause if isinstance(error, LoggerRejectedError) else ""

@@ -184,7 +184,10 @@ class EventBuffer:
         self._deliver_with_retries(seconds, durable=False)
 
     def persist(self) -> None:
-        """Wait until every event so far is in storage, or raise `CheckpointError`."""
+        """Send this worker's queued events, and wait until they are written to the run's files.
+
+        Raises `CheckpointError` if that times out.
+        """
         if not (
             self._deliver_with_retries(_TIMEOUT_SECONDS, durable=False)
             and self._deliver_with_retries(_TIMEOUT_SECONDS, durable=True)
@@ -213,9 +216,10 @@ class EventBuffer:
                 self._deliver(durable=False)
 
     def _deliver_with_retries(self, seconds: float, *, durable: bool) -> bool:
-        """Try for up to `seconds` to deliver the queued events, and return whether that worked.
+        """Send the queued events to the run's `Recorder`, retrying for up to `seconds`.
 
-        With `durable`, instead ask the `Recorder` to write the events it has received to storage.
+        With `durable`, this sends no events, and instead asks the recorder to write those that it
+        has already received to storage. Returns whether the request succeeded in time.
         """
         deadline = time.monotonic() + seconds
         while not (delivered := self._deliver(durable)) and time.monotonic() < deadline:

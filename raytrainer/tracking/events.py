@@ -111,9 +111,10 @@ class StepValues(NamedTuple):
 
 
 class BatchSplit(NamedTuple):
-    """Records how batches were split over ranks and into microbatches, from `first_step` on.
+    """Records the worker count and microbatch size limit that a run used from `first_step` on.
 
-    `max_microbatch_size` is `None` if there was no limit.
+    These decide how each batch is divided over ranks and into microbatches. `max_microbatch_size`
+    is `None` if there was no limit.
     """
 
     first_step: int

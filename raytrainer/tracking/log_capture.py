@@ -133,7 +133,10 @@ class ForkRelay:
                 self._drain()
 
     def _drain(self) -> None:
-        """Pass the lines that forked children have sent to the parent's log, up to a limit."""
+        """Read the output lines that forked children have sent, and write them to the parent's log.
+
+        One call reads a limited number of lines, since a child may print without end.
+        """
         with self._lock, contextlib.suppress(BlockingIOError):
             for _ in range(_MAX_DATAGRAMS_PER_DRAIN):  # A process may print without end.
                 message = self._reader.recv(_DATAGRAM_BYTES).decode(errors="replace")

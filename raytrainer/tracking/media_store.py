@@ -68,7 +68,10 @@ class MediaStore:
             self._unwritten.popleft()
 
     def _limit_reached(self, name: str, size: int) -> str | None:
-        """Describe the limit on stored media that one more item would exceed, or return `None`."""
+        """Describe the storage limit that one more image, histogram or text would exceed.
+
+        Returns `None` if an item called `name`, of `size` bytes, is within all limits.
+        """
         if self._counts[name] >= validation.MEDIA_PER_NAME:
             return f"The run has {validation.MEDIA_PER_NAME:,} items under the name {name!r}"
         if (

@@ -35,9 +35,10 @@ _PER_RANK_EVENTS = ev.LogLine | ev.TextLogged | ev.MediaLogged
 
 @dataclass(frozen=True)
 class RecorderConfig:
-    """Holds the run folder and loggers that get the events of one `fit`, `evaluate` or `predict`.
+    """Configures where one `fit`, `evaluate` or `predict` sends its events: a folder and loggers.
 
-    Without `files`, the events are not stored, and only pass through to the driver.
+    `files` is the run's folder. If it is None, the events are not stored, and are only passed on to
+    the driver.
     """
 
     call: str  # The id of this invocation of fit, evaluate or predict.
@@ -71,8 +72,8 @@ class Recorder:
 
     A recorder serves one `fit`, `evaluate` or `predict`. It writes nothing before `activate` or a
     `RunStarted` event, so a resume that is refused leaves the run's files untouched. Only the first
-    `RunStarted` is passed on. With `started`, the driver has seen that event already, and it is not
-    passed on at all.
+    `RunStarted` is passed on. The argument `started` says that the driver has seen a `RunStarted`
+    already, so that none is passed on.
     """
 
     def __init__(self, config: RecorderConfig, started: bool = False) -> None:
@@ -101,7 +102,7 @@ class Recorder:
             ).start()
 
     def activate(self) -> None:
-        """Allow the recorder to write to the run's files, and the loggers to sync."""
+        """Allow writing to the run's files, and sending their data to trackers such as MLflow."""
         self._active = True
 
     def receive(self, batch: EventBatch) -> str | None:
@@ -154,7 +155,10 @@ class Recorder:
         return events
 
     def flush(self) -> None:
-        """Write the queued events to the run's files. On a storage error, warn and keep them."""
+        """Write the queued events to the run's files.
+
+        On a storage error, this warns the user and leaves the events queued for the next call.
+        """
         if self._writer and self._active:
             try:
                 self._writer.flush()

@@ -129,7 +129,11 @@ class RunStatus:
         return {activity: seconds.get(activity, 0.0) / total for activity in ACTIVITIES}
 
     def find_straggler(self) -> tuple[str, float] | None:
-        """Return the rank that the others wait for, if any, and the fraction of time they wait."""
+        """Return the straggler's rank, and the mean fraction of time that the other ranks wait.
+
+        The straggler is the rank that waits least. Returns `None` if no rank waits markedly less
+        than the others.
+        """
         waiting = {
             rank: self.activity_fractions(rank)["waiting"] for rank in self._measured_ranks()
         }

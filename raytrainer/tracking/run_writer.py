@@ -1,4 +1,7 @@
-"""Writes a run's events to the run's folder, from which the MLflow and TensorBoard loggers copy."""
+"""Writes a run's events to files in the run's folder: metrics, media, progress and the log.
+
+The MLflow and TensorBoard loggers read the metrics and media that they export from those files.
+"""
 
 from __future__ import annotations
 
@@ -59,9 +62,10 @@ class RunWriter:
         return len(self._rows[layout.STEPS])
 
     def add(self, event: ev.Event) -> str | None:
-        """Buffer an event for the next `flush`, and return a warning for the user or None.
+        """Buffer an event, for the next `flush` to write to the run's files.
 
-        The warning says that an image, histogram or text was dropped by the limits on stored media.
+        Returns a warning for the user the first time that a limit on stored media makes it drop an
+        image, histogram or text. Otherwise returns None.
         """
         warning = None
         with self._lock:
@@ -205,7 +209,10 @@ def _history_entry(row: dict[str, Any]) -> _HistoryEntry:
 
 
 def _log_line(event: ev.Event) -> str | None:
-    """Format an event as a line of `experiment.log`, or return `None` if it is not logged."""
+    """Format an event as a line of `experiment.log`.
+
+    Returns `None` for types of event that do not appear in that file, such as `StepsDone`.
+    """
     when, rank, level = time.time(), None, "INFO"
     match event:
         case ev.LogLine():

@@ -95,10 +95,11 @@ class LoggedValueFilter:
 class BatchSplitLog:
     """Records how each step's batches were divided over ranks and microbatches, for `replay`.
 
-    The division decides a step's microbatches and their seeds. A step that is redone after a crash
-    keeps the metrics of its first attempt, but may be divided differently the second time, and
-    later steps build on that second attempt. So one history of divisions cannot describe all
-    recorded steps. Each of the `entries` holds the first step that it covers, and a whole history.
+    To rerun a past step, `replay` needs that division, which decides the step's microbatches and
+    their seeds. A step that is redone after a crash keeps the metrics of its first attempt, but may
+    be divided differently the second time, and later steps build on that second attempt. So one
+    history of divisions cannot describe all recorded steps. The attribute `entries` therefore lists
+    several histories, each paired with the first step for which it is valid.
     """
 
     def __init__(self, run: Files) -> None:
@@ -110,10 +111,11 @@ class BatchSplitLog:
             self.entries = []
 
     def add(self, step: int, splits: BatchSplits) -> bool:
-        """Record how the run has divided its batches over ranks and microbatches, as of `step`.
+        """Record how batches were divided over ranks and microbatches, for steps from `step` on.
 
-        `splits` lists every division that the run has used so far. It is recorded for the steps
-        from `step` on. Returns whether `entries` changed, and so must be stored again.
+        `splits` lists the worker counts and microbatch size limits that the run has used, each with
+        the step at which it took effect. Returns whether this log changed, in which case the caller
+        must write it to storage again.
         """
         first, last = self.entries[-1] if self.entries else (step, ())
         if splits == last:
@@ -153,7 +155,8 @@ def splits_up_to(splits: BatchSplits, step: int) -> BatchSplits:
 def _parse_batch_splits(data: bytes) -> list[tuple[int, BatchSplits]]:
     """Parse the JSON record of how a run's batches were divided over ranks and microbatches.
 
-    Returns the `entries` of a `BatchSplitLog`. Raises `ValueError` if the file is malformed.
+    Returns pairs of a step and the history of divisions to use when replaying that step or a later
+    one. Raises `ValueError` if the JSON is malformed.
     """
     try:
         return [(int(first), as_batch_splits(splits)) for first, splits in json.loads(data)]

@@ -88,7 +88,10 @@ def format_shape(cells: Cells) -> str:
 
 @lru_cache(1 << 15)
 def _parse_cell_key(key: str) -> tuple[str, tuple[int, ...]] | None:
-    """Split a key such as `valid/confusion/0/1` into its prefix and index, or return `None`."""
+    """Parse a metric key such as `valid/confusion/0/1` into `("valid/confusion", (0, 1))`.
+
+    Returns `None` if the key is not a metric's full name followed by integer indices.
+    """
     match = _CELL_KEY.fullmatch(key)
     return (match[1], tuple(map(int, match[2][1:].split("/")))) if match else None
 

@@ -95,7 +95,7 @@ class ActionRunner:
         self.run_automatic_actions()
 
     def after_step(self) -> None:
-        """Step the schedulers and call `on_step_end`, unless that is done for this step already.
+        """Step the learning rate schedulers and call `on_step_end`, at most once per training step.
 
         This does not wait for the other ranks. They learn whether the hook succeeded everywhere
         from the next gradient all-reduce, or the next exchange with the coordinator.
@@ -167,7 +167,13 @@ class ActionRunner:
             self._announce_end("valid", computed.values)
 
     def sync_weights(self) -> None:
-        """Make sure that all ranks have the same weights. This is a collective."""
+        """Make the ranks' weights equal, and raise if they have diverged. This is a collective.
+
+        The strategy first synchronizes the weights, if it lets them differ between steps. The ranks
+        then compare their parameters, if anything has run since the last comparison. Rank 0's
+        values overwrite differences that are due to rounding, and a larger difference raises on all
+        ranks.
+        """
         self.parallel.sync_weights(self.state.progress.step)
         self.divergence_checker.sync_replicas_if_changed()
 
@@ -314,7 +320,8 @@ class ActionRunner:
     def _all_reduce_train_metrics(self) -> Row:
         """Return the train metrics of the epoch so far, merged over all ranks.
 
-        Every rank caches the result until the next step, so that a lost worker's share stays in it.
+        Every rank caches the merged metrics until the next step. If a worker is lost in between,
+        they therefore still include that worker's samples.
         """
         state, progress = self.state, self.state.progress
         if (values := state.last_step.train_values) is None:

@@ -105,9 +105,11 @@ class DivergenceChecker:
             self.event_buffer.warn(_DIFFERENT_BATCHES_WARNING.format(source.name), "contents")
 
     def sync_replicas_if_changed(self) -> None:
-        """Check that all ranks have equal parameters, unless nothing has run since the last check.
+        """Compare the ranks' parameters, unless nothing has run since the last comparison.
 
-        Call this before the weights are validated, saved or returned.
+        Rank 0's values overwrite differences that are due to rounding, and a larger difference
+        raises on all ranks. Call this collective before the weights are validated, saved or
+        returned.
         """
         if self._compared_at != self.state.progress.change_count:
             self.sync_replicas()

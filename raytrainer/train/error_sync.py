@@ -260,8 +260,8 @@ class ErrorSync:
         """Turn an exception in the block into `WorkerExitError`, which ends this worker.
 
         Use this around raytrainer's own code. After an error there, the other ranks may be in any
-        collective and cannot be told. The back end then has those whose state is consistent save a
-        checkpoint without this worker.
+        collective and cannot be told. The remaining workers whose training state is consistent are
+        then told to save a checkpoint without this worker.
 
         If this is the only worker, the error is raised through `sync_errors` instead.
         """
@@ -274,9 +274,10 @@ class ErrorSync:
             raise WorkerExitError from error
 
     def sync_shards(self) -> None:
-        """Under FSDP, serve other ranks' parameter all-gathers until all have finished computing.
+        """Under FSDP, join slower ranks' parameter all-gathers until all ranks have arrived here.
 
-        Call this after the user's code, and before any other collective.
+        The slower ranks would otherwise hang, waiting for this rank's shards. Call this after the
+        user's code, and before any other collective.
         """
         try:
             self._layout.sync_shards()

@@ -3,8 +3,8 @@
 The ranks usually work independently, and synchronize only at the end of a pass.
 
 A segment is the run of batches between two writes of predictions, or else the whole pass. A control
-sync is the collective in which all ranks get the coordinator's decision. Presharded data gives each
-rank its own batches.
+sync is the collective in which all ranks get the coordinator's decision. Data is called presharded
+if it is already split by rank, so that each rank reads different batches.
 """
 
 from __future__ import annotations
@@ -113,7 +113,12 @@ class Evaluator:
     def measure(
         self, loader: StepLoader, run_total: int | None = None, memory: MetricMemory | None = None
     ) -> ComputedMetrics | None:
-        """Return the metrics over a loader on every rank, or None if the pass was interrupted."""
+        """Evaluate a loader and return its metrics on every rank, or None if interrupted.
+
+        `run_total` is the training run's total number of steps, and is only passed on to the
+        loggers. `memory` has the attributes that metrics carry over from earlier evaluations, such
+        as a best value so far.
+        """
         metrics = self._metrics.for_set(loader.name)
         is_local_scope = self.learner.batch_scope == "local"
         accumulator = MetricAccumulator(
@@ -184,7 +189,11 @@ class Evaluator:
         return predictions
 
     def predict_into(self, loader: StepLoader, output: PredictionWriter) -> Predictions | None:
-        """Write the predictions to `output`. Return an empty list, or None if interrupted."""
+        """Predict a loader's samples, and write the predictions to Parquet files through `output`.
+
+        Return None if the pass was interrupted. Otherwise return an empty list, since no
+        predictions stay in memory.
+        """
         indices, predictor = self._make_predictor(loader, stored=True)
 
         def visit(batch_number: int, microbatch: Microbatch) -> None:
@@ -416,9 +425,10 @@ class Evaluator:
         prefetcher: BatchPrefetcher,
         writer: PredictionWriter | None,
     ) -> None:
-        """Evaluate batches until the data ends, `writer` is due, or the coordinator interrupts.
+        """Evaluate batches until the data ends or the coordinator interrupts the pass.
 
-        `writer` is due when it has enough batches' predictions for its next file.
+        With a `writer`, also stop once that writer has enough batches' predictions for its next
+        file.
         """
         splitter, announced_at = self._make_splitter(eval_forward), time.monotonic()
         in_lockstep = self.learner.lockstep and self.mesh.world.size > 1

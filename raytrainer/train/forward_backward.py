@@ -186,7 +186,10 @@ class ForwardBackward:
         self.waits_for_weights = True
 
     def avoid_single_samples(self) -> None:
-        """Split batches into microbatches of at least two samples, after torch has refused one."""
+        """Split batches into microbatches of at least two samples from now on.
+
+        Call this after torch has rejected a microbatch of a single sample, as BatchNorm does.
+        """
         self.min_samples = 2
 
     def allow_single_samples(self) -> None:
@@ -298,26 +301,28 @@ class ForwardBackward:
         """Have all ranks redo the step, because a microbatch's loss contradicts the `LossPlan`.
 
         The `LossPlan` is the rule for combining microbatch losses. The mismatch is recorded so that
-        the retry can revise that rule.
+        the retry can revise that rule. `gives_weight` says that the step function has returned a
+        loss weight of its own.
         """
         self.flags |= flags.REPLAN
         if microbatch is not None:
             self._mismatch = MismatchReport(microbatch.number, kind, gives_weight)
 
     def take_mismatch(self) -> MismatchReport | None:
-        """Return and forget the report of a microbatch whose loss contradicted the `LossPlan`.
+        """Return and clear the report of a microbatch whose loss contradicted the `LossPlan`.
 
-        Return None unless the step is being redone to revise that rule for combining losses.
+        The `LossPlan` is the rule for combining microbatch losses. The result is None if this rank
+        has no such report, or if the step is not being redone to revise the rule.
         """
         mismatch, self._mismatch = self._mismatch, None
         return mismatch if self.is_replanning else None
 
     def report_by_samples(self, status: StepStatus) -> None:
-        """Make this step count in the train metrics by its number of samples, not of tokens.
+        """Weight this step in the train metrics by its number of samples instead of its tokens.
 
         This is needed only if the microbatch losses were weighted by a count such as tokens,
         although the user gave no weight. The metrics then equal what a single process would have
-        reported.
+        reported. `status` has the step's loss, loss weight and sample count, summed over all ranks.
         """
         if self.weighs_by_count and status.weight:
             (formula,), accumulator = self.plan.formulas, self.state.accumulator
@@ -398,9 +403,10 @@ class ForwardBackward:
         return flags.TOO_SMALL if is_single_sample and is_torch_input_error(error) else 0
 
     def _train_microbatch(self, microbatch: Microbatch, last: bool) -> bool:
-        """Run one microbatch's forward and backward pass, and return whether it counts.
+        """Run one microbatch's forward and backward pass, and return whether its loss was used.
 
-        It does not if the step function skips it, by returning None or a loss weight of 0.
+        The loss is not used if the step function skips the microbatch, by returning None or a loss
+        weight of 0. `last` marks this rank's last microbatch before the optimizer update.
         """
         return self._train_with_step(self.step_function, microbatch, last)
 
@@ -408,6 +414,7 @@ class ForwardBackward:
         """Call the step function `step` on a microbatch, and backpropagate the loss.
 
         Return False if the function skips the microbatch, by returning None or a loss weight of 0.
+        `last` marks this rank's last microbatch before the optimizer update.
         """
         with self.parallel.forward_context():
             output, weight = self.user_step(step, microbatch, waits=self.waits_for_weights)
@@ -419,10 +426,11 @@ class ForwardBackward:
         return True
 
     def _leave_out(self, last: bool) -> bool:
-        """Leave a microbatch's loss out of the gradient, and return False for "does not count".
+        """Skip a microbatch's loss, and return False to say that the loss was not used.
 
-        Under synchronized BatchNorm the other ranks' losses still depend on its samples, so a zero
-        loss is backpropagated to take part in their backward pass.
+        Under synchronized BatchNorm the other ranks' losses still depend on the microbatch's
+        samples, so a zero loss is backpropagated to take part in their backward pass. `last` marks
+        this rank's last microbatch before the optimizer update.
         """
         if (zero := self.batch_norm.zero_loss()) is not None:
             self.parallel.backward_prescaled(zero, last=last, run=torch.Tensor.backward)
@@ -452,8 +460,9 @@ class ForwardBackward:
     ) -> None:
         """Backpropagate a microbatch's weighted loss, and give its output to the metrics.
 
-        `logged` has the numbers to add to the metrics, each with its own weight. By default they
-        are those that the step function has just logged, weighted like the loss.
+        `last` marks this rank's last microbatch before the optimizer update. `logged` has the
+        numbers to add to the metrics, each with its own weight. By default they are the numbers
+        that the step function has just logged, weighted like the loss.
         """
         scale = self.state.phases.guards[self.phase].loss_scale
         self.state.empty_run_check.inspect_loss(self.phase, output.loss)

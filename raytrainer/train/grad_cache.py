@@ -89,9 +89,10 @@ class GatheredEncodings(NamedTuple):
         return model_calls.concatenate_rows(moved, shared)
 
     def split_for_rank(self, joined: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
-        """Return the slices of whole-batch tensors, such as gradients, for `rank`'s microbatches.
+        """Slice whole-batch tensors, such as gradients, into a dict for each microbatch of `rank`.
 
-        A tensor whose key is in `shared` goes unsliced to the batch's first microbatch.
+        A tensor of `joined` whose key is in `shared` is not sliced. It appears only in the dict of
+        the global batch's first microbatch.
         """
         microbatches = [rows for part in self.rows_by_rank for rows in part]
         parts = {
@@ -173,7 +174,10 @@ def as_leaves(rows: Rows) -> Rows:
 
 
 def gradients_of(group: ProcessGroup, leaves: Rows) -> Rows:
-    """Return the gradients that these leaf tensors have collected, ready to be sent."""
+    """Return the `.grad` of each leaf tensor that has one, for sending to the ranks of `group`.
+
+    The gradients are detached, and copied to the CPU if the group has other ranks.
+    """
     return to_sendable(group, {path: t.grad for path, t in leaves.items() if t.grad is not None})
 
 
@@ -283,7 +287,8 @@ class GradCache(ForwardBackward):
     def _train_batch(self, microbatches: list[Microbatch], last: bool) -> bool:
         """Run one global batch's forward and backward passes. This is a collective.
 
-        Return False on all ranks if any has failed or needs a retry in the forward passes.
+        Return False on all ranks if any has failed or needs a retry in the forward passes. `last`
+        marks the last batch before the optimizer update.
         """
         self._recomputes = (
             len(microbatches) > 1 or self.deterministic or self.state.layout.is_sharded
@@ -397,7 +402,12 @@ class GradCache(ForwardBackward):
         return call
 
     def _all_gather_rows(self, local_rows: list[Rows], more: bool) -> GatheredEncodings:
-        """All-gather this rank's encodings, and whether the rank has failed or needs a retry."""
+        """All-gather this rank's encodings, and whether the rank has failed or needs a retry.
+
+        `more` says that this rank has just run an encoder or model call. The result says whether
+        any rank has, so that ranks without a microbatch know when to stop joining these
+        all-gathers.
+        """
         return all_gather_rows(
             self.parallel.mesh.data,
             self.error_sync,
@@ -440,7 +450,11 @@ class GradCache(ForwardBackward):
     def _backpropagate_rows(
         self, index: int, gradients_by_call: list[dict[int, Rows]], last: bool
     ) -> None:
-        """Backpropagate the cached gradients of one microbatch's encodings into the model."""
+        """Backpropagate the cached gradients of microbatch `index`'s encodings into the model.
+
+        `gradients_by_call` has the gradients for each encoder or model call, by microbatch index.
+        `last` marks this rank's last backward pass before the optimizer update.
+        """
         products = []
         for call, by_index in zip(self._calls, gradients_by_call, strict=False):
             if gradients := by_index.get(index):

@@ -241,8 +241,8 @@ class LossPlanner:
     ) -> str | None:
         """Record how a microbatch's loss is computed, and add to `plan` how such losses combine.
 
-        The step function runs as in training, but its side effects are undone. Return the reason if
-        the result is only an unverified guess, and otherwise None.
+        The step function runs as in training, but its side effects are undone. If the rule that
+        `plan` gets is only a guess, return why `probe` could not verify it. Otherwise return None.
         """
         user_step, step_batch = passes.user_step, passes.step_batch
 

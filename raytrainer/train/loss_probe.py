@@ -162,9 +162,11 @@ class LossProbe:
         return None if known is not None and known.verified else doubt
 
     def fit_model_calls(self, plan: LossPlan, needed: bool) -> None:
-        """Record in `plan` which of the step function's model calls can run on microbatches.
+        """Test which of the step function's model calls can run on microbatches, and update `plan`.
 
-        Raise a `ConfigError` if splitting those calls is `needed` and cannot work.
+        `needed` says that the caller cannot do without splitting those calls into microbatches. If
+        the calls cannot be split, raise a `ConfigError` in that case, and otherwise record in
+        `plan` that every call runs on the whole batch.
         """
         refusal = _unsplittable_error(_UNTRIED) if plan.calls is None else None
         with self._controlled_conditions():
@@ -442,6 +444,9 @@ class LossProbe:
         """Run the step function on test samples `start` to `stop`, and trace how it gets its loss.
 
         All side effects are undone. Raise `_LeftOutError` if the function gives no loss.
+
+        `mode` is a context manager to run the function in. `split`, if given, runs each of the
+        function's model calls in place of the model. `key` selects the random seed.
         """
         microbatch = self._make_microbatch(subset, start, stop, key)
 

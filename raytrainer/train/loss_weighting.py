@@ -96,6 +96,7 @@ class LossWeighting(ForwardBackward):
         The loss is scaled by a weight that this microbatch alone determines, such as its number of
         samples or tokens. If that cannot give the global batch's gradient, report a `LossMismatch`,
         which makes all ranks redo the step. Return whether the microbatch adds to the gradient.
+        `last` marks this rank's last microbatch before the optimizer update.
         """
         if not self.is_split(microbatch):
             return super()._train_microbatch(microbatch, last)
@@ -118,8 +119,9 @@ class LossWeighting(ForwardBackward):
     ) -> bool:
         """Backpropagate a microbatch's weighted loss, after checking it against the `LossPlan`.
 
-        A loss that contradicts that rule for combining microbatch losses is reported instead, which
-        has the step redone. Return whether the microbatch adds to the gradient.
+        The `LossPlan` is the rule for combining microbatch losses. If the loss contradicts the
+        rule, make all ranks redo the step instead. Return whether the microbatch adds to the
+        gradient. `last` marks this rank's last microbatch before the optimizer update.
         """
         plan, (output, traced, graph_size) = self.plan, result
         if traced is None:
@@ -173,8 +175,11 @@ class LossWeighting(ForwardBackward):
         """Run a batch's forward passes, all-gather the losses' sums and counts, then backpropagate.
 
         With several microbatches on this rank, each forward pass runs twice, so that only one
-        autograd graph exists at a time. This is a collective. It returns False on all ranks if any
-        has failed or needs a retry after the forward passes.
+        autograd graph exists at a time. Under synchronized BatchNorm, all graphs stay in memory
+        instead. `is_last` marks the last batch before the optimizer update.
+
+        This is a collective. It returns False on all ranks if any has failed or needs a retry after
+        the forward passes.
         """
         reports: list[MicrobatchLossReport] = []
         graphs: dict[int, _TracedForward] = {}
@@ -261,7 +266,10 @@ class LossWeighting(ForwardBackward):
         logged: list[tuple[str, Number]],
         last: bool,
     ) -> None:
-        """Backpropagate a microbatch's share of the global batch's loss."""
+        """Backpropagate a microbatch's share of the global batch's loss.
+
+        `last` marks this rank's last microbatch before the optimizer update.
+        """
         weight = batch_loss.microbatch_weight(microbatch.number)
         if batch_loss.formula is None:  # Every microbatch has returned a loss of 0 early.
             self.add_gradient(
@@ -348,9 +356,11 @@ class LossWeighting(ForwardBackward):
 def _find_mismatch(
     formula: LossFormula, counts: Sequence[Number], weight: Number, by_count: bool
 ) -> LossMismatch | None:
-    """Return why weighting a microbatch's loss by `weight` would give a wrong gradient, or None.
+    """Return why weighting a microbatch's loss by `weight` would give a wrong gradient.
 
-    `counts` are the numbers that the loss divides by, which must be proportional to `weight`.
+    Return None if the gradient would be right. `counts` are the numbers that the loss divides by,
+    which must be proportional to `weight`. `by_count` says that `weight` is itself the first of
+    `counts`, such as the number of tokens.
     """
     known, weight = list(map(float, counts)), float(weight)
     if by_count and not weight:

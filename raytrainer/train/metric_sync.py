@@ -16,7 +16,8 @@ def all_reduce_metrics(
 ) -> ComputedMetrics:
     """Merge all ranks' metric states on rank 0, compute the metrics, and return them on all ranks.
 
-    This is a collective. If a metric raises, all ranks do.
+    This is a collective. If a metric raises, all ranks do. `memory` has the attributes that metrics
+    carry over from earlier computations, such as a best value so far.
     """
     group, aggregator, is_root = mesh.data, accumulator.aggregator, mesh.data.rank == 0
     if not accumulator.replicated and group.size > 1:

@@ -121,9 +121,10 @@ class ModelCallCheck:
         return model_calls.replace_tensors(output, rows)
 
     def describe_mixing(self, names: Collection[str]) -> str | None:
-        """Return a message on how one of the named modules mixes a batch's samples, or None.
+        """Return a message on how a module in `names` makes one sample's result depend on others.
 
-        Mixing counts if it affects a buffer, or an output that the loss uses.
+        Return None if no such dependence was found in a model buffer, or in an output that the loss
+        uses.
         """
         for (name, path), reason in self.reasons.items():
             if name in names and (path is None or not self.used or (name, path) in self.used):
@@ -173,7 +174,10 @@ class ModelCallCheck:
         return None
 
     def _is_close(self, actual: torch.Tensor, expected: torch.Tensor, factor: float = 1.0) -> bool:
-        """Return whether two tensors agree within the tolerance where `expected` is finite."""
+        """Return whether two tensors agree within `factor` times the relative tolerance.
+
+        Elements at which `expected` is not finite are ignored.
+        """
         if actual.shape != expected.shape:
             return False
         left, right = (t.detach().cpu().to(torch.complex128) for t in (actual, expected))

@@ -3,7 +3,9 @@
 Each rank writes its own predictions, one segment (a run of consecutive batches) at a time. After
 each segment, rank 0 stores a progress record of how far all ranks have got. A later `predict` call
 checks that the folder was written with the same model, code and data, and removes any files beyond
-the recorded progress. Presharded data gives each rank its own batches.
+the recorded progress.
+
+Data is called presharded if it is already split by rank, so that each rank reads different batches.
 """
 
 from __future__ import annotations
@@ -96,7 +98,8 @@ class PredictionIdentity:
     def mismatch_error(self, differing: Iterable[object], resume: str | None = None) -> ConfigError:
         """Return the error for an output folder that was written with another model, code or data.
 
-        `differing` lists the differences.
+        `differing` lists the differences. `resume` tells the user what `if_exists="resume"` would
+        do, and is None if the folder cannot be resumed.
         """
         return mismatch_error(
             f"output: {self.files} holds another job's predictions", differing, resume
@@ -145,10 +148,10 @@ class _PendingRows(NamedTuple):
     table: pa.Table | None
 
     def indices(self, first: int) -> Any:
-        """Return the dataset index of each prediction's sample, for the file's `index` column.
+        """Return the dataset index of each prediction's sample, for the Parquet `index` column.
 
-        Without a sampler's indices, they count on from `first`, the microbatch's offset in the
-        data.
+        These are the indices that the sampler gave, if any. Otherwise a sample's index is its
+        position in the microbatch plus `first`, which is the microbatch's offset in the data.
         """
         samples, keys = self.predicted.samples, self.predicted.keys
         assert samples is not None
@@ -338,8 +341,9 @@ class PredictionWriter:
     def finish(self) -> None:
         """Finalize the Parquet files, and mark the output folder as complete. This is a collective.
 
-        Files with per-rank indices get overall ones, and early files get columns that appeared
-        later.
+        Files in which each rank numbered its own samples from 0 are rewritten with indices into the
+        whole dataset. Files that lack a column which only later batches had are rewritten with that
+        column.
         """
         record = self._record
         if record["complete"]:
@@ -375,8 +379,8 @@ class PredictionWriter:
     def _claim_folder(self) -> dict[str, Any]:
         """On rank 0, check that `predict` may write to the output folder, and return its progress.
 
-        The result is the stored progress record, or a new one. Files of batches that it does not
-        count as done are removed.
+        The result is the folder's stored record of how far `predict` has got, or a new record.
+        Parquet files of batches beyond that point are removed.
         """
         with wrap_storage_errors(self.files, "write to"):
             before = self._read_record()
@@ -435,6 +439,8 @@ class PredictionWriter:
         """Raise a `ConfigError` if a resumed `predict` reads other data than the earlier one did.
 
         This checks an `IterableDataset`'s batches against the hashes stored in the output folder.
+        For each rank whose data is compared, `firsts` has the hash of its first batch, and `read`
+        has the number of batches that it has read and their combined hash.
         """
         if not all(map(is_same_fingerprint, self._record["firsts"] or (), firsts)):
             raise self.identity.mismatch_error(["another first batch"])

@@ -294,7 +294,10 @@ def _get_at_path(value: Any, path: Path) -> Any:
 
 
 def _length(value: Any) -> int | None:
-    """Return the length of a list, tuple or array, or a dict's values' common length, or None."""
+    """Return the length of a list, tuple or array, or the length that a dict's values all have.
+
+    Return None for any other value, such as a scalar or a dict whose values differ in length.
+    """
     if isinstance(value, Mapping):
         lengths = set(map(_length, value.values()))
         return lengths.pop() if len(lengths) == 1 else None
@@ -344,8 +347,9 @@ def _reorder_rows(preds: Any, rows: np.ndarray) -> Any:
 def _join_parts(parts: Sequence[Any], by_sample: bool = True) -> Any:
     """Concatenate several microbatches' predictions, separately for each model output.
 
-    Arrays that differ in shape beyond the first dimension become one list of their rows. If a
-    microbatch's dict lacks a key, its samples get None under that key.
+    If a microbatch's dict lacks a key, its samples get None under that key. `by_sample` says that
+    the predictions have one row for each sample. If so, arrays that differ in shape beyond the
+    first dimension become one list of their rows. Otherwise such arrays raise a `ConfigError`.
     """
     first = parts[0] if parts else []
     if all(isinstance(part, dict) for part in parts) and parts:

@@ -110,6 +110,8 @@ class TrainStep:
     def train_step(self, wants_sync: bool) -> bool:
         """Try one training step, and return whether the ranks must then consult the coordinator.
 
+        `wants_sync` says that this rank asks them to, as for a decision to stop or save.
+
         This is a collective. A step has one or more optimizer updates. If the ranks discard the
         gradients for the first update, as after running out of memory, the next call tries again.
         Once the first update is done, the others follow in the same call, unless there is an error.
@@ -123,7 +125,8 @@ class TrainStep:
         """Try the step's next optimizer update once: forward, backward, all-reduce and update.
 
         Return the `StepStatus`, which holds all ranks' flags and loss sums. If the ranks discard
-        the gradients, the same update is still due.
+        the gradients, the same update is still due. `wants_sync` sets the flag that asks all ranks
+        to consult the coordinator after the step.
         """
         state, parallel = self.state, self.parallel
         phase = state.phases.next_due() or 0
@@ -170,8 +173,9 @@ class TrainStep:
     ) -> RankStatus:
         """Accumulate this rank's gradients, and return the `RankStatus` to all-reduce with them.
 
-        That record has flags such as "out of memory" or "failed". An error in the user's code is
-        not raised here, but recorded for all ranks to raise together.
+        That record has flags such as "out of memory" or "failed". `wants_sync` sets the flag that
+        asks all ranks to consult the coordinator after the step. An error in the user's code is not
+        raised here, but recorded for all ranks to raise together.
         """
         if self._forward_backward.flags & flags.REPLAN:  # These are the last attempt's flags.
             self._follow_loss_plans()
@@ -296,6 +300,8 @@ class TrainStep:
         """Return an optimizer update's loss, gradient norm and learning rate as a `PhaseResult`.
 
         Also report the update to `EmptyRunCheck`, which detects a run that never trains anything.
+        `applies` is False if a check of the loss or gradient, such as for NaN, has rejected the
+        update.
         """
         with self.error_sync.capturing():
             self.state.empty_run_check.record_step(

@@ -138,10 +138,11 @@ class UserStep:
     def __call__(
         self, step: StepFunction, microbatch: Microbatch, *, waits: bool
     ) -> tuple[Output, Number]:
-        """Call the step function, and return its checked output and its loss's weight in the mean.
+        """Call the step function on a microbatch, and return its checked output and loss weight.
 
-        Unless `waits` is set, a weight on the device is not read, to avoid a GPU sync, and is
-        assumed positive.
+        The weight says how much the loss counts in the batch's mean loss. If it is a tensor on the
+        device, it is read to the host only with `waits`, since that costs a GPU sync. An unread
+        weight is assumed to be positive.
         """
         output, weight = self._check_output(self.call(step, microbatch), microbatch, waits)
         return output or Output(), weight
@@ -157,7 +158,8 @@ class UserStep:
         """Call the step function while `tracer` records how the loss is computed.
 
         Return the function's output and that record, a `TracedLoss`. Both are None if the function
-        returns None, and the record is None if there is no scalar loss.
+        returns None, and the record is None if there is no scalar loss. With `waits`, a loss weight
+        on the device is read to the host, which costs a GPU sync.
         """
         output, weight = self.call_under_tracer(tracer, step, microbatch, waits)
         return output, None if output is None else self.loss_of(output, weight, microbatch, tracer)
@@ -167,7 +169,8 @@ class UserStep:
     ) -> tuple[Output | None, Number]:
         """Call the step function, and return its checked output and its loss weight.
 
-        `tracer`, if given, records how the loss is computed.
+        `tracer`, if given, records how the loss is computed. With `waits`, a loss weight on the
+        device is read to the host, which costs a GPU sync.
         """
         if tracer is None:
             return self._check_output(self.call(step, microbatch), microbatch, waits)
@@ -236,9 +239,10 @@ class UserStep:
     def _check_output(
         self, output: Any, microbatch: Microbatch, waits: bool
     ) -> tuple[Output | None, Number]:
-        """Convert the step function's result to an `Output` and the loss's weight in the mean.
+        """Convert the step function's result to an `Output`, and return that with its loss weight.
 
-        Raise if the loss is not a scalar.
+        A result of None gives `(None, 0.0)`. Raise if the loss is not a scalar. With `waits`, a
+        loss weight on the device is read to the host, which costs a GPU sync.
         """
         if output is None:
             return None, 0.0

@@ -87,11 +87,12 @@ def has_begun(files: Files) -> bool:
 
 
 def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
-    """Raise if a stored sweep cannot be resumed as `current`, and return whether its code changed.
+    """Raise if the stored sweep cannot be resumed, and return whether the user's code has changed.
 
-    The search space, seed and Tune options must be the same. Once a trial has finished, so must the
-    settings that affect the trained model. The user's code may differ only if it has made a trial
-    fail, so that the bug can be fixed.
+    `stored` describes the sweep as saved in `sweep.json`, and `current` as the script now defines
+    it. The search space, seed and Tune options must be the same. Once a trial has finished, so must
+    the settings that affect the trained model. The user's code may differ only if it has made a
+    trial fail, so that the bug can be fixed.
     """
     trials = {name: _read_trial(files / name) for name in _trial_names(files)}
     finished = [

@@ -226,10 +226,10 @@ def _nest_under(parent: MLflowParentRun, template: TrainerConfig) -> TrainerConf
 
 
 def _with_own_metric(algorithm: Any, trainer: TrainerConfig) -> Any:
-    """Let a Tune scheduler or searcher keep its own metric or mode in place of the sweep's.
+    """Adapt a Tune scheduler or searcher so that its own metric or mode overrides the sweep's.
 
-    Tune would otherwise raise an error because both are set. The user's object is copied, not
-    changed.
+    Tune would otherwise raise an error because both are set. The result is a copy, or `algorithm`
+    itself if it sets neither.
     """
     inner = getattr(algorithm, "searcher", algorithm)
     metric, mode = getattr(inner, "_metric", None), getattr(inner, "_mode", None)
@@ -300,8 +300,9 @@ def _discard_sweep_file(folder: Files, damage: DamagedError, accepts_changes: bo
 def _tune_environment(sweep_monitor: SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
     """Prepare this process for a sweep during the block, and restore the process afterwards.
 
-    This silences Tune's log, and makes `sweep_monitor` and the trainer's `interrupter` the current
-    ones. The working folder and the SIGUSR1 handler, which Tune changes, are restored too.
+    This silences Tune's log, and routes Tune's callbacks to `sweep_monitor`, which prints progress.
+    A stop request on the trainer's `interrupter` that has already ended an earlier run is cleared.
+    The working folder and the SIGUSR1 handler, which Tune changes, are restored at the end.
     """
     with contextlib.ExitStack() as undo:
         undo.callback(current_monitor.reset, current_monitor.set(sweep_monitor))

@@ -98,7 +98,7 @@ class Trial(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Stop any current run and prepare for a new trial's config, keeping the workers."""
+        """Stop any running `fit`, and reuse this actor and its workers for a new trial's config."""
         self._stop_fit()
         # The spec is unpickled for each trial, so that none sees what another did to its objects.
         spec: TrialSpec = self._payload.load()[0]

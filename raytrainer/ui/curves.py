@@ -69,7 +69,7 @@ class Bins:
 
 
 class _Series:
-    """Tracks one user-logged number: its binned history and its most recent points."""
+    """Holds the curve of one user-logged metric: a downsampled whole, and the latest points."""
 
     def __init__(self) -> None:
         self.bins = Bins(1)
@@ -118,7 +118,8 @@ class Curves:
     def add(self, columns: Array) -> None:
         """Add finished steps' metrics to the curves, from an array with one column per step.
 
-        The array's rows are, as in `_COLUMNS`, the step, the epoch and each built-in metric.
+        The array's rows are the step number, the epoch, the loss, the learning rate, the gradient
+        norm and the samples per second.
         """
         # As in the run's files, a step that is done again keeps its first value.
         if columns.size and columns[0, 0] <= self.step:
@@ -168,9 +169,10 @@ class Curves:
         return [Curve(split, x, y) for split, (x, y) in by_split.items() if x.size]
 
     def _from_steps(self, column: int, view: str) -> tuple[Array, Array]:
-        """Return the x and y values to plot for the built-in metric `STEP_METRICS[column]`.
+        """Return the x and y values to plot for a built-in per-step metric, such as the loss.
 
-        `view` is "whole run", "recent steps" or "per epoch".
+        `column` is the metric's index in `STEP_METRICS`. `view` is "whole run", "recent steps" or
+        "per epoch".
         """
         if view != RECENT:
             return (self._by_step if view == WHOLE_RUN else self._by_epoch).means(column)
@@ -212,7 +214,8 @@ class StoredSteps:
     def _to_columns(self, table: Any) -> Array:
         """Convert an Arrow table of per-step metrics to a NumPy array with one column per step.
 
-        The array's rows are, as in `_COLUMNS`, the step, the epoch and each built-in metric.
+        The array's rows are the step number, the epoch, the loss, the learning rate, the gradient
+        norm and the samples per second.
         """
         if not table.num_rows:
             return np.zeros((len(_COLUMNS), 0))

@@ -158,7 +158,10 @@ class DashboardView:
         return widgets.rule(title, width, views)
 
     def _full_pane(self, live: RunStatus, width: int, height: int) -> list[Text]:
-        """Lay out the selected full-screen pane (workers, events or logged texts), as scrolled."""
+        """Lay out the selected full-screen pane (workers, events or logged texts).
+
+        The pane's contents start at the position that the user has scrolled to.
+        """
         if self.pane == "workers":
             title, *lines = widgets.workers_table(live, width, sorted(live.workers, key=int))
             lines += widgets.diagnosis_lines(live)
@@ -252,13 +255,16 @@ class Dashboard(LiveDisplay):
         self._has_keyboard = True
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        """Start buffering prints, and switch to the alternate screen."""
+        """Switch the terminal to its alternate screen, and hold back prints while it is shown.
+
+        Pushes onto `undo` the clean-up, which restores the screen and writes out those prints.
+        """
         undo.callback(self._flush_buffered_writes)
         undo.enter_context(intercept_writes(self._buffer_write))
         undo.enter_context(alternate_screen(self._terminal))
 
     def paint(self) -> None:
-        """Redraw if a frame is due, then wait briefly for keys and handle them."""
+        """Redraw the dashboard if a frame is due, then wait briefly for keys and act on them."""
         size = self._terminal.size()
         stale, self.stale = self.stale or size != self._size, False
         if stale or self._frame_throttle.due:
@@ -337,7 +343,10 @@ class RunWatcher(Dashboard):
         self.live = read_run_status(run)
 
     def follow(self) -> None:
-        """Show the dashboard until the user detaches, or has stopped the run and the run ends."""
+        """Show the watched run's dashboard, and block until the user detaches from the run.
+
+        If the user stops the run instead, this returns once the run has ended.
+        """
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
         try:

@@ -78,7 +78,7 @@ class Display:
         """
 
     def handle(self, events: Sequence[ev.Event]) -> None:
-        """Update the tracked progress with new events, print their log lines, and call `update`."""
+        """Update the displayed progress with new events, and print the log lines among them."""
         for event in events:
             self.apply_event(event)
             if isinstance(event, ev.LogLine) and not event.shown and self._is_new(event):
@@ -86,7 +86,7 @@ class Display:
         self.update(events)
 
     def apply_event(self, event: ev.Event) -> None:
-        """Apply one event to the run's tracked status, `live`, and to its metric `history`."""
+        """Update the display's copies of the run's progress and metric history with one event."""
         self.live.apply(event)
         if isinstance(event, ev.HistoryChanged):
             self.history[event.start :] = event.rows

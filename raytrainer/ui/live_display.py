@@ -87,7 +87,7 @@ class LiveDisplay(Display):
         super().handle(events)
 
     def apply_event(self, event: ev.Event) -> None:
-        """Update the tracked progress and the metric curves with one event, holding `lock`."""
+        """Update the displayed progress and metric curves with one event, in a thread-safe way."""
         with self.lock:
             super().apply_event(event)
             if isinstance(event, ev.StepsDone):

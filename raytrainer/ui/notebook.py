@@ -33,7 +33,7 @@ class NotebookDisplay(LiveDisplay):
     shows_notes = True
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        """Create the cell's output, and arrange a final update when the display closes."""
+        """Show the run's progress as a new cell output, and push a final redraw onto `undo`."""
         self._throttle, self._id = RedrawThrottle(0.5), uuid.uuid4().hex
         self._publish(update=False)
         undo.callback(self._publish)

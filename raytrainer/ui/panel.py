@@ -48,7 +48,10 @@ class PanelDisplay(LiveDisplay):
         self._shown_at = 0.0
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        """Start intercepting prints, so that they appear above the panel."""
+        """Start intercepting prints, so that they appear above the progress panel.
+
+        Pushes onto `undo` the clean-up, which ends the interception and prints the final frame.
+        """
         undo.callback(self._print_final_frame)
         undo.enter_context(intercept_writes(self._write_above))
 

@@ -50,7 +50,7 @@ class PlainDisplay(Display):
             self._write_progress(live.epoch, live.step, {})
 
     def _write_progress(self, epoch: int, step: int, values: dict[str, Any]) -> None:
-        """Print a progress line, and note when it was printed."""
+        """Print a line with the epoch, step and metrics, and reset the timer for the next line."""
         self._written_at = time.monotonic()
         self.write(progress_line(self.live, epoch, step, values), "NOTE")
 

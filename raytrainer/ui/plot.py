@@ -39,9 +39,10 @@ class Plot:
 def fit_curves(
     curves: Sequence[Curve], points: int, x_ticks: int, y_ticks: int, scales: Scales
 ) -> Plot:
-    """Scale curves to the unit square, with at most `points` points each.
+    """Scale curves to the unit square, with at most `points` points each, and choose axis ticks.
 
-    `x_ticks` and `y_ticks` are the approximate numbers of ticks.
+    `x_ticks` and `y_ticks` are the approximate numbers of ticks. `scales` decides which axes are
+    logarithmic.
     """
     log_x = scales.log_x
     curves = [curve._replace(x=np.log10(curve.x)) for curve in curves] if log_x else curves
@@ -85,9 +86,10 @@ def _downsample(curve: Curve, points: int) -> Curve:
 
 
 def _round_ticks(low: float, high: float, max_count: int, integers: bool = False) -> list[float]:
-    """Return tick values that are multiples of 1, 2 or 5 times a power of ten.
+    """Return axis ticks between `low` and `high`, spaced by 1, 2 or 5 times a power of ten.
 
-    There are at most `max_count`, unless that would leave only one.
+    There are at most `max_count`, unless that would leave only one. With `integers`, all ticks are
+    whole numbers.
     """
     min_gap = (high - low) / (max_count + 1)
     power = 10.0 ** math.floor(math.log10(min_gap))

@@ -62,10 +62,11 @@ class Terminal:
 
 @contextlib.contextmanager
 def intercept_writes(hook: Callable[[TextIO, Write, str], None]) -> Iterator[None]:
-    """Route Python's writes to the terminal through `hook(stream, write, text)`.
+    """Call `hook(stream, write, text)` in place of each write to the terminal inside the block.
 
-    The streams are patched in place, because a logging handler keeps the stream that it was built
-    with.
+    `stream` is stdout or stderr, and `write` is its original method, with which the hook can print
+    `text`. The streams are patched in place, because a logging handler keeps the stream that it was
+    built with.
     """
     pid = os.getpid()
 

@@ -75,7 +75,11 @@ def chart(
     scales: Scales = DEFAULT_SCALES,
     pens: Pens = _SPLIT_PENS,
 ) -> list[Text]:
-    """Render curves as a chart of braille dots in `height` lines, the last being the x axis."""
+    """Render curves as a chart of braille dots in `height` lines, the last being the x axis.
+
+    `scales` decides which axes are logarithmic. `pens` gives the colour and marker for each split's
+    curve.
+    """
     rows = height - 1
     if not curves or rows < 2 or width < 20:
         hint = Text("" if curves else "no values yet".center(width), "dim")

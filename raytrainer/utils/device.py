@@ -244,9 +244,10 @@ def accelerator_for(device: torch.device) -> Accelerator:
 def choose_device(requested: str | torch.device, index: int | None = None) -> torch.device:
     """Resolve a `device` setting, such as "auto" or "cuda", to a concrete device.
 
-    If the setting names no GPU, the result is the GPU that the script chose with
-    `torch.cuda.set_device`. If the current GPU is still GPU 0, it is GPU number `index`, such as
-    the local rank. Raises `ConfigError` if CUDA is requested and not available.
+    "auto" means CUDA if it is available, and otherwise the CPU. For CUDA without a GPU number, the
+    result is the GPU that the script chose with `torch.cuda.set_device`. If the current GPU is
+    still GPU 0, the result is instead GPU number `index`, typically the local rank. Raises
+    `ConfigError` if CUDA is requested and not available.
     """
     if requested == "auto":
         requested = "cuda" if torch.cuda.is_available() else "cpu"

@@ -56,7 +56,9 @@ def checksum(value: Any) -> int:
 def _describe_structure(value: Any, depth: int, entered: set[int]) -> Any:
     """Return a value's nesting, keys, shapes and types as plain data, to be hashed.
 
-    This complements `checksum`, which covers only the numbers and strings.
+    This complements `checksum`, which hashes only the numbers and strings. `depth` limits the
+    recursion into objects. `entered` has the ids of the enclosing objects, so that reference cycles
+    end.
     """
     if value is None or isinstance(value, str | bytes | int | float | np.generic):
         return len(value) if isinstance(value, str | bytes) else ascii(value)

@@ -73,10 +73,11 @@ class ProcessLock:
             )
 
     def _wait(self, current: threading.Thread, brief: bool) -> None:
-        """Block the thread `current` until it may take the lock.
+        """Block the thread `current` until it may acquire the lock.
 
-        It may once the lock is free, once the holder lends it through `pause`, or if the holder is
-        itself waiting for `current`. Raises `ConfigError` on a suspected deadlock.
+        The wait ends once the lock is free, or if the holder is itself waiting for `current`. With
+        `brief`, it also ends when the holder lends the lock out by calling `pause`. Raises
+        `ConfigError` on a suspected deadlock.
         """
         _awaited_locks[current] = self
         self._brief_waiters += [current] * brief

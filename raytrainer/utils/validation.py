@@ -42,7 +42,10 @@ def refuse(name: str, value: object, fix: str) -> NoReturn:
 
 
 def check_integer(name: str, value: Any, minimum: int = 1, *, optional: bool = False) -> None:
-    """Raise `ConfigError` unless a setting is an integer that is not below a minimum."""
+    """Raise `ConfigError` unless a setting is an integer of at least `minimum`.
+
+    With `optional`, None is accepted too.
+    """
     if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
@@ -52,7 +55,10 @@ def check_integer(name: str, value: Any, minimum: int = 1, *, optional: bool = F
 def check_positive(
     name: str, value: Any, *, optional: bool = False, allow_zero: bool = False
 ) -> None:
-    """Raise `ConfigError` unless a setting is a number above 0, or is 0 where that is allowed."""
+    """Raise `ConfigError` unless a setting is a number above 0.
+
+    `allow_zero` also accepts 0, and `optional` also accepts None.
+    """
     if value is None and optional:
         return
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -89,7 +95,8 @@ def check_instance(name: str, value: Any, kind: type | tuple[type, ...], wanted:
 def check_callable(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
     """Raise `ConfigError` unless a setting is a callable that accepts `arguments` by position.
 
-    `arguments` are names, such as `"model", "batch"`, which the message shows.
+    `arguments` are names, such as `"model", "batch"`, which the message shows. With `optional`,
+    None is accepted too.
     """
     if value is None and optional:
         return
@@ -107,9 +114,10 @@ def check_callable(name: str, value: Any, *arguments: str, optional: bool = Fals
 
 
 def check_params_size(params: Mapping[str, Any]) -> None:
-    """Raise `ConfigError` if `params` would exceed their size limit in `run.json`.
+    """Raise `ConfigError` if the user's `params` are too large to record in `run.json`.
 
-    Adds up a lower bound and stops at the limit, so that a huge value is never walked in full.
+    The size is estimated from below, and counting stops at the limit, so that a huge value is never
+    walked in full.
     """
     bytes_left, pending = PARAMS_BYTES, list[tuple[Any, int]]([(dict(params), 2)])
     while pending and bytes_left >= 0:

@@ -210,7 +210,10 @@ def _decode_lists(array: pa.Array, inner: pa.Field) -> list[Any]:
 
 
 def _to_dense_array(array: pa.Array) -> np.ndarray | None:
-    """Convert to one NumPy array. Return None if lists are ragged or a null cannot become NaN."""
+    """Convert an Arrow array of numbers, or of nested lists of numbers, to one NumPy array.
+
+    Return None if the lists differ in length, or if a null cannot be represented as NaN.
+    """
     if array.null_count and not pa.types.is_floating(array.type):
         return None
     if not _is_list(array.type):

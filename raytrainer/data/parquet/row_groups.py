@@ -109,7 +109,10 @@ class RowGroupCache:
             yield from batches(max(int(_READ_BYTES // row_bytes), 1))
 
     def _stays_encoded(self, chunk: pq.ColumnChunkMetaData) -> bool:
-        """Return whether to keep a small text column dictionary-encoded, which saves memory."""
+        """Return whether a Parquet column chunk should stay dictionary-encoded, to save memory.
+
+        That is so for a small chunk of strings or bytes that the file stores with a dictionary.
+        """
         name, is_small = chunk.path_in_schema, chunk.total_uncompressed_size < _READ_BYTES
         has_text = name in self._schema.names and is_text_type(self._schema.field(name).type)
         return bool(has_text and is_small and chunk.has_dictionary_page)
@@ -178,7 +181,10 @@ class _DecodedGroup:
         self._spill_file.flush()
 
     def take(self, rows: np.ndarray) -> list[pa.RecordBatch]:
-        """Return the given ascending rows, as one record batch for each chunk that has any."""
+        """Return the row group's rows at the ascending indices `rows`, as Arrow record batches.
+
+        The group is stored in chunks. Each chunk that holds any of these rows gives one batch.
+        """
         batches, done = [], 0
         while done < len(rows):
             number = bisect.bisect_right(self._starts, rows[done]) - 1

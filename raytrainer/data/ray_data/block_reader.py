@@ -29,7 +29,10 @@ _LOST_PROCESS_ERRORS = (
 
 @contextlib.contextmanager
 def detect_lost_execution(name: str) -> Iterator[None]:
-    """Raise `ExecutionLostError` in place of an error that a lost process or node has caused."""
+    """Convert a Ray error in the `with` block to `ExecutionLostError` if a process or node died.
+
+    `name` identifies the Ray dataset in the message. Other errors pass through unchanged.
+    """
     try:
         yield
     except exceptions.RayError as error:
@@ -182,7 +185,10 @@ class BlockReader:
             block.prefetch(rank_rows)
 
     def release(self, row: int) -> None:
-        """Drop the blocks before `row`, and skip any such blocks that have not arrived yet."""
+        """Drop the Ray Data blocks that end before row number `row`, as they are no longer needed.
+
+        Any such blocks that have not arrived yet will be skipped.
+        """
         self._released_until = max(self._released_until, row)
         self._received_until = max(self._received_until, row)
         while self._blocks and self._blocks[0].stop <= row:

@@ -133,7 +133,7 @@ class Execution:
         )
 
     def _release_consumed(self) -> None:
-        """Drop the blocks that the slowest rank has passed."""
+        """Remove from the queue the Ray Data blocks that every rank has finished reading."""
         slowest = min(self._cursors)
         while self._blocks and self._blocks[0].stop <= slowest:
             self._blocks.popleft()

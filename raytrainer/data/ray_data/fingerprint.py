@@ -80,7 +80,7 @@ def _sum_if_known(counts: list[Any]) -> int | None:
 
 
 def _source_rows(source: Any) -> int | None:
-    """Return the number of rows that a source operator's metadata states, if any."""
+    """Return a Ray Data source operator's row count, or None if its metadata has no count."""
     return source.infer_metadata().num_rows  # type: ignore[no-any-return]
 
 
@@ -170,8 +170,9 @@ def _remove_shuffles(operator: Any) -> Any:
 def _with_fixed_seeds(function: Any) -> Any:
     """Wrap a `map_batches` function so that each call draws the same random numbers.
 
-    This keeps the dataset's fingerprint stable. Random columns are otherwise found by comparing two
-    executions, but a function that draws only once per batch often gives both the same result.
+    This keeps the dataset's fingerprint stable. The fingerprint leaves out the columns that differ
+    between two executions, but that test can miss a function that draws only once per batch, since
+    its two draws often agree by chance.
     """
     call = function.__call__ if inspect.isclass(function) else function
     lazy_checks = (

@@ -276,7 +276,11 @@ class RayDataLoader(StepLoader):
     def _load_microbatch(
         self, number: int, batch: range, low: int, high: int, with_origins: bool
     ) -> Microbatch:
-        """Collate rows `low` to `high` of a batch into a microbatch."""
+        """Fetch the dataset rows numbered `batch[low:high]`, and collate them into a microbatch.
+
+        `number` is the microbatch's index within the optimizer step. With `with_origins`, the
+        microbatch also records which rows the user's `collate_fn` kept.
+        """
         if self._data.collate_fn is None:
             return Microbatch(
                 number, high - low, _columns_to_tensors(self._read_columns(batch[low:high]))

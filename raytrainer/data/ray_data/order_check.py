@@ -100,7 +100,7 @@ class OrderChecker:
 
 
 def _digest_rows(blocks: list[_UsedBlock]) -> RowDigest:
-    """Return a digest of rows that are spread evenly over the given blocks."""
+    """Digest each column of a few rows, chosen evenly from the given Ray Data blocks."""
     info = blocks[-1].block.info
     affordable_rows = _MAX_BYTES * (info.stop - info.start) // max(info.size, 1)
     num_rows = sum(len(used.rows) for used in blocks)

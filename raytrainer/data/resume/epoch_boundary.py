@@ -1,6 +1,7 @@
-"""Resumes the training data from a checkpoint that was saved between two epochs, and verifies it.
+"""Resumes the training data from a checkpoint that was saved between two epochs.
 
-`epoch_restore.py` defines the terms.
+It restores the user's sampler, dataset or stream, and checks that the data has not changed since
+the checkpoint. `epoch_restore.py` defines the terms that this module uses.
 """
 
 from __future__ import annotations
@@ -43,8 +44,9 @@ class EpochOpener:
 
         Return False if this is a new run from another run's checkpoint and its data differs, and
         True otherwise. `may_be_stale` means that this process has read the run's data before, so
-        the globals of the user's loading code may have advanced. `after_hooks` means that the
-        callbacks that precede the epoch have run. Attributes that they have set are kept.
+        the globals of the user's loading code may no longer have their initial values.
+        `after_hooks` means that the callbacks that precede the epoch have run. The attributes that
+        those callbacks have set are then not overwritten.
         """
         restorer, source, options, state = self.restorer, self._source, self._options, self._state
         stale = state.stale_attributes(restorer.baseline.digests)
@@ -120,10 +122,11 @@ class EpochOpener:
         return restorer.open_epoch()
 
     def _is_same_data(self) -> bool:
-        """Return whether a run started from another run's checkpoint has that run's data.
+        """Return whether a run that starts from another run's checkpoint reads the same data as it.
 
-        Text attributes such as file paths are not in the checkpoint, so the first batches are
-        compared.
+        The checkpoint does not store text attributes such as file paths. So if the data has any,
+        the two runs' first batches are compared. If the checkpoint has no digest of its first
+        batch, warn and return True.
         """
         restorer = self.restorer
         if self._state.first is None:
@@ -210,10 +213,10 @@ class EpochOpener:
         return True
 
     def _report_other_start(self, is_comparable: bool) -> None:
-        """Raise or warn that the data no longer begins with the batch that the checkpoint records.
+        """Raise or warn that the first epoch's first batch differs from the checkpointed run's.
 
-        That batch is the first of the first epoch. `is_comparable` means that such a difference
-        proves that the data has changed since the checkpoint, and is not just in an unseeded order.
+        `is_comparable` means that this difference proves that the data has changed since the
+        checkpoint. Otherwise the cause may just be an unseeded sample order.
         """
         self.restorer.write_attributes(None)
         problem = (
@@ -229,9 +232,10 @@ class EpochOpener:
     def _check_unsaved(self, built: ObjectSnapshot) -> None:
         """Raise or warn if resuming has lost a change to an attribute of the sampler or stream.
 
-        This concerns attributes that had changed, but that the checkpoint could not store. The
-        change is lost if the attribute still has its initial value, from `built`: neither rereading
-        the earlier epochs nor the callbacks reproduced it.
+        This concerns attributes that had changed, but that the checkpoint could not store. Such a
+        change is lost if the attribute still has its initial value, which the snapshot `built`
+        holds. Neither rereading the earlier epochs nor the callbacks have then reproduced the
+        change.
         """
         baseline = self.restorer.baseline
         for path in self._state.unsaved or ():

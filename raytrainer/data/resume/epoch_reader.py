@@ -177,7 +177,7 @@ class EpochReader:
     def restore_state(self, state: LoaderState) -> None:
         """Load a checkpoint's data position, to which the next `seek` call will move the data.
 
-        That call ignores `state` if it asks for the epoch that this reader is already reading.
+        If that `seek` asks for the epoch that this reader is already reading, `state` is ignored.
         """
         self._state = upgrade_loader_state(state, self._built, self.source.seeded)
         if self._current is None:
@@ -497,7 +497,10 @@ class _Epoch:
 
     @property
     def truncated_epochs(self) -> dict[int, int]:
-        """`{epoch: batches read}` if this epoch has not reached its end, or else an empty dict."""
+        """`{epoch: number of batches read}` if this epoch is unfinished, or else an empty dict.
+
+        A resume that rereads the epoch uses this to stop after the same number of batches.
+        """
         return {} if self.has_ended else {self.epoch: self.num_read}
 
 

@@ -63,7 +63,9 @@ class EpochRestorer:
 
         The reset goes back to the snapshot from `take_baseline`. If `force` is True, all saved
         attributes are then set. If it is False, only the attributes that still have their initial
-        value are set. If it is None, no attribute is set.
+        value are set. If it is None, no attribute is set. Unless `use_state_dict` is True, no
+        `state_dict` is loaded into the sampler or stream, either to reset it or from the
+        checkpoint.
         """
         if not self._is_replayed_state:  # Persistent loader processes may hold the replayed state.
             self.source.close()

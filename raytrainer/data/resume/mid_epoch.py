@@ -1,7 +1,8 @@
 """Brings the training data back to the batch at which a checkpoint was saved, within an epoch.
 
-Each way to write the checkpoint's stored attributes back to the user's sampler, dataset or stream
-is tried in turn, until the batches match the saved digests. `epoch_restore.py` defines the terms.
+The checkpoint stores attributes of the user's sampler, dataset or stream, and there are several
+ways to restore them. Each is tried in turn, until the batches that are read match the checkpoint's
+batch digests. `epoch_restore.py` defines the terms that this module uses.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ from raytrainer.introspection.value_state import batch_digest
 
 
 class BatchSeeker:
-    """Resumes data at batch `start` of an epoch, and verifies it by the saved batch digests.
+    """Resumes the training data mid-epoch, and checks its batches against the checkpoint's digests.
 
-    `built` is a snapshot of the sampler, dataset or stream as this process received it.
+    In the constructor, `start` is the number of the batch at which to resume, and `built` is a
+    snapshot of the sampler, dataset or stream as this process received it.
     """
 
     def __init__(self, restorer: EpochRestorer, built: ObjectSnapshot, start: int) -> None:
@@ -41,11 +43,11 @@ class BatchSeeker:
         self._values_may_differ |= self._source.external_state.references_training
 
     def seek(self, may_be_stale: bool) -> SeekResult:
-        """Move the data to batch `start` of the resumed epoch, and return the remaining batches.
+        """Move the data to the batch at which to resume, and return the epoch's remaining batches.
 
         Raise or warn if the data does not reproduce the batch digests in the checkpoint.
         `may_be_stale` means that this process has read the run's data before, so the globals of the
-        user's data code may have advanced.
+        user's loading code may no longer have their initial values.
         """
         restorer, state, options = self._restorer, self._state, self._options
         has_hidden_state = self._source.may_keep_external_state and not restorer.is_used
@@ -70,10 +72,13 @@ class BatchSeeker:
         return self._seek_unverified()
 
     def _search(self, lenient: bool) -> SeekResult | None:
-        """Reach batch `start` by loading the stream's `state_dict`, or else by skipping batches.
+        """Move the data to the batch at which to resume, and return the epoch's remaining batches.
 
-        Return None if neither way reproduces the batch digests in the checkpoint. With `lenient`, a
-        batch also matches if it has the same samples under a different augmentation.
+        First try to load the stream's saved `state_dict`, and then to read and discard the earlier
+        batches. Return None if neither way reproduces the batch digests in the checkpoint. With
+        `lenient`, a batch also matches if it has the same samples under a different augmentation.
+        If the user has turned off `exact_streams`, a mismatch after loading the `state_dict` only
+        causes a warning.
         """
         name, jump_result = self._source.name, None
         if self._state.position is not None:
@@ -98,10 +103,12 @@ class BatchSeeker:
         return result
 
     def _skip_attempts(self, lenient: bool) -> Iterator[SeekResult | None]:
-        """Try each way to restore the sampler's or stream's attributes, then skip to batch `start`.
+        """Try to reach the batch at which to resume, by rereading the epoch from its beginning.
 
+        Each attempt first restores the sampler's or stream's saved attributes in a different way.
         Yield one item per attempt: a `SeekResult` with the remaining batches if the attempt
-        reproduces the batch digests in the checkpoint, or else None.
+        reproduces the batch digests in the checkpoint, or else None. With `lenient`, a batch also
+        matches if it has the same samples under a different augmentation.
         """
         restorer, attributes, tried = self._restorer, self._state.attributes, []
         digests = restorer.baseline.digests
@@ -131,10 +138,11 @@ class BatchSeeker:
                 yield result
 
     def _skip_to_start(self, result: SeekResult, lenient: bool) -> SeekResult | None:
-        """Advance `result.batches` to batch `start`, checking against the checkpoint's digests.
+        """Read and discard batches from `result.batches`, up to the batch at which to resume.
 
-        Return the advanced `result`, or None if the batches do not match. With `lenient`, a batch
-        also matches if it has the same samples under a different augmentation.
+        Return the advanced `result`, or None if the batches do not match their digests in the
+        checkpoint. With `lenient`, a batch also matches if it has the same samples under a
+        different augmentation.
         """
         saved_digests, read_digests = self._state.batch_digests, {}
         for number in range(self._start):
@@ -190,16 +198,20 @@ class BatchSeeker:
         return digest_or_end(self._restorer.next_batch(self._restorer.open_epoch().batches))
 
     def _jump(self) -> SeekResult:
-        """Start reading at batch `start` without skipping, by loading the stream's `state_dict`."""
+        """Move the stream straight to the batch at which to resume, by its saved `state_dict`.
+
+        The epoch's earlier batches are not read.
+        """
         self._restorer.write_attributes(False, use_state_dict=False)
         start_snapshot, position = self._source.snapshot(), self._state.position
         batches = self._source.read(self._restorer.epoch, self._start, position)
         return SeekResult(batches, start_snapshot, position)
 
     def _seek_unverified(self) -> SeekResult:
-        """Move the data to batch `start` without checking that it gives the same batches as before.
+        """Move the data to the batch at which to resume, without checking the checkpoint's digests.
 
-        This loads the stream's saved `state_dict` if there is one, and otherwise skips batches.
+        This loads the stream's saved `state_dict` if there is one that loads. Otherwise it reads
+        and discards the epoch's earlier batches.
         """
         if self._state.position is not None:
             # The position may be that of another kind of stream.

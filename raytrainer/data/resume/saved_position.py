@@ -97,8 +97,8 @@ class LoaderState:
     def stale_attributes(self, digests: Mapping[str, int]) -> dict[str, SavedAttribute]:
         """Return the saved sampler or stream attributes that a resume has yet to restore.
 
-        These had changed by the start of the saved epoch, but now have their initial value.
-        `digests` holds the current digest of each attribute, by path.
+        Each has its initial value in this process, but had a different value when the checkpoint's
+        epoch began. `digests` holds the current digest of each attribute, by path.
         """
         return {
             path: attribute

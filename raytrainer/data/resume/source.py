@@ -96,7 +96,10 @@ class BatchSource(ABC):
 
     @cached_property
     def external_state(self) -> ExternalState:
-        """The closures and globals that the user's loading code refers to."""
+        """The closure variables and globals that the user's data-loading code refers to.
+
+        They may hold state outside the sampler or dataset, which a checkpoint does not store.
+        """
         return ExternalState(self.snapshot().code)
 
     @property
@@ -172,7 +175,10 @@ class BatchSource(ABC):
         )
 
     def close(self) -> None:  # noqa: B027 - optional.
-        """Release what reading holds, such as `DataLoader` processes. The default does nothing."""
+        """Release the resources used to read batches, such as `DataLoader` worker processes.
+
+        The default does nothing.
+        """
 
     def _track_stream(self, stream: Any, position: Any) -> None:
         """Remember `stream` so that its `state_dict` can be saved, and load `position` into it.

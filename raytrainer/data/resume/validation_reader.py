@@ -31,7 +31,10 @@ class ValidationReader:
         self._start_snapshot = None
 
     def first_batch(self) -> Any:
-        """Return the first batch or None, and undo what reading it changed in the loader."""
+        """Return the first validation batch, or None if the data is empty.
+
+        Whatever reading the batch changed in the user's sampler, dataset or stream is undone.
+        """
         start_snapshot = self.source.snapshot()
         try:
             return self.source.copy(next(self.source.read(0), None))

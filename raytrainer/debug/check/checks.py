@@ -135,7 +135,7 @@ class _Checks:
             self.batch_size = loader.batch_size
 
     def check_resume(self) -> None:
-        """Compare a run that is stopped and resumed with an uninterrupted one."""
+        """Report a problem if a stopped and resumed run differs from an uninterrupted run."""
         uninterrupted = self._uninterrupted_run
         if self._settings.checkpoints is None:
             self._report.notes.append("Nothing is saved, so no resume was compared.")
@@ -191,7 +191,10 @@ class _Checks:
         return False
 
     def check_workers(self) -> None:
-        """Compare a run on two workers with a run on one, or note why that is not possible."""
+        """Report a problem if a short run gives other results on two workers than on one.
+
+        If the two runs cannot be compared, the report gets a note that says why.
+        """
         settings, notes = self._settings, self._report.notes
         on_cluster = worker_reuse.on_cluster()
         on_gpu = choose_device(settings.device).type != "cpu" if not on_cluster else False

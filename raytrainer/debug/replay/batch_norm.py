@@ -87,16 +87,19 @@ class InterleavedBatchNorm(GlobalBatchNorm):
             parameter.grad = sum(terms[1:], terms[0]) if terms else None
 
     def select(self, batch: int) -> None:
-        """Ignore the notice of which gradient-accumulation batch the next forward pass is on.
+        """Do nothing, since a replay tracks the current gradient-accumulation batch by itself.
 
-        BatchNorm pools statistics only within one such batch. In a replay, `for_each` sets the
-        batch's index itself, separately on each rank's thread.
+        In a real run, this is called with that batch's index before a forward pass, because
+        BatchNorm pools statistics only within one batch. In a replay, `for_each` sets the index
+        separately on each rank's thread.
         """
 
     def join_remaining_all_reduces(self) -> None:
-        """Return at once, since in a replay no rank is still waiting in a BatchNorm all-reduce.
+        """Do nothing, since in a replay no rank is left waiting in a BatchNorm all-reduce.
 
-        `for_each` runs every rank's passes to their end before it returns.
+        In a real run, a rank that has finished its microbatches calls this to take part in the
+        other ranks' remaining all-reduces. In a replay, `for_each` runs every rank's forward and
+        backward passes to their end before it returns.
         """
 
     @property

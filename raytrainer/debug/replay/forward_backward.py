@@ -145,7 +145,10 @@ class ReplayForwardBackward(ForwardBackward):
     def fetch_microbatch(
         self, fetch: Fetch, microbatches: list[Microbatch], index: int, needs_copy: bool
     ) -> Microbatch:
-        """Return a microbatch on the device, after swapping in its rank's `context().state`."""
+        """Return microbatch `index` on the device, after swapping in its rank's `context().state`.
+
+        With `needs_copy` the microbatch's data is copied, since user code may change it in place.
+        """
         # The switch must come before a dry run copies `context().state`.
         self.user_step.rank_states.switch_to(microbatches[index].origin.rank)
         return super().fetch_microbatch(fetch, microbatches, index, needs_copy)

@@ -120,7 +120,7 @@ class AllRanksLoader(StepLoader):
 
 
 class _AllRanksSplitter(BatchSplitter):
-    """Splits batches as each rank did, and keeps the microbatches of all ranks."""
+    """Splits batches into the microbatches of every rank, for one process to replay them all."""
 
     def spans(self, lengths: Sequence[int]) -> list[MicrobatchSpan]:
         return [span for splitter in self._rank_splitters() for span in splitter.spans(lengths)]

@@ -95,7 +95,7 @@ class RankStates(WorkerState):
         return restore
 
     def load_state_dict(self, entries: WorkerStateEntries) -> None:
-        """Load every rank's `context().state` from a checkpoint, and make rank 0's current."""
+        """Load every rank's `context().state` dict from a checkpoint, and swap in rank 0's dict."""
         self._workers = saved_world_size(entries) or 0
         self._inactive = {rank: {} for rank in range(self._workers)}
         self._inactive |= {rank: self._load_entry(entry) for rank, entry in entries.items()}

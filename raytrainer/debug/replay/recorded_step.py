@@ -126,11 +126,12 @@ class RecordedStep:
         return self._read_value(step, "lr")
 
     def hyperparameters(self, step: int, has_first_phase: bool) -> dict[str, list[float]]:
-        """Return the optimizer hyperparameters of a step by name, one value per parameter group.
+        """Return the optimizer hyperparameters that the stored run logged for `step`, by name.
 
-        The result is empty if the run recorded none, or if they contradict the learning rate in the
-        run's per-step metrics. That rate is the first optimizer update's, so it is compared only if
-        `has_first_phase` says that this update ran in the step.
+        Each has one value per parameter group. The result is empty if none were logged, or if they
+        contradict the learning rate in the run's per-step metrics. That rate belongs to the first
+        of the learner's optimizer updates (phases), so it is compared only if `has_first_phase`
+        says that this update ran in the step.
         """
         if (rate := self.lr(step)) is None:
             return {}
@@ -143,8 +144,9 @@ class RecordedStep:
     def find_start(self) -> ReplayStart | None:
         """Return the checkpoint to replay from, or `None` to replay from the run's beginning.
 
-        It is the latest undamaged checkpoint from which training went on to the step to replay. If
-        there is none, and the run began from another run's checkpoint, that checkpoint is returned.
+        It is the latest undamaged checkpoint before the step to replay, ignoring any from an
+        attempt that the run later abandoned. If there is none, and the run began from another run's
+        checkpoint, that checkpoint is returned.
         """
         for checkpoint in reversed(self.run.checkpoints):
             if checkpoint.step >= self.step:

@@ -125,9 +125,10 @@ class Replay:
         return self.loss
 
     def _collect_losses(self) -> float:
-        """Copy the losses just computed to the microbatches in `pieces`, and return the step's.
+        """Store each replayed microbatch's new loss in `self.pieces`, and return the step's loss.
 
-        The step's loss is the mean of the microbatch losses, weighted by their loss weights.
+        `pieces` is the public list of the step's microbatches. The step's loss is the mean of the
+        microbatch losses, weighted by their loss weights.
         """
         computed = self._forward_backward.losses
         is_per_batch = isinstance(self._forward_backward, GradCache)

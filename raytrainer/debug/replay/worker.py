@@ -156,7 +156,7 @@ class ReplayWorker(Components):
         )
 
     def reset_rank(self) -> ErrorSync:
-        """Prepare for a replayed pass: make this process the only rank, and forget earlier errors.
+        """Make this process the only rank and clear earlier errors, before a step is replayed.
 
         Returns a new `ErrorSync`, the object that captures exceptions from the user's code. The
         user's code still sees the stored run's worker count as `context().world_size`.
@@ -293,7 +293,10 @@ class ReplayWorker(Components):
         raise ConfigError("A replay stores nothing")
 
     def report(self, paused: ev.TrialPaused) -> None:
-        """Discard the metrics that a real worker would report to a launcher such as Ray Train."""
+        """Discard the metrics that a real worker would report to a launcher such as Ray Train.
+
+        `paused` is the event with a finished epoch's or validation's metrics and checkpoint folder.
+        """
 
     def _batch_split(self) -> ev.BatchSplit:
         """Return the worker count and microbatch size that the run had in the step in progress."""

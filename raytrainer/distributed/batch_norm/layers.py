@@ -61,11 +61,12 @@ class LocalBatchNorm:
         """
 
     def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
-        """Call `run` with each microbatch's index, after telling BatchNorm which batch it is from.
+        """Call `run` with each microbatch's index, to run its forward and backward pass.
 
-        Run all forward and backward passes through this method. The subclass that replays a
-        recorded step in one process overrides it, to interleave the microbatches of different
-        ranks.
+        Before each call, record which of the step's gradient-accumulation batches the microbatch is
+        from, since BatchNorm statistics are pooled only within one batch. All passes must go
+        through this method. The subclass that replays a recorded step in one process overrides it,
+        to interleave the microbatches of different ranks.
         """
         for index, microbatch in enumerate(microbatches):
             self.select(microbatch.batch_index)
@@ -129,10 +130,12 @@ class GlobalBatchNorm(LocalBatchNorm):
     def step(
         self, microbatches: Sequence[Microbatch], is_step_abandoned: Callable[[], bool]
     ) -> Iterator[None]:
-        """Make BatchNorm use all ranks' samples in the enclosed passes, where that is possible.
+        """Make BatchNorm use all ranks' samples in the enclosed forward and backward passes.
 
         Entering and leaving are collectives. Each microbatch uses its own statistics instead in a
-        deterministic run, and if any rank splits its part of a batch into microbatches.
+        deterministic run, if any rank divides its part of a batch into several microbatches, or if
+        each rank gets whole batches. `is_step_abandoned` tells whether this rank has dropped the
+        step.
         """
         if self.deterministic or self._any_share_is_split(microbatches):
             self._note_local_statistics()

@@ -31,7 +31,11 @@ class RunningStatistics:
         self._before = self.buffers.copy()
 
     def all_gather(self, group: ProcessGroup) -> None:
-        """Give all ranks the running statistics that one process would have. A collective."""
+        """Merge the ranks' updates of BatchNorm's running statistics. This is a collective.
+
+        Every rank's layers end up with the statistics that one process would have after running all
+        the ranks' batches in turn.
+        """
         if not self._layers:
             return
         tensors = self.buffers.tensors()

@@ -170,7 +170,7 @@ class StatisticsExchange:
 
         This serves the recomputation in activation checkpointing. If the layer was called several
         times, the call whose local statistics are closest to `local_values` is chosen. Return None
-        if no call fits.
+        if the layer has had no call with that number of channels in this step.
         """
         calls = [
             (values, pooled)
@@ -224,10 +224,10 @@ class StatisticsExchange:
         return self._pool(request, local)
 
     def _sync_turn(self, request: _Request, local: LocalStatistics) -> None:
-        """All-reduce `local` for the BatchNorm call that `request` identifies, once it is next.
+        """All-reduce one BatchNorm call's statistics or gradients, `local`, into `self._buffer`.
 
-        Other ranks may need all-reduces for earlier calls first, and this rank adds zeros to those.
-        The sums for `request` are left in `_buffer`.
+        `request` identifies the call. If other ranks need all-reduces for earlier BatchNorm calls,
+        those run first, and this rank contributes zeros to them.
         """
         while True:
             self._barrier()
@@ -250,10 +250,12 @@ class StatisticsExchange:
     def _all_reduce(
         self, request: _Request, local: LocalStatistics, centre: np.ndarray | float = 0.0
     ) -> list[_Request]:
-        """Run one all-reduce of this rank's BatchNorm values, leaving the sums in `_buffer`.
+        """All-reduce this rank's BatchNorm statistics or gradients, `local`, into `self._buffer`.
 
-        `request` names the BatchNorm call that this rank needs next. Return the distinct calls that
-        the ranks have named. If ranks added values for different calls, the sums are meaningless.
+        The same all-reduce announces `request`, the layer and direction (forward or backward) that
+        this rank needs next. Return the ranks' distinct requests. If ranks added values for
+        different requests, the sums are meaningless. In the forward direction, the sums are taken
+        relative to `centre`, for precision.
         """
         self._all.fill(0)
         self._requests[self._group.rank] = request

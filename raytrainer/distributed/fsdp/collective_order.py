@@ -74,10 +74,10 @@ class CollectiveNegotiator:
     def sync_request(
         self, kind: CollectiveKind, shards: Sequence[ParameterShard], perform: Callable[[], T]
     ) -> T:
-        """Run an FSDP collective together with all ranks, and return the result of `perform`.
+        """Announce an FSDP collective on `shards` to the other ranks, and run it with them.
 
-        `perform` runs this rank's part. Collectives that other ranks request at the same time are
-        joined too.
+        `perform` runs this rank's side of the collective, and its result is returned. If other
+        ranks announce different collectives at the same time, this rank also takes part in those.
         """
         kind = (
             CollectiveKind.AVERAGES
@@ -90,7 +90,11 @@ class CollectiveNegotiator:
         return results[0]
 
     def sync_pass(self) -> None:
-        """Wait for all ranks at a forward pass's start or end, joining their FSDP collectives."""
+        """Wait until all ranks have reached the start or end of a forward pass, or gone beyond it.
+
+        Meanwhile this rank takes part in the FSDP all-gathers and reduce-scatters that the other
+        ranks request.
+        """
         self._sync_until(CollectiveRequest(CollectiveKind.PAUSE))
 
     def barrier(self) -> None:
@@ -121,10 +125,11 @@ class CollectiveNegotiator:
             self._unconfirmed = False
 
     def _sync_until(self, local: CollectiveRequest) -> list[CollectiveRequest]:
-        """Join other ranks' FSDP collectives until all ranks have reached a waiting point.
+        """Take part in other ranks' FSDP collectives until all ranks have caught up with this one.
 
-        `local` names this rank's point, and the others must reach that `CollectiveKind` or a higher
-        one. Return the distinct points at which the ranks are then waiting.
+        `local.kind` says where this rank waits, such as at the end of a forward pass. A rank has
+        caught up once it announces that `CollectiveKind` or a higher-numbered one. Return the
+        distinct announcements with which the ranks are then waiting.
         """
         while True:
             requests = self._all_gather_requests(local)
@@ -199,7 +204,10 @@ class CollectiveNegotiator:
 
 
 def local_shard(shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
-    """Return this rank's shard of a parameter's weights, or of its gradient."""
+    """Return this rank's shard of a parameter's weights or of its gradient, as `kind` selects.
+
+    Return None if the gradient is asked for and the parameter has none.
+    """
     if kind is CollectiveKind.WEIGHTS:
         return shard.data
     with torch._C.DisableTorchFunctionSubclass():

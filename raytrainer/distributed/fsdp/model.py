@@ -203,9 +203,10 @@ class ShardedModel(ModelLayout):
             unit.reduce_scatter_remaining()
 
     def sync_shards(self) -> None:
-        """End a forward or backward pass, and set each sharded parameter's `grad` to its shard.
+        """End a forward or backward pass, and add the reduce-scattered gradients to each `grad`.
 
-        This first joins other ranks' FSDP collectives until all ranks have called it. Raises
+        Each sharded parameter gets this rank's shard of its gradient. Before that, this rank takes
+        part in other ranks' FSDP collectives until all ranks have called this method. Raises
         `ConfigError` if the step function has changed a parameter in place.
         """
         if not self._shards:
@@ -342,9 +343,10 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def _running_step(self) -> Iterator[None]:
-        """Mark the context as a training forward or backward pass.
+        """Return a context for a forward or backward pass of the user's code on the sharded model.
 
-        Inside it, using a sharded parameter all-gathers it, and reading its `grad` is an error.
+        Inside it, using a sharded parameter all-gathers that parameter, and reading its `grad` is
+        an error.
         """
         self._unsharder.in_step = True
         try:
@@ -354,10 +356,10 @@ class ShardedModel(ModelLayout):
             self._unsharder.in_step = False
 
     def _reset_units(self) -> None:
-        """Reshard every `FSDPUnit`, and rebuild them all if torch's FSDP state is unusable.
+        """Reshard all FSDP-wrapped modules, and rebuild torch's FSDP state if it is unusable.
 
-        That happens after an interrupted pass, or after very many forward passes without a backward
-        pass.
+        The state is unusable after an interrupted pass, or after very many forward passes without a
+        backward pass. Every `FSDPUnit`, the proxy that holds one module's shards, is then replaced.
         """
         for unit in self._units.values():
             unit.release()

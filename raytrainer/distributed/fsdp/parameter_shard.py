@@ -40,7 +40,7 @@ class ParameterShard:
         self.data = self.parameter.detach()
 
     def add_gradient(self, rows: torch.Tensor) -> None:
-        """Accumulate a reduced gradient for this shard."""
+        """Add `rows`, this rank's part of a reduce-scattered gradient, to the shard's gradient."""
         rows = rows.to(self.data.device)
         self.gradient = rows if self.gradient is None else self.gradient.add_(rows)
 

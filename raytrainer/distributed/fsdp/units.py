@@ -252,10 +252,10 @@ class FSDPUnit(nn.Module):
             gathered.requires_grad_(requires_grad)
 
     def _on_gradient(self, index: int, gathered: torch.Tensor) -> None:
-        """Note that an unsharded parameter has a gradient to reduce-scatter.
+        """Record that the all-gathered parameter `gathered` now has a gradient to reduce-scatter.
 
-        The gradient is dropped instead if only another of the step's optimizer updates trains the
-        parameter.
+        A step may consist of several optimizer updates. If the parameter belongs only to other
+        updates than the current one, its gradient is discarded instead.
         """
         if not self._shards[index].is_reduced:
             gathered.grad = None
@@ -274,7 +274,8 @@ class FSDPUnit(nn.Module):
     def _reduce_scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
         """Reduce-scatter `gradients` into `output`, as the custom collective of `fully_shard`.
 
-        torch has packed `gradients` from those of this module's parameters that have one.
+        `gradients` is one flat tensor, into which torch has packed the gradients of this module's
+        parameters. Parameters without a gradient are left out.
         """
         shards = [self._shards[index] for index in sorted(self._arrived)]
         self._arrived.clear()
@@ -316,11 +317,12 @@ class FSDPUnit(nn.Module):
         return map_tensors(output, self._copy_if_aliased) if has_alias else output
 
     def _reachable_tensors(self, *arguments: Any) -> dict[int, torch.Tensor]:
-        """Return by id the tensors in a module's attributes, `arguments` and side outputs.
+        """Return by id the tensors in the places where a module may store a result as it runs.
 
-        A module may store a result, such as an auxiliary loss, in one of these places instead of
-        returning it. Comparing the tensors before and after the forward pass finds such results.
-        The side outputs are those of `FSDPContext.side_outputs`.
+        A module may store an auxiliary loss, for example, instead of returning it. Comparing the
+        tensors before and after the forward pass finds such results. The places are the module's
+        attributes, its call's `arguments`, and `FSDPContext.side_outputs`, where synchronized
+        BatchNorm leaves tensors from which a backward pass can start.
         """
         if not torch.is_grad_enabled():
             return {}

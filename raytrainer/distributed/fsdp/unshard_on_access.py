@@ -176,7 +176,10 @@ class ParameterUnsharder:
         return self._placeholders[shard]
 
     def get(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
-        """Return the unsharded weights or gradient of a parameter, all-gathering them if needed."""
+        """Return the unsharded weights or gradient of a parameter, all-gathering them if needed.
+
+        `kind` selects which of the two. Return None for a gradient that does not exist.
+        """
         if kind is CollectiveKind.GRADIENTS and (self.in_step or self._negotiator.has_reduced):
             raise ConfigError(
                 f"Under FSDP no worker has a gradient of {shard.name} of its own. Read the summed "
@@ -195,7 +198,11 @@ class ParameterUnsharder:
         return self._copies[shard, kind].tensor.detach()
 
     def put(self, shard: ParameterShard, kind: CollectiveKind, value: torch.Tensor | None) -> None:
-        """Assign an unsharded value to a parameter's `data` or `grad`."""
+        """Assign the full-size `value` to an FSDP-sharded parameter's `data` or `grad`.
+
+        `kind` selects which of the two. The value goes into an all-gathered copy, which is later
+        written back to the shards. A `value` of None clears the gradient.
+        """
         if value is not None and (value.shape, value.dtype) != (shard.shape, shard.data.dtype):
             raise ConfigError(f"Under FSDP, {shard.name} must keep its shape and its dtype")
         if kind is CollectiveKind.GRADIENTS:
@@ -260,9 +267,9 @@ class ParameterUnsharder:
                 rows.detach().copy_(copy.tensor[shard.rows])
 
     def _switch(self, on: bool) -> None:
-        """Turn unsharding on access on or off, by changing the class of the sharded parameters.
+        """Set whether using a sharded parameter all-gathers it, by changing the parameters' class.
 
-        Turning it on also refreshes the unsharded copies that user code still holds, so that a
+        Switching this on also refreshes the unsharded copies that user code still holds, so that a
         tensor that a callback has kept, such as a parameter's `data`, stays current.
         """
         if on == self._is_enabled:

@@ -184,10 +184,10 @@ class MLflowClient:
 
 
 class _Artifact(NamedTuple):
-    """Holds the name of an image or text to upload, in the `key` field that MLflow's metrics have.
+    """Holds the name of an image or text to upload to MLflow, in a field called `key`.
 
-    `RejectedEntryFilter`, which skips what MLflow rejects, can then handle media as it does
-    metrics.
+    MLflow's metrics have the same field. So `RejectedEntryFilter`, which skips metrics that MLflow
+    rejects, can skip rejected uploads too.
     """
 
     key: str

@@ -54,7 +54,10 @@ class MLflowDestination(MLflow):
         return {name: value for name, value in asdict(self).items() if name in _STORED_FIELDS}
 
     def how_to_open(self, run: Files) -> str | None:
-        """Return a line that tells the user how to open the run in MLflow, if it has been sent."""
+        """Return a line that tells the user how to view the run in MLflow: a link or a command.
+
+        Returns `None` if no MLflow run has been created for the run yet.
+        """
         ids, uri = run.read_json(layout.MLFLOW), _store_of(self.tracking_uri)
         if "run_id" not in ids:
             return None
@@ -125,7 +128,8 @@ def _read_fluent_state() -> tuple[Any, str | None, str | None]:
     """Return the MLflow run, experiment id and tracking URI that the user's script has made active.
 
     The run comes from `mlflow.start_run` and the id from `mlflow.set_experiment`. Each is `None` if
-    it is not set, and the URI is `None` if neither is.
+    the script has not set it. The URI is `None` if the script has set neither a run nor an
+    experiment.
     """
     if (fluent := imported_module("mlflow.tracking.fluent")) is None:
         return None, None, None

@@ -1,4 +1,4 @@
-"""Copies a run's files to MLflow, during the run or afterwards.
+"""Sends the params, metrics and media in a run's files to MLflow, during the run or afterwards.
 
 A cursor records how much of the run's metrics and media has been sent.
 """
@@ -80,7 +80,11 @@ class MLflowLogger(SyncingLogger):
                 self._catch_up(self._client, running)
 
     def _catch_up(self, client: MLflowClient, running: bool) -> None:
-        """Send MLflow the run's params and tags, new metrics, status and media, in that order."""
+        """Send MLflow the run's params and tags, new metrics, status and media, in that order.
+
+        `running` says that `fit` is still in progress. The status is then sent as "running",
+        whatever the run's files say, and the time spent on uploading media is limited.
+        """
         run = Run(self._files)
         # The status is read before the points, so that an ended run never lacks any.
         status = "running" if running else run.status
@@ -165,7 +169,7 @@ class MLflowLogger(SyncingLogger):
     def _send(
         self, client: MLflowClient, points: Sequence[MetricPoint], cursor: ReadCursor
     ) -> None:
-        """Send metric points to MLflow, then store how much of the run has been sent."""
+        """Send metric points to MLflow, then save `cursor` as the position to resume from."""
         from mlflow.entities import Metric
 
         metrics = [

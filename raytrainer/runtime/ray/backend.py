@@ -90,7 +90,11 @@ class RayBackend:
         return controller.run()
 
     def close(self, last: Sequence[Event], short_wait: bool) -> Sequence[Event]:
-        """Release the workers, close the run's logs, and return events still to be shown."""
+        """Release the workers, close the run's logs, and return log events not yet displayed.
+
+        `last` holds the driver's final events, which are logged first. With `short_wait`, as after
+        a second Ctrl-C, the loggers get only a moment to finish.
+        """
         with self._pool_cleanup:
             self._worker_cleanup.close()
             return self._driver_client.close(last, short_wait) if self._driver_client else ()

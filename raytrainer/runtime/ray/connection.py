@@ -185,7 +185,11 @@ class RayConnection:
                 raise ConfigError(_REMOTE_DRIVER_MESSAGE)
 
     def _attach(self, needs_disk: bool) -> None:
-        """Call `ray.init` with the address of the cluster, or of the local Ray that we started."""
+        """Call `ray.init` with the address of the cluster, or of the local Ray that we started.
+
+        `needs_disk` says that the job has files on this machine. A remote `ray://` address then
+        raises `ConfigError`.
+        """
         import ray
 
         address = os.environ.get("RAY_ADDRESS") or "auto"

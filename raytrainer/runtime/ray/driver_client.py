@@ -94,7 +94,9 @@ class DriverClient:
     def close(self, last: Sequence[Event], short_wait: bool) -> list[Event]:
         """Forbid all workers to write to the run, and have the metrics actor close the run's logs.
 
-        The `last` events are recorded first. Returns the events still to be displayed.
+        `last` holds the driver's final log events, which are recorded first. With `short_wait`, as
+        after a second Ctrl-C, the loggers get only a moment to finish. Returns the events not yet
+        displayed.
         """
         self.send_command(members=frozenset(), aborted=True)
         unseen: list[Event] = []
@@ -135,7 +137,7 @@ class DriverClient:
 
     @property
     def _exchange_interval(self) -> float:
-        """The seconds between polls of the metrics actor, fewer until the first step is done."""
+        """The seconds between polls of the metrics actor, a shorter time before the first step."""
         session = self._session
         return (
             session.event_delay_seconds

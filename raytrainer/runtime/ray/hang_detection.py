@@ -66,10 +66,11 @@ class HangDetector:
         self.group_stall_reason = ""  # Set if the group was aborted because all workers were stuck.
 
     def find_stalled(self, ranks: Mapping[str, int]) -> dict[int, str]:
-        """Return a message for each stalled worker that must be replaced, by rank, and warn of it.
+        """Find the stalled workers that must be replaced, and return a message for each, by rank.
 
-        `ranks` maps the ids of the workers that are still running to their ranks. If all are stuck
-        and none can be blamed yet, this aborts their process group.
+        Each message is also shown as a warning. `ranks` maps the ids of the workers that are still
+        running to their ranks. If all workers are stuck and none can be blamed yet, this aborts
+        their process group.
         """
         now, stall = time.monotonic(), self._recovery.stall_seconds
         if self._driver_client.command.aborted:

@@ -165,7 +165,7 @@ class ImportPaths:
         return cls(node, os.getcwd(), path, _user_sources() if with_sources else {})
 
     def adopt(self) -> None:
-        """Make the driver's modules importable in this process, and its relative paths work."""
+        """Give this process the driver's importable modules, working folder and environment."""
         for name, value in self.environment.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -221,6 +221,7 @@ def pack(
 
     An object that occurs in both stays one object. If pickling fails, a `ConfigError` names the
     culprit from `named`, which maps the user's argument names to the objects being pickled.
+    `advice` is appended to that error's message.
     """
     stream = io.BytesIO()
     arrays: list[np.ndarray] = []
@@ -315,9 +316,10 @@ def _tensor_from_buffer(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _find_unpicklable(path: str, value: Any, seen: set[int]) -> str | None:
-    """Return the innermost object in `value` that cannot be pickled, as `model.lock (a lock)`.
+    """Name the innermost object in `value` that cannot be pickled, or return None if all can be.
 
-    `path` is the expression that names `value` itself. Returns None if `value` can be pickled.
+    The result has the object's path and type, such as `model.lock (a lock)`. `path` is the
+    expression that names `value` itself.
     """
     if id(value) in seen:
         return None

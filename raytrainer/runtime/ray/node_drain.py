@@ -76,11 +76,11 @@ class DrainHandler:
         movers: Sequence[WorkerHandle],
         draining: Collection[str],
     ) -> str:
-        """Return why the `active` workers should save and form a new process group, or "".
+        """Return why the `active` workers should save a checkpoint and form a new process group.
 
         The reason is that an active worker is among `movers`, the workers that must change nodes,
-        or that the driver's node is draining. Each reason is returned only once, so a worker that
-        cannot pass its training state on keeps training.
+        or that the driver's node is draining. Otherwise the result is empty. Each reason is
+        returned only once, so a worker that cannot pass its training state on keeps training.
         """
         reasons = {
             member.worker: f"Worker {rank}'s node is draining"

@@ -40,7 +40,11 @@ def draining() -> set[str]:
 
 
 def resolve(workers: Any, device: str, is_private: bool) -> ResourceSpec:
-    """Return a run's worker counts and resources, or raise `ConfigError` if they can never fit."""
+    """Choose a run's worker counts and resources per worker, for the connected Ray cluster.
+
+    Raises `ConfigError` if the cluster can never fit those workers. `is_private` says that it is a
+    local Ray that raytrainer has started, so workers may share a GPU.
+    """
     nodes = alive()
     spec = resources.plan_resources(
         workers,

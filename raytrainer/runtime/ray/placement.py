@@ -61,10 +61,11 @@ class PlacementGroups:
             ]
 
     def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
-        """Return the slots (a bundle and its actor) of the workers that must change nodes.
+        """Return the `WorkerSlot` of each worker that must move to another node.
 
         Such a worker is on a draining node, breaks `STRICT_PACK` or `STRICT_SPREAD`, waits for a
-        bundle with an outdated node selector, or was moved and can return to its original bundle.
+        placement group bundle with an outdated node selector, or was moved and can return to its
+        original bundle.
         """
         strategy = self._spec.strategy
         if not (draining or strategy.startswith("STRICT") or any(s.home for s in self.slots)):
@@ -169,6 +170,6 @@ class PlacementGroups:
 
 
 def _node_of(group: PlacementGroup, bundle: int, alive: Collection[str]) -> str | None:
-    """Return the live node that holds a bundle, or None."""
+    """Return the id of a placement group bundle's node, or None if it is on no live node."""
     node = ray.util.placement_group_table(group).get("bundles_to_node_id", {}).get(bundle)
     return node if node in alive else None

@@ -103,7 +103,7 @@ class Controller:
         return self._result_or_raise(JobFinished(stop=self._driver_client.command.stop))
 
     def release_workers(self) -> None:
-        """Leave the pool's workers idle and ready for another job, replacing busy ones."""
+        """Make the workers available for another job: reset idle ones, and restart busy ones."""
         for member in self._worker_group.members:
             if member.rpc is None:
                 member.slot.actor.finish.remote()
@@ -203,7 +203,8 @@ class Controller:
     ) -> dict[WorkerHandle, Any]:
         """Run the job on the workers `members` as one process group, and return their outcomes.
 
-        This monitors the workers until each has returned, died or stalled.
+        This monitors the workers until each has returned, died or stalled. `first` says that this
+        is the job's first process group, not one formed after workers joined or left.
         """
         driver_client = self._driver_client
         self._assign_ranks(members, first)
@@ -243,7 +244,10 @@ class Controller:
         return outcomes
 
     def _assign_ranks(self, members: Sequence[WorkerHandle], first: bool) -> None:
-        """Tell the coordinator the new set of workers, and start each of them with its rank."""
+        """Tell the coordinator the new set of workers, and start each of them with its rank.
+
+        `first` says that they form the first process group of this `fit`, `evaluate` or `predict`.
+        """
         number, session = next(self._pool.generations), self._session
         workers = frozenset(member.worker for member in members)
         self._regroup_reason = ""

@@ -23,7 +23,7 @@ def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
 
 
 def _batched(data: Data | Stream) -> Iterator[Data]:
-    """Yield `data` with small chunks joined until they reach `CHUNK_BYTES`."""
+    """Yield the bytes of `data`, concatenating small chunks until they reach `CHUNK_BYTES`."""
     small: list[Data] = []
     size = 0
     for chunk in data() if callable(data) else [data]:

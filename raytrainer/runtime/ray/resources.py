@@ -55,7 +55,7 @@ def worker_bounds(workers: Any) -> tuple[int, int]:
 
 
 def cpus_needed(workers: Any) -> int:
-    """Return the CPUs that the largest number of workers would reserve."""
+    """Return the total CPUs for the maximum worker count that the `workers` setting allows."""
     given = (workers.resources_per_worker or {}) if is_scaling_config(workers) else {}
     return math.ceil(worker_bounds(workers)[1] * float(given.get("CPU", 1)))
 
@@ -94,7 +94,8 @@ def choose_spec(
 ) -> ResourceSpec:
     """Turn the `workers` and `device` settings into worker counts and resources per worker.
 
-    `nodes` holds the resources of the machines that exist or can be added.
+    `nodes` holds the resources of the machines that exist or can be added. `is_private` says that
+    the cluster is a local Ray that raytrainer has started, so workers may share a GPU.
     """
     gpus = _count_gpus(nodes) if device != "cpu" else 0
     if is_scaling_config(workers):

@@ -127,6 +127,7 @@ class MetricsActor:
 
         This first undoes an earlier job's changes to the environment and imports. With
         `needs_repair`, it also sets aside the files that a crash of this actor has damaged.
+        `started` says that the run's training has already begun.
         """
         self.abandon()
         self._snapshot.restore(modules=payload.import_paths.reimports)
@@ -173,7 +174,12 @@ class MetricsActor:
         return self._recorder.drain()
 
     def close(self, last: Sequence[Event], active: bool, short_wait: bool) -> list[Event] | None:
-        """Record the `last` events, close the run's logs, and return events still to be shown."""
+        """Close the run's logs, and return the metric and log events not yet displayed.
+
+        `last` holds the driver's final events, which are logged first. `active` permits writing to
+        the run's folder even if training has not started. With `short_wait`, the loggers get only a
+        moment to finish. Returns None if no recording is open, as after a restart of this actor.
+        """
         recorder, self._recorder = self._recorder, None
         if recorder and active:
             recorder.activate()

@@ -227,10 +227,10 @@ class TrainWorker:
             yield
 
     def _trim_result(self, finished: JobFinished, rank: int) -> JobFinished:
-        """Drop from a worker's result the history and weights that need not be sent to the driver.
+        """Drop from a worker's result the metrics history and weights the driver does not need.
 
-        Only rank 0 sends either. It omits large weights if the driver can read them from a
-        checkpoint.
+        Only rank 0 sends the history and the weights. It omits large weights if the driver can read
+        them from a checkpoint.
         """
         if rank != 0 or finished.weights is None:
             return replace(finished, history=[] if rank else finished.history, weights=None)

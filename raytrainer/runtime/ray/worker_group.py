@@ -66,7 +66,7 @@ class ActorPool:
         )
 
     def start_worker(self, slot: WorkerSlot) -> None:
-        """Start a worker actor in the placement bundle of `slot`, killing its old actor."""
+        """Start a worker actor in `slot`'s placement group bundle, killing any actor there."""
         if slot.actor is not None:
             ray.kill(slot.actor)
         options: dict[str, Any] = {"num_gpus": self.spec.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
@@ -155,7 +155,7 @@ class WorkerGroup:
         return [member for member in self.members if member.ready is None]
 
     def replace(self, member: WorkerHandle) -> None:
-        """Kill a worker, and start another in its slot."""
+        """Kill a worker's actor, and start a new one in the same placement group bundle."""
         self._pool.start_worker(member.slot)
         self.members[self.members.index(member)] = self._prepare_worker(member.slot)
 
@@ -184,7 +184,11 @@ class WorkerGroup:
         return results
 
     def admit(self, seconds: float) -> dict[WorkerHandle, WorkerFailure | RayError]:
-        """Mark started workers as ready, and return the errors of those that failed to start."""
+        """Mark the workers that have built their model and data as ready, waiting up to `seconds`.
+
+        Returns the error of each worker that failed to start. Such a worker is replaced if it died
+        or lost its device, and is otherwise removed.
+        """
         failures = {}
         for member, result in self.collect(self.starting, seconds).items():
             if isinstance(result, WorkerInfo):

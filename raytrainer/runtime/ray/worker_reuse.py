@@ -130,10 +130,10 @@ def borrow_cache() -> Iterator[WorkerCache | None]:
 
 @contextlib.contextmanager
 def _uncached_call() -> Iterator[None]:
-    """Make other threads' jobs wait for the block, if the job in it will start a local Ray.
+    """Make other threads' jobs wait until the block ends, if its job will start a local Ray.
 
-    A process has only one Ray connection. This wraps each job on Ray outside `keep_workers`. If a
-    cluster is running already, other threads do not have to wait for the block.
+    They must wait because a process has only one Ray connection. If a cluster is running already,
+    they need not. Every job that runs on Ray outside `keep_workers` runs in such a block.
     """
     global _private_calls
     with contextlib.ExitStack() as stack:
