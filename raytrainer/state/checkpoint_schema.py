@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Any
 
 from raytrainer.checkpoint.contents import CheckpointContents, fits_safetensors
@@ -166,7 +165,7 @@ def decode(
     gathered: StateDict = dict(stored)
     gathered |= {
         "weights": weights | {VERSIONS_KEY: manifest["versions"]},
-        "position": {field.name: guards.pop(field.name) for field in fields(Progress)},
+        "position": {key: guards.pop(key) for key in state.progress.state_dict()},
         "guards": guards,
         "parameter_states": {(n, k): v for n, states in by_optimizer for k, v in states.items()},
         "strategy": [stored["strategy"]],
