@@ -23,7 +23,7 @@ from raytrainer.runtime.ray import nodes
 from raytrainer.runtime.ray.crash_trace import CrashTrace
 from raytrainer.runtime.ray.driver_client import DriverClient
 from raytrainer.runtime.ray.hang_detection import HangDetector
-from raytrainer.runtime.ray.node_drain import DrainHandler
+from raytrainer.runtime.ray.preemption import DrainHandler
 from raytrainer.runtime.ray.resources import ResourceSpec
 from raytrainer.runtime.ray.worker_actor import RankAssignment
 from raytrainer.runtime.ray.worker_group import (
