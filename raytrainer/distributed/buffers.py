@@ -145,7 +145,7 @@ class StepBufferTracker(BufferTracker):
         self._initial_checksums = torch.empty(0)
         self._step_start_checksums = self._host_copy_checksums = self._initial_checksums
 
-    def sync_constant_buffers(self, group: ProcessGroup) -> None:
+    def choose_constant_buffers(self, group: ProcessGroup) -> None:
         """Choose the model buffers to treat as constant, which steps checksum instead of copying.
 
         This is a collective, in which the ranks exchange checksums of their large device buffers.

@@ -112,7 +112,7 @@ class DataParallel:
         self._foreign_flags: list[tuple[nn.Parameter, bool]] = []
         # Each microbatch's loss weight and loss.
         self._microbatch_losses: list[tuple[Number, Number]] = []
-        self._assumptions: list[Callable[[], bool]] = []
+        self._deferred_checks: list[Callable[[], bool]] = []
         self._loss_totals: list[tuple[float, float]] = []
         self._norm: float | None = None
         # This is set once user code has kept a gradient, since it may well do so again.
@@ -163,7 +163,7 @@ class DataParallel:
         self._select_phase(phase)
         self._reducer.begin()
         self._clones_gradients |= self._reducer.has_retained_gradients
-        self._microbatch_losses, self._assumptions = [], []
+        self._microbatch_losses, self._deferred_checks = [], []
         for parameter in self.phase_gradients.untrained:
             parameter.grad = None
         self._foreign_flags = [
@@ -216,7 +216,7 @@ class DataParallel:
         the device anyway. If it returns False, all ranks drop the step, and the `REPLAN` flag tells
         them to revise the `LossPlan`, the rule for combining microbatch losses.
         """
-        self._assumptions.append(holds)
+        self._deferred_checks.append(holds)
 
     def end_microbatch(self, microbatch: Microbatch, *, counts: bool) -> None:
         """Let the `GradReducer` collect a finished microbatch's gradients, to all-reduce them.
@@ -435,7 +435,7 @@ class DataParallel:
             (float(weight), float(loss) * float(weight)) for weight, loss in self._microbatch_losses
         ]
         status_flags, weight, loss = rank_status.flags, 0.0, 0.0
-        if self._assumptions and not all(holds() for holds in self._assumptions):
+        if self._deferred_checks and not all(holds() for holds in self._deferred_checks):
             return RankStatus(status_flags | flags.REPLAN)
         for microbatch_weight, total in self._loss_totals:
             # A loss weight of 0 should have left the microbatch out, and others here are invalid.

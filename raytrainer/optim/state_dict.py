@@ -1,7 +1,8 @@
-"""Saves and loads one optimizer through its own `state_dict`, keyed by parameter name.
+"""Converts one optimizer's `state_dict` between torch's parameter indices and parameter names.
 
-Names, unlike torch's indices, let a parameter's state be loaded by whichever rank owns the
-parameter, even after the user has rearranged the `param_groups`.
+Names, unlike indices, let a parameter's state be loaded by whichever rank owns the parameter, even
+after the user has rearranged the `param_groups`. `parameter_states.py` uses these functions to save
+and restore all of a rank's optimizers.
 """
 
 from __future__ import annotations

@@ -63,7 +63,7 @@ class RankState(NamedTuple):
     workers: int = 0
     handed_over: bool = False
     irreplaceable: bool = False  # Each worker held state that no other worker had.
-    saved: int = 0  # The progress of the last save that this rank took part in.
+    saved: int = 0  # The change count of the last save that this rank took part in.
     required_saves: Sequence[int] = ()  # See `CheckpointManager.required_saves`.
     staged: HeldBuffers = ()  # The snapshots in this rank's host memory.
 

@@ -346,7 +346,7 @@ class FitSession:
         """
         self._error_sync.restore_earlier_failure()
         if not self._components.job.config.deterministic:  # That mode restores the buffers itself.
-            self._state.buffers.sync_constant_buffers(self._mesh.data)
+            self._state.buffers.choose_constant_buffers(self._mesh.data)
         self._train_step.sync_buckets()
         return loop.run_loop(self._training, self._components.job.config.loop)
 

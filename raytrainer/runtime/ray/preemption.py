@@ -1,6 +1,9 @@
-"""Moves workers off Ray nodes that are draining, without losing their training state.
+"""Moves workers off Ray nodes that are about to be preempted, without losing their training state.
 
-It also moves workers that break a strict placement strategy or can return to their original bundle.
+Ray marks such a node, for example a spot instance that is being reclaimed, as draining. Workers are
+also moved if they break a strict placement strategy or can return to their original bundle.
+Preemption by SIGTERM is handled in `control/signals.py`.
+
 A generation is the set of workers between two changes of membership.
 """
 

@@ -355,7 +355,7 @@ def test_checksum_detects_regular_changes_to_a_large_buffer(change):
     model.register_buffer("table", torch.ones(1021 * 1024, device="cuda"))
     model.table[-1] = 2
     buffers = StepBufferTracker(model, pytest.fail)
-    buffers.sync_constant_buffers(ProcessGroup())
+    buffers.choose_constant_buffers(ProcessGroup())
     assert not float(buffers.has_constant_changed())
     change(model.table.data)
     assert float(buffers.has_constant_changed())
