@@ -25,7 +25,7 @@ _STEPS, _EPOCHS = 468, 3
 def instrument_checks():
     """Wrap each check in a timer. Return a counter of their seconds, which grows as they run."""
     from raytrainer.data.resume import epoch_reader
-    from raytrainer.train import callbacks, divergence_check, loss_planner
+    from raytrainer.train import callbacks, loss_planner, rank_consistency
 
     seconds = Counter()
 
@@ -42,7 +42,7 @@ def instrument_checks():
         setattr(owner, name, timed)
 
     add_timer("the state can be saved", callbacks.CallbackRunner, "_check_storable")
-    add_timer("the replicas agree", divergence_check.DivergenceChecker, "sync_replicas")
+    add_timer("the replicas agree", rank_consistency.ConsistencyChecker, "sync_replicas")
     add_timer("the loss is a mean", loss_planner.LossPlanner, "prepare")
     add_timer("the data resumes correctly", epoch_reader.EpochReader, "seek")
     add_timer("the data resumes correctly", epoch_reader.EpochReader, "capture_state")

@@ -2,7 +2,8 @@
 
 The code that loads a checkpoint may then rely on every current key. When you add a component to
 `TrainState`, or a key to a component's state dict, add a default for older checkpoints here.
-Upgrades that need the user's data are in `data/resume/migrate.py` and `train/migrate.py`.
+Upgrades that need the user's data are in `data/resume/migrate.py` and
+`train/prediction_migration.py`.
 
 docs/format.md explains a checkpoint's keys. For example, "bookmarks" holds the loader states,
 "ledger" the metric aggregator, "agenda" the actions due between steps, and "cuts" the changes of

@@ -187,7 +187,10 @@ def _digests(items: Sequence[Any]) -> np.ndarray:
 
 
 def _as_array(value: Any) -> np.ndarray | None:
-    """Convert a dense tensor or an array to a comparable NumPy array. Return None for the rest."""
+    """Convert a dense tensor or an array to a NumPy array. Return None for any other value.
+
+    An array of Python objects becomes an array of their digests, so that `==` can compare it.
+    """
     if isinstance(value, np.ndarray):
         return _digests(list(value.flat)).reshape(value.shape) if value.dtype.hasobject else value
     if not torch.is_tensor(value) or value.layout != torch.strided or value.is_nested:

@@ -52,7 +52,9 @@ class ReducedGradient(NamedTuple):
 
 @dataclass
 class PhaseGradients:
-    """Holds the `GradReducer` and parameter lists of one phase, an optimizer update in a step.
+    """Holds the `GradReducer` and parameter lists for one of a step's optimizer updates.
+
+    Such an update is called a phase.
 
     Attributes:
         reducer: All-reduces the phase's gradients.

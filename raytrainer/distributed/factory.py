@@ -1,4 +1,9 @@
-"""Builds the model layout, the strategy and the `DataParallel` for the `strategy` setting."""
+"""Turns the `strategy` setting, such as "ddp" or "fsdp", into the objects that carry it out.
+
+A `ModelLayout` puts the model on its device, and under FSDP shards it. A `DataParallel`, which is
+not torch's class of that name, reduces the gradients across ranks. A `Strategy` then steps the
+optimizers.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +70,11 @@ def make_layout(
 
 
 def make_strategy(choice: Choice) -> Strategy:
-    """Return the `Strategy` that applies the gradients. Its state is saved with the run."""
+    """Return the object that steps the optimizers once the gradients are reduced.
+
+    That is `choice` itself if the user passed a `Strategy`, and otherwise the default one, with
+    which every worker steps every optimizer. Its state is saved with the run.
+    """
     return choice if isinstance(choice, Strategy) else Strategy()
 
 

@@ -134,10 +134,11 @@ class TracedLoss:
 
 
 class Reductions(NamedTuple):
-    """Holds the sums, means and constants in one microbatch's loss, to be sent to other ranks.
+    """Holds the numbers that one microbatch's loss is computed from, to be sent to other ranks.
 
-    `counts` has the weight of each value in a mean over microbatches, such as its number of labels.
-    Both lists are in the order of `LossFormula.leaves`.
+    `values` has each sum, mean and constant at the leaves of the loss's expression tree, in the
+    order of `LossFormula.leaves`. `counts` has the weight of each value in a mean over
+    microbatches, such as its number of labels. `samples` is the size of the microbatch.
     """
 
     values: list[float]

@@ -57,17 +57,17 @@ _EXTREME_RULES = {
 
 @dataclass
 class ProbeTraces:
-    """Finds how a loss combines over microbatches, from test runs on a few samples.
+    """Finds how a loss combines over microbatches, from trial runs on a few probe samples.
 
     The step function is run on those samples together, and on two parts of them. Each run gives a
     `TracedLoss`, which records the operations that computed the loss.
 
     Attributes:
         real: The loss of a microbatch as training computes it, with compiled code and randomness.
-        whole: The loss of the test samples together.
+        whole: The loss of the probe samples together.
         parts: The losses of the same samples in two parts.
         tolerance: The relative difference up to which two values count as equal.
-        noisy: The loss of the test samples together, with noise added to matrix products to
+        noisy: The loss of the probe samples together, with noise added to matrix products to
             measure the effect of rounding. None if that has not been measured.
     """
 
@@ -79,7 +79,7 @@ class ProbeTraces:
 
     @property
     def all_traces(self) -> list[TracedLoss]:
-        """Return the `TracedLoss` of each test run, in the order that other methods rely on.
+        """Return the `TracedLoss` of each trial run, in the order that other methods rely on.
 
         That order is `real`, `whole`, `noisy` (or `whole` again if there is none), and then
         `parts`.
@@ -87,7 +87,7 @@ class ProbeTraces:
         return [self.real, self.whole, self.noisy or self.whole, *self.parts]
 
     def fit(self) -> LossFormula | None:
-        """Find a `LossFormula` that gives the test samples' loss from runs on parts of them.
+        """Find a `LossFormula` that gives the probe samples' loss from runs on parts of them.
 
         The formula says how each sum or mean in the loss combines over the parts. Return None if no
         formula reproduces the loss of the unsplit samples.
@@ -98,7 +98,7 @@ class ProbeTraces:
         return LossFormula(terms) if terms else None
 
     def confirm(self, formula: LossFormula) -> bool:
-        """Return whether a `formula` that was found earlier also holds for these test samples.
+        """Return whether a `formula` that was found earlier also holds for these probe samples.
 
         It must reproduce each sum or mean in their loss from the runs on parts of the samples.
         """
@@ -128,14 +128,14 @@ class ProbeTraces:
     def pools_samples(self) -> bool:
         """Return whether the loss sorts or normalizes across the samples of a batch.
 
-        Splitting a batch can change such a loss, even if it made no difference for these test
+        Splitting a batch can change such a loss, even if it made no difference for these probe
         samples.
         """
         whole, *parts = (t.tracer.pooled if t.tracer else [] for t in (self.whole, *self.parts))
         return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
     def rescaled_loss(self, formula: LossFormula) -> Any:
-        """Return a loss whose gradient is the one that `formula` gives for the split test samples.
+        """Return a loss whose gradient is the one that `formula` gives for the split samples.
 
         It sums `LossFormula.rescaled_loss` over `parts`. If the formula is right, its gradient
         equals that of the unsplit samples' loss. Return None if the loss is not a tensor.
@@ -184,7 +184,7 @@ class ProbeTraces:
     def _rule_holds(self, rule: CombineRule, nodes: Sequence[ScalarNode]) -> bool:
         """Return whether `rule` gives a scalar's whole-batch value from its microbatch values.
 
-        `nodes` has that scalar of the loss from each test run in `all_traces`.
+        `nodes` has that scalar of the loss from each trial run in `all_traces`.
         """
         _, whole, noisy, *parts = nodes
         values, expected = [part.number() for part in parts], whole.number()
@@ -215,7 +215,7 @@ class ProbeTraces:
     ) -> LossFormula:
         """Return a copy of `formula` that says how each logged metric combines over microbatches.
 
-        `logged` has the metrics from the run on all test samples, and then those from the run on
+        `logged` has the metrics from the run on all probe samples, and then those from the run on
         each part of them.
         """
         runs = [self.whole, *self.parts]

@@ -1,4 +1,7 @@
-"""Finds the random generators that a user's objects hold, and seeds them like the global ones."""
+"""Finds the random generators that a user's objects hold, and reseeds them reproducibly.
+
+As with the global generators, each seed is derived from the run's seed and its position.
+"""
 
 from __future__ import annotations
 

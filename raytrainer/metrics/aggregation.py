@@ -312,7 +312,8 @@ class MetricAggregator:
         """Return a metric function's final values for the split.
 
         The function is run on the split's concatenated outputs if those were stored. Otherwise its
-        per-microbatch values are averaged, or `ConfigError` is raised if tests do not support that.
+        per-microbatch values are averaged, or `ConfigError` is raised if the function has not been
+        shown to be a mean over samples.
         """
         averages = state.averages
         if not state.error and self._microbatch_count == 1:
@@ -343,10 +344,11 @@ class MetricAggregator:
     def _fall_back_to_means(
         self, function: MetricFunction, state: FunctionState, error: Exception
     ) -> Mapping[str, float | None]:
-        """Compute a metric as an average over microbatches whose outputs cannot be concatenated.
+        """Average a metric's microbatch values, because concatenating the outputs has failed.
 
-        Raises `ConfigError` unless tests on slices of single microbatches show that the metric
-        function is a mean over samples. No test is needed if every microbatch is a single sample.
+        Raises `ConfigError` unless the metric function is shown to be a mean over samples, by
+        comparing its value on a microbatch with its values on slices of that microbatch. No such
+        comparison is needed if every microbatch is a single sample.
         """
         # This case covers outputs such as images of different sizes.
         if self._max_samples == 1 and not state.needs_outputs:

@@ -181,7 +181,8 @@ class MetricCollector:
         """Start copying to the CPU the `Output` fields that are kept for whole-split metrics.
 
         Returns a snapshot of each such field, and whether the outputs are too large to store in
-        full. If they are, the metric functions must be tested for being means over samples.
+        full. If they are, a metric can only be computed by averaging its microbatch values, so each
+        metric function must be checked for being a mean over samples.
         """
         store, states = self._aggregator.store, self._aggregator.function_states
         read_fields = DATA_FIELDS & set().union(*reads.values())

@@ -266,7 +266,10 @@ class FunctionState:
         return False
 
     def merge(self, other: FunctionState) -> None:
-        """Add another rank's means and test results for the same metric function, in place."""
+        """Add another rank's running means for the same metric function, in place.
+
+        Its evidence on whether the function is a mean over samples is added too.
+        """
         self.reads |= other.reads
         self.error, self.refused = self.error or other.error, self.refused or other.refused
         mean_detection.merge(self.evidence, other.evidence)
@@ -281,7 +284,10 @@ class FunctionState:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> FunctionState:
-        """Rebuild a metric function's running means and test results from a `state_dict`."""
+        """Rebuild a metric function's running means from a `state_dict`.
+
+        The evidence on whether the function is a mean over samples is restored too.
+        """
         averages = {
             key: CandidateMeans(ExactMean(*by_samples), ExactMean(*by_loss_weight), *rest)
             for key, (by_samples, by_loss_weight, *rest) in state["averages"].items()

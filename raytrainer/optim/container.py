@@ -428,7 +428,11 @@ class OptimizerContainer:
 
 
 def _copy_settings(optimizer: Any) -> list[dict[str, Any]]:
-    """Return a copy of the storable hyperparameters in each of an optimizer's `param_groups`."""
+    """Return a copy of the hyperparameters in each of an optimizer's `param_groups`.
+
+    Only values made of numbers, tensors, strings and None are copied, since a checkpoint can hold
+    those.
+    """
     return [
         {k: copy.deepcopy(v) for k, v in group.items() if k not in MEMBER_KEYS and _is_plain(v)}
         for group in optimizer.param_groups

@@ -233,8 +233,9 @@ class SchedulerContainer:
     def _states_to_save(self) -> list[dict[str, Any]]:
         """Return what a checkpoint stores for each scheduler that is not driven by a metric.
 
-        That is the scheduler's `state_dict`. If any scheduler lacks a storable one, it is instead
-        the storable attributes that have changed since the scheduler was built.
+        That is the scheduler's `state_dict`. If any scheduler lacks one that a checkpoint can hold,
+        it is instead the attributes, made of numbers and strings, that have changed since the
+        scheduler was built.
         """
         if self._start and _is_data(states := self._states()):
             return [{"state": state} for state in states]
@@ -424,7 +425,10 @@ def _classify_argument(argument: inspect.Parameter) -> str | None:
 
 
 def _plain_attributes(scheduler: Any) -> dict[str, Any]:
-    """Return the storable attributes of a scheduler and of the schedulers that it wraps."""
+    """Return the attributes of a scheduler, and of those it wraps, that a checkpoint can hold.
+
+    Those are the attributes made only of Python scalars, strings and basic containers.
+    """
     if type(scheduler) is ReduceLROnPlateau:
         return {name: getattr(scheduler, name) for name in _PLATEAU_COUNTERS}
     attributes = getattr(scheduler, "__dict__", {})

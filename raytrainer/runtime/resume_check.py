@@ -434,7 +434,7 @@ class ResumeCheck:
                 self._write(self._stored)
 
     def _write(self, document: dict[str, Any]) -> None:
-        """Write `job.json`, after checking that this worker may still write to the run."""
+        """Store the job's fingerprints in `job.json`, unless this worker has been replaced."""
         self._stored = document
         with wrap_storage_errors(self._run, "write to"):
             self._guard()

@@ -42,10 +42,10 @@ from raytrainer.train.context import use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync, RegroupError
 from raytrainer.train.deterministic_mode import DeterministicMode
-from raytrainer.train.divergence_check import DivergenceChecker
 from raytrainer.train.error_sync import ErrorSync, WorkerExitError
 from raytrainer.train.loss_planner import LossPlanner
 from raytrainer.train.profiler import Profiler
+from raytrainer.train.rank_consistency import ConsistencyChecker
 from raytrainer.train.step import TrainStep
 
 
@@ -104,7 +104,7 @@ class FitSession:
         self._callbacks = callbacks = CallbackRunner(
             state, config, context, user_requests, error_sync, event_buffer, mesh
         )
-        divergence_checker = DivergenceChecker(
+        consistency_checker = ConsistencyChecker(
             state=state, parallel=parallel, error_sync=error_sync, event_buffer=event_buffer
         )
         self._state_sync = StateSync(
@@ -128,7 +128,7 @@ class FitSession:
             state=state,
             parallel=parallel,
             error_sync=error_sync,
-            divergence_checker=divergence_checker,
+            consistency_checker=consistency_checker,
             user_step=components.user_step,
             batch_norm=components.build_batch_norm(parallel),
             learner=learner,
@@ -144,7 +144,7 @@ class FitSession:
             state=state,
             parallel=parallel,
             make_forward_backward=make_forward_backward,
-            divergence_checker=divergence_checker,
+            consistency_checker=consistency_checker,
             error_sync=error_sync,
             callbacks=callbacks,
             config=config,
@@ -188,7 +188,7 @@ class FitSession:
             error_sync=error_sync,
             callbacks=callbacks,
             control_sync=control_sync,
-            divergence_checker=divergence_checker,
+            consistency_checker=consistency_checker,
             checkpoint_manager=checkpoint_manager,
             distributed_state=distributed_state,
             evaluator=components.build_evaluator(mesh, error_sync, client, timer),

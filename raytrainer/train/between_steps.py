@@ -27,10 +27,10 @@ from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.context import Context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync
-from raytrainer.train.divergence_check import DivergenceChecker
 from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.evaluation import Evaluator
 from raytrainer.train.metric_sync import all_reduce_metrics
+from raytrainer.train.rank_consistency import ConsistencyChecker
 
 
 @dataclass(kw_only=True)
@@ -49,7 +49,7 @@ class ActionRunner:
     error_sync: ErrorSync
     callbacks: CallbackRunner
     control_sync: ControlSync
-    divergence_checker: DivergenceChecker
+    consistency_checker: ConsistencyChecker
     checkpoint_manager: CheckpointManager
     distributed_state: DistributedState
     evaluator: Evaluator
@@ -175,7 +175,7 @@ class ActionRunner:
         ranks.
         """
         self.parallel.sync_weights(self.state.progress.step)
-        self.divergence_checker.sync_replicas_if_changed()
+        self.consistency_checker.sync_replicas_if_changed()
 
     def raise_if_run_is_empty(self) -> None:
         """Raise on all ranks if a finished run has trained nothing or validated nothing."""

@@ -35,8 +35,8 @@ from raytrainer.state.transaction import StepTransaction
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train import lockstep
 from raytrainer.train.deterministic_mode import DeterministicMode
-from raytrainer.train.divergence_check import DivergenceChecker
 from raytrainer.train.error_sync import ErrorSync, is_out_of_memory, is_torch_input_error
+from raytrainer.train.rank_consistency import ConsistencyChecker
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
 from raytrainer.utils.pytree import copy_batch
@@ -99,7 +99,7 @@ class ForwardBackward:
     state: TrainState
     parallel: DataParallel
     error_sync: ErrorSync
-    divergence_checker: DivergenceChecker
+    consistency_checker: ConsistencyChecker
     user_step: UserStep
     batch_norm: LocalBatchNorm
     learner: Learner

@@ -482,7 +482,7 @@ class GradCache(ForwardBackward):
         culprit = "The model" if self.learner.encode is None else "encode"
         if (recomputed := call.recompute(index)) is None:
             raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
-        if self.divergence_checker.is_due:
+        if self.consistency_checker.is_due:
             tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
             for path, tensor in call.local_rows[index].items():
                 before, after = tensor.double(), recomputed[path].detach().double()

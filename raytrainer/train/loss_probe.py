@@ -55,7 +55,7 @@ _GRADIENT_ELEMENTS = 1024  # About this many of each parameter's gradient elemen
 
 
 class _ProbeRun(NamedTuple):
-    """Holds the loss, logged numbers and side effects of one test call of the step function."""
+    """Holds the loss, logged numbers and side effects of one trial call of the step function."""
 
     traced: TracedLoss
     logged: dict[str, float]
@@ -65,7 +65,7 @@ class _ProbeRun(NamedTuple):
 
 
 class _LeftOutError(Exception):
-    """Signals that the step function gave no loss for the samples that it was tested on."""
+    """Signals that the step function gave no loss for the few samples that it was probed on."""
 
 
 @dataclass(kw_only=True)
@@ -228,10 +228,11 @@ class LossProbe:
                 return
 
     def _each_subset(self) -> Iterator[ProbeSamples]:
-        """Yield the small sets of samples to test on, loading each with real random numbers.
+        """Yield sets of samples on which to check that splitting a batch preserves its loss.
 
-        The tests replace random draws with constants. Those constants must not reach the dataset,
-        which may cache its samples.
+        Each set is loaded with the random generators working normally. The check itself replaces
+        random draws with constants, which must not reach the dataset since it may cache its
+        samples.
         """
         self._draws.remaining_draws = 0
         for subset in self.subsets():
@@ -259,7 +260,7 @@ class LossProbe:
         subset: ProbeSamples,
         whole: _ProbeRun,
     ) -> LossFormula | None:
-        """Find a `LossFormula` that gives the test samples' loss from runs on parts of them.
+        """Find a `LossFormula` that gives a few samples' loss from the losses of parts of them.
 
         `subset` has the samples, and `whole` is the step function's run on all of them together.
         Return None if no formula reproduces both the loss and the gradient of that run.
@@ -417,7 +418,7 @@ class LossProbe:
         return not abs(left - right) > self._tolerance * abs(left)
 
     def _encode_rows(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Tensors:
-        """Return `Learner.encode`'s tensors for test samples `start` to `stop` of `subset`.
+        """Return `Learner.encode`'s tensors for samples `start` to `stop` of `subset`.
 
         The call's side effects are undone.
         """
@@ -441,7 +442,7 @@ class LossProbe:
         split: Callable[[ModelCall], Any] | None = None,
         key: int = 0,
     ) -> _ProbeRun:
-        """Run the step function on test samples `start` to `stop`, and trace how it gets its loss.
+        """Run the step function on samples `start` to `stop` of `subset`, and trace its loss.
 
         All side effects are undone. Raise `_LeftOutError` if the function gives no loss.
 
@@ -471,7 +472,7 @@ class LossProbe:
         )
 
     def _make_microbatch(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Microbatch:
-        """Collate test samples `start` to `stop` of `subset` into a microbatch on the device.
+        """Collate samples `start` to `stop` of `subset` into a microbatch on the device.
 
         Also seed the random generators for the step function's call on it. `key` selects the seed.
         """

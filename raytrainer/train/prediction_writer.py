@@ -33,7 +33,11 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
 from raytrainer.storage.if_exists import move_aside
 from raytrainer.train.error_sync import ErrorSync
-from raytrainer.train.migrate import RowNumberCheck, combine_fingerprints, is_same_fingerprint
+from raytrainer.train.prediction_migration import (
+    RowNumberCheck,
+    combine_fingerprints,
+    is_same_fingerprint,
+)
 from raytrainer.train.predictions import MicrobatchPredictions
 from raytrainer.utils.hashing import fingerprint
 from raytrainer.utils.pytree import tensors_in
@@ -281,9 +285,9 @@ class PredictionWriter:
             self._row_numbers = RowNumberCheck()
 
     def end_segment(self) -> None:
-        """Write the buffered predictions, record the progress, and choose when to write next.
+        """Write the predictions buffered since the last write, and choose when to write next.
 
-        This is a collective.
+        This also records how far the ranks have got. It is a collective.
         """
         record, counts = self._record, self._record["counts"]
         tables = [

@@ -36,10 +36,10 @@ from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train import lockstep
 from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.context import Context, UserRequests
-from raytrainer.train.divergence_check import DivergenceChecker
 from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.forward_backward import ForwardBackward, phase_key
 from raytrainer.train.prefetch import BatchPrefetcher
+from raytrainer.train.rank_consistency import ConsistencyChecker
 from raytrainer.utils.seeding import reseed_torch
 
 
@@ -87,7 +87,7 @@ class TrainStep:
     state: TrainState
     parallel: DataParallel
     make_forward_backward: Callable[..., ForwardBackward]  # It follows the current loss plans.
-    divergence_checker: DivergenceChecker
+    consistency_checker: ConsistencyChecker
     error_sync: ErrorSync
     callbacks: CallbackRunner
     config: WorkerConfig
@@ -150,7 +150,7 @@ class TrainStep:
                 return status
             self._forward_backward.log_loss_method()
             state.hyperparameters.add(hyperparameters)
-            self.divergence_checker.all_gather_fingerprints()
+            self.consistency_checker.all_gather_fingerprints()
             gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].loss_scale)
 
             # Update, unless a guard objects to the loss or the gradient.
@@ -185,7 +185,7 @@ class TrainStep:
         self.parallel.begin(phase)
         passes.begin(phase)
         self._step_batch = step_batch = self._read_step_batch()
-        self.divergence_checker.observe_batch(step_batch)
+        self.consistency_checker.observe_batch(step_batch)
         is_computed = context.step not in self.config.skip_steps
         microbatches = step_batch.microbatches if step_batch and is_computed else []
         passes.forward_backward(step_batch, microbatches, self._prefetcher.on_device, transaction)
@@ -328,11 +328,11 @@ class TrainStep:
         passes, such as changes to the model's buffers.
         """
         state, phase, step = self.state, result.phase, self.state.progress.step
-        self.divergence_checker.sync_batch_check()
+        self.consistency_checker.sync_batch_check()
         if (
-            self.divergence_checker.is_due
+            self.consistency_checker.is_due
         ):  # Broadcasting an update would hide the step function's changes to the weights.
-            self.divergence_checker.sync_replicas()
+            self.consistency_checker.sync_replicas()
         self.parallel.broadcast_buffers(state.buffers, status)
         with state.changing():
             reseed_torch(state.seed, "update", step, *phase_key(phase), device=self.context.device)

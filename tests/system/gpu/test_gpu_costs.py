@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
 
-QUIET_STEPS = range(18, 31)  # Steps in which no divergence check is due.
+QUIET_STEPS = range(18, 31)  # Steps in which no consistency check is due.
 
 
 class SyncCounter(rt.Callback):

@@ -169,7 +169,7 @@ def test_step_is_dropped_if_a_peers_abort_corrupts_a_collective(trainer, tmp_pat
         fakecuda.cut_link()  # Its host goes on as far as it can.
         threading.Timer(1, fault_injection.kill).start()
 
-    at = {"step": 10}  # In the next step, no divergence check runs before the update.
+    at = {"step": 10}  # In the next step, no consistency check runs before the update.
     faults = (
         inject(tmp_path, delay_abort, 2, **at),
         inject(tmp_path, before_collective(nth, die_in_collective), 0, **at),

@@ -17,7 +17,7 @@ from cases.batch_forms import (
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.train.migrate import combine_fingerprints, is_same_fingerprint
+from raytrainer.train.prediction_migration import combine_fingerprints, is_same_fingerprint
 from raytrainer.utils.hashing import fingerprint
 
 

@@ -30,7 +30,7 @@ _DIFFERENT_BATCHES_WARNING = (
 
 
 @dataclass(kw_only=True)
-class DivergenceChecker:
+class ConsistencyChecker:
     """Compares the ranks' batches and weights. Every rank must make the same calls.
 
     It changes no state, except that it repairs rounding differences between the replicas.
