@@ -1,4 +1,4 @@
-"""Selects samples for the probe, a test of how microbatch losses combine into a batch's loss.
+"""Selects samples for the probe, which tests whether the loss is a mean, a sum or neither.
 
 The probe takes a few samples near a microbatch, and runs the step function on them once as a single
 microbatch and once split into smaller microbatches.
@@ -112,7 +112,7 @@ def probe_candidates(
 
 
 def _slice_candidates(microbatch: Microbatch) -> Iterator[ProbeSamples]:
-    """Yield sample sets for testing how losses combine, made by slicing a collated microbatch.
+    """Yield slices of a collated microbatch, for testing whether the loss is a mean or a sum.
 
     The first set assumes that the samples lie along dimension 0, and the second along dimension 1.
     Each is yielded only if all tensors have the same length there.

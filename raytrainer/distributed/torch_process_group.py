@@ -42,7 +42,7 @@ _INLINE_BYTES = 1024  # Most objects fit, and so need one collective instead of 
 
 
 class TorchProcessGroup(ProcessGroup):
-    """Runs collectives over Gloo for CPU data, NCCL for GPU data, and shared memory locally."""
+    """Runs collectives over NCCL for GPU data, and over Gloo or shared memory for CPU data."""
 
     def __init__(
         self,

@@ -57,10 +57,10 @@ _EXTREME_RULES = {
 
 @dataclass
 class ProbeTraces:
-    """Finds how a loss combines over microbatches, from trial runs on a few probe samples.
+    """Finds the formula, such as a mean or a ratio of sums, that combines microbatches' losses.
 
-    The step function is run on those samples together, and on two parts of them. Each run gives a
-    `TracedLoss`, which records the operations that computed the loss.
+    The step function is run on a few probe samples together, and on two parts of them. Each run
+    gives a `TracedLoss`, which records the operations that computed the loss.
 
     Attributes:
         real: The loss of a microbatch as training computes it, with compiled code and randomness.
@@ -90,7 +90,7 @@ class ProbeTraces:
         """Find a `LossFormula` that gives the probe samples' loss from runs on parts of them.
 
         The formula says how each sum or mean in the loss combines over the parts. Return None if no
-        formula reproduces the loss of the unsplit samples.
+        formula reproduces the loss of all the samples as one microbatch.
         """
         eager = self._fit_node([traced.root for traced in (self.whole, *self.all_traces[1:])], 0)
         # Code that is opaque in training must hold term by term too, or a small term could hide.
@@ -135,10 +135,11 @@ class ProbeTraces:
         return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
     def rescaled_loss(self, formula: LossFormula) -> Any:
-        """Return a loss whose gradient is the one that `formula` gives for the split samples.
+        """Return a loss whose gradient is the one that `formula` gives for the two microbatches.
 
         It sums `LossFormula.rescaled_loss` over `parts`. If the formula is right, its gradient
-        equals that of the unsplit samples' loss. Return None if the loss is not a tensor.
+        equals that of the same samples' loss as one microbatch. Return None if the loss is not a
+        tensor.
         """
         trees = [formula.match(part, any_leaves=True) or [] for part in self.parts]
         parts = [formula.read_reductions(*pair) for pair in zip(self.parts, trees, strict=True)]
@@ -151,7 +152,7 @@ class ProbeTraces:
         )
 
     def _fit_node(self, nodes: Sequence[ScalarNode], depth: int) -> list[Term] | None:
-        """Find how one scalar in the loss combines over microbatches, as `LossFormula` terms.
+        """Return `LossFormula` terms that combine one scalar of the loss, as by a sum or a mean.
 
         `nodes` has that scalar from each run in `all_traces`. Recomputing it from its operands is
         preferred to a rule for the scalar itself, since the operands' rules hold for other batches
@@ -213,7 +214,7 @@ class ProbeTraces:
     def with_logged(
         self, formula: LossFormula, logged: Sequence[Mapping[str, float]]
     ) -> LossFormula:
-        """Return a copy of `formula` that says how each logged metric combines over microbatches.
+        """Return a copy of `formula` that matches logged metrics to the loss's sums and means.
 
         `logged` has the metrics from the run on all probe samples, and then those from the run on
         each part of them.
@@ -286,9 +287,9 @@ def _candidate_rules(nodes: Sequence[ScalarNode]) -> list[CombineRule]:
 def guess_formula(traced: TracedLoss) -> LossFormula:
     """Guess how a loss combines over microbatches, from the names of its traced operations.
 
-    This is the fallback for a loss that cannot be tested on split samples. A reduction counts as a
-    sum over the batch only if it is in a ratio of two sums, or is the whole loss and has
-    `reduction="sum"`.
+    This is the fallback for a loss that cannot be tested on a batch and its parts. A reduction
+    counts as a sum over the batch only if it is in a ratio of two sums, or is the whole loss and
+    has `reduction="sum"`.
     """
 
     def has_sum(node: ScalarNode, depth: int) -> bool:

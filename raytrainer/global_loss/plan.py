@@ -1,5 +1,7 @@
 """Records how microbatch losses are combined to get the gradient of the global batch.
 
+Losses that are means are weighted and averaged. Others are rescaled, or computed on a whole batch.
+
 Each phase, one of the optimizer updates in a step, has its own `LossPlan`. A probe chooses the
 plan's method, by running the user's step function on a few samples together and in parts. The plans
 are saved in checkpoints, so that a resumed run rounds as an uninterrupted one does.
@@ -47,6 +49,9 @@ _UNSPLIT_DESCRIPTION = (
 @dataclass
 class LossPlan:
     """Holds how the microbatch losses of one optimizer update combine into the global batch's.
+
+    The methods range from a weighted mean of the losses to computing the loss on the gathered
+    outputs of the whole batch.
 
     The field names are keys in checkpoints.
 

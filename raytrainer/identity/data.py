@@ -97,8 +97,9 @@ class FirstBatch:
     def for_loader(cls, loader: StepLoader) -> FirstBatch | None:
         """Return a `FirstBatch`, which fingerprints the loader's data by its first batch, or None.
 
-        The result is None if that batch would not identify the data: raytrainer decides the order
-        of the samples, or an earlier `fit` has changed the state of the dataset or sampler.
+        The result is None if raytrainer decides the order of the samples. It is also None if an
+        earlier `fit` has changed the state of the dataset or sampler, since the first batch would
+        then not identify the data.
         """
         source = loader.source
         if source is None or not source.has_own_order:

@@ -343,7 +343,7 @@ class Components:
 
     @property
     def probes_loss(self) -> bool:
-        """Whether training runs an experiment to learn how to combine the microbatches' losses.
+        """Whether training runs an experiment to learn if the loss is a mean, a sum or neither.
 
         The aim is to get the same loss as on the whole global batch. The experiment runs if
         `batch_scope` is `"global"` and the ranks share gradients, unless the step function runs

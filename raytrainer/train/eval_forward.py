@@ -343,7 +343,7 @@ class WholeBatchEvalForward(EvalForward):
     def _make_probe(
         self, step_batch: StepBatch, seed: Callable[..., None], microbatch: Microbatch
     ) -> LossProbe:
-        """Return a `LossProbe` that tests on this batch's samples how microbatch losses combine."""
+        """Return a `LossProbe` that tests on this batch whether the loss is a mean or a sum."""
         return LossProbe(
             user_step=self.user_step,
             context=self.user_step.context,

@@ -177,11 +177,10 @@ class Training:
 
     @contextlib.contextmanager
     def _library_call(self) -> Iterator[None]:
-        """Run raytrainer's own code, as opposed to the user's training loop, in a `with` block.
+        """Return a context that reshards the model while the user's loop calls into raytrainer.
 
         The user's loop sees an unsharded model, and is watched for parameters that it unfreezes. In
-        the block the model is sharded again, unfreezing is not watched, and an exception ends this
-        worker.
+        the block, unfreezing is not watched, and an exception makes this worker leave the fit.
         """
         self._asked_should_stop = False
         state = self._state

@@ -1,7 +1,8 @@
-"""Decides when to test how microbatch losses combine, and shares the result with all ranks.
+"""Decides when to test whether the loss is a mean, a sum or neither, and tells all ranks.
 
-The test, or probe (`loss_probe.py`), runs the user's step function on a few samples, whole and in
-parts. Its result is a `LossPlan` for one phase, which is one of a step's optimizer updates.
+The test, or probe (`loss_probe.py`), runs the user's step function on a few samples, as one
+microbatch and as two. Its result is a `LossPlan` for one phase, which is one of a step's optimizer
+updates.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ UNVERIFIED = "The step's result on microbatches could not be compared with that 
 
 
 class _PlanningOffer(NamedTuple):
-    """Names the microbatches that one rank proposes for testing how microbatch losses combine.
+    """Names the microbatches that one rank proposes for testing whether the loss is a mean.
 
     The ranks all-gather these offers, to agree on one microbatch to test.
 
@@ -82,7 +83,7 @@ class LossPlanner:
         passes.was_probed = self._last_probed_step.get(phase) == step
 
     def _is_due(self, passes: ForwardBackward) -> bool:
-        """Return whether the schedule calls for testing how microbatch losses combine.
+        """Return whether the schedule calls for testing whether the loss is a mean or a sum.
 
         It does in the first step after the workers start or change, and then ever more rarely.
         """
@@ -165,7 +166,7 @@ class LossPlanner:
         rank: int,
         mismatch: MismatchReport | None,
     ) -> None:
-        """Test on one rank how microbatch losses combine, and broadcast the resulting `LossPlan`.
+        """Test on one rank whether the loss is a mean or a sum, and broadcast the `LossPlan`.
 
         The test runs on `rank`, which has the microbatch with this `number`.
         """
@@ -206,7 +207,7 @@ class LossPlanner:
         microbatch: Microbatch,
         mismatch: MismatchReport | None,
     ) -> str | None:
-        """Test how losses like this microbatch's combine, and record the answer in `plan`.
+        """Test whether this microbatch's loss is a mean, a sum or neither, and update `plan`.
 
         Return the reason if the answer is only an unverified guess, and otherwise None.
         """
@@ -239,7 +240,7 @@ class LossPlanner:
         microbatch: Microbatch,
         mismatch: MismatchReport | None,
     ) -> str | None:
-        """Record how a microbatch's loss is computed, and add to `plan` how such losses combine.
+        """Trace the sums and means in a microbatch's loss, and add its formula to `plan`.
 
         The step function runs as in training, but its side effects are undone. If the rule that
         `plan` gets is only a guess, return why `probe` could not verify it. Otherwise return None.
@@ -287,7 +288,7 @@ class LossPlanner:
         return probe.fit_plan(plan, traced, refit=mismatch is not None)
 
     def log_method(self, passes: ForwardBackward) -> None:
-        """Tell the user how microbatch losses are combined, if the method is new or has changed."""
+        """Log whether microbatch losses are averaged, rescaled or gathered, if that has changed."""
         if passes.phase not in self._unlogged_phases:
             return
         self._unlogged_phases.remove(passes.phase)

@@ -70,13 +70,16 @@ class _LeftOutError(Exception):
 
 @dataclass(kw_only=True)
 class LossProbe:
-    """Finds how microbatch losses combine, by running the step function on whole and split samples.
+    """Tests whether a batch's loss is a mean, a sum or another function of its microbatches'.
+
+    It runs the user's step function on a few samples, first as one microbatch and then as two, and
+    compares the losses.
 
     It runs on one rank, and uses no collective except a sharded model's.
 
     Attributes:
-        seed: Seeds the random generators as training does for the microbatch under test. An
-            argument selects another seed.
+        seed: Seeds the random generators as training does for the microbatch under test. Call it
+            with a positive integer to get different random numbers for the same microbatch.
         subsets: Returns the small sets of samples to test on.
     """
 
@@ -99,7 +102,7 @@ class LossProbe:
         )
 
     def fit_plan(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
-        """Find by experiment how microbatch losses combine, and record that rule in `plan`.
+        """Find the formula, such as a mean, that combines microbatch losses, and add it to `plan`.
 
         `real` is the `TracedLoss` of an actual training microbatch, which the rule must cover.
         Return the reason if the result is only an unverified guess, and otherwise None. Raise a

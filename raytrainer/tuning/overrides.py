@@ -88,8 +88,8 @@ def find_unread_settings(
 
     These are entries such as `epochs` or `seed`, which name a `Trainer` field but which the user's
     code never reads, so that they would otherwise have no effect. Reads cannot be tracked, since
-    YAML and OmegaConf need the config to be a plain dict. So a key counts as read if it appears in
-    the user's code.
+    YAML and OmegaConf need the config to be a plain dict. So a key counts as read if the user's
+    code contains it as a string or an attribute name.
 
     Args:
         config: The trial's config.
@@ -100,8 +100,8 @@ def find_unread_settings(
             seed that they set has no effect on a model that is built later.
 
     Raises:
-        ConfigError: If an unread entry varies between trials, and names a field that is not
-            applied automatically.
+        ConfigError: If an unread entry varies between trials, and names a field that is not in
+            `_AUTO_APPLIED_FIELDS`.
     """
     strings = list(_reachable_strings([*given, *built], set()))
     literals = {string for string in strings if not isinstance(string, _AttributeName)}

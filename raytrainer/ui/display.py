@@ -122,7 +122,7 @@ class Display:
             self.write(text, event.level)
 
     def _is_new(self, event: ev.LogLine) -> bool:
-        """Return whether to show a log line, or to hide it as a duplicate of another rank's line.
+        """Return True to show a log line, and False if it duplicates another rank's line.
 
         A line that several ranks print is shown as many times as any one rank prints it.
         """

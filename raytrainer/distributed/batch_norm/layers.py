@@ -89,7 +89,7 @@ class LocalBatchNorm:
         return _NO_OP
 
     def pooled(self) -> AbstractContextManager[None]:
-        """Return a context in which BatchNorm uses all ranks' samples again, inside `local()`.
+        """Return a context that undoes `local()`, so that BatchNorm uses all ranks' samples.
 
         In this base class, which never shares statistics between ranks, it is a no-op.
         """
