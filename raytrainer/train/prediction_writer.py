@@ -58,13 +58,38 @@ _RECORD_TYPES: dict[str, Any] = {
 }
 
 
-def _is_valid_record(record: dict[str, Any]) -> bool:
+def _decode_schema(text: str) -> pa.Schema:
+    """Return the Arrow schema that `_progress.json` stores as base64 text."""
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def _has_valid_types(record: dict[str, Any]) -> bool:
     """Return whether a prediction folder's `_progress.json` has all its values, rightly typed."""
     return (
         all(isinstance(record.get(key, ...), kind) for key, kind in _RECORD_TYPES.items())
         and isinstance(record.get("read"), list | None)
         and all(isinstance(count, int) for count in record["counts"])
         and is_valid_identity(record.get("job", {}))
+    )
+
+
+def _is_valid_record(record: dict[str, Any], last_part: int) -> bool:
+    """Return whether `_progress.json` is well formed, and agrees with itself and its folder.
+
+    `last_part` is the number of the first batch in the folder's last Parquet file, or -1 if it has
+    none. A resume deletes the files beyond the recorded batches, so a low count would lose them.
+    """
+    if not _has_valid_types(record):
+        return False
+    try:
+        _decode_schema(record["schema"])
+    except (ValueError, OSError):
+        return False
+    batches, samples = record["windows"], record["counts"]
+    return (
+        all(count >= 0 for count in (batches, *samples))
+        and (batches > 0 or not any(samples))
+        and (last_part < batches or not record["complete"])
     )
 
 
@@ -426,9 +451,10 @@ class PredictionWriter:
         """
         try:
             record = self.files.read_json(layout.PREDICTIONS)
-            if record and not _is_valid_record(record):
+            last_part = max((int(part[1]) for part in self._list_parts()), default=-1)
+            if record and not _is_valid_record(record, last_part):
                 path = self.files / layout.PREDICTIONS
-                raise DamagedError(f"{path} is damaged: a value is missing or of the wrong kind")
+                raise DamagedError(f"{path} is damaged: a value is missing or impossible")
         except DamagedError as error:
             if self.identity.if_exists != "restart":
                 raise DamagedError(
@@ -459,7 +485,7 @@ class PredictionWriter:
 
         A later batch's predictions may bring new columns or wider types.
         """
-        before = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._record["schema"])))
+        before = _decode_schema(self._record["schema"])
         try:
             schema = pa.unify_schemas([before, *schemas], promote_options="permissive")
         except pa.ArrowException as error:

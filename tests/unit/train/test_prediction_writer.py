@@ -157,8 +157,16 @@ def test_all_files_get_keys_and_types_that_appear_in_later_batches(trainer, tmp_
         lambda record: json.dumps(record | {"windows": None}),
         lambda record: json.dumps(record | {"counts": ["4"]}),
         lambda record: json.dumps(record | {"job": {"model": 1}}),
+        lambda record: json.dumps(record | {"windows": -1, "complete": False}),
+        lambda record: json.dumps(record | {"windows": 0, "complete": False}),
+        lambda record: json.dumps(record | {"windows": 1}),
+        lambda record: json.dumps(record | {"counts": [-4], "complete": False}),
+        lambda record: json.dumps(record | {"schema": "junk", "complete": False}),
     ],
-    ids=["truncated", "foreign", "windows", "counts", "job"],
+    ids=[
+        *("truncated", "foreign", "windows", "counts", "job"),
+        *("negative-batches", "no-batches", "too-few-batches", "negative-samples", "schema"),
+    ],
 )
 def test_damaged_progress_file_is_reported_and_no_prediction_is_lost(trainer, tmp_path, damage):
     def predict(**settings):
