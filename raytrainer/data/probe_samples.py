@@ -112,7 +112,7 @@ def probe_candidates(
 
 
 def _slice_candidates(microbatch: Microbatch) -> Iterator[ProbeSamples]:
-    """Yield slices of a collated microbatch, for testing whether the loss is a mean or a sum.
+    """Yield slices of a collated microbatch, to test if the loss is a mean, a sum or neither.
 
     The first set assumes that the samples lie along dimension 0, and the second along dimension 1.
     Each is yielded only if all tensors have the same length there.

@@ -343,7 +343,7 @@ class WholeBatchEvalForward(EvalForward):
     def _make_probe(
         self, step_batch: StepBatch, seed: Callable[..., None], microbatch: Microbatch
     ) -> LossProbe:
-        """Return a `LossProbe` that tests on this batch whether the loss is a mean or a sum."""
+        """Return a `LossProbe` that tests if this batch's loss is a mean, a sum or neither."""
         return LossProbe(
             user_step=self.user_step,
             context=self.user_step.context,

@@ -154,7 +154,7 @@ class ForwardBackward:
         self.user_step.generators.restore()
 
     def log_loss_method(self) -> None:
-        """Log whether microbatch losses are averaged, rescaled or gathered, if that has changed.
+        """Log whether losses are averaged, rescaled or gathered, once and after each change.
 
         Call this once the forward and backward passes have succeeded on all ranks.
         """
@@ -250,7 +250,7 @@ class ForwardBackward:
         )
 
     def probe_size(self, microbatch: Microbatch) -> int:
-        """Return the microbatch size at which to test whether the loss is a mean or a sum.
+        """Return the microbatch size at which to test if the loss is a mean, a sum or neither.
 
         That is this microbatch's number of samples. The result is 0 if the microbatch is a whole
         global batch, since an unsplit batch needs no test.

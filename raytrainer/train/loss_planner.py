@@ -31,7 +31,7 @@ UNVERIFIED = "The step's result on microbatches could not be compared with that 
 
 
 class _PlanningOffer(NamedTuple):
-    """Names the microbatches that one rank proposes for testing whether the loss is a mean.
+    """Names the microbatches on which a rank offers to test if the loss is a mean, sum or neither.
 
     The ranks all-gather these offers, to agree on one microbatch to test.
 
@@ -83,7 +83,7 @@ class LossPlanner:
         passes.was_probed = self._last_probed_step.get(phase) == step
 
     def _is_due(self, passes: ForwardBackward) -> bool:
-        """Return whether the schedule calls for testing whether the loss is a mean or a sum.
+        """Return whether it is time to test if the loss is a mean, a sum or neither.
 
         It does in the first step after the workers start or change, and then ever more rarely.
         """
@@ -166,7 +166,7 @@ class LossPlanner:
         rank: int,
         mismatch: MismatchReport | None,
     ) -> None:
-        """Test on one rank whether the loss is a mean or a sum, and broadcast the `LossPlan`.
+        """Test on one rank if the loss is a mean, a sum or neither, and broadcast the result.
 
         The test runs on `rank`, which has the microbatch with this `number`.
         """
@@ -288,7 +288,7 @@ class LossPlanner:
         return probe.fit_plan(plan, traced, refit=mismatch is not None)
 
     def log_method(self, passes: ForwardBackward) -> None:
-        """Log whether microbatch losses are averaged, rescaled or gathered, if that has changed."""
+        """Log whether losses are averaged, rescaled or gathered, once and after each change."""
         if passes.phase not in self._unlogged_phases:
             return
         self._unlogged_phases.remove(passes.phase)
