@@ -227,6 +227,13 @@ class DataParallel:
         """
         self._reducer.after_microbatch(microbatch, counts)
 
+    def end_passes(self) -> None:
+        """End this rank's forward and backward passes, before `all_reduce_status`.
+
+        Raises `ConfigError` if the step function did something that the strategy does not allow.
+        """
+        self.layout.sync_shards()
+
     def all_reduce_status(self, rank_status: RankStatus, buffers: StepBufferTracker) -> StepStatus:
         """Exchange each rank's loss and failure flags, so that all apply the update or all drop it.
 

@@ -26,6 +26,7 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.grad_buckets import ParameterOrder, assign_buckets, move_to_bucket
 from raytrainer.distributed.process_group import BUCKET_BYTES, ProcessGroup, Wait
+from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.distributed.step_status import RankStatus, StatusBuffer, StepStatus
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
@@ -182,7 +183,7 @@ class GradReducer:
         by_index: dict[int, list[torch.Tensor]] = defaultdict(list)
         for rank, rank_status in enumerate(status.rank_statuses):
             if rank_status.flags & flags.UNBUCKETED:
-                for index, gradient in self._group.broadcast_state(local, rank):
+                for index, gradient in broadcast_state(self._group, local, rank):
                     by_index[index].append(gradient.to(self.parameters[index].device))
         for index, gradients in sorted(by_index.items()):
             parameter = self.parameters[index]

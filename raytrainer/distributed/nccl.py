@@ -61,6 +61,14 @@ class NcclCommunicators:
         if self._abort_lock.locked():  # An abort misses a communicator that is still connecting.
             backend.abort()
 
+    def launch(self, collective: str, *arguments: Any) -> Any:
+        """Launch the back end's named collective after the current stream, and return its work."""
+        return getattr(self.backend, collective)(*arguments)
+
+    def wait(self, work: Any) -> None:
+        """Make the current stream wait for a launched collective. The host does not wait."""
+        work.wait()
+
     def is_aborted_anywhere(self) -> bool:
         """Return whether any rank has aborted the group, or the rendezvous store is unreachable."""
         try:

@@ -5,9 +5,10 @@ A group lasts for one generation, the set of workers between two changes of memb
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -104,15 +105,20 @@ class ProcessGroup:
             self.all_reduce(flat)
             unpack(flat, pack)
 
-    def all_gather(self, flat: torch.Tensor) -> None:
-        """Fill in the other ranks' chunks of `flat`, in place. With one rank there are none.
+    def start_all_gather(self, flat: torch.Tensor) -> Wait:
+        """Start filling in the other ranks' chunks of `flat`, and return a function that waits.
 
         `flat` has an equal chunk for each rank, and this rank's must be set.
         """
+        return lambda: None
 
-    def reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> None:
-        """Sum `flat` over the ranks, and write this rank's chunk of the sum to `total`."""
+    def start_reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> Wait:
+        """Start summing `flat` over the ranks, and return a function that waits.
+
+        `total` gets this rank's chunk of the sum.
+        """
         total.copy_(flat)
+        return lambda: None
 
     def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
         """Split the ranks into a 2D grid of subgroups with `rows` rows, as for hybrid sharding.
@@ -124,6 +130,13 @@ class ProcessGroup:
     def barrier(self) -> None:
         """Return once every rank has called this. Only the hosts wait, not the devices."""
         self.all_gather_object(None)
+
+    def all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
+        """Merge all ranks' small, picklable values, and return the same result on every rank.
+
+        `merge(lower, higher)` must be associative, and must leave its arguments unchanged.
+        """
+        return functools.reduce(merge, self.all_gather_object_fast(value))
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's small, picklable value, in rank order."""
@@ -140,13 +153,6 @@ class ProcessGroup:
     def broadcast_object(self, value: T | None, source: int = 0) -> T:
         """Return the small, picklable value of rank `source` on every rank."""
         return value  # type: ignore[return-value]
-
-    def broadcast_state(self, state: Any, source: int, keep: bool = True) -> Any:
-        """Return rank `source`'s `state`, a nested value that may hold large tensors, on all ranks.
-
-        A receiver that passes `keep=False` takes part, but gets None.
-        """
-        return state
 
     def mark_device_synchronized(self) -> None:
         """Record that this rank's device has finished its collectives, or raise after an abort.

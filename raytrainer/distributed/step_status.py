@@ -69,6 +69,15 @@ class StepStatus:
         self.loss = sum(status.loss for status in rank_statuses)
         self.samples = sum(status.samples for status in rank_statuses)
 
+    @classmethod
+    def of_rank(cls, rank: int, rank_status: RankStatus) -> StepStatus:
+        """Return the status of one rank alone, to be merged with the other ranks'."""
+        return cls([rank_status])
+
+    def merge(self, higher: StepStatus) -> StepStatus:
+        """Return the status of this one's ranks together with some higher ranks."""
+        return StepStatus(self.rank_statuses + higher.rank_statuses)
+
     @property
     def halted(self) -> bool:
         """Return whether a rank failed or was asked to stop, so that the step is dropped."""

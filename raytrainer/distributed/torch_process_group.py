@@ -29,7 +29,6 @@ from raytrainer.distributed.process_group import (
 )
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.shared_memory import ShmGroup, ShmStaging
-from raytrainer.serialization import nested_state
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.machine import address_of
@@ -188,24 +187,25 @@ class TorchProcessGroup(ProcessGroup):
                 if len(pack) > 1 and self.rank != source:
                     unpack(flat, pack)
 
-    def all_gather(self, flat: torch.Tensor) -> None:
+    def start_all_gather(self, flat: torch.Tensor) -> Wait:
         chunks = flat.view(self.size, -1)
         if self._on_nccl(flat):
-            self._start(self._backend(flat), "_allgather_base", flat, chunks[self.rank])()
-        elif flat.is_cpu and (staging := self._sync_staging()):
+            return self._start(self._backend(flat), "_allgather_base", flat, chunks[self.rank])
+        if flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
                 staging.all_gather(chunks)
         else:  # Gloo's all-gather would need a second buffer.
             raw = chunks.view(torch.uint8)
             for wait in [self._start(self._gloo, "broadcast", raw[n], n) for n in range(self.size)]:
                 wait()
+        return lambda: None
 
-    def reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> None:
+    def start_reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> Wait:
         if flat.is_complex():
             total, flat = torch.view_as_real(total).view(-1), torch.view_as_real(flat).view(-1)
         if self._on_nccl(flat):
-            self._start(self._backend(flat), "_reduce_scatter_base", total, flat)()
-        elif flat.is_cpu and (staging := self._sync_staging()):
+            return self._start(self._backend(flat), "_reduce_scatter_base", total, flat)
+        if flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
                 staging.reduce_scatter(total, flat.view(self.size, -1))
         else:  # Gloo's reduce-scatter would sum the complete tensor on every rank.
@@ -215,6 +215,7 @@ class TorchProcessGroup(ProcessGroup):
             for other in others:
                 first.add_(other)
             total.copy_(first)
+        return lambda: None
 
     def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
         if rows == 1:
@@ -247,19 +248,6 @@ class TorchProcessGroup(ProcessGroup):
         data = data or bytearray(int(length))
         self.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
         return value if self.rank == source else pickle.loads(data)  # type: ignore[return-value]
-
-    def broadcast_state(self, state: Any, source: int, keep: bool = True) -> Any:
-        data, tensors = nested_state.pack(state) if self.rank == source else (None, {})
-        specs = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        data, specs = self.broadcast_object((data, specs), source)
-        for name, (shape, dtype) in specs.items():
-            tensor = tensors[name].cpu() if self.rank == source else torch.empty(shape, dtype=dtype)
-            self.broadcast(tensor, source)
-            if keep and self.rank != source:
-                tensors[name] = tensor
-        if self.rank == source:
-            return state
-        return nested_state.unpack(data, tensors) if keep else None
 
     def mark_device_synchronized(self) -> None:
         self.raise_if_aborted()
@@ -376,17 +364,20 @@ class TorchProcessGroup(ProcessGroup):
     def _start(self, backend: Any, collective: str, *arguments: Any) -> Wait:
         """Start the named collective of `backend`, and return a function that waits for it."""
         self.raise_if_aborted()
+        nccl = self._nccl if self._nccl and backend is self._nccl.backend else None
         try:
-            work = getattr(backend, collective)(*arguments)
+            if nccl:
+                work = nccl.launch(collective, *arguments)
+            else:
+                work = getattr(backend, collective)(*arguments)
         except RuntimeError as error:
             raise _classify_error(error) from None
-        on_stream = self._nccl is not None and backend is self._nccl.backend
-        self.unconfirmed |= on_stream
+        self.unconfirmed |= nccl is not None
 
         def wait() -> None:
             try:
-                if on_stream:
-                    work.wait()  # The stream waits, not the host.
+                if nccl:
+                    nccl.wait(work)
                 else:
                     with self._timer("exchanging"):
                         self._await(work)

@@ -14,6 +14,7 @@ from raytrainer.data.loader import StepLoader
 from raytrainer.data.map_style import MapStyleLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed.data_parallel import broadcast_model
+from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.identity.comparison import Identity
 from raytrainer.identity.data import data_facts, describe_order
@@ -67,7 +68,7 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
                 load.load_checkpoint_weights(layout, weights, contents)
         error_sync.sync_errors()
     if not layout.needs_group:
-        weights = mesh.world.broadcast_state(components.model.state_dict(), 0)
+        weights = broadcast_state(mesh.world, components.model.state_dict(), 0)
         if mesh.world.rank != 0:
             load_state(components.model, weights)
 

@@ -19,6 +19,7 @@ from raytrainer.checkpoint.replication import HeldBuffers, Replica, find_newest_
 from raytrainer.checkpoint.store import open_checkpoint
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel, broadcast_model
+from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.model import load
 from raytrainer.model.build import materialize_all
 from raytrainer.optim.parameter_states import ParameterStates
@@ -178,7 +179,7 @@ class StateSync:
         state, group, lead = self.state, self.parallel.mesh.world, rank_states[0]
         is_current = [rank_state.change_count == lead.change_count for rank_state in rank_states]
         if lead.handed_over:
-            state_dict = group.broadcast_state(carried.handover, 0)
+            state_dict = broadcast_state(group, carried.handover, 0)
             # In a group of another size, `on_start` must make the workers' own states again.
             fits_group = saved_world_size(state_dict["worker_state"]) in (None, group.size)
             if is_current[group.rank] and self.parallel.survives_worker_loss and fits_group:
@@ -192,7 +193,7 @@ class StateSync:
                 state_dict = self.distributed_state.gather_state_dict(
                     is_current=is_current[group.rank]
                 )
-                state_dict = group.broadcast_state(state_dict, 0)
+                state_dict = broadcast_state(group, state_dict, 0)
                 if not is_current[group.rank]:
                     self._restore(state_dict)
         state.weights.base_signatures = group.broadcast_object(state.weights.base_signatures)
@@ -326,7 +327,7 @@ class StateSync:
             )
         self.error_sync.sync_errors()
         if group.size > 1 and not self.parallel.shards_optimizer_state:
-            state_dict = group.broadcast_state(materialize_all(state_dict), 0)
+            state_dict = broadcast_state(group, materialize_all(state_dict), 0)
         self._restore(state_dict)
 
     def _prepare_model(self, needs_init: bool) -> None:

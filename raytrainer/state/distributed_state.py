@@ -9,6 +9,7 @@ import torch
 
 from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import materialize_all
 from raytrainer.serialization import nested_state
@@ -85,7 +86,7 @@ class DistributedState:
         ]
         local = {name: parts[name][0].state_dict() for name in unreplicated} if is_current else {}
         by_rank = [
-            mesh.world.broadcast_state(local, rank, receives) for rank in range(mesh.world.size)
+            broadcast_state(mesh.world, local, rank, receives) for rank in range(mesh.world.size)
         ]
         if not receives:
             return {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from raytrainer.distributed.mesh import Mesh
+from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.metrics.accumulator import ComputedMetrics, MetricAccumulator, MetricMemory
 from raytrainer.train.error_sync import ErrorSync
 
@@ -24,12 +25,12 @@ def all_reduce_metrics(
         aggregator.enforce_size_limit(group.all_gather_object(aggregator.store.sizes))
         local_state = None if is_root else aggregator.state_dict()
         for rank in range(1, group.size):
-            state = group.broadcast_state(local_state, rank, is_root)
+            state = broadcast_state(group, local_state, rank, is_root)
             if is_root:
                 aggregator.merge(state)
     local_shares = accumulator.state_dict()
     shares_by_rank = [
-        group.broadcast_state(local_shares, rank, is_root) for rank in range(group.size)
+        broadcast_state(group, local_shares, rank, is_root) for rank in range(group.size)
     ]
     shares = (share for rank_shares in shares_by_rank for share in rank_shares)
     return error_sync.broadcast_result(

@@ -190,7 +190,10 @@ class TrainStep:
         microbatches = step_batch.microbatches if step_batch and is_computed else []
         passes.forward_backward(step_batch, microbatches, self._prefetcher.on_device, transaction)
         self._prefetcher.load_ahead()
-        self.error_sync.sync_shards()
+        try:
+            self.parallel.end_passes()
+        except ConfigError as error:
+            self.error_sync.capture(error)
 
         rank_flags = passes.flags | (flags.RESHAPED if transaction.has_reshaped_buffers else 0)
         if step_batch is not None:

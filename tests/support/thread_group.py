@@ -95,8 +95,8 @@ class ThreadProcessGroup(TorchProcessGroup):
     start_all_reduce = _checked("start_all_reduce")
     all_reduce_shared = _checked("all_reduce_shared")
     broadcast_from_owners = _checked("broadcast_from_owners")
-    all_gather = _checked("all_gather")
-    reduce_scatter = _checked("reduce_scatter")
+    start_all_gather = _checked("start_all_gather")
+    start_reduce_scatter = _checked("start_reduce_scatter")
     all_gather_object = _checked("all_gather_object")
     all_gather_object_fast = _checked("all_gather_object_fast")
 

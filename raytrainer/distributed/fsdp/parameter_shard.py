@@ -60,7 +60,7 @@ def all_gather_shards(
     for region, local in zip(flat[group.rank].zero_().split(sizes), rows, strict=True):
         if local is not None:
             region[: local.numel()].copy_(local.reshape(-1))
-    group.all_gather(flat.view(-1))
+    group.start_all_gather(flat.view(-1))()
     return flat.view(-1)
 
 
@@ -94,6 +94,6 @@ def reduce_scatter_gradients(
         ):
             region[: len(chunk)].copy_(chunk)
     total = torch.empty_like(flat[0])
-    group.reduce_scatter(total, flat.view(-1))
+    group.start_reduce_scatter(total, flat.view(-1))()
     for shard, region in zip(shards, total.split(sizes), strict=True):
         shard.add_gradient(region[: shard.data.numel()].view(shard.data.shape))

@@ -268,7 +268,9 @@ class FSDPUnit(nn.Module):
         `output` already holds this rank's part.
         """
         self._context.negotiator.sync_request(
-            CollectiveKind.WEIGHTS, self._shards, lambda: self._context.group.all_gather(output)
+            CollectiveKind.WEIGHTS,
+            self._shards,
+            lambda: self._context.group.start_all_gather(output)(),
         )
 
     def _reduce_scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
@@ -283,7 +285,7 @@ class FSDPUnit(nn.Module):
         self._context.negotiator.sync_request(
             CollectiveKind.REDUCE_SCATTER,
             shards,
-            lambda: self._context.group.reduce_scatter(output, gradients),
+            lambda: self._context.group.start_reduce_scatter(output, gradients)(),
         )
         if self._on_host:  # torch would keep this buffer until the next block's reduce-scatter.
             gradients.untyped_storage().resize_(0)

@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader
 import raytrainer as rt
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
+from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
 from raytrainer.tracking.timers import ActivityTimer
 
@@ -65,10 +66,10 @@ def every_collective(group):
     group.broadcast(sent, size - 1)
     wait()
     group.all_reduce_coalesced([first, second])
-    group.all_gather(gathered)
-    group.reduce_scatter(scattered, numbers(3 * size))
+    group.start_all_gather(gathered)()
+    group.start_reduce_scatter(scattered, numbers(3 * size))()
     group.broadcast_from_owners(owned)
-    state = group.broadcast_state({"weight": numbers(3)}, 1)
+    state = broadcast_state(group, {"weight": numbers(3)}, 1)
     tensors = [summed, sent, buffer, first, second, gathered, scattered, state["weight"]]
     return [
         group.transport,
