@@ -29,6 +29,7 @@ def start():
         raise RuntimeError("No CUDA GPUs are available")
     _started_in[:] = [os.getpid()]
     torch.cuda.default_generators = generators[: count()]
+    torch.cuda._initialized = True  # Without it, checkpointing would not restore a generator.
 
 
 def _is_forked():
