@@ -1,4 +1,4 @@
-"""Simulated GPUs for a CPU build of torch. Importing this installs them."""
+"""Simulated GPUs for torch. Importing this installs them."""
 
 from fakecuda import api, batch_norm, gloo, kernels, nccl
 from fakecuda.nccl import before_abort, before_collective, cut_link
