@@ -7,6 +7,7 @@ through `one_line`, which escapes control codes.
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
 import time
 from collections import defaultdict
@@ -14,7 +15,6 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
-import plotext
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -58,9 +58,12 @@ _SPLIT_PENS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["vali
 
 
 def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, other_lines: int) -> None:
-    """Print a chart to stdout, leaving space on the screen for `other_lines` more lines."""
+    """Print a chart to stdout, leaving space on the screen for `other_lines` more lines.
+
+    This prints nothing if stdout cannot take braille dots, or plotext is not installed.
+    """
     console = Console(highlight=False)
-    if curves and console.encoding.startswith("utf"):
+    if curves and console.encoding.startswith("utf") and importlib.util.find_spec("plotext"):
         height = min(max(console.height - other_lines - 2, 9), 18)
         lines = chart(curves, min(console.width, 110), height, scales, pens)
         with console.capture() as drawn:
@@ -110,6 +113,8 @@ def _x_axis(ticks: plot.Ticks, columns: int) -> str:
 
 def _draw_braille(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) -> list[Text]:
     """Draw curves that are scaled to the unit square as lines of braille dots."""
+    import plotext
+
     figure = _private_figure()
     figure.clear()
     figure.plot_size(columns, rows)
@@ -130,6 +135,8 @@ def _draw_braille(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) 
 @functools.cache
 def _private_figure() -> Any:
     """Return a figure separate from `plotext.figure`, on which the user's code may be drawing."""
+    import plotext
+
     terminal = type(plotext.terminal)()
     terminal.limit(False, False)
     return terminal._master

@@ -13,6 +13,7 @@ TRAIN_WITHOUT_RAY = """
 
     result = rt.Trainer(workers=0, loggers=[]).fit(helpers.learner(), helpers.loader())
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
+    assert rt.Trainer(workers=0).find_lr(helpers.learner(), helpers.loader()).suggestion
     try:
         rt.Trainer(workers=2, loggers=[]).fit(helpers.learner(), helpers.loader())
     except rt.ConfigError as error:

@@ -117,7 +117,10 @@ def main(listener_fd, owner_pid):
 
 def _can_fork():
     has_gpus = any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd"]))  # Drivers forbid a fork.
-    ray_version = tuple(map(int, importlib.metadata.version("ray").split(".")[:2]))
+    try:
+        ray_version = tuple(map(int, importlib.metadata.version("ray").split(".")[:2]))
+    except importlib.metadata.PackageNotFoundError:
+        return False
     # A forked worker of Ray 2.52 aborts when it looks up its job's id.
     return sys.platform == "linux" and not has_gpus and ray_version >= (2, 61)
 
