@@ -150,6 +150,13 @@ class ProcessGroup:
         """
         return self.all_gather_object(value)
 
+    def gather_object(self, value: T) -> list[T]:
+        """Return every rank's picklable value on rank 0, and an empty list on the other ranks.
+
+        The values may be large, since each travels only to rank 0.
+        """
+        return [value]
+
     def broadcast_object(self, value: T | None, source: int = 0) -> T:
         """Return the small, picklable value of rank `source` on every rank."""
         return value  # type: ignore[return-value]

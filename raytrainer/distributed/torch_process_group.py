@@ -241,6 +241,17 @@ class TorchProcessGroup(ProcessGroup):
                     return [pickle.loads(data) for data in gathered]
         return self.all_gather_object(value)
 
+    def gather_object(self, value: T) -> list[T]:
+        data = bytearray(pickle.dumps(None if self.rank == 0 else value))
+        lengths = [n * (self.rank == 0) for n in self.all_gather_object(len(data))]
+        received = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu")
+        sent = torch.frombuffer(data, dtype=torch.uint8)
+        to_rank_0 = [len(data)] + [0] * (self.size - 1)
+        self._start(self._gloo, "alltoall_base", received, sent, lengths, to_rank_0)()
+        if self.rank != 0:
+            return []
+        return [value, *(pickle.loads(part.numpy().data) for part in received.split(lengths)[1:])]
+
     def broadcast_object(self, value: T | None, source: int = 0) -> T:
         data = bytearray(pickle.dumps(value) if self.rank == source else b"")
         length = torch.tensor([len(data)])

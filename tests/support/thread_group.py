@@ -165,7 +165,8 @@ class _ThreadGloo:
                     part.copy_(sent[receiver])
 
         arguments = split(output, output_lengths), split(tensor, lengths)
-        return self._start(f"alltoall({_form(tensor)})", arguments, copy)
+        form = tensor.dtype if lengths else _form(tensor)  # Given lengths may differ by rank.
+        return self._start(f"alltoall({form})", arguments, copy)
 
     def _start(self, signature, arguments, move):
         current_process().stop_if_dead()

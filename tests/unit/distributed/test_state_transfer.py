@@ -1,0 +1,37 @@
+"""Nested state arrives unchanged, and travels only to the ranks that need it."""
+
+import numpy as np
+import torch
+from thread_group import run_ranks
+
+from raytrainer.distributed.state_transfer import gather_state
+from raytrainer.serialization import nested_state
+
+
+def varied_state(seed):
+    """Return tensors of many types, layouts and sizes, among other values."""
+    numbers = torch.rand(6, 5, 4, generator=torch.Generator().manual_seed(seed))
+    return {
+        "dense": numbers,
+        "strided": numbers.permute(2, 0, 1),
+        "narrow": [numbers[0].bfloat16(), numbers[1] > 0.5, numbers[:, 0, 0].double()],
+        "conjugate": torch.complex(numbers[0], numbers[1]).conj(),
+        "scalar": numbers.sum(),
+        "single": numbers[:1, 0, 0],
+        "empty": torch.zeros(0, 3),
+        "sparse": torch.eye(3).to_sparse(),
+        "array": np.arange(seed + 1),
+        (seed, "key"): ("text", None, seed),
+    }
+
+
+def assert_same(actual, expected):
+    (data, tensors), (expected_data, expected_tensors) = map(nested_state.pack, (actual, expected))
+    assert data == expected_data
+    torch.testing.assert_close(tensors, expected_tensors, rtol=0, atol=0)
+
+
+def test_gather_gives_every_ranks_state_to_rank_0_only():
+    first, *others = run_ranks(3, lambda group: gather_state(group, varied_state(group.rank)))
+    assert others == [[], []]
+    assert_same(first, [varied_state(rank) for rank in range(3)])
