@@ -96,7 +96,7 @@ class DeterministicReducer(GradReducer):
         local_specs = [(node.first, node.width, bool(node.total)) for node in self._nodes]
         self._nodes = []
         specs, used, all_flags = zip(
-            *self._group.all_gather_object_fast((local_specs, self._used, rank_status.flags)),
+            *self._group.all_gather_object((local_specs, self._used, rank_status.flags)),
             strict=True,
         )
         counts = [sum(has_sum for *_, has_sum in rank_specs) for rank_specs in specs]
@@ -122,7 +122,7 @@ class DeterministicReducer(GradReducer):
             flags=rank_status.flags | (flags.UNBUCKETED if self._unbucketed else 0)
         )
         statuses, totals_by_rank = zip(
-            *self._group.all_gather_object_fast((tuple(rank_status), totals)), strict=True
+            *self._group.all_gather_object((tuple(rank_status), totals)), strict=True
         )
         status = StepStatus([RankStatus(*fields) for fields in statuses])
         all_totals = [total for rank_totals in totals_by_rank for total in rank_totals]

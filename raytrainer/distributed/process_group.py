@@ -5,7 +5,8 @@ A group lasts for one generation, the set of workers between two changes of memb
 
 from __future__ import annotations
 
-import functools
+import operator
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -127,28 +128,48 @@ class ProcessGroup:
         """
         return self, ProcessGroup()
 
-    def barrier(self) -> None:
-        """Return once every rank has called this. Only the hosts wait, not the devices."""
-        self.all_gather_object(None)
-
     def all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Merge all ranks' small, picklable values, and return the same result on every rank.
 
-        `merge(lower, higher)` must be associative, and must leave its arguments unchanged.
+        `merge(lower, higher)` gets the results of two adjacent ranges of ranks. It must be
+        associative, and must leave its arguments unchanged. The order of the merges depends only on
+        the number of ranks, so sums of floats are repeatable. Only the hosts take part, in a number
+        of hops that is logarithmic in the ranks.
         """
-        return functools.reduce(merge, self.all_gather_object_fast(value))
+        return value
+
+    def all_reduce_with_object(
+        self, tensor: torch.Tensor, value: T, merge: Callable[[T, T], T]
+    ) -> T:
+        """Do `all_reduce(tensor)` and `all_reduce_object(value, merge)` at the same time.
+
+        If `tensor` is in shared memory, the object takes the place of a barrier, and so is free.
+        """
+        wait = self.start_all_reduce(tensor)
+        value = self.all_reduce_object(value, merge)
+        wait()
+        return value
+
+    def all_reduce_any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank."""
+        return self.all_reduce_object(flag, operator.or_)
+
+    def all_reduce_equal(self, value: object) -> bool:
+        """Return whether all ranks pass an equal, picklable value."""
+        return bool(self.all_reduce_object([value], lambda low, high: low if low == high else []))
+
+    def barrier(self) -> None:
+        """Return once every rank has called this. Only the hosts wait, not the devices."""
+        self.all_reduce_any(False)
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Return every rank's small, picklable value, in rank order."""
-        return [value]
+        """Return every rank's small, picklable value, in rank order.
 
-    def all_gather_object_fast(self, value: T) -> list[T]:
-        """Return every rank's picklable value, through shared memory if possible.
-
-        This is a faster `all_gather_object`, for use in every step. The first call allocates the
-        shared memory.
+        Every rank receives all the values, so prefer `all_reduce_object` wherever it serves.
         """
-        return self.all_gather_object(value)
+        if self.size == 1:
+            return [value]
+        return list(map(pickle.loads, self.all_reduce_object([pickle.dumps(value)], operator.add)))
 
     def gather_object(self, value: T) -> list[T]:
         """Return every rank's picklable value on rank 0, and an empty list on the other ranks.
@@ -159,7 +180,10 @@ class ProcessGroup:
 
     def broadcast_object(self, value: T | None, source: int = 0) -> T:
         """Return the small, picklable value of rank `source` on every rank."""
-        return value  # type: ignore[return-value]
+        is_source = self.rank == source
+        data = pickle.dumps(value) if is_source and self.size > 1 else b""
+        data = self.all_reduce_object(data, operator.add)
+        return value if is_source else pickle.loads(data)  # type: ignore[return-value]
 
     def mark_device_synchronized(self) -> None:
         """Record that this rank's device has finished its collectives, or raise after an abort.

@@ -18,20 +18,22 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from raytrainer.data.microbatch import even_split
+from raytrainer.distributed.object_tree import HEADER_BYTES, Link, frame
 from raytrainer.distributed.process_group import Add, GroupBrokenError, group_into_packs
 from raytrainer.utils.machine import usable_cores
 
 SLOT_BYTES = 2 << 20
-_HEADER_BYTES = 8  # Bytes that give a message's length.
 Gather = Callable[[Any], list[Any]]
 _SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's all-reduce.
 _POLL_MS = 50
+_RECEIVE_BYTES = 1 << 18  # About what a socket buffers.
 _ALIGN = 64
 _SMALL_BYTES = 1 << 18  # Up to this size over all ranks, a barrier costs more than the additions.
 
@@ -41,10 +43,11 @@ class ShmGroup:
 
     def __init__(self, ranks: list[int], rank: int, leaders: list[int], check: Callable[[], None]):
         self.leaders = leaders  # The lowest rank of each machine.
+        self._ranks = ranks
         self._local_rank, self._local_size = ranks.index(rank), len(ranks)
         self._check = check  # This raises once the process group is aborted.
         self._peers: dict[int, socket.socket] = {}
-        self._polls: dict[socket.socket, select.poll] = {}
+        self._polls: dict[tuple[socket.socket, int], select.poll] = {}
         self._segments: dict[int, _Segment] = {}
         self._spin = _SPIN_SECONDS if self._local_size <= usable_cores() else 0.0
 
@@ -104,7 +107,7 @@ class ShmGroup:
                 for peer in self._peers.values():
                     socket.send_fds(peer, [b"\0"], [descriptor])
                 for local_rank, peer in self._peers.items():
-                    self._sleep_until_readable(peer)
+                    self._wait_for(peer, select.POLLIN)
                     (descriptors[local_rank],) = socket.recv_fds(peer, 1, 1)[1]
                     stack.callback(os.close, descriptors[local_rank])
             except (OSError, ValueError) as error:
@@ -126,17 +129,28 @@ class ShmGroup:
         segment = self._segments.get(tensor.data_ptr())
         return segment is not None and segment.local is tensor
 
+    def link(self, rank: int) -> Link | None:
+        """Return a link to `rank` over its socket, or None if it is on another machine."""
+        if rank not in self._ranks:
+            return None
+        return partial(self._transfer, self._peers[self._ranks.index(rank)])
+
     def all_reduce(
-        self, tensor: torch.Tensor, across_machines: Callable[[torch.Tensor], None]
+        self,
+        tensor: torch.Tensor,
+        across_machines: Callable[[torch.Tensor], None],
+        first_barrier: Callable[[], None] | None = None,
     ) -> None:
         """Sum a shared buffer in rank order, so that all ranks get the same bits.
 
         `across_machines` all-reduces this machine's sum with those of the other machines.
+        `first_barrier` may be any collective that returns only once all local ranks have called it.
         """
-        segment = self._segments[tensor.data_ptr()]
+        segment, barrier = self._segments[tensor.data_ptr()], first_barrier or self._barrier
         if segment.slots:
-            self._all_reduce_small(segment)
+            self._all_reduce_small(segment, barrier)
         else:
+            barrier()
             self._all_reduce_by_slice(segment, across_machines)
 
     def all_reduce_terms(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
@@ -182,7 +196,7 @@ class ShmGroup:
             peer.close()
         self._segments.clear()
 
-    def _all_reduce_small(self, segment: _Segment) -> None:
+    def _all_reduce_small(self, segment: _Segment, barrier: Callable[[], None]) -> None:
         """All-reduce a small shared-memory tensor, with only one barrier.
 
         Each rank publishes a copy of its tensor, and then adds up all ranks' copies. The copies are
@@ -191,7 +205,7 @@ class ShmGroup:
         segment.slots.reverse()
         first, second, *others = slots = segment.slots[0]
         slots[self._local_rank].copy_(segment.local)
-        self._barrier()
+        barrier()
         torch.add(first, second, out=segment.local)
         for other in others:
             segment.local.add_(other)
@@ -199,9 +213,11 @@ class ShmGroup:
     def _all_reduce_by_slice(
         self, segment: _Segment, across_machines: Callable[[torch.Tensor], None]
     ) -> None:
-        """All-reduce a large buffer: each rank sums one slice and writes it to all the buffers."""
+        """All-reduce a large buffer: each rank sums one slice and writes it to all the buffers.
+
+        All local ranks must have filled their buffers.
+        """
         total, *others = segment.slices
-        self._barrier()
         for other in others:
             total.add_(other)
         if len(self.leaders) > 1:
@@ -248,18 +264,48 @@ class ShmGroup:
                     b"\0", socket.MSG_NOSIGNAL
                 )
                 peer = self._peers[(self._local_rank - distance) % self._local_size]
-                self._sleep_until_readable(peer, self._spin)
+                self._wait_for(peer, select.POLLIN, self._spin)
                 if not peer.recv(1):
                     raise ConnectionError("its socket is closed")
                 distance *= 2
         except OSError as error:
             raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
 
-    def _sleep_until_readable(self, peer: socket.socket, spin: float = 0.0) -> None:
-        """Wait for data from `peer`: spin for `spin` seconds, then sleep and check for an abort."""
-        if (poll := self._polls.get(peer)) is None:
-            poll = self._polls[peer] = select.poll()
-            poll.register(peer, select.POLLIN)
+    def _transfer(self, peer: socket.socket, message: bytes | None, receives: bool) -> bytearray:
+        """Send `message` to `peer` unless it is None. With `receives`, also return the peer's.
+
+        The two go on together, since both ranks may send more than their sockets can buffer.
+        """
+        unsent = memoryview(b"" if message is None else frame(message))
+        received, length = bytearray(), HEADER_BYTES * receives
+        try:
+            while True:
+                if unsent:
+                    with contextlib.suppress(BlockingIOError):
+                        unsent = unsent[
+                            peer.send(unsent, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) :
+                        ]
+                events = select.POLLOUT * bool(unsent) | select.POLLIN * (len(received) < length)
+                if not events:
+                    return received[HEADER_BYTES:]
+                self._wait_for(peer, events, self._spin)
+                with contextlib.suppress(BlockingIOError):
+                    while (missing := length - len(received)) > 0:
+                        if not (
+                            part := peer.recv(min(missing, _RECEIVE_BYTES), socket.MSG_DONTWAIT)
+                        ):
+                            raise ConnectionError("its socket is closed")
+                        received += part
+                        if len(received) == HEADER_BYTES:
+                            length += int.from_bytes(received, "little")
+        except OSError as error:
+            raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
+
+    def _wait_for(self, peer: socket.socket, events: int, spin: float = 0.0) -> None:
+        """Wait for `events` on `peer`: spin for `spin` seconds, then sleep and check for aborts."""
+        if (poll := self._polls.get((peer, events))) is None:
+            poll = self._polls[peer, events] = select.poll()
+            poll.register(peer, events)
         deadline = time.monotonic() + spin
         while time.monotonic() < deadline:
             if poll.poll(0):
@@ -295,8 +341,7 @@ class ShmStaging:
     def __init__(
         self, buffers: Sequence[torch.Tensor], local_rank: int, barrier: Callable[[], None]
     ):
-        slot_sets = zip(*(buffer.chunk(2) for buffer in buffers), strict=True)
-        self._slot_sets = [(slots, [slot.numpy().data for slot in slots]) for slots in slot_sets]
+        self._slot_sets = list(zip(*(buffer.chunk(2) for buffer in buffers), strict=True))
         self._local_rank, self._barrier = local_rank, barrier
 
     def all_gather(self, chunks: torch.Tensor) -> None:
@@ -326,7 +371,7 @@ class ShmStaging:
             local_rank: _split_for_slots(tensors) for local_rank, tensors in dense.items()
         }
         for turn in range(max(map(len, packs_by_owner.values()), default=0)):
-            slots, _ = self._next_slots()
+            slots = self._next_slots()
             current = {
                 local_rank: packs[turn]
                 for local_rank, packs in packs_by_owner.items()
@@ -342,33 +387,15 @@ class ShmStaging:
                 if filled is not tensor:
                     tensor.copy_(filled)
 
-    def all_gather_bytes(self, data: bytes) -> list[memoryview] | None:
-        """All-gather `data`, or return None if any rank's is too large for its shared memory.
-
-        The returned views are valid only until the next call.
-        """
-        _, slots = self._next_slots()
-        message = len(data).to_bytes(_HEADER_BYTES, "little") + data[: SLOT_BYTES - _HEADER_BYTES]
-        slots[self._local_rank][: len(message)] = message
-        self._barrier()
-        ends = [_HEADER_BYTES + int.from_bytes(slot[:_HEADER_BYTES], "little") for slot in slots]
-        if max(ends) > SLOT_BYTES:
-            return None
-        return [slot[_HEADER_BYTES:end] for slot, end in zip(slots, ends, strict=True)]
-
-    def _next_slots(self) -> tuple[tuple[torch.Tensor, ...], list[memoryview]]:
-        """Switch to the other half of each rank's shared double buffer, for the next transfer.
-
-        Return those halves twice: as tensors, and as memoryviews.
-        """
+    def _next_slots(self) -> tuple[torch.Tensor, ...]:
+        """Switch to the other half of each rank's shared double buffer, and return those halves."""
         self._slot_sets.reverse()
         return self._slot_sets[0]
 
     def _publish(self, local: torch.Tensor) -> list[torch.Tensor]:
         """Write `local` to shared memory, wait for all ranks, and return every rank's tensor."""
         slots = [
-            slot[: local.nbytes].view(local.dtype).view(local.shape)
-            for slot in self._next_slots()[0]
+            slot[: local.nbytes].view(local.dtype).view(local.shape) for slot in self._next_slots()
         ]
         slots[self._local_rank].copy_(local)
         self._barrier()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import operator
 import os
 import pickle
 import threading
@@ -18,6 +19,7 @@ import torch.distributed as dist
 
 from raytrainer.distributed import default_group
 from raytrainer.distributed.nccl import NcclCommunicators
+from raytrainer.distributed.object_tree import GlooLink, Link, ObjectTree
 from raytrainer.distributed.process_group import (
     BUCKET_BYTES,
     Add,
@@ -57,6 +59,8 @@ class TorchProcessGroup(ProcessGroup):
         self._gloo: Any = None
         self._nccl: NcclCommunicators | None = None
         self._leaders_gloo: Any = None  # It connects the lowest rank of each machine.
+        self._pair_gloos: dict[int, Any] = {}  # By rank, for the tree's edges to other machines.
+        self._tree: ObjectTree | None = None
         self._shm: ShmGroup | None = None
         self._staging: ShmStaging | None = None
         self._staging_tried = False
@@ -72,8 +76,9 @@ class TorchProcessGroup(ProcessGroup):
             os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
         )
         self._shm = shm = ShmGroup.connect(
-            self.rank, self.all_gather_object, self.raise_if_aborted, self._shared_memory
+            self.rank, self._all_gather_over_gloo, self._check_while_waiting, self._shared_memory
         )
+        self._tree = ObjectTree(self.rank, self.size, self._connect_link)
         leaders = shm.leaders if shm and len(shm.leaders) > 1 else []
         if self.rank in leaders:
             leader_rank = leaders.index(self.rank)
@@ -106,6 +111,16 @@ class TorchProcessGroup(ProcessGroup):
             start("nccl")
             backend = dist.distributed_c10d._get_default_group()._get_backend(device)
             self._run_abortably(lambda: nccl.connect(backend))
+
+    def _connect_link(self, peer: int) -> Link:
+        """Return a link to rank `peer`: a Unix socket on one machine, and otherwise Gloo."""
+        if self._shm is not None and (link := self._shm.link(peer)) is not None:
+            return link
+        name = f"pair {min(self.rank, peer)} {max(self.rank, peer)}"
+        self._pair_gloos[peer] = self._run_abortably(
+            lambda: self._rendezvous.gloo(name, int(self.rank > peer), 2)
+        )
+        return GlooLink(lambda *tensors: self._start_swap(self._pair_gloos[peer], *tensors)())
 
     def _run_abortably(self, call: Callable[[], T]) -> T:
         """Run a blocking function on a daemon thread, and raise if the group aborts meanwhile."""
@@ -154,13 +169,29 @@ class TorchProcessGroup(ProcessGroup):
         if shm is None or not shm.holds(tensor):
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             return self._start_all_reduce(self._backend(tensor), real)
+        with self._exchanging():
+            shm.all_reduce(tensor, self._all_reduce_between_hosts)
+        return lambda: None
 
-        def between_hosts(total: torch.Tensor) -> None:
-            self._start_all_reduce(self._leaders_gloo, total)()
+    def all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
+        with self._exchanging():
+            assert self._tree is not None
+            return self._tree.all_reduce(value, merge)
+
+    def all_reduce_with_object(
+        self, tensor: torch.Tensor, value: T, merge: Callable[[T, T], T]
+    ) -> T:
+        shm, tree = self._shm, self._tree
+        if shm is None or tree is None or not shm.holds(tensor):
+            return super().all_reduce_with_object(tensor, value, merge)
+
+        def barrier() -> None:
+            nonlocal value
+            value = tree.all_reduce(value, merge)
 
         with self._exchanging():
-            shm.all_reduce(tensor, between_hosts)
-        return lambda: None
+            shm.all_reduce(tensor, self._all_reduce_between_hosts, barrier)
+        return value
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         dense = tensor.detach().contiguous()
@@ -226,24 +257,11 @@ class TorchProcessGroup(ProcessGroup):
         column_group = self._connect_subgroup(f"column {column}", row, rows)
         return row_group, column_group
 
-    def all_gather_object(self, value: T) -> list[T]:
-        data = pickle.dumps(value)
-        heads = self._all_gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
-        longest = max(int.from_bytes(head[:8], "little") for head in heads)
-        if longest <= _INLINE_BYTES:
-            return [pickle.loads(head[8:]) for head in heads]
-        return [pickle.loads(body) for body in self._all_gather_bytes(data, longest)]
-
-    def all_gather_object_fast(self, value: T) -> list[T]:
-        if staging := self._sync_staging():
-            with self._exchanging():
-                if gathered := staging.all_gather_bytes(pickle.dumps(value)):
-                    return [pickle.loads(data) for data in gathered]
-        return self.all_gather_object(value)
-
     def gather_object(self, value: T) -> list[T]:
         data = bytearray(pickle.dumps(None if self.rank == 0 else value))
-        lengths = [n * (self.rank == 0) for n in self.all_gather_object(len(data))]
+        with self._exchanging():
+            assert self._tree is not None
+            lengths = self._tree.reduce([len(data)], operator.add) or [0] * self.size
         received = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu")
         sent = torch.frombuffer(data, dtype=torch.uint8)
         to_rank_0 = [len(data)] + [0] * (self.size - 1)
@@ -251,14 +269,6 @@ class TorchProcessGroup(ProcessGroup):
         if self.rank != 0:
             return []
         return [value, *(pickle.loads(part.numpy().data) for part in received.split(lengths)[1:])]
-
-    def broadcast_object(self, value: T | None, source: int = 0) -> T:
-        data = bytearray(pickle.dumps(value) if self.rank == source else b"")
-        length = torch.tensor([len(data)])
-        self.broadcast(length, source)
-        data = data or bytearray(int(length))
-        self.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
-        return value if self.rank == source else pickle.loads(data)  # type: ignore[return-value]
 
     def mark_device_synchronized(self) -> None:
         self.raise_if_aborted()
@@ -297,7 +307,8 @@ class TorchProcessGroup(ProcessGroup):
         if self._shm is not None:
             self._shm.close()
         # Gloo's destructor waits for unfinished collectives, whose peers may be frozen.
-        backends = [self._gloo, self._leaders_gloo, self._nccl]
+        backends = [self._gloo, self._leaders_gloo, self._nccl, *self._pair_gloos.values()]
+        self._pair_gloos, self._tree = {}, None
         self._gloo = self._leaders_gloo = self._nccl = self._shm = self._staging = None
 
         def release() -> None:
@@ -349,12 +360,33 @@ class TorchProcessGroup(ProcessGroup):
         """Return the torch back end, NCCL or Gloo, that serves `tensor`."""
         return self._nccl.backend if self._nccl and self._on_nccl(tensor) else self._gloo
 
+    def _all_gather_over_gloo(self, value: T) -> list[T]:
+        """Return every rank's picklable value over Gloo's ring, before the tree is connected."""
+        data = pickle.dumps(value)
+        heads = self._all_gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
+        longest = max(int.from_bytes(head[:8], "little") for head in heads)
+        if longest <= _INLINE_BYTES:
+            return [pickle.loads(head[8:]) for head in heads]
+        return [pickle.loads(body) for body in self._all_gather_bytes(data, longest)]
+
     def _all_gather_bytes(self, data: bytes, length: int) -> list[bytes]:
         """Return every rank's `data`, padded or truncated to `length` bytes."""
         local = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(local) for _ in range(self.size)]
         self._start(self._gloo, "allgather", [parts], [local])()
         return [part.numpy().tobytes() for part in parts]
+
+    def _all_reduce_between_hosts(self, total: torch.Tensor) -> None:
+        """Sum `total` over the lowest ranks of all machines, in place."""
+        self._start_all_reduce(self._leaders_gloo, total)()
+
+    def _start_swap(self, backend: Any, received: torch.Tensor, sent: torch.Tensor) -> Wait:
+        """Start filling `received` with the other rank's `sent`, on a back end of two ranks."""
+        lengths = (
+            [0 if rank == backend.rank() else len(flat) for rank in range(2)]
+            for flat in (received, sent)
+        )
+        return self._start(backend, "alltoall_base", received, sent, *lengths)
 
     def _start_all_reduce(self, backend: Any, tensor: torch.Tensor) -> Wait:
         """Start an all-reduce on `backend`, and return a function that waits for it."""
@@ -363,8 +395,7 @@ class TorchProcessGroup(ProcessGroup):
         # Two ranks can swap tensors in one round trip, where Gloo's ring takes several.
         local = tensor.view(-1)
         received = torch.empty_like(local)
-        lengths = [0 if rank == backend.rank() else len(local) for rank in range(2)]
-        wait_for_swap = self._start(backend, "alltoall_base", received, local, lengths, lengths)
+        wait_for_swap = self._start_swap(backend, received, local)
 
         def wait() -> None:
             wait_for_swap()
@@ -408,10 +439,14 @@ class TorchProcessGroup(ProcessGroup):
                 if work.is_completed():
                     work.wait()
                     return
-            self.raise_if_aborted()
-            # The other ranks may be waiting for this device's kernels.
-            if fault := self._accelerator.fatal_error():
-                raise fault
+            self._check_while_waiting()
+
+    def _check_while_waiting(self) -> None:
+        """Raise if the group was aborted, or if this rank's device has failed."""
+        self.raise_if_aborted()
+        # The other ranks may be waiting for this device's kernels.
+        if fault := self._accelerator.fatal_error():
+            raise fault
 
 
 def _classify_error(error: RuntimeError) -> BaseException:

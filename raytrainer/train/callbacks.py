@@ -261,7 +261,7 @@ class CallbackRunner:
                 state.gradients.copy_to_host()  # Each rank has only its shard of them.
         if action is PendingAction.STEP_HOOK and self._ranks_differ:
             # Otherwise a rank that is lost before the next step status would lose its numbers.
-            tentative.outcomes_by_rank = self._mesh.world.all_gather_object_fast(
+            tentative.outcomes_by_rank = self._mesh.world.all_gather_object(
                 _outcome_on_host(tentative)
             )
 

@@ -283,7 +283,7 @@ class ForwardBackward:
         This rank first joins the BatchNorm and FSDP collectives that slower ranks are waiting in.
         """
         self._sync_passes()
-        return self.parallel.mesh.data.all_gather_object_fast(value)
+        return self.parallel.mesh.data.all_gather_object(value)
 
     def syncing_batch_norm(
         self, microbatches: list[Microbatch]

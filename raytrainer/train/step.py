@@ -240,7 +240,7 @@ class TrainStep:
                 self._forward_backward.logged_sums(),
                 self.state.accumulator.take_report(),
             )
-            by_rank = self.parallel.mesh.data.all_gather_object_fast(local)
+            by_rank = self.parallel.mesh.data.all_gather_object(local)
             hook_outcomes, logged, metric_reports = zip(*by_rank, strict=True)
             self.state.accumulator.receive_reports(metric_reports)
         self.callbacks.commit_or_roll_back(hook_outcomes)

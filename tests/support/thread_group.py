@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from thread_processes import Scheduler, current_process, deadlock, refuse
 
+from raytrainer.distributed import shared_memory as shm
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.shared_memory import ShmGroup
@@ -26,8 +27,9 @@ from raytrainer.tracking.timers import ActivityTimer
 class ThreadWorld:
     """Holds what the ranks of one group share: the collectives that not all have reached yet."""
 
-    def __init__(self, size, shared_memory=True):
+    def __init__(self, size, shared_memory=True, machine_of=None):
         self.size, self.shared_memory = size, shared_memory
+        self.machine_of = machine_of  # Gives a rank's machine. By default all ranks share one.
         self._pending = {}
         self._counters = defaultdict(itertools.count)
 
@@ -65,13 +67,13 @@ class _Collective:
 def _checked(name):
     """Return the method `name` of the real group, with a check that all ranks call it alike."""
 
-    def method(self, *arguments):
+    def method(self, *arguments, **options):
         forms = [_form(each) for each in arguments if torch.is_tensor(each)] * (
             "object" not in name
         )
         self.raise_if_aborted()
         self._world.arrive("calls", self.rank, self.size, f"{name}({', '.join(forms)})")
-        return getattr(TorchProcessGroup, name)(self, *arguments)
+        return getattr(TorchProcessGroup, name)(self, *arguments, **options)
 
     return method
 
@@ -97,8 +99,16 @@ class ThreadProcessGroup(TorchProcessGroup):
     broadcast_from_owners = _checked("broadcast_from_owners")
     start_all_gather = _checked("start_all_gather")
     start_reduce_scatter = _checked("start_reduce_scatter")
+    all_reduce_object = _checked("all_reduce_object")
+    all_reduce_with_object = _checked("all_reduce_with_object")
     all_gather_object = _checked("all_gather_object")
-    all_gather_object_fast = _checked("all_gather_object_fast")
+    broadcast_object = _checked("broadcast_object")
+    gather_object = _checked("gather_object")
+
+    def connect(self):
+        if machine_of := self._world.machine_of:
+            current_process().machine = machine_of(self.rank)
+        super().connect()
 
     def become_default(self, device):
         refuse("torch's default group needs real processes: test it in tests/integration")
@@ -193,15 +203,16 @@ class _ThreadWork:
 def simulation():
     """Yield a scheduler on whose processes the groups of a `ThreadWorld` work."""
     with (
-        mock.patch.object(ShmGroup, "_sleep_until_readable", _wait_until_readable),
+        mock.patch.object(ShmGroup, "_wait_for", _wait_for_socket),
+        mock.patch.object(shm, "_machine_id", _simulated_machine),
         Scheduler() as scheduler,
     ):
         yield scheduler
 
 
-def run_ranks(size, function, *, shared_memory=True):
+def run_ranks(size, function, *, shared_memory=True, machine_of=None):
     """Call `function(group)` on each of `size` connected ranks, and return the results by rank."""
-    world, results = ThreadWorld(size, shared_memory), {}
+    world, results = ThreadWorld(size, shared_memory, machine_of), {}
 
     def main(rank):
         with contextlib.closing(world.group(rank)) as group:
@@ -217,9 +228,13 @@ def run_ranks(size, function, *, shared_memory=True):
     return [results[rank] for rank in range(size)]
 
 
-def _wait_until_readable(host, peer, spin=0.0):
+def _simulated_machine():
+    return getattr(current_process(), "machine", 0)
+
+
+def _wait_for_socket(host, peer, events, spin=0.0):
     poll = select.poll()
-    poll.register(peer, select.POLLIN)
+    poll.register(peer, events)
     _wait(lambda: bool(poll.poll(0)), host._check)
 
 

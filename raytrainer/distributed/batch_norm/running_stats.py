@@ -40,7 +40,7 @@ class RunningStatistics:
             return
         tensors = self.buffers.tensors()
         lengths = [tensor.numel() for tensor in tensors]
-        by_rank = group.all_gather_object_fast(_flatten(tensors))
+        by_rank = group.all_gather_object(_flatten(tensors))
         before, *after_by_rank = (
             np.split(flat, np.cumsum(lengths)) for flat in (_flatten(self._before), *by_rank)
         )

@@ -76,7 +76,10 @@ def every_collective(group):
         [tensor.tolist() for tensor in tensors],
         {owner: [tensor.tolist() for tensor in parts] for owner, parts in owned.items()},
         group.all_gather_object("x" * 1000 * rank),
-        group.all_gather_object_fast({"rank": rank}),
+        group.all_reduce_object(str(rank) * 300_000, lambda low, high: (low + high)[::2])[::9999],
+        group.all_reduce_with_object(buffer, [rank], lambda low, high: low + high),
+        buffer.tolist(),
+        group.gather_object(rank),
         group.broadcast_object(rank, 1),
         [part.all_gather_object(rank) for part in group.split_into_grid(2 - size % 2)],
     ]
