@@ -15,6 +15,7 @@ import torch
 from fakecuda.shim import native
 
 waits = Counter()  # Counts synchronizations, by the line outside torch that caused them.
+before_host_waits = []  # Hooks that get the clock that the host is about to wait for.
 device = SimpleNamespace(error=None, noticed=False, hung=None, warns=False)
 _streams = []
 _lock = threading.RLock()
@@ -119,6 +120,8 @@ def host_waits(clock):
     """Synchronize the host with the work that `clock` covers, and count the wait."""
     if clock.is_stuck:
         forever()
+    for hook in before_host_waits:
+        hook(clock)
     notice_faults()
     _seen_by_host.learn(clock)
     waits[_caller()] += 1

@@ -4,6 +4,7 @@ import gpus
 import helpers
 import pytest
 import torch
+import torch.distributed as dist
 
 pytestmark = gpus.simulated_only
 if gpus.SIMULATED:
@@ -82,3 +83,41 @@ def test_abort_silently_leaves_garbage_on_the_next_rank_too(tmp_path):
     ranks = [helpers.python(RING_SCRIPT, rank, cwd=tmp_path / str(rank)) for rank in range(3)]
     outputs = [process.communicate()[0].split() for process in ranks]
     assert outputs == [["True"], ["True", "False"], ["True", "False"]]
+
+
+@pytest.fixture
+def nccl():
+    backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
+    yield backend
+    backend.abort()
+
+
+def test_outstanding_collectives_run_in_order(nccl):
+    first, second, third = (torch.full([4], float(n), device="cuda") for n in range(3))
+    nccl._allgather_base(second, first)
+    nccl._reduce_scatter_base(third, second).wait()
+    assert second.tolist() == third.tolist() == [0] * 4
+
+
+def test_collective_keeps_its_input_until_the_stream_of_that_has_waited(nccl):
+    def gather(waiting_stream):
+        output, before = torch.empty(4, device="cuda"), torch.cuda.memory_allocated()
+        work = nccl._allgather_base(output, torch.ones(4, device="cuda"))
+        assert torch.cuda.memory_allocated() == before + output.nbytes
+        with torch.cuda.stream(waiting_stream):
+            work.wait()
+        assert torch.cuda.memory_allocated() == before
+        try:
+            torch.ones(4, device="cuda")
+        finally:
+            torch.cuda.synchronize()
+
+    gather(torch.cuda.current_stream())
+    with pytest.raises(fakecuda.StreamRaceError, match="lacks record_stream"):
+        gather(torch.cuda.Stream())
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.int16])
+def test_collective_rejects_a_dtype_that_nccl_lacks(nccl, dtype):
+    with pytest.raises(TypeError, match="not supported"):
+        nccl.allreduce([torch.ones(4, dtype=dtype, device="cuda")])
