@@ -10,46 +10,62 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
-from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
-from raytrainer.distributed import default_group
+from raytrainer.distributed import default_group, nccl_environment
+from raytrainer.distributed.nccl_launch import AbortGuard, LaunchQueue
+from raytrainer.distributed.rendezvous import IsolatedStore, Rendezvous
 from raytrainer.utils.device import Accelerator
 
-# The environment for workers that must outlive their peers. Set it before NCCL starts.
-FAULT_TOLERANT_ENV = {
-    # Otherwise the watchdog kills the survivors of a failure.
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    # Otherwise it kills a worker before that can report its CUDA error.
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    # Otherwise the first all-reduce connects lazily, and that cannot be aborted.
-    "NCCL_RUNTIME_CONNECT": "0",
-}
 _ABORT_SECONDS = 10.0
+_ERROR_POLL_SECONDS = 0.1  # torch's watchdog asks NCCL for errors this often.
 
 
 class NcclCommunicators:
-    """Connects and aborts a group's NCCL communicator, and that of the default group."""
+    """Connects and aborts a group's NCCL communicator, and that of the default group.
+
+    A thread calls `on_error`, which must abort the group, if NCCL reports an error. NCCL itself
+    would leave its kernels waiting.
+    """
 
     def __init__(
-        self,
-        store: Callable[[], dist.Store],
-        rank: int,
-        size: int,
-        timeout: timedelta,
-        accelerator: Accelerator,
+        self, rendezvous: Rendezvous, accelerator: Accelerator, on_error: Callable[[], None]
     ) -> None:
         backend: Any = dist.ProcessGroupNCCL
         options = backend.Options(is_high_priority_stream=True)
-        options._timeout = timeout
-        self.backend = backend(dist.PrefixStore("nccl", store()), rank, size, options)
+        options.config.blocking = 1
+        # torch does not keep the Python side of a store alive.
+        self._backend_store = IsolatedStore(dist.PrefixStore("nccl", rendezvous.store()))
+        with nccl_environment.applied(outlives_peers=rendezvous.outlives_peers):
+            self.backend = backend(self._backend_store, rendezvous.rank, rendezvous.size, options)
+        self.backend.set_timeout(rendezvous.timeout)
         # This is a separate connection, since one that waits for a key blocks other calls.
-        self._store = store()
-        self._accelerator = accelerator
+        self._store = rendezvous.store()
+        self._rendezvous, self._accelerator = rendezvous, accelerator
+        self._guard = AbortGuard()
+        self._queue = LaunchQueue(self._guard)
+        self._backends, self._guards = [self.backend], [self._guard]
         self._abort_threads: list[threading.Thread] = []
         self._abort_lock = threading.Lock()
+        self._aborted = threading.Event()
+        threading.Thread(
+            target=self._watch_for_errors, args=[on_error], name="raytrainer-nccl", daemon=True
+        ).start()
+
+    def start_default_group(self, store: dist.Store) -> Any:
+        """Create torch's default group, and return its NCCL back end, which is not connected."""
+        rendezvous = self._rendezvous
+        with nccl_environment.applied(outlives_peers=rendezvous.outlives_peers):
+            default_group.start(store, rendezvous.rank, rendezvous.size, "nccl", rendezvous.timeout)
+        self._guards.append(default_group.guard_collectives())
+        world: Any = dist.group.WORLD
+        backend = world._get_backend(self._accelerator.device)
+        # Under `TORCH_DISTRIBUTED_DEBUG=DETAIL`, torch wraps the back end.
+        self._backends.append(backend := getattr(backend, "wrapped_pg", backend))
+        return backend
 
     def connect(self, backend: Any) -> None:
         """Connect an NCCL back end to the other ranks.
@@ -58,21 +74,33 @@ class NcclCommunicators:
         """
         self._accelerator.set_current()
         backend.eager_connect_single_device(self._accelerator.device)
-        if self._abort_lock.locked():  # An abort misses a communicator that is still connecting.
+        if self._aborted.is_set():  # An abort misses a communicator that is still connecting.
             backend.abort()
 
     def launch(self, collective: str, *arguments: Any) -> Any:
-        """Launch the back end's named collective after the current stream, and return its work."""
-        return getattr(self.backend, collective)(*arguments)
+        """Launch the back end's named collective after the current stream, and return its work.
+
+        The host blocks if it is dozens of collectives ahead of the device, until an abort at most.
+        """
+        return self._queue.launch(partial(getattr(self.backend, collective), *arguments))
 
     def wait(self, work: Any) -> None:
         """Make the current stream wait for a launched collective. The host does not wait."""
-        work.wait()
+        self._queue.wait(work)
+
+    def has_failed(self) -> bool:
+        """Return whether NCCL has reported a network error or a timeout to this rank."""
+        return any(guard.has_failed for guard in self._guards) or any(
+            backend.get_error().name != "SUCCESS" for backend in self._backends
+        )
 
     def is_aborted_anywhere(self) -> bool:
-        """Return whether any rank has aborted the group, or the rendezvous store is unreachable."""
+        """Return whether any rank has aborted the group, or this one is about to.
+
+        An unreachable rendezvous store counts as an abort.
+        """
         try:
-            return self._abort_lock.locked() or self._store.check(["aborted"])
+            return self._aborted.is_set() or self.has_failed() or self._store.check(["aborted"])
         except dist.DistError:
             return True
 
@@ -83,23 +111,36 @@ class NcclCommunicators:
         Each communicator is aborted on its own thread, since an abort waits for all kernels,
         including those of the other communicator.
         """
-        if not self._abort_lock.acquire(blocking=False):
-            return
-        if notify_peers:  # This must happen before any garbage can reach a peer.
-            with contextlib.suppress(dist.DistError):
-                self._store.set("aborted", "")
-        for end in (self.backend.abort, default_group.end):
-            thread = threading.Thread(
-                target=self._run_abort, args=[end], name="raytrainer-abort", daemon=True
-            )
-            thread.start()
-            self._abort_threads.append(thread)
+        with self._abort_lock:  # A second caller must find the threads started.
+            if self._aborted.is_set():
+                return
+            self._aborted.set()
+            if notify_peers:  # This must happen before any garbage can reach a peer.
+                with contextlib.suppress(dist.DistError):
+                    self._store.set("aborted", "")
+            for end in (self._abort_backend, default_group.end):
+                thread = threading.Thread(
+                    target=self._run_abort, args=[end], name="raytrainer-abort", daemon=True
+                )
+                thread.start()
+                self._abort_threads.append(thread)
 
     def close(self) -> None:
         """Abort the communicators, and wait a limited time for that to finish."""
         self.abort(notify_peers=False)
         for thread in self._abort_threads:
             thread.join(_ABORT_SECONDS)
+
+    def _watch_for_errors(self, on_error: Callable[[], None]) -> None:
+        """Call `on_error` if NCCL reports an error before the group is aborted."""
+        while not self._aborted.wait(_ERROR_POLL_SECONDS):
+            if self.has_failed():
+                on_error()
+
+    def _abort_backend(self) -> None:
+        """Abort this group's communicator, once no thread is inside it."""
+        self._guard.close()
+        self.backend.abort()
 
     def _run_abort(self, end: Callable[[], None]) -> None:
         """Call `end`, which aborts an NCCL communicator, with this rank's device set as current."""

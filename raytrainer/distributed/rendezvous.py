@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import socket
@@ -30,6 +31,7 @@ class Rendezvous:
     address: str | None  # Gloo listens here. If it is None, the environment decides.
     timeout: timedelta
     only_gloo: bool = False
+    outlives_peers: bool = True  # It is false if a launcher restarts all workers together.
 
     def gloo(self, name: str, rank: int, size: int) -> Any:
         """Create a Gloo back end under the store prefix `name`, waiting for the other ranks."""
@@ -43,6 +45,44 @@ class Rendezvous:
         else:
             options._devices = [backend.create_default_device()]
         return backend(dist.PrefixStore(name, self.store()), rank, size, options)
+
+
+class IsolatedStore(dist.Store):
+    """Forwards to a `PrefixStore`, and keeps torch from reaching the store beneath the prefixes.
+
+    After an error, NCCL's watchdog writes a key there. If that store outlives the workers, as
+    torchrun's does, a later worker's default group finds the key and ends its process.
+    """
+
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__()
+        self._store = store
+
+    def clone(self) -> IsolatedStore:
+        return self
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._store.get(key)
+
+    def add(self, key: str, value: int) -> int:
+        return self._store.add(key, value)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def wait(self, keys: list[str], *timeout: timedelta) -> None:  # type: ignore[override]
+        self._store.wait(keys, *timeout)
+
+
+def forget_nccl_errors(store: dist.Store) -> None:
+    """Delete the key with which an earlier worker's NCCL watchdog has announced an error."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    with contextlib.suppress(RuntimeError):  # Not every store can delete.
+        store.delete_key("exception_dump")
 
 
 def choose_interface(store: dist.Store, rank: int, size: int) -> None:

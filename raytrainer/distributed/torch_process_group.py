@@ -64,6 +64,7 @@ class TorchProcessGroup(ProcessGroup):
         self._shm: ShmGroup | None = None
         self._staging: ShmStaging | None = None
         self._staging_tried = False
+        self._parent: TorchProcessGroup | None = None
         self._subgroups: list[ProcessGroup] = []  # They are aborted and closed with this group.
 
     def connect(self) -> None:
@@ -92,24 +93,24 @@ class TorchProcessGroup(ProcessGroup):
         )
         # NCCL refuses two ranks on one GPU. Gloo takes them.
         if can_use_nccl and len(set(self.all_gather_object(accelerator.identity))) == self.size:
-            self._nccl = nccl = NcclCommunicators(
-                rendezvous.store, self.rank, self.size, rendezvous.timeout, accelerator
-            )
+            on_error = (self._parent or self).abort
+            self._nccl = nccl = NcclCommunicators(rendezvous, accelerator, on_error)
             self._run_abortably(lambda: nccl.connect(nccl.backend))
             self.transport = "NCCL"
 
     def become_default(self, device: torch.device) -> None:
-        def start(backend: str) -> None:
-            store = dist.PrefixStore("default", self._rendezvous.store())
-            default_group.start(store, self.rank, self.size, backend, self._rendezvous.timeout)
+        def store() -> dist.Store:
+            return dist.PrefixStore("default", self._rendezvous.store())
 
         if dist.is_initialized():
             return
         if (nccl := self._nccl) is None:
-            self._run_abortably(lambda: start("gloo"))
+            timeout = self._rendezvous.timeout
+            self._run_abortably(
+                lambda: default_group.start(store(), self.rank, self.size, "gloo", timeout)
+            )
         else:
-            start("nccl")
-            backend = dist.distributed_c10d._get_default_group()._get_backend(device)
+            backend = nccl.start_default_group(store())
             self._run_abortably(lambda: nccl.connect(backend))
 
     def _connect_link(self, peer: int) -> Link:
@@ -221,6 +222,8 @@ class TorchProcessGroup(ProcessGroup):
     def start_all_gather(self, flat: torch.Tensor) -> Wait:
         chunks = flat.view(self.size, -1)
         if self._on_nccl(flat):
+            if flat.is_complex():  # NCCL has no complex dtype.
+                return self.start_all_gather(torch.view_as_real(flat).view(-1))
             return self._start(self._backend(flat), "_allgather_base", flat, chunks[self.rank])
         if flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
@@ -286,6 +289,8 @@ class TorchProcessGroup(ProcessGroup):
 
     def raise_if_aborted(self) -> None:
         if self._aborted.is_set():
+            if (nccl := self._nccl) is not None and nccl.has_failed():
+                raise GroupBrokenError("NCCL has lost its connection to another worker")
             raise GroupBrokenError("The group was aborted")
 
     def abort(self) -> None:
@@ -347,7 +352,7 @@ class TorchProcessGroup(ProcessGroup):
         subgroup = TorchProcessGroup(
             rendezvous, self._accelerator.device, self._timer, self._shared_memory
         )
-        subgroup._aborted = self._aborted
+        subgroup._aborted, subgroup._parent = self._aborted, self._parent or self
         self._subgroups.append(subgroup)
         subgroup.connect()
         return subgroup

@@ -35,7 +35,8 @@ from raytrainer.utils.process_lock import TORCH_LOCK
 from raytrainer.utils.seeding import preserve_rng_state
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
-_COMPILERS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+_INDUCTOR = "torch._inductor.config"
+_COMPILERS = ("torch._dynamo.config", "torch._functorch.config", _INDUCTOR)
 
 
 def _backend_switch(path: str) -> _Switch:
@@ -143,6 +144,16 @@ class TorchSettings:
             self,
             switches=self.switches | changes | {"determinism": (True, warn_only or not is_enabled)},
         )
+
+    def abortable(self) -> Self:
+        """Return a copy under which a blocked kernel launch lets another thread abort NCCL.
+
+        A launch blocks while the GPU's queue is full, as it is behind a dead peer. Inductor's
+        static launcher holds the GIL meanwhile, and Triton's own does not.
+        """
+        inductor = self.compilers.get(_INDUCTOR, {}) | {"use_static_cuda_launcher": False}
+        inductor.pop("use_static_triton_launcher", None)  # It is another name for the same entry.
+        return replace(self, compilers=self.compilers | {_INDUCTOR: inductor})
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 
 from raytrainer.control.coordinator import StopRequest, SyncDecision, SyncRequest
-from raytrainer.distributed import default_group
+from raytrainer.distributed import default_group, nccl_environment
 from raytrainer.distributed.process_group import GroupBrokenError
-from raytrainer.distributed.rendezvous import Rendezvous, choose_interface
+from raytrainer.distributed.rendezvous import Rendezvous, choose_interface, forget_nccl_errors
 from raytrainer.errors import TrainingError
 from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Job, JobFinished
@@ -165,13 +165,16 @@ class TorchrunBackend(LocalBackend):
             size = dist.get_world_size()
         else:
             shared, self.rank, size = next(dist.rendezvous("env://"))
+        if accelerator.backend == "nccl":
+            forget_nccl_errors(shared)
         store = dist.PrefixStore(prefix, shared)
         choose_interface(store, self.rank, size)
         if not dist.is_initialized():
             default_store = dist.PrefixStore("default", store)
-            dist.init_process_group(
-                accelerator.backend, store=default_store, rank=self.rank, world_size=size
-            )
+            with nccl_environment.applied(outlives_peers=False):
+                dist.init_process_group(
+                    accelerator.backend, store=default_store, rank=self.rank, world_size=size
+                )
             # The default group stays for later trainer calls, as a script's own would.
             atexit.register(_destroy_default_group)
         self._channel = _StoreChannel(store)
@@ -182,6 +185,7 @@ class TorchrunBackend(LocalBackend):
             store=lambda: store,
             address=None,
             only_gloo=not default_group.uses_nccl(),
+            outlives_peers=False,
             timeout=timedelta(seconds=stall_seconds),
         )
         self._group = self._setup.make_process_group(rendezvous, self._device, self._timer)

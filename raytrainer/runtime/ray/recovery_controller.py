@@ -312,6 +312,8 @@ class Controller:
             for result in results
             if isinstance(result, RegroupResult) and result.broken
         ]
+        # The worker that aborted the group knows more than those that only heard of it.
+        broken.sort(key=lambda cause: "was aborted" in cause)
         planned = self._regroup_reason or "A worker joined"
         reason = "; ".join(reasons[:3]) or stall_reason or (broken[0] if broken else planned)
         if step > self._furthest_step:

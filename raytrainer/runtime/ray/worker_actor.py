@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from raytrainer.checkpoint.contents import fits_safetensors
-from raytrainer.distributed import nccl
+from raytrainer.distributed import nccl_environment
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import on_cpu
@@ -119,9 +119,10 @@ class TrainWorker:
             return WorkerFailure.from_error(
                 error, slot_index, 0, lost=isinstance(error, torch.AcceleratorError)
             )
-        self._worker = worker = Worker(
-            load, worker_args.setup, self._device, self._client, self._timer
-        )
+        setup = worker_args.setup
+        if self._gpu is not None:
+            setup = replace(setup, settings=setup.settings.abortable())
+        self._worker = worker = Worker(load, setup, self._device, self._client, self._timer)
         worker.event_buffer.step_delay_seconds = worker_args.step_seconds
         with self._capturing_output(worker):
             failure = worker.prepare(slot_index)
@@ -185,7 +186,7 @@ class TrainWorker:
         if interface := machine.interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        os.environ.update(nccl.FAULT_TOLERANT_ENV)
+        os.environ.update(nccl_environment.FAULT_TOLERANT)
 
     def _choose_device(self) -> torch.device:
         """Select and return the GPU that Ray has assigned, or the CPU if there is none."""

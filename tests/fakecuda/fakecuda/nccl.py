@@ -337,6 +337,10 @@ def _check_sizes(complete, shard, ranks):
 
 def install():
     streams.before_host_waits.append(_finish_collectives)
-    dist.ProcessGroupNCCL = c10d.ProcessGroupNCCL = ProcessGroupNCCL
+    dist.ProcessGroupNCCL = ProcessGroupNCCL
+    # torch's own groups have another class than the bare back ends, with methods of its own.
+    methods = {name: value for name, value in vars(ProcessGroupNCCL).items() if name[:2] != "__"}
+    c10d.ProcessGroupNCCL = type("ProcessGroup", (ProcessGroupNCCL,), methods)
+    torch.cuda.nccl.version = lambda: (2, 28, 9)
     c10d._NCCL_AVAILABLE = True
     c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)

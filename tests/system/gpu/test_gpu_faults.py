@@ -10,6 +10,7 @@ import gpus
 import helpers
 import pytest
 import recovery_checks
+import servers
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -143,6 +144,59 @@ def test_hung_link_is_reported_as_a_stall_of_all(trainer, tmp_path):
     assert_recovers(trainer, fault, reason="The workers stalled")
 
 
+# With these, torch ends a process soon after any error.
+FATAL_SETTINGS = {
+    "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "0",
+    "TORCH_NCCL_COORD_CHECK_MILSEC": "10",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+    "TORCH_NCCL_ENABLE_MONITORING": "1",
+    "TORCH_NCCL_DESYNC_DEBUG": "1",
+}
+
+
+def model_under_fatal_settings():
+    if "NCCL_RUNTIME_CONNECT" in os.environ:  # This is a worker, which has set its own variables.
+        os.environ.update(FATAL_SETTINGS)
+    return fault_injection.model()
+
+
+@gpus.simulated_only
+def test_error_that_nccl_notices_first_costs_one_recovery(trainer, tmp_path):
+    """The link of rank 0 fails. Rank 1 dies only when the workers abort because of that."""
+
+    def die_on_abort():
+        fakecuda.before_abort.append(lambda _: fault_injection.kill())
+
+    faults = (inject(tmp_path, die_on_abort, step=3), inject(tmp_path, fakecuda.fail_link, 0))
+    options = {"model": model_under_fatal_settings}
+    reasons = assert_recovers(trainer, *faults, reason="Worker 1 died", learner=options)
+    assert (reasons.count("Worker"), "stalled" in reasons) == (1, False)
+
+
+def step_with_outstanding_all_reduces(model, batch):
+    works = [dist.all_reduce(batch[0].new_ones(()), async_op=True) for _ in range(2)]
+    fakecuda.launch_compiled_kernel()
+    for work in works:
+        work.wait()
+    return helpers.mse(model, batch)
+
+
+@gpus.simulated_only
+@pytest.mark.parametrize("fault", ["network error", "compiled kernel"])
+def test_lost_peer_in_the_steps_own_collectives(trainer, tmp_path, fault):
+    """NCCL's error is not the step's, and no kernel launch keeps the survivors from aborting."""
+    is_kill = fault == "compiled kernel"
+    reasons = assert_recovers(
+        trainer,
+        inject(
+            tmp_path, before_collective(1, fault_injection.kill if is_kill else fakecuda.fail_link)
+        ),
+        reason="Worker 1 died" if is_kill else "connection",
+        learner={"step": step_with_outstanding_all_reduces, "lockstep": True},
+    )
+    assert "stalled" not in reasons
+
+
 @gpus.simulated_only
 @pytest.mark.parametrize("hook", ["on_step_end", "on_validation_end"])
 def test_broken_device_is_replaced_without_waiting_for_a_stall(trainer, tmp_path, hook):
@@ -219,3 +273,36 @@ def test_predict_survives_a_kill(trainer, tmp_path):
     predictions = trainer(workers=WORKERS).predict(learner, data)
     assert (tmp_path / "killed").exists()
     torch.testing.assert_close(predictions, gpus.network()(data.dataset.tensors[0]))
+
+
+RESTARTING_SCRIPT = """
+    import os, sys, fakecuda, gpus, helpers, torch.distributed as dist, raytrainer as rt
+
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"] = "0" if attempt else "480"
+    os.environ["TORCH_NCCL_COORD_CHECK_MILSEC"] = "1"
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    if "starts" in sys.argv:
+        dist.init_process_group("nccl")
+
+    def fail(context):
+        if (attempt, context.rank) == (0, 1):
+            fakecuda.fail_link()
+
+    data, saves = gpus.loader(), rt.Checkpoints(every=rt.Every(steps=2))
+    settings = {"checkpoints": saves, "callbacks": [helpers.At(5, fail)], "loggers": []}
+    result = rt.Trainer(name="r", epochs=1, **settings).fit(gpus.learner(), data)
+    gpus.assert_close(result.model, gpus.plain_loop(data))
+    print("Finished in attempt", attempt)
+"""
+
+
+@gpus.simulated_only
+@pytest.mark.usefixtures("forked_scripts")
+@pytest.mark.parametrize(
+    "arguments", [[], ["starts"]], ids=["group_of_raytrainer", "group_of_the_script"]
+)
+def test_network_error_under_torchrun_costs_one_restart(tmp_path, monkeypatch, arguments):
+    monkeypatch.setenv("PET_MAX_RESTARTS", "1")
+    output = servers.torchrun(RESTARTING_SCRIPT, *arguments, cwd=tmp_path)
+    assert output.count("Finished in attempt 1") == 2
