@@ -70,6 +70,7 @@ def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
         "callback_starts": {},
         "remembered": {},
         "arrival": {},
+        "fsdp_order": {},
         "on_device": {},
         "phases": {},
         "cuts": [],

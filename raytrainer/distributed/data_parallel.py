@@ -172,6 +172,9 @@ class DataParallel:
             (parameter, parameter.requires_grad) for parameter in self.phase_gradients.foreign
         ]
 
+    def begin_passes(self) -> None:
+        """Mark the start of the phase's own forward and backward passes, which follow any probe."""
+
     def forward_context(self) -> AbstractContextManager[None]:
         """Return the context manager to put around a microbatch's forward pass.
 
@@ -232,7 +235,6 @@ class DataParallel:
 
         Raises `ConfigError` if the step function did something that the strategy does not allow.
         """
-        self.layout.sync_shards()
 
     def all_reduce_status(self, rank_status: RankStatus, buffers: StepBufferTracker) -> StepStatus:
         """Exchange each rank's loss and failure flags, so that all apply the update or all drop it.

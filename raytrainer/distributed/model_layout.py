@@ -71,6 +71,13 @@ class ModelLayout:
             parameter.data = parameter.data.to(self.device).contiguous()
         self.model.to(self.device)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resume needs to round as the unbroken run does. Only FSDP has any."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned, if it fits this layout."""
+
     def is_parameter_sharded(self, parameter: torch.Tensor) -> bool:
         """Return whether this rank holds only a shard of `parameter`: never, except under FSDP."""
         return False

@@ -115,6 +115,7 @@ class TrainState:
             "effects": (self.empty_run_check, replicated),
             "ever_trained": (self.ever_trained, replicated),
             "arrival": (self.gradient_order, replicated),
+            "fsdp_order": (self.layout, replicated),
             "micro": (self.microbatch_size, replicated),
             "cuts": (self.batch_splits, replicated),
             "loss_plans": (self.loss_plans, replicated),

@@ -148,6 +148,7 @@ class ForwardBackward:
             self.planner.prepare(self, microbatches, fetch)
         if self.lockstep:
             microbatches = self._sync_microbatch_counts(microbatches)
+        self.parallel.begin_passes()
         with self.syncing_batch_norm(microbatches):
             self.run(microbatches, fetch, transaction)
         self.is_replanning = False
@@ -481,7 +482,7 @@ class ForwardBackward:
         This is checked only under `lockstep`, where the backward pass may run user collectives.
         """
         if self.lockstep:
-            self.batch_norm.join_remaining_all_reduces()
+            self._sync_passes()
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _record_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:

@@ -1,101 +1,135 @@
 """Lets ranks run different FSDP all-gathers and reduce-scatters without a deadlock.
 
-`fully_shard` assumes that all ranks run the same modules equally often. In raytrainer a rank may
-have fewer microbatches or none, take another path through the model, or raise. So before each
-collective, every rank announces the one that it needs, and then all ranks join every announced
-collective.
+A rank may have fewer microbatches than the others or none, take another path through the model, or
+raise. So the ranks negotiate: in a round on the hosts each announces the collective that it needs,
+and then all join every announced collective.
+
+Once a training step has run the same collectives twice in a row, the ranks follow that order
+without any round. A rank that needs something else first takes part in the rest of the order, and
+then asks for it in the round that ends the step. That round also carries the step status.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from enum import IntEnum
-from typing import NamedTuple, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from raytrainer.distributed.fsdp import parameter_shard as collectives
-from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
-from raytrainer.distributed.model_layout import SwappableWeights
+from raytrainer.distributed.fsdp.collectives import Gradients, ShardCollective, ShardCollectives
+from raytrainer.distributed.fsdp.parameter_shard import (
+    CollectiveKind,
+    CollectiveRequest,
+    ParameterShard,
+)
+from raytrainer.distributed.fsdp.recorded_order import (
+    PAUSE,
+    LearnedOrders,
+    OrderFollower,
+    RecordedOrder,
+)
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.utils.device import accelerator_for
-from raytrainer.utils.machine import HeapTrimmer
 
 T = TypeVar("T")
 
+_END = CollectiveRequest(CollectiveKind.END)
+_EVALUATION = "evaluation"
+# The start of a forward pass without gradients, outside a training step.
+_EVALUATION_PAUSE = CollectiveRequest(CollectiveKind.PAUSE, (1,))
 
-class CollectiveKind(IntEnum):
-    """Lists the FSDP collectives that a rank can request, and the points at which it can wait.
 
-    The members from `CHANGE` on are waiting points. A rank at such a point keeps joining the other
-    ranks' collectives, until every rank has reached the same point or a higher-numbered one.
+class _Round(NamedTuple):
+    """Holds what one or more ranks announce in a round. Its size does not grow with the ranks.
+
+    Attributes:
+        requests: The distinct collectives that the ranks need next, and the points where they wait.
+        used: A bit for each collective of the followed order that a rank has needed.
+        with_gradient: A bit for each shard for which a rank has sent a gradient.
+        full_precision: A bit for each shard that a rank has used other than through autocast.
+        value: What the caller of `sync_end` merges over the ranks, or None if a rank sent none.
     """
 
-    WEIGHTS = 0  # All-gather the raw weights.
-    GRADIENTS = 1  # All-gather the last step's gradients, for a hook.
-    REDUCE_SCATTER = 2  # Sum the gradients into the shards.
-    AVERAGES = 3  # All-gather the averaged (EMA) weights.
-    CHANGE = 4  # Write to a shard, once no rank reads it.
-    PAUSE = 5  # Wait at the start or end of a forward pass, to keep the ranks aligned.
-    BARRIER = 6  # Run a collective that is not FSDP's.
-    END = 7  # Leave the user's code.
+    requests: tuple[CollectiveRequest, ...]
+    used: int
+    with_gradient: int
+    full_precision: int
+    value: Any
 
 
-class CollectiveRequest(NamedTuple):
-    """Holds the collective that one rank wants next, and the shards that it concerns."""
-
-    kind: CollectiveKind
-    # The shards' numbers. For `CHANGE`, one shard's number and its new checksum.
-    numbers: tuple[int, ...] = ()
+def _merge_rounds(merge: Callable[[Any, Any], Any], lower: _Round, higher: _Round) -> _Round:
+    """Merge the announcements of two sets of ranks, and their values with `merge`."""
+    has_values = lower.value is not None and higher.value is not None
+    return _Round(
+        tuple(dict.fromkeys(lower.requests + higher.requests)),
+        lower.used | higher.used,
+        lower.with_gradient | higher.with_gradient,
+        lower.full_precision | higher.full_precision,
+        merge(lower.value, higher.value) if has_values else None,
+    )
 
 
 class CollectiveNegotiator:
     """Keeps FSDP's collectives matched when ranks run different parts of the model.
 
-    Before each all-gather or reduce-scatter, every rank announces the one that it needs. All ranks
-    then join each announced collective.
+    `group` has all data-parallel ranks, so that the replicas of hybrid sharding keep one order.
     """
 
     def __init__(
-        self,
-        group: ProcessGroup,
-        shards: Sequence[ParameterShard],
-        device: torch.device,
-        averages: SwappableWeights,
+        self, group: ProcessGroup, collectives: ShardCollectives, learned: LearnedOrders
     ) -> None:
-        self._group, self._shards, self._device, self._averages = group, shards, device, averages
-        self._accelerator = accelerator_for(device)
-        self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
-        self._unconfirmed = False  # Whether a collective may have been cut short on some device.
-        # Whether gradients were reduce-scattered since the last `sync_end`.
-        self.has_reduced = False
-        self._trim = HeapTrimmer(self._accelerator.on_host)
+        self._group, self._collectives, self._learned = group, collectives, learned
+        self._with_gradient = self._full_precision = 0
+        self._phase: int | None = None  # The phase whose forward and backward passes are running.
+        # What those passes have shown. It counts only once the phase is committed.
+        self._revised: dict[str, RecordedOrder] = {}
+        self._begin_segment(None)
 
-    def sync_request(
-        self, kind: CollectiveKind, shards: Sequence[ParameterShard], perform: Callable[[], T]
-    ) -> T:
-        """Announce an FSDP collective on `shards` to the other ranks, and run it with them.
+    @property
+    def has_reduced(self) -> bool:
+        """Return whether this rank has sent gradients since the last `sync_end`."""
+        return bool(self._with_gradient)
 
-        `perform` runs this rank's side of the collective, and its result is returned. If other
-        ranks announce different collectives at the same time, this rank also takes part in those.
+    def begin_passes(self, phase: int) -> None:
+        """Start following the recorded order of a phase, one of a step's optimizer updates."""
+        self._phase, self._revised, self._full_precision = phase, {}, 0
+        self._begin_segment(f"{phase}.0")
+
+    def commit_passes(self) -> None:
+        """Keep what the last phase has shown, now that it will not be redone."""
+        self._learned.training.update(self._revised)
+        self._learned.full_precision |= self._full_precision
+
+    def note_full_precision(self, shard: ParameterShard) -> None:
+        """Have later steps all-gather `shard` in its own dtype, and not in autocast's."""
+        self._full_precision |= 1 << shard.number
+
+    def all_gather(self, request: CollectiveRequest) -> torch.Tensor:
+        """Run an all-gather with the other ranks, and return its `ShardCollective.buffer`."""
+        if request.kind is CollectiveKind.WEIGHTS and self._collectives.averages.is_applied:
+            request = request._replace(kind=CollectiveKind.AVERAGES)
+        collective = self._run(request, {})
+        assert collective is not None
+        return collective.buffer
+
+    def reduce_scatter(self, numbers: tuple[int, ...], gradients: Gradients) -> None:
+        """Sum full-size gradients over the ranks, into the shards with these `numbers`."""
+        self._run(CollectiveRequest(CollectiveKind.REDUCE_SCATTER, numbers), gradients)
+        for number in gradients:
+            self._with_gradient |= 1 << number
+
+    def sync_pass(self, *, begins: bool) -> None:
+        """Align the ranks' collectives at the start or end of a forward pass.
+
+        This waits for the other ranks, unless they follow a recorded order.
         """
-        kind = (
-            CollectiveKind.AVERAGES
-            if kind is CollectiveKind.WEIGHTS and self._averages.is_applied
-            else kind
-        )
-        local = CollectiveRequest(kind, tuple(shard.number for shard in shards))
-        self.has_reduced |= kind is CollectiveKind.REDUCE_SCATTER
-        results = self._run_requests(self._all_gather_requests(local), local, perform)
-        return results[0]
-
-    def sync_pass(self) -> None:
-        """Wait until all ranks have reached the start or end of a forward pass, or gone beyond it.
-
-        Meanwhile this rank takes part in the FSDP all-gathers and reduce-scatters that the other
-        ranks request.
-        """
-        self._sync_until(CollectiveRequest(CollectiveKind.PAUSE))
+        if (position := self._follower.find(PAUSE)) is not None:
+            self._follower.run(position, {})
+        else:
+            evaluates = begins and self._phase is None and not torch.is_grad_enabled()
+            self._sync_until(_EVALUATION_PAUSE if evaluates else PAUSE)
 
     def barrier(self) -> None:
         """Join other ranks' FSDP collectives until all are ready for a non-FSDP collective."""
@@ -108,107 +142,128 @@ class CollectiveNegotiator:
         `checksum`, the checksum of the new, unsharded value.
         """
         local = CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum))
-        return len(self._sync_until(local)) == 1
+        is_agreed = len(self._sync_until(local).requests) == 1
+        self._collectives.memory.synchronize()
+        return is_agreed
 
-    def sync_end(self) -> None:
+    def finish_order(self) -> None:
+        """Take part in what is left of the recorded order."""
+        with self._aborting_on_error():
+            self._follower.finish()
+
+    def sync_end(
+        self, value: Callable[[], T], merge: Callable[[T, T], T], *, ends_passes: bool
+    ) -> tuple[T, int]:
         """Wait until every rank has returned from user code, joining their FSDP collectives.
 
-        Then raise if the process group was aborted during any of those collectives, since the
-        results may be garbage.
-        """
-        self._sync_until(local := CollectiveRequest(CollectiveKind.END))
-        self.has_reduced = False
-        if self._unconfirmed:  # A rank whose group was aborted meanwhile does not join this round.
-            self._accelerator.synchronize()
-            self._group.mark_device_synchronized()
-            self._all_gather_requests(local)
-            self._unconfirmed = False
+        Return the ranks' `value()`s, merged with `merge`, and a bit for each shard for which any
+        rank has sent a gradient. If no rank needs more than the recorded order, this is one round.
+        `value` is called again after further collectives. Returning proves that no abort has cut a
+        collective short, since each rank waits for its device before it sends a value.
 
-    def _sync_until(self, local: CollectiveRequest) -> list[CollectiveRequest]:
+        `ends_passes` ends what `begin_passes` began.
+        """
+        self.finish_order()
+        while True:
+            local = value()
+            self._collectives.wait_for_device()
+            merged = self._sync_until(_END, local, merge)
+            if merged.value is not None:
+                break
+        self._with_gradient = 0
+        if ends_passes:
+            self._phase, self._full_precision = None, merged.full_precision
+        self._end_segment(merged)
+        return merged.value, merged.with_gradient
+
+    def close(self) -> None:
+        """Drop the buffers of any all-gathers that were prefetched."""
+        self._begin_segment(None)
+
+    def _run(self, request: CollectiveRequest, gradients: Gradients) -> ShardCollective | None:
+        """Run a collective that this rank needs, and return it if it is an all-gather."""
+        if (position := self._follower.find(request)) is not None:
+            return self._follower.run(position, gradients)
+        self._follower.finish()
+        collective = self._collectives.prepare(request, gradients)
+        self._run_requests(self._announce(request), collective)
+        return collective
+
+    def _sync_until(
+        self, local: CollectiveRequest, value: Any = None, merge: Callable[[Any, Any], Any] = max
+    ) -> _Round:
         """Take part in other ranks' FSDP collectives until all ranks have caught up with this one.
 
         `local.kind` says where this rank waits, such as at the end of a forward pass. A rank has
-        caught up once it announces that `CollectiveKind` or a higher-numbered one. Return the
-        distinct announcements with which the ranks are then waiting.
+        caught up once it announces that `CollectiveKind` or a higher-numbered one. Return the round
+        in which that happens. `value` is sent only in the first round.
         """
         while True:
-            requests = self._all_gather_requests(local)
-            if all(other.kind >= local.kind for other in requests):
-                return requests
-            self._run_requests(requests, local, lambda: None)
+            self.finish_order()
+            merged, value = self._announce(local, value, merge), None
+            lowest = min(request.kind for request in merged.requests)
+            if lowest < CollectiveKind.CHANGE:
+                self._run_requests(merged, None)
+            elif lowest is CollectiveKind.PAUSE and self._phase is not None:
+                self._negotiated.append(PAUSE)
+            elif lowest < CollectiveKind.END:
+                self._end_segment(merged)
+            if lowest >= local.kind:
+                return merged
 
-    def _all_gather_requests(self, local: CollectiveRequest) -> list[CollectiveRequest]:
-        """Return the distinct collectives that the ranks request next. This is a collective.
+    def _announce(
+        self, local: CollectiveRequest, value: Any = None, merge: Callable[[Any, Any], Any] = max
+    ) -> _Round:
+        """Tell all ranks what this one needs next, and return what all need. A collective."""
+        used = self._follower.used
+        announcement = _Round((local,), used, self._with_gradient, self._full_precision, value)
+        return self._group.all_reduce_object(announcement, partial(_merge_rounds, merge))
 
-        If all requests are equal, it costs one small all-reduce.
-        """
-        digest = hash((local.kind.value, local.numbers))
-        self._slots.zero_()[self._group.rank] = digest
-        self._group.all_reduce(self._slots)
-        if set(self._slots.tolist()) == {digest}:
-            return [local]
-        return list(dict.fromkeys(self._group.all_gather_object(local)))
-
-    def _run_requests(
-        self,
-        requests: Sequence[CollectiveRequest],
-        local: CollectiveRequest,
-        perform: Callable[[], T],
-    ) -> list[T]:
-        """Run the FSDP collectives that the ranks have asked for, and return this rank's results.
-
-        `perform` runs `local`, the one that this rank has asked for. If a collective fails on this
-        rank, the process group is aborted so that the other ranks do not hang.
-        """
-        results = []
-        try:
-            for request in (other for other in requests if other.kind < CollectiveKind.CHANGE):
-                self._unconfirmed = not self._accelerator.on_host
-                self._trim()
-                if request == local:
-                    results.append(perform())
+    def _run_requests(self, merged: _Round, local: ShardCollective | None) -> None:
+        """Run the collectives that the ranks have announced. `local` is this rank's own."""
+        with self._aborting_on_error():
+            for request in merged.requests:
+                if request.kind >= CollectiveKind.CHANGE:
+                    continue
+                self._negotiated.append(request)
+                if local is not None and request == local.request:
+                    collective = local
                 else:
-                    # This may be on any of the streams of `fully_shard`.
-                    self._accelerator.synchronize()
-                    self._serve(request)
-                    self._accelerator.synchronize()
-        except Exception as error:  # The others are inside the collective, and must be let out.
-            if self._accelerator.is_device_fault(error):
+                    collective = self._collectives.prepare(request, {})
+                self._collectives.launch(collective)
+                if request.is_all_gather:
+                    self._collectives.wait(collective)
+
+    def _begin_segment(self, key: str | None) -> None:
+        """Start the segment named `key`, or with None one whose order is not recorded."""
+        self._key, self._negotiated = key, list[CollectiveRequest]()
+        self._order = (
+            self._learned.evaluation
+            if key == _EVALUATION
+            else self._learned.training.get(key or "", RecordedOrder())
+        )
+        followed = self._order.requests if self._order.is_followed else ()
+        self._follower = OrderFollower(followed, self._collectives)
+
+    def _end_segment(self, merged: _Round) -> None:
+        """Revise the segment's order, and start the next one, after a round in which all waited."""
+        is_used_up = merged.used.bit_count() == len(self._order.requests)
+        if self._key == _EVALUATION:
+            self._learned.evaluation = self._order.revised(self._negotiated, is_used_up)
+        elif self._key is not None:
+            self._revised[self._key] = self._order.revised(self._negotiated, is_used_up)
+        if self._phase is not None:
+            self._begin_segment(f"{self._phase}.{len(self._revised)}")
+        else:
+            self._begin_segment(_EVALUATION if _EVALUATION_PAUSE in merged.requests else None)
+
+    @contextlib.contextmanager
+    def _aborting_on_error(self) -> Iterator[None]:
+        """Abort the process group if the block fails, since other ranks wait in its collectives."""
+        try:
+            yield
+        except Exception as error:
+            if accelerator_for(self._collectives.device).is_device_fault(error):
                 raise
             self._group.abort()
             raise GroupBrokenError(f"{type(error).__name__}: {error}") from error
-        return results
-
-    @torch.no_grad()
-    def _serve(self, request: CollectiveRequest) -> None:
-        """Join another rank's collective, contributing this rank's shards or zero gradients."""
-        shards = [self._shards[number] for number in request.numbers]
-        if request.kind is CollectiveKind.REDUCE_SCATTER:
-            collectives.reduce_scatter_gradients(self._group, shards, (), self._device)
-        else:
-            rows = [self._requested_shard(shard, request.kind) for shard in shards]
-            collectives.all_gather_shards(self._group, shards, rows, self._device)
-
-    def _requested_shard(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
-        """Return this rank's input to another rank's all-gather of a parameter.
-
-        Depending on `kind`, that is its shard of the raw weights, of the averaged (EMA) weights or
-        of the gradient.
-        """
-        if kind is CollectiveKind.GRADIENTS:
-            return local_shard(shard, kind)
-        other = self._averages.inactive_shard(
-            shard.parameter, averaged=kind is CollectiveKind.AVERAGES
-        )
-        return shard.data if other is None else other.to(shard.data.dtype)
-
-
-def local_shard(shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
-    """Return this rank's shard of a parameter's weights or of its gradient, as `kind` selects.
-
-    Return None if the gradient is asked for and the parameter has none.
-    """
-    if kind is CollectiveKind.WEIGHTS:
-        return shard.data
-    with torch._C.DisableTorchFunctionSubclass():
-        return shard.parameter.grad

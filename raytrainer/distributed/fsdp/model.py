@@ -8,42 +8,35 @@ transformer layer, whose parameters are all-gathered together; an `FSDPUnit` man
 from __future__ import annotations
 
 import contextlib
-import gc
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from raytrainer.distributed import replica_check
+from raytrainer.distributed.fsdp.blocks import assign_to_blocks, choose_blocks
 from raytrainer.distributed.fsdp.collective_order import CollectiveNegotiator
+from raytrainer.distributed.fsdp.collectives import ShardCollectives
 from raytrainer.distributed.fsdp.config import FSDP
-from raytrainer.distributed.fsdp.parameter_shard import ParameterShard, all_gather_parameter
+from raytrainer.distributed.fsdp.gathered_parameter import PossibleChange
+from raytrainer.distributed.fsdp.offload import shard_memory
+from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
+from raytrainer.distributed.fsdp.recorded_order import LearnedOrders
+from raytrainer.distributed.fsdp.units import BlockCall, FSDPContext, FSDPUnit, Slots
 from raytrainer.distributed.fsdp.unshard_on_access import ParameterUnsharder
 from raytrainer.distributed.mesh import Mesh
-from raytrainer.distributed.model_layout import (
-    Classes,
-    ModelLayout,
-    blocks_of,
-    is_placeholder,
-    placeholder,
-)
+from raytrainer.distributed.model_layout import ModelLayout, is_placeholder, placeholder
 from raytrainer.errors import ConfigError
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
-from raytrainer.serialization.nested_state import SAFETENSORS_DTYPES
-from raytrainer.utils import validation
-from raytrainer.utils.deferred_scalar import Number
 from raytrainer.utils.device import accelerator_for
+from raytrainer.utils.hashing import fingerprint
 
-if TYPE_CHECKING:
-    from raytrainer.distributed.fsdp.units import FSDPUnit
-
-# torch records each forward pass, for a backward pass that may never come.
-_MAX_PASSES_WITHOUT_BACKWARD = 4096
+T = TypeVar("T")
 
 
 class ShardedModel(ModelLayout):
@@ -70,35 +63,56 @@ class ShardedModel(ModelLayout):
         self._borrowed_ids = borrowed_ids
         self._blocks = choose_blocks(model, settings.blocks)
         self._shards: dict[int, ParameterShard] = {}  # The keys are the parameters' ids.
-        self._shards_by_block: dict[nn.Module | None, dict[ParameterShard, Any]] = {}
         self._units: dict[nn.Module | None, FSDPUnit] = {}
         self._undo = contextlib.ExitStack()
-        self._passes = 0  # The number of forward passes since the last backward pass.
-        self._changes: list[tuple[ParameterShard, Number]] = []  # See `FSDPContext.changes`.
+        self._learned = LearnedOrders()
+        self._changes: list[PossibleChange] = []
+        self._in_backward: list[BlockCall] = []
 
     def place(self, mesh: Mesh) -> None:
         self.mesh, replicas = mesh, self._settings._replicas_for(mesh.data.size)
-        self._offload = self._settings.offload and not accelerator_for(self.device).on_host
-        if mesh.data.size == replicas and not self._offload:
+        offload = self._settings.offload and not accelerator_for(self.device).on_host
+        if mesh.data.size == replicas and not offload:
             super().place(mesh)
             return
         replica_check.sync_tensors(
             mesh.data, [p for p in self.model.parameters() if not is_placeholder(p)]
         )
         mesh.connect_fsdp_groups(replicas)
-        self._make_shards()
-        shards = list(self._shards.values())
-        self._negotiator = CollectiveNegotiator(self.mesh.shard, shards, self.device, self.averages)
-        self._unsharder = ParameterUnsharder(self.mesh.shard, shards, self._negotiator, self.device)
+        slots_by_block = self._make_shards()
+        shards, memory = list(self._shards.values()), shard_memory(self.device, offload)
+        self._collectives = ShardCollectives(mesh.shard, shards, self.device, memory, self.averages)
+        self._negotiator = CollectiveNegotiator(mesh.data, self._collectives, self._learned)
+        self._unsharder = ParameterUnsharder(shards, self._negotiator, self.device)
+        context = FSDPContext(
+            mesh.shard,
+            self._negotiator,
+            self._learned,
+            self.device,
+            self._changes,
+            self._in_backward,
+            lambda: self.side_outputs.values(),
+        )
+        self._units = {block: FSDPUnit(block, s, context) for block, s in slots_by_block.items()}
         for shard in shards:
             # Only the unsharded tensors are to move to the device.
             shard.parameter.data = shard.data.new_empty(0)
         super().place(mesh)
-        self._make_units()
+        for shard in shards:
+            rows = shard.data[shard.rows]
+            shard.set_data(memory.empty(rows.shape, shard.dtype).copy_(rows))
+        self._runners = {block: self._make_runner(block) for block in self._units}
         for block in self._units:
             if block is not None:
                 self._wrap(block)
         self.is_sharded = bool(shards)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"shards": self._fingerprint(), **self._learned.state_dict()} if self._shards else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        fits = state.get("shards") == self._fingerprint()
+        self._learned.load_state_dict(state if fits else LearnedOrders().state_dict())
 
     def is_parameter_sharded(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._shards
@@ -156,7 +170,7 @@ class ShardedModel(ModelLayout):
         named, gathered = dict(self.model.named_parameters(remove_duplicate=False)), {}
         for name, value in weights.items():
             if shard := self._shards.get(id(named.get(name))):
-                value = all_gather_parameter(self.mesh.shard, shard, value, self.device)
+                value = self._collectives.all_gather_now(shard, value)
                 value = value.cpu() if keep else None
             gathered[name] = value
         self.mesh.shard.confirm_collectives()
@@ -172,12 +186,11 @@ class ShardedModel(ModelLayout):
         if not self._shards:
             return super().run_step(step, compiled, batch)
         self._reset_units()
-        self._passes += 1
-        self._negotiator.sync_pass()
+        self._negotiator.sync_pass(begins=True)
         call = partial(step, compiled if list(self._units) == [None] else self.model, batch)
         with self._running_step():
-            output = self._units[None].run(call) if None in self._units else call()
-        self._negotiator.sync_pass()
+            output = self._runners[None](call) if None in self._units else call()
+        self._negotiator.sync_pass(begins=False)
         return output
 
     @contextlib.contextmanager
@@ -187,20 +200,41 @@ class ShardedModel(ModelLayout):
         It unshards parameters on access, and reduce-scatters any remaining gradients on exit. The
         gradients of the parameters in `without` are dropped.
         """
-        self._passes, unwanted = 0, set(map(id, without))
+        unwanted = set(map(id, without))
         for key, shard in self._shards.items():
             shard.is_reduced = key not in unwanted
+        with self._running_step():
+            yield
         for unit in self._units.values():
-            unit.copy_requires_grad()  # The step function may have frozen parameters for a while.
-        try:
-            with self._running_step():
-                yield
-        except BaseException:
-            for unit in self._units.values():
-                unit.is_broken = True
-            raise
-        for unit in self._units.values():
-            unit.reduce_scatter_remaining()
+            unit.reduce_scatter()
+
+    def begin_passes(self, phase: int) -> None:
+        """Start the forward and backward passes of a phase, one of a step's optimizer updates."""
+        self._negotiator.begin_passes(phase)
+
+    def end_passes(self) -> None:
+        """Take part in the rest of the recorded collectives, and wait for the device.
+
+        Raises `ConfigError` if the step function has changed a parameter in place.
+        """
+        self._reset_units()
+        self._negotiator.finish_order()
+        self._collectives.wait_for_device()
+        self._check_unchanged()
+
+    def all_reduce_after_passes(
+        self, summarize: Callable[[dict[int, torch.Tensor]], T], merge: Callable[[T, T], T]
+    ) -> T:
+        """Do what `sync_shards` does after `end_passes`, and merge a value over the ranks.
+
+        `summarize` returns this rank's value, given its gradient shards by parameter id.
+        """
+        return self._sync_gradients(summarize, merge, ends_passes=True)
+
+    def commit_passes(self) -> None:
+        """Keep the order of the collectives of a phase that will not be redone."""
+        if self._shards:
+            self._negotiator.commit_passes()
 
     def sync_shards(self) -> None:
         """End a forward or backward pass, and add the reduce-scattered gradients to each `grad`.
@@ -209,48 +243,32 @@ class ShardedModel(ModelLayout):
         part in other ranks' FSDP collectives until all ranks have called this method. Raises
         `ConfigError` if the step function has changed a parameter in place.
         """
-        if not self._shards:
-            return
-        self._reset_units()
-        self._negotiator.sync_end()
-        for unit in self._units.values():
-            unit.collect_gradients()
-        for shard in self._shards.values():
-            if shard.gradient is not None:
-                previous_grad = shard.parameter.grad
-                shard.parameter.grad = (
-                    shard.gradient if previous_grad is None else previous_grad + shard.gradient
-                )
-                shard.gradient = None
-        changed = [shard.name for shard, differs in self._changes if float(differs)]
-        self._changes.clear()
-        if changed:
-            raise ConfigError(
-                f"The step changes {changed[0]} in place, which FSDP would lose when it frees the "
-                "parameter. Change it in a callback's on_step_end."
-            )
+        if self._shards:
+            self._reset_units()
+            self._sync_gradients(len, max, ends_passes=False)
+            self._check_unchanged()
 
     def barrier(self) -> None:
         if self._shards:
             self._negotiator.barrier()
 
-    def wait_for_device(self) -> None:
-        """Wait for the device, and raise if the group was aborted, since results may be garbage."""
-        accelerator_for(self.device).synchronize()
-        self.mesh.data.mark_device_synchronized()
-
     def close(self) -> None:
         for unit in self._units.values():
-            unit.is_broken = True
-            unit.release()
+            unit.close()
+        if self._shards:
+            self._collectives.clear_gradients()
+            self._negotiator.close()
         self._undo.close()
-        self._shards, self._shards_by_block, self._units = {}, {}, {}
+        self._shards, self._units, self._runners = {}, {}, {}
+        self._changes.clear()
+        self._in_backward.clear()
 
-    def _make_shards(self) -> None:
-        """Create a `ParameterShard` for each shardable parameter.
+    def _make_shards(self) -> dict[nn.Module | None, dict[ParameterShard, Slots]]:
+        """Create a `ParameterShard` for each shardable parameter, and return them by block.
 
         Also arrange for `close` to clear the parameter's gradient, and to restore or free its data.
         """
+        slots_by_block: dict[nn.Module | None, dict[ParameterShard, Slots]] = defaultdict(dict)
         slots = defaultdict(list)
         for module in self.model.modules():
             for key, parameter in module._parameters.items():
@@ -262,34 +280,40 @@ class ShardedModel(ModelLayout):
                     names[id(parameter)], parameter, len(self._shards), self.mesh.shard
                 )
                 self._shards[id(parameter)] = shard
-                self._shards_by_block.setdefault(block, {})[shard] = slots[id(parameter)]
+                slots_by_block[block][shard] = slots[id(parameter)]
                 is_borrowed = id(parameter) in self._borrowed_ids
                 final_data = (
                     shard.data if is_borrowed else placeholder(shard.shape, parameter.dtype)
                 )
                 self._undo.callback(shard.set_data, final_data)
                 self._undo.callback(setattr, parameter, "grad", None)
+        return slots_by_block
 
-    def _make_units(self) -> None:
-        """Apply `fully_shard` to each module that is sharded as a whole, through an `FSDPUnit`.
+    def _fingerprint(self) -> int:
+        """Return a hash of the shards' shapes and dtypes, on which a recorded order depends."""
+        return fingerprint([(shard.shape, str(shard.dtype)) for shard in self._shards.values()])
 
-        An `FSDPUnit` is a proxy that holds one module's shards. All of these proxies are then put
-        under one FSDP root module.
-        """
-        from raytrainer.distributed.fsdp import units  # Importing torch's FSDP takes a second.
+    def _make_runner(self, block: nn.Module | None) -> Callable[..., Any]:
+        """Return a function that runs a forward pass with the parameters of `block` gathered."""
+        unit, keeps = self._units[block], block is None or not self._settings.reshard
 
-        context = units.FSDPContext(
-            self.mesh.shard,
-            self._negotiator,
-            self.device,
-            self._offload,
-            self._changes,
-            lambda: self.side_outputs.values(),
+        def begin_forward() -> BlockCall:
+            self._unsharder.write_back()
+            return unit.begin_forward()
+
+        # The user may have compiled a module around the block.
+        begin, end, leave = map(
+            torch.compiler.disable, (begin_forward, unit.end_forward, unit.leave)
         )
-        for block, slots in self._shards_by_block.items():
-            reshard = self._settings.reshard and block is not None
-            self._units[block] = units.FSDPUnit(block, slots, context, reshard)
-        self._root, self._passes = units.join_under_root(list(self._units.values()), context), 0
+
+        def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            call = begin()
+            try:
+                return end(call, forward(*args, **kwargs), (args, kwargs))
+            finally:
+                leave(call, keep=keeps and torch.is_grad_enabled() and self._unsharder.in_step)
+
+        return run
 
     def _wrap(self, block: Any) -> None:
         """Make the module `block` all-gather its parameters whenever it is called.
@@ -301,16 +325,42 @@ class ShardedModel(ModelLayout):
         inner = block._compiled_call_impl or block._call_impl
         if self._compile_options is not None:
             inner = torch.compile(inner, **self._compile_options)
+        block._compiled_call_impl = partial(self._runners[block], inner)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._unsharder.write_back()
-            unit = self._units[block]
-            output = unit.run(inner, *args, **kwargs)
-            if not (torch.is_grad_enabled() and self._unsharder.in_step):
-                unit.release()
-            return output
+    def _sync_gradients(
+        self,
+        summarize: Callable[[dict[int, torch.Tensor]], T],
+        merge: Callable[[T, T], T],
+        *,
+        ends_passes: bool,
+    ) -> T:
+        """Wait for all ranks, set each shard's `grad`, and return the ranks' merged summaries."""
+        totals: dict[ParameterShard, torch.Tensor] = {}
 
-        block._compiled_call_impl = call
+        def local_summary() -> T:
+            totals.update((s, g) for s in self._shards.values() if (g := s.gradient) is not None)
+            for shard, rows in self._collectives.reduced_gradients().items():
+                totals[shard] = rows if (earlier := shard.gradient) is None else earlier + rows
+            return summarize({id(shard.parameter): total for shard, total in totals.items()})
+
+        merged, with_gradient = self._negotiator.sync_end(
+            local_summary, merge, ends_passes=ends_passes
+        )
+        self._collectives.clear_gradients()
+        for shard, total in totals.items():
+            if with_gradient >> shard.number & 1:  # An unused parameter gets no gradient.
+                shard.parameter.grad = total
+        return merged
+
+    def _check_unchanged(self) -> None:
+        """Raise a `ConfigError` if a forward pass has changed a gathered parameter."""
+        names = [change.changed_name() for change in self._changes]
+        self._changes.clear()
+        if name := next(filter(None, names), None):
+            raise ConfigError(
+                f"The step changes {name} in place, which FSDP would lose when it frees the "
+                "parameter. Change it in a callback's on_step_end."
+            )
 
     @contextlib.contextmanager
     def _unsharding(self, on: bool) -> Iterator[None]:
@@ -319,12 +369,11 @@ class ShardedModel(ModelLayout):
         All modules are resharded on entry and on exit.
         """
         self._reset_units()
-        with self._unsharder.unsharding(on):
+        with self._unsharder.unsharding(on), _single_threaded_autograd():
             try:
                 yield
             finally:
-                for unit in self._units.values():
-                    unit.release()
+                self._reset_units()
 
     @contextlib.contextmanager
     def _swapping(self, swap: AbstractContextManager[None]) -> Iterator[None]:
@@ -338,8 +387,12 @@ class ShardedModel(ModelLayout):
                 "Under FSDP a step's weights are gathered already, so it cannot use averaged(). "
                 'Use that in a callback, or use strategy="zero1".'
             )
+        self._collectives.memory.synchronize()
         with self._unsharding(on=False), swap, self._unsharding(on=True):
-            yield
+            try:
+                yield
+            finally:
+                self._collectives.memory.synchronize()
 
     @contextlib.contextmanager
     def _running_step(self) -> Iterator[None]:
@@ -350,111 +403,18 @@ class ShardedModel(ModelLayout):
         """
         self._unsharder.in_step = True
         try:
-            with self._unsharder.unsharding(on=True):
+            with self._unsharder.unsharding(on=True), _single_threaded_autograd():
                 yield
         finally:
             self._unsharder.in_step = False
 
     def _reset_units(self) -> None:
-        """Reshard all FSDP-wrapped modules, and rebuild torch's FSDP state if it is unusable.
-
-        The state is unusable after an interrupted pass, or after very many forward passes without a
-        backward pass. Every `FSDPUnit`, the proxy that holds one module's shards, is then replaced.
-        """
+        """Reshard all blocks, and drop what an interrupted pass has left behind."""
+        self._in_backward.clear()
         for unit in self._units.values():
-            unit.release()
-        has_too_many_passes = self._passes > _MAX_PASSES_WITHOUT_BACKWARD
-        if has_too_many_passes or any(unit.is_broken for unit in self._units.values()):
-            accelerator_for(self.device).synchronize()
-            with self._unsharder.unsharding(on=False):
-                for unit in self._units.values():
-                    unit.collect_gradients()
-                    unit.free()
-                self._make_units()
-            gc.collect()
+            unit.reset()
 
 
-def choose_blocks(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
-    """Return the modules whose parameters FSDP all-gathers together, one module at a time.
-
-    They are the instances of `classes`. By default they are the model's repeated layers, or its
-    direct children if no layer repeats.
-    """
-    blocks = blocks_of(model, classes)
-    if classes and not blocks:
-        validation.refuse(
-            "FSDP.blocks", classes, "the model has no module of these classes inside it"
-        )
-    return blocks or _top_level_layers(model)
-
-
-def assign_to_blocks(
-    model: nn.Module, blocks: list[nn.Module]
-) -> dict[nn.Module | None, list[nn.Parameter]]:
-    """Map each module in `blocks` to the shardable parameters that are all-gathered for it.
-
-    The key `None` gets the parameters that belong to no such module, or to several.
-    """
-    ids_in_blocks = {id(module) for block in blocks for module in block.modules()}
-    owners: dict[int, set[nn.Module | None]] = defaultdict(set)
-    for block in blocks:
-        for parameter in block.parameters():
-            owners[id(parameter)].add(block)
-    for module in model.modules():
-        for parameter in () if id(module) in ids_in_blocks else module.parameters(recurse=False):
-            owners[id(parameter)].add(None)
-    by_block: dict[nn.Module | None, list[nn.Parameter]] = {None: [], **{b: [] for b in blocks}}
-    for parameter in _shardable(model):
-        owner, *others = owners[id(parameter)]
-        by_block[None if others else owner].append(parameter)
-    return {
-        owner: _of_main_dtype(parameters) for owner, parameters in by_block.items() if parameters
-    }
-
-
-def _top_level_layers(parent: nn.Module) -> list[nn.Module]:
-    """Return a module's children, looking through `ModuleList` and `ModuleDict`."""
-    layers = []
-    for child in parent.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            layers += _top_level_layers(child)
-        elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
-            layers.append(child)
-    return list(dict.fromkeys(layers))
-
-
-def _shardable(model: nn.Module) -> list[nn.Parameter]:
-    """Return the parameters that can be sharded.
-
-    The others are too small, or have behaviour such as hooks that unsharding would lose.
-    """
-    stored_ids = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    excluded_ids = {
-        id(parameter)
-        for module in model.modules()
-        if isinstance(module, nn.RNNBase) or getattr(module, "sparse", None) is True
-        for parameter in module.parameters(recurse=False)
-    }
-    return [
-        p
-        for p in model.parameters()
-        if id(p) in stored_ids
-        and id(p) not in excluded_ids
-        and type(p) is nn.Parameter
-        and p.layout == torch.strided
-        and p.dtype in SAFETENSORS_DTYPES
-        and p.numel() > 1
-        and not (p._backward_hooks or p._post_accumulate_grad_hooks)
-    ]
-
-
-def _of_main_dtype(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-    """Return only the parameters of the most common dtype, counted by number of elements.
-
-    torch reduce-scatters a module's gradients in one dtype, so parameters of any other dtype stay
-    unsharded.
-    """
-    sizes: Counter[torch.dtype] = Counter()
-    for parameter in parameters:
-        sizes[parameter.dtype] += parameter.numel()
-    return [p for p in parameters if p.dtype == sizes.most_common(1)[0][0]]
+def _single_threaded_autograd() -> AbstractContextManager[Any]:
+    """Return a context in which autograd runs its nodes strictly from the last to the first."""
+    return torch.autograd.set_multithreading_enabled(False)

@@ -1,9 +1,10 @@
-"""Defines one rank's shard of a parameter, and the collectives on such shards."""
+"""Defines one rank's shard of a parameter, and the requests for collectives on such shards."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from raytrainer.distributed.process_group import ProcessGroup
 
 
 class ParameterShard:
-    """Holds one rank's chunk of a parameter, split along dimension 0 as `fully_shard` does.
+    """Holds one rank's chunk of a parameter, which is split along dimension 0.
 
     All chunks have the same size, except that the last ranks' may be short or empty.
     """
@@ -21,7 +22,7 @@ class ParameterShard:
         self, name: str, parameter: nn.Parameter, number: int, group: ProcessGroup
     ) -> None:
         self.name, self.parameter, self.number = name, parameter, number
-        self.shape = tuple(parameter.shape)
+        self.shape, self.dtype = tuple(parameter.shape), parameter.dtype
         chunk_rows = -(-self.shape[0] // group.size)
         self.rows = slice(
             *(min(chunk_rows * rank, self.shape[0]) for rank in (group.rank, group.rank + 1))
@@ -30,8 +31,6 @@ class ParameterShard:
         self.padded_numel = chunk_rows * math.prod(self.shape[1:])
         # This stays a plain tensor, even while the parameter unshards on access.
         self.data = parameter.detach()
-        # This holds the reduced gradient until it moves to `parameter.grad`.
-        self.gradient: torch.Tensor | None = None
         self.is_reduced = True  # If false, the current backward pass drops its gradient.
 
     def set_data(self, rows: torch.Tensor) -> None:
@@ -39,61 +38,53 @@ class ParameterShard:
         self.parameter.data = rows
         self.data = self.parameter.detach()
 
-    def add_gradient(self, rows: torch.Tensor) -> None:
-        """Add `rows`, this rank's part of a reduce-scattered gradient, to the shard's gradient."""
-        rows = rows.to(self.data.device)
-        self.gradient = rows if self.gradient is None else self.gradient.add_(rows)
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        """Return this rank's shard of the parameter's gradient, if it has one."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.parameter.grad
+
+    def unpad(self, chunks: torch.Tensor) -> torch.Tensor:
+        """Return the full-size tensor that all ranks' padded chunks form, in the same memory."""
+        # `data` hides that this is a view, so that it passes for a tensor of its own.
+        return chunks.view(-1)[: math.prod(self.shape)].view(self.shape).data
 
 
-def all_gather_shards(
-    group: ProcessGroup,
-    shards: Sequence[ParameterShard],
-    rows: Sequence[torch.Tensor | None],
-    device: torch.device,
-) -> torch.Tensor:
-    """All-gather several parameters' shards into one flat tensor, in rank order.
+class CollectiveKind(IntEnum):
+    """Lists the FSDP collectives that a rank can request, and the points at which it can wait.
 
-    `rows` has this rank's tensor for each shard, or None for zeros.
+    The members from `CHANGE` on are waiting points. A rank at such a point keeps joining the other
+    ranks' collectives, until every rank has reached the same point or a higher-numbered one.
+    Checkpoints store these numbers.
     """
-    sizes = [shard.padded_numel for shard in shards]
-    flat = torch.empty(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
-    for region, local in zip(flat[group.rank].zero_().split(sizes), rows, strict=True):
-        if local is not None:
-            region[: local.numel()].copy_(local.reshape(-1))
-    group.start_all_gather(flat.view(-1))()
-    return flat.view(-1)
+
+    WEIGHTS = 0  # All-gather the raw weights.
+    GRADIENTS = 1  # All-gather the last step's gradients, for a hook.
+    AVERAGES = 2  # All-gather the averaged (EMA) weights.
+    REDUCE_SCATTER = 3  # Sum the gradients into the shards.
+    CHANGE = 4  # Write to a shard, once no rank reads it.
+    PAUSE = 5  # Wait at the start or end of a forward pass, to keep the ranks aligned.
+    BARRIER = 6  # Run a collective that is not FSDP's.
+    END = 7  # Leave the user's code.
 
 
-def all_gather_parameter(
-    group: ProcessGroup, shard: ParameterShard, rows: torch.Tensor | None, device: torch.device
-) -> torch.Tensor:
-    """All-gather one parameter's weights or gradient into a tensor of its full shape.
+class CollectiveRequest(NamedTuple):
+    """Names an FSDP collective and the shards that it concerns, or a waiting point.
 
-    `rows` is this rank's chunk along dimension 0, or None for zeros.
+    Attributes:
+        kind: The collective or the waiting point.
+        numbers: The numbers of the shards that are sent in their own dtype. For `CHANGE`, one
+            shard's number and its new checksum.
+        cast: The numbers of further shards, which an all-gather sends in `dtype`.
+        dtype: The name of autocast's dtype, such as "bfloat16".
     """
-    flat = all_gather_shards(group, [shard], [rows], device)
-    # `data` hides that this is a view, so that it passes for a tensor of its own.
-    return flat[: math.prod(shard.shape)].view(shard.shape).data
 
+    kind: CollectiveKind
+    numbers: tuple[int, ...] = ()
+    cast: tuple[int, ...] = ()
+    dtype: str = ""
 
-def reduce_scatter_gradients(
-    group: ProcessGroup,
-    shards: Sequence[ParameterShard],
-    gradients: Sequence[torch.Tensor],
-    device: torch.device,
-) -> None:
-    """Reduce-scatter full-size `gradients`, and add this rank's part of the sums to `shards`.
-
-    A rank that passes no gradients contributes zeros.
-    """
-    sizes = [shard.padded_numel for shard in shards]
-    flat = torch.zeros(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
-    for regions, gradient in zip(flat.split(sizes, 1), gradients, strict=False):
-        for region, chunk in zip(
-            regions, gradient.reshape(-1).split(regions.shape[1]), strict=False
-        ):
-            region[: len(chunk)].copy_(chunk)
-    total = torch.empty_like(flat[0])
-    group.start_reduce_scatter(total, flat.view(-1))()
-    for shard, region in zip(shards, total.split(sizes), strict=True):
-        shard.add_gradient(region[: shard.data.numel()].view(shard.data.shape))
+    @property
+    def is_all_gather(self) -> bool:
+        """Return whether this is an all-gather, of weights, averaged weights or gradients."""
+        return self.kind < CollectiveKind.REDUCE_SCATTER

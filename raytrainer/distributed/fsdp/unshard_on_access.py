@@ -16,20 +16,18 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from raytrainer.distributed.fsdp import parameter_shard as collectives
-from raytrainer.distributed.fsdp.collective_order import (
+from raytrainer.distributed.fsdp.collective_order import CollectiveNegotiator
+from raytrainer.distributed.fsdp.parameter_shard import (
     CollectiveKind,
-    CollectiveNegotiator,
-    local_shard,
+    CollectiveRequest,
+    ParameterShard,
 )
-from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
 from raytrainer.distributed.model_layout import RankMismatchError, placeholder
-from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.replica_check import checksums
 from raytrainer.errors import ConfigError
 
 # These need no collective: the shard answers the first set, and a placeholder the second.
-_SHARD_ATTRIBUTES = {
+FLAG_ATTRIBUTES = {
     "requires_grad",
     "requires_grad_",
     "is_leaf",
@@ -37,7 +35,7 @@ _SHARD_ATTRIBUTES = {
     "retains_grad",
     "__hash__",
 }
-_METADATA_ATTRIBUTES = {
+METADATA_ATTRIBUTES = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "nbytes"),
     *("dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "layout"),
     *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_quantized"),
@@ -56,19 +54,17 @@ class UnshardOnAccess(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        if name in ("__get__", "__set__"):
-            name = func.__self__.__name__
+        name, kwargs = attribute_name(func), kwargs or {}
         if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             raise ConfigError(
                 "Under FSDP, a parameter's gradient comes only from a plain backward()"
             )
         if args and type(args[0]) is cls:
             unsharder, shard = cls.unsharders[id(args[0])]
-            if name in _SHARD_ATTRIBUTES:
+            if name in FLAG_ATTRIBUTES:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
-            if name in _METADATA_ATTRIBUTES:
+            if name in METADATA_ATTRIBUTES:
                 return func(unsharder.placeholder_for(shard), *args[1:], **kwargs)
             if name in _HOOKS:
                 raise ConfigError(
@@ -93,6 +89,12 @@ class UnshardOnAccess(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))  # type: ignore[no-any-return]
+
+
+def attribute_name(func: Any) -> str:
+    """Return the name of the function or tensor attribute that `__torch_function__` was given."""
+    is_property = func.__name__ in ("__get__", "__set__")
+    return str(func.__self__.__name__ if is_property else func.__name__)
 
 
 def unshard(parameter: torch.Tensor) -> torch.Tensor:
@@ -140,12 +142,11 @@ class ParameterUnsharder:
 
     def __init__(
         self,
-        group: ProcessGroup,
         shards: Sequence[ParameterShard],
         negotiator: CollectiveNegotiator,
         device: torch.device,
     ) -> None:
-        self._group, self._shards = group, shards
+        self._shards = shards
         self._negotiator, self._device = negotiator, device
         self._copies: dict[tuple[ParameterShard, CollectiveKind], _UnshardedParameter] = {}
         self._placeholders: dict[ParameterShard, torch.Tensor] = {}
@@ -172,7 +173,7 @@ class ParameterUnsharder:
     def placeholder_for(self, shard: ParameterShard) -> torch.Tensor:
         """Return a tensor without memory that has the parameter's full shape, dtype and device."""
         if shard not in self._placeholders:
-            self._placeholders[shard] = placeholder(shard.shape, shard.data.dtype, self._device)
+            self._placeholders[shard] = placeholder(shard.shape, shard.dtype, self._device)
         return self._placeholders[shard]
 
     def get(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
@@ -185,7 +186,7 @@ class ParameterUnsharder:
                 f"Under FSDP no worker has a gradient of {shard.name} of its own. Read the summed "
                 "one in a callback's on_step_end."
             )
-        if local_shard(shard, kind) is None:
+        if _local_shard(shard, kind) is None:
             return None
         self._write_back_where(
             lambda copy: copy.tensor._version != copy.version or not copy.is_in_use
@@ -203,7 +204,7 @@ class ParameterUnsharder:
         `kind` selects which of the two. The value goes into an all-gathered copy, which is later
         written back to the shards. A `value` of None clears the gradient.
         """
-        if value is not None and (value.shape, value.dtype) != (shard.shape, shard.data.dtype):
+        if value is not None and (value.shape, value.dtype) != (shard.shape, shard.dtype):
             raise ConfigError(f"Under FSDP, {shard.name} must keep its shape and its dtype")
         if kind is CollectiveKind.GRADIENTS:
             self._copies.pop((shard, kind), None)
@@ -217,14 +218,7 @@ class ParameterUnsharder:
         """Reduce-scatter the gradient from one use of an unsharded parameter."""
         gradient, tensor.grad = tensor.grad, None
         if gradient is not None and shard.is_reduced:
-            dense = [gradient.to_dense()]
-            self._negotiator.sync_request(
-                CollectiveKind.REDUCE_SCATTER,
-                [shard],
-                lambda: collectives.reduce_scatter_gradients(
-                    self._group, [shard], dense, self._device
-                ),
-            )
+            self._negotiator.reduce_scatter((shard.number,), {shard.number: gradient.to_dense()})
 
     def write_back(self) -> None:
         """Write user code's changes to all-gathered parameters or gradients back to the shards.
@@ -236,13 +230,9 @@ class ParameterUnsharder:
 
     def _all_gather(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor:
         """All-gather a parameter's weights or gradient, having the other ranks join in."""
-        rows = local_shard(shard, kind)
         with torch.inference_mode(False), torch.no_grad():
-            return self._negotiator.sync_request(
-                kind,
-                [shard],
-                lambda: collectives.all_gather_parameter(self._group, shard, rows, self._device),
-            )
+            buffer = self._negotiator.all_gather(CollectiveRequest(kind, (shard.number,)))
+            return shard.unpad(buffer.view(shard.dtype))
 
     def _write_back_where(self, is_selected: Callable[[_UnshardedParameter], bool]) -> None:
         """Write changes back to the shards, from the all-gathered copies that `is_selected` picks.
@@ -257,7 +247,7 @@ class ParameterUnsharder:
             copy.record_state()
             if not copy.is_in_use:
                 del self._copies[shard, kind]
-            if copy.checksum != old_checksum and (rows := local_shard(shard, kind)) is not None:
+            if copy.checksum != old_checksum and (rows := _local_shard(shard, kind)) is not None:
                 if not self._negotiator.sync_change(shard, copy.checksum):
                     self._copies.clear()
                     raise RankMismatchError(
@@ -291,3 +281,8 @@ class ParameterUnsharder:
         for (shard, kind), copy in self._copies.items() if on else ():
             copy.tensor.data.copy_(self._all_gather(shard, kind))
             copy.record_state()
+
+
+def _local_shard(shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
+    """Return this rank's shard of a parameter's weights, or of its gradient if it has one."""
+    return shard.data if kind is CollectiveKind.WEIGHTS else shard.gradient
