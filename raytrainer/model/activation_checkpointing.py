@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import filterfalse
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -17,15 +19,18 @@ from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.model_layout import blocks_of
 from raytrainer.utils import validation
 
+_NATIVE_FUNCTION = "_gradient_checkpointing_func"  # Hugging Face's layers checkpoint through it.
+
 
 @contextlib.contextmanager
 def checkpointing_activations(
-    model: nn.Module, which: bool | tuple[type[nn.Module], ...]
+    model: nn.Module, which: bool | tuple[type[nn.Module], ...], device: torch.device
 ) -> Iterator[None]:
     """Apply activation checkpointing to the model's blocks until the context ends.
 
     The model's state dict keys stay unchanged. `which` is the `grad_checkpointing` setting: a bool,
-    or the module classes to checkpoint.
+    or the module classes to checkpoint. A recomputation draws the same random numbers as the first
+    pass, on the host and on `device`.
     """
     # Hugging Face's models must also turn their caches off, which only they know how to.
     natives: list[Any] = list(dict.fromkeys(_native_modules(model)))
@@ -40,17 +45,23 @@ def checkpointing_activations(
         validation.refuse(
             "grad_checkpointing", which, "the model has no such blocks; name their classes"
         )
+    on_device = torch.empty(0, device=device)
+    run_checkpointed = partial(_checkpoint, partial(checkpoint, use_reentrant=False), on_device)
     with contextlib.ExitStack() as undo:
         for native in natives if which else ():
             if native_ids:
                 native.gradient_checkpointing_enable({"use_reentrant": False})
                 undo.callback(native.gradient_checkpointing_disable)
+                for attributes in map(vars, native.modules()):
+                    if own := attributes.get(_NATIVE_FUNCTION):
+                        undo.callback(attributes.__setitem__, _NATIVE_FUNCTION, own)
+                        attributes[_NATIVE_FUNCTION] = partial(_checkpoint, own, on_device)
             elif getattr(getattr(native, "config", None), "use_cache", False):
                 undo.callback(setattr, native.config, "use_cache", True)
                 native.config.use_cache = False
         for block in filterfalse(is_batch_norm, blocks):  # BatchNorm keeps only its input anyway.
             undo.callback(_unwrap, block, vars(block).get("forward"))
-            block.forward = partial(_checkpointed_forward, block, block.forward)
+            block.forward = partial(_checkpointed_forward, run_checkpointed, block, block.forward)
         yield
 
 
@@ -70,8 +81,54 @@ def _unwrap(block: nn.Module, forward: Callable[..., Any] | None) -> None:
         block.forward = forward
 
 
+def _checkpoint(
+    torch_checkpoint: Callable[..., Any],
+    on_device: torch.Tensor,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Call `function` through `torch_checkpoint`, so that every global generator is restored.
+
+    torch restores a device's generator only if it finds a positional argument on that device, so
+    `on_device` is passed too. It never restores those of NumPy and `random`.
+    """
+    states: list[tuple[Any, Any]] = []
+
+    def run(_: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # A graph holds no draw from these generators.
+            return function(*args, **kwargs)
+        states.append(_get_host_rng_states())
+        if len(states) == 1:
+            return function(*args, **kwargs)
+        _set_host_rng_states(states[0])
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _set_host_rng_states(states.pop())
+
+    return torch_checkpoint(run, on_device, *args, **kwargs)
+
+
+def _get_host_rng_states() -> tuple[Any, Any]:
+    """Return the states of the global generators of `random` and NumPy."""
+    return random.getstate(), np.random.get_state()  # noqa: NPY002
+
+
+def _set_host_rng_states(states: tuple[Any, Any]) -> None:
+    """Restore the global generators of `random` and NumPy."""
+    random.setstate(states[0])
+    np.random.set_state(states[1])  # noqa: NPY002
+
+
 def _checkpointed_forward(
-    block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    run_checkpointed: Callable[..., Any],
+    block: nn.Module,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Run a block's forward pass with activation checkpointing.
 
@@ -81,7 +138,7 @@ def _checkpointed_forward(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if next(block.buffers(), None) is None:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        return run_checkpointed(partial(forward, **kwargs), *args)
     passes = 0
 
     def run(*args: Any) -> Any:
@@ -97,4 +154,4 @@ def _checkpointed_forward(
         finally:
             buffers.restore(before)
 
-    return checkpoint(run, *args, use_reentrant=False)
+    return run_checkpointed(run, *args)

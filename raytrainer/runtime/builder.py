@@ -145,7 +145,9 @@ class Components:
         self.is_as_built = True  # Nothing has been loaded into the state yet.
         self.fits_strategy = True  # Sharding the optimizers by parameter cannot change an update.
         if fitting:
-            undo.enter_context(checkpointing_activations(self.model, learner.grad_checkpointing))
+            undo.enter_context(
+                checkpointing_activations(self.model, learner.grad_checkpointing, device)
+            )
             with use_context(self.context):  # An optimizer's trial step may ask for the context.
                 self.state = self._build_state()
 
