@@ -444,7 +444,7 @@ def _gradient_values(parameter: nn.Parameter) -> torch.Tensor:
     assert parameter.grad is not None
     if parameter.grad.is_sparse:
         parameter.grad = parameter.grad.coalesce()
-        return parameter.grad._values()
+        return parameter.grad.detach().values()
     return parameter.grad
 
 

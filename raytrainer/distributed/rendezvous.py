@@ -73,7 +73,7 @@ class IsolatedStore(dist.Store):
     def check(self, keys: list[str]) -> bool:
         return self._store.check(keys)
 
-    def wait(self, keys: list[str], *timeout: timedelta) -> None:  # type: ignore[override]
+    def wait(self, keys: list[str], *timeout: timedelta) -> None:
         self._store.wait(keys, *timeout)
 
 

@@ -52,10 +52,10 @@ def checkpointing_activations(
             if native_ids:
                 native.gradient_checkpointing_enable({"use_reentrant": False})
                 undo.callback(native.gradient_checkpointing_disable)
-                for attributes in map(vars, native.modules()):
-                    if own := attributes.get(_NATIVE_FUNCTION):
-                        undo.callback(attributes.__setitem__, _NATIVE_FUNCTION, own)
-                        attributes[_NATIVE_FUNCTION] = partial(_checkpoint, own, on_device)
+                for layer in native.modules():
+                    if own := vars(layer).get(_NATIVE_FUNCTION):
+                        undo.callback(setattr, layer, _NATIVE_FUNCTION, own)
+                        setattr(layer, _NATIVE_FUNCTION, partial(_checkpoint, own, on_device))
             elif getattr(getattr(native, "config", None), "use_cache", False):
                 undo.callback(setattr, native.config, "use_cache", True)
                 native.config.use_cache = False

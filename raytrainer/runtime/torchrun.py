@@ -161,8 +161,8 @@ class TorchrunBackend(LocalBackend):
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"raytrainer/{attempt}/{next(_calls)}"
         if dist.is_initialized():
-            shared, self.rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-            size = dist.get_world_size()
+            world: Any = dist.group.WORLD
+            shared, self.rank, size = world.get_group_store(), world.rank(), world.size()
         else:
             shared, self.rank, size = next(dist.rendezvous("env://"))
         if accelerator.backend == "nccl":

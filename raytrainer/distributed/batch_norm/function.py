@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.module_tracker import ModuleTracker
 
 from raytrainer.distributed.batch_norm.statistics_exchange import (
     Channels,
@@ -37,7 +38,7 @@ def global_batch_norm(
     This is a collective. `exchange` all-reduces the statistics, and `number` is the index of
     `layer` among the BatchNorm layers that `exchange` serves.
     """
-    pooled, is_recomputing = None, torch._C._current_graph_task_id() != -1
+    pooled, is_recomputing = None, ModuleTracker().is_bw
     if training and input.ndim > 1 and 0 < input.shape[1] <= exchange.width:
         tracks_running_stats = running_mean is not None and running_mean is layer.running_mean
         local = _local_statistics(input)

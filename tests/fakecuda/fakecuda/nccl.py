@@ -234,6 +234,9 @@ class ProcessGroupNCCL(dist.ProcessGroup):
     def set_timeout(self, timeout):
         assert isinstance(timeout, datetime.timedelta)
 
+    def get_group_store(self):
+        return self._store
+
     def get_error(self):
         return self._watchdog.error
 
