@@ -13,7 +13,9 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,9 @@ _HEADER = struct.Struct("<?Q")  # Whether the body is pickled, and its length.
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 10.0
 _PING_SECONDS = 2.0
+# A server ends a connection on which the next block of a message takes longer than this to pass.
+_CALLER_SECONDS = 30.0
+_BLOCK_BYTES = 1 << 20
 PeerCall = Callable[..., Any]  # Takes a rank, a handler's name and its arguments.
 
 
@@ -38,7 +43,9 @@ class PeerAddress(NamedTuple):
 class PeerServer:
     """Answers other workers' RPCs by calling `handlers[name](...)`.
 
-    A result that is bytes is sent as it is, without being pickled or copied.
+    A result that is bytes is sent as it is, without being pickled or copied. Each connection has a
+    thread, and is ended if its caller is idle, or too slow in sending or reading. The client then
+    connects again and repeats its request, so a handler must be safe to run twice.
     """
 
     def __init__(self, host: str, handlers: Mapping[str, Callable[..., Any]]) -> None:
@@ -66,22 +73,19 @@ class PeerServer:
                     self._closed.wait(0.05)
 
     def _serve_connection(self, caller: socket.socket) -> None:
-        """Authenticate a caller by the server's secret, and answer RPCs until it disconnects."""
+        """Authenticate a caller by the server's secret, and answer RPCs while it sends any."""
         self._open_sockets.add(caller)
         with caller, contextlib.suppress(OSError):
-            caller.settimeout(None)  # The user's code may have set a default timeout.
             caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            key = self.address.key
-            is_authenticated = hmac.compare_digest(
-                bytes(_receive_exactly(caller, len(key), _raise_no_answer)), key
-            )
-            while is_authenticated:
-                name, arguments = _receive(caller, _raise_no_answer)
+            key, read = self.address.key, partial(_read_within, caller, _CALLER_SECONDS)
+            is_authenticated = hmac.compare_digest(bytes(read(len(key))), key)
+            while is_authenticated and not self._closed.is_set():
+                name, arguments = _receive(read)
                 try:
                     answer = None if name == "ping" else self._handlers[name](*arguments)
                 except (Exception, GroupBrokenError) as error:
                     answer = error
-                _send(caller, answer)
+                _send(caller, _CALLER_SECONDS, answer)
                 del answer
         self._open_sockets.discard(caller)
 
@@ -106,11 +110,11 @@ class PeerClient:
             GroupBrokenError: The other worker cannot be reached.
         """
         try:
-            connection = self._socket = self._socket or self._connect(_ANSWER_SECONDS)
-            connection.settimeout(_ANSWER_SECONDS)
-            _send(connection, (name, arguments))
-            connection.settimeout(_POLL_SECONDS)
-            answer = _receive(connection, self._check_server_alive)
+            try:
+                answer = self._request(name, arguments)
+            except ConnectionError:  # The server ends a connection that has been idle.
+                self.close()
+                answer = self._request(name, arguments)
         except OSError as error:
             host, port, _ = self._address
             raise GroupBrokenError(f"Cannot reach the worker at {host}:{port}: {error}") from None
@@ -122,6 +126,13 @@ class PeerClient:
         """Close the connection, if one was opened."""
         if self._socket is not None:
             self._socket.close()
+            self._socket = None
+
+    def _request(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        """Send one request, connecting first if needed, and return the server's answer."""
+        connection = self._socket = self._socket or self._connect(_ANSWER_SECONDS)
+        _send(connection, _ANSWER_SECONDS, (name, arguments))
+        return _receive(partial(_read_while_alive, connection, self._check_server_alive))
 
     def _check_server_alive(self) -> None:
         """If the run has lost any worker, ping this client's server, and raise on no answer."""
@@ -129,8 +140,8 @@ class PeerClient:
             self._check()
         except GroupBrokenError:
             with self._connect(_PING_SECONDS) as connection:
-                _send(connection, ("ping", ()))
-                _receive(connection, _raise_no_answer)
+                _send(connection, _PING_SECONDS, ("ping", ()))
+                _receive(partial(_read_within, connection, _PING_SECONDS))
 
     def _connect(self, seconds: float) -> socket.socket:
         """Open a connection to the other worker's RPC server, and authenticate with its secret."""
@@ -140,48 +151,58 @@ class PeerClient:
         return connection
 
 
-def _send(connection: socket.socket, value: Any) -> None:
-    """Send one message: bytes as they are, and any other value pickled."""
-    pickled = not isinstance(value, bytes | memoryview)
-    body = pickle.dumps(value) if pickled else value
-    connection.sendall(_HEADER.pack(pickled, len(body)))
-    connection.sendall(body)
+def _send(connection: socket.socket, seconds: float, value: Any) -> None:
+    """Send one message: bytes as they are, and any other value pickled.
 
-
-def _receive(connection: socket.socket, check: Callable[[], None]) -> Any:
-    """Read one RPC message from a socket, and return its unpickled value or its raw bytes.
-
-    Each time that the socket times out, `check` is called, and may raise to end the wait.
+    Raises `TimeoutError` if a block of the message takes longer than `seconds`.
     """
-    pickled, length = _HEADER.unpack(_receive_exactly(connection, _HEADER.size, check))
-    body = _receive_exactly(connection, length, check)
+    pickled = not isinstance(value, bytes | memoryview)
+    body = memoryview(pickle.dumps(value) if pickled else value)
+    connection.settimeout(seconds)
+    connection.sendall(_HEADER.pack(pickled, len(body)))
+    for start in range(0, len(body), _BLOCK_BYTES):
+        connection.sendall(body[start : start + _BLOCK_BYTES])
+
+
+def _receive(read: Callable[[int], memoryview]) -> Any:
+    """Read one RPC message with `read(length)`, and return its unpickled value or its raw bytes."""
+    pickled, length = _HEADER.unpack(read(_HEADER.size))
+    body = read(length)
     return pickle.loads(body) if pickled else body
 
 
-def _receive_exactly(
-    connection: socket.socket, length: int, check: Callable[[], None]
-) -> memoryview:
-    """Read exactly `length` bytes from a socket, and return them.
+def _read_within(connection: socket.socket, seconds: float, length: int) -> memoryview:
+    """Read exactly `length` bytes. Raise `TimeoutError` if a block takes longer than `seconds`."""
+    buffer = np.empty(length, np.uint8).data
+    for start in range(0, length, _BLOCK_BYTES):
+        unfilled, deadline = buffer[start : start + _BLOCK_BYTES], time.monotonic() + seconds
+        while unfilled:
+            if (remaining := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("it does not answer")
+            connection.settimeout(remaining)
+            unfilled = _read_some(connection, unfilled)
+    return buffer
 
-    Each time that the socket times out, `check` is called, and may raise to end the wait.
-    """
+
+def _read_while_alive(
+    connection: socket.socket, check: Callable[[], None], length: int
+) -> memoryview:
+    """Read exactly `length` bytes. While none come, call `check`, which may raise to give up."""
     unfilled = buffer = np.empty(length, np.uint8).data
+    connection.settimeout(_POLL_SECONDS)
     while unfilled:
         try:
-            if not (count := connection.recv_into(unfilled)):
-                raise ConnectionError("it has hung up")
-            unfilled = unfilled[count:]
+            unfilled = _read_some(connection, unfilled)
         except TimeoutError:
             check()
     return buffer
 
 
-def _raise_no_answer() -> None:
-    """Abort a socket read at its first timeout, by raising `ConnectionError`.
-
-    Pass this as the `check` of `_receive` or `_receive_exactly`.
-    """
-    raise ConnectionError("it does not answer")
+def _read_some(connection: socket.socket, unfilled: memoryview) -> memoryview:
+    """Read at least one byte into the start of `unfilled`, and return the rest of that buffer."""
+    if not (count := connection.recv_into(unfilled)):
+        raise ConnectionError("it has hung up")
+    return unfilled[count:]
 
 
 def _start_thread(call: Callable[..., None], *arguments: Any) -> None:
@@ -225,18 +246,19 @@ class PeerRpc:
 
         Only one thread may use the function. An RPC to a lost worker raises `GroupBrokenError`.
         """
-        group = self.group
-        clients = [PeerClient(address, group.raise_if_aborted) for address in self._addresses]
+        group, addresses, clients = self.group, self._addresses, dict[int, PeerClient]()
 
         def call(rank: int, name: str, *arguments: Any) -> Any:
             if rank == group.rank:
                 return self.handlers[name](*arguments)
+            if rank not in clients:
+                clients[rank] = PeerClient(addresses[rank], group.raise_if_aborted)
             return clients[rank].call(name, *arguments)
 
         try:
             yield call
         finally:
-            for client in clients:
+            for client in clients.values():
                 client.close()
 
     def close(self) -> None:
