@@ -48,23 +48,36 @@ class ReplicaNeed(NamedTuple):
 def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
     """Return, for each rank, the rank that will keep a backup of its state in host memory.
 
-    The choice prefers a rank that is not about to leave the run, then a rank on another machine,
-    and then the rank with the fewest bytes of backups so far.
+    The choice prefers a rank that is not about to leave the run, and then a rank on another
+    machine. Each rank holds one backup, unless ranks are leaving or one machine has most of the
+    ranks. The remaining backups then go to the possible holders in turn, largest first.
     """
-    loads, holders = [0] * len(needs), []
-    for owner, need in enumerate(needs):
-        others = [(owner + step) % len(needs) for step in range(1, len(needs))] or [owner]
-        holder = min(
-            others,
-            key=lambda rank: (
-                needs[rank].leaving,
-                needs[rank].machine == need.machine,
-                loads[rank],
-            ),
-        )
-        loads[holder] += need.size + 1
-        holders.append(holder)
-    return holders
+    staying = [rank for rank, need in enumerate(needs) if not need.leaving]
+    by_machine: dict[str, list[int]] = defaultdict(list)
+    for rank in staying or range(len(needs)):
+        by_machine[needs[rank].machine].append(rank)
+    ring, machine_ends = list[int](), {}
+    for name, ranks in by_machine.items():
+        ring += ranks
+        machine_ends[name] = len(ring)
+
+    def is_allowed(owner: int, holder: int) -> bool:
+        return len(by_machine) == 1 or needs[holder].machine != needs[owner].machine
+
+    # A machine's ranks are adjacent in the ring, so this shift leaves the machine if any shift can.
+    largest = max(map(len, by_machine.values()))
+    shift = min(largest, len(ring) - largest) or 1
+    shifted = zip(ring, ring[shift:] + ring[:shift], strict=True)
+    holders = {owner: holder for owner, holder in shifted if is_allowed(owner, holder)}
+    remaining, turn = [rank for rank in range(len(needs)) if rank not in holders], 0
+    for owner in sorted(remaining, key=lambda rank: -needs[rank].size):
+        if not is_allowed(owner, ring[turn]):
+            turn = machine_ends[needs[owner].machine] % len(ring)
+        holders[owner], turn = ring[turn], (turn + 1) % len(ring)
+    if len(ring) == 1 and remaining:  # Only ranks that leave can back up the one that stays.
+        (last,) = ring
+        holders[last] = min(remaining, key=lambda rank: needs[rank].machine == needs[last].machine)
+    return [holders[rank] for rank in range(len(needs))]
 
 
 def find_memory_shortage(

@@ -8,10 +8,9 @@ from a snapshot. An in-memory replica is a snapshot whose buffers are each held 
 from __future__ import annotations
 
 import contextlib
-import functools
 import mmap
-from collections import deque
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -227,30 +226,37 @@ def open_snapshot(
             for name, (dtype, shape, offset, length) in index.tensor_specs.items()
         }
         parts.append(nested_state.unpack(index.data, tensors))
-    weights, state = functools.reduce(_merge_states, parts)
+    weights, state = _merge_states(parts)
     return CheckpointContents(
         weights, state, indices[0].manifest, "the in-memory replica", indices[0].history
     )
 
 
-def _merge_states(first: Any, second: Any) -> Any:
-    """Merge two ranks' shares of a nested state dict into one.
+def _merge_states(shares: Sequence[Any]) -> Any:
+    """Merge the ranks' shares of a nested state dict into one, visiting each value once.
 
-    A sharded tensor gets the shards of both ranks, and a dict gets the keys of both. Other values
-    come from `first`.
+    A sharded tensor gets the ranks' shards until it is complete, and a dict gets the keys of all
+    ranks. Other values come from the first share.
     """
+    first = shares[0]
+    if len(shares) == 1:
+        return first
     if isinstance(first, LazyTensor):
-        return LazyTensor(
-            first.dtype, first.shape, first.extents + second.extents * first.is_partial
-        )
+        extents, missing = list[ByteRange](), first.nbytes
+        for share in shares:
+            extents += share.extents
+            if (missing := missing - sum(extent.length for extent in share.extents)) <= 0:
+                break
+        return LazyTensor(first.dtype, first.shape, tuple(extents))
     if isinstance(first, dict):
-        return first | {
-            k: _merge_states(first[k], v) if k in first else v for k, v in second.items()
-        }
-    if isinstance(first, list | tuple):
-        return type(first)(map(_merge_states, first, second))
-    if isinstance(first, deque):
-        return deque(map(_merge_states, first, second), first.maxlen)
+        by_key = defaultdict(list)
+        for share in shares:
+            for key, value in share.items():
+                by_key[key].append(value)
+        return {key: _merge_states(values) for key, values in by_key.items()}
+    if isinstance(first, list | tuple | deque):
+        items = map(_merge_states, zip(*shares, strict=False))
+        return deque(items, first.maxlen) if isinstance(first, deque) else type(first)(items)
     return first
 
 

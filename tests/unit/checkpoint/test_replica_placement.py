@@ -1,5 +1,7 @@
 """Which rank holds each in-memory replica, and when a new replica is due."""
 
+import itertools
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +30,26 @@ def test_holder_is_not_leaving_and_is_on_another_machine(machines, holders):
         choose_holders([ReplicaNeed(m.lower(), 5, 99, leaving=m.isupper()) for m in machines])
         == holders
     )
+
+
+def test_every_small_cluster_gets_holders_of_the_best_kind():
+    for size in range(2, 6):
+        for machines in itertools.product("abcAB", repeat=size):
+            needs = [ReplicaNeed(m.lower(), 5, 99, leaving=m.isupper()) for m in machines]
+            holders = choose_holders(needs)
+            for owner, holder in enumerate(holders):
+                kinds = {
+                    rank: (need.leaving, need.machine == needs[owner].machine)
+                    for rank, need in enumerate(needs)
+                    if rank != owner
+                }
+                assert kinds[holder] == min(kinds.values()), machines
+
+
+@pytest.mark.parametrize(("machines", "most"), [("abcabcaa", 1), ("aaaaaabb", 3), ("AAbbcc", 2)])
+def test_replicas_are_spread_evenly(machines, most):
+    needs = [ReplicaNeed(m.lower(), 5, 99, leaving=m.isupper()) for m in machines]
+    assert max(Counter(choose_holders(needs)).values()) == most
 
 
 def test_machine_needs_memory_for_its_staging_buffers_and_the_replicas_it_holds():
