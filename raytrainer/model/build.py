@@ -83,19 +83,33 @@ def load_state(
     `module_versions`. Without it, the weights are taken to be of the modules' current versions.
     """
     current = model.state_dict()
-    modules = model.named_modules(remove_duplicate=False)
-    custom_prefixes = tuple(
-        name and f"{name}." for name, module in modules if _has_custom_loading(module)
-    )
+    targets = load_targets(model, current)
     state: Any = OrderedDict(
-        (name, _read_value(value, None if name.startswith(custom_prefixes) else current.get(name)))
-        for name, value in weights.items()
+        (name, _read_value(value, targets.get(name))) for name, value in weights.items()
     )
     state._metadata = getattr(current, "_metadata", {})
     if saved_versions is not None:
         for name in state._metadata:
             state._metadata[name] = saved_versions.get(plain_name(f"{name}."), {"version": 1})
     return model.load_state_dict(state, strict=False)
+
+
+def load_targets(model: nn.Module, current: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Return the tensors of `current`, the model's state dict, that a load may write straight into.
+
+    That avoids a second copy of the weights. `load_state` must still be called with them.
+    """
+    modules = model.named_modules(remove_duplicate=False)
+    custom_prefixes = tuple(
+        name and f"{name}." for name, module in modules if _has_custom_loading(module)
+    )
+    return {
+        name: tensor
+        for name, tensor in current.items()
+        if type(tensor) is torch.Tensor
+        and tensor.layout == torch.strided
+        and not (name.startswith(custom_prefixes) or is_placeholder(tensor) or tensor.is_meta)
+    }
 
 
 def _has_custom_loading(module: nn.Module) -> bool:
@@ -111,17 +125,17 @@ def _has_custom_loading(module: nn.Module) -> bool:
     return not are_builtin or bool(module._load_state_dict_pre_hooks)
 
 
-def _read_value(value: Any, target: Any) -> Any:
+def _read_value(value: Any, target: torch.Tensor | None) -> Any:
     """Read one state dict value from a checkpoint into memory.
 
     A `LazyTensor` is read straight into `target`, the model's own tensor, if the shape and type
-    allow. That avoids a second copy of the weights.
+    allow.
     """
     if not isinstance(value, LazyTensor):
         return value if torch.is_tensor(value) else materialize_all(value)
-    plain = type(target) is torch.Tensor and target.layout == torch.strided
-    fits = plain and target.shape == value.shape and target.is_floating_point()
-    fits = fits and value.dtype.is_floating_point and not (is_placeholder(target) or target.is_meta)
+    if target is None or target.shape != value.shape:
+        return value.read()
+    fits = target.is_floating_point() and value.dtype.is_floating_point
     return value.read_into(target) if fits else value.read()
 
 

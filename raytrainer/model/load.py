@@ -12,14 +12,22 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from raytrainer.checkpoint.contents import CheckpointContents, open_contents
 from raytrainer.checkpoint.migrate import upgrade_manifest
 from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
 from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
 from raytrainer.distributed.model_layout import ModelLayout
+from raytrainer.distributed.state_transfer import HOST
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.model.build import check_weights_fit, load_state, name_translator, plain_name
+from raytrainer.model.build import (
+    check_weights_fit,
+    load_state,
+    load_targets,
+    name_translator,
+    plain_name,
+)
 from raytrainer.storage.files import Files
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be converted to these.
@@ -120,6 +128,15 @@ def load_checkpoint_weights(
     load_state(
         layout.model, layout.take_all_shards(weights), upgrade_manifest(manifest)["versions"]
     )
+
+
+def weight_destinations(model: nn.Module) -> dict[str, Any]:
+    """Return where `broadcast_state` should put each weight, so as to need no more device memory.
+
+    That is the model's own tensor, or host memory if a module loads the weight in its own way.
+    """
+    current = model.state_dict()
+    return dict.fromkeys(current, HOST) | load_targets(model, current)
 
 
 def serve_checkpoint(peer_rpc: PeerRpc, folder: Files) -> None:

@@ -44,6 +44,11 @@ class MovingAverage(SwappableWeights):
         self.averages: dict[str, torch.Tensor] = {}
         self._raw: dict[str, torch.Tensor] = {}  # The raw weights, while the averages are applied.
 
+    @property
+    def is_enabled(self) -> bool:
+        """Return whether the run keeps an EMA."""
+        return self._decay is not None
+
     @torch.no_grad()
     def update(self, updates: int) -> None:
         """Move the EMA toward the model's weights. `updates` counts the earlier EMA updates."""
@@ -70,7 +75,7 @@ class MovingAverage(SwappableWeights):
         return self.averages
 
     def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
-        """Restore the EMA tensors.
+        """Restore the EMA tensors, without a copy of those that are on the right device.
 
         If the user's `ema` setting is just a decay rate and the checkpoint has no EMA of any
         buffer, the run goes on without averaging the model's buffers, and tells the user so.
@@ -87,7 +92,7 @@ class MovingAverage(SwappableWeights):
                 f"from here on, pass ema=rt.EMA({self._decay})."
             )
         self.averages = {
-            name: materialize(average).to(self._tensor(name).device, copy=True)
+            name: materialize(average).to(self._tensor(name).device)
             for name, average in averages.items()
             if self._decay is not None and (name in self._parameters or name in self._buffers)
         }

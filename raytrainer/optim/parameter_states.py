@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from raytrainer.distributed.data_parallel import DataParallel
@@ -35,10 +35,11 @@ class ParameterStates:
                 for parameter in others:
                     getattr(layer, "state", {}).pop(parameter, None)
 
-    def state_dict(self) -> dict[tuple[int, str], Any]:
+    def state_dict(self, *, all_owned: bool = False) -> dict[tuple[int, str], Any]:
         """Return the per-parameter optimizer state that this rank saves.
 
-        This includes the state of parameters that user code has removed from `param_groups`.
+        This includes the state of parameters that user code has removed from `param_groups`. With
+        `all_owned`, it also includes this rank's copies of the state that another rank saves.
         """
         with contextlib.ExitStack() as stack:
             for optimizer in self._container.optimizers:
@@ -47,7 +48,7 @@ class ParameterStates:
                 stack.enter_context(
                     temporary_group(optimizer, [p for p in optimizer_state if id(p) in names])
                 )
-            return self._collect_states()
+            return self._collect_states(self._parallel.owns if all_owned else self._parallel.saves)
 
     def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
         """Load the optimizer state of the parameters that this rank updates.
@@ -67,17 +68,13 @@ class ParameterStates:
                 stack.enter_context(temporary_group(container.optimizers[number], saved))
             self._load(states)
 
-    def _collect_states(self) -> dict[tuple[int, str], Any]:
-        """Return the optimizer state of each parameter in `param_groups` that this rank saves."""
+    def _collect_states(self, wanted: Callable[[Any], bool]) -> dict[tuple[int, str], Any]:
+        """Return the optimizer state of each `wanted` parameter in `param_groups`."""
         collected: dict[tuple[int, str], Any] = {}
         names = self._container.parameter_names
         for number, optimizer in enumerate(self._container.optimizers):
             for path, layer in state_dict.separately_saved(optimizer).items():
-                owned = {
-                    names.get(id(p)): p
-                    for p in optimized_parameters([layer])
-                    if self._parallel.saves(p)
-                }
+                owned = {names.get(id(p)): p for p in optimized_parameters([layer]) if wanted(p)}
                 states = state_dict.split_state(layer, names)[0].items() if owned else ()
                 collected |= {
                     (number, path + name): self._parallel.layout.wrap_shards(owned[name], state)

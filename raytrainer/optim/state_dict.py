@@ -134,6 +134,14 @@ def load_state(
                 layer_state[parameter] = _restore_saved_types(layer_state[parameter], states[name])
 
 
+def loads_onto_parameters(optimizer: Any) -> bool:
+    """Return whether an optimizer loads its state as torch does, onto the parameters' device."""
+    return all(
+        type(layer).load_state_dict is Optimizer.load_state_dict
+        for layer in nested_optimizers(optimizer).values()
+    )
+
+
 def scalar_attributes(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer's scalar attributes, such as a step count that `state_dict` omits."""
     return {
@@ -235,7 +243,7 @@ def _restore_saved_types(loaded: Any, saved: Any) -> Any:
     Return `loaded` with the dtypes and Python types that its values have in `saved`.
     """
     if torch.is_tensor(loaded) and torch.is_tensor(saved):
-        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device, copy=True)
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if isinstance(loaded, dict) and isinstance(saved, dict):
         loaded.update(
             {k: _restore_saved_types(loaded[k], v) for k, v in saved.items() if k in loaded}

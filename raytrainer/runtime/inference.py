@@ -68,7 +68,13 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
                 load.load_checkpoint_weights(layout, weights, contents)
         error_sync.sync_errors()
     if not layout.needs_group:
-        weights = broadcast_state(mesh.world, components.model.state_dict(), 0)
+        weights = broadcast_state(
+            mesh.world,
+            components.model.state_dict(),
+            0,
+            device=layout.device,
+            into=load.weight_destinations(components.model),
+        )
         if mesh.world.rank != 0:
             load_state(components.model, weights)
 

@@ -19,9 +19,7 @@ from raytrainer.checkpoint.replication import HeldBuffers, Replica, find_newest_
 from raytrainer.checkpoint.store import open_checkpoint
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel, broadcast_model
-from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.model import load
-from raytrainer.model.build import materialize_all
 from raytrainer.optim.parameter_states import ParameterStates
 from raytrainer.runtime.builder import Components
 from raytrainer.state import checkpoint_schema
@@ -179,13 +177,15 @@ class StateSync:
         state, group, lead = self.state, self.parallel.mesh.world, rank_states[0]
         is_current = [rank_state.change_count == lead.change_count for rank_state in rank_states]
         if lead.handed_over:
-            state_dict = broadcast_state(group, carried.handover, 0)
+            local_parts = self.distributed_state.broadcast_rank_local_parts(carried.handover)
             # In a group of another size, `on_start` must make the workers' own states again.
-            fits_group = saved_world_size(state_dict["worker_state"]) in (None, group.size)
-            if is_current[group.rank] and self.parallel.survives_worker_loss and fits_group:
-                self.distributed_state.load_rank_local_parts(state_dict)
-            else:
-                self._restore(state_dict)
+            fits_group = saved_world_size(local_parts["worker_state"]) in (None, group.size)
+            can_keep = self.parallel.survives_worker_loss and fits_group
+            keeps_own = can_keep and is_current[group.rank]
+            if not (can_keep and all(is_current)):
+                self._restore_from_rank_0(carried.handover, carried, is_needed=not keeps_own)
+            if keeps_own:
+                self.distributed_state.load_rank_local_parts(local_parts)
         else:
             if sum(is_current) < lead.workers and state.progress.epoch_steps:
                 state.progress.has_lost_metric_state = True
@@ -193,9 +193,7 @@ class StateSync:
                 state_dict = self.distributed_state.gather_state_dict(
                     is_current=is_current[group.rank]
                 )
-                state_dict = broadcast_state(group, state_dict, 0)
-                if not is_current[group.rank]:
-                    self._restore(state_dict)
+                self._restore_from_rank_0(state_dict, carried, is_needed=not is_current[group.rank])
         state.weights.base_signatures = group.broadcast_object(state.weights.base_signatures)
         self._reschedule_lost_save(rank_states, in_storage)
         self.distributed_state.broadcast_uncounted_parts()
@@ -327,7 +325,7 @@ class StateSync:
             )
         self.error_sync.sync_errors()
         if group.size > 1 and not self.parallel.shards_optimizer_state:
-            state_dict = broadcast_state(group, materialize_all(state_dict), 0)
+            state_dict = self.distributed_state.broadcast_stored(state_dict)
         self._restore(state_dict)
 
     def _prepare_model(self, needs_init: bool) -> None:
@@ -362,6 +360,22 @@ class StateSync:
                 PendingAction.SAVE if needed else PendingAction.TIMED_SAVE
             )
         self.checkpoint_manager.reset_to_stored(in_storage)
+
+    def _restore_from_rank_0(
+        self, gathered: StateDict | None, carried: CarriedState, *, is_needed: bool
+    ) -> None:
+        """Broadcast rank 0's state dict `gathered`, and load it on the ranks where it `is_needed`.
+
+        A worker whose own state could still be the newest, should rank 0 be lost during the
+        broadcast, leaves that state intact until the broadcast is confirmed.
+        """
+        if overwrite := carried.change_count(self.state) is None:
+            self.components.is_as_built, carried.handover = False, None
+        received = self.distributed_state.broadcast_gathered(
+            gathered, keep=is_needed, overwrite=overwrite
+        )
+        if is_needed:
+            self._restore(received)
 
     def _restore(self, state_dict: StateDict) -> None:
         """Load a state dict into the training state, and run the `on_start` hooks."""

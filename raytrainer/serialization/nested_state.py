@@ -168,6 +168,29 @@ def map_state_tensors(state: Any, transform: Callable[[Any], Any]) -> Any:
     return unpack(data, {name: transform(tensor) for name, tensor in tensors.items()})
 
 
+def match_tensors(data: Any, template: Any) -> dict[str, Any]:
+    """Return, by the name of each tensor in packed `data`, the value that `template` has for it.
+
+    `template` consists of nested dicts with some of the state's keys. A tensor in it stands for the
+    tensor at its key, and any other value for all the dense tensors below its key.
+    """
+    matches: dict[str, Any] = {}
+
+    def walk(value: Any, match: Any) -> None:
+        if isinstance(match, Mapping):
+            for key, item in value.get("dict", ()) if isinstance(value, dict) else ():
+                walk(item, match.get(unpack(key, {})))
+        elif match is not None and isinstance(value, dict) and "tensor" in value:
+            matches[value["tensor"]] = match
+        elif match is not None and not isinstance(match, torch.Tensor):
+            items = value.values() if isinstance(value, dict) else value
+            for item in items if isinstance(value, dict | list) else ():
+                walk(item, match)
+
+    walk(data, template)
+    return matches
+
+
 def _torch_constant(name: str, expected_type: type) -> Any:
     """Return torch's dtype or layout of this name. Raise `ValueError` if there is none."""
     if not isinstance(constant := vars(torch).get(name), expected_type):

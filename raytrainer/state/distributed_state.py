@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.state_transfer import broadcast_state
+from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.state_transfer import HOST, broadcast_state, gather_state
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import materialize_all
+from raytrainer.model.load import weight_destinations
+from raytrainer.optim.parameter_states import ParameterStates
+from raytrainer.optim.state_dict import loads_onto_parameters, nested_optimizers
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import materialize
 from raytrainer.state import checkpoint_schema
@@ -22,6 +27,7 @@ from raytrainer.state.train_state import StateDict, TrainState
 _USER_PARTS = ("optimization", "strategy", "callbacks", "remembered")
 # These parts change without raising `Progress.change_count`, so ranks at equal counts may differ.
 _UNCOUNTED_PARTS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
+_RANK_LOCAL_PARTS = ("tally", "bookmarks", "worker_state")
 _PARTS_BY_PARAMETER = ("weights", "ema", "gradients")
 
 
@@ -80,31 +86,91 @@ class DistributedState:
         """
         mesh, parts = self.parallel.mesh, self.state.named_parts(self.parallel)
         parts = {name: entry for name, entry in parts.items() if name not in without}
-        receives = to_all or mesh.world.rank == 0
-        unreplicated = [
-            name for name, (_, scope) in parts.items() if scope is not StateScope.REPLICATED
-        ]
-        local = {name: parts[name][0].state_dict() for name in unreplicated} if is_current else {}
-        by_rank = [
-            broadcast_state(mesh.world, local, rank, receives) for rank in range(mesh.world.size)
-        ]
-        if not receives:
+        # The optimizer state is too large to pass through one rank's host memory.
+        is_apart = to_all and parts.pop("parameter_states", None) is not None
+        scopes = {n: scope for n, (_, scope) in parts.items() if scope is not StateScope.REPLICATED}
+        local = {name: parts[name][0].state_dict() for name in scopes} if is_current else {}
+        gathered = _gather_parts(mesh.world, local, scopes)
+        if to_all:
+            gathered = broadcast_state(mesh.world, gathered, 0)
+        elif mesh.world.rank != 0:
             return {}
-        gathered = {
-            name: part.state_dict() for name, (part, _) in parts.items() if name not in unreplicated
-        }
-        for name in unreplicated:
-            if parts[name][1] is StateScope.PER_WORKER:
-                gathered[name] = [states.get(name, []) for states in by_rank]
-            else:
-                gathered[name] = {
-                    k: v for states in by_rank for k, v in states.get(name, {}).items()
-                }
+        if is_apart:
+            gathered["parameter_states"] = self._all_gather_parameter_states()
+        gathered = {n: p.state_dict() for n, (p, _) in parts.items() if n not in scopes} | gathered
         gathered["on_device"] = _list_device_tensors(gathered, self.state.layout.device)
         return gathered | {
             "data": checkpoint_schema.data_identity(self.state),
             "workers": mesh.data.size,
         }
+
+    def _all_gather_parameter_states(self) -> dict[tuple[int, str], Any]:
+        """Return the optimizer state of every parameter. This is a collective.
+
+        If every rank holds all of it, nothing is sent. Otherwise the other ranks' shares are kept
+        in host memory, since the device may have no room for them.
+        """
+        world, states = (
+            self.parallel.mesh.world,
+            ParameterStates(self.state.optimizers, self.parallel),
+        )
+        if self.parallel.survives_worker_loss:
+            return states.state_dict(all_owned=True)
+        own, device, gathered = states.state_dict(), self.state.layout.device, {}
+        for rank, has_share in enumerate(world.all_gather_object(bool(own))):
+            if has_share:
+                gathered |= broadcast_state(world, own, rank, device=device, into=HOST)
+        return gathered
+
+    def broadcast_stored(self, stored: StateDict) -> StateDict:
+        """Read rank 0's state dict from a checkpoint, and return it on all ranks.
+
+        This is a collective. The weights are written straight into the model, and the optimizer
+        state and the EMA go to the device, so no rank holds them all in host memory.
+        """
+        state, device = self.state, self.state.layout.device
+        into: StateDict = {"weights": weight_destinations(state.model)}
+        if stored:
+            kinds = zip(state.optimizers.optimizers, stored["optimization"]["kinds"], strict=False)
+            resumed = {
+                number
+                for number, (optimizer, kind) in enumerate(kinds)
+                if type(optimizer).__name__ == kind and loads_onto_parameters(optimizer)
+            }
+            into["parameter_states"] = {
+                key: device for key in stored["parameter_states"] if key[0] in resumed
+            }
+            into["ema"] = device if state.ema.is_enabled else HOST
+        world = self.parallel.mesh.world
+        return dict(broadcast_state(world, stored, 0, device=device, into=into))
+
+    def broadcast_gathered(self, gathered: StateDict | None, *, keep: bool, overwrite: bool) -> Any:
+        """Return rank 0's gathered state dict on the ranks that `keep` it. This is a collective.
+
+        With `overwrite`, this rank's own state is given up first, and the new one takes its place
+        on the device. Otherwise the new state arrives in host memory, so that the old one is intact
+        if the transfer fails.
+        """
+        state = self.state
+        into: Any = HOST
+        if overwrite:
+            state.is_consistent, state.ema.averages = False, {}
+            for optimizer in state.optimizers.optimizers:
+                for layer in nested_optimizers(optimizer).values():
+                    getattr(layer, "state", {}).clear()
+            into = {"weights": weight_destinations(state.model)}
+            if self.is_sharded:  # This rank will take only its share.
+                into["parameter_states"] = HOST
+        world, device = self.parallel.mesh.world, state.layout.device
+        return broadcast_state(world, gathered, 0, keep, device=device, into=into)
+
+    def broadcast_rank_local_parts(self, gathered: StateDict | None) -> StateDict:
+        """Broadcast the entries of rank 0's `gathered` that `load_rank_local_parts` loads.
+
+        This is a collective.
+        """
+        parts = gathered and {name: gathered[name] for name in _RANK_LOCAL_PARTS}
+        return dict(broadcast_state(self.parallel.mesh.world, parts, 0))
 
     def load_state_dict(self, gathered: StateDict) -> None:
         """Restore the whole `TrainState` from a state dict that was gathered from all ranks.
@@ -129,7 +195,7 @@ class DistributedState:
 
         Use this on a worker whose rank has changed, but whose other training state is up to date.
         """
-        self._load_parts(gathered, ("tally", "bookmarks", "worker_state"))
+        self._load_parts(gathered, _RANK_LOCAL_PARTS)
 
     def broadcast_uncounted_parts(self) -> None:
         """Broadcast from rank 0 the training state whose changes `change_count` does not count.
@@ -156,6 +222,31 @@ class DistributedState:
                 assigned = value[world.rank : world.rank + 1] + inherited
                 value = [share for shares in assigned for share in shares]
             part.load_state_dict(value)
+
+
+def _gather_parts(
+    world: ProcessGroup, local: StateDict, scopes: Mapping[str, StateScope]
+) -> StateDict:
+    """Return on rank 0 the parts `scopes`, combined from each rank's `local` state of them.
+
+    This is a collective. An entry of a sharded part that rank 0 holds itself is not sent to it.
+    """
+    sharded = [name for name in local if scopes[name] is StateScope.SHARDED]
+    known = world.broadcast_object({name: set(local[name]) for name in sharded})
+    if world.rank != 0:
+        local = local | {
+            name: {key: value for key, value in local[name].items() if key not in known[name]}
+            for name in sharded
+        }
+    by_rank = gather_state(world, local)
+    return {
+        name: (
+            [states.get(name, []) for states in by_rank]
+            if scope is StateScope.PER_WORKER
+            else {k: v for states in by_rank for k, v in states.get(name, {}).items()}
+        )
+        for name, scope in scopes.items()
+    }
 
 
 def _list_device_tensors(gathered: StateDict, device: torch.device) -> dict[str, list[str]]:
