@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from raytrainer.checkpoint.store import INDEX, STATE, StoredCheckpoint, read_part, tensor_files
+from raytrainer.checkpoint.verification import find_errors
 from raytrainer.errors import CheckpointError
 from raytrainer.serialization import nested_state, safetensors_io
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard
@@ -66,6 +67,12 @@ def open_contents(
         )
 
 
+def files_to_read(manifest: Mapping[str, Any], *, only_weights: bool = False) -> list[str]:
+    """Return the names of the files that must be verified before `open_contents` may use them."""
+    needs_only_model = only_weights and not manifest["other_weights"]
+    return tensor_files(manifest, "model") if needs_only_model else list(manifest["files"])
+
+
 def read_contents(
     checkpoint: StoredCheckpoint, *, only_weights: bool = False, verify: bool = True
 ) -> CheckpointContents:
@@ -76,11 +83,9 @@ def read_contents(
     loaded.
     """
     manifest, files = checkpoint._manifest, checkpoint._files
-    needs_only_model = only_weights and not manifest["other_weights"]
-    if verify:
-        checkpoint._verify(
-            tensor_files(manifest, "model") if needs_only_model else list(manifest["files"])
-        )
+    names = files_to_read(manifest, only_weights=only_weights) if verify else []
+    for error in find_errors(files, manifest, names).values():
+        raise error
     return open_contents(manifest, str(files), partial(read_part, files), only_weights=only_weights)
 
 

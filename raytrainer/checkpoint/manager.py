@@ -19,12 +19,12 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from raytrainer.checkpoint import staging
 from raytrainer.checkpoint.config import Checkpoints
-from raytrainer.checkpoint.contents import CheckpointContents, read_contents
+from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.checkpoint.pruning import CheckpointPruner
 from raytrainer.checkpoint.replication import HeldBuffers, Replica, Replicator
@@ -33,6 +33,7 @@ from raytrainer.checkpoint.staging import RankContents, SnapshotId, StagingBuffe
 from raytrainer.checkpoint.store import (
     CheckpointStore,
     ManifestEntries,
+    StoredCheckpoint,
     checkpoint_folder,
     is_damage,
     is_finished,
@@ -312,8 +313,11 @@ class CheckpointManager:
         """Return the checkpoint folder `name`, under this worker's own path to the storage."""
         return self._store.files / name
 
-    def open_newest(self) -> tuple[Files, CheckpointContents] | None:
-        """On rank 0, verify and open the run's newest undamaged checkpoint, if it has any.
+    def find_newest(self, rejected: Mapping[str, CheckpointError]) -> StoredCheckpoint | None:
+        """On rank 0, return the run's newest checkpoint that is not known to be damaged, if any.
+
+        Its files have yet to be verified. If that fails, call this again with the error in
+        `rejected`, under the name of the checkpoint's folder.
 
         Raises:
             CheckpointError: The run has checkpoints, and all of them are damaged.
@@ -329,16 +333,19 @@ class CheckpointManager:
         for name in reversed(self._store.folders()):
             folder = self._store.files / name
             try:
+                if name in rejected:
+                    raise rejected[name]
                 if is_finished(folder):
-                    return folder, read_contents(open_checkpoint(folder))
+                    return open_checkpoint(folder)
             except CheckpointError as error:
                 if not is_damage(error):
                     raise
                 damage = damage or error
-                self._pruner.damaged.add(name)
-                self._event_buffer.note(
-                    f"{error}. Its files stay. Trying the checkpoint before it.", "WARNING"
-                )
+                if name not in self._pruner.damaged:
+                    self._pruner.damaged.add(name)
+                    self._event_buffer.note(
+                        f"{error}. Its files stay. Trying the checkpoint before it.", "WARNING"
+                    )
         if damage is not None:
             raise CheckpointError(
                 f"{damage}, and the run has no sound checkpoint before it. Restore the file from "

@@ -238,7 +238,8 @@ class PeerRpc:
         """
         if self.group.size > 1 and not self._addresses:
             self._server = self._server or PeerServer(self.group.host, self.handlers)
-            self._addresses = self.group.all_gather_object(self._server.address)
+            # The list is filled in place, since a `connect` block may be open.
+            self._addresses += self.group.all_gather_object(self._server.address)
 
     @contextlib.contextmanager
     def connect(self) -> Iterator[PeerCall]:

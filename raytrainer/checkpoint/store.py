@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,18 +52,6 @@ class StoredCheckpoint:
     _files: Files = field(repr=False, compare=False)
     _manifest: dict[str, Any] = field(repr=False, compare=False)
 
-    def _verify(self, names: Iterable[str]) -> None:
-        """Raise `CheckpointError` if any of these files is missing or fails its checksum."""
-
-        def verify(name: str) -> None:
-            entry, files = self._manifest["files"][name], self._files
-            with _wrap_read_errors(files / name):
-                if files.size(name) != entry["size"] or files.sha256(name) != entry["sha256"]:
-                    raise CheckpointError(f"{files / name} is damaged: its checksum is wrong")
-
-        with ThreadPoolExecutor(8) as threads:
-            list(threads.map(verify, names))
-
 
 def tensor_files(manifest: Mapping[str, Any], kind: str) -> list[str]:
     """Return the names of a manifest's safetensors files of one kind, "model" or "state"."""
@@ -76,6 +63,13 @@ def read_part(folder: Files, name: str, offset: int, length: int) -> Data:
     """Read a range of bytes from a checkpoint's file. Raise `CheckpointError` on failure."""
     with _wrap_read_errors(folder / name):
         return folder.read_range(name, offset, length)
+
+
+def verify_file(folder: Files, name: str, entry: Mapping[str, Any]) -> None:
+    """Raise `CheckpointError` if a file is missing or differs from its manifest entry."""
+    with _wrap_read_errors(folder / name):
+        if folder.size(name) != entry["size"] or folder.sha256(name) != entry["sha256"]:
+            raise CheckpointError(f"{folder / name} is damaged: its checksum is wrong")
 
 
 def write_file(

@@ -6,7 +6,6 @@ weight's signature (dtype and checksums), to verify that the model has the same 
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
@@ -17,10 +16,11 @@ from torch import nn
 from raytrainer.checkpoint.contents import CheckpointContents, open_contents
 from raytrainer.checkpoint.migrate import upgrade_manifest
 from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
-from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
+from raytrainer.checkpoint.store import read_part
+from raytrainer.checkpoint.verification import Verdict
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.state_transfer import HOST
-from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.errors import ConfigError
 from raytrainer.model.build import (
     check_weights_fit,
     load_state,
@@ -145,14 +145,19 @@ def serve_checkpoint(peer_rpc: PeerRpc, folder: Files) -> None:
 
 
 def open_served_checkpoint(
-    call: PeerCall, folder: Files, manifest: dict[str, Any], *, only_weights: bool = False
+    call: PeerCall,
+    verdict: Verdict,
+    manifest: dict[str, Any],
+    location: str,
+    *,
+    only_weights: bool = False,
 ) -> CheckpointContents:
-    """Open a checkpoint that rank 0 has verified, on any rank.
+    """Open a checkpoint that the ranks have verified, or raise the error that they have found.
 
-    The files are read from `folder` if this rank can see it, and otherwise from rank 0 by RPC.
+    The files are read from this rank's own path if that leads to a sound copy, and otherwise from
+    rank 0 by RPC. `location` names the checkpoint in error messages.
     """
-    read: Any = partial(call, 0, "file")
-    with contextlib.suppress(CheckpointError):
-        if manifest_of(open_checkpoint(folder.with_short_retries())) == manifest:
-            read = partial(read_part, folder)
-    return open_contents(manifest, str(folder), read, only_weights=only_weights)
+    if verdict.error is not None:
+        raise verdict.error
+    read: Any = partial(read_part, verdict.folder) if verdict.folder else partial(call, 0, "file")
+    return open_contents(manifest, location, read, only_weights=only_weights)

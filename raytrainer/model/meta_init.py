@@ -25,6 +25,8 @@ from raytrainer.checkpoint.store import (
 )
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
+from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.read_sync import sync_reads
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.model.build import load_state, plain_name
 from raytrainer.serialization import safetensors_io
@@ -85,16 +87,17 @@ class MetaInitializer:
         if callable(self.source):
             self._fill_and_check(model_layout, self.source)
 
-    def read(self, model_layout: ModelLayout, verify: bool = True) -> None:
+    def read(self, model_layout: ModelLayout, world: ProcessGroup) -> None:
         """Load the model's initial weights from the files that `Learner.init` names, if any.
 
-        With `verify`, a checkpoint's files are first checked for damage. A caller that resumes from
-        a checkpoint with all the weights need not call this.
+        This is a collective. If the files are a checkpoint, rank 0 first checks them for damage. A
+        caller that resumes from a checkpoint with all the weights need not call this.
         """
         if not isinstance(files := self.source, Files):
             return
-        with wrap_storage_errors(files, "read"):
-            stored = _open_weights(files if files.exists() else self.via_driver(files), verify)
+        with sync_reads(world), wrap_storage_errors(files, "read"):
+            reachable = files if files.exists() else self.via_driver(files)
+            stored = _open_weights(reachable, verify=world.rank == 0)
         weights, used = _match_names(model_layout, stored, str(files))
         load_state(model_layout.model, model_layout.take_all_shards(weights))
         self._fill_and_check(model_layout, _init_adapters)

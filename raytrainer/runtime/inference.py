@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import partial
 
 import torch
 
-from raytrainer.checkpoint.contents import read_contents
+from raytrainer.checkpoint.contents import files_to_read
 from raytrainer.checkpoint.peer_rpc import PeerRpc
-from raytrainer.checkpoint.store import open_checkpoint
+from raytrainer.checkpoint.store import manifest_of, open_checkpoint
+from raytrainer.checkpoint.verification import sync_verification
 from raytrainer.control.coordinator import StopRequest, SyncRequest
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.map_style import MapStyleLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed.data_parallel import broadcast_model
+from raytrainer.distributed.read_sync import sync_reads
 from raytrainer.distributed.state_transfer import broadcast_state
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.identity.comparison import Identity
@@ -42,30 +45,36 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
     error_sync, mesh, layout = evaluator.error_sync, evaluator.mesh, components.layout
     if components.job.start_from is None:
         components.place_model(mesh)
-        components.initializer.read(layout, verify=mesh.world.rank == 0)
+        components.initializer.read(layout, mesh.world)
         broadcast_model(mesh, layout)
         return
     folder = evaluator.control_client.resolve_files(components.job.start_from)
     load.serve_checkpoint(peer_rpc, folder)
-    manifest = error_sync.broadcast_result(
-        lambda: read_contents(open_checkpoint(folder), only_weights=True).manifest
-    )
+    manifest = error_sync.broadcast_result(lambda: manifest_of(open_checkpoint(folder)))
+    is_reader = layout.needs_group or mesh.world.rank == 0
+    names = files_to_read(manifest, only_weights=True)
+    verdict = sync_verification(mesh.world, folder if is_reader else None, manifest, names)
+    if verdict.error is not None:
+        error_sync.capture(verdict.error)
+    error_sync.sync_errors()
     if layout.needs_group:
         peer_rpc.all_gather_addresses()
     with peer_rpc.connect() as peer_call:
-        if is_reader := layout.needs_group or mesh.world.rank == 0:
+        if is_reader:
             with error_sync.capturing():
                 contents = load.open_served_checkpoint(
-                    peer_call, folder, manifest, only_weights=True
+                    peer_call, verdict, manifest, str(folder), only_weights=True
                 )
                 weights = load.matched_weights(layout, contents)
         error_sync.sync_errors()
         components.place_model(mesh)
         if manifest["left_out"]:
-            components.initializer.read(layout, verify=mesh.world.rank == 0)
-        if is_reader:
-            with error_sync.capturing():
-                load.load_checkpoint_weights(layout, weights, contents)
+            components.initializer.read(layout, mesh.world)
+        # A sharded model's load has collectives, and there no rank waits while another reads all.
+        with contextlib.nullcontext() if layout.needs_group else sync_reads(mesh.world):
+            if is_reader:
+                with error_sync.capturing():
+                    load.load_checkpoint_weights(layout, weights, contents)
         error_sync.sync_errors()
     if not layout.needs_group:
         weights = broadcast_state(

@@ -10,15 +10,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from raytrainer.checkpoint.contents import CheckpointContents, read_contents
+from raytrainer.checkpoint.contents import CheckpointContents, files_to_read
 from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
 from raytrainer.checkpoint.replication import HeldBuffers, Replica, find_newest_replica
-from raytrainer.checkpoint.store import open_checkpoint
+from raytrainer.checkpoint.store import checkpoint_folder, manifest_of, open_checkpoint
+from raytrainer.checkpoint.verification import Verdict, sync_verification
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel, broadcast_model
+from raytrainer.errors import CheckpointError
 from raytrainer.model import load
 from raytrainer.optim.parameter_states import ParameterStates
 from raytrainer.runtime.builder import Components
@@ -217,33 +220,14 @@ class StateSync:
         A run without a checkpoint of its own starts from the checkpoint folder `source`, if given.
         With `new_data`, the data position in `source` is ignored.
         """
-        state, read_on_rank_0 = self.state, list[CheckpointContents]()
-        self.checkpoint_manager.drop_staged()
-
-        def find() -> tuple[int, _StartCheckpoint | None]:
-            if (checkpoint := self.checkpoint_manager.open_newest()) is None and source is not None:
-                checkpoint = source, read_contents(open_checkpoint(source))
-            if checkpoint is None:
-                return self.checkpoint_manager.scan_storage(), None
-            folder, contents = checkpoint
-            load.serve_checkpoint(self.peer_rpc, folder)
-            read_on_rank_0.append(contents)
-            name = None if folder is source else folder.name
-            return self.checkpoint_manager.scan_storage(), _StartCheckpoint(contents.manifest, name)
-
-        in_storage, checkpoint = self.error_sync.broadcast_result(find)
-        self.checkpoint_manager.reset_to_stored(in_storage)
-        if checkpoint is None:
-            self._start_fresh()
-            return
-        if self.parallel.shards_optimizer_state:
-            self.peer_rpc.all_gather_addresses()
+        state, manager = self.state, self.checkpoint_manager
+        manager.drop_staged()
         with self.peer_rpc.connect() as peer_call:
-            contents = (
-                read_on_rank_0.pop()
-                if read_on_rank_0
-                else self._open_contents(peer_call, checkpoint, source)
-            )
+            checkpoint, contents = self._open_newest(peer_call, source)
+            manager.reset_to_stored(self.error_sync.broadcast_result(manager.scan_storage))
+            if checkpoint is None:
+                self._start_fresh()
+                return
             branch = checkpoint.folder is None
             self._load(contents, checkpoint.manifest, branch=branch, new_data=branch and new_data)
         state.pending_actions.mark_done(PendingAction.TIMED_SAVE)
@@ -260,20 +244,54 @@ class StateSync:
         """
         return self.parallel.shards_optimizer_state or self.parallel.mesh.world.rank == 0
 
-    def _open_contents(
-        self, peer_call: PeerCall, checkpoint: _StartCheckpoint, source: Files | None
-    ) -> CheckpointContents | None:
-        """Open the checkpoint that rank 0 has found, or return None if this rank reads nothing."""
-        folder = (
-            source
-            if checkpoint.folder is None
-            else self.checkpoint_manager.folder_named(checkpoint.folder)
-        )
-        return (
-            load.open_served_checkpoint(peer_call, folder, checkpoint.manifest)
-            if folder and self._is_reader
-            else None
-        )
+    def _open_newest(
+        self, peer_call: PeerCall, source: Files | None
+    ) -> tuple[_StartCheckpoint | None, CheckpointContents | None]:
+        """Find and verify the run's newest undamaged checkpoint, or else `source`, and open it.
+
+        The contents are None on a rank that reads nothing. Both results are None if there is no
+        checkpoint to start from.
+        """
+        world, manager = self.parallel.mesh.world, self.checkpoint_manager
+        rejected: dict[str, CheckpointError] = {}
+        folder: Files | None = None
+        contents: CheckpointContents | None = None
+
+        def find() -> _StartCheckpoint | None:
+            nonlocal folder
+            found = manager.find_newest(rejected) or (source and open_checkpoint(source))
+            if found is None:
+                return None
+            folder = checkpoint_folder(found)
+            load.serve_checkpoint(self.peer_rpc, folder)
+            return _StartCheckpoint(manifest_of(found), None if folder is source else folder.name)
+
+        def accept(checkpoint: _StartCheckpoint, verdict: Verdict) -> bool:
+            nonlocal contents
+            try:
+                contents = load.open_served_checkpoint(
+                    peer_call, verdict, checkpoint.manifest, str(folder)
+                )
+            except CheckpointError as error:
+                if checkpoint.folder is None:
+                    raise
+                rejected[checkpoint.folder] = error
+            return contents is not None
+
+        while checkpoint := self.error_sync.broadcast_result(find):
+            manifest, name = checkpoint
+            if self.parallel.shards_optimizer_state:
+                self.peer_rpc.all_gather_addresses()
+            if world.rank != 0 and self._is_reader:
+                folder = source if name is None else manager.folder_named(name)
+            verdict = sync_verification(world, folder, manifest, files_to_read(manifest))
+            if self.error_sync.broadcast_result(partial(accept, checkpoint, verdict)):
+                if world.rank != 0 and self._is_reader:
+                    contents = load.open_served_checkpoint(
+                        peer_call, verdict, manifest, str(folder)
+                    )
+                break
+        return checkpoint, contents
 
     def _start_fresh(self) -> None:
         """Initialize the model, broadcast it from rank 0, and run the `on_start` hooks."""
@@ -337,9 +355,7 @@ class StateSync:
         self.components.is_as_built = False
         self.components.place_model(self.parallel.mesh)
         if needs_init:
-            self.components.initializer.read(
-                self.state.layout, verify=self.parallel.mesh.world.rank == 0
-            )
+            self.components.initializer.read(self.state.layout, self.parallel.mesh.world)
         if (settings := self.components.job.config.checkpoints) and settings.weights == "trainable":
             self.state.weights.base_signatures = load.all_reduce_signatures(self.state.layout)
 

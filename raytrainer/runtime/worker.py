@@ -24,6 +24,7 @@ from raytrainer.runtime.job import Generation, Job, JobFinished, Outcome, Regrou
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.state_sync import CarriedState
 from raytrainer.runtime.worker_fit import FitSession
+from raytrainer.storage.read_progress import on_read_progress
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.system_stats import SystemStatsReporter
 from raytrainer.tracking.timers import ActivityTimer
@@ -98,7 +99,7 @@ class Worker:
             group.connect()
             if self.components.lockstep:
                 group.become_default(self._device)
-            with self.components.sync_batch_norm():
+            with self.components.sync_batch_norm(), on_read_progress(self._timer.mark_progress):
                 return (self._fit if self.components.state else self._infer)(generation, mesh)
         except RegroupError as regroup:
             return replace(self._regroup_result(None), save_first=regroup.save_first)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from raytrainer.storage.files import CHUNK_BYTES, Data
+from raytrainer.storage.read_progress import report_read_progress
 
 
 class ByteSource(Protocol):
@@ -52,6 +53,7 @@ def read_chunks(extents: Iterable[ByteRange]) -> Iterator[Data]:
         chunk_bytes = getattr(source, "chunk_bytes", CHUNK_BYTES)
         for start in range(0, length, chunk_bytes):
             yield source.read(offset + start, min(chunk_bytes, length - start))
+            report_read_progress()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import Any
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor
 from raytrainer.serialization.nested_state import SAFETENSORS_DTYPES
 from raytrainer.storage.files import Data
+from raytrainer.storage.read_progress import report_read_progress
 
 _DTYPE_BY_NAME = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()}
 _HEADER_LENGTH = struct.Struct("<Q")
@@ -68,6 +69,7 @@ def open_tensors(read: Callable[[int, int], Data], size: int) -> dict[str, LazyT
                 raise ValueError(f"it does not hold all of {name}")
     except (LookupError, TypeError) as error:
         raise ValueError(f"its header cannot be read: {error!r}") from None
+    report_read_progress()
     return tensors
 
 

@@ -20,6 +20,7 @@ import pyarrow.fs as pafs
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.redaction import redact
 from raytrainer.storage import retry
+from raytrainer.storage.read_progress import report_read_progress
 from raytrainer.utils import validation
 
 T = TypeVar("T")
@@ -152,6 +153,13 @@ class Files:
 
     def sha256(self, name: str) -> str:
         """Return a file's SHA-256 digest in hex, reading it in chunks."""
+        digest = hashlib.sha256().hexdigest()
+        for digest in self.running_sha256(name):  # noqa: B007 - the last one is the result.
+            report_read_progress()
+        return digest
+
+    def running_sha256(self, name: str) -> Iterator[str]:
+        """Read a file in chunks, and after each yield the SHA-256 digest so far, in hex."""
         # The buffer is mapped, because glibc would never return each verifying thread's heap.
         buffer, digest = memoryview(mmap.mmap(-1, CHUNK_BYTES)), hashlib.sha256()
 
@@ -164,7 +172,16 @@ class Files:
         while offset < size and (length := self.with_retries(read)):
             digest.update(buffer[:length])
             offset += length
-        return digest.hexdigest()
+            yield digest.hexdigest()
+
+    def copy_id(self, name: str) -> str:
+        """Return a name that tells a file from its copies under the same path on other machines.
+
+        It is the time of the file's last status change, which no copy can preserve. Inode numbers
+        would not do, since they differ between FUSE mounts of one bucket. A remote filesystem is
+        the same for all machines, and gives an empty string.
+        """
+        return str(os.stat(self._path(name)).st_ctime_ns) if self.is_local else ""
 
     def parse(self, name: str, parser: Callable[[bytes], T], limit: int) -> T:
         """Read and parse a file, rereading it if a concurrent write has left it incomplete.

@@ -25,6 +25,10 @@ class ActivityTimer:
     def __call__(self, activity: str) -> _TimedActivity:
         return _TimedActivity(self, activity)
 
+    def mark_progress(self) -> None:
+        """Start the current activity anew, since it has advanced and so has not stalled."""
+        self._switch(self.activity)
+
     def _switch(self, activity: str) -> str:
         """Start timing `activity`, and return the previous activity after adding up its time."""
         now, previous = time.monotonic(), self.activity

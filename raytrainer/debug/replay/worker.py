@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.migrate import loader_states_of
 from raytrainer.checkpoint.peer_rpc import PeerRpc
+from raytrainer.checkpoint.store import StoredCheckpoint, open_checkpoint
 from raytrainer.control.coordinator import SyncDecision, SyncRequest
 from raytrainer.control.pending_actions import Intervals, StepPosition
 from raytrainer.data.factory import make_loader
@@ -32,7 +32,7 @@ from raytrainer.debug.replay.recorded_step import RecordedStep, ReplayStart
 from raytrainer.distributed import default_group
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import ProcessGroup
-from raytrainer.errors import ConfigError
+from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.metrics.accumulator import ComputedMetrics
 from raytrainer.model.build import materialize_all
 from raytrainer.runtime.builder import Components
@@ -337,8 +337,10 @@ class _ReplayCheckpointManager(CheckpointManager):
         super().__init__(run, None, lambda: None, peer_rpc, "", event_buffer, timer)
         self._start = start
 
-    def open_newest(self) -> tuple[Files, CheckpointContents] | None:
-        return self._start and (self._start.folder, self._start.contents)
+    def find_newest(self, rejected: Mapping[str, CheckpointError]) -> StoredCheckpoint | None:
+        for error in rejected.values():
+            raise error
+        return self._start and open_checkpoint(self._start.folder)
 
 
 @dataclass

@@ -22,6 +22,14 @@ def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
         return error  # Ray would wrap a raised error in one of its own.
 
 
+def _hash(files: Files, name: str) -> Iterator[Any]:
+    """Yield the results of `files.running_sha256`, and then its exception if it raises one."""
+    try:
+        yield from files.running_sha256(name)
+    except Exception as error:
+        yield error
+
+
 def _batched(data: Data | Stream) -> Iterator[Data]:
     """Yield the bytes of `data`, concatenating small chunks until they reach `CHUNK_BYTES`."""
     small: list[Data] = []
@@ -49,8 +57,12 @@ class RemoteDriverFiles(Files):
     def size(self, name: str) -> int:
         return int(self._relay("size", name))
 
-    def sha256(self, name: str) -> str:
-        return str(self._relay("sha256", name))
+    def running_sha256(self, name: str) -> Iterator[str]:
+        for reference in self._launch(_hash_task, name):
+            yield _result_of(reference)
+
+    def copy_id(self, name: str) -> str:
+        return str(self._relay("copy_id", name))
 
     def write(
         self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
@@ -77,15 +89,24 @@ class RemoteDriverFiles(Files):
 
     def _relay(self, operation: str, *arguments: Any) -> Any:
         """Run the named `Files` method on the driver's node, and return its result."""
+        return _result_of(self._launch(_task, operation, arguments))
+
+    def _launch(self, task: Any, *arguments: Any) -> Any:
+        """Start a Ray task on the driver's node, with the folder as that node sees it."""
         on_node = NodeAffinitySchedulingStrategy(self.node, soft=False)
-        task = _task.options(scheduling_strategy=on_node)
-        result = ray.get(task.remote(Files(self.fs, self.root, self.uri), operation, arguments))
-        if isinstance(result, Exception):
-            raise result
-        return result
+        files = Files(self.fs, self.root, self.uri)
+        return task.options(scheduling_strategy=on_node).remote(files, *arguments)
+
+
+def _result_of(reference: Any) -> Any:
+    """Fetch what a task has returned, and raise it if it is an exception."""
+    if isinstance(result := ray.get(reference), Exception):
+        raise result
+    return result
 
 
 _task: Any = ray.remote(num_cpus=0)(_operate)
+_hash_task: Any = ray.remote(num_cpus=0)(_hash)
 
 
 def reachable_files(files: Files, node: str) -> Files:

@@ -102,7 +102,8 @@ def test_state_of_a_join_a_resume_and_an_evaluation_goes_over_nccl(trainer, tmp_
         return gpus.step(model, batch)
 
     learner = gpus.learner(model=partial(Watched, TABLE_BYTES), step=step)
-    trainer(workers=2).evaluate(learner, gpus.loader(32), checkpoint=result.checkpoint_path)
+    data = {"test": gpus.loader(32)}
+    trainer(workers=2).evaluate(learner, data, checkpoint=result.checkpoint_path)
     assert_came_over_nccl(*reports(tmp_path / "evaluated 1"))
 
 
