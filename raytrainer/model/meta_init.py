@@ -17,16 +17,18 @@ from raytrainer.checkpoint import contents
 from raytrainer.checkpoint.store import (
     INDEX,
     MANIFEST,
+    StoredCheckpoint,
     checkpoint_folder,
     locate_checkpoint,
+    manifest_of,
     open_checkpoint,
     open_newest_checkpoint,
     read_part,
 )
+from raytrainer.checkpoint.verification import sync_verification
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.process_group import ProcessGroup
-from raytrainer.distributed.read_sync import sync_reads
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.model.build import load_state, plain_name
 from raytrainer.serialization import safetensors_io
@@ -87,17 +89,17 @@ class MetaInitializer:
         if callable(self.source):
             self._fill_and_check(model_layout, self.source)
 
-    def read(self, model_layout: ModelLayout, world: ProcessGroup) -> None:
+    def read(self, model_layout: ModelLayout, world: ProcessGroup | None = None) -> None:
         """Load the model's initial weights from the files that `Learner.init` names, if any.
 
-        This is a collective. If the files are a checkpoint, rank 0 first checks them for damage. A
-        caller that resumes from a checkpoint with all the weights need not call this.
+        This is a collective of `world`, if given, whose ranks first check a checkpoint's files for
+        damage. A caller that resumes from a checkpoint with all the weights need not call this.
         """
         if not isinstance(files := self.source, Files):
             return
-        with sync_reads(world), wrap_storage_errors(files, "read"):
+        with wrap_storage_errors(files, "read"):
             reachable = files if files.exists() else self.via_driver(files)
-            stored = _open_weights(reachable, verify=world.rank == 0)
+            stored = _open_weights(reachable, world or ProcessGroup())
         weights, used = _match_names(model_layout, stored, str(files))
         load_state(model_layout.model, model_layout.take_all_shards(weights))
         self._fill_and_check(model_layout, _init_adapters)
@@ -118,19 +120,23 @@ class MetaInitializer:
             )
 
 
-def _open_weights(files: Files, verify: bool) -> dict[str, Any]:
+def _open_weights(files: Files, world: ProcessGroup) -> dict[str, Any]:
     """Return lazily read weights by name, from a safetensors file or a folder.
 
-    The folder may hold a model's safetensors files, a checkpoint or a run. With `verify`, a
-    checkpoint's files are first checked for damage.
+    The folder may hold a model's safetensors files, a checkpoint or a run. This is a collective, in
+    which the ranks check a checkpoint's files for damage.
     """
     if not files.exists():
         validation.refuse("init", str(files), "there is no such file or folder. Download it first")
-    if not files.is_folder():
+    names = files.list_names() if files.is_folder() else None
+    checkpoint = None
+    if names and (layout.RUN in names or MANIFEST in names):
+        checkpoint = open_checkpoint(files) if MANIFEST in names else open_newest_checkpoint(files)
+    is_verified = _sync_verified(checkpoint, world)
+    if checkpoint is not None:
+        return contents.read_contents(checkpoint, only_weights=True, verify=not is_verified).weights
+    if names is None:
         return _open_safetensors(files)
-    names = files.list_names()
-    if layout.RUN in names or MANIFEST in names:
-        return _open_checkpoint_weights(files, verify)
     indices = [name for name in names if name.endswith(f"{_SUFFIX}.index.json")]
     weight_files = [name for name in names if name.endswith(_SUFFIX)]
     candidates = (
@@ -154,13 +160,19 @@ def _open_weights(files: Files, verify: bool) -> dict[str, Any]:
     return {key: parts[name][key] for key, name in weight_map.items() if key in parts[name]}
 
 
-def _open_checkpoint_weights(files: Files, verify: bool) -> dict[str, Any]:
-    """Return lazily read weights by name, from a checkpoint or a run's newest checkpoint.
+def _sync_verified(checkpoint: StoredCheckpoint | None, world: ProcessGroup) -> bool:
+    """Verify the weights of rank 0's checkpoint, if any. This is a collective.
 
-    With `verify`, the checkpoint's files are first checked for damage.
+    Return whether that has shown this rank's `checkpoint` to be sound. Rank 0 raises if not.
     """
-    checkpoint = open_checkpoint(files) if files.exists(MANIFEST) else open_newest_checkpoint(files)
-    return contents.read_contents(checkpoint, only_weights=True, verify=verify).weights
+    if not (manifest := world.broadcast_object(manifest_of(checkpoint) if checkpoint else {})):
+        return False
+    names = contents.files_to_read(manifest, only_weights=True)
+    folder = checkpoint_folder(checkpoint) if checkpoint else None
+    verdict = sync_verification(world, folder, manifest, names)
+    if verdict.error is not None:
+        raise verdict.error
+    return verdict.folder is not None
 
 
 def _file_in(folder: Files, name: str) -> Files:

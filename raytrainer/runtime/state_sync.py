@@ -259,7 +259,8 @@ class StateSync:
 
         def find() -> _StartCheckpoint | None:
             nonlocal folder
-            found = manager.find_newest(rejected) or (source and open_checkpoint(source))
+            if (found := manager.find_newest(rejected)) is None and source is not None:
+                found = open_checkpoint(source)
             if found is None:
                 return None
             folder = checkpoint_folder(found)

@@ -116,7 +116,8 @@ class DistributedState:
         )
         if self.parallel.survives_worker_loss:
             return states.state_dict(all_owned=True)
-        own, device, gathered = states.state_dict(), self.state.layout.device, {}
+        own, device = states.state_dict(), self.state.layout.device
+        gathered: dict[tuple[int, str], Any] = {}
         for rank, has_share in enumerate(world.all_gather_object(bool(own))):
             if has_share:
                 gathered |= broadcast_state(world, own, rank, device=device, into=HOST)

@@ -47,6 +47,18 @@ def test_each_file_is_hashed_once_and_every_rank_hashes_some(trainer, monkeypatc
     assert len({worker for worker, _ in hashed}) == 3
 
 
+def test_ranks_divide_the_checksums_of_initial_weights_too(trainer, monkeypatch):
+    folder, hashed = Path(fit(trainer, 1).checkpoint_path), record_hashes(monkeypatch)
+    runner = trainer(max_steps=1, workers=3, strategy="fsdp")
+    runner.fit(block_models.learner(init=folder), helpers.loader())
+    assert sorted(name for _, name in hashed) == sorted(p.name for p in folder.glob("model-*"))
+    assert len({worker for worker, _ in hashed}) == 3
+    damaged = folder / hashed[-1][1]
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    with pytest.raises(rt.CheckpointError, match=f"{damaged.name} is damaged: its checksum"):
+        trainer(workers=3, strategy="fsdp").fit(block_models.learner(init=folder), helpers.loader())
+
+
 @pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
 def test_long_read_that_progresses_is_no_stall(trainer, monkeypatch, workers, strategy):
     """Each read from storage takes 100 s on the clock by which the workers time an activity."""
