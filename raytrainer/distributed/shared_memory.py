@@ -34,6 +34,7 @@ Gather = Callable[[Any], list[Any]]
 _SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's all-reduce.
 _POLL_MS = 50
 _RECEIVE_BYTES = 1 << 18  # About what a socket buffers.
+_ACCEPT_SECONDS = 5.0
 _ALIGN = 64
 _SMALL_BYTES = 1 << 18  # Up to this size over all ranks, a barrier costs more than the additions.
 
@@ -242,7 +243,7 @@ class ShmGroup:
 
     def _accept_higher_ranks(self, listener: socket.socket) -> bool:
         """Accept the connections of the higher local ranks, and return whether that worked."""
-        listener.settimeout(5)
+        listener.settimeout(_ACCEPT_SECONDS)
         try:
             while len(self._peers) < self._local_size - 1:
                 peer, _ = listener.accept()
@@ -250,7 +251,11 @@ class ShmGroup:
                 if struct.unpack("3I", credentials)[1] != os.geteuid():
                     peer.close()  # Any user of the machine can reach an abstract socket.
                     continue
-                self._peers[struct.unpack("I", peer.recv(4))[0]] = peer
+                with peer:  # Only a copy stays open, once the caller has named its rank.
+                    peer.settimeout(_ACCEPT_SECONDS)
+                    (local_rank,) = struct.unpack("I", peer.recv(4))
+                    peer.settimeout(None)
+                    self._peers[local_rank] = peer.dup()
         except (OSError, struct.error):
             return False
         return True

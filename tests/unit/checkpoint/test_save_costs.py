@@ -4,12 +4,15 @@ Work is counted as the lines of the library that run, so no test here depends on
 """
 
 import os
+import pickle
 import sys
-from types import SimpleNamespace
+from collections import Counter
+from unittest import mock
 
 import helpers
 import pytest
 import torch
+from thread_processes import current_process
 
 import raytrainer as rt
 from raytrainer.checkpoint import staging
@@ -101,23 +104,24 @@ def test_opening_a_connection_for_each_writer_is_linear():
 
 def test_only_rank_0_receives_the_ranks_own_states(trainer, monkeypatch):
     own_bytes, gather = 1 << 16, DistributedState.gather_checkpoint_contents
-    received = {}
+    received, counting, loads = Counter(), {}, pickle.loads
+
+    def counting_loads(data):
+        if (rank := counting.get(current_process())) is not None:
+            received[rank] += len(data)
+        return loads(data)
 
     def counting_gather(distributed_state):
         world = distributed_state.parallel.mesh.world
-        start, count = world._start, SimpleNamespace(bytes=0)
+        broadcast, counting[current_process()] = world.broadcast, world.rank
 
-        def counting_start(backend, collective, *arguments):
-            output = arguments[0]
-            while isinstance(output, list):
-                output = output[0]
-            count.bytes += output.nbytes * (world.size if collective == "allgather" else 1)
-            return start(backend, collective, *arguments)
+        def counting_broadcast(tensor, source):
+            received[world.rank] += tensor.nbytes * (source != world.rank)
+            broadcast(tensor, source)
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(world, "_start", counting_start)
+        with mock.patch.object(world, "broadcast", counting_broadcast):
             contents = gather(distributed_state)
-        received[world.rank] = count.bytes
+        del counting[current_process()]
         return contents
 
     def step(model, batch):
@@ -125,6 +129,7 @@ def test_only_rank_0_receives_the_ranks_own_states(trainer, monkeypatch):
         return helpers.mse(model, batch)
 
     monkeypatch.setattr(DistributedState, "gather_checkpoint_contents", counting_gather)
+    monkeypatch.setattr(pickle, "loads", counting_loads)
     trainer(workers=4, max_steps=1).fit(helpers.learner(step=step), helpers.loader())
-    assert received.pop(0) >= 3 * own_bytes
+    assert 3 * own_bytes <= received.pop(0) < 4 * own_bytes
     assert max(received.values()) < own_bytes
