@@ -12,8 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE # Else each process compiles the package again.
 
 # What a suite needs besides .venv, and what runs it instead of .venv's Python.
 NEEDS_libraries := .venv/libraries .venv/resnet18/model.safetensors
+NEEDS_newest := .venv/newest/installed
 NEEDS_oldest := .venv/oldest/installed
 PYTHON_gpu = $(WITH_GPUS) $(BIN)/python
+PYTHON_newest := .venv/newest/bin/python
 PYTHON_oldest := .venv/oldest/bin/python
 
 install: .venv/installed $(foreach suite,$(SUITE),$(NEEDS_$(suite)))
@@ -64,9 +66,9 @@ bench: install
 	$(BIN)/python -c 'from huggingface_hub import hf_hub_download as download; \
 	    download("timm/resnet18.a1_in1k", "$(@F)", local_dir="$(@D)")'
 
-# This environment borrows from .venv whatever need not be older, torch above all.
-.venv/oldest/installed: .venv/installed tests/system/oldest/requirements.txt
-	$(PYTHON) -m venv --clear .venv/oldest
-	echo "import site; site.addsitedir('$$($(BIN)/$(PACKAGES))')" > "$$(.venv/oldest/bin/$(PACKAGES))/rest.pth"
-	.venv/oldest/bin/pip install --quiet --no-warn-conflicts -r tests/system/oldest/requirements.txt
+# The environments `oldest` and `newest` borrow from .venv whatever their requirements leave open.
+.venv/%/installed: .venv/installed tests/system/%/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/$(PACKAGES))')" > "$$($(@D)/bin/$(PACKAGES))/rest.pth"
+	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts -r tests/system/$*/requirements.txt
 	touch $@

@@ -4,7 +4,7 @@
 all overhead. Every contender gets the same weights, batches and fused AdamW, and has no logger and
 no checkpoints. The hand-written loop copies from memory that was pinned beforehand, and never waits
 for the device. `--only` takes contenders, workloads or both. The script needs neither Ray nor
-MLflow.
+MLflow, and leaves Lightning out if that is not installed.
 
     python benchmarks/gpu.py --only gpt2
     python benchmarks/gpu.py --device cpu --tiny  # Only checks that the script runs.
@@ -115,8 +115,7 @@ def with_lightning(workload, model, dataset, clock, options):
     from contenders.with_lightning import QUIET, TimedModule
 
     class ClippingModule(TimedModule):
-        # Lightning's own clipping refuses a fused optimizer under mixed precision.
-        """Clips the gradient norm before each optimizer step."""
+        """Clips the gradient norm, which Lightning refuses to do for a fused optimizer in bf16."""
 
         def on_before_optimizer_step(self, optimizer):
             torch.nn.utils.clip_grad_norm_(self.parameters(), workload.clip_norm)
@@ -166,27 +165,38 @@ def measure(name, workload, options):
 
 
 def main():
-    """Time each contender on each workload, and exit with an error if their losses differ."""
+    """Time each contender on each workload, and fail if the losses differ or a target is missed."""
     parser = report.parser(__doc__, only=[*CONTENDERS, *make_workloads(False)], repeats=5)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
     parser.add_argument("--length", type=float, default=1.0, help="multiplies the timed steps")
     parser.add_argument("--compile", action="store_true", help="torch.compile every contender")
+    parser.add_argument(
+        "--target", type=float, help="fail if raytrainer's time over the loop's exceeds this"
+    )
     options = parser.parse_args()
     names, by_name = report.chosen(CONTENDERS, options.only), make_workloads(options.tiny)
     if options.device.type == "cuda":
         if not torch.cuda.is_available():
             parser.error("torch finds no GPU. To see the script run, use --device cpu --tiny")
         torch.cuda.set_device(options.device.index or 0)
-        print(torch.cuda.get_device_name())
+        print(f"- Device: {torch.cuda.get_device_name()}")
+    if options.target and not {"by-hand", "raytrainer"} <= set(names):
+        parser.error("--target needs the contenders by-hand and raytrainer")
+    if options.tiny:
+        print("- The models are tiny, so the times say nothing about speed.")
     if "lightning" in names and importlib.util.find_spec("lightning") is None:
-        parser.error("Lightning is not installed. Install it, or use --only by-hand raytrainer")
+        if "lightning" in options.only:
+            parser.error("Lightning is not installed")
+        names.remove("lightning")
+        print("- Lightning is not installed, so it is left out.")
     torch.set_float32_matmul_precision("high")
-    rows, mismatches = [], []
+    rows, failures = [], []
     for workload in report.chosen(by_name, options.only):
         times, losses = defaultdict(list), defaultdict(list)
         for name in report.alternating_order(names, options.repeats):
             ms, loss = measure(name, by_name[workload], options)
+            print(f"- {workload}, {name}: {ms:.2f} ms a step", flush=True)
             times[name].append(ms)
             losses[name].append(loss)
         for name in names:
@@ -194,11 +204,15 @@ def main():
             loss = median(losses[name])
             rows.append([workload, name, report.spread(times[name]), time_ratio, f"{loss:.4f}"])
             if not abs(loss / median(losses[names[0]]) - 1) <= LOSS_TOLERANCE:
-                mismatches.append(
-                    f"The loss of {name} on {workload} differs from that of {names[0]}"
-                )
+                failures.append(f"The loss of {name} on {workload} differs from that of {names[0]}")
+        if options.target:
+            ratio = median(times["raytrainer"]) / median(times["by-hand"])
+            verdict = f"{workload}: raytrainer takes {ratio:.4f} times as long as the loop"
+            print(f"- {verdict}. The target is {options.target}.")
+            if ratio > options.target:
+                failures.append(f"The target is missed on {verdict}")
     report.table(["workload", "contender", "ms a step", "raytrainer's time over it", "loss"], rows)
-    sys.exit("\n".join(mismatches) or None)
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,15 @@ def block_network():
     return nn.Sequential(*blocks, nn.Linear(16, 4))
 
 
+def wide_network():
+    """Return a model whose gradients fill several buckets, and that has an unused parameter."""
+    torch.manual_seed(0)
+    sizes = [(16, 600), (600, 600), (600, 600), (600, 4)]
+    model = nn.Sequential(*(layer for size in sizes for layer in (nn.Linear(*size), nn.Tanh())))
+    model.unused = nn.Parameter(torch.ones(3))
+    return model
+
+
 def step(model, batch):
     """Return the cross-entropy of a batch, which must be on the GPU already."""
     assert all(tensor.is_cuda for tensor in batch)

@@ -43,11 +43,8 @@ def assert_trained_over_nccl(output):
         assert f"Run {name}: Sequential on 2 workers (cuda, NCCL)" in output
 
 
-@pytest.mark.parametrize(
-    "arguments", [[], ["starts"]], ids=["group_of_raytrainer", "group_of_the_script"]
-)
-def test_under_torchrun(tmp_path, arguments):
-    assert_trained_over_nccl(servers.torchrun(SCRIPT, *arguments, cwd=tmp_path))
+def test_under_torchrun_each_worker_takes_the_gpu_of_its_local_rank(tmp_path):
+    assert_trained_over_nccl(servers.torchrun(SCRIPT, cwd=tmp_path))
 
 
 def test_without_local_rank_each_worker_keeps_the_gpu_that_the_script_selected(tmp_path):

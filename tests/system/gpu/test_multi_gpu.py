@@ -8,7 +8,7 @@ import helpers
 import pytest
 import torch
 import torch.nn.functional as F
-from gpus import assert_close, learner, loader, network, plain_loop
+from gpus import assert_close, learner, loader, network, plain_loop, wide_network
 from torch import nn
 from torchmetrics import Accuracy
 
@@ -73,24 +73,15 @@ def test_custom_strategy_averages_the_workers_weights(trainer):
     )
 
 
-def wide_model():
-    """Return a model whose gradients fill several buckets, and that has an unused parameter."""
-    torch.manual_seed(0)
-    sizes = [(16, 600), (600, 600), (600, 600), (600, 4)]
-    model = nn.Sequential(*(layer for size in sizes for layer in (nn.Linear(*size), nn.Tanh())))
-    model.unused = nn.Parameter(torch.ones(3))
-    return model
-
-
 @pytest.mark.parametrize("size", [None, 3], ids=["unsplit", "microbatches"])
 def test_buckets_reduced_during_backward_match_a_plain_loop(trainer, size):
-    result = trainer(workers=2).fit(learner(model=wide_model, micro_batch_size=size), loader(81))
-    assert_close(result.model, plain_loop(loader(81), model=wide_model))
+    result = trainer(workers=2).fit(learner(model=wide_network, micro_batch_size=size), loader(81))
+    assert_close(result.model, plain_loop(loader(81), model=wide_network))
 
 
 def test_worker_without_a_microbatch_keeps_the_order_of_collectives(trainer):
     def counting():
-        model = wide_model()
+        model = wide_network()
         model.register_buffer("calls", torch.zeros(()))
         model.register_forward_hook(lambda model, *_: (model.calls.add_(1), None)[1])
         return model
@@ -116,9 +107,9 @@ def test_gradients_kept_by_a_custom_backward_are_not_overwritten(trainer):
             parameter.grad = gradient - parameter.grad
 
     result = trainer(workers=2).fit(
-        learner(model=wide_model, step=step, backward=backward_twice), loader(64)
+        learner(model=wide_network, step=step, backward=backward_twice), loader(64)
     )
-    assert_close(result.model, plain_loop(loader(64), model=wide_model))
+    assert_close(result.model, plain_loop(loader(64), model=wide_network))
 
 
 @pytest.mark.parametrize("precision", gpus.HALF)
@@ -135,7 +126,7 @@ def test_deterministic_gives_the_same_bits_on_any_number_of_workers(trainer, pre
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
 def test_resume_gives_the_same_bits(trainer, strategy):
     def fit(name, *callbacks):
-        noisy = learner(model=lambda: nn.Sequential(wide_model(), nn.Dropout(0.2)), ema=0.9)
+        noisy = learner(model=lambda: nn.Sequential(wide_network(), nn.Dropout(0.2)), ema=0.9)
         gpu_trainer = trainer(name=name, workers=3, strategy=strategy, callbacks=list(callbacks))
         return gpu_trainer.fit(noisy, loader(80, shuffle=True), loader(21))
 

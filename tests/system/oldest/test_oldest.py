@@ -1,12 +1,11 @@
-"""Tests the main features with the lowest Ray, MLflow and pyarrow that pyproject.toml allows."""
+"""Tests the main features with the lowest version of each dependency that pyproject.toml allows."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
-import tomllib
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 
 import helpers
@@ -15,23 +14,39 @@ import pytest
 import ray.data
 import ray_datasets
 import torch
+from cases import versions
 from mlflow_queries import only_run, points, stored_losses
-from packaging.requirements import Requirement
 from packaging.version import Version
 from ray import tune
+from torchmetrics import MeanAbsoluteError
 
 import raytrainer as rt
 from raytrainer.data.factory import make_loader
 
 
-@pytest.mark.parametrize("name", ["ray", "mlflow", "pyarrow"])
+@pytest.mark.parametrize("name", versions.DECLARED)
 def test_installed_version_is_the_declared_minimum(name):
-    declared = tomllib.loads((helpers.ROOT / "pyproject.toml").read_text())["project"][
-        "dependencies"
-    ]
-    (wanted,) = (entry for entry in map(Requirement, declared) if entry.name == name)
-    (floor,) = (bound.version for bound in wanted.specifier if bound.operator == ">=")
-    assert Version(version(name)) == Version(floor)
+    assert Version(versions.installed(name).version) == versions.bound(name, ">=")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_training_and_a_resume_match_a_plain_loop(trainer, strategy):
+    versions.assert_resume_matches_a_plain_loop(trainer, strategy)
+
+
+def test_torchmetrics_images_and_the_command_line_work(trainer):
+    log_image = helpers.At(1, lambda context: context.log("weight", rt.Image(context.model.weight)))
+    metrics = {"mae": MeanAbsoluteError()}
+    result = trainer(epochs=3, callbacks=[log_image], metrics=metrics).fit(
+        helpers.learner(), helpers.loader(), helpers.loader()
+    )
+    inputs, targets = helpers.regression().tensors
+    error = (result.model(inputs) - targets).abs().mean().item()
+    assert result.metrics["valid/mae"] == pytest.approx(error)
+    assert list(Path(result.path).rglob("*.png"))
+    shown = helpers.cli("compare", result.path)
+    assert (shown.returncode, shown.stderr) == (0, "")
+    assert re.search("[\u2801-\u28ff]", shown.stdout), "The chart has no braille dots"
 
 
 class ComplexState(helpers.Counter):
