@@ -17,7 +17,7 @@ from rank_processes import RankProcesses
 from torch import nn
 
 import raytrainer as rt
-from raytrainer.distributed.nccl import FAULT_TOLERANT_ENV
+from raytrainer.distributed.nccl_environment import FAULT_TOLERANT
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
@@ -41,7 +41,7 @@ def kept(request):
 @pytest.fixture
 def ranks(kept):
     """The processes. A test that leaves a call unfinished or failed costs the next its start."""
-    kept.ranks = kept.ranks or RankProcesses(kept.size, *servers.free_ports(1), FAULT_TOLERANT_ENV)
+    kept.ranks = kept.ranks or RankProcesses(kept.size, *servers.free_ports(1), FAULT_TOLERANT)
     yield kept.ranks
     if kept.ranks.is_busy:
         kept.ranks.close()

@@ -1,11 +1,14 @@
 """Reads the declared dependencies, and trains as the suites of the oldest and newest torch do."""
 
+import ast
+import re
 import sys
 import tomllib
 from importlib.metadata import distributions
 
 import gpus
 import helpers
+import torch.distributed as dist
 from packaging.requirements import Requirement
 from packaging.version import Version
 from torch import nn
@@ -47,3 +50,18 @@ def assert_resume_matches_a_plain_loop(trainer, strategy):
     assert [(start.step, start.workers) for start in events.of(rt.RunStarted)] == [(0, 2), (3, 3)]
     expected = helpers.plain_loop(data, model=model, step=step, epochs=2, before=clip)
     helpers.assert_close(result.model, expected)
+
+
+def assert_nccl_has_what_the_simulator_has():
+    """Check the real `ProcessGroupNCCL`, which only a GPU can construct, for what we call on it."""
+    simulator = ast.parse((helpers.ROOT / "tests/fakecuda/fakecuda/nccl.py").read_text())
+    (simulated,) = (n for n in simulator.body if getattr(n, "name", "") == "ProcessGroupNCCL")
+    methods = {node.name for node in simulated.body if isinstance(node, ast.FunctionDef)}
+    methods |= {node.targets[0].id for node in simulated.body if isinstance(node, ast.Assign)}
+    source = "".join(p.read_text() for p in (helpers.ROOT / "raytrainer/distributed").glob("*.py"))
+    used = methods & set(re.findall(r'(?:backend\.|\), "|backend, ")(\w+)', source))
+    assert used >= {"abort", "allreduce", "eager_connect_single_device"}
+    assert used - set(dir(dist.ProcessGroupNCCL)) == set()
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.blocking = 1
+    assert options.config.blocking == 1

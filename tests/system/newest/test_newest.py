@@ -11,6 +11,10 @@ def test_no_later_minor_release_of_torch_is_declared():
     assert versions.bound("torch", "<") == Version(f"{installed.major}.{installed.minor + 1}")
 
 
+def test_real_nccl_has_the_methods_that_we_call():
+    versions.assert_nccl_has_what_the_simulator_has()
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_training_and_a_resume_match_a_plain_loop(trainer, strategy):
     versions.assert_resume_matches_a_plain_loop(trainer, strategy)

@@ -29,6 +29,10 @@ def test_installed_version_is_the_declared_minimum(name):
     assert Version(versions.installed(name).version) == versions.bound(name, ">=")
 
 
+def test_real_nccl_has_the_methods_that_we_call():
+    versions.assert_nccl_has_what_the_simulator_has()
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_training_and_a_resume_match_a_plain_loop(trainer, strategy):
     versions.assert_resume_matches_a_plain_loop(trainer, strategy)
