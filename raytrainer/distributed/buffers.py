@@ -157,12 +157,12 @@ class StepBufferTracker(BufferTracker):
             _checksums([tensor]).tolist() if _can_be_constant(tensor) else None
             for tensor in tensors
         ]
-        by_rank = group.all_gather_object(
+        distinct = group.all_gather_distinct(
             [checksums and fingerprint(checksums) for checksums in local]
         )
         is_equal_on_all_ranks = [
             len(set(digests)) == 1 and None not in digests
-            for digests in zip(*by_rank, strict=False)
+            for digests in zip(*distinct, strict=False)
         ]
         is_constant = dict(enumerate(is_equal_on_all_ranks))
         self._slots = [slot for i, slot in enumerate(self._all_slots) if not is_constant.get(i)]

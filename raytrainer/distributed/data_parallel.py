@@ -20,13 +20,14 @@ from torch.optim import Optimizer
 
 from raytrainer.data.loader import Microbatch
 from raytrainer.distributed import step_status as flags
-from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
+from raytrainer.distributed.buffer_broadcast import BufferBroadcast
+from raytrainer.distributed.buffers import StepBufferTracker
 from raytrainer.distributed.deterministic_all_reduce import DeterministicReducer
 from raytrainer.distributed.grad_all_reduce import FIRST_BUCKET_BYTES, BucketedReducer, GradReducer
 from raytrainer.distributed.grad_buckets import ParameterOrder
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.step_status import RankStatus, StepStatus
+from raytrainer.distributed.step_status import Mergeable, RankStatus, StepStatus
 from raytrainer.distributed.strategy import Peers, Strategy, optimized_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
@@ -106,8 +107,8 @@ class DataParallel:
         self.mesh, self.layout = mesh, layout
         self._model, self._phases, self._strategy = layout.model, phases, strategy
         self._deterministic, self._arrival_order = deterministic, arrival
-        # On a GPU, buffers are broadcast before the step's one device sync, which then covers them.
-        self._broadcasts_buffers_early = not accelerator_for(layout.device).on_host
+        self._buffer_broadcast = BufferBroadcast(mesh.data, deterministic)
+        self._is_on_host = accelerator_for(layout.device).on_host
         self._by_phase = [PhaseGradients(GradReducer([], mesh.data)) for _ in phases]
         self._select_phase(0)
         # The `requires_grad` of other phases' parameters when this phase began.
@@ -236,29 +237,40 @@ class DataParallel:
         Raises `ConfigError` if the step function did something that the strategy does not allow.
         """
 
-    def all_reduce_status(self, rank_status: RankStatus, buffers: StepBufferTracker) -> StepStatus:
+    def all_reduce_status(
+        self,
+        rank_status: RankStatus,
+        buffers: StepBufferTracker,
+        take_report: Callable[[], Mergeable | None] = lambda: None,
+    ) -> StepStatus:
         """Exchange each rank's loss and failure flags, so that all apply the update or all drop it.
 
         This first launches the gradient all-reduces and waits for the device, which is the step's
         one device sync. A rank whose process group was aborted by then does not join the exchange.
         Getting a `StepStatus` thus proves that no all-reduce was cut short on any rank.
 
-        Every rank calls this once for each `begin`, even if its microbatches failed.
+        Every rank calls this once for each `begin`, even if its microbatches failed. `take_report`
+        is called after the device sync, and its result is merged into the status's `report`.
         """
         self._restore_foreign_parameters()
         rank_status = rank_status._replace(weight=len(self._microbatch_losses))
         constant_changed = buffers.has_constant_changed()
         # This collective goes first, since ranks differ in the buckets that they have sent.
         norm = self._reducer.start_all_reduce(rank_status)
-        if self._broadcasts_buffers_early and buffers and self.mesh.data.size > 1:
-            self._broadcast_from_first(
-                buffers, StepStatus(self.mesh.data.all_gather_object(rank_status))
-            )
+        buffer_flags = 0
+        # Under FSDP, other ranks may ask for shards until the status is complete.
+        if not (self._is_on_host or self.layout.is_sharded) and self.mesh.data.size > 1:
+            buffer_flags = self._buffer_broadcast.broadcast_early(buffers)
         self._norm = None if norm is None else float(norm)
         self.mesh.data.mark_device_synchronized()
-        if float(constant_changed):
-            rank_status = rank_status._replace(flags=rank_status.flags | flags.CONSTANT_CHANGED)
-        return self._reducer.all_reduce_status(self._with_loss(rank_status), self._loss_totals)
+        buffer_flags |= flags.CONSTANT_CHANGED if float(constant_changed) else 0
+        rank_status = self._with_loss(rank_status)
+        rank_status = rank_status._replace(
+            flags=rank_status.flags | buffer_flags, report=take_report()
+        )
+        status = self._reducer.all_reduce_status(rank_status, self._loss_totals)
+        self._buffer_broadcast.keep_early(buffers, status)
+        return status
 
     def all_reduce_gradients(self, status: StepStatus, scale: float) -> ReducedGradient:
         """Finish the gradient all-reduce, and return the global loss and gradient norm.
@@ -272,7 +284,7 @@ class DataParallel:
         if (norm := self._norm) is None or status.flags & flags.UNBUCKETED:
             norm = self._reducer.all_reduce_norm()
         if self.phase_gradients.unordered_names:
-            self._all_gather_arrival()
+            self._all_reduce_arrival()
         factor = 1 / scale / self._gradient_weight(status)
         norm = math.nan if status.flags & flags.NONFINITE else norm
         return ReducedGradient(status.weight, status.loss, norm * factor, factor)
@@ -282,21 +294,10 @@ class DataParallel:
 
         This is a collective, and runs before the optimizer update.
         """
-        if not self._broadcasts_buffers_early and buffers:
-            self._broadcast_from_first(buffers, status)
-        if status.flags & flags.CONSTANT_CHANGED:
-            changed = sorted(
-                {
-                    index
-                    for indices in self.mesh.data.all_gather_object(buffers.changed_constants())
-                    for index in indices
-                }
-            )
-            self._broadcast_from_first(
-                buffers.select_constants(changed), status, flags.CONSTANT_CHANGED
-            )
-            self.mesh.data.confirm_collectives()
-            buffers.mark_mutable(changed)
+        # State that cannot survive a lost worker is discarded anyway, and needs no confirmation.
+        self._buffer_broadcast.broadcast_remaining(
+            buffers, status, confirms=self.survives_worker_loss
+        )
 
     def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
         """Average and clip the gradients, and step the optimizers. This is a collective."""
@@ -359,7 +360,7 @@ class DataParallel:
             p for p in named.values() if id(p) not in trained_ids and p.requires_grad
         ]
         names = sorted(name for name, parameter in named.items() if id(parameter) in trained_ids)
-        if len(set(self.mesh.data.all_gather_object(fingerprint(names)))) > 1:
+        if not self.mesh.data.all_reduce_equal(fingerprint(names)):
             raise ConfigError("The workers train different parameters: freeze the same on all")
         self._reducer = gradients.reducer = self.make_reducer(
             [p for p in parameters if p.requires_grad]
@@ -425,12 +426,12 @@ class DataParallel:
                 self.phase_gradients.unordered_names = names
         return BucketedReducer(trained, self.mesh.data, _sparse_parameters(self._model), order)
 
-    def _all_gather_arrival(self) -> None:
+    def _all_reduce_arrival(self) -> None:
         """Agree on the order in which backward produces the gradients. This is a collective.
 
         The ranks adopt the longest order that any of them has observed.
         """
-        longest = max(self.mesh.data.all_gather_object(self._reducer.arrivals()), key=len)
+        longest = self.mesh.data.all_reduce_object(self._reducer.arrivals(), partial(max, key=len))
         names = self.phase_gradients.unordered_names
         positions = {names[index]: position for position, index in enumerate(longest)}
         self.phase_gradients.observed_order = dict.fromkeys(names) | positions
@@ -454,24 +455,6 @@ class DataParallel:
                 return RankStatus(status_flags | flags.RETRY)
             weight, loss = weight + microbatch_weight, loss + total
         return RankStatus(status_flags, weight, loss, rank_status.samples, rank_status.fingerprint)
-
-    def _broadcast_from_first(
-        self, buffers: BufferTracker, status: StepStatus, reshape_flag: int = flags.RESHAPED
-    ) -> None:
-        """Give all ranks the model buffers of the lowest rank that contributed to the step's loss.
-
-        A deterministic run uses the buffers of rank 0. Nothing is sent for a step that was dropped
-        or had no loss. If the bit `reshape_flag` is set in `status.flags`, the ranks first
-        reallocate their buffers to the sender's shapes and dtypes.
-        """
-        if self.mesh.data.size > 1 and status.weight and not status.flags & flags.DROPPED:
-            source_rank = next(
-                rank for rank, rank_status in enumerate(status.rank_statuses) if rank_status.weight
-            )
-            source_rank = 0 if self._deterministic else source_rank
-            if status.flags & reshape_flag:
-                buffers.reallocate(self.mesh.data.broadcast_object(buffers.specs(), source_rank))
-            self.mesh.data.broadcast_from_owners({source_rank: buffers.tensors()})
 
     def _gradient_weight(self, status: StepStatus) -> float:
         """Return the divisor that turns this rank's summed gradients into a mean.
@@ -498,7 +481,7 @@ class LocalUpdateDataParallel(DataParallel):
         return GradReducer(trained, self.mesh.data)
 
     def _gradient_weight(self, status: StepStatus) -> float:
-        return status.rank_statuses[self.mesh.data.rank].weight or 1.0
+        return sum(weight for weight, _ in self._loss_totals) or 1.0
 
 
 def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:

@@ -10,7 +10,6 @@ Otherwise each sum is broadcast, and every rank adds them in full.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +22,8 @@ from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.grad_all_reduce import GradReducer
 from raytrainer.distributed.grad_buckets import ParameterOrder, assign_buckets, move_to_bucket
 from raytrainer.distributed.process_group import ProcessGroup
-from raytrainer.distributed.step_status import RankStatus, StepStatus
+from raytrainer.distributed.step_status import RankStatus, StepStatus, merge_optional
+from raytrainer.metrics.means import ExactMean
 from raytrainer.utils.deferred_scalar import Number
 
 NodeSpec = tuple[int, int, bool]  # A node's first microbatch, its width, and whether it has a sum.
@@ -51,6 +51,36 @@ class _GradientSum(NamedTuple):
     views: list[list[torch.Tensor]]
 
 
+class _SumPlan(NamedTuple):
+    """Tells which partial gradient sums some consecutive ranks hold."""
+
+    specs: list[list[NodeSpec]]  # By rank.
+    used: set[int]  # The indices of the parameters that have a gradient.
+    flags: int
+
+    def merge(self, higher: _SumPlan) -> _SumPlan:
+        """Return the plan of this one's ranks together with the next higher ones."""
+        return _SumPlan(
+            self.specs + higher.specs, self.used | higher.used, self.flags | higher.flags
+        )
+
+
+class _ExactStatus(NamedTuple):
+    """Holds a step status with exact sums of the microbatches' losses, and perhaps a `_SumPlan`."""
+
+    status: StepStatus
+    loss: ExactMean
+    plan: _SumPlan | None
+
+    def merge(self, higher: _ExactStatus) -> _ExactStatus:
+        """Return the status of this one's ranks together with the next higher ones."""
+        return _ExactStatus(
+            self.status.merge(higher.status),
+            self.loss.merged(higher.loss),
+            merge_optional(self.plan, higher.plan),
+        )
+
+
 class DeterministicReducer(GradReducer):
     """Sums microbatch gradients along a fixed tree, to get the same bits on any number of ranks."""
 
@@ -63,7 +93,7 @@ class DeterministicReducer(GradReducer):
         )
         # Shared memory for this rank's first sums of a step, in order.
         self._shared_sums: list[_GradientSum] = []
-        self._uses_shared_memory = bool(parameters) and parameters[0].is_cpu
+        self._is_on_host = self._uses_shared_memory = bool(parameters) and parameters[0].is_cpu
         self.begin()
 
     def begin(self) -> None:
@@ -92,49 +122,58 @@ class DeterministicReducer(GradReducer):
         _push(self._nodes, node, _add_in_place)
 
     def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
-        local_sums = [node.total.flats for node in self._nodes if node.total]
-        local_specs = [(node.first, node.width, bool(node.total)) for node in self._nodes]
-        self._nodes = []
-        specs, used, all_flags = zip(
-            *self._group.all_gather_object((local_specs, self._used, rank_status.flags)),
-            strict=True,
-        )
-        counts = [sum(has_sum for *_, has_sum in rank_specs) for rank_specs in specs]
-        if any(counts) and not any(rank_flags & flags.DROPPED for rank_flags in all_flags):
-            add = partial(_sum_tree, [node for rank_specs in specs for node in rank_specs])
-            sources = [(rank, n) for rank, count in enumerate(counts) for n in range(count)]
-            is_shared = self._sync_shared_memory(local_sums, max(counts))
-            self._used = set().union(*used)
-            self.tensors = [
-                self._group.all_reduce_shared(
-                    [(rank, self._shared_sums[n].flats[bucket_index]) for rank, n in sources], add
-                )
-                if is_shared
-                else add(self._broadcast(bucket_index, local_sums, sources))
-                for bucket_index in range(len(self._buckets))
-            ]
+        if self._is_on_host:  # The plan travels with the status, which has no sum to prove.
+            return None
+        self._all_reduce(self._group.all_reduce_object(self._plan(rank_status), _SumPlan.merge))
         return self.norm()
 
     def all_reduce_status(
         self, rank_status: RankStatus, totals: Sequence[tuple[float, float]]
     ) -> StepStatus:
-        rank_status = rank_status._replace(
-            flags=rank_status.flags | (flags.UNBUCKETED if self._unbucketed else 0)
+        if self._unbucketed:
+            rank_status = rank_status._replace(flags=rank_status.flags | flags.UNBUCKETED)
+        loss = ExactMean()
+        for weight, total in totals if rank_status.weight else ():
+            loss = loss.merged(ExactMean.of_sums(total, weight))
+        local = _ExactStatus(
+            StepStatus.of_rank(self._group.rank, rank_status),
+            loss,
+            self._plan(rank_status) if self._is_on_host else None,
         )
-        statuses, totals_by_rank = zip(
-            *self._group.all_gather_object((tuple(rank_status), totals)), strict=True
-        )
-        status = StepStatus([RankStatus(*fields) for fields in statuses])
-        all_totals = [total for rank_totals in totals_by_rank for total in rank_totals]
-        status.weight = math.fsum(weight for weight, _ in all_totals)
-        status.loss = sum(loss for _, loss in all_totals)
-        return status
+        status, loss, plan = self._group.all_reduce_object(local, _ExactStatus.merge)
+        if plan is not None:
+            self._all_reduce(plan)
+        return status._replace(weight=loss.total_weight, loss=loss.weighted_sum)
 
     def finish_all_reduce(self, status: StepStatus) -> None:
         for bucket, flat in zip(self._buckets, self.tensors, strict=False):
             for index, view in zip(bucket.offsets, bucket.views(flat), strict=True):
                 self.parameters[index].grad = view if index in self._used else None
         self._all_reduce_unbucketed(status, self._unbucketed)
+
+    def _plan(self, rank_status: RankStatus) -> _SumPlan:
+        """Return the description of this rank's partial gradient sums."""
+        specs = [(node.first, node.width, bool(node.total)) for node in self._nodes]
+        return _SumPlan([specs], self._used, rank_status.flags)
+
+    def _all_reduce(self, plan: _SumPlan) -> None:
+        """Add all ranks' partial sums into `self.tensors`, unless the step is dropped."""
+        local_sums = [node.total.flats for node in self._nodes if node.total]
+        self._nodes, self._used = [], plan.used
+        counts = [sum(has_sum for *_, has_sum in rank_specs) for rank_specs in plan.specs]
+        if not any(counts) or plan.flags & flags.DROPPED:
+            return
+        add = partial(_sum_tree, [node for rank_specs in plan.specs for node in rank_specs])
+        sources = [(rank, n) for rank, count in enumerate(counts) for n in range(count)]
+        is_shared = self._sync_shared_memory(local_sums, max(counts))
+        self.tensors = [
+            self._group.all_reduce_shared(
+                [(rank, self._shared_sums[n].flats[bucket_index]) for rank, n in sources], add
+            )
+            if is_shared
+            else add(self._broadcast(bucket_index, local_sums, sources))
+            for bucket_index in range(len(self._buckets))
+        ]
 
     def _allocate_sum(self) -> _GradientSum:
         """Return a set of gradient buckets in which to sum another range of microbatches.

@@ -26,8 +26,8 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.grad_buckets import ParameterOrder, assign_buckets, move_to_bucket
 from raytrainer.distributed.process_group import BUCKET_BYTES, ProcessGroup, Wait
-from raytrainer.distributed.state_transfer import broadcast_state
-from raytrainer.distributed.step_status import RankStatus, StatusBuffer, StepStatus
+from raytrainer.distributed.state_transfer import broadcast_state, gather_state
+from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 _CPU = torch.device("cpu")
@@ -53,7 +53,6 @@ class GradReducer:
         self.tensors: list[torch.Tensor] = []
         self._group = group
         self._buffers: list[torch.Tensor] = []
-        self._status_exchange: tuple[StatusBuffer, torch.Tensor] | None = None
 
     @property
     def has_retained_gradients(self) -> bool:
@@ -118,16 +117,8 @@ class GradReducer:
         This is a collective. `totals` has the loss weight and the weighted loss of each of this
         rank's microbatches.
         """
-        if self._group.size == 1:
-            return StepStatus([rank_status])
-        if self._status_exchange is None:
-            region = self._allocate(StatusBuffer.length(self._group.size, 0), torch.float32, _CPU)
-            self._status_exchange = StatusBuffer(region, self._group.rank, 0), region
-        status_buffer, region = self._status_exchange
-        status_buffer.write(rank_status, [])
-        self._group.all_reduce(region)
-        status, _ = status_buffer.read()
-        return status
+        local = StepStatus.of_rank(self._group.rank, rank_status)
+        return self._group.all_reduce_object(local, StepStatus.merge)
 
     def finish_all_reduce(self, status: StepStatus) -> None:
         """Complete the all-reduce and set each parameter's `grad`. This base class does nothing."""
@@ -178,22 +169,21 @@ class GradReducer:
         """Sum over the ranks the gradients that were not all-reduced in a bucket.
 
         These are sparse, or arrived after their bucket was sent. `local` has this rank's, each with
-        its parameter's index.
+        its parameter's index. Rank 0 adds them in the microbatches' order, and broadcasts the sums.
         """
+        if not status.flags & flags.UNBUCKETED:
+            return
         by_index: dict[int, list[torch.Tensor]] = defaultdict(list)
-        for rank, rank_status in enumerate(status.rank_statuses):
-            if rank_status.flags & flags.UNBUCKETED:
-                for index, gradient in broadcast_state(self._group, local, rank):
-                    by_index[index].append(gradient.to(self.parameters[index].device))
-        for index, gradients in sorted(by_index.items()):
+        for index, gradient in chain.from_iterable(gather_state(self._group, local)):
+            by_index[index].append(gradient.to(self.parameters[index].device))
+        sums = [(index, _sum_gradients(terms)) for index, terms in sorted(by_index.items())]
+        for index, total in broadcast_state(self._group, sums, 0):
             parameter = self.parameters[index]
-            if parameter.grad is not None:
-                for gradient in gradients:
-                    parameter.grad.add_(gradient)
-                continue
-            dense_first = sorted(gradients, key=lambda gradient: gradient.is_sparse)
-            parameter.grad = sum(dense_first[1:], dense_first[0])
-            self.tensors.append(_gradient_values(parameter))
+            if parameter.grad is None:
+                parameter.grad = total.to(parameter.device)
+                self.tensors.append(_gradient_values(parameter))
+            else:
+                parameter.grad.add_(total.to(parameter.device))
 
 
 class BucketedReducer(GradReducer):
@@ -221,29 +211,12 @@ class BucketedReducer(GradReducer):
         late = assign_buckets(parameters, order.late, sparse, BUCKET_BYTES if limits else math.inf)
         self._buckets = early + late
         device = parameters[0].device if parameters else _CPU
-        # On CPUs the step status is appended to the last bucket. Elsewhere it is sent separately.
-        appends_status = device == _CPU and [b.dtype for b in self._buckets[-1:]] == [torch.float32]
-        status_length = StatusBuffer.length(group.size, len(parameters))
-        self._flats = [
-            self._allocate(
-                b.numel + status_length * (appends_status and b is self._buckets[-1]),
-                b.dtype,
-                device,
-            )
-            for b in self._buckets
-        ]
-        self._status_tensor = (
-            None if appends_status else self._allocate(status_length, torch.float32, _CPU)
-        )
-        region = (
-            self._flats[-1][-status_length:] if self._status_tensor is None else self._status_tensor
-        )
-        self._status_buffer = StatusBuffer(region, group.rank, len(parameters))
-        pairs = list(zip(self._buckets, self._flats, strict=True))
-        self._payloads = [flat[: bucket.numel] for bucket, flat in pairs]
-        self._views = [bucket.views(flat) for bucket, flat in pairs]
-        self._early_count = min(len(early), len(self._buckets) - appends_status)
-        self._total_bytes = sum(payload.nbytes for payload in self._payloads)
+        self._is_on_host = device == _CPU
+        self._flats = [self._allocate(b.numel, b.dtype, device) for b in self._buckets]
+        self._views = [b.views(flat) for b, flat in zip(self._buckets, self._flats, strict=True)]
+        # On CPUs the last bucket waits for the step status, which travels with it.
+        self._early_count = min(len(early), max(len(self._buckets) - self._is_on_host, 0))
+        self._total_bytes = sum(flat.nbytes for flat in self._flats)
         self._hooks = [
             parameters[index].register_post_accumulate_grad_hook(
                 partial(self._on_gradient, bucket_index, index, view)
@@ -251,10 +224,9 @@ class BucketedReducer(GradReducer):
             for bucket_index, bucket in enumerate(self._buckets if order.watched else ())
             for index, view in zip(bucket.offsets, self._views[bucket_index], strict=True)
         ]
-        self._use_counts: list[float] = []
         self._unbucketed: list[tuple[int, torch.Tensor]] = []
         self._views_assigned = False  # Whether the parameters were given views of the buckets.
-        # Copies of the payloads, if user code has kept those views.
+        # Copies of the buckets, if user code has kept those views.
         self._retained: list[torch.Tensor] = []
         self._storages = [flat.untyped_storage() for flat in self._flats]
         # The lowest result of `_count_references` between two steps, when user code held nothing.
@@ -270,7 +242,7 @@ class BucketedReducer(GradReducer):
         # During the last backward pass, the gradients that each early bucket awaits.
         self._missing: list[set[int]] | None = None
         self._waits: list[Wait] = []
-        self._used = [False] * len(self.parameters)
+        self._used = 0  # It has a bit for each parameter that has a gradient in its bucket.
         self._arrived: list[int] = []
         self._unmoved: list[tuple[torch.Tensor, torch.Tensor]] = []  # Parameters, with their views.
         self._unmoved_bytes = 0
@@ -279,7 +251,7 @@ class BucketedReducer(GradReducer):
         references = self._count_references()
         self._baseline_references = min(self._baseline_references, references)
         if self._views_assigned and references > self._baseline_references:
-            self._retained = [payload.clone() for payload in self._payloads]
+            self._retained = [flat.clone() for flat in self._flats]
         self._views_assigned = False
 
     def forward_context(self) -> AbstractContextManager[None]:
@@ -309,12 +281,13 @@ class BucketedReducer(GradReducer):
         self._unbucketed = [
             (i, p.grad) for i, p in enumerate(self.parameters) if p.grad is not None
         ]
-        if any(self._used[index] for index, _ in self._unbucketed):
+        if any(self._used >> index & 1 for index, _ in self._unbucketed):
             self._early_count = 0  # Gradients come twice in this model, so wait for them all.
-        if self._status_tensor is None:
+        if self._is_on_host:
             return None
-        self._all_reduce_remaining()
-        self.tensors = list(self._payloads)
+        self._launch(self._flats)
+        self._wait()
+        self.tensors = list(self._flats)
         return self.norm()
 
     def all_reduce_status(
@@ -322,12 +295,13 @@ class BucketedReducer(GradReducer):
     ) -> StepStatus:
         if self._unbucketed:
             rank_status = rank_status._replace(flags=rank_status.flags | flags.UNBUCKETED)
-        self._status_buffer.write(rank_status, self._used)
-        if self._status_tensor is None:
-            self._all_reduce_remaining()
+        group, local = self._group, (StepStatus.of_rank(self._group.rank, rank_status), self._used)
+        if self._is_on_host and self._flats:
+            self._launch(self._flats[:-1])
+            status, self._used = group.all_reduce_with_object(self._flats[-1], local, _merge_status)
+            self._wait()
         else:
-            self._group.all_reduce(self._status_tensor)
-        status, self._use_counts = self._status_buffer.read()
+            status, self._used = group.all_reduce_object(local, _merge_status)
         self._restore_retained()
         return status
 
@@ -337,11 +311,10 @@ class BucketedReducer(GradReducer):
         for bucket, views in zip(self._buckets, self._views, strict=True):
             for index, view in zip(bucket.offsets, views, strict=True):
                 # As in a plain loop, an unused parameter has no gradient.
-                if self._use_counts[index]:
+                if self._used >> index & 1:
                     self.parameters[index].grad = view
-        self.tensors, self._views_assigned = list(self._payloads), True
-        if status.flags & flags.UNBUCKETED:
-            self._all_reduce_unbucketed(status, self._unbucketed)
+        self.tensors, self._views_assigned = list(self._flats), True
+        self._all_reduce_unbucketed(status, self._unbucketed)
 
     def clone_gradients(self) -> None:
         for bucket, views in zip(self._buckets, self._views, strict=True):
@@ -369,7 +342,7 @@ class BucketedReducer(GradReducer):
         current step overwrites even if it is dropped. `begin` saved the contents for this purpose.
         """
         if self._retained:
-            torch._foreach_copy_(self._payloads, self._retained)
+            torch._foreach_copy_(self._flats, self._retained)
 
     def _fill_bucket(self, bucket_index: int) -> None:
         """Move the gradients of a bucket's parameters into that bucket.
@@ -379,11 +352,14 @@ class BucketedReducer(GradReducer):
         for index in move_to_bucket(
             self._buckets[bucket_index], self._views[bucket_index], self.parameters
         ):
-            self._used[index] = True
+            self._used |= 1 << index
 
-    def _all_reduce_remaining(self) -> None:
-        """Launch the all-reduces of the buckets that are not sent yet, and wait for all of them."""
-        self._waits += map(self._group.start_all_reduce, self._flats[len(self._waits) :])
+    def _launch(self, flats: list[torch.Tensor]) -> None:
+        """Launch the all-reduces of those of the first buckets, `flats`, that are not sent yet."""
+        self._waits += map(self._group.start_all_reduce, flats[len(self._waits) :])
+
+    def _wait(self) -> None:
+        """Wait for all the all-reduces that were launched."""
         for wait in self._waits:
             wait()
 
@@ -415,6 +391,20 @@ class BucketedReducer(GradReducer):
             torch._foreach_copy_([view for _, view in pairs], [p.grad for p, _ in pairs])  # type: ignore[misc]
         for parameter, view in pairs:
             parameter.grad = view
+
+
+def _merge_status(
+    lower: tuple[StepStatus, int], higher: tuple[StepStatus, int]
+) -> tuple[StepStatus, int]:
+    """Merge two step statuses, each with the bits of the parameters that have a gradient."""
+    return lower[0].merge(higher[0]), lower[1] | higher[1]
+
+
+def _sum_gradients(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Return the sum of one parameter's gradients, which is sparse if they all are."""
+    first, *others = sorted(gradients, key=lambda gradient: gradient.is_sparse)
+    total = sum(others, first)
+    return total.coalesce() if total.is_sparse else total
 
 
 def _is_movable(gradient: torch.Tensor | None) -> bool:

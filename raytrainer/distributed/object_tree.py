@@ -10,7 +10,7 @@ one.
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 import torch
@@ -35,7 +35,7 @@ class ObjectTree:
     """
 
     def __init__(self, rank: int, size: int, connect: Callable[[int], Link]) -> None:
-        half = 1 << (size - 1).bit_length() - 1  # The lowest rank of the upper half.
+        half = _half(size)
         span = rank & -rank or half  # This rank merges the ranks up to `rank + span`.
         children = (rank + (1 << level) for level in range(span.bit_length() - 1))
         self._children = [connect(child) for child in children if child < size]
@@ -98,9 +98,22 @@ class GlooLink:
         return received[:]  # Gloo may still refer to the original, which must not be resized.
 
 
+def merge_like_tree(values: Sequence[T], merge: Callable[[T, T], T]) -> T:
+    """Merge the ranks' `values` in one process, in the order in which an `ObjectTree` would."""
+    if len(values) == 1:
+        return values[0]
+    half = _half(len(values))
+    return merge(merge_like_tree(values[:half], merge), merge_like_tree(values[half:], merge))
+
+
 def frame(message: bytes) -> bytes:
     """Return `message` with its length in front."""
     return len(message).to_bytes(HEADER_BYTES, "little") + message
+
+
+def _half(size: int) -> int:
+    """Return the lowest rank in the upper half of a tree: the largest power of two below `size`."""
+    return 1 << (size - 1).bit_length() - 1
 
 
 def _as_tensor(data: bytearray) -> torch.Tensor:

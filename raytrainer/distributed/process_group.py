@@ -158,6 +158,10 @@ class ProcessGroup:
         """Return whether all ranks pass an equal, picklable value."""
         return bool(self.all_reduce_object([value], lambda low, high: low if low == high else []))
 
+    def all_gather_distinct(self, value: T) -> list[T]:
+        """Return the ranks' distinct picklable values, in rank order, so rank 0's comes first."""
+        return self.all_reduce_object([value], merge_distinct)
+
     def barrier(self) -> None:
         """Return once every rank has called this. Only the hosts wait, not the devices."""
         self.all_reduce_any(False)
@@ -215,6 +219,11 @@ class ProcessGroup:
 
     def close(self) -> None:
         """Release the group's connections, if it has any, without waiting for other ranks."""
+
+
+def merge_distinct(lower: list[T], higher: list[T]) -> list[T]:
+    """Return `lower`, followed by the items of `higher` that equal none of its own."""
+    return lower + [item for item in higher if item not in lower]
 
 
 def group_into_packs(tensors: Iterable[torch.Tensor], max_bytes: int) -> list[list[torch.Tensor]]:

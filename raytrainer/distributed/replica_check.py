@@ -76,7 +76,7 @@ def _column_weights(device: torch.device) -> torch.Tensor:
 def sync_tensors(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
     """Broadcast rank 0's tensors if any rank's differ, which is rare. This is a collective."""
     local = checksums(tensors)
-    if group.size > 1 and len(set(group.all_gather_object(hash(tuple(local))))) > 1:
+    if group.size > 1 and not group.all_reduce_equal(hash(tuple(local))):
         group.broadcast_from_owners({0: [tensor.detach() for tensor in tensors]})
         group.confirm_collectives()
 
@@ -91,15 +91,15 @@ def sync_parameters(
     or None if all were equal. This is a collective.
     """
     local = checksums([parameter for _, parameter in named])
-    if len(set(group.all_gather_object(hash(tuple(local))))) == 1:
+    if group.all_reduce_equal(hash(tuple(local))):
         return None
     drift = None
-    for (name, parameter), *sums in zip(named, *group.all_gather_object(local), strict=False):
+    for (name, parameter), *sums in zip(named, *group.all_gather_distinct(local), strict=False):
         if len(set(sums)) > 1:
             reference = parameter.detach().clone()
             group.broadcast(reference, 0)
             gap = (parameter.detach() - reference).abs().max().nan_to_num(torch.inf)
-            drift = ReplicaDrift(name, max(group.all_gather_object(float(gap))), healed=True)
+            drift = ReplicaDrift(name, group.all_reduce_object(float(gap), max), healed=True)
             if drift.gap > _rounding_tolerance(reference):
                 return drift._replace(healed=False)
             parameter.detach().copy_(reference)

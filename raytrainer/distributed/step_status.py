@@ -1,6 +1,7 @@
 """Defines the losses and flags that ranks exchange in each step, so that all act alike.
 
-They travel with the gradients, and tell every rank whether to apply, drop or repeat the step.
+They tell every rank whether to apply, drop or repeat the step. They are merged on the way, so their
+size does not depend on the number of ranks.
 
 A step batch is all the data of one step. A control sync is a pause between steps, in which all
 ranks agree on whether to stop, save or change the set of workers.
@@ -9,11 +10,7 @@ ranks agree on whether to stop, save or change the set of workers.
 from __future__ import annotations
 
 import math
-import struct
-from typing import NamedTuple
-
-import numpy as np
-import torch
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 # The flags of a `RankStatus`.
 HAS_DATA = 1  # The rank had a step batch, though perhaps no microbatch of it.
@@ -28,10 +25,26 @@ TOO_SMALL = 256  # The step function failed on a microbatch of one sample.
 RESHAPED = 512  # A model buffer has changed its shape or dtype.
 CONSTANT_CHANGED = 1024  # A model buffer that was treated as constant has changed.
 RETRY = 2048  # The rank took a shortcut that this step does not allow, and will not again.
-LOGGED = 4096  # The rank has logged numbers, or results of metric functions.
-REPLAN = 8192  # The rank's loss does not fit the `LossPlan` for combining microbatch losses.
-STATEFUL = 16384  # The rank's `context().state` is not empty.
+REPLAN = 4096  # The rank's loss does not fit the `LossPlan` for combining microbatch losses.
+STATEFUL = 8192  # The rank's `context().state` is not empty.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | RETRY | REPLAN
+
+
+class Mergeable(Protocol):
+    """Is a picklable value that `ProcessGroup.all_reduce_object` can merge over the ranks."""
+
+    def merge(self, higher: Self, /) -> Self:
+        """Return the value of this one's ranks together with the next higher ones."""
+
+
+M = TypeVar("M", bound=Mergeable)
+
+
+def merge_optional(lower: M | None, higher: M | None) -> M | None:
+    """Merge two values, of which either may be None."""
+    if lower is None or higher is None:
+        return higher if lower is None else lower
+    return lower.merge(higher)
 
 
 class RankStatus(NamedTuple):
@@ -46,37 +59,62 @@ class RankStatus(NamedTuple):
     loss: float = 0.0  # The loss times the loss weight.
     samples: int = 0
     fingerprint: int = 0
+    report: Any = None  # Anything `Mergeable` that all ranks need, such as logged numbers.
 
 
-_FORMAT = struct.Struct("=qddqq")
-_WORDS_PER_RANK = _FORMAT.size // 2
-
-
-class StepStatus:
+class StepStatus(NamedTuple):
     """Sums up a training step over all ranks, from each one's `RankStatus`.
 
-    It holds the total loss, loss weight and sample count, and the union of the bit flags, which
-    report events such as a failure. Every rank computes the same `StepStatus`, so all agree on
-    whether to apply or drop the step.
+    Every rank gets the same `StepStatus`, so all agree on whether to apply or drop the step.
+
+    Attributes:
+        flags: The union of the ranks' flags.
+        weight: The total loss weight.
+        loss: The total of the losses times their loss weights.
+        samples: The total number of samples.
+        data: The data's fingerprint with the flags `HAS_DATA` and `ENDS_EPOCH`, or None if the
+            ranks differ in those.
+        first_with_loss: The lowest rank that has a loss weight, if any has.
+        first_nonfinite: The lowest rank whose loss is not finite, if there is one.
+        report: The ranks' merged reports, or None if no rank has one.
     """
 
-    def __init__(self, rank_statuses: list[RankStatus]) -> None:
-        self.rank_statuses = rank_statuses
-        self.flags = 0
-        for status in rank_statuses:
-            self.flags |= status.flags
-        self.weight = math.fsum(status.weight for status in rank_statuses)
-        self.loss = sum(status.loss for status in rank_statuses)
-        self.samples = sum(status.samples for status in rank_statuses)
+    flags: int
+    weight: float
+    loss: float
+    samples: int
+    data: tuple[int, int] | None
+    first_with_loss: int | None
+    first_nonfinite: int | None
+    report: Any
 
     @classmethod
     def of_rank(cls, rank: int, rank_status: RankStatus) -> StepStatus:
         """Return the status of one rank alone, to be merged with the other ranks'."""
-        return cls([rank_status])
+        flags, weight, loss, samples, fingerprint, report = rank_status
+        return cls(
+            flags,
+            weight,
+            loss,
+            samples,
+            (fingerprint, flags & (HAS_DATA | ENDS_EPOCH)),
+            rank if weight else None,
+            None if math.isfinite(loss) else rank,
+            report,
+        )
 
     def merge(self, higher: StepStatus) -> StepStatus:
-        """Return the status of this one's ranks together with some higher ranks."""
-        return StepStatus(self.rank_statuses + higher.rank_statuses)
+        """Return the status of this one's ranks together with the next higher ones."""
+        return StepStatus(
+            self.flags | higher.flags,
+            self.weight + higher.weight,
+            self.loss + higher.loss,
+            self.samples + higher.samples,
+            self.data if self.data == higher.data else None,
+            higher.first_with_loss if self.first_with_loss is None else self.first_with_loss,
+            higher.first_nonfinite if self.first_nonfinite is None else self.first_nonfinite,
+            merge_optional(self.report, higher.report),
+        )
 
     @property
     def halted(self) -> bool:
@@ -95,52 +133,4 @@ class StepStatus:
         They must report the same data fingerprint, and agree on whether there was a batch and on
         whether it ended the epoch.
         """
-        distinct = {
-            (status.fingerprint, status.flags & (HAS_DATA | ENDS_EPOCH))
-            for status in self.rank_statuses
-        }
-        return len(distinct) == 1
-
-
-class StatusBuffer:
-    """Encodes each rank's `RankStatus`, its loss and failure flags, as floats to all-reduce.
-
-    The floats can then travel with the gradients. Each rank writes its `RankStatus` into its own
-    slot, 16 bits to a float, and zeros into the other slots, so the sum holds every rank's exactly.
-    Before the slots comes, for each parameter, the number of ranks that have a gradient for it.
-    """
-
-    @staticmethod
-    def length(workers: int, parameters: int) -> int:
-        """Return the number of floats that a `StatusBuffer` needs.
-
-        It holds an encoded `RankStatus` for each of `workers`, and for each of `parameters` the
-        number of ranks that have a gradient for it.
-        """
-        return parameters + workers * _WORDS_PER_RANK
-
-    def __init__(self, region: torch.Tensor, rank: int, parameters: int) -> None:
-        floats = region.numpy()
-        self._used, self._slots = floats[:parameters], floats[parameters:]
-        self._local_slot = self._slots[rank * _WORDS_PER_RANK : (rank + 1) * _WORDS_PER_RANK]
-        self._words = np.zeros(_WORDS_PER_RANK, np.uint16)
-        self._bytes = self._words.data.cast("B")
-
-    def write(self, status: RankStatus, used: list[bool]) -> None:
-        """Encode this rank's loss and failure flags into the floats that will be all-reduced.
-
-        `used` tells for each parameter whether this rank has a gradient for it.
-        """
-        self._used[:] = used
-        self._slots.fill(0)
-        _FORMAT.pack_into(self._bytes, 0, *status)
-        self._local_slot[:] = self._words
-
-    def read(self) -> tuple[StepStatus, list[float]]:
-        """Decode the all-reduced floats into a `StepStatus` with all ranks' losses and error flags.
-
-        Also return, for each parameter, the number of ranks that have a gradient for it.
-        """
-        raw = self._slots.astype(np.uint16).tobytes()
-        rank_statuses = [RankStatus(*fields) for fields in _FORMAT.iter_unpack(raw)]
-        return StepStatus(rank_statuses), self._used.tolist()
+        return self.data is not None

@@ -8,16 +8,17 @@ own copy of a metric object, whose state is that rank's share of the metric.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set as AbstractSet
+from collections.abc import Iterable, Mapping, Sequence, Set as AbstractSet
 from typing import Any, NamedTuple
 
 import torch
 
 from raytrainer.control.early_stopping import SPLITS
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.aggregation import MetricAggregator, MicrobatchEntry
+from raytrainer.metrics.aggregation import MetricAggregator
 from raytrainer.metrics.collector import MetricCollector
 from raytrainer.metrics.functions import MetricFunction
+from raytrainer.metrics.report import MetricReport
 from raytrainer.metrics.torchmetrics_adapter import (
     TorchMetricAdapter,
     expand_collection,
@@ -47,20 +48,13 @@ class ComputedMetrics(NamedTuple):
     object_value_names: Sequence[str] = ()  # The names of the values that came from metric objects.
 
 
-class RankMetrics(NamedTuple):
-    """Holds the logged numbers and metric function results that one rank reports."""
-
-    numbers: list[tuple[str, float, float]]  # The name, value and weight of each.
-    entries: list[MicrobatchEntry]
-
-
 class MetricAccumulator:
     """Accumulates one split's metrics on this rank, and can roll back to the last `commit`.
 
     A step that is abandoned therefore leaves no trace in the metrics. With `replicated`, as in
     training, every rank keeps the totals of all ranks: before `commit`, each rank must pass the
-    `take_report` results of all ranks to `receive_reports`. With `plain_means`, a metric function's
-    value is the mean of its values on the microbatches, weighted by their loss weights.
+    merged `take_report` results of all ranks to `receive_report`. With `plain_means`, a metric
+    function's value is the mean of its values on the microbatches, weighted by their loss weights.
     """
 
     def __init__(
@@ -91,7 +85,7 @@ class MetricAccumulator:
         # This maps a redacted name to the name that held a secret.
         self._original_names: dict[str, str] = {}
         self._unread: list[tuple[str, Number, Number]] = []
-        self._received: Sequence[RankMetrics] = ()
+        self._received: MetricReport | None = None
         self._inherited_shares: list[MetricShare] = []  # The states of workers that have left.
 
     def add_output(
@@ -149,38 +143,23 @@ class MetricAccumulator:
         """
         self._collector.set_loss(loss, max(len(self._collector.pending) - microbatches, 0))
 
-    def scale_weights(self, names: Collection[str], factor: float) -> None:
-        """Change how much the user-logged numbers called `names` count in their means, by `factor`.
-
-        Only the weights of numbers that are still buffered on this rank are multiplied. Numbers
-        that `take_report` has already handed over for aggregation are not affected.
-        """
-        redacted = set(map(self.redacted_name, names))
-        self._unread = [
-            (name, value, float(weight) * factor if name in redacted else weight)
-            for name, value, weight in self._unread
-        ]
-
-    @property
-    def has_report(self) -> bool:
-        """Whether this rank has logged numbers or metric function results yet to be aggregated."""
-        return bool(self._unread or self._collector.pending)
-
-    def take_report(self) -> RankMetrics:
-        """Remove and return this rank's new logged numbers and metric function results.
+    def take_report(self) -> MetricReport | None:
+        """Remove and return this rank's new logged numbers and metric function results, if any.
 
         This synchronizes with the GPU, unless the training step has already done so.
         """
+        if not (self._unread or self._collector.pending):
+            return None
         unread, self._unread = self._unread, []
         numbers = [(name, float(value), float(weight)) for name, value, weight in unread]
-        return RankMetrics(numbers, self._collector.take())
+        return MetricReport.of(numbers, self._collector.take())
 
-    def receive_reports(self, reports: Sequence[RankMetrics]) -> None:
-        """Store the logged numbers and metric function results that were gathered from all ranks.
+    def receive_report(self, report: MetricReport) -> None:
+        """Store the logged numbers and metric function results that were merged over all ranks.
 
         The next `commit` adds them to the split's totals.
         """
-        self._received = reports
+        self._received = report
 
     def commit(self) -> None:
         """Make everything added since the last commit permanent, so that `rollback` keeps it.
@@ -190,14 +169,14 @@ class MetricAccumulator:
         """
         try:
             if self.replicated:
-                reports, self._received = self._received, ()
-                self._aggregate(reports)
+                report, self._received = self._received, None
+                self._aggregate(report)
             elif (
                 len(self._unread) >= _MAX_UNREAD_VALUES
                 or len(self._collector.pending) >= _MAX_UNREAD_MICROBATCHES
                 or self._collector.nbytes >= _MAX_UNREAD_BYTES
             ):
-                self._aggregate([self.take_report()])
+                self._aggregate(self.take_report())
         finally:
             for metric in self._objects.values():
                 metric.commit()
@@ -206,7 +185,7 @@ class MetricAccumulator:
         """Discard the metric values and updates that were added since the last commit."""
         for metric in self._objects.values():
             metric.rollback()
-        self._unread, self._received = [], ()
+        self._unread, self._received = [], None
         self._collector.rollback()
 
     def flush_committed(self) -> None:
@@ -216,7 +195,7 @@ class MetricAccumulator:
         for a few batches. In training, `commit` leaves none pending, so this does nothing.
         """
         if not self.replicated:
-            self._aggregate([self.take_report()])
+            self._aggregate(self.take_report())
 
     def flush(self) -> None:
         """Bring the split's metric totals up to date, by doing the work that was put off for speed.
@@ -261,7 +240,7 @@ class MetricAccumulator:
         `self.aggregator.load_state_dict`.
         """
         own_share, self._inherited_shares = shares[0] if shares else None, list(shares[1:])
-        self._unread, self._received = [], ()
+        self._unread, self._received = [], None
         self._collector.reset()
         for name, metric in self._objects.items():
             metric.load(own_share["objects"].get(name) if own_share else None)
@@ -306,12 +285,10 @@ class MetricAccumulator:
             raise ConfigError(f"Two metrics are named {redacted!r} once their secrets are hidden")
         return redacted
 
-    def _aggregate(self, reports: Sequence[RankMetrics]) -> None:
-        """Add ranks' logged numbers and metric function results to the split's running totals."""
-        for report in reports:
-            for number in report.numbers:
-                self.aggregator.add_number(*number)
-        self.aggregator.add([entry for report in reports for entry in report.entries])
+    def _aggregate(self, report: MetricReport | None) -> None:
+        """Add logged numbers and metric function results, if any, to the split's running totals."""
+        if report is not None:
+            self.aggregator.add(report)
 
 
 class ValidationSetMetrics:

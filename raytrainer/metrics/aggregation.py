@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -23,47 +23,19 @@ from raytrainer.metrics.functions import (
     DATA_FIELDS,
     ConcatenatedResult,
     MetricFunction,
-    MicrobatchInfo,
     loss_fields,
     suppress_warnings,
 )
 from raytrainer.metrics.mean_detection import FunctionState, is_close, proven_means
-from raytrainer.metrics.means import CandidateMeans, ExactMean
-from raytrainer.metrics.output_store import OutputStore
+from raytrainer.metrics.means import ExactMean
+from raytrainer.metrics.output_store import OutputStore, StoreSizes
+from raytrainer.metrics.report import MetricReport
 from raytrainer.metrics.serialization import from_bytes
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number
 
 _PROBE_GROWTH = 8  # Functions are tested for being means whenever the outputs grow this much.
 _ROW_PROBES = 8  # How many stored microbatches are probed by slicing.
-
-
-class FunctionResult(NamedTuple):
-    """Holds the result of calling one metric function on one microbatch.
-
-    Attributes:
-        values: The numbers that the function returned, by name.
-        reads: The fields of the `Output` that the function read.
-        error: The error that the function raised, or an empty string.
-        evidence: The result of testing on this microbatch whether the function is a mean, if such a
-            test ran.
-    """
-
-    values: dict[str, Any]
-    reads: set[str]
-    error: str
-    evidence: mean_detection.Evidence
-
-
-class MicrobatchEntry(NamedTuple):
-    """Holds one microbatch's metric function results and serialized `Output` fields.
-
-    Ranks send each other their microbatches in this form.
-    """
-
-    microbatch: MicrobatchInfo
-    calls: dict[str, FunctionResult]
-    data: dict[str, bytes]
 
 
 class MetricAggregator:
@@ -101,45 +73,37 @@ class MetricAggregator:
         """
         self._unread.append((name, values))
 
-    def add(self, entries: Sequence[MicrobatchEntry]) -> None:
-        """Accumulate microbatches' metric function results, and store their `Output` fields.
+    def add(self, report: MetricReport) -> None:
+        """Accumulate logged numbers and metric function results, and store `Output` fields.
 
         Raises `ConfigError` if a metric function needs outputs that are too large to store.
         """
-        for microbatch, calls, data in entries:
-            _, samples, loss_weight, loss = microbatch
-            self._microbatch_count += 1
-            self._max_samples = max(self._max_samples, samples)
-            self._weight = self._weight.plus(1.0, loss_weight)
-            if loss is not None:
-                self._loss = self._loss.plus(loss, loss_weight)
+        self._add_means(report.numbers)
+        if not report.microbatches:
+            return
+        for name, state in report.functions.items():
+            self.function_states[name].merge(state)
+        self._loss = self._loss.merged(report.loss)
+        self._weight = self._weight.merged(report.weight)
+        self._microbatch_count += report.microbatches
+        self._max_samples = max(self._max_samples, report.max_samples)
+        for microbatch, data in report.outputs:
             self.store.add(microbatch, data)
-            for name, call in calls.items():
-                state = self.function_states[name]
-                state.reads |= call.reads
-                state.error = state.error or (call.error if loss_weight else "")
-                mean_detection.merge(state.evidence, call.evidence)
-                for key, value in call.values.items():
-                    before = state.averages.get(key, CandidateMeans())
-                    state.averages[key] = before.plus(value, samples, loss_weight)
-        if entries:
-            self._prune_store()
+        self._prune_store()
 
-    def enforce_size_limit(self, sizes: Sequence[Mapping[str, int]]) -> None:
+    def enforce_size_limit(self, sizes: StoreSizes) -> None:
         """Drop stored `Output` fields until all ranks' outputs together fit the memory limit.
 
-        `sizes` has each rank's bytes per stored field, including this rank's. Fields that no metric
+        `sizes` has all ranks' stored bytes, including this rank's. Fields that no metric
         function reads go first, and then the largest. Before anything is dropped, each function is
         tested for being a mean, since a mean can be computed without stored outputs.
         """
-        if sum(sum(rank_sizes.values()) for rank_sizes in sizes) > validation.METRIC_OUTPUT_BYTES:
+        if sizes.total > validation.METRIC_OUTPUT_BYTES:
             self._probe_stored()
             for name, state in self.function_states.items():
                 mean_detection.merge(state.evidence, self._probe_rows(self._functions[name], state))
-        self.store.drop(
-            name for name in DATA_FIELDS if any(name not in rank_sizes for rank_sizes in sizes)
-        )
-        totals = {name: sum(rank_sizes[name] for rank_sizes in sizes) for name in self.store.data}
+        self.store.drop(DATA_FIELDS - sizes.by_field.keys())
+        totals = dict(sizes.by_field)
         read_fields = {name for state in self.function_states.values() for name in state.reads}
         while sum(totals.values()) > validation.METRIC_OUTPUT_BYTES:
             dropped = max(totals, key=lambda name: (name not in read_fields, totals[name]))
@@ -150,8 +114,7 @@ class MetricAggregator:
         """Merge in the metric totals and stored outputs of another rank's `state_dict`."""
         other = MetricAggregator(self._functions)
         other.load_state_dict(state)
-        for name, mean in other._numbers.items():
-            self._numbers[name] = self._numbers.get(name, ExactMean()).merged(mean)
+        self._add_means(other._numbers)
         for name, function_state in other.function_states.items():
             self.function_states[name].merge(function_state)
         self._loss = self._loss.merged(other._loss)
@@ -211,6 +174,11 @@ class MetricAggregator:
         if "store" in state:
             self.store.load_state_dict(state["store"])
 
+    def _add_means(self, means: Mapping[str, ExactMean]) -> None:
+        """Add the means of some more logged numbers to those that have the same names."""
+        for name, mean in means.items():
+            self._numbers[name] = self._numbers.get(name, ExactMean()).merged(mean)
+
     def _prune_store(self) -> None:
         """Free memory by dropping the stored `Output` fields that no metric function needs.
 
@@ -225,7 +193,7 @@ class MetricAggregator:
             if is_large:
                 store.drop(store.data.keys() - self._needed_fields())
         if store.nbytes > validation.METRIC_OUTPUT_BYTES:
-            self.enforce_size_limit([store.sizes])
+            self.enforce_size_limit(StoreSizes.of(store))
         for name, state in self.function_states.items():
             if state.needs_outputs and not (state.refused or self._has_fields(state.reads)):
                 state.refused = True

@@ -15,13 +15,14 @@ import torch
 
 from raytrainer.errors import ConfigError
 from raytrainer.metrics import mean_detection
-from raytrainer.metrics.aggregation import FunctionResult, MetricAggregator, MicrobatchEntry
+from raytrainer.metrics.aggregation import MetricAggregator
 from raytrainer.metrics.functions import (
     DATA_FIELDS,
     MetricFunction,
     MicrobatchInfo,
     suppress_warnings,
 )
+from raytrainer.metrics.report import FunctionResult, MicrobatchEntry
 from raytrainer.metrics.serialization import FieldSnapshot
 from raytrainer.redaction import redact
 from raytrainer.utils import validation

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -46,6 +47,20 @@ class ExactMean(NamedTuple):
         """Return the mean over the values of both this mean and `other`."""
         return ExactMean(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
+    def scaled(self, factor: float) -> ExactMean:
+        """Return the same mean with every weight multiplied by the positive `factor`."""
+        numerator, denominator = factor.as_integer_ratio()
+        total, weight = (part * numerator // denominator for part in self[:2])
+        return ExactMean(total, weight, self.nonfinite)
+
+    @property
+    def weighted_sum(self) -> float:
+        """The sum of the values times their weights, as a float."""
+        try:
+            return self.nonfinite or self.total / _to_fixed_point(1)
+        except OverflowError:
+            return math.inf if self.total > 0 else -math.inf
+
     @property
     def value(self) -> float | None:
         """The mean as a float, or None if the total weight is 0."""
@@ -55,6 +70,16 @@ class ExactMean(NamedTuple):
     def total_weight(self) -> float:
         """The sum of the weights, as a float."""
         return self.weight / _to_fixed_point(1)
+
+
+def merge_means(
+    first: Mapping[str, ExactMean], second: Mapping[str, ExactMean]
+) -> dict[str, ExactMean]:
+    """Return each name's mean over its values in both `first` and `second`."""
+    merged = dict(first)
+    for name, mean in second.items():
+        merged[name] = merged[name].merged(mean) if name in merged else mean
+    return merged
 
 
 class CandidateMeans(NamedTuple):

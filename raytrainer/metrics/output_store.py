@@ -4,11 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raytrainer.metrics.functions import DATA_FIELDS, MicrobatchInfo
+
+
+class StoreSizes(NamedTuple):
+    """Holds the bytes in the `OutputStore`s of some ranks."""
+
+    total: int
+    by_field: dict[str, int]  # Only the fields that all of these ranks still store.
+
+    @classmethod
+    def of(cls, store: OutputStore) -> StoreSizes:
+        """Return the sizes of one store."""
+        return cls(store.nbytes, dict(store.sizes))
+
+    def merge(self, other: StoreSizes) -> StoreSizes:
+        """Return the sizes of this one's stores together with those of `other`."""
+        common = {k: n + other.by_field[k] for k, n in self.by_field.items() if k in other.by_field}
+        return StoreSizes(self.total + other.total, common)
 
 
 class OutputStore:

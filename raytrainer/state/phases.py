@@ -100,10 +100,10 @@ class PhaseStates:
         """
         return self.definitions[index].name not in self._not_applied
 
-    def record_phase(self, result: PhaseResult, logged: Sequence[LoggedSums]) -> None:
+    def record_phase(self, result: PhaseResult, logged: LoggedSums) -> None:
         """Record one finished optimizer update of this step, and the values logged during it."""
         self.completed.append(result)
-        for name, (total, weight) in (pair for sums in logged for pair in sums.items()):
+        for name, (total, weight) in logged.items():
             before = self._logged.get(name, (0.0, 0.0))
             self._logged[name] = before[0] + total, before[1] + weight
 

@@ -246,14 +246,14 @@ class ActionRunner:
         """
         state = self.state
         self.callbacks.resolve_locally()
-        by_rank = self.parallel.mesh.world.all_gather_object(
+        distinct = self.parallel.mesh.world.all_gather_distinct(
             (
                 state.is_consistent,
                 self.checkpoint_manager.needs_save(state.progress.change_count),
                 state.accumulator.has_lost_updates,
             )
         )
-        is_consistent, needs_save, lost_updates = zip(*by_rank, strict=True)
+        is_consistent, needs_save, lost_updates = zip(*distinct, strict=True)
         if not all(is_consistent) or state.phases.completed:
             subject = "A step" if all(is_consistent) else "An update or a hook"
             text = f"{subject} is left half done, so the state is not saved"

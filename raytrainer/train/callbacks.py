@@ -14,7 +14,6 @@ import contextlib
 import functools
 import inspect
 import re
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -28,6 +27,7 @@ from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import ConfigError
+from raytrainer.metrics.means import ExactMean, merge_means
 from raytrainer.serialization import nested_state
 from raytrainer.state.hook_rollback import HookRollback, HookWatcher
 from raytrainer.state.train_state import TrainState
@@ -121,16 +121,44 @@ def _words_in_code(value: Any) -> Iterator[str]:
 
 
 class HookOutcome(NamedTuple):
-    """Holds whether a callback hook raised on one rank, and what it logged there.
+    """Holds whether a callback hook raised on some consecutive ranks, and what it logged there.
 
     Attributes:
-        notes: The names and numbers that the hook has logged.
+        means: The mean of each number that the hook has logged.
+        first_notes: The names and numbers that the first of these ranks has logged.
+        alike: The number of these ranks if all have logged the same, and otherwise 0.
         has_media: A text or a picture was logged outside the train split.
     """
 
-    failed: bool = False
-    notes: Sequence[tuple[str, float]] = ()
-    has_media: bool = False
+    failed: bool
+    means: dict[str, ExactMean]
+    first_notes: Sequence[tuple[str, float]]
+    alike: int
+    has_media: bool
+
+    @classmethod
+    def of_rank(
+        cls, failed: bool = False, notes: Sequence[tuple[str, float]] = (), has_media: bool = False
+    ) -> HookOutcome:
+        """Return the outcome on one rank, which has logged the names and numbers in `notes`."""
+        means: dict[str, ExactMean] = {}
+        for name, value in notes:
+            means[name] = means.get(name, ExactMean()).plus(value, 1.0)
+        return cls(failed, means, tuple(notes), 1, has_media)
+
+    def merge(self, higher: HookOutcome) -> HookOutcome:
+        """Return the outcome on this one's ranks together with the next higher ones."""
+        are_alike = self.alike and higher.alike and self.first_notes == higher.first_notes
+        return HookOutcome(
+            self.failed or higher.failed,
+            merge_means(self.means, higher.means),
+            self.first_notes,
+            self.alike + higher.alike if are_alike else 0,
+            self.has_media or higher.has_media,
+        )
+
+
+_QUIET = HookOutcome.of_rank()
 
 
 @dataclass
@@ -141,8 +169,8 @@ class _TentativeHook:
     failed: bool = True
     rollback: HookRollback | None = None
     logged: list[tuple[str, Any]] = field(default_factory=list)
-    # Each rank's numbers that were on its host, if those were all-gathered.
-    outcomes_by_rank: Sequence[HookOutcome] = ()
+    # All ranks' numbers that were on their hosts, if those were all-reduced.
+    shared: HookOutcome | None = None
 
 
 def _outcome_on_host(tentative: _TentativeHook) -> HookOutcome:
@@ -150,7 +178,7 @@ def _outcome_on_host(tentative: _TentativeHook) -> HookOutcome:
 
     The device may be broken or busy, so it is not read.
     """
-    return HookOutcome(
+    return HookOutcome.of_rank(
         notes=[note for note in tentative.logged if not isinstance(note[1], DeferredScalar)]
     )
 
@@ -253,17 +281,15 @@ class CallbackRunner:
                 and not state.layout.is_sharded
             ):
                 state.gradients.copy_to_host()  # The step status's all-reduce would overwrite them.
+        world = self._mesh.world
         if self._config.callbacks and state.layout.is_sharded:
             self._error_sync.sync_shards()
-            if action is PendingAction.STEP_HOOK and any(
-                self._mesh.world.all_gather_object(tentative.failed)
-            ):
+            if action is PendingAction.STEP_HOOK and world.all_reduce_any(tentative.failed):
                 state.gradients.copy_to_host()  # Each rank has only its shard of them.
         if action is PendingAction.STEP_HOOK and self._ranks_differ:
             # Otherwise a rank that is lost before the next step status would lose its numbers.
-            tentative.outcomes_by_rank = self._mesh.world.all_gather_object(
-                _outcome_on_host(tentative)
-            )
+            outcome = _outcome_on_host(tentative)
+            tentative.shared = world.all_reduce_object(outcome, HookOutcome.merge)
 
     @property
     def is_tentative(self) -> bool:
@@ -283,34 +309,38 @@ class CallbackRunner:
         may wait for the device.
         """
         if (tentative := self._tentative) is None:
-            return HookOutcome()
+            return _QUIET
         notes = [(name, float(value)) for name, value in tentative.logged]
-        return HookOutcome(tentative.failed, notes, self._user_requests.has_media)
+        return HookOutcome.of_rank(tentative.failed, notes, self._user_requests.has_media)
 
-    def commit_or_roll_back(self, outcomes: Sequence[HookOutcome] = ()) -> None:
+    def commit_or_roll_back(self, outcome: HookOutcome | None) -> None:
         """Mark the last hook call as done and record its logs, or undo it if any rank failed in it.
 
-        `outcomes` says for each rank whether the hook raised there, and what it logged. Omit it if
-        no rank has failed or logged anything, as the flags that are all-reduced with the gradients
-        can show.
+        `outcome` is merged over the ranks. It may leave out those that have neither failed nor
+        logged anything, and is None if that leaves out all.
         """
+        is_step_hook = self._tentative and self._tentative.action is PendingAction.STEP_HOOK
+        if is_step_hook and outcome is not None and outcome.means and not outcome.failed:
+            self._ranks_differ |= outcome.alike < self._mesh.world.size
+        self._resolve(outcome or _QUIET)
+
+    def _resolve(self, outcome: HookOutcome) -> None:
+        """Commit the last hook call with the numbers in `outcome`, or undo it if it failed."""
         tentative, self._tentative = self._tentative, None
         if tentative is None:
             return
-        if any(outcome.failed for outcome in outcomes):
+        if outcome.failed:
             self._roll_back(tentative)
             return
         with self._state.changing():
             if tentative.action in _SPLIT_OF_HOOK:
-                self._complete_row(_SPLIT_OF_HOOK[tentative.action], outcomes)
-            else:
-                self._ranks_differ |= any(other.notes != outcomes[0].notes for other in outcomes)
-                if values := self._mean_logged(outcomes):
-                    for name, value in values.items():  # All steps have the same weight.
-                        self._state.accumulator.aggregator.add_number(name, value, 1.0)
-                    step = self._state.progress.step
-                    step_values = StepValues(step, late=True, time=time.time(), values=values)
-                    self._event_buffer.record_values(step_values)
+                self._complete_row(_SPLIT_OF_HOOK[tentative.action], outcome)
+            elif values := self._mean_logged(outcome):
+                for name, value in values.items():  # All steps have the same weight.
+                    self._state.accumulator.aggregator.add_number(name, value, 1.0)
+                step = self._state.progress.step
+                step_values = StepValues(step, late=True, time=time.time(), values=values)
+                self._event_buffer.record_values(step_values)
             self._state.pending_actions.mark_done(tentative.action)
 
     def resolve_locally(self) -> None:
@@ -326,12 +356,7 @@ class CallbackRunner:
                     unread[accumulator.redacted_name(name)].append(value)
             for name, values in unread.items():
                 accumulator.aggregator.add_deferred(name, values)
-            self.commit_or_roll_back(
-                [
-                    HookOutcome(failed, outcome.notes)
-                    for outcome in tentative.outcomes_by_rank or [_outcome_on_host(tentative)]
-                ]
-            )
+            self._resolve((tentative.shared or _outcome_on_host(tentative))._replace(failed=failed))
 
     @cached_property
     def _callbacks_by_hook(self) -> dict[PendingAction, list[Callback]]:
@@ -388,27 +413,29 @@ class CallbackRunner:
             with self._error_sync.capturing("in load_state_dict"):
                 self._state.is_consistent = tentative.rollback.roll_back() and was_consistent
 
-    def _mean_logged(self, outcomes: Sequence[HookOutcome]) -> dict[str, float]:
+    def _mean_logged(self, outcome: HookOutcome) -> dict[str, float]:
         """Return the mean over all ranks of each number that a hook has logged."""
-        values = defaultdict(list)
-        for name, value in (note for outcome in outcomes for note in outcome.notes):
-            values[self._state.accumulator.redacted_name(name)].append(value)
-        return {name: statistics.mean(numbers) for name, numbers in values.items()}
+        redacted = self._state.accumulator.redacted_name
+        return {
+            redacted(name): value
+            for name, mean in outcome.means.items()
+            if (value := mean.value) is not None
+        }
 
-    def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
+    def _complete_row(self, split: str, outcome: HookOutcome) -> None:
         """Add the numbers that an epoch-end or validation-end hook logged to the metrics history.
 
         If the newest metrics have the best monitored value so far, a checkpoint becomes due. Record
         an error if a metric that a setting such as early stopping needs is still missing.
         """
         state, config = self._state, self._config
-        if values := self._mean_logged(outcomes):
+        if values := self._mean_logged(outcome):
             state.history.write(state.progress, {f"{split}/{k}": v for k, v in values.items()})
         if state.history.last_is_best:
             state.pending_actions.add(PendingAction.SAVE)
         if split == "valid":
             has_numbers = any(name.startswith("valid/") for name in state.history.names)
-            measured = has_numbers or any(outcome.has_media for outcome in outcomes)
+            measured = has_numbers or outcome.has_media
             with self._error_sync.capturing("in validation"):
                 state.empty_run_check.record_validation(
                     measured, bool(self._callbacks_by_hook[PendingAction.VALIDATION_HOOK])

@@ -11,6 +11,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.replication import ReplicationTimer
@@ -18,11 +19,12 @@ from raytrainer.control.coordinator import StopRequest, SyncDecision, SyncReques
 from raytrainer.control.early_stopping import StoppingEvaluator
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.distributed.process_group import merge_distinct
 from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.train.callbacks import CallbackRunner
+from raytrainer.train.callbacks import CallbackRunner, HookOutcome
 from raytrainer.train.context import UserRequests
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.error_sync import ErrorSync
@@ -40,6 +42,22 @@ class RegroupError(BaseException):
 
     def __init__(self, save_first: bool = False) -> None:
         self.save_first = save_first
+
+
+class _SyncStatus(NamedTuple):
+    """Holds what some consecutive ranks bring to `ControlSync.sync_hooks_and_errors`."""
+
+    requests: list[SyncRequest]  # Each distinct one once.
+    hook: HookOutcome
+    is_stateful: bool  # Whether `context().state` holds anything on any of these ranks.
+
+    def merge(self, higher: _SyncStatus) -> _SyncStatus:
+        """Return the status of this one's ranks together with the next higher ones."""
+        return _SyncStatus(
+            merge_distinct(self.requests, higher.requests),
+            self.hook.merge(higher.hook),
+            self.is_stateful or higher.is_stateful,
+        )
 
 
 @dataclass(kw_only=True)
@@ -89,8 +107,8 @@ class ControlSync:
             or bool(replica_due or failed or self._new_trace_request())
         )
 
-    def sync_hooks_and_errors(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
-        """Raise on all ranks if any has failed, and otherwise all-gather each rank's `request`.
+    def sync_hooks_and_errors(self, request: SyncRequest | None = None) -> list[SyncRequest]:
+        """Raise on all ranks if any has failed, and otherwise return their distinct requests.
 
         This also makes the last callback hook's effects final, or undoes them if a rank failed in
         it.
@@ -103,14 +121,16 @@ class ControlSync:
             self.error_sync.capture(self.checkpoint_manager.error, "in a save")
         with self.error_sync.capturing("in a metric"):
             self.state.accumulator.flush()
-        by_rank = self.error_sync.sync_errors(
-            (request, self.callbacks.outcome, self.state.worker_state.is_empty),
-            on_values=lambda by_rank: self.callbacks.commit_or_roll_back(
-                [outcome for _, outcome, _ in by_rank]
-            ),
+        local = _SyncStatus(
+            [] if request is None else [request],
+            self.callbacks.outcome,
+            not self.state.worker_state.is_empty,
         )
-        self.state.worker_state.in_use |= not all(empty for *_, empty in by_rank)
-        return [request for request, *_ in by_rank]
+        status = self.error_sync.all_reduce_or_raise(
+            local, _SyncStatus.merge, lambda status: self.callbacks.commit_or_roll_back(status.hook)
+        )
+        self.state.worker_state.in_use |= status.is_stateful
+        return status.requests
 
     def sync_decision(self, *, timed: bool = False, paused_at: int | None = None) -> None:
         """Ask the coordinator whether to stop, save, validate or regroup, and act on its decision.
@@ -131,9 +151,7 @@ class ControlSync:
             paused_at=paused_at,
             trace=self._new_trace_request() if timed else None,
         )
-        requests = [
-            request for request in self.sync_hooks_and_errors(local_request) if request is not None
-        ]
+        requests = self.sync_hooks_and_errors(local_request)
         decision = self.error_sync.broadcast_result(
             lambda: self._decide(requests), "in early_stopping"
         )
@@ -163,7 +181,7 @@ class ControlSync:
         This is a collective.
         """
         began, state, world = time.monotonic(), self.distributed_state, self.parallel.mesh.world
-        if state.is_sharded or any(world.all_gather_object(state.has_rank_local_state)):
+        if state.is_sharded or world.all_reduce_any(state.has_rank_local_state):
             self.checkpoint_manager.replicate(state)
         self.replication_timer.restart(time.monotonic() - began)
 

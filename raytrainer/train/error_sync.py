@@ -26,7 +26,7 @@ from raytrainer.data.ray_data import ExecutionLostError
 from raytrainer.distributed import default_group
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout, RankMismatchError
-from raytrainer.distributed.process_group import GroupBrokenError
+from raytrainer.distributed.process_group import GroupBrokenError, merge_distinct
 from raytrainer.errors import (
     MEMORY_REMEDIES,
     CheckpointError,
@@ -284,23 +284,32 @@ class ErrorSync:
         except ConfigError as error:
             self.capture(error)
 
-    def sync_errors(
-        self, value: Any = None, on_values: Callable[[list[Any]], None] | None = None
-    ) -> list[Any]:
-        """All-gather `value` into a list, or raise on all ranks if any has captured an error.
+    def sync_errors(self, value: T | None = None) -> list[T]:
+        """Raise on all ranks if any has captured an error, and otherwise all-gather `value`.
 
-        `on_values` receives the list in either case.
+        The result has each distinct value once, in rank order, and no None.
+        """
+        return self.all_reduce_or_raise([] if value is None else [value], merge_distinct)
+
+    def all_reduce_or_raise(
+        self, value: T, merge: Callable[[T, T], T], on_result: Callable[[T], None] | None = None
+    ) -> T:
+        """Merge `value` over the ranks, or raise on all of them if any has captured an error.
+
+        `on_result` receives the merged value in either case.
         """
         self.sync_shards()
-        by_rank = self._world.all_gather_object((self.failure, value))
-        values = [value for _, value in by_rank]
-        if on_values is not None:
-            on_values(values)
-        if failures := [failure for failure, _ in by_rank if failure]:
+        failures, value = self._world.all_reduce_object(
+            ([self.failure] if self.failure else [], value),
+            lambda lower, higher: (lower[0] + higher[0], merge(lower[1], higher[1])),
+        )
+        if on_result is not None:
+            on_result(value)
+        if failures:
             failed = AgreedFailureError(failures)
             broken = failed.failure.follows_peer_loss or any(failure.lost for failure in failures)
             raise GroupBrokenError(failed.failure.summary) if broken else failed
-        return values
+        return value
 
     def broadcast_result(self, work: Callable[[], T], where: str = "") -> T:
         """Run `work` on rank 0 and broadcast its small result. If it raises, all ranks raise."""

@@ -365,8 +365,8 @@ class Evaluator:
     ) -> list[_EvalPass]:
         """Evaluate this rank's batches, pausing with all ranks to write out any predictions.
 
-        A segment is the batches between two such pauses. Return how far each rank got, since an
-        interrupt or running out of memory can end the pass early.
+        A segment is the batches between two such pauses. Return the distinct ways in which the
+        ranks have ended, since an interrupt or running out of memory can end the pass early.
         """
         splitter = self._make_splitter(eval_forward)
         prefetcher = BatchPrefetcher(
@@ -376,7 +376,14 @@ class Evaluator:
         )
         while True:
             self._try_segment(loader, eval_forward, eval_pass, prefetcher, writer)
-            passes: list[_EvalPass] = self.error_sync.sync_errors(eval_pass)
+            # What may differ between all ranks, and is not compared, would make the list long.
+            is_compared = eval_pass.is_complete and not loader.is_presharded
+            ending = replace(
+                eval_pass,
+                batches=min(eval_pass.batches, 1),
+                fingerprint=eval_pass.fingerprint if is_compared else 0,
+            )
+            passes = self.error_sync.sync_errors(ending)
             all_arrived = all(rank_pass.is_complete or rank_pass.is_paused for rank_pass in passes)
             if not (writer and all_arrived and any(rank_pass.is_paused for rank_pass in passes)):
                 return passes

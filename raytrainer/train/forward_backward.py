@@ -29,6 +29,7 @@ from raytrainer.distributed.step_status import StepStatus
 from raytrainer.errors import ConfigError
 from raytrainer.global_loss.plan import LossPlan
 from raytrainer.learner import Learner, Output, StepFunction
+from raytrainer.metrics.report import MetricReport
 from raytrainer.state.phases import LoggedSums
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction
@@ -318,19 +319,19 @@ class ForwardBackward:
         mismatch, self._mismatch = self._mismatch, None
         return mismatch if self.is_replanning else None
 
-    def report_by_samples(self, status: StepStatus) -> None:
-        """Weight this step in the train metrics by its number of samples instead of its tokens.
+    def report_by_samples(self, report: MetricReport, status: StepStatus) -> MetricReport:
+        """Return all ranks' `report` of this step, weighted by its samples instead of its tokens.
 
         This is needed only if the microbatch losses were weighted by a count such as tokens,
         although the user gave no weight. The metrics then equal what a single process would have
         reported. `status` has the step's loss, loss weight and sample count, summed over all ranks.
         """
-        if self.weighs_by_count and status.weight:
-            (formula,), accumulator = self.plan.formulas, self.state.accumulator
-            accumulator.scale_weights(
-                [*formula.logged, *formula.logged_means], status.samples / status.weight
-            )
-            accumulator.set_batch_loss(status.loss / status.weight, self.samples)
+        if not (self.weighs_by_count and status.weight):
+            return report
+        (formula,) = self.plan.formulas
+        names = map(self.state.accumulator.redacted_name, [*formula.logged, *formula.logged_means])
+        factors = dict.fromkeys(names, status.samples / status.weight)
+        return report.with_scaled_weights(factors).with_loss(status.loss / status.weight)
 
     def logged_sums(self) -> LoggedSums:
         """Return the weighted sum and total weight of each number that the microbatches logged."""

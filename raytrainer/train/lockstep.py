@@ -78,11 +78,9 @@ def _all_gather_int(group: ProcessGroup, value: int) -> list[int]:
 
     NCCL would wait for the device, and would give garbage after an abort.
     """
-    return (
-        group.all_gather_object(value)
-        if default_group.uses_nccl()
-        else default_group.all_gather_int(value)
-    )
+    if not default_group.uses_nccl():
+        return default_group.all_gather_int(value)
+    return [value] * group.size if group.all_reduce_equal(value) else group.all_gather_object(value)
 
 
 def check_counts(name: str, counts: Sequence[int]) -> None:

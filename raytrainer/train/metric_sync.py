@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from raytrainer.distributed.mesh import Mesh
-from raytrainer.distributed.state_transfer import broadcast_state
+from raytrainer.distributed.state_transfer import gather_state
 from raytrainer.metrics.accumulator import ComputedMetrics, MetricAccumulator, MetricMemory
+from raytrainer.metrics.output_store import StoreSizes
 from raytrainer.train.error_sync import ErrorSync
 
 
@@ -20,19 +21,16 @@ def all_reduce_metrics(
     This is a collective. If a metric raises, all ranks do. `memory` has the attributes that metrics
     carry over from earlier computations, such as a best value so far.
     """
-    group, aggregator, is_root = mesh.data, accumulator.aggregator, mesh.data.rank == 0
+    group, aggregator, totals = mesh.data, accumulator.aggregator, None
     if not accumulator.replicated and group.size > 1:
-        aggregator.enforce_size_limit(group.all_gather_object(aggregator.store.sizes))
-        local_state = None if is_root else aggregator.state_dict()
-        for rank in range(1, group.size):
-            state = broadcast_state(group, local_state, rank, is_root)
-            if is_root:
-                aggregator.merge(state)
-    local_shares = accumulator.state_dict()
-    shares_by_rank = [
-        broadcast_state(group, local_shares, rank, is_root) for rank in range(group.size)
-    ]
-    shares = (share for rank_shares in shares_by_rank for share in rank_shares)
+        sizes = group.all_reduce_object(StoreSizes.of(aggregator.store), StoreSizes.merge)
+        aggregator.enforce_size_limit(sizes)
+        totals = aggregator.state_dict() if group.rank else None
+    shares = []
+    for rank_totals, rank_shares in gather_state(group, (totals, accumulator.state_dict())):
+        if rank_totals is not None:
+            aggregator.merge(rank_totals)
+        shares += rank_shares
     return error_sync.broadcast_result(
-        lambda: accumulator.compute(list(shares), prefix, memory), "in a metric"
+        lambda: accumulator.compute(shares, prefix, memory), "in a metric"
     )

@@ -96,11 +96,11 @@ class ConsistencyChecker:
         """
         if self._evidence is None:
             return
-        by_rank = self.parallel.mesh.data.all_gather_object(self._evidence)
+        distinct = self.parallel.mesh.data.all_gather_distinct(self._evidence)
         source = self.state.loader.source
-        if source is not None and not rank_agreement.is_identical(by_rank):
+        if source is not None and not rank_agreement.is_identical(distinct):
             with self.error_sync.capturing():
-                rank_agreement.check_same_samples(by_rank, source)
+                rank_agreement.check_same_samples(distinct, source)
             self.error_sync.sync_errors()
             self.event_buffer.warn(_DIFFERENT_BATCHES_WARNING.format(source.name), "contents")
 

@@ -16,12 +16,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.data.factory import data_mismatch_error, empty_data_error
 from raytrainer.data.loader import StepBatch
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed import step_status as flags
+from raytrainer.distributed.batch_norm.running_stats import RunningStatistics
 from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.errors import ConfigError
@@ -40,6 +42,7 @@ from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.forward_backward import ForwardBackward, phase_key
 from raytrainer.train.prefetch import BatchPrefetcher
 from raytrainer.train.rank_consistency import ConsistencyChecker
+from raytrainer.train.step_report import StepReport
 from raytrainer.utils.seeding import reseed_torch
 
 
@@ -141,9 +144,11 @@ class TrainStep:
             )
 
             # Reduce. Every rank gets here, whatever became of its microbatches.
-            status = parallel.all_reduce_status(rank_status, state.buffers)
+            running = self._forward_backward.batch_norm.take_running_statistics()
+            take_report = partial(self._take_report, rank_status, running)
+            status = parallel.all_reduce_status(rank_status, state.buffers, take_report)
             state.worker_state.in_use |= bool(status.flags & flags.STATEFUL)
-            logged = () if status.halted else self._sync_logged(status)
+            logged = {} if status.halted else self._receive_report(status, running)
             decision = decide(status, same_data=not state.loader.is_presharded)
             if decision is not StepDecision.COMPLETE:
                 self._drop_attempt(phase, decision)
@@ -202,8 +207,6 @@ class TrainStep:
             rank_flags |= flags.HALT
         elif wants_sync or self.user_requests.stop:
             rank_flags |= flags.CONTROL_SYNC
-        if passes.logged or self.callbacks.has_logged or state.accumulator.has_report:
-            rank_flags |= flags.LOGGED
         if not state.worker_state.is_empty:
             rank_flags |= flags.STATEFUL
         fingerprint = step_batch.fingerprint if step_batch else 0
@@ -225,26 +228,34 @@ class TrainStep:
 
     # Reduce.
 
-    def _sync_logged(self, status: StepStatus) -> Sequence[LoggedSums]:
-        """Return each rank's sums of the numbers that the step function has logged.
+    def _take_report(
+        self, rank_status: RankStatus, running: RunningStatistics | None
+    ) -> StepReport | None:
+        """Return the numbers that this rank adds to the step status, or None if there are none."""
+        if rank_status.flags & flags.HALT:
+            return None
+        report = StepReport(
+            self.callbacks.outcome if self.callbacks.has_logged else None,
+            self._forward_backward.logged_sums(),
+            self.state.accumulator.take_report(),
+            None if running is None else running.local_update(),
+        )
+        return report if any(report) else None
 
-        The sums are all-gathered only if a rank has logged something. This also commits the
-        previous step's `on_step_end` call, since `status` shows that no rank has failed in that
-        hook.
+    def _receive_report(self, status: StepStatus, running: RunningStatistics | None) -> LoggedSums:
+        """Take over all ranks' metrics and running statistics, and return their logged numbers.
+
+        This also commits the previous step's `on_step_end` call, since `status` shows that no rank
+        has failed in that hook.
         """
-        hook_outcomes, logged = (), ()
-        if status.flags & flags.LOGGED:
-            self._forward_backward.report_by_samples(status)
-            local = (
-                self.callbacks.outcome,
-                self._forward_backward.logged_sums(),
-                self.state.accumulator.take_report(),
-            )
-            by_rank = self.parallel.mesh.data.all_gather_object(local)
-            hook_outcomes, logged, metric_reports = zip(*by_rank, strict=True)
-            self.state.accumulator.receive_reports(metric_reports)
-        self.callbacks.commit_or_roll_back(hook_outcomes)
-        return logged
+        hook, logged, metrics, batch_norm = status.report or StepReport()
+        self.callbacks.commit_or_roll_back(hook)
+        if metrics is not None:
+            metrics = self._forward_backward.report_by_samples(metrics, status)
+            self.state.accumulator.receive_report(metrics)
+        if running is not None and batch_norm is not None:
+            running.apply(batch_norm)
+        return logged or {}
 
     def _drop_attempt(self, phase: int, decision: StepDecision) -> None:
         """Act on the reason, `decision`, for which all ranks have discarded a step's gradients.
@@ -288,8 +299,8 @@ class TrainStep:
     def _shrink_microbatches(self, phase: int) -> None:
         """Halve the microbatch size after some rank ran out of memory. This is a collective."""
         self.parallel.begin(phase)  # This frees the gradients.
-        largest = max(
-            self.parallel.mesh.world.all_gather_object(self._forward_backward.largest_microbatch)
+        largest = self.parallel.mesh.world.all_reduce_object(
+            self._forward_backward.largest_microbatch, max
         )
         self.close_data()
         with self.error_sync.capturing():
@@ -322,7 +333,7 @@ class TrainStep:
         status: StepStatus,
         gradient: ReducedGradient,
         result: PhaseResult,
-        logged: Sequence[LoggedSums],
+        logged: LoggedSums,
         transaction: StepTransaction,
     ) -> None:
         """Clip the all-reduced gradient, and step the optimizers of the current update.
@@ -351,7 +362,7 @@ class TrainStep:
         status: StepStatus,
         gradient: ReducedGradient,
         result: PhaseResult,
-        logged: Sequence[LoggedSums],
+        logged: LoggedSums,
         transaction: StepTransaction,
     ) -> None:
         """Skip an optimizer update, count the skip, and tell the user why.
@@ -379,13 +390,8 @@ class TrainStep:
         The error is recorded for all ranks to raise later. It names the first rank whose loss is
         not finite, or else rank 0.
         """
-        ranks = (
-            rank
-            for rank, rank_status in enumerate(status.rank_statuses)
-            if not math.isfinite(rank_status.loss)
-        )
         error = FloatingPointError(self._describe(objection, phase))
-        self.error_sync.capture(error, rank=next(ranks, 0))
+        self.error_sync.capture(error, rank=status.first_nonfinite or 0)
 
     def _describe(self, objection: GuardResult, phase: int) -> str:
         """Return the message of a failed loss or gradient check, naming the update if possible.
@@ -395,9 +401,7 @@ class TrainStep:
         name = self.state.phases.definitions[phase].name
         return f"In the phase {name!r}: {objection.text}" if name else objection.text
 
-    def _end_phase(
-        self, status: StepStatus, result: PhaseResult, logged: Sequence[LoggedSums]
-    ) -> None:
+    def _end_phase(self, status: StepStatus, result: PhaseResult, logged: LoggedSums) -> None:
         """Record one optimizer update's result, and end the step if no other update is due."""
         phases = self.state.phases
         phases.record_phase(result, logged)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -25,10 +26,13 @@ from raytrainer.distributed.batch_norm.layers import GlobalBatchNorm
 from raytrainer.distributed.batch_norm.running_stats import RunningStatistics
 from raytrainer.distributed.batch_norm.statistics_exchange import StatisticsExchange
 from raytrainer.distributed.buffers import BufferTracker
+from raytrainer.distributed.object_tree import merge_like_tree
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.train.context import Context, UserRequests
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.seeding import preserve_rng_state
+
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -188,7 +192,8 @@ class _RoundRobin:
 
     def __init__(self, size: int, preserving: Callable[[], AbstractContextManager[None]]) -> None:
         self.size, self._preserving = size, preserving
-        self._terms: list[torch.Tensor] = []
+        self._terms: list[Any] = []
+        self._results: dict[int, Any] = {}  # By rank, until it has its next turn.
 
     def run(self, work: Callable[[int], None]) -> None:
         """Call `work(rank)` for each rank on that rank's thread, and wait for all calls to end.
@@ -214,20 +219,20 @@ class _RoundRobin:
         if self._errors:
             raise self._errors[0]
 
-    def all_reduce(self, rank: int, tensor: torch.Tensor) -> None:
-        """Sum a tensor over the ranks in place, letting the other ranks run in the meantime.
+    def all_reduce(self, rank: int, value: T, merge: Callable[[T, T], T]) -> T:
+        """Merge a value over the ranks, letting the other ranks run in the meantime.
 
-        The last rank to arrive adds up the terms, in rank order.
+        The last rank to arrive merges the terms, in the order in which the run's workers did.
         """
-        self._terms.append(tensor)
+        self._terms.append(value)
         if len(self._terms) == self.size:
             terms, self._terms = self._terms, []
-            total = sum(terms[1:], terms[0])
-            for term in terms:
-                term.copy_(total)
+            self._results = dict.fromkeys(range(self.size), merge_like_tree(terms, merge))
         with self._preserving():
             self._semaphores[(rank + 1) % self.size].release()
             self._await_turn(rank)
+        result: T = self._results.pop(rank)
+        return result
 
     def _run_rank(self, work: Callable[[int], None], rank: int) -> None:
         """Run a rank's work in its turn, record any error, and then wake the next rank."""
@@ -246,10 +251,10 @@ class _RoundRobin:
 
 
 class _ThreadGroup(ProcessGroup):
-    """Imitates a process group whose ranks are threads. It supports only `all_reduce`."""
+    """Imitates a process group whose ranks are threads. It supports only `all_reduce_object`."""
 
     def __init__(self, round_robin: _RoundRobin, rank: int) -> None:
         self._round_robin, self.rank, self.size = round_robin, rank, round_robin.size
 
-    def all_reduce(self, tensor: torch.Tensor) -> None:
-        self._round_robin.all_reduce(self.rank, tensor)
+    def all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
+        return self._round_robin.all_reduce(self.rank, value, merge)

@@ -41,6 +41,7 @@ class LocalBatchNorm:
     """
 
     is_global = False  # Whether the ranks pool their statistics in the step in progress.
+    _running: RunningStatistics | None = None
 
     def step(
         self, microbatches: Sequence[Microbatch], is_step_abandoned: Callable[[], bool]
@@ -95,6 +96,14 @@ class LocalBatchNorm:
         """
         return _NO_OP
 
+    def take_running_statistics(self) -> RunningStatistics | None:
+        """Return, once, the running statistics that the last `step` has left to be combined.
+
+        There are some only if each rank has run whole batches of its own.
+        """
+        running, self._running = self._running, None
+        return running
+
     def zero_loss(self) -> torch.Tensor | None:
         """Return a stand-in loss for a microbatch that has no loss but must still run backward.
 
@@ -123,8 +132,9 @@ class GlobalBatchNorm(LocalBatchNorm):
     def __post_init__(self) -> None:
         self._numbers = {layer: number for number, layer in enumerate(self.layers.values())}
         self._original_forwards: dict[nn.Module, Callable[..., Any] | None] = {}
-        self._exchange: StatisticsExchange
-        self._is_rerouted = self._has_explained = self._has_exchange = False
+        group, barrier = self.parallel.mesh.data, self.parallel.layout.barrier
+        self._exchange = StatisticsExchange(group, barrier, self.layers)
+        self._is_rerouted = self._has_explained = False
 
     @contextlib.contextmanager
     def step(
@@ -180,23 +190,12 @@ class GlobalBatchNorm(LocalBatchNorm):
         """Return the number of data-parallel ranks."""
         return self.parallel.mesh.data.size
 
-    def _sync_exchange(self) -> StatisticsExchange:
-        """Return the `StatisticsExchange` that all-reduces the BatchNorm layers' statistics.
-
-        The first call creates it, and is a collective.
-        """
-        if not self._has_exchange:
-            group, barrier = self.parallel.mesh.data, self.parallel.layout.barrier
-            self._exchange = StatisticsExchange(group, barrier, self.layers)
-            self._has_exchange = True
-        return self._exchange
-
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
         """Return whether any rank splits its share of a batch into microbatches. A collective."""
         if not self.may_split():
             return False
         is_split = len({microbatch.batch_index for microbatch in microbatches}) < len(microbatches)
-        return is_split if self._world_size == 1 else self._sync_exchange().all_reduce_any(is_split)
+        return self.parallel.mesh.data.all_reduce_any(is_split)
 
     def _note_local_statistics(self) -> None:
         """Tell the user, once, that BatchNorm uses each microbatch's own statistics."""
@@ -217,7 +216,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         On exit, wait for the ranks that are still running, and add zeros to their BatchNorm
         all-reduces.
         """
-        self._sync_exchange().reset(is_step_abandoned)
+        self._exchange.reset(is_step_abandoned)
         self.parallel.layout.side_outputs = self._exchange.handles
         try:
             with self._global_mode():
@@ -243,15 +242,13 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _chaining(self) -> Iterator[None]:
-        """On exit, merge the ranks' updates of BatchNorm's running statistics.
+        """Record BatchNorm's running statistics, for the step status to merge the ranks' updates.
 
         The result is what one process would have after running all the ranks' batches in turn. This
         is for steps in which each rank runs whole batches of its own.
         """
-        running = RunningStatistics(self._numbers)
+        self._running = RunningStatistics(self._numbers)
         yield
-        self.parallel.layout.barrier()
-        running.all_gather(self.parallel.mesh.data)
 
     @contextlib.contextmanager
     def _rerouting(self, on: bool) -> Iterator[None]:

@@ -3,15 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from raytrainer.distributed.buffers import BufferTracker
-from raytrainer.distributed.process_group import ProcessGroup
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class RunningUpdate(NamedTuple):
+    """Holds how some consecutive ranks, run in turn, change BatchNorm's running statistics.
+
+    They turn a deviation `d` from the step's initial statistics into `decay * d + shift`. For a
+    cumulative average (`momentum=None`), the statistics count times their number of batches.
+    """
+
+    lengths: list[int]  # The number of values in each buffer.
+    decays: np.ndarray  # One for each buffer.
+    shifts: np.ndarray  # One for each value.
+
+    @np.errstate(all="ignore")
+    def merge(self, higher: RunningUpdate) -> RunningUpdate:
+        """Return the effect of this update followed by `higher`."""
+        shifts = np.repeat(higher.decays, self.lengths) * self.shifts + higher.shifts
+        return RunningUpdate(self.lengths, self.decays * higher.decays, shifts)
 
 
 class RunningStatistics:
@@ -30,51 +48,54 @@ class RunningStatistics:
         )
         self._before = self.buffers.copy()
 
-    def all_gather(self, group: ProcessGroup) -> None:
-        """Merge the ranks' updates of BatchNorm's running statistics. This is a collective.
+    @np.errstate(all="ignore")
+    def local_update(self) -> RunningUpdate | None:
+        """Return how this rank has changed the statistics, or None if it has not.
 
-        Every rank's layers end up with the statistics that one process would have after running all
-        the ranks' batches in turn.
+        This waits for the device.
         """
-        if not self._layers:
-            return
-        tensors = self.buffers.tensors()
-        lengths = [tensor.numel() for tensor in tensors]
-        by_rank = group.all_gather_object(_flatten(tensors))
-        before, *after_by_rank = (
-            np.split(flat, np.cumsum(lengths)) for flat in (_flatten(self._before), *by_rank)
-        )
-        chained = []
-        for index, layer in enumerate(self._layers):
-            span = slice(3 * index, 3 * index + 3)
-            chained += _chain(
-                layer.momentum, before[span], [after[span] for after in after_by_rank]
-            )
-        for tensor, values in zip(tensors, chained, strict=True):
+        decays, shifts, has_changed = [], [], False
+        by_layer = zip(self._layers, self._initial, _by_layer(self.buffers.tensors()), strict=True)
+        for layer, (*origins, initial_count), (*moments, count) in by_layer:
+            updates = (count - initial_count).item()
+            has_changed |= bool(updates)
+            for origin, values in zip(origins, moments, strict=True):
+                if not updates:
+                    shifts.append(np.zeros_like(origin))
+                elif layer.momentum is None:
+                    shifts.append(values * count - origin * initial_count)
+                else:
+                    shifts.append(values - origin)
+            shifts.append(count - initial_count)
+            decay = (1.0 - (layer.momentum or 0.0)) ** max(updates, 0)
+            decays += [decay, decay, 1.0]
+        if not has_changed:
+            return None
+        return RunningUpdate(list(map(len, shifts)), np.array(decays), np.concatenate(shifts))
+
+    @np.errstate(all="ignore")
+    def apply(self, update: RunningUpdate) -> None:
+        """Set the statistics to their initial values changed by `update`, that of all ranks."""
+        shifts, results = np.split(update.shifts, np.cumsum(update.lengths)), []
+        for index, (layer, initial) in enumerate(zip(self._layers, self._initial, strict=True)):
+            (*origins, initial_count), updates = initial, shifts[3 * index + 2]
+            count = initial_count + updates
+            for origin, shift in zip(origins, shifts[3 * index : 3 * index + 2], strict=True):
+                is_cumulative = layer.momentum is None and updates
+                results.append(
+                    (origin * initial_count + shift) / count if is_cumulative else origin + shift
+                )
+            results.append(count)
+        for tensor, values in zip(self.buffers.tensors(), results, strict=True):
             tensor.copy_(torch.from_numpy(values).to(tensor.dtype).view_as(tensor))
 
-
-@np.errstate(all="ignore")
-def _chain(momentum: float | None, before: list[Any], after_by_rank: list[list[Any]]) -> list[Any]:
-    """Return a BatchNorm layer's running statistics as if the ranks had updated them in turn.
-
-    In fact every rank started from `before`, and ended at its entry of `after_by_rank`. These and
-    the result each hold the running mean, the running variance and the number of batches.
-    """
-    origin, initial_count = np.stack(before[:2]), before[2]
-    values, count = origin, initial_count
-    for *moments, rank_count in after_by_rank:
-        if not (updates := rank_count - initial_count):
-            continue
-        if momentum is None:
-            added = np.stack(moments) * rank_count - origin * initial_count
-            values = (values * count + added) / (count + updates)
-        else:
-            values = np.stack(moments) + (1 - momentum) ** updates * (values - origin)
-        count = count + updates
-    return [*values, count]
+    @cached_property
+    def _initial(self) -> list[list[np.ndarray]]:
+        """Return each layer's statistics from before the step, on the host."""
+        return _by_layer(self._before)
 
 
-def _flatten(tensors: list[torch.Tensor]) -> np.ndarray:
-    """Concatenate tensors into one float64 array on the host."""
-    return torch.cat([tensor.cpu().double().view(-1) for tensor in tensors]).numpy()
+def _by_layer(tensors: list[torch.Tensor]) -> list[list[np.ndarray]]:
+    """Return each layer's mean, variance and number of batches, as float64 arrays on the host."""
+    arrays = [tensor.cpu().double().view(-1).numpy() for tensor in tensors]
+    return [arrays[start : start + 3] for start in range(0, len(arrays), 3)]

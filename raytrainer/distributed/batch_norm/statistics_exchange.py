@@ -1,9 +1,10 @@
 """Pools BatchNorm's statistics and their gradients across ranks.
 
-A round is one all-reduce between the hosts, in which every rank also names the layer that it needs
-next, and whether for the forward or the backward pass. Nearly always all ranks name the same.
-Otherwise the call that a single process would run first goes first, and the other ranks add zeros
-to it. A rank that is idle, done or has failed only adds zeros, so it needs no stand-in microbatch.
+A round is one exchange of fixed size between the hosts, in which every rank also names the layer
+that it needs next, and whether for the forward or the backward pass. Nearly always all ranks name
+the same. Otherwise the call that a single process would run first goes first, and the other ranks
+add nothing to it. Nor does a rank that is idle, done or has failed, so it needs no stand-in
+microbatch.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,14 +48,37 @@ class _Request(NamedTuple):
 _IDLE, _FINISHED = _Request(math.inf, 0), _Request(math.inf, 1)
 
 
-class _Scalars(NamedTuple):
-    """Holds the counts and flags that are all-reduced along with BatchNorm's per-channel values."""
+class _Sums(NamedTuple):
+    """Holds what some consecutive ranks add to the earliest request among them."""
 
-    total: float  # The sum of the ranks' `LocalStatistics.count`.
-    ranks: float  # The ranks that have samples.
-    tracking: float  # The ranks that update running statistics.
+    request: _Request
+    total: int  # The sum of the ranks' `LocalStatistics.count`.
+    ranks: int  # The ranks that have samples.
+    tracking: int  # The ranks that update running statistics.
     momentum: float  # The sum of those ranks' momenta.
-    stopped: float  # The ranks that have dropped the step.
+    values: bytes  # The sums, as `Channels`. Bytes are quicker to pickle than an array.
+    stopped: bool  # Whether any rank, whatever its request, has dropped the step.
+
+    @np.errstate(all="ignore")
+    def merge(self, higher: _Sums) -> _Sums:
+        """Return the sums of this one's ranks together with the next higher ones."""
+        stopped = self.stopped or higher.stopped
+        if self.request != higher.request:
+            return (self if self.request < higher.request else higher)._replace(stopped=stopped)
+        return _Sums(
+            self.request,
+            self.total + higher.total,
+            self.ranks + higher.ranks,
+            self.tracking + higher.tracking,
+            self.momentum + higher.momentum,
+            (np.frombuffer(self.values) + np.frombuffer(higher.values)).tobytes(),
+            stopped,
+        )
+
+    @property
+    def channels(self) -> Channels:
+        """Return a copy of the per-channel sums."""
+        return np.frombuffer(self.values).reshape(2, -1).copy()
 
 
 @dataclass
@@ -85,7 +110,7 @@ class GlobalStatistics(NamedTuple):
 
 
 class StatisticsExchange:
-    """All-reduces BatchNorm's statistics and gradients for one rank. Creating it is a collective.
+    """All-reduces BatchNorm's statistics and gradients for one rank.
 
     `barrier` is called before each exchange. Under FSDP it must wait until no other rank needs this
     rank for an all-gather or a reduce-scatter.
@@ -96,16 +121,13 @@ class StatisticsExchange:
     ) -> None:
         self._group, self._barrier = group, barrier
         self._names, self._layers = list(layers), list(layers.values())
-        self.width = max(layer.num_features for layer in self._layers)
-        header = group.size * len(_Request._fields)
-        body = header + len(_Scalars._fields)
-        self._buffer = group.buffer(body + 2 * self.width, torch.float64, torch.device("cpu"))
-        self._all = self._buffer.numpy()
-        self._requests = self._all[:header].reshape(group.size, -1)
-        self._scalars = self._all[header:body]
-        self._values = self._all[body:].reshape(2, -1)
         self._rounds = 0
         self.reset(lambda: False)
+
+    @cached_property
+    def width(self) -> int:
+        """Return the most channels that any of the layers has."""
+        return int(max(layer.num_features for layer in self._layers))
 
     def reset(self, is_step_abandoned: Callable[[], bool]) -> None:
         """Clear the last step's BatchNorm statistics, to begin a new step.
@@ -126,14 +148,6 @@ class StatisticsExchange:
         BatchNorm statistics are pooled only between ranks that pass the same `batch` index.
         """
         self._batch, self._calls = batch, Counter[int]()
-
-    def all_reduce_any(self, flag: bool) -> bool:
-        """Return whether `flag` is true on any rank.
-
-        This is a collective, and must not be called during a forward or backward pass.
-        """
-        self._all_reduce(_IDLE, LocalStatistics(count=flag))
-        return bool(self._sums.total)
 
     def sync_idle(self) -> None:
         """Wait until no rank needs a BatchNorm all-reduce, adding zeros to those that others run.
@@ -224,20 +238,17 @@ class StatisticsExchange:
         return self._pool(request, local)
 
     def _sync_turn(self, request: _Request, local: LocalStatistics) -> None:
-        """All-reduce one BatchNorm call's statistics or gradients, `local`, into `self._buffer`.
+        """All-reduce one BatchNorm call's statistics or gradients, `local`, into `self._sums`.
 
         `request` identifies the call. If other ranks need all-reduces for earlier BatchNorm calls,
         those run first, and this rank contributes zeros to them.
         """
         while True:
             self._barrier()
-            requests = self._all_reduce(request, local)
-            first = min(requests)
-            self.is_abandoned = bool(self._sums.stopped)
+            self._all_reduce(request, local)
+            first, self.is_abandoned = self._sums.request, self._sums.stopped
             if first >= _IDLE:
                 self._missed.clear()
-            elif any(first < other < _IDLE for other in requests):
-                self._all_reduce(request, local if first == request else LocalStatistics())
             if first == request:
                 return
             if first < _IDLE:
@@ -249,33 +260,29 @@ class StatisticsExchange:
 
     def _all_reduce(
         self, request: _Request, local: LocalStatistics, centre: np.ndarray | float = 0.0
-    ) -> list[_Request]:
-        """All-reduce this rank's BatchNorm statistics or gradients, `local`, into `self._buffer`.
+    ) -> None:
+        """All-reduce this rank's BatchNorm statistics or gradients, `local`, into `self._sums`.
 
-        The same all-reduce announces `request`, the layer and direction (forward or backward) that
-        this rank needs next. Return the ranks' distinct requests. If ranks added values for
-        different requests, the sums are meaningless. In the forward direction, the sums are taken
-        relative to `centre`, for precision.
+        `request` is the layer and direction (forward or backward) that this rank needs next. Only
+        the ranks with the earliest request are in the sums. In the forward direction, the sums are
+        taken relative to `centre`, for precision.
         """
-        self._all.fill(0)
-        self._requests[self._group.rank] = request
-        self._scalars[:] = _Scalars(
-            total=local.count,
-            ranks=local.has_samples,
-            tracking=local.momentum is not None,
-            momentum=local.momentum or 0,
-            stopped=self._is_stopped(),
-        )
+        values = np.zeros((2, request.channels))
         if local.values is not None and local.count:
-            values = self._values[:, : request.channels]
             is_forward = request.direction == _FORWARD
             values[:] = (
                 _power_sums(local.values, local.count, centre) if is_forward else local.values
             )
-        self._group.all_reduce(self._buffer)
-        self._sums = _Scalars(*self._scalars.tolist())
-        rows = set(map(tuple, self._requests.tolist()))
-        return [_Request(batch, *map(int, rest)) for batch, *rest in rows]
+        sums = _Sums(
+            request,
+            int(local.count),
+            int(local.has_samples),
+            int(local.momentum is not None),
+            float(local.momentum or 0),
+            values.tobytes(),
+            self._is_stopped(),
+        )
+        self._sums = self._group.all_reduce_object(sums, _Sums.merge)
 
     def _pool(self, request: _Request, local: LocalStatistics) -> GlobalStatistics:
         """Turn the last all-reduce's sums into a BatchNorm call's global statistics or gradients.
@@ -283,15 +290,15 @@ class StatisticsExchange:
         If the variance has lost digits to cancellation, all-reduce again with the values centred on
         the mean.
         """
-        total, sums = int(self._sums.total), self._values[:, : request.channels]
-        values = sums.copy() if request.direction == _BACKWARD else _moments(sums, total)
+        total, sums = self._sums.total, self._sums.channels
+        values = sums if request.direction == _BACKWARD else _moments(sums, total)
         if request.direction == _FORWARD and _cancels(values):
             centre = values[0]
             self._all_reduce(request, local, centre)
-            values = _moments(sums, total)
+            values = _moments(self._sums.channels, total)
             values[0] += centre
         self._rounds += 1
-        batch, ranks = int(request.batch), int(self._sums.ranks)
+        batch, ranks = int(request.batch), self._sums.ranks
         return GlobalStatistics(
             batch, request.layer, self._rounds, ranks, total, values, local.has_samples
         )

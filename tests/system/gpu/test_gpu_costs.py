@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import gpus
 import helpers
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
+from raytrainer.distributed.object_tree import ObjectTree
 
 QUIET_STEPS = range(18, 31)  # Steps in which no consistency check is due.
 
@@ -90,6 +92,37 @@ def test_host_synchronizes_once_per_step(trainer, tmp_path, case, workers):
     gpu_trainer = trainer(workers=workers, callbacks=[SyncCounter(notes)], **settings)
     gpu_trainer.fit(gpus.learner(**{"step": logging_step, **options}), gpus.loader(16 * 32))
     assert notes.rows() == [(len(QUIET_STEPS),)] * max(workers, 1)
+
+
+class ExchangeCounter(rt.Callback):
+    """Records the fewest host exchanges in one of `QUIET_STEPS`, since a timer may add to some."""
+
+    def __init__(self, notes):
+        self.notes = notes
+
+    def on_step_end(self, context):
+        context.log("step", context.step)
+        if context.step == QUIET_STEPS.start - 1:
+            original = ObjectTree.all_reduce
+            self.patch = mock.patch.object(
+                ObjectTree, "all_reduce", autospec=True, side_effect=original
+            )
+            self.exchanges, self.counts = self.patch.start(), []
+        if context.step in QUIET_STEPS:
+            self.counts.append(self.exchanges.call_count)
+            self.exchanges.reset_mock()
+        if context.step == QUIET_STEPS[-1]:
+            self.patch.stop()
+            self.notes.add(min(self.counts))
+
+
+@pytest.mark.parametrize("case", ["buffers", "metric functions", "zero1", "deterministic"])
+def test_hosts_have_one_exchange_per_step(trainer, tmp_path, case):
+    (options, settings), notes = CASES[case], helpers.Notes(tmp_path / "notes")
+    gpu_trainer = trainer(workers=2, callbacks=[ExchangeCounter(notes)], **settings)
+    gpu_trainer.fit(gpus.learner(**{"step": logging_step, **options}), gpus.loader(16 * 32))
+    # A deterministic step must also tell which partial sums each rank is about to send.
+    assert notes.rows() == [(1 + (case == "deterministic"),)] * 2
 
 
 WIDTH, LAYERS = 512, 32

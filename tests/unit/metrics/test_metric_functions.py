@@ -1,5 +1,6 @@
 """Tests metric functions. The oracle is one call of the function on the entire split."""
 
+import functools
 import math
 from collections import namedtuple
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from torch.utils.data import DataLoader
 
 import raytrainer as rt
 from raytrainer.metrics.accumulator import MetricAccumulator
+from raytrainer.metrics.output_store import StoreSizes
 from raytrainer.state import checkpoint_schema
 from raytrainer.utils import validation
 
@@ -170,7 +172,7 @@ def test_outputs_that_exceed_the_limit_only_across_ranks_still_give_a_mean(limit
         )
         accumulator.flush()
     first, *_ = aggregators = [accumulator.aggregator for accumulator in accumulators]
-    sizes = [dict(aggregator.store.sizes) for aggregator in aggregators]
+    sizes = functools.reduce(StoreSizes.merge, (StoreSizes.of(each.store) for each in aggregators))
     for aggregator in aggregators:
         aggregator.enforce_size_limit(sizes)
     for aggregator in aggregators[1:]:
