@@ -162,6 +162,31 @@ def test_batch_norm_sees_the_global_batch_with_uneven_ranks_and_in_a_replay(trai
     assert replay.loss == pytest.approx(replay.recorded_loss, rel=1e-5)
 
 
+def test_buffers_come_from_the_first_rank_with_a_loss_as_that_rank_and_their_shapes_change(trainer):
+    sources, lengths = [0, 0, 1, 1, 2, 0, 0, 0], [1, 1, 1, 1, 1, 3, 3, 1]
+
+    def model():
+        model = network()
+        model.register_buffer("mark", torch.zeros(1))
+        return model
+
+    def marking(model, batch):
+        context = rt.context()
+        if context.rank == 0:  # The other ranks keep the old shape.
+            model.mark = model.mark.new_empty(lengths[context.step - 1])
+        model.mark.fill_(10 * context.step + context.rank)
+        return gpus.step(model, batch) if context.rank >= sources[context.step - 1] else None
+
+    class ChecksMark(rt.Callback):
+        def on_step_end(self, context):
+            mark = 10 * context.step + sources[context.step - 1]
+            assert context.model.mark.tolist() == [mark] * lengths[context.step - 1]
+
+    marking_learner = learner(model=model, step=marking, batch_scope="local")
+    result = trainer(workers=3, callbacks=[ChecksMark()]).fit(marking_learner, loader())
+    assert result.model.mark.tolist() == [80]
+
+
 def model_with_large_buffer():
     model = network()
     model.register_buffer("table", torch.ones(1 << 17))
