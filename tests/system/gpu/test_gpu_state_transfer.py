@@ -6,6 +6,7 @@ from functools import partial
 import fault_injection
 import gpus
 import helpers
+import pytest
 import torch
 from torch import nn
 
@@ -126,3 +127,14 @@ def test_state_from_an_aborted_broadcast_is_not_used(trainer, tmp_path):
     fit(trainer, tmp_path, *faults, table_bytes=64, max_steps=3, progress=events)
     assert "Worker 0 died" in "".join(change.reason for change in events.of(rt.WorkersChanged))
     assert all(seen["is_intact"] for path in tmp_path.glob("? ?") for seen in reports(path))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+def test_preempted_worker_hands_every_kind_of_state_over(trainer, tmp_path, strategy):
+    settings, events = {"workers": 2, "strategy": strategy}, helpers.Events()
+    preempt = fault_injection.Strike(
+        tmp_path / "preempted", fault_injection.preempt, "on_step_end", step=2, rank=0
+    )
+    result = fault_injection.fit(trainer, preempt, progress=events, **settings)
+    assert events.of(rt.WorkersChanged)
+    fault_injection.assert_same_end(result, fault_injection.fit(trainer, **settings))
