@@ -113,6 +113,7 @@ def with_lightning(workload, model, dataset, clock, options):
     """Train one epoch with Lightning, in this process."""
     import lightning
     from contenders.with_lightning import QUIET, TimedModule
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class ClippingModule(TimedModule):
         """Clips the gradient norm, which Lightning refuses to do for a fused optimizer in bf16."""
@@ -129,6 +130,7 @@ def with_lightning(workload, model, dataset, clock, options):
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
+        plugins=[LightningEnvironment()],  # Else it starts MPI if mpi4py is installed.
         **QUIET,
     )
     # Like the hand-written loop, Lightning gets ready, pinned batches and waits for no collation.

@@ -91,7 +91,7 @@ def _problem(code):
 
 
 class Script(Part):
-    """Runs a script, whose Markdown tables go into the report."""
+    """Runs a script, whose Markdown list and table go into the report."""
 
     def _arguments(self):
         raise NotImplementedError
@@ -101,8 +101,8 @@ class Script(Part):
             code = self._python(self._arguments(), folder, lambda: time.monotonic() > deadline)
         finally:
             lines = (folder / "log").read_text(errors="replace").splitlines()
-            kept = "\n".join(line if line.startswith(("|", "- ")) else "" for line in lines)
-            outcome.text = re.sub(r"\n{3,}", "\n\n", kept).strip()
+            blocks = ([line for line in lines if line.startswith(mark)] for mark in ("- ", "|"))
+            outcome.text = "\n\n".join(map("\n".join, blocks)).strip()
         return _problem(code)
 
 

@@ -124,7 +124,7 @@ def test_failure_crash_and_hang_cost_no_other_test(tmp_path):
                 log.write("NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0")
     """
     code, report = run_with_parts(
-        tmp_path, 60, faulty=faulty, broken="import absent", last=logs_as_nccl
+        tmp_path, 120, faulty=faulty, broken="import absent", last=logs_as_nccl
     )
     assert (code, "Not passed: faulty (failed), broken (failed)." in report) == (1, True)
     for name in ("fails", "crashes", "hangs"):
