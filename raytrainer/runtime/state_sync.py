@@ -178,6 +178,8 @@ class StateSync:
         Ranks that are as far along as rank 0 keep their own copy.
         """
         state, group, lead = self.state, self.parallel.mesh.world, rank_states[0]
+        # A joining worker has no metrics of the steps so far, and may outlive all that have them.
+        self.event_buffer.send_recent_steps()
         is_current = [rank_state.change_count == lead.change_count for rank_state in rank_states]
         if lead.handed_over:
             local_parts = self.distributed_state.broadcast_rank_local_parts(carried.handover)

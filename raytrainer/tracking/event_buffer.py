@@ -183,6 +183,14 @@ class EventBuffer:
         """Send all queued events to the run's `Recorder`, retrying for up to `seconds`."""
         self._deliver_with_retries(seconds, durable=False)
 
+    def send_recent_steps(self) -> None:
+        """On rank 0, try once to send the recent steps' metrics now.
+
+        That includes those that a former rank 0 may not have sent.
+        """
+        if self.rank == 0:
+            self._deliver(durable=False, even_if_empty=True)
+
     def persist(self) -> None:
         """Send this worker's queued events, and wait until they are written to the run's files.
 
@@ -226,7 +234,7 @@ class EventBuffer:
             time.sleep(0.05)
         return delivered
 
-    def _deliver(self, durable: bool) -> bool:
+    def _deliver(self, durable: bool, even_if_empty: bool = False) -> bool:
         """Send the queued events to the run's `Recorder` once, and return whether it accepted them.
 
         The recorder replies with a token that identifies it. A changed token means that the
@@ -239,7 +247,7 @@ class EventBuffer:
         with self._send_lock:
             # A durable batch carries no events, since it may raise after they were recorded.
             items = [] if durable else list(self._queue)
-            if not items and not durable:
+            if not (items or durable or even_if_empty):
                 return True
             events: list[ev.Event] = []
             for is_row, group in groupby(items, lambda item: isinstance(item, tuple)):
