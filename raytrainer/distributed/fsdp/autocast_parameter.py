@@ -32,7 +32,10 @@ _CAST_BY_AUTOCAST = {
 }
 # These only rearrange elements, so it does not matter whether the cast comes before or after.
 _VIEWS = {"T", "mT", "t", "transpose", "permute", "view", "reshape", "flatten", "__getitem__"}
-_ANSWERED_BY_PLACEHOLDER = FLAG_ATTRIBUTES | METADATA_ATTRIBUTES | {"grad"}
+# These say nothing about the values. torch.compile reads them from each tensor that it meets.
+_FLAGS = FLAG_ATTRIBUTES | {"grad", "grad_dtype", "is_nested", "is_mkldnn", "is_conj", "is_neg"}
+_LAYOUT = {"stride", "storage_offset", "untyped_storage", "_base", "_is_view"}
+_PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 
 
 class AutocastParameter(nn.Parameter):
@@ -41,10 +44,14 @@ class AutocastParameter(nn.Parameter):
     It has the weight's shape and dtype, and no data of its own.
 
     Attributes:
+        like: A plain tensor without memory that has the same shape, dtype and device.
+        is_view: Whether this is a view of the weight, such as its transpose.
         in_half_precision: The all-gathered weight, or None while its memory is freed.
         in_full_precision: Returns the weight in its own dtype, all-gathering it if necessary.
     """
 
+    like: torch.Tensor
+    is_view = False
     in_half_precision: torch.Tensor | None
     in_full_precision: Callable[[], torch.Tensor]
 
@@ -56,7 +63,9 @@ class AutocastParameter(nn.Parameter):
             return func(*args, **{key: _operand(value) for key, value in kwargs.items()})
         name = attribute_name(func)
         if args and type(args[0]) is cls:
-            if name in _ANSWERED_BY_PLACEHOLDER:
+            if name in METADATA_ATTRIBUTES:
+                return func(args[0].like, *args[1:], **kwargs)
+            if name in _FLAGS or (name in _LAYOUT and not args[0].is_view):
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if name in _VIEWS and not kwargs and all(map(_is_plain_index, args[1:])):
@@ -69,11 +78,18 @@ class AutocastParameter(nn.Parameter):
         return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))  # type: ignore[no-any-return]
 
 
-def may_be_cast(module: nn.Module, key: str) -> bool:
+def may_be_cast(module: nn.Module, key: str, is_compiled: bool) -> bool:
     """Guess whether autocast casts the parameter `key` of `module`: a matrix, or a matrix's bias.
 
-    A wrong guess costs one more all-gather, until a training step has shown it.
+    A wrong guess costs one more all-gather, until a training step has shown it. In a compiled
+    block it would also break the graph, so there only torch's own layers and GPT-2's count.
     """
+    if (
+        is_compiled
+        and type(module).forward not in [layer.forward for layer in _PLAIN_LAYERS]
+        and type(module).__name__ != "Conv1D"
+    ):
+        return False
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) or key in ("bias_k", "bias_v"):
         return False
     if key.endswith("bias"):
@@ -99,7 +115,9 @@ def _autocasts_to(half: torch.Tensor) -> bool:
 
 
 def _is_plain_index(value: Any) -> bool:
-    """Return whether an argument consists of numbers and slices, and not of tensors or dtypes."""
+    """Return whether an argument consists of integers and slices, so that it gives a view."""
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 0 and value.dtype == torch.int64
     if isinstance(value, tuple):
         return all(map(_is_plain_index, value))
     return value is None or value is Ellipsis or isinstance(value, int | slice)
@@ -109,8 +127,9 @@ def _view(base: AutocastParameter, view: Callable[[torch.Tensor], torch.Tensor])
     """Return a view of a weight, such as its transpose, that autocast may yet cast."""
     if base.in_half_precision is None or torch.compiler.is_compiling():
         return view(base.in_full_precision())
-    with torch._C.DisableTorchFunctionSubclass():
-        result = view(base).as_subclass(AutocastParameter)
+    like = view(base.like)
+    result = AutocastParameter(like, base.requires_grad)
+    result.like, result.is_view = like, True
     result.in_half_precision = view(base.in_half_precision)
     result.in_full_precision = lambda: view(base.in_full_precision())
     return result

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from raytrainer.distributed import replica_check
+from raytrainer.distributed.fsdp.autocast_parameter import may_be_cast
 from raytrainer.distributed.fsdp.blocks import assign_to_blocks, choose_blocks
 from raytrainer.distributed.fsdp.collective_order import CollectiveNegotiator
 from raytrainer.distributed.fsdp.collectives import ShardCollectives
@@ -93,7 +94,8 @@ class ShardedModel(ModelLayout):
             self._in_backward,
             lambda: self.side_outputs.values(),
         )
-        self._units = {block: FSDPUnit(block, s, context) for block, s in slots_by_block.items()}
+        for block, slots in slots_by_block.items():
+            self._units[block] = FSDPUnit(block, slots, self._castable(block, slots), context)
         for shard in shards:
             # Only the unsharded tensors are to move to the device.
             shard.parameter.data = shard.data.new_empty(0)
@@ -288,6 +290,21 @@ class ShardedModel(ModelLayout):
                 self._undo.callback(shard.set_data, final_data)
                 self._undo.callback(setattr, parameter, "grad", None)
         return slots_by_block
+
+    def _castable(
+        self, block: nn.Module | None, slots: Mapping[ParameterShard, Slots]
+    ) -> set[ParameterShard]:
+        """Return the shards of a block to all-gather in autocast's dtype, while autocast is on."""
+        options, module = self._compile_options, self.model if block is None else block
+        if options is not None and options.get("fullgraph"):
+            return set()  # To fetch a weight's full precision would break the graph.
+        is_compiled = options is not None or module._compiled_call_impl is not None
+        return {
+            shard
+            for shard, places in slots.items()
+            if shard.dtype == torch.float32
+            and all(may_be_cast(*place, is_compiled) for place in places)
+        }
 
     def _fingerprint(self) -> int:
         """Return a hash of the shards' shapes and dtypes, on which a recorded order depends."""

@@ -7,7 +7,7 @@ parameters back, so the model keeps its classes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch import nn
 from torch._C._autograd import _get_sequence_nr
 
 from raytrainer.distributed.fsdp import gathered_parameter
-from raytrainer.distributed.fsdp.autocast_parameter import AutocastParameter, may_be_cast
+from raytrainer.distributed.fsdp.autocast_parameter import AutocastParameter
 from raytrainer.distributed.fsdp.collective_order import CollectiveNegotiator
 from raytrainer.distributed.fsdp.gathered_parameter import (
     ChangeWatcher,
@@ -70,15 +70,15 @@ class FSDPUnit:
     """Gathers and frees the parameters of one module, `block`, or with None those of no block."""
 
     def __init__(
-        self, block: nn.Module | None, slots: dict[ParameterShard, Slots], context: FSDPContext
+        self,
+        block: nn.Module | None,
+        slots: dict[ParameterShard, Slots],
+        castable: Collection[ParameterShard],
+        context: FSDPContext,
     ) -> None:
-        self._context, self._slots = context, slots
+        """Manage the shards in `slots`. Those in `castable` may be gathered in autocast's dtype."""
+        self._context, self._slots, self._castable = context, slots, castable
         self._attributes = [vars(module) for module in block.modules()] if block is not None else []
-        self._castable = {
-            shard
-            for shard, places in slots.items()
-            if shard.dtype == torch.float32 and all(may_be_cast(*place) for place in places)
-        }
         self._gathered: dict[tuple[ParameterShard, torch.dtype], GatheredParameter] = {}
         self._stand_ins: dict[GatheredParameter, AutocastParameter] = {}
         self._placed: dict[ParameterShard, nn.Parameter] = {}  # What the user's model now holds.
@@ -177,14 +177,18 @@ class FSDPUnit:
             self._gathered[shard, dtype] = parameter
             if dtype != shard.dtype:
                 parameter.tensor.requires_grad_()
-                with torch.inference_mode(False):
-                    data = placeholder(shard.shape, shard.dtype, self._context.device)
-                    self._stand_ins[parameter] = stand_in = AutocastParameter(data)
-                vars(stand_in).update(vars(shard.parameter))
-                stand_in.in_full_precision = torch.compiler.disable(
-                    partial(self._in_full_precision, parameter)
-                )
+                self._stand_ins[parameter] = self._make_stand_in(parameter)
         return parameter
+
+    def _make_stand_in(self, half: GatheredParameter) -> AutocastParameter:
+        """Return what the user's model holds while a weight is gathered in half precision."""
+        shard = half.shard
+        with torch.inference_mode(False):
+            stand_in = AutocastParameter(self._in_dtype(shard, shard.dtype).tensor.data)
+            vars(stand_in).update(vars(shard.parameter))
+            stand_in.like = placeholder(shard.shape, shard.dtype, self._context.device)
+        stand_in.in_full_precision = torch.compiler.disable(partial(self._in_full_precision, half))
+        return stand_in
 
     def _in_full_precision(self, half: GatheredParameter) -> torch.Tensor:
         """Return a weight in its own dtype, although it was all-gathered in half precision."""
