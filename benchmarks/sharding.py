@@ -1,9 +1,10 @@
 """Measure FSDP against a hand-written `fully_shard` loop, and its replicas, recovery and memory.
 
-- step: a transformer under torchrun. In the same two processes, short turns of raytrainer alternate
-  with turns of the hand-written loop on the same batches. Both must reach the same loss. After each
-  turn each side saves, and waits until the checkpoint is written. The peer is `async_save`, without
-  cached staging buffers, since those need a GPU.
+- step: two transformers under torchrun, one of 8 blocks and one of 32 small ones. In the same two
+  processes, short turns of raytrainer alternate with turns of the hand-written loop on the same
+  batches. Both must reach the same loss. After each turn each side saves, and waits until the
+  checkpoint is written. The peer is `async_save`, without cached staging buffers, since those need
+  a GPU.
 - replication: the same model on Ray. The figure is the share of 100 s in which training waits for
   in-memory replicas.
 - recovery: one of three workers kills itself. The time runs until the other two finish a step.
@@ -17,22 +18,31 @@ import harness
 import report
 
 SHAPE = {"context": 64, "width": 384, "layers": 8, "heads": 6}  # 14 million parameters.
+STEP_SHAPES = {
+    "8 blocks": SHAPE,
+    "32 small blocks": {"context": 16, "width": 64, "layers": 32, "heads": 2},  # 1.6 million.
+}
 # Each entry is a strategy, and the size of the weights in units of 0.4 GB.
 MEMORY_CASES = [("ddp", 1), ("zero1", 1), ("main", 1), ("fsdp", 1), ("fsdp", 4)]
 
 
 def report_step(options):
     """Print the step time and the save pause of raytrainer and of the hand-written loop."""
-    rows = harness.launch(
-        "contenders.sharding_runs:time_steps_and_saves", torchrun=True, turns=options.turns
-    ).records
+    for name, shape in STEP_SHAPES.items():
+        run = "contenders.sharding_runs:time_steps_and_saves"
+        rows = harness.launch(run, torchrun=True, turns=options.turns, shape=shape).records
+        report_turns(name, rows)
+
+
+def report_turns(model, rows):
+    """Print one model's step times and save pauses, without those of the first turn."""
     for quantity in ("step", "pause"):
         ms = {name: [row[quantity][name] * 1e3 for row in rows[1:]] for name in rows[0][quantity]}
         ratios = {
             n: [a / b for a, b in zip(ms["raytrainer"], t, strict=True)] for n, t in ms.items()
         }
         report.table(
-            [quantity, "ms", "raytrainer's over it, turn by turn"],
+            [f"{quantity}, {model}", "ms", "raytrainer's over it, turn by turn"],
             [[name, report.spread(t, 0), report.spread(ratios[name])] for name, t in ms.items()],
         )
 

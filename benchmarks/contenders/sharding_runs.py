@@ -32,9 +32,9 @@ def learner(model=transformer, **options):
     return rt.Learner(model=model, step=models.loss_of, optimizer=adamw, **options)
 
 
-def text_loader(steps):
+def text_loader(steps, shape=SHAPE):
     """Return a loader of `steps` batches of text."""
-    return DataLoader(training_data.text(steps * BATCH, SHAPE["context"]), BATCH)
+    return DataLoader(training_data.text(steps * BATCH, shape["context"]), BATCH)
 
 
 def timed(work):
@@ -49,11 +49,11 @@ def timed(work):
 class HandWrittenFSDP:
     """Trains the transformer with PyTorch's `fully_shard`, and saves it with `async_save`."""
 
-    def __init__(self):
+    def __init__(self, shape):
         from torch.distributed.fsdp import fully_shard
 
         torch.manual_seed(0)
-        self.model = transformer()
+        self.shape, self.model = shape, transformer(**shape)
         for module in (*self.model.blocks, self.model):
             fully_shard(module)
         self.optimizer = adamw(self.model)
@@ -63,7 +63,7 @@ class HandWrittenFSDP:
     def train_turn(self):
         """Train for one turn, and return this rank's mean loss."""
         losses = []
-        for batch in text_loader(STEPS):
+        for batch in text_loader(STEPS, self.shape):
             rank_batch = [part.chunk(dist.get_world_size())[dist.get_rank()] for part in batch]
             losses.append(models.loss_of(self.model, rank_batch))
             losses[-1].backward()
@@ -87,11 +87,11 @@ class HandWrittenFSDP:
         return seconds
 
 
-def time_steps_and_saves(turns):
+def time_steps_and_saves(turns, shape):
     """Alternate raytrainer with the hand-written loop, and record their step and save times."""
 
     def loop(training):
-        peer = HandWrittenFSDP()
+        peer = HandWrittenFSDP(shape)
         while not training.should_stop():
             our_seconds, _ = timed(training.train)
             peer_seconds, loss = timed(peer.train_turn)
@@ -113,7 +113,7 @@ def time_steps_and_saves(turns):
 
     keep = rt.Checkpoints(keep=rt.KeepLast(1))
     trainer = rt.Trainer(name="r", epochs=turns, strategy="fsdp", loop=loop, checkpoints=keep)
-    trainer.fit(learner(), text_loader(STEPS))
+    trainer.fit(learner(partial(transformer, **shape)), text_loader(STEPS, shape))
 
 
 class TimeReplication(rt.Callback):

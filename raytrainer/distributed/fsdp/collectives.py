@@ -149,7 +149,7 @@ class ShardCollectives:
             float(defer_scalar(torch.zeros((), device=self.device)))
             self.memory.mark_synchronized()
             self.unconfirmed = False
-        self.group.mark_device_synchronized()
+            self.group.mark_device_synchronized()
 
     def _local_tensors(self, request: CollectiveRequest) -> list[torch.Tensor]:
         """Return this rank's shards of the weights, averaged weights or gradients to all-gather."""

@@ -66,6 +66,7 @@ class FullyShardedDataParallel(DataParallel):
 
     def apply_gradients(self, peers: Peers) -> None:
         super().apply_gradients(peers)
+        self.layout.adopt_replaced_data()
         # An optimizer may treat large tensors unlike those it was tried on.
         if self.phase not in self._checked_phases:
             self._checked_phases |= {self.phase}

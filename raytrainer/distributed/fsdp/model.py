@@ -238,6 +238,12 @@ class ShardedModel(ModelLayout):
         if self._shards:
             self._negotiator.commit_passes()
 
+    def adopt_replaced_data(self) -> None:
+        """Follow an optimizer that has assigned to a parameter's `data`, instead of changing it."""
+        for shard in self._shards.values():
+            if shard.parameter.data_ptr() != shard.data.data_ptr():
+                shard.data = shard.parameter.detach()
+
     def sync_shards(self) -> None:
         """End a forward or backward pass, and add the reduce-scattered gradients to each `grad`.
 

@@ -151,6 +151,19 @@ def test_elementwise_torch_optimizer_is_accepted(trainer):
     assert_optimizer_is_accepted(trainer, "NAdam")
 
 
+class Replacing(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.data = parameter.data - 0.05 * parameter.grad
+
+
+def test_optimizer_that_assigns_new_data_matches_the_plain_loop(trainer):
+    data, parts = helpers.loader(), {"optimizer": lambda model: Replacing(model.parameters())}
+    expected = block_models.plain_loop(data, epochs=2, **parts)
+    helpers.assert_close(fit_sharded(trainer, data, **parts).model, expected, TOLERANCE)
+
+
 def clamping(model, batch):
     if rt.context().step == 3:
         model.stem.weight.data.clamp_(-0.1, 0.1)

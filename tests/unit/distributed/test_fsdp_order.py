@@ -163,7 +163,14 @@ class WithSharedBias(Net):
         return hidden
 
 
-@pytest.mark.parametrize("model", [Recomputed, ReentrantlyRecomputed, WithSharedBias])
+class InPlace(Block):
+    def forward(self, inputs):
+        return inputs.add_(self.linear(self.norm(inputs.clone())).tanh())
+
+
+@pytest.mark.parametrize(
+    "model", [Recomputed, ReentrantlyRecomputed, WithSharedBias, lambda: Net(InPlace)]
+)
 def test_unusual_backward_passes_match_the_plain_loop(trainer, model):
     batches = helpers.loader(40)
     result = trainer(workers=2, strategy="fsdp").fit(block_models.learner(model=model), batches)
