@@ -7,7 +7,8 @@ callback. A fault is injected at a random time or at a named point in the code.
 Every run must end with the weights, history, steps and kept checkpoints of the fault-free reference
 run, as one FINISHED run on a real MLflow server that has each point once. No driver may leave a
 process behind. Only the train metrics that a history row lists as "partial" may differ, and only
-under "ddp".
+under "ddp". No worker's memory may keep growing with the recoveries that it survives: that is its
+device's memory on a GPU, and the bytes of its live tensors on a CPU.
 
 The first faults are one of each kind. The seed fixes their order and which process each hits, but
 not the exact instant of a randomly timed fault. After a failure the logs are kept.
@@ -16,7 +17,7 @@ not the exact instant of a randomly timed fault. After a failure the logs are ke
 shuffle, validates on `RayData` too, and also kills the data coordinators of both.
 
 `--gpus` trains four workers on GPUs, in one configuration with SyncBatchNorm. Under
-`tests/fakecuda/run 4`, kernels and links also hang, and devices break.
+`tests/fakecuda/run 4`, kernels and links also hang, devices break, and NCCL reports errors.
 
     python benchmarks/chaos.py --faults 30 --seed 1
 """
@@ -37,7 +38,7 @@ from pathlib import Path
 import harness
 import psutil
 import report
-from faults import comparison, supervisor
+from faults import comparison, memory, supervisor
 from faults.injectors import (
     DEVICE_FAULTS,
     FREQUENT_FAULTS,
@@ -121,7 +122,8 @@ def inject_faults(run, faults, max_faults):
 def run_campaign(scratch, options):
     """Run trainings until all faults are injected, and compare each with its reference.
 
-    Returns the number of hits of each kind, and the number of runs.
+    Returns the number of hits of each kind, the number of runs, and the number of workers whose
+    memory could be checked for growth.
     """
     excluded = {
         *(() if options.gpus else DEVICE_FAULTS),
@@ -163,7 +165,7 @@ def run_campaign(scratch, options):
         run.finish()
         return comparison.read_results(run)
 
-    hits = Counter()
+    hits, survivors = Counter(), 0
     for number, (workers, strategy, deterministic, sync_batch_norm) in enumerate(cycle(configs), 1):
         reference_strategy = (
             strategy if strategy == "fsdp" else "ddp"
@@ -180,8 +182,9 @@ def run_campaign(scratch, options):
         hits.update(inject_faults(run, faults, per_run))
         run.finish()
         comparison.compare(comparison.read_results(run), expected, allow_partial=strategy == "ddp")
+        survivors += memory.check_growth(run)
         if not faults:
-            return hits, number
+            return hits, number, survivors
 
 
 def main():
@@ -205,7 +208,7 @@ def main():
     scratch, start = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     try:
-        hits, runs = run_campaign(scratch, options)
+        hits, runs, survivors = run_campaign(scratch, options)
     except BaseException as error:
         print(f"\nFAILED with seed {options.seed}. The logs are in {scratch}", flush=True)
         if isinstance(error, supervisor.CheckFailedError):
@@ -218,7 +221,8 @@ def main():
     report.table(["fault", "hits"], [[kind, hits[kind]] for kind in INJECTORS if hits[kind]])
     print(
         f"\n{hits.total()} faults in {runs} runs and {time.monotonic() - start:.0f} s: "
-        "every run equals its fault-free reference, and no process was left."
+        "every run equals its fault-free reference, and no process was left. "
+        f"Memory did not grow in the {survivors} workers that kept a rank in three recoveries."
     )
 
 

@@ -4,11 +4,20 @@ import os
 import time
 from functools import partialmethod
 from pkgutil import resolve_name
+from signal import SIGKILL
 
 import raytrainer as rt
 from faults.points import Trap
 
 _SLOW_WRITE_SECONDS = 0.1  # Lets training get several steps ahead of the lost checkpoint.
+
+
+def fail_link_and_die():
+    """Make the simulated NCCL report an error, and kill this worker once it aborts."""
+    import fakecuda
+
+    fakecuda.before_abort.append(lambda _: os.kill(os.getpid(), SIGKILL))
+    fakecuda.fail_link()
 
 
 class InjectionCallback(rt.Callback):

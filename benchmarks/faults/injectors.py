@@ -112,8 +112,25 @@ def raise_in_a_hook(run, rng):
 def fail_device(fault, run, rng):
     """Call the CUDA simulator's function `fault` in a random worker, at a random point.
 
-    A worker whose device has failed must exit. After a cut link, the worker need not.
+    A worker whose device has failed must exit. After a fault of its link, the worker need not.
     """
+    victim, name = _call_in_worker(f"fakecuda:{fault}", run, rng)
+    if not fault.endswith("_link"):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            _signal_and_wait(run, [psutil.Process(victim)], 0)
+    return f"pid {victim}, {name}"
+
+
+def kill_after_nccl_error(run, rng):
+    """Make NCCL report an error in a random worker, which dies only when it then aborts."""
+    victim, name = _call_in_worker("faults.injection_callback:fail_link_and_die", run, rng)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        _signal_and_wait(run, [psutil.Process(victim)], 0)
+    return f"pid {victim}, {name}"
+
+
+def _call_in_worker(function, run, rng):
+    """Call the named function in a random worker at a random point. Return its pid and point."""
     name = rng.choice(
         [n for n, point in POINTS.items() if not (point.first_only or point.in_regroup)]
     )
@@ -121,13 +138,9 @@ def fail_device(fault, run, rng):
         lambda: run.throttle.progress.workers == run.max_workers, "all workers were back"
     )
     trap = Trap(run.folder)
-    trap.set(name, rng.randrange(run.max_workers), f"fakecuda:{fault}")
+    trap.set(name, rng.randrange(run.max_workers), function)
     run.throttle.allow(run.throttle.progress.step + 50)
-    victim = run.wait_until(trap.sprung, name)
-    if fault != "cut_link":
-        with contextlib.suppress(psutil.NoSuchProcess):
-            _signal_and_wait(run, [psutil.Process(victim)], 0)
-    return f"pid {victim}, {name}"
+    return run.wait_until(trap.sprung, name), name
 
 
 def kill_mlflow(run, rng):
@@ -147,6 +160,8 @@ MLFLOW_OUTAGE = "MLflow outage"
 DEVICE_FAULTS = {
     "kernel hangs": partial(fail_device, "hang_kernel"),
     "link hangs": partial(fail_device, "cut_link"),
+    "link fails": partial(fail_device, "fail_link"),
+    "NCCL notices first": kill_after_nccl_error,
     "device breaks": partial(fail_device, "break_device"),
 }
 RAY_DATA_FAULTS = {"data coordinator killed": partial(signal_actor, "DataCoordinator", SIGKILL)}

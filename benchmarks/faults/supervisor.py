@@ -120,7 +120,12 @@ class SupervisedRun:
         """Start a driver process, which resumes the run if it exists."""
         arguments = ["harness", "faults.training:train", json.dumps(self._settings)]
         self.driver = _start_module(
-            arguments, self.folder, self._scratch, self._settings["device"] == "cuda"
+            arguments,
+            self.folder,
+            self._scratch,
+            self._settings["device"] == "cuda",
+            # If torch were to end a worker after an NCCL error, it would do so within the run.
+            TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC="1",
         )
 
     def actors(self, name):

@@ -18,6 +18,7 @@ from torchmetrics import Accuracy
 import raytrainer as rt
 from faults import ray_datasets
 from faults.injection_callback import InjectionCallback
+from faults.memory import MemoryCallback
 from faults.throttle import RunProgress, Throttle
 
 SAVE_STEPS, EPOCH_STEPS = 15, 47
@@ -160,6 +161,7 @@ def train(
         callbacks=[
             CountingCallback(),
             InjectionCallback(Path.cwd()),
+            MemoryCallback(Path.cwd()),
             ThrottleCallback(Throttle(Path.cwd())),
         ],
     )
