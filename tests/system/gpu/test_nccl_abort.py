@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from raytrainer.distributed import default_group
+from raytrainer.distributed.nccl import NcclCommunicators
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
 from raytrainer.tracking.timers import ActivityTimer
+from raytrainer.utils.device import accelerator_for
 
 pytestmark = gpus.simulated_only
 if gpus.SIMULATED:
@@ -36,7 +38,9 @@ def group(crashes):
         rank=0, size=1, store=lambda: store, address="127.0.0.1", timeout=timedelta(days=1)
     )
     group = TorchProcessGroup(rendezvous, device, ActivityTimer(), shared_memory=False)
-    group.connect()
+    # `connect` needs a second rank for the hosts' exchanges, which these tests do not use.
+    group._nccl = nccl = NcclCommunicators(rendezvous, accelerator_for(device), group.abort)
+    nccl.connect(nccl.backend)
     group.become_default(device)
     yield group
     group.close()
