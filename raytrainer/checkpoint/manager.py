@@ -144,7 +144,7 @@ class CheckpointManager:
         """
         # A run with checkpoints has been refused already if its state cannot be stored.
         local_reason = "" if self._settings else state.why_unstorable()
-        if reason := max(self._peer_rpc.group.all_gather_object(local_reason)):
+        if reason := self._peer_rpc.group.all_reduce_object(local_reason, max):
             self._replicator.warn_no_replica(reason)
             return False
         return self._stage(state, as_replica=True, leaving=leaving) is not None

@@ -39,6 +39,7 @@ T = TypeVar("T")
 
 _POLL = timedelta(milliseconds=50)
 _SWAP_BYTES = 16 << 20  # Above this the round trips matter less than the memory of a copy.
+_PADDED_GATHER_BYTES = 64 << 20
 _INLINE_BYTES = 1024  # Most objects fit, and so need one collective instead of two.
 
 
@@ -262,16 +263,22 @@ class TorchProcessGroup(ProcessGroup):
 
     def gather_object(self, value: T) -> list[T]:
         data = bytearray(pickle.dumps(None if self.rank == 0 else value))
-        with self._exchanging():
-            assert self._tree is not None
-            lengths = self._tree.reduce([len(data)], operator.add) or [0] * self.size
-        received = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu")
-        sent = torch.frombuffer(data, dtype=torch.uint8)
-        to_rank_0 = [len(data)] + [0] * (self.size - 1)
-        self._start(self._gloo, "alltoall_base", received, sent, lengths, to_rank_0)()
+        longest = self.all_reduce_object(len(data), max)
+        if longest * self.size <= _PADDED_GATHER_BYTES:  # Unpickling ignores the padding.
+            sent = torch.frombuffer(data.ljust(longest), dtype=torch.uint8)
+            parts = [torch.empty_like(sent) for _ in range(self.size if self.rank == 0 else 0)]
+            self._start(self._gloo, "gather", [parts] if parts else [], [sent])()
+        else:  # This needs no padding, but costs an empty message between any two ranks.
+            with self._exchanging():
+                assert self._tree is not None
+                lengths = self._tree.reduce([len(data)], operator.add) or [0] * self.size
+            sent = torch.frombuffer(data, dtype=torch.uint8)
+            received, to_rank_0 = sent.new_empty(sum(lengths)), [len(data)] + [0] * (self.size - 1)
+            self._start(self._gloo, "alltoall_base", received, sent, lengths, to_rank_0)()
+            parts = list(received.split(lengths))
         if self.rank != 0:
             return []
-        return [value, *(pickle.loads(part.numpy().data) for part in received.split(lengths)[1:])]
+        return [value, *(pickle.loads(part.numpy().data) for part in parts[1:])]
 
     def mark_device_synchronized(self) -> None:
         self.raise_if_aborted()

@@ -249,7 +249,8 @@ class CallbackRunner:
 
         The hook's effects can still be undone until `commit_or_roll_back`.
 
-        This is a collective only if the model is sharded or the ranks log different numbers.
+        This is a collective only if the ranks log different numbers, or if the model is sharded and
+        a callback overrides the hook.
         """
         state, context, progress = self._state, self._context, self._state.progress
         context.epoch = progress.last_epoch
@@ -282,7 +283,7 @@ class CallbackRunner:
             ):
                 state.gradients.copy_to_host()  # The step status's all-reduce would overwrite them.
         world = self._mesh.world
-        if self._config.callbacks and state.layout.is_sharded:
+        if self._callbacks_by_hook[action] and state.layout.is_sharded:
             self._error_sync.sync_shards()
             if action is PendingAction.STEP_HOOK and world.all_reduce_any(tentative.failed):
                 state.gradients.copy_to_host()  # Each rank has only its shard of them.

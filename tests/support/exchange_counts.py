@@ -1,7 +1,7 @@
 """Counts what the ranks of a run on threads send each other in a step, a save and a validation.
 
-A host exchange is one pass over the `ObjectTree`. Its hops are counted on the messages themselves:
-a message arrives one hop later than the last message that its sender had received. Collectives on
+A host exchange is one pass over the `ObjectTree`, or a gather on rank 0. A tree's hops are counted
+on its messages: one arrives a hop later than the last that its sender had received. Collectives on
 tensors, which NCCL runs if the tensors are on GPUs, are counted apart.
 """
 
@@ -13,10 +13,11 @@ from unittest import mock
 
 import thread_backend
 import torch
-from thread_group import ThreadProcessGroup, ThreadWorld
+from thread_group import ThreadWorld
 from thread_processes import current_process
 
 from raytrainer.distributed.object_tree import GlooLink, ObjectTree
+from raytrainer.distributed.torch_process_group import TorchProcessGroup
 from raytrainer.train.between_steps import ActionRunner
 from raytrainer.train.step import TrainStep
 
@@ -38,6 +39,7 @@ class Cost(NamedTuple):
     """Holds the communication in one step, save or validation."""
 
     exchanges: int  # The most host exchanges that one rank took part in.
+    gathers: int  # Those among them that Gloo ran, outside the tree.
     hops: int  # The longest chain of messages in which each waited for the one before.
     network_hops: int  # The most messages between machines in such a chain.
     largest_message: int  # In bytes.
@@ -51,12 +53,13 @@ class _Window:
 
     def __init__(self):
         self.exchanges, self.tensor_collectives, self.tensor_bytes = Counter(), Counter(), Counter()
-        self.messages, self.gathered_bytes = [], 0
+        self.gathers, self.messages, self.gathered_bytes = Counter(), [], 0
         self.depths = defaultdict(lambda: (0, 0))  # Each process's hops and network hops so far.
 
     def cost(self):
         return Cost(
             max(self.exchanges.values(), default=0),
+            max(self.gathers.values(), default=0),
             max((hops for hops, _ in self.depths.values()), default=0),
             max((hops for _, hops in self.depths.values()), default=0),
             max(self.messages, default=0),
@@ -99,9 +102,9 @@ class ExchangeCounts:
             (ActionRunner, "validate", functools.partial(self._action, "validation")),
             (ObjectTree, "all_reduce", self._exchange),
             (ObjectTree, "reduce", self._exchange),
-            (ThreadProcessGroup, "_connect_link", self._connect_link),
-            (ThreadProcessGroup, "_start", self._gloo_collective),
-            *((ThreadProcessGroup, name, self._tensor_collective) for name in _TENSOR_COLLECTIVES),
+            (TorchProcessGroup, "_connect_link", self._connect_link),
+            (TorchProcessGroup, "_start", self._gloo_collective),
+            *((TorchProcessGroup, name, self._tensor_collective) for name in _TENSOR_COLLECTIVES),
         ]
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(thread_backend, "ThreadWorld", world))
@@ -155,6 +158,7 @@ class ExchangeCounts:
         process = current_process()
         if backend is group._gloo and process not in self._in_tensor_collective:
             self._window.exchanges[process] += 1
+            self._window.gathers[process] += 1
             self._window.gathered_bytes += _tensor_bytes(arguments[0])
         return original(group, backend, name, *arguments)
 

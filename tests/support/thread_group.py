@@ -165,6 +165,14 @@ class _ThreadGloo:
 
         return self._start(f"allgather({_form(inputs[0])})", (outputs[0], inputs[0]), copy)
 
+    def gather(self, outputs, inputs):
+        def copy(by_rank):
+            (parts,), _ = by_rank[0]
+            for part, (_, tensor) in zip(parts, by_rank, strict=True):
+                part.copy_(tensor)
+
+        return self._start(f"gather({_form(inputs[0])})", (outputs, inputs[0]), copy)
+
     def alltoall_base(self, output, tensor, output_lengths, lengths):
         def split(flat, lengths):
             return flat.data.split(lengths or [len(flat) // self._size] * self._size)

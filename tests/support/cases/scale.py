@@ -31,7 +31,11 @@ SETTINGS = {
     "zero1": {"strategy": "zero1"},
     "main": {"strategy": "main"},
     "custom": {"strategy": OwnGradients()},
+    "fsdp": {"strategy": "fsdp"},
+    "hybrid": {"strategy": rt.FSDP(replicas=2)},
 }
+SHARDED = ("fsdp", "hybrid")
+HAVE_SHARDED_STATE = ("zero1", "main", *SHARDED)
 
 
 class CallCounter(nn.Module):
@@ -76,7 +80,14 @@ def count_run(trainer, workers, ranks_per_machine, *, learner=None, data=None, *
     """
     batch_size = SAMPLES_PER_RANK * workers
     learner = {"model": model_with_buffer, "step": logging_step} | (learner or {})
-    settings = {"metrics": {"error": absolute_error}, "callbacks": [helpers.Counter()]} | settings
+    settings = {
+        "metrics": {"error": absolute_error},
+        "callbacks": [helpers.Counter()],
+        # The first save also tells every rank the addresses of all the others.
+        "checkpoints": rt.Checkpoints(every=rt.Every(steps=STEPS // 2)),
+        # A save does more once there are replicas, so the clock must not decide when they begin.
+        "recovery": rt.Recovery(spare_every=rt.Every(steps=STEPS // 3)),
+    } | settings
     with (
         mock.patch.object(validation, "METRIC_SMALL_OUTPUT_BYTES", 0),
         ExchangeCounts().counting(ranks_per_machine) as counts,
@@ -101,26 +112,35 @@ def assert_step_does_not_grow(small, large, workers, ranks_per_machine, exchange
     assert (before.hops, step.hops) == (exchanges * tree_hops(4), exchanges * tree_hops(workers))
     assert step.network_hops == exchanges * tree_hops(workers / ranks_per_machine)
     assert step.largest_message <= before.largest_message + SPARE_BYTES
-    assert step.tensor_bytes <= before.tensor_bytes
+    assert step.tensor_collectives <= before.tensor_collectives
 
 
-def assert_at_most_linear(small, large, workers, kind):
-    """Assert that a save or a validation on `workers` ranks costs each as much as on four."""
+def assert_at_most_linear(small, large, workers, kind, all_gathers=False):
+    """Assert that a save or a validation on `workers` ranks costs each as much as on four.
+
+    With `all_gathers`, the bytes that each rank handles may grow in proportion to the ranks.
+    """
     before, cost = small.cost(kind, STEPS), large.cost(kind, STEPS)
     assert 0 < cost.exchanges <= before.exchanges
     assert cost.hops <= cost.exchanges * tree_hops(workers)
     assert cost.tensor_collectives <= before.tensor_collectives
-    spare = 2 * SPARE_BYTES * cost.exchanges
-    assert cost.total_bytes / (workers - 1) <= before.total_bytes / 3 + spare
+    growth = workers / 4 if all_gathers else 1
+    assert cost.largest_message <= before.largest_message * growth + SPARE_BYTES
+    assert cost.total_bytes / (workers - 1) <= before.total_bytes / 3 * growth + 2 * SPARE_BYTES
 
 
 def assert_costs_do_not_grow(trainer, name, workers, ranks_per_machine):
     """Assert the bounds on a step, a validation and a save, under the settings called `name`."""
-    small = count_run(trainer, 4, 2, **SETTINGS[name])
-    large = count_run(trainer, workers, ranks_per_machine, **SETTINGS[name])
+    # Under FSDP, `on_step_end` may use any parameter, which costs exchanges of its own.
+    settings = SETTINGS[name] | ({"callbacks": []} if name in SHARDED else {})
+    small = count_run(trainer, 4, 2, **settings)
+    large = count_run(trainer, workers, ranks_per_machine, **settings)
     assert_step_does_not_grow(small, large, workers, ranks_per_machine)
+    if name not in SHARDED:  # FSDP pads this small model's shards to at least one row.
+        assert large.quiet_step().tensor_bytes == small.quiet_step().tensor_bytes
     assert_at_most_linear(small, large, workers, "validation")
-    assert_at_most_linear(small, large, workers, "save")
+    # To place the replicas of sharded state, every rank learns all ranks' sizes and free memory.
+    assert_at_most_linear(small, large, workers, "save", all_gathers=name in HAVE_SHARDED_STATE)
 
 
 def assert_running_statistics_are_in_the_status(trainer, workers, ranks_per_machine):

@@ -22,6 +22,7 @@ from thread_processes import SimulationError, unlocked_cached_properties
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
+from raytrainer.distributed import torch_process_group
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.state_transfer import broadcast_state
@@ -90,6 +91,33 @@ def every_collective(group):
 def test_each_collective_matches_gloo(size, shared_memory):
     results = run_ranks(size, every_collective, shared_memory=shared_memory)
     assert results == run_on_gloo(size, every_collective, shared_memory)
+
+
+@pytest.mark.parametrize("limit", [0, 1 << 20], ids=["unpadded", "padded"])
+def test_values_of_different_lengths_are_gathered_on_rank_0(monkeypatch, limit):
+    def gather(group):
+        return group.gather_object("x" * 1000 * group.rank)
+
+    monkeypatch.setattr(torch_process_group, "_PADDED_GATHER_BYTES", limit)
+    expected = [["", "x" * 1000, "x" * 2000], [], []]
+    assert run_ranks(3, gather) == run_on_gloo(3, gather, shared_memory=True) == expected
+
+
+@both_transports
+@pytest.mark.parametrize("end", ["abort", "close"])
+def test_rank_that_waits_for_an_object_is_freed_by_an_abort_or_a_lost_peer(shared_memory, end):
+    groups, connected = {}, threading.Barrier(2, timeout=60)
+
+    def abandoned(group):
+        groups[group.rank] = group
+        connected.wait()
+        if group.rank == 1:
+            return groups[0].abort() if end == "abort" else group.close()
+        with pytest.raises(GroupBrokenError):
+            group.barrier()
+        return "freed"
+
+    assert run_on_gloo(2, abandoned, shared_memory) == ["freed", None]
 
 
 @both_transports
