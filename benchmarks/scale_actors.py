@@ -1,11 +1,9 @@
-"""Measure the real coordinator and metrics actors under many simulated workers.
+"""Measures the real coordinator and metrics actors under many simulated workers, for `scale.py`.
 
 A simulated worker has a real worker's control client and event buffer, with their threads, and does
 no training. All share one process, so every latency includes their waiting for each other. The
 actors' CPU time does not, and the cost for 1,024 workers is extrapolated from it. There is no
 baseline.
-
-    python benchmarks/control_plane.py --workers 256
 """
 
 import os
@@ -262,18 +260,3 @@ def print_results(workers, results):
                 ["the metrics actor's share", f"{metrics * reports / results['reports']:.0%}"],
             ],
         )
-
-
-def main():
-    """Launch the simulation, and print its results."""
-    parser = report.parser(__doc__, repeats=9)
-    parser.add_argument("--workers", type=int, default=256, help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=10, help="duration of each load test")
-    options = parser.parse_args()
-    print_results(
-        options.workers, *harness.launch("control_plane:simulate", **vars(options)).records
-    )
-
-
-if __name__ == "__main__":
-    main()
