@@ -51,9 +51,10 @@ class NcclCommunicators:
         self._abort_threads: list[threading.Thread] = []
         self._abort_lock = threading.Lock()
         self._aborted = threading.Event()
-        threading.Thread(
+        self._watcher = threading.Thread(
             target=self._watch_for_errors, args=[on_error], name="raytrainer-nccl", daemon=True
-        ).start()
+        )
+        self._watcher.start()
 
     def start_default_group(self, store: dist.Store) -> Any:
         """Create torch's default group, and return its NCCL back end, which is not connected."""
@@ -128,7 +129,7 @@ class NcclCommunicators:
     def close(self) -> None:
         """Abort the communicators, and wait a limited time for that to finish."""
         self.abort(notify_peers=False)
-        for thread in self._abort_threads:
+        for thread in (*self._abort_threads, self._watcher):
             thread.join(_ABORT_SECONDS)
 
     def _watch_for_errors(self, on_error: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 Both read their environment variables when the group is created, as torch's do.
 """
 
+import atexit
 import contextlib
 import enum
 import itertools
@@ -48,7 +49,10 @@ class Watchdog:
         self._heartbeat_seconds = _setting("HEARTBEAT_TIMEOUT_SEC", 480)
         self._kills = _setting("ENABLE_MONITORING", 1)
         if next(_group_numbers) == 0 and self._runs and _setting("DUMP_ON_TIMEOUT", 1):
-            threading.Thread(target=self._monitor, daemon=True).start()
+            monitor = threading.Thread(target=self._monitor, daemon=True)
+            monitor.start()
+            # Python aborts if it exits while a thread is inside the store.
+            atexit.register(lambda: (self.stop(), monitor.join(5)))
 
     def notice(self, abort):
         """Handle a failed collective on a thread. `abort` aborts its communicator."""
