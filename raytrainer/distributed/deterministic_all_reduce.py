@@ -149,7 +149,7 @@ class DeterministicReducer(GradReducer):
         for bucket, flat in zip(self._buckets, self.tensors, strict=False):
             for index, view in zip(bucket.offsets, bucket.views(flat), strict=True):
                 self.parameters[index].grad = view if index in self._used else None
-        self._all_reduce_unbucketed(status, self._unbucketed)
+        self.all_reduce_unbucketed(status, self._unbucketed)
 
     def _plan(self, rank_status: RankStatus) -> _SumPlan:
         """Return the description of this rank's partial gradient sums."""

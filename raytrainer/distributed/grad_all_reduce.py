@@ -163,7 +163,7 @@ class GradReducer:
         self._buffers.append(self._group.buffer(numel, dtype, device))
         return self._buffers[-1]
 
-    def _all_reduce_unbucketed(
+    def all_reduce_unbucketed(
         self, status: StepStatus, local: list[tuple[int, torch.Tensor]]
     ) -> None:
         """Sum over the ranks the gradients that were not all-reduced in a bucket.
@@ -314,7 +314,7 @@ class BucketedReducer(GradReducer):
                 if self._used >> index & 1:
                     self.parameters[index].grad = view
         self.tensors, self._views_assigned = list(self._flats), True
-        self._all_reduce_unbucketed(status, self._unbucketed)
+        self.all_reduce_unbucketed(status, self._unbucketed)
 
     def clone_gradients(self) -> None:
         for bucket, views in zip(self._buckets, self._views, strict=True):

@@ -62,6 +62,7 @@ class ModelLayout:
         self.model, self.device = model, device
         self.mesh = Mesh()  # Replaced by the mesh in which a sharded model is placed.
         self.averages = SwappableWeights()  # Must be set before `place`.
+        self.lockstep = False  # Whether user code runs collectives. Must be set before `place`.
         # Tensors that a backward pass may start from, although no module has returned them.
         self.side_outputs: Mapping[int, torch.Tensor] = {}
 
@@ -162,12 +163,17 @@ class ModelLayout:
         """
         return step(compiled, batch)
 
-    def sync_shards(self) -> None:
+    def sync_shards(self, flag: bool = False) -> bool:
         """End a forward or backward pass, by waiting until no rank needs this rank's FSDP shards.
 
         Meanwhile this rank joins the others' all-gathers and reduce-scatters, until all ranks have
-        called this method. Without FSDP it does nothing.
+        called this method. Return whether any has passed a true `flag`. Without FSDP this is no
+        collective, and returns `flag`.
         """
+        return flag
+
+    def check_unchanged(self) -> None:
+        """Raise a `ConfigError` if a forward pass has changed a parameter that FSDP gathered."""
 
     def barrier(self) -> None:
         """Wait until no rank needs this rank's FSDP shards. Without FSDP this does nothing.

@@ -112,6 +112,7 @@ class MetaInitializer:
         with model_layout.unsharded(), torch.no_grad():
             fill(model_layout.model)
         model_layout.sync_shards()
+        model_layout.check_unchanged()
         named = [*model_layout.model.named_parameters(), *model_layout.model.named_buffers()]
         if unfilled := [name for name, tensor in named if tensor.isnan().any()]:
             raise ConfigError(

@@ -326,6 +326,7 @@ class OptimizerContainer:
             optimizer for phase_optimizers in self.by_phase for optimizer in phase_optimizers
         ]
         self._layout.sync_shards()
+        self._layout.check_unchanged()
         for layer in (
             layer
             for built in self.optimizers

@@ -138,7 +138,7 @@ class Components:
             if has_sync_batch_norm and pools_statistics
             else contextlib.nullcontext
         )
-        self.lockstep = learner.lockstep or (
+        self.lockstep = self.layout.lockstep = learner.lockstep or (
             has_sync_batch_norm and fitting and not pools_statistics
         )
         self.state: TrainState | None = None

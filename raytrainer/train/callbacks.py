@@ -284,8 +284,8 @@ class CallbackRunner:
                 state.gradients.copy_to_host()  # The step status's all-reduce would overwrite them.
         world = self._mesh.world
         if self._callbacks_by_hook[action] and state.layout.is_sharded:
-            self._error_sync.sync_shards()
-            if action is PendingAction.STEP_HOOK and world.all_reduce_any(tentative.failed):
+            has_failed = self._error_sync.sync_shards(tentative.failed)
+            if has_failed and action is PendingAction.STEP_HOOK:
                 state.gradients.copy_to_host()  # Each rank has only its shard of them.
         if action is PendingAction.STEP_HOOK and self._ranks_differ:
             # Otherwise a rank that is lost before the next step status would lose its numbers.

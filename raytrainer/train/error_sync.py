@@ -273,16 +273,19 @@ class ErrorSync:
                 self.sync_errors()
             raise WorkerExitError from error
 
-    def sync_shards(self) -> None:
+    def sync_shards(self, flag: bool = False) -> bool:
         """Under FSDP, join slower ranks' parameter all-gathers until all ranks have arrived here.
 
         The slower ranks would otherwise hang, waiting for this rank's shards. Call this after the
-        user's code, and before any other collective.
+        user's code, and before any other collective. Under FSDP, return whether any rank has passed
+        a true `flag`, and otherwise `flag` itself.
         """
+        flag = self._layout.sync_shards(flag)
         try:
-            self._layout.sync_shards()
+            self._layout.check_unchanged()
         except ConfigError as error:
             self.capture(error)
+        return flag
 
     def sync_errors(self, value: T | None = None) -> list[T]:
         """Raise on all ranks if any has captured an error, and otherwise all-gather `value`.

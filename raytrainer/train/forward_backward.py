@@ -483,7 +483,7 @@ class ForwardBackward:
         This is checked only under `lockstep`, where the backward pass may run user collectives.
         """
         if self.lockstep:
-            self._sync_passes()
+            self.batch_norm.join_remaining_all_reduces()
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _record_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:

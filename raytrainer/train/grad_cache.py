@@ -140,7 +140,7 @@ def all_gather_rows(
     group: ProcessGroup,
     error_sync: ErrorSync,
     local_rows: Sequence[Rows],
-    serve: Callable[[], None],
+    serve: Callable[[], object],
     stop: bool,
     more: bool = True,
 ) -> GatheredEncodings:

@@ -1,5 +1,7 @@
 """Blocks that use their weights in ways that autocast casts, and in ways that it does not."""
 
+import pickle
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -77,8 +79,51 @@ class Lookup(Linear):
         return self.linear(inputs) + self.linear.weight[inputs.argmax(1)]
 
 
-CAST = [Linear, Transposed, Addmm, Experts, Convolution, Attention]
-NOT_CAST = [FullPrecisionRouter, Normalized, Lookup]
+class Product(torch.autograd.Function):
+    """Multiplies as a fused kernel's wrapper does, and returns a view."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, inputs, weight):
+        ctx.save_for_backward(inputs, weight)
+        return inputs.mm(weight).view(inputs.shape)
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, gradient):
+        inputs, weight = ctx.saved_tensors
+        return gradient.mm(weight.t()), inputs.t().mm(gradient)
+
+
+class Fused(Experts):
+    def forward(self, inputs):
+        return Product.apply(Product.apply(inputs, self.experts[0]), self.linear.weight)
+
+
+class Vectorized(Experts):
+    """Reaches its weights from C++, and not through a Python function of torch."""
+
+    def compute(self, inputs):
+        products = torch.vmap(lambda expert: inputs @ expert)(self.experts)
+        offset = torch.as_tensor(self.linear.bias, dtype=torch.float64).float()
+        return products.sum(0) + torch.vmap(self.linear)(inputs) + offset
+
+
+class Pickled(Linear):
+    def compute(self, inputs):
+        return pickle.loads(pickle.dumps(self.linear))(inputs).detach() + self.linear(inputs)
+
+
+CAST = [Linear, Addmm, Convolution, Attention]
+NOT_CAST = [
+    Transposed,
+    Experts,
+    FullPrecisionRouter,
+    Normalized,
+    Lookup,
+    Fused,
+    Pickled,
+]
 
 
 def network(blocks, inputs, outputs):

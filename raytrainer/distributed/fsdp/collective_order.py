@@ -75,11 +75,19 @@ class CollectiveNegotiator:
     """Keeps FSDP's collectives matched when ranks run different parts of the model.
 
     `group` has all data-parallel ranks, so that the replicas of hybrid sharding keep one order.
+    `follows_orders` must be false if the user's code runs collectives: a rank that left the order
+    would wait for ranks that wait for it in one of those.
     """
 
     def __init__(
-        self, group: ProcessGroup, collectives: ShardCollectives, learned: LearnedOrders
+        self,
+        group: ProcessGroup,
+        collectives: ShardCollectives,
+        learned: LearnedOrders,
+        *,
+        follows_orders: bool,
     ) -> None:
+        self._follows_orders = follows_orders
         self._group, self._collectives, self._learned = group, collectives, learned
         self._with_gradient = self._full_precision = 0
         self._phase: int | None = None  # The phase whose forward and backward passes are running.
@@ -236,6 +244,7 @@ class CollectiveNegotiator:
 
     def _begin_segment(self, key: str | None) -> None:
         """Start the segment named `key`, or with None one whose order is not recorded."""
+        key = key if self._follows_orders else None
         self._key, self._negotiated = key, list[CollectiveRequest]()
         self._order = (
             self._learned.evaluation

@@ -177,12 +177,15 @@ class ShardCollectives:
         sizes = [region.nbytes for region in regions]
         padding = -sum(sizes) % regions[0].dtype.itemsize  # It keeps the next row aligned.
         buffer = self._allocate(sum(sizes) + padding, torch.uint8)
-        targets: list[torch.Tensor] = []
-        parts = buffer[self.group.rank].split_with_sizes([*sizes, padding])
-        for (shards, dtype), part in zip(regions, parts, strict=False):
-            targets += part.view(dtype).split_with_sizes([s.padded_numel for s in shards])
+        parts, remaining = (
+            buffer[self.group.rank].split_with_sizes([*sizes, padding]),
+            iter(tensors),
+        )
         with self.memory.copying():
-            self.memory.upload(list(map(_unpadded, targets, tensors)), tensors)
+            for (shards, dtype), part in zip(regions, parts, strict=False):
+                padded = part.view(dtype).split_with_sizes([s.padded_numel for s in shards])
+                sources = [next(remaining) for _ in shards]
+                self.memory.upload(list(map(_unpadded, padded, sources)), sources)
         return ShardCollective(request, buffer)
 
     def _prepare_reduce_scatter(

@@ -23,6 +23,8 @@ class FSDP:
         reshard: Whether to free a block after its forward pass. If false, it stays unsharded until
             its backward pass.
         offload: Whether to keep the shards on the CPU, and update them there.
+        autocast_gather: Whether to all-gather in half precision the weights that autocast casts.
+            It changes no result. Turn it off if a C++ extension reads such a weight directly.
     """
 
     blocks: tuple[type[nn.Module], ...] | None = None
@@ -30,6 +32,7 @@ class FSDP:
     replicas: int = 1
     reshard: bool = True
     offload: bool = False
+    autocast_gather: bool = True
 
     def __post_init__(self) -> None:
         if (requested := self.blocks) is not None:
@@ -42,6 +45,7 @@ class FSDP:
         validation.check_integer("FSDP.replicas", self.replicas)
         validation.check_choice("FSDP.reshard", self.reshard, (False, True))
         validation.check_choice("FSDP.offload", self.offload, (False, True))
+        validation.check_choice("FSDP.autocast_gather", self.autocast_gather, (False, True))
 
     def _replicas_for(self, workers: int) -> int:
         """Return the largest number of replicas, up to `replicas`, that divides `workers`."""

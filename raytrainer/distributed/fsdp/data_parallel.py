@@ -176,4 +176,4 @@ class _ShardReducer(GradReducer):
         self._group.all_reduce_coalesced(dense)
         self._replicated.tensors = dense
         if status.flags & flags.UNBUCKETED:
-            self._replicated._all_reduce_unbucketed(status, sparse)
+            self._replicated.all_reduce_unbucketed(status, sparse)

@@ -18,7 +18,11 @@ import torch
 from torch import nn
 
 from raytrainer.distributed import replica_check
-from raytrainer.distributed.fsdp.autocast_parameter import may_be_cast
+from raytrainer.distributed.fsdp.autocast_parameter import (
+    AutocastParameter,
+    DispatchingAutocastParameter,
+    may_be_cast,
+)
 from raytrainer.distributed.fsdp.blocks import assign_to_blocks, choose_blocks
 from raytrainer.distributed.fsdp.collective_order import CollectiveNegotiator
 from raytrainer.distributed.fsdp.collectives import ShardCollectives
@@ -62,6 +66,9 @@ class ShardedModel(ModelLayout):
         self._settings = settings
         self._compile_options = compile_options
         self._borrowed_ids = borrowed_ids
+        self._is_precompiled = any(
+            module._compiled_call_impl or hasattr(module, "_orig_mod") for module in model.modules()
+        )
         self._blocks = choose_blocks(model, settings.blocks)
         self._shards: dict[int, ParameterShard] = {}  # The keys are the parameters' ids.
         self._units: dict[nn.Module | None, FSDPUnit] = {}
@@ -83,7 +90,9 @@ class ShardedModel(ModelLayout):
         slots_by_block = self._make_shards()
         shards, memory = list(self._shards.values()), shard_memory(self.device, offload)
         self._collectives = ShardCollectives(mesh.shard, shards, self.device, memory, self.averages)
-        self._negotiator = CollectiveNegotiator(mesh.data, self._collectives, self._learned)
+        self._negotiator = CollectiveNegotiator(
+            mesh.data, self._collectives, self._learned, follows_orders=not self.lockstep
+        )
         self._unsharder = ParameterUnsharder(shards, self._negotiator, self.device)
         context = FSDPContext(
             mesh.shard,
@@ -95,7 +104,7 @@ class ShardedModel(ModelLayout):
             lambda: self.side_outputs.values(),
         )
         for block, slots in slots_by_block.items():
-            self._units[block] = FSDPUnit(block, slots, self._castable(block, slots), context)
+            self._units[block] = FSDPUnit(block, slots, self._castable(slots), context)
         for shard in shards:
             # Only the unsharded tensors are to move to the device.
             shard.parameter.data = shard.data.new_empty(0)
@@ -222,7 +231,7 @@ class ShardedModel(ModelLayout):
         self._reset_units()
         self._negotiator.finish_order()
         self._collectives.wait_for_device()
-        self._check_unchanged()
+        self.check_unchanged()
 
     def all_reduce_after_passes(
         self, summarize: Callable[[dict[int, torch.Tensor]], T], merge: Callable[[T, T], T]
@@ -244,17 +253,25 @@ class ShardedModel(ModelLayout):
             if shard.parameter.data_ptr() != shard.data.data_ptr():
                 shard.data = shard.parameter.detach()
 
-    def sync_shards(self) -> None:
+    def sync_shards(self, flag: bool = False) -> bool:
         """End a forward or backward pass, and add the reduce-scattered gradients to each `grad`.
 
         Each sharded parameter gets this rank's shard of its gradient. Before that, this rank takes
-        part in other ranks' FSDP collectives until all ranks have called this method. Raises
-        `ConfigError` if the step function has changed a parameter in place.
+        part in other ranks' FSDP collectives until all ranks have called this method.
         """
-        if self._shards:
-            self._reset_units()
-            self._sync_gradients(len, max, ends_passes=False)
-            self._check_unchanged()
+        if not self._shards:
+            return flag
+        self._reset_units()
+        return self._sync_gradients(lambda _: flag, max, ends_passes=False)
+
+    def check_unchanged(self) -> None:
+        names = [change.changed_name() for change in self._changes]
+        self._changes.clear()
+        if name := next(filter(None, names), None):
+            raise ConfigError(
+                f"The step changes {name} in place, which FSDP would lose when it frees the "
+                "parameter. Change it in a callback's on_step_end."
+            )
 
     def barrier(self) -> None:
         if self._shards:
@@ -298,15 +315,16 @@ class ShardedModel(ModelLayout):
         return slots_by_block
 
     def _castable(
-        self, block: nn.Module | None, slots: Mapping[ParameterShard, Slots]
-    ) -> set[ParameterShard]:
-        """Return the shards of a block to all-gather in autocast's dtype, while autocast is on."""
-        options, module = self._compile_options, self.model if block is None else block
-        if options is not None and options.get("fullgraph"):
-            return set()  # To fetch a weight's full precision would break the graph.
-        is_compiled = options is not None or module._compiled_call_impl is not None
+        self, slots: Mapping[ParameterShard, Slots]
+    ) -> dict[ParameterShard, type[AutocastParameter]]:
+        """Return a block's shards to gather in autocast's dtype, each with its stand-in's class."""
+        options = self._compile_options
+        # To fetch a weight's full precision would break the graph.
+        if not self._settings.autocast_gather or (options is not None and options.get("fullgraph")):
+            return {}
+        is_compiled = options is not None or self._is_precompiled
         return {
-            shard
+            shard: AutocastParameter if is_compiled else DispatchingAutocastParameter
             for shard, places in slots.items()
             if shard.dtype == torch.float32
             and all(may_be_cast(*place, is_compiled) for place in places)
@@ -374,16 +392,6 @@ class ShardedModel(ModelLayout):
             if with_gradient >> shard.number & 1:  # An unused parameter gets no gradient.
                 shard.parameter.grad = total
         return merged
-
-    def _check_unchanged(self) -> None:
-        """Raise a `ConfigError` if a forward pass has changed a gathered parameter."""
-        names = [change.changed_name() for change in self._changes]
-        self._changes.clear()
-        if name := next(filter(None, names), None):
-            raise ConfigError(
-                f"The step changes {name} in place, which FSDP would lose when it frees the "
-                "parameter. Change it in a callback's on_step_end."
-            )
 
     @contextlib.contextmanager
     def _unsharding(self, on: bool) -> Iterator[None]:

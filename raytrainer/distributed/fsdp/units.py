@@ -7,7 +7,7 @@ parameters back, so the model keeps its classes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,6 +55,7 @@ class BlockCall:
     Attributes:
         parameters: One tensor for each of the unit's shards, in the dtype that the call uses.
         first_node: The sequence number of the first autograd node that the call creates.
+        trained: Each parameter's `requires_grad` when the pass began.
         added: Full-precision tensors that the call needed besides its half-precision ones.
         watchers: What detects in-place changes during the forward pass.
     """
@@ -62,6 +63,7 @@ class BlockCall:
     unit: FSDPUnit
     parameters: Sequence[GatheredParameter]
     first_node: int
+    trained: list[bool] = field(default_factory=list)
     added: list[GatheredParameter] = field(default_factory=list)
     watchers: list[ChangeWatcher] = field(default_factory=list)
 
@@ -73,10 +75,13 @@ class FSDPUnit:
         self,
         block: nn.Module | None,
         slots: dict[ParameterShard, Slots],
-        castable: Collection[ParameterShard],
+        castable: Mapping[ParameterShard, type[AutocastParameter]],
         context: FSDPContext,
     ) -> None:
-        """Manage the shards in `slots`. Those in `castable` may be gathered in autocast's dtype."""
+        """Manage the shards in `slots`.
+
+        Those in `castable` may be gathered in autocast's dtype, behind a stand-in of that class.
+        """
         self._context, self._slots, self._castable = context, slots, castable
         self._attributes = [vars(module) for module in block.modules()] if block is not None else []
         self._gathered: dict[tuple[ParameterShard, torch.dtype], GatheredParameter] = {}
@@ -114,8 +119,8 @@ class FSDPUnit:
         changes = (watcher.possible_change() for watcher in call.watchers)
         self._context.changes.extend(filter(None, changes))
         with torch._C.DisableTorchFunctionSubclass():
-            for shard, placed in self._placed.items():  # The user's code may have frozen it.
-                if placed.requires_grad != shard.parameter.requires_grad:
+            for (shard, placed), before in zip(self._placed.items(), call.trained, strict=True):
+                if placed.requires_grad != before:  # The user's code has frozen or unfrozen it.
                     shard.parameter.requires_grad_(placed.requires_grad)
             if torch.is_grad_enabled():
                 self._hook_results(call, [*outputs, *self._side_results(arguments)])
@@ -168,7 +173,7 @@ class FSDPUnit:
     def close(self) -> None:
         """Free everything now, without waiting for the garbage collector."""
         self.reset()
-        self._gathered, self._stand_ins, self._slots, self._castable = {}, {}, {}, set()
+        self._gathered, self._stand_ins, self._slots, self._castable = {}, {}, {}, {}
 
     def _in_dtype(self, shard: ParameterShard, dtype: torch.dtype) -> GatheredParameter:
         """Return the full-size tensor for `shard` in `dtype`, which need not be gathered."""
@@ -184,7 +189,7 @@ class FSDPUnit:
         """Return what the user's model holds while a weight is gathered in half precision."""
         shard = half.shard
         with torch.inference_mode(False):
-            stand_in = AutocastParameter(self._in_dtype(shard, shard.dtype).tensor.data)
+            stand_in = self._castable[shard](self._in_dtype(shard, shard.dtype).tensor.data)
             vars(stand_in).update(vars(shard.parameter))
             stand_in.like = placeholder(shard.shape, shard.dtype, self._context.device)
         stand_in.in_full_precision = torch.compiler.disable(partial(self._in_full_precision, half))
@@ -197,13 +202,16 @@ class FSDPUnit:
             return unshard(shard.parameter)
         self._context.negotiator.note_full_precision(shard)
         full = self._in_dtype(shard, shard.dtype)
-        gathered_parameter.all_gather(self._context.negotiator, [full])
-        if full not in (call := self._calls[-1]).added:
-            call.added.append(full)
-            call.watchers.append(ChangeWatcher([full]))
-        if self._stand_ins[half].requires_grad:
-            return full.tensor.requires_grad_()
-        return full.tensor.detach()
+        with torch._C._DisableFuncTorch():  # This may be inside `vmap` or `torch.func.grad`.
+            gathered_parameter.all_gather(self._context.negotiator, [full])
+            if full not in (call := self._calls[-1]).added:
+                call.added.append(full)
+                call.watchers.append(ChangeWatcher([full]))
+        if not self._stand_ins[half].requires_grad:
+            return full.tensor.detach()
+        if not full.tensor.requires_grad:
+            full.tensor.requires_grad = True
+        return full.tensor
 
     def _enter(self, call: BlockCall) -> None:
         """All-gather a call's parameters, and put them into the user's model."""
@@ -211,6 +219,7 @@ class FSDPUnit:
         gathered_parameter.all_gather(self._context.negotiator, [*call.parameters, *call.added])
         self._calls.append(call)
         with torch._C.DisableTorchFunctionSubclass():
+            call.trained = [p.shard.parameter.requires_grad for p in call.parameters]
             for parameter in call.parameters:
                 shard, tensor = parameter.shard, parameter.tensor
                 if (stand_in := self._stand_ins.get(parameter)) is not None:
@@ -259,11 +268,11 @@ class FSDPUnit:
 
     def _hook_results(self, call: BlockCall, tensors: Sequence[torch.Tensor]) -> None:
         """Have a call's backward pass begin when the gradient of any of its results arrives."""
-        # An in-place change of a view would drop a hook on the view.
-        for base in (t if t._base is None else t._base for t in tensors if t.requires_grad):
-            node = base.grad_fn
+        # An in-place change of a view would drop a hook on the view, but not one on its base.
+        for tensor in (t for result in tensors for t in (result, result._base) if t is not None):
+            node = tensor.grad_fn
             if node is not None and (number := node._sequence_nr()) >= call.first_node:
-                base.register_hook(partial(self._begin_backward, call, number))
+                tensor.register_hook(partial(self._begin_backward, call, number))
 
     def _begin_backward(self, call: BlockCall, node: int, gradient: torch.Tensor) -> None:
         """Gather the parameters for a call's backward pass, and end those of later calls.
@@ -294,7 +303,7 @@ class FSDPUnit:
 
     def _aliases_parameter(self, tensor: torch.Tensor) -> bool:
         """Return whether `tensor` is a parameter or a view of one, which resharding would free."""
-        if type(tensor) in (UnshardOnAccess, AutocastParameter):
+        if isinstance(tensor, UnshardOnAccess | AutocastParameter):
             return True
         if tensor.layout != torch.strided or tensor.is_nested:
             return False

@@ -164,6 +164,16 @@ def test_optimizer_that_assigns_new_data_matches_the_plain_loop(trainer):
     helpers.assert_close(fit_sharded(trainer, data, **parts).model, expected, TOLERANCE)
 
 
+def test_step_may_freeze_a_parameter_through_the_optimizer(trainer):
+    def step(model, batch):
+        if rt.context().step == 2:
+            rt.context().optimizer.param_groups[0]["params"][1].requires_grad_(False)
+        return helpers.mse(model, batch)
+
+    models = (fit_sharded(trainer, helpers.loader(), s, 2, step=step) for s in ("fsdp", "ddp"))
+    helpers.assert_close(*(result.model for result in models), TOLERANCE)
+
+
 def clamping(model, batch):
     if rt.context().step == 3:
         model.stem.weight.data.clamp_(-0.1, 0.1)

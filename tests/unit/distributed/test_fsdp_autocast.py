@@ -40,8 +40,10 @@ def test_a_weight_gets_its_full_precision_whenever_it_is_first_needed(trainer):
     helpers.assert_same_bits(*(fit(trainer, s, [LateLookup] * 2) for s in ("fsdp", "ddp")))
 
 
-@pytest.mark.parametrize("block", CAST)
-def test_a_cast_weight_is_all_gathered_in_two_bytes(trainer, monkeypatch, block):
+@pytest.mark.parametrize(("block", "itemsize"), [*((block, 2) for block in CAST), (Linear, 4)])
+def test_a_cast_weight_is_all_gathered_in_two_bytes_unless_turned_off(
+    trainer, monkeypatch, block, itemsize
+):
     sizes, start = [], ThreadProcessGroup.start_all_gather
 
     def recorded(group, flat):
@@ -49,10 +51,10 @@ def test_a_cast_weight_is_all_gathered_in_two_bytes(trainer, monkeypatch, block)
         return start(group, flat)
 
     monkeypatch.setattr(ThreadProcessGroup, "start_all_gather", recorded)
-    fit(trainer, "fsdp", [block])
+    fit(trainer, rt.FSDP((Linear,), autocast_gather=itemsize == 2), [block])
     norm = 2 * autocast_models.WIDTH  # Autocast leaves a LayerNorm's parameters in float32.
     others = sum(parameter.numel() for parameter in block().parameters()) - norm
-    assert sizes.count(2 * others + 4 * norm) >= 6 * 2 * 2  # Steps, ranks and passes.
+    assert sizes.count(itemsize * others + 4 * norm) >= 6 * 2 * 2  # Steps, ranks and passes.
 
 
 def test_changing_a_cast_weight_in_a_step_is_refused(trainer):
