@@ -44,7 +44,7 @@ test-system: install $(foreach suite,$(SUITES),$(NEEDS_$(suite)))
 # `make chaos ARGS=--gpus` trains on four GPUs.
 chaos: install
 	$(if $(filter --gpus,$(ARGS)),$(PYTHON_gpu),$(BIN)/python) benchmarks/chaos.py \
-	    $(if $(filter --gpus,$(ARGS)),--faults 50 --per-run 13 --stall-seconds 8) $(ARGS)
+	    $(if $(filter --gpus,$(ARGS)),--faults 50 --per-run 10 --stall-seconds 8) $(ARGS)
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'

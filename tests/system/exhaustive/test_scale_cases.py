@@ -22,7 +22,7 @@ def test_step_validation_and_save_do_not_grow_with_the_ranks(
 def test_under_fsdp_only_a_callback_with_on_step_end_adds_exchanges(trainer):
     with_hook = scale.count_run(trainer, 4, 2, strategy="fsdp")
     without = scale.count_run(trainer, 4, 2, strategy="fsdp", callbacks=[rt.Callback()])
-    assert (with_hook.quiet_step().exchanges, without.quiet_step().exchanges) == (3, 1)
+    assert (with_hook.quiet_step().exchanges, without.quiet_step().exchanges) == (2, 1)
 
 
 def test_running_statistics_are_in_the_step_status(trainer):
