@@ -32,7 +32,9 @@ SHARDED_CALLS = {
     "staging": "raytrainer.checkpoint.staging:StagingBuffers.put",
     "replica fetch": "raytrainer.checkpoint.staging:StagingBuffers.fetch",
     "shard write": "raytrainer.checkpoint.shard_writer:ShardWriter._write_files",
-    "reduce-scatter": "raytrainer.distributed.torch_process_group:TorchProcessGroup.reduce_scatter",
+    "reduce-scatter": (
+        "raytrainer.distributed.torch_process_group:TorchProcessGroup.start_reduce_scatter"
+    ),
 }
 
 

@@ -1,1 +1,1 @@
-"""Fully sharded data parallelism (FSDP), built on torch's `fully_shard`. Start at `model.py`."""
+"""Fully sharded data parallelism (FSDP) on plain tensors. Start at `model.py`."""

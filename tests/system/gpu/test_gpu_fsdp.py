@@ -20,7 +20,8 @@ def test_idle_workers_and_a_penalty_on_all_parameters_match_a_plain_loop(trainer
     fsdp_learner = learner(
         model=block_network, step=step, micro_batch_size=3, grad_checkpointing=True
     )
-    fsdp_learner.clip_norm, data = 0.5, loader(34)
+    # The last batch leaves two workers idle, in a step that follows the recorded order.
+    fsdp_learner.clip_norm, data = 0.5, loader(4 * 16 + 2)
     result = trainer(workers=4, strategy=strategy).fit(fsdp_learner, data, loader(5))
     assert_close(result.model, plain_loop(data, clip_norm=0.5, model=block_network, step=step))
 
