@@ -56,12 +56,12 @@ class Zero1(DataParallel):
         updated = [
             (p, p.grad) for p in optimized_parameters(self._optimizers) if p.grad is not None
         ]
-        by_owner = defaultdict(list)
         for parameter, _ in updated:
             if not self.owns(parameter):
                 parameter.grad = None
-            by_owner[self._owners[id(parameter)]].append(parameter.detach())
         super().apply_gradients(peers)
+        by_owner = defaultdict(list)  # Only now, since an optimizer may assign to `data`.
         for parameter, gradient in updated:
             parameter.grad = gradient
+            by_owner[self._owners[id(parameter)]].append(parameter.detach())
         self.mesh.data.broadcast_from_owners(by_owner)

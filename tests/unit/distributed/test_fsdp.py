@@ -158,10 +158,11 @@ class Replacing(torch.optim.SGD):
                 parameter.data = parameter.data - 0.05 * parameter.grad
 
 
-def test_optimizer_that_assigns_new_data_matches_the_plain_loop(trainer):
+@pytest.mark.parametrize("strategy", ["fsdp", "zero1"])
+def test_optimizer_that_assigns_new_data_matches_the_plain_loop(trainer, strategy):
     data, parts = helpers.loader(), {"optimizer": lambda model: Replacing(model.parameters())}
     expected = block_models.plain_loop(data, epochs=2, **parts)
-    helpers.assert_close(fit_sharded(trainer, data, **parts).model, expected, TOLERANCE)
+    helpers.assert_close(fit_sharded(trainer, data, strategy, **parts).model, expected, TOLERANCE)
 
 
 def test_step_may_freeze_a_parameter_through_the_optimizer(trainer):
