@@ -88,6 +88,17 @@ class ObjectGenerators:
         while self._saved_states:
             _set_state(*self._saved_states.pop())
 
+    def get_states(self) -> list[tuple[Any, Any]]:
+        """Return the states of these generators and of `random`'s and NumPy's global ones."""
+        generators = [*_global_host_generators(), *(entry.generator for entry in self._tracked)]
+        return [(generator, _get_state(generator)) for generator in generators]
+
+    @staticmethod
+    def set_states(states: Iterable[tuple[Any, Any]]) -> None:
+        """Put the generators back into the states that `get_states` returned."""
+        for generator, state in states:
+            _set_state(generator, state)
+
     def run_seeded(self, key: Key, load: Callable[[], T]) -> T:
         """Return `load()`, run with the global and the user's random generators seeded from `key`.
 
@@ -139,12 +150,13 @@ class ObjectGenerators:
 
 def global_generators() -> tuple[Any, ...]:
     """Return the global random generators of torch, CUDA, Python and NumPy."""
+    return (torch.default_generator, *torch.cuda.default_generators, *_global_host_generators())
+
+
+def _global_host_generators() -> list[Any]:
+    """Return the global random generators of Python and NumPy."""
     bound_methods: tuple[Any, ...] = (random.random, np.random.rand)
-    return (
-        torch.default_generator,
-        *torch.cuda.default_generators,
-        *(f.__self__ for f in bound_methods),
-    )
+    return [method.__self__ for method in bound_methods]
 
 
 def find_generators(roots: Iterable[Any], *, code: bool = False) -> list[Any]:

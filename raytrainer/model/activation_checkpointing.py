@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import filterfalse
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -17,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from raytrainer.distributed.batch_norm.layers import is_batch_norm
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.model_layout import blocks_of
+from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.utils import validation
 
 _NATIVE_FUNCTION = "_gradient_checkpointing_func"  # Hugging Face's layers checkpoint through it.
@@ -24,13 +23,16 @@ _NATIVE_FUNCTION = "_gradient_checkpointing_func"  # Hugging Face's layers check
 
 @contextlib.contextmanager
 def checkpointing_activations(
-    model: nn.Module, which: bool | tuple[type[nn.Module], ...], device: torch.device
+    model: nn.Module,
+    which: bool | tuple[type[nn.Module], ...],
+    device: torch.device,
+    generators: ObjectGenerators,
 ) -> Iterator[None]:
     """Apply activation checkpointing to the model's blocks until the context ends.
 
     The model's state dict keys stay unchanged. `which` is the `grad_checkpointing` setting: a bool,
     or the module classes to checkpoint. A recomputation draws the same random numbers as the first
-    pass, on the host and on `device`.
+    pass, from the global generators of the host and of `device`, and from the user's `generators`.
     """
     # Hugging Face's models must also turn their caches off, which only they know how to.
     natives: list[Any] = list(dict.fromkeys(_native_modules(model)))
@@ -46,7 +48,9 @@ def checkpointing_activations(
             "grad_checkpointing", which, "the model has no such blocks; name their classes"
         )
     on_device = torch.empty(0, device=device)
-    run_checkpointed = partial(_checkpoint, partial(checkpoint, use_reentrant=False), on_device)
+    run_checkpointed = partial(
+        _checkpoint, partial(checkpoint, use_reentrant=False), on_device, generators
+    )
     with contextlib.ExitStack() as undo:
         for native in natives if which else ():
             if native_ids:
@@ -55,7 +59,11 @@ def checkpointing_activations(
                 for layer in native.modules():
                     if own := vars(layer).get(_NATIVE_FUNCTION):
                         undo.callback(setattr, layer, _NATIVE_FUNCTION, own)
-                        setattr(layer, _NATIVE_FUNCTION, partial(_checkpoint, own, on_device))
+                        setattr(
+                            layer,
+                            _NATIVE_FUNCTION,
+                            partial(_checkpoint, own, on_device, generators),
+                        )
             elif getattr(getattr(native, "config", None), "use_cache", False):
                 undo.callback(setattr, native.config, "use_cache", True)
                 native.config.use_cache = False
@@ -84,42 +92,32 @@ def _unwrap(block: nn.Module, forward: Callable[..., Any] | None) -> None:
 def _checkpoint(
     torch_checkpoint: Callable[..., Any],
     on_device: torch.Tensor,
+    generators: ObjectGenerators,
     function: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Call `function` through `torch_checkpoint`, so that every global generator is restored.
+    """Call `function` through `torch_checkpoint`, so that every random generator is restored.
 
     torch restores a device's generator only if it finds a positional argument on that device, so
-    `on_device` is passed too. It never restores those of NumPy and `random`.
+    `on_device` is passed too. It never restores those of NumPy and `random`, or the user's own.
     """
-    states: list[tuple[Any, Any]] = []
+    states: list[Any] = []
 
     def run(_: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # A graph holds no draw from these generators.
             return function(*args, **kwargs)
-        states.append(_get_host_rng_states())
+        states.append(generators.get_states())
         if len(states) == 1:
             return function(*args, **kwargs)
-        _set_host_rng_states(states[0])
+        generators.set_states(states[0])
         try:
             return function(*args, **kwargs)
         finally:
-            _set_host_rng_states(states.pop())
+            generators.set_states(states.pop())
 
     return torch_checkpoint(run, on_device, *args, **kwargs)
-
-
-def _get_host_rng_states() -> tuple[Any, Any]:
-    """Return the states of the global generators of `random` and NumPy."""
-    return random.getstate(), np.random.get_state()  # noqa: NPY002
-
-
-def _set_host_rng_states(states: tuple[Any, Any]) -> None:
-    """Restore the global generators of `random` and NumPy."""
-    random.setstate(states[0])
-    np.random.set_state(states[1])  # noqa: NPY002
 
 
 def _checkpointed_forward(

@@ -146,7 +146,9 @@ class Components:
         self.fits_strategy = True  # Sharding the optimizers by parameter cannot change an update.
         if fitting:
             undo.enter_context(
-                checkpointing_activations(self.model, learner.grad_checkpointing, device)
+                checkpointing_activations(
+                    self.model, learner.grad_checkpointing, device, self.user_step.generators
+                )
             )
             with use_context(self.context):  # An optimizer's trial step may ask for the context.
                 self.state = self._build_state()
