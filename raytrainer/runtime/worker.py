@@ -110,7 +110,8 @@ class Worker:
         except (Exception, SystemExit, WorkerExitError) as error:
             self._error_sync.capture(error)
             assert self._error_sync.failure is not None
-            return self._abort_generation(group, GroupBrokenError(self._error_sync.failure.summary))
+            reason = self._error_sync.failure.regroup_reason
+            return self._abort_generation(group, GroupBrokenError(reason))
         finally:
             default_group.end()
             self.event_buffer.poll_report = lambda: None

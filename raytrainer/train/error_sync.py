@@ -69,6 +69,13 @@ class WorkerFailure:
     lost: bool = False  # The device is to blame, so this worker is replaced.
     is_secondary: bool = False  # It is to be reported only if no other worker has failed.
 
+    @property
+    def regroup_reason(self) -> str:
+        """Return why the process group is formed anew after this failure, for the user to read."""
+        if self.follows_peer_loss:
+            return f"A worker has lost its connection to another ({self.summary})"
+        return self.summary
+
     @classmethod
     def from_error(
         cls, error: BaseException, rank: int, step: int, where: str = "", *, lost: bool = False
@@ -311,7 +318,7 @@ class ErrorSync:
         if failures:
             failed = AgreedFailureError(failures)
             broken = failed.failure.follows_peer_loss or any(failure.lost for failure in failures)
-            raise GroupBrokenError(failed.failure.summary) if broken else failed
+            raise GroupBrokenError(failed.failure.regroup_reason) if broken else failed
         return value
 
     def broadcast_result(self, work: Callable[[], T], where: str = "") -> T:

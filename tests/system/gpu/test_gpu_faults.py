@@ -293,7 +293,7 @@ RESTARTING_SCRIPT = """
     settings = {"checkpoints": saves, "callbacks": [helpers.At(5, fail)], "loggers": []}
     result = rt.Trainer(name="r", epochs=1, **settings).fit(gpus.learner(), data)
     gpus.assert_close(result.model, gpus.plain_loop(data))
-    print("Finished in attempt", attempt)
+    sys.stdout.write(f"Finished in attempt {attempt};")  # One write, since the ranks share a pipe.
 """
 
 
