@@ -39,8 +39,10 @@ if TYPE_CHECKING:
         Phase as Phase,
         SkipSpikes as SkipSpikes,
     )
+    from raytrainer.loggers.csv import CSV as CSV
     from raytrainer.loggers.mlflow.config import MLflow as MLflow
     from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
+    from raytrainer.loggers.wandb.config import WandB as WandB
     from raytrainer.media import Histogram as Histogram, Image as Image
     from raytrainer.result import Result as Result, load_weights as load_weights
     from raytrainer.run import Run as Run, open_run as open_run
@@ -89,8 +91,10 @@ _MODULES = {
     "debug.replay.runner": ("Replay",),
     "integrations.huggingface.step": ("transformers_step",),
     "media": ("Histogram", "Image"),
+    "loggers.csv": ("CSV",),
     "loggers.mlflow.config": ("MLflow",),
     "loggers.tensorboard": ("TensorBoard",),
+    "loggers.wandb.config": ("WandB",),
     "tracking.events": (
         "CheckpointSaved",
         "EpochEnded",

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
+from raytrainer.loggers.csv import CSV
 from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.loggers.mlflow.logger import MLflowLogger
 from raytrainer.loggers.tensorboard import TensorBoard, TensorBoardLogger
+from raytrainer.loggers.wandb.config import WandB
 from raytrainer.tracking.dispatch import LoggerFactory
 from raytrainer.tracking.events import Listener
 
-Logger = MLflow | TensorBoard | Listener
+Logger = MLflow | TensorBoard | WandB | CSV | Listener
 
 
 def make_logger_factory(logger: Logger) -> LoggerFactory | Listener:
@@ -22,5 +24,5 @@ def make_logger_factory(logger: Logger) -> LoggerFactory | Listener:
     """
     if isinstance(logger, MLflowDestination):
         return partial(MLflowLogger, logger)
-    assert not isinstance(logger, MLflow)
+    assert not isinstance(logger, MLflow | WandB | CSV)
     return partial(TensorBoardLogger, logger) if isinstance(logger, TensorBoard) else logger

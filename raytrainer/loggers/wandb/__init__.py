@@ -1,0 +1,1 @@
+"""Copies a run to Weights & Biases."""
