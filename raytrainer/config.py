@@ -51,8 +51,8 @@ from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking.events import Listener
-from raytrainer.train.callbacks import check_hook_names
 from raytrainer.train.context import Callback
+from raytrainer.train.hook_names import check_hook_names
 from raytrainer.train.loop import Training
 from raytrainer.ui import factory
 from raytrainer.utils import validation

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -39,6 +39,8 @@ class Progress:
     last_epoch_steps: int | None = None  # The number of steps that the last epoch had.
     validated: int = 0  # The step of the last validation.
     updates: int = 0  # The number of steps that were not skipped.
+    # The epoch of the last `on_epoch_start`, and the steps of `on_validation_start` and `on_end`.
+    hook_positions: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Exact sums are slow, and several times less so when many are made in one go.
@@ -93,6 +95,7 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Set the fields from a saved dict. Missing fields get their defaults."""
         vars(self).update(vars(Progress.from_state_dict(state)))
+        self.hook_positions = dict(self.hook_positions)
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Progress:

@@ -70,6 +70,10 @@ class PendingAction(StrEnum):
     SAVE = "save"  # Save exactly this step, which a retention rule may want to keep.
     TIMED_SAVE = "back_up"  # Save this step or any later one.
     REPORT = "report"  # Report the newest metrics to a sweep.
+    # These hooks are never pending. `Progress.hook_positions` says whether they are still due.
+    EPOCH_START_HOOK = "on_epoch_start"
+    VALIDATION_START_HOOK = "on_validation_start"
+    END_HOOK = "on_end"
 
 
 # These run in this order, without a call from the loop. `SCHEDULE` runs just before its hook.

@@ -289,6 +289,18 @@ class DataParallel:
         norm = math.nan if status.flags & flags.NONFINITE else norm
         return ReducedGradient(status.weight, status.loss, norm * factor, factor)
 
+    def unscale(self, gradient: ReducedGradient) -> ReducedGradient:
+        """Turn the summed gradients into those of the batch's loss, for user code to see."""
+        self._scale(gradient.factor)
+        return gradient._replace(factor=1.0)
+
+    def all_reduce_changed_norm(self) -> float:
+        """Return the gradient norm after user code has changed or replaced gradients.
+
+        This is a collective. All ranks get the largest norm, so that they decide alike.
+        """
+        return self.mesh.data.all_reduce_object(self._reducer.adopt_gradients(), _larger_norm)
+
     def broadcast_buffers(self, buffers: StepBufferTracker, status: StepStatus) -> None:
         """Overwrite all ranks' model buffers, such as running statistics, with those of one rank.
 
@@ -480,6 +492,10 @@ class LocalUpdateDataParallel(DataParallel):
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
         return GradReducer(trained, self.mesh.data)
 
+    def all_reduce_changed_norm(self) -> float:
+        norm = self._reducer.adopt_gradients()
+        return math.nan if self.mesh.data.all_reduce_any(not math.isfinite(norm)) else norm
+
     def _gradient_weight(self, status: StepStatus) -> float:
         return sum(weight for weight, _ in self._loss_totals) or 1.0
 
@@ -498,6 +514,11 @@ def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:
         {0: [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]}
     )
     mesh.data.confirm_collectives()
+
+
+def _larger_norm(first: float, second: float) -> float:
+    """Return the larger of two norms, or NaN if either is NaN."""
+    return second if math.isnan(second) or second > first else first
 
 
 def _sparse_parameters(model: nn.Module) -> set[int]:

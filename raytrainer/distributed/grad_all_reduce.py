@@ -141,6 +141,14 @@ class GradReducer:
         """Return the global gradient norm. This is a collective if the gradient is sharded."""
         return float(self.norm())
 
+    def adopt_gradients(self) -> float:
+        """Take over the gradients that the parameters now have, and return their global norm.
+
+        This is a collective if the gradient is sharded.
+        """
+        self.tensors = [_gradient_values(p) for p in self.parameters if p.grad is not None]
+        return float(self.norm())
+
     def scale(self, factor: float) -> None:
         """Multiply the summed gradients by `factor`, in place."""
         if factor != 1 and self.tensors:

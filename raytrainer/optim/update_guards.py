@@ -48,6 +48,8 @@ class Guard:
 
     # The attributes to save. Their names are stored keys.
     stored_attributes: ClassVar[tuple[str, ...]] = ()
+    # Whether it judges the gradient as `on_before_update` has left it, and not as it was computed.
+    follows_hooks: ClassVar[bool] = False
 
     @property
     def loss_factor(self) -> float:
@@ -110,6 +112,7 @@ class NonFiniteGuard(Guard):
     """
 
     stored_attributes = ("nonfinite", "skips")
+    follows_hooks = True
 
     def __init__(self, may_skip: bool, phase: str) -> None:
         self._may_skip, self._phase = may_skip, phase
@@ -153,10 +156,16 @@ class GuardChain:
             scale *= guard.loss_factor
         return scale
 
-    def check_step(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        """Return the first verdict to skip, redo or fail this step, or None if all checks pass."""
+    def check_step(
+        self, step: int, gradient: ReducedGradient, *, after_hooks: bool | None = None
+    ) -> GuardResult | None:
+        """Return the first verdict to skip, redo or fail this step, or None if all checks pass.
+
+        `after_hooks` selects the guards that run before or after `on_before_update`, or else all.
+        """
         for guard in self._guards:
-            if objection := guard.check_step(step, gradient):
+            is_selected = after_hooks in (None, guard.follows_hooks)
+            if is_selected and (objection := guard.check_step(step, gradient)):
                 return objection
         return None
 
@@ -203,6 +212,7 @@ class SpikeGuard(Guard):
     """
 
     stored_attributes = ("recent", "spiked")
+    follows_hooks = True
 
     def __init__(self, settings: SkipSpikes, phase: str, *, shared_norm: bool) -> None:
         self._sigmas, self._window, self._phase = settings.sigmas, settings.window, phase

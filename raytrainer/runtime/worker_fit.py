@@ -47,6 +47,7 @@ from raytrainer.train.loss_planner import LossPlanner
 from raytrainer.train.profiler import Profiler
 from raytrainer.train.rank_consistency import ConsistencyChecker
 from raytrainer.train.step import TrainStep
+from raytrainer.train.update_review import UpdateReview
 
 
 class ResumeAttempt(NamedTuple):
@@ -147,6 +148,9 @@ class FitSession:
             consistency_checker=consistency_checker,
             error_sync=error_sync,
             callbacks=callbacks,
+            review=UpdateReview(
+                state, parallel, error_sync, config.callbacks, context, user_requests
+            ),
             config=config,
             context=context,
             user_requests=user_requests,

@@ -236,6 +236,7 @@ def _forget_data(gathered: StateDict) -> None:
     _restart_epoch(gathered)
     progress = Progress.from_state_dict(gathered["position"])
     progress.last_epoch_steps = None
+    progress.hook_positions.pop("on_epoch_start", None)
     gathered["position"] = progress.state_dict()
     gathered["bookmarks"] = {0: {"origin": progress.epoch + progress.is_data_exhausted}}
 

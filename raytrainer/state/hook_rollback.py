@@ -107,7 +107,7 @@ class HookRollback:
         self._settings = ParamGroupsSnapshot(optimizers)
         self._members = list(map(GroupMembership, optimizers))
         self._states = [watcher.copy_state(callback, thorough) for callback in callbacks]
-        self._can_roll_back = None not in self._states
+        self.can_roll_back = None not in self._states
 
     def seal(self) -> None:
         """Mark a callback hook as impossible to undo if it has changed a parameter or a buffer.
@@ -115,13 +115,13 @@ class HookRollback:
         Call this right after the hook. The model's tensors are not copied before a hook, so
         `roll_back` could not restore them.
         """
-        self._can_roll_back = (
-            self._can_roll_back and self._watcher.fingerprints(self._thorough) == self._fingerprints
+        self.can_roll_back = (
+            self.can_roll_back and self._watcher.fingerprints(self._thorough) == self._fingerprints
         )
 
     def roll_back(self) -> bool:
         """Undo the callback hook's changes if possible, and return whether they were undone."""
-        if self._can_roll_back:
+        if self.can_roll_back:
             self._settings.restore()
             for members in self._members:
                 members.restore()
@@ -130,7 +130,7 @@ class HookRollback:
             for callback, state in zip(self._callbacks, self._states, strict=True):
                 assert state is not None
                 callback.load_state_dict(nested_state.unpack(*state))
-        return self._can_roll_back
+        return self.can_roll_back
 
 
 def _remaining_budget(value: Any, budget: int) -> int:

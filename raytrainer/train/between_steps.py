@@ -107,12 +107,13 @@ class ActionRunner:
             self.callbacks.run(PendingAction.STEP_HOOK)
 
     def begin_steps(self) -> None:
-        """Tell the loggers that training steps are about to run.
+        """Call `on_epoch_start` if it is due, and tell the loggers that steps are about to run.
 
         This first raises on all ranks if any rank has recorded an error, so it is a collective.
         """
         state, progress = self.state, self.state.progress
         self.control_sync.sync_hooks_and_errors()
+        self._run_hook_if_due(PendingAction.EPOCH_START_HOOK)
         self.event_buffer.announce(
             ev.SplitStarted(
                 split="train",
@@ -145,11 +146,15 @@ class ActionRunner:
         self.sync_weights()
         computed, roll_back_state = None, state.worker_state.snapshot()
         try:
+            self._run_hook_if_due(PendingAction.VALIDATION_START_HOOK)
+            self.evaluator.in_train_mode = self.callbacks.left_in_train_mode
+            roll_back_state = state.worker_state.snapshot()
             with state.weights.published():
                 computed = self._evaluate_all_sets()
         finally:
             if computed is None:
                 roll_back_state()
+                self.callbacks.end_validation(is_complete=False)
         source = state.loader.source
         if (
             source
@@ -161,6 +166,7 @@ class ActionRunner:
         if computed is not None:
             with state.changing():
                 state.history.write(progress, train_values | computed.values)
+                self.callbacks.end_validation(is_complete=True)
                 state.metric_memory.update(computed.memory)
                 progress.validated = progress.step
                 state.pending_actions.on_validated(progress)
@@ -179,12 +185,18 @@ class ActionRunner:
 
     def raise_if_run_is_empty(self) -> None:
         """Raise on all ranks if a finished run has trained nothing or validated nothing."""
-        check, stop = self.state.empty_run_check, self.control_sync.stop
-        if stop is None or stop.status in ("completed", "early_stopped"):
+        check = self.state.empty_run_check
+        if self._has_finished:
             by_rank = self.error_sync.sync_errors(check.state_dict())
             with self.error_sync.capturing():
                 check.check_run(by_rank)
             self.error_sync.sync_errors()
+
+    def end_run(self) -> None:
+        """Call `on_end`, unless the run was interrupted or has already ended at this step."""
+        if self._has_finished and self.callbacks.is_due(PendingAction.END_HOOK):
+            self.sync_weights()
+            self._run_hook_if_due(PendingAction.END_HOOK)
 
     def add_last_row(self) -> None:
         """Add a history row of train metrics if a run without validation ends within an epoch."""
@@ -263,6 +275,18 @@ class ActionRunner:
             self.sync_weights()
             self.checkpoint_manager.save(self.distributed_state, is_required=False)
         self.checkpoint_manager.wait()
+
+    @property
+    def _has_finished(self) -> bool:
+        """Return whether the run, whose loop has returned, has completed or stopped early."""
+        stop = self.control_sync.stop
+        return stop is None or stop.status in ("completed", "early_stopped")
+
+    def _run_hook_if_due(self, hook: PendingAction) -> None:
+        """Call `on_epoch_start`, `on_validation_start` or `on_end`, and raise if any rank fails."""
+        if self.callbacks.is_due(hook):
+            self.callbacks.run(hook)
+            self.control_sync.sync_hooks_and_errors()
 
     @property
     def _current_row(self) -> Row:

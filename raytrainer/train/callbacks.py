@@ -11,23 +11,21 @@ control sync (the collective that fetches the coordinator's decision).
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import CodeType
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from raytrainer.control.early_stopping import unknown_metric_error
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
 from raytrainer.distributed.mesh import Mesh
-from raytrainer.errors import ConfigError
 from raytrainer.metrics.means import ExactMean, merge_means
+from raytrainer.model.build import preserving_modes
 from raytrainer.serialization import nested_state
 from raytrainer.state.hook_rollback import HookRollback, HookWatcher
 from raytrainer.state.train_state import TrainState
@@ -39,85 +37,23 @@ from raytrainer.train.error_sync import ErrorSync
 from raytrainer.utils.deferred_scalar import DeferredScalar
 from raytrainer.utils.seeding import reseed
 
-HOOKS = ("on_start", "on_step_end", "on_validation_end", "on_epoch_end")
-_EVENTS = "fit|train|training|epoch|step|batch|val|valid|validation|backward|update"
-# Other trainers' spellings, such as `after_step` and `training_epoch_end`.
-_FOREIGN_HOOK_NAME = re.compile(
-    f"(before|after|pre|post)(_({_EVENTS}))+|(({_EVENTS})_)+(start|begin|end)"
-)
-# The split under which each hook's numbers are logged.
+# The split under which each hook's numbers are added to the newest row of the history.
 _SPLIT_OF_HOOK = {
     PendingAction.VALIDATION_HOOK: "valid",
     PendingAction.EPOCH_HOOK: "train",
 }
+# These run once for each position of the run, and only if a callback overrides them.
+_POSITIONED_HOOKS = (
+    PendingAction.EPOCH_START_HOOK,
+    PendingAction.VALIDATION_START_HOOK,
+    PendingAction.END_HOOK,
+)
 
 
-def check_hook_names(callbacks: Sequence[Any], callers: Collection[Any]) -> None:
-    """Raise a `ConfigError` if a callback has a method that is named like a hook but never called.
-
-    An example is `on_batch_end`. Such a method counts as called if its name appears in the code of
-    the callbacks' other methods or of the functions in `callers`, directly or through more methods.
-    """
-    methods = [
-        (source, name, method) for source in callbacks for name, method in _list_methods(source)
-    ]
-    suspects = [entry for entry in methods if _looks_like_a_hook(*entry[1:])]
-    reached = [*callers, *(m for _, name, m in methods if not _looks_like_a_hook(name, m))]
-    while reached and suspects:
-        words = {word for source in reached for word in _words_in_code(source)}
-        reached = [method for _, name, method in suspects if _is_mentioned(name, words)]
-        suspects = [entry for entry in suspects if not _is_mentioned(entry[1], words)]
-    if suspects:
-        names = " and ".join(f"{type(source).__name__}.{name}" for source, name, _ in suspects)
-        raise ConfigError(
-            f"{names} would never be called. The hooks are {', '.join(HOOKS)}. Use one of those, "
-            "or give a method that is no hook another name."
-        )
-
-
-def _list_methods(callback: Any) -> list[tuple[str, Any]]:
-    """Return the names and values of a callback's methods and properties."""
-    return inspect.getmembers(type(callback), lambda m: inspect.isroutine(m) or type(m) is property)
-
-
-def _looks_like_a_hook(name: str, method: Any) -> bool:
-    """Return whether a method is named like a hook, but is not one of `HOOKS`."""
-    named = re.match("on[_A-Z]", name) or _FOREIGN_HOOK_NAME.fullmatch(name)
-    return bool(named) and name not in HOOKS and callable(method)
-
-
-def _is_mentioned(name: str, words: Collection[str]) -> bool:
-    """Return whether code may call the method `name`, given the `words` that occur in that code.
-
-    `words` are the code's identifiers and string constants. A prefix of `name` such as `"on_"`
-    counts too, since the code may build the name from it.
-    """
-    return name in words or any(
-        w.startswith("on_") and w.endswith("_") and name.startswith(w) for w in words
-    )
-
-
-def _words_in_code(value: Any) -> Iterator[str]:
-    """Yield the names and strings in a function's code, through decorators and partials."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, CodeType):
-        yield from value.co_names
-        yield from _words_in_code(value.co_consts)
-    elif isinstance(value, tuple | frozenset):
-        for item in value:
-            yield from _words_in_code(item)
-    elif isinstance(value, property):
-        yield from _words_in_code(value.fget)
-    elif isinstance(value, functools.partial):
-        yield from _words_in_code((value.func, *value.args, *value.keywords.values()))
-    elif inspect.ismethod(value):
-        yield value.__name__
-        yield from _words_in_code(value.__func__)
-    elif inspect.isfunction(value):
-        yield from _words_in_code((value.__code__, getattr(value, "__wrapped__", None)))
-    elif callable(value) and not isinstance(value, type):
-        yield from _words_in_code(getattr(type(value).__call__, "__code__", None))
+def overriding(callbacks: Sequence[Callback], hook: str) -> list[Callback]:
+    """Return the callbacks that override the hook of this name."""
+    inherited = getattr(Callback, hook)
+    return [c for c in callbacks if getattr(getattr(c, hook), "__func__", None) is not inherited]
 
 
 class HookOutcome(NamedTuple):
@@ -156,6 +92,11 @@ class HookOutcome(NamedTuple):
             self.alike + higher.alike if are_alike else 0,
             self.has_media or higher.has_media,
         )
+
+    def mean_values(self, redacted: Callable[[str], str]) -> dict[str, float]:
+        """Return the mean of each logged number, by the name that `redacted` gives it."""
+        means = ((name, mean.value) for name, mean in self.means.items())
+        return {redacted(name): value for name, value in means if value is not None}
 
 
 _QUIET = HookOutcome.of_rank()
@@ -202,6 +143,10 @@ class CallbackRunner:
         self._event_buffer = event_buffer
         self._tentative: _TentativeHook | None = None
         self._ranks_differ = False  # The ranks have logged different numbers in `on_step_end`.
+        # An `on_validation_start` that has returned on all ranks, until its validation is complete.
+        self._validation_start: _TentativeHook | None = None
+        # The modules that the last `on_validation_start` has put back in train mode.
+        self.left_in_train_mode: list[nn.Module] = []
 
     def start(self) -> None:
         """Call `on_start`, once the process group exists and any saved state has been restored."""
@@ -244,6 +189,48 @@ class CallbackRunner:
         state.hook_watcher = HookWatcher(state.model, BufferTracker(state.model))
         state.unfreeze_tracker.refresh()
 
+    def is_due(self, hook: PendingAction) -> bool:
+        """Return whether `on_epoch_start`, `on_validation_start` or `on_end` has yet to run here.
+
+        None is due unless a callback overrides it.
+        """
+        progress = self._state.progress
+        if hook is PendingAction.EPOCH_START_HOOK and progress.epoch_steps:
+            return False
+        is_done = progress.hook_positions.get(hook.value) == self._position(hook)
+        return bool(self._callbacks_by_hook[hook]) and not is_done
+
+    def _position(self, hook: PendingAction) -> int:
+        """Return the epoch or the step for which a hook would now be called."""
+        progress = self._state.progress
+        return progress.epoch + 1 if hook is PendingAction.EPOCH_START_HOOK else progress.step
+
+    def end_validation(self, *, is_complete: bool) -> None:
+        """Commit `on_validation_start` with its validation, or undo it if that was interrupted.
+
+        The hook then runs again before the next attempt, on new workers too. A call that cannot be
+        undone, as one that has changed the weights, is committed in either case.
+        """
+        started, self._validation_start = self._validation_start, None
+        if started is None or started.rollback is None or started.shared is None:
+            return
+        if is_complete or not started.rollback.can_roll_back:
+            self._commit_positioned(started.action, started.shared)
+        else:
+            self._roll_back(started)
+
+    def _commit_positioned(self, hook: PendingAction, outcome: HookOutcome) -> None:
+        """Record that a hook has run at the run's position, and the numbers that it has logged."""
+        state, values = self._state, self._mean_logged(outcome)
+        with state.changing():
+            state.progress.hook_positions[hook.value] = self._position(hook)
+            if hook is PendingAction.EPOCH_START_HOOK:
+                for name, value in values.items():
+                    state.accumulator.aggregator.add_number(name, value, 1.0)
+            elif values:
+                split = "train" if hook is PendingAction.END_HOOK else "valid"
+                state.history.write(state.progress, {f"{split}/{k}": v for k, v in values.items()})
+
     def run(self, action: PendingAction) -> None:
         """Call the hook `action` on every callback, after any due learning rate scheduler step.
 
@@ -253,9 +240,10 @@ class CallbackRunner:
         a callback overrides the hook.
         """
         state, context, progress = self._state, self._context, self._state.progress
-        context.epoch = progress.last_epoch
+        context.epoch = progress.last_epoch + (action is PendingAction.EPOCH_START_HOOK)
         context.step = progress.step
-        context.split = _SPLIT_OF_HOOK.get(action, "train")
+        validates = action in (PendingAction.VALIDATION_START_HOOK, PendingAction.VALIDATION_HOOK)
+        context.split = "valid" if validates else "train"
         context.batch_index, last = max(progress.batches - 1, 0), state.last_step
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._tentative = tentative = _TentativeHook(action)
@@ -332,7 +320,15 @@ class CallbackRunner:
             return
         if outcome.failed:
             self._roll_back(tentative)
-            return
+        elif tentative.action is PendingAction.VALIDATION_START_HOOK:
+            tentative.shared, self._validation_start = outcome, tentative
+        elif tentative.action in _POSITIONED_HOOKS:
+            self._commit_positioned(tentative.action, outcome)
+        else:
+            self._commit_pending(tentative, outcome)
+
+    def _commit_pending(self, tentative: _TentativeHook, outcome: HookOutcome) -> None:
+        """Mark a hook that was a pending action as done, and record the numbers that it logged."""
         with self._state.changing():
             if tentative.action in _SPLIT_OF_HOOK:
                 self._complete_row(_SPLIT_OF_HOOK[tentative.action], outcome)
@@ -350,7 +346,7 @@ class CallbackRunner:
         An `on_step_end` that has returned is kept. Any other hook call is undone, and stays due.
         """
         if (tentative := self._tentative) is not None:
-            failed = tentative.failed or tentative.action in _SPLIT_OF_HOOK
+            failed = tentative.failed or tentative.action is not PendingAction.STEP_HOOK
             accumulator, unread = self._state.accumulator, defaultdict(list)
             for name, value in () if failed else tentative.logged:
                 if isinstance(value, DeferredScalar):
@@ -362,14 +358,8 @@ class CallbackRunner:
     @cached_property
     def _callbacks_by_hook(self) -> dict[PendingAction, list[Callback]]:
         """Return, for each hook, the callbacks that override it."""
-        return {
-            hook: [
-                callback
-                for callback in self._config.callbacks
-                if getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
-            ]
-            for hook in (PendingAction.STEP_HOOK, *_SPLIT_OF_HOOK)
-        }
+        hooks = (PendingAction.STEP_HOOK, *_SPLIT_OF_HOOK, *_POSITIONED_HOOKS)
+        return {hook: overriding(self._config.callbacks, hook) for hook in hooks}
 
     def _call_hook(self, tentative: _TentativeHook) -> None:
         """Call one hook, such as `on_step_end`, on every callback, so that the call can be undone.
@@ -400,12 +390,28 @@ class CallbackRunner:
             if self._callbacks_by_hook[hook]
             else contextlib.nullcontext()
         )
-        with self._error_sync.confirming_collectives(), unfreezing, state.layout.unsharded():
+        is_eval = hook is PendingAction.VALIDATION_START_HOOK
+        with (
+            self._in_eval_mode() if is_eval else contextlib.nullcontext(),
+            self._error_sync.confirming_collectives(),
+            unfreezing,
+            state.layout.unsharded(),
+        ):
             for callback in self._config.callbacks:
                 getattr(callback, hook)(context)
         tentative.logged = self._user_requests.take_logged()
         for name, _ in tentative.logged:
             state.accumulator.register_name(name)
+
+    @contextlib.contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        """Put the model in eval mode for a block, and note the modules that it switches back."""
+        model = self._state.model
+        with preserving_modes(model):
+            model.eval()
+            in_eval_mode = [module for module in model.modules() if not module.training]
+            yield
+            self.left_in_train_mode = [module for module in in_eval_mode if module.training]
 
     def _roll_back(self, tentative: _TentativeHook) -> None:
         """Undo a hook call's changes, or mark the training state as unfit to save if that fails."""
@@ -416,12 +422,7 @@ class CallbackRunner:
 
     def _mean_logged(self, outcome: HookOutcome) -> dict[str, float]:
         """Return the mean over all ranks of each number that a hook has logged."""
-        redacted = self._state.accumulator.redacted_name
-        return {
-            redacted(name): value
-            for name, mean in outcome.means.items()
-            if (value := mean.value) is not None
-        }
+        return outcome.mean_values(self._state.accumulator.redacted_name)
 
     def _complete_row(self, split: str, outcome: HookOutcome) -> None:
         """Add the numbers that an epoch-end or validation-end hook logged to the metrics history.

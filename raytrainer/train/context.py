@@ -74,11 +74,14 @@ class Context:
         state: This worker's own dict, which is saved and restored with the run. It may hold
             tensors, arrays, numbers and strings, in lists, tuples, sets and dicts.
         split: The data in use: `"train"`, `"valid"`, or a set's own name.
+        phase: The name of the `Phase` whose step function or update is running, or `None`.
         frozen: The learner's frozen modules, by name.
         optimizer: The optimizer, or the list of them.
         history: The run's history so far. Do not change it.
-        loss: In `on_step_end`, the step's loss over all workers.
-        grad_norm: In `on_step_end`, the norm of the step's gradient over all workers.
+        loss: In `on_step_end`, the step's loss over all workers. In `on_before_update`, the
+            update's.
+        grad_norm: In `on_step_end`, the norm of the step's gradient over all workers. In
+            `on_before_update`, the norm before any callback has changed the gradient.
         skipped: In `on_step_end`, whether an update of the step was skipped.
     """
 
@@ -91,6 +94,7 @@ class Context:
         average: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         self.split = "train"
+        self.phase: str | None = None
         self._frozen: dict[str, Any] = {}
         self.rank, self.world_size = 0, 1
         self.epoch, self.step = 1, 0
@@ -103,7 +107,7 @@ class Context:
         self._user_requests = user_requests
         self._event_buffer = event_buffer
         self._average = average
-        self._is_muted = False
+        self._is_trial = False
         self._media_step, self._media_names = 0, set[str]()
         # While data code runs, this is told which modules it asks for, or "" for `context()`.
         self._observer: Callable[[str], None] | None = None
@@ -115,6 +119,14 @@ class Context:
             raise _loader_process_error("context().model")
         self._report_use("model")
         return self._model
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether the step function is only being tried out, so that its results are dropped.
+
+        A step function that keeps records outside the model and `state` should then keep none.
+        """
+        return self._is_trial
 
     @property
     def frozen(self) -> dict[str, Any]:
@@ -138,7 +150,7 @@ class Context:
             ConfigError: The name or the value cannot be logged.
         """
         check_metric_name(name)
-        if self._is_muted and isinstance(value, str | Image | Histogram):
+        if self._is_trial and isinstance(value, str | Image | Histogram):
             return
         if isinstance(value, str | Image | Histogram):
             self._count_media_name(name)
@@ -199,18 +211,18 @@ class Context:
             )
 
     @contextlib.contextmanager
-    def _muted(self) -> Iterator[None]:
+    def _trial(self) -> Iterator[None]:
         """Keep a trial run of user code in a `with` block from leaving traces in this context.
 
         Logged texts and pictures are dropped. Stop requests and changes to `state` are undone on
         exit.
         """
-        saved = self.state, self.batch_index, self._user_requests.stop, self._is_muted
-        self.state, self._is_muted = copy_batch(self.state), True
+        saved = self.state, self.batch_index, self._user_requests.stop, self._is_trial
+        self.state, self._is_trial = copy_batch(self.state), True
         try:
             yield
         finally:
-            self.state, self.batch_index, self._user_requests.stop, self._is_muted = saved
+            self.state, self.batch_index, self._user_requests.stop, self._is_trial = saved
 
 
 class Callback:
@@ -226,8 +238,34 @@ class Callback:
             context: The run as this worker sees it.
         """
 
+    def on_epoch_start(self, context: Context) -> None:
+        """Override this to run code once for each epoch, before its data is drawn.
+
+        It is not called again when a run resumes within the epoch.
+
+        Args:
+            context: The run as this worker sees it.
+        """
+
+    def on_before_update(self, context: Context) -> None:
+        """Override this to read or change the gradients before each optimizer update.
+
+        They are those of the whole batch, unscaled and not yet clipped. Every worker must change
+        them in the same way.
+
+        Args:
+            context: The run as this worker sees it.
+        """
+
     def on_step_end(self, context: Context) -> None:
         """Override this to run code after each step, while the gradients are still in place.
+
+        Args:
+            context: The run as this worker sees it.
+        """
+
+    def on_validation_start(self, context: Context) -> None:
+        """Override this to run code before each validation, with the model in eval mode.
 
         Args:
             context: The run as this worker sees it.
@@ -242,6 +280,15 @@ class Callback:
 
     def on_epoch_end(self, context: Context) -> None:
         """Override this to run code after each epoch's validation, before the epoch is saved.
+
+        Args:
+            context: The run as this worker sees it.
+        """
+
+    def on_end(self, context: Context) -> None:
+        """Override this to run code when the run has completed or stopped early.
+
+        The last checkpoint is saved afterward. An interrupted or failed run does not call it.
 
         Args:
             context: The run as this worker sees it.

@@ -70,7 +70,7 @@ class DryRun:
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(preserving_requires_grad(model))
-        self._undo.enter_context(context._muted())
+        self._undo.enter_context(context._trial())
         return self
 
     def __exit__(self, *error: object) -> None:

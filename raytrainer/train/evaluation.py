@@ -100,6 +100,7 @@ class Evaluator:
     timer: ActivityTimer
     where: str
     in_fit: bool
+    in_train_mode: Sequence[torch.nn.Module] = ()  # These are exempt from eval mode.
 
     def __post_init__(self) -> None:
         self._has_state, accelerator = False, accelerator_for(self.context.device)
@@ -418,6 +419,8 @@ class Evaluator:
             torch.no_grad(),
         ):
             model.eval()
+            for module in self.in_train_mode:
+                module.training = True
             try:
                 self._visit_batches(loader, eval_forward, eval_pass, prefetcher, writer)
             except Exception as error:

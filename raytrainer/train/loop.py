@@ -224,6 +224,7 @@ def run_loop(training: Training, loop: Callable[[Training], None] | None) -> Sto
         actions.raise_if_run_is_empty()
         if limit := pending_actions.intervals.reached_limit(progress):
             actions.add_last_row()
+        actions.end_run()
         actions.sync_weights()
         actions.save_and_wait()
         actions.flush_events()

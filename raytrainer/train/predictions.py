@@ -198,7 +198,7 @@ class IndexedPredictor:
         """
         if path not in self._by_sample and not self.fixed_calls:
             for other in _resized(microbatch):
-                with contextlib.suppress(Exception), self.context._muted():
+                with contextlib.suppress(Exception), self.context._trial():
                     pair = (microbatch, self._on_device(other))
                     lengths = [len(_get_at_path(self.predict(variant), path)) for variant in pair]
                     self._by_sample[path] = lengths[0] != lengths[1]

@@ -45,6 +45,7 @@ from raytrainer.train.prefetch import BatchPrefetcher
 from raytrainer.train.rank_consistency import ConsistencyChecker
 from raytrainer.train.step_report import StepReport
 from raytrainer.train.throughput import ThroughputMeter
+from raytrainer.train.update_review import UpdateReview, read_settings
 from raytrainer.utils.seeding import reseed_torch
 
 
@@ -95,6 +96,7 @@ class TrainStep:
     consistency_checker: ConsistencyChecker
     error_sync: ErrorSync
     callbacks: CallbackRunner
+    review: UpdateReview
     config: WorkerConfig
     context: Context
     user_requests: UserRequests
@@ -140,15 +142,15 @@ class TrainStep:
         """
         state, parallel = self.state, self.parallel
         phase = state.phases.next_due() or 0
-        with StepTransaction(state, self.config.deterministic) as transaction:
+        with (
+            StepTransaction(state, self.config.deterministic) as transaction,
+            self.review.in_phase(phase),
+        ):
             # Forward and backward. A rank whose code has raised goes on, with a flag in its status.
             rank_status = self._accumulate_gradients(phase, transaction, wants_sync)
 
             # These may be on the device. Requesting them here adds no GPU sync to the step.
-            lr, optimizers = state.optimizers.lr, state.optimizers.by_phase[phase]
-            hyperparameters = state.hyperparameters.read(
-                optimizers, state.phases.definitions[phase].name
-            )
+            settings = read_settings(state, phase)
 
             # Reduce. Every rank gets here, whatever became of its microbatches.
             running = self._forward_backward.batch_norm.take_running_statistics()
@@ -161,14 +163,13 @@ class TrainStep:
                 self._drop_attempt(phase, decision)
                 return status
             self._forward_backward.log_loss_method()
-            state.hyperparameters.add(hyperparameters)
             self.consistency_checker.all_gather_fingerprints()
             self._throughput.all_gather_peaks(parallel.mesh.world)
             gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].loss_scale)
 
             # Update, unless a guard objects to the loss or the gradient.
-            objection = state.phases.guards[phase].check_step(state.progress.step + 1, gradient)
-            result = self._note_result(phase, status, gradient, float(lr), objection is None)
+            objection, gradient, lr, logged = self.review.review(gradient, settings, logged)
+            result = self._note_result(phase, status, gradient, lr, objection is None)
             if objection is None:
                 self._update(status, gradient, result, logged, transaction)
             elif objection.action is GuardAction.SKIP:
@@ -420,6 +421,7 @@ class TrainStep:
         """Record one optimizer update's result, and end the step if no other update is due."""
         phases = self.state.phases
         phases.record_phase(result, logged)
+        self.review.commit(result.applied)
         if len(phases.definitions) > 1:
             self.state.gradients.keep_references()
         if phases.next_due() is None:

@@ -163,7 +163,7 @@ def once(marker):
 def in_dry_run():
     """Return whether the step is being called only to inspect it, as the loss probe does."""
     try:
-        return rt.context()._is_muted
+        return rt.context().is_trial
     except rt.ConfigError:
         return False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -157,6 +158,11 @@ class _ShardReducer(GradReducer):
             self._mesh.shard.all_reduce(total := local.square().reshape(1))
             squares = float(defer_scalar(total))
         return math.sqrt(squares + float(replicated) ** 2)
+
+    def adopt_gradients(self) -> float:
+        self.tensors = [p.grad for p in self._sharded if p.grad is not None]
+        squares = self._mesh.shard.all_reduce_object(float(self.norm()) ** 2, operator.add)
+        return math.sqrt(squares + self._replicated.adopt_gradients() ** 2)
 
     def scale(self, factor: float) -> None:
         super().scale(factor)
