@@ -19,6 +19,7 @@ from raytrainer.checkpoint.store import (
     manifest_of,
     tensor_files,
 )
+from raytrainer.config_objects import as_container
 from raytrainer.control.early_stopping import (
     MODES,
     SPLITS,
@@ -144,6 +145,7 @@ class TrainerConfig:
             "rt.Checkpoints(...) or None",
         )
         validation.check_instance("recovery", self.recovery, Recovery, "rt.Recovery(...)")
+        self.params = as_container(self.params)
         validation.check_instance("params", self.params, Mapping, "a dict")
         check_params_size(self.params)
         validation.check_instance("interrupter", self.interrupter, Interrupter, "an rt.Interrupter")

@@ -142,6 +142,8 @@ class Launch:
                 list(map(make_logger_factory, loggers)),
                 settings.log_file,
                 mlflow.environment if mlflow else {},
+                folder.description,
+                driver_wants_media=not isinstance(settings.progress, str),
             )
             finished = self.run_job(job, recorder_config, folder, prepare)
         except RaytrainerError as error:

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from raytrainer.config_objects import as_container
 from raytrainer.text import printable
 
 HIDDEN = "***"
@@ -178,10 +179,11 @@ def redact_all(value: Any) -> Any:
 
 def _redact_all(value: Any) -> Any:
     """Convert `value` recursively to JSON data, hiding secrets in its keys and values."""
-    if isinstance(value, dict):
+    if isinstance(value := as_container(value), dict):
+        items = ((str(key), as_container(item)) for key, item in value.items())
         return {
-            redact_name(str(key)): HIDDEN if is_secret(str(key), item) else _redact_all(item)
-            for key, item in value.items()
+            redact_name(key): HIDDEN if is_secret(key, item) else _redact_all(item)
+            for key, item in items
         }
     if isinstance(value, list | tuple):
         if len(value) == 2 and isinstance(value[0], str) and _SECRET_NAME.search(value[0]):
@@ -320,7 +322,9 @@ def _find_named_secrets(value: Any, name: str, depth: int, inside: bool = False)
             yield from map(unquote, _PASSWORD_IN_URI.findall(value))
         return
     parts: Iterable[tuple[Any, Any]] = ()
-    if isinstance(value, Mapping):
+    if is_dataclass(value) and hasattr(value, "__dict__"):  # This includes its hidden fields.
+        parts = vars(value).items()
+    elif isinstance(value := _readable(value), Mapping):
         parts, inside = value.items(), inside or is_secret(name, value)
     elif isinstance(value, list | tuple | set | frozenset):
         items = list(value)
@@ -329,11 +333,17 @@ def _find_named_secrets(value: Any, name: str, depth: int, inside: bool = False)
             parts = [(name if is_secret(name, value) else items[0], items[1]), ("", items[0])]
         else:
             parts = ((name, item) for item in items if not isinstance(item, int | float))
-    elif is_dataclass(value) or type(value).__name__.endswith("Namespace"):
-        parts = getattr(value, "__dict__", {}).items()
     with contextlib.suppress(Exception):  # A configuration object may fail to resolve a value.
         for key, item in parts if depth else ():
             yield from _find_named_secrets(item, str(key), depth - 1, inside)
+
+
+def _readable(value: Any) -> Any:
+    """Return a configuration object's contents, or the object itself if reading it fails."""
+    try:
+        return as_container(value)
+    except Exception:
+        return value
 
 
 def _redact_log_record(record: logging.LogRecord) -> bool:

@@ -18,6 +18,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,7 @@ from raytrainer.runtime.run_repair import back_up_damaged_file, find_damage, rep
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
 from raytrainer.storage.lock import acquire_run_lock
+from raytrainer.tracking.events import RunDescribed
 from raytrainer.utils import validation
 from raytrainer.utils.machine import is_in_ray_cache
 
@@ -130,6 +132,9 @@ class RunDirectory:
         self._pending_info = redact_all(metadata | _provenance())
         if len(json.dumps(self._pending_info, indent=1)) > validation.JSON_BYTES * 3 // 4:
             raise ConfigError("params is too large to record: keep it to settings, not data")
+        self.description = RunDescribed(
+            **{field.name: self._pending_info[field.name] for field in fields(RunDescribed)}
+        )
         impatient_files = files.with_short_retries()
         with contextlib.ExitStack() as undo:
             try:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from raytrainer.redaction import redact
 from raytrainer.storage.files import Files
-from raytrainer.tracking.events import Event, Listener, RunStarted
+from raytrainer.tracking.events import Event, Listener, RunStarted, public_events
 
 EXIT_SECONDS = 10.0  # How long a logger may delay the end of a `fit`, by default.
 _SYNC_INTERVAL_SECONDS = 5.0  # Each sync takes CPU time that the workers may need.
@@ -102,7 +102,7 @@ class ListenerThread(LoggerThread):
     def submit(self, events: Sequence[Event]) -> None:
         if len(self._queue) + len(events) > _MAX_QUEUED_EVENTS:
             self._warn_once("is too slow, and misses events")
-        self._queue.extend(events)
+        self._queue.extend(public_events(events))
         self._wake.set()
 
     def join(self, short_wait: bool) -> bool:

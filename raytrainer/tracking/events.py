@@ -60,6 +60,23 @@ class RunStarted(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RunDescribed(Event):
+    """Emitted after `RunStarted`, with the settings of this `fit`. Secrets are redacted.
+
+    Attributes:
+        settings: The trainer's, learner's, optimizers' and schedulers' settings by name.
+        params: The trainer's `params`, as dicts, lists and plain values.
+        versions: The versions of Python and the main packages.
+        git_commit: The commit of the script's repository, if it has one.
+    """
+
+    settings: dict[str, Any]
+    params: dict[str, Any]
+    versions: dict[str, str]
+    git_commit: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class SplitStarted(Event):
     """Emitted when the loop enters a split, such as training or validation.
 
@@ -236,21 +253,30 @@ class RunEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class ValuesLogged(Event):
-    """Carries the numbers that user code logged in one or more steps."""
+    """Emitted for the numbers that user code logged in one or more training steps.
+
+    Attributes:
+        rows: Records with `step`, `time`, `values` by name, and `late`, which says that they were
+            logged in `on_step_end`. The values include the token throughput.
+    """
 
     rows: tuple[StepValues, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediaLogged(Event):
-    """Carries an `"image"` as PNG, or a `"histogram"` as JSON, to the run's files.
+    """Emitted for each image or histogram that user code logs and the run stores.
 
-    Listeners never receive this event.
+    Attributes:
+        name: The name under which it was logged.
+        kind: `"image"` or `"histogram"`.
+        data: A PNG file, or a JSON object with the bins' `edges` and `counts`.
+        step: The step at which it was logged.
     """
 
     name: str
     kind: str
-    data: bytes
+    data: bytes = field(repr=False)
     step: int
 
 
@@ -263,16 +289,24 @@ class SettingsResolved(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchesDone(Event):
-    """Reports how many batches are done in a pass without optimizer steps, such as validation."""
+    """Emitted as a pass without optimizer steps, such as validation, advances.
+
+    Attributes:
+        done: The number of the pass's batches that are done.
+    """
 
     done: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryChanged(Event):
-    """Announces new or revised rows of the run's epoch and validation metrics.
+    """Emitted for new or revised rows of the run's epoch and validation metrics.
 
     A receiver updates its copy of that history with `history[start:] = rows`.
+
+    Attributes:
+        start: The index of the first row that has changed.
+        rows: All rows from that index on.
     """
 
     start: int
@@ -281,9 +315,14 @@ class HistoryChanged(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport(Event):
-    """Carries a worker's CPU, memory and GPU readings, and how it has spent its time.
+    """Emitted at intervals by each worker, with its system readings and its use of time.
 
-    `seconds` has the time spent loading, computing and waiting since the worker's last report.
+    Attributes:
+        rank: The worker's rank.
+        host: The name of its machine.
+        device: Its device.
+        seconds: The time spent loading, computing and waiting since its last report.
+        readings: Its CPU, memory and GPU readings by name, such as `"memory_mb"`.
     """
 
     rank: int
@@ -295,14 +334,23 @@ class WorkerReport(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class LogLine(Event):
-    """Carries a log record or a printed line. `rank` is `None` for the driver."""
+    """Emitted for a log record or a printed line.
+
+    Attributes:
+        rank: The rank that wrote it, or `None` for the driver.
+        level: A logging level's name, `"PRINT"`, `"TRACEBACK"`, or `"NOTE"` for raytrainer's notes.
+        text: The text, with secrets redacted.
+        time: When it was written, in seconds since 1970.
+        shown: Whether the user has seen it already, so that no display need repeat it.
+        topic: If set, the run keeps this line as the topic's current warning.
+    """
 
     rank: int | None
-    level: str  # A logging level's name, "PRINT", "TRACEBACK", or "NOTE" for our own messages.
+    level: str
     text: str
     time: float
-    shown: bool = False  # The user has seen it already, so no display repeats it.
-    topic: str | None = None  # If set, the run keeps this as the topic's current warning.
+    shown: bool = False
+    topic: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -326,3 +374,11 @@ class FailureHint(Event):
     """
 
     text: str
+
+
+InternalEvent = SettingsResolved | TrialPaused | FailureHint
+
+
+def public_events(events: Sequence[Event]) -> list[Event]:
+    """Return the events that a user's listener receives, which are all but the internal ones."""
+    return [event for event in events if not isinstance(event, InternalEvent)]

@@ -32,6 +32,11 @@ class MediaStore:
         self._reported_limits: set[str] = set()
 
     @property
+    def count(self) -> int:
+        """The number of images, histograms and texts that are stored or waiting to be written."""
+        return len(self._files)
+
+    @property
     def has_unwritten(self) -> bool:
         """Whether any image, histogram or text is still waiting to be written."""
         return bool(self._unwritten)

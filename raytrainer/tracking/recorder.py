@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from raytrainer.errors import CheckpointError
-from raytrainer.redaction import redact
+from raytrainer.redaction import redact, redact_all
 from raytrainer.storage.files import Files
 from raytrainer.storage.layout import rewrite_interval
 from raytrainer.tracking import events as ev
@@ -46,6 +46,8 @@ class RecorderConfig:
     loggers: Sequence[LoggerFactory | ev.Listener] = ()
     log_file: bool = True  # Whether to write `experiment.log`.
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # For the loggers.
+    description: ev.RunDescribed | None = None  # It lacks the settings that only workers know.
+    driver_wants_media: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Recorder:
         self._token = uuid.uuid4().hex
         self._active = False
         self._started = started
+        self._description, self._driver_wants_media = config.description, config.driver_wants_media
         self._generation = 0
         self._flush_is_failing = False
         self._lock = threading.RLock()
@@ -132,20 +135,38 @@ class Recorder:
 
     def add(self, events: Sequence[ev.Event]) -> None:
         """Remove secrets from events, and queue them for the run's files, loggers and driver."""
-        forwarded = []
+        forwarded: list[ev.Event] = []
         with self._lock:
             for event in map(_redacted, events):
                 if isinstance(event, ev.RunStarted):
                     if self._started:
                         continue
                     self._started = self._active = True
-                if not isinstance(event, ev.MediaLogged):
+                if self._store(event):
                     forwarded.append(event)
-                if self._writer and (warning := self._writer.add(event)):
-                    self._warn(warning)
-            self._unseen.extend(forwarded)
+                if isinstance(event, ev.SettingsResolved) and self._description:
+                    settings = self._description.settings | redact_all(event.settings)
+                    forwarded.append(replace(self._description, settings=settings))
+                    self._description = None
+            self._unseen.extend(
+                event
+                for event in forwarded
+                if self._driver_wants_media or not isinstance(event, ev.MediaLogged)
+            )
             for thread in self._logger_threads:
                 thread.submit(forwarded)
+
+    def _store(self, event: ev.Event) -> bool:
+        """Queue an event for the run's files, and return whether to pass it on.
+
+        An image or a histogram is passed on only if it is stored: once, and within the limits.
+        """
+        if self._writer is None:
+            return not isinstance(event, ev.MediaLogged)
+        media_count = self._writer.media_store.count
+        if warning := self._writer.add(event):
+            self._warn(warning)
+        return not isinstance(event, ev.MediaLogged) or self._writer.media_store.count > media_count
 
     def drain(self) -> list[ev.Event]:
         """Remove and return the events that the driver has not seen yet."""

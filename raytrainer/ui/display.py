@@ -136,7 +136,7 @@ class Display:
 
 
 class ListenerDisplay(Display):
-    """Forwards all events to the `Listener` that the user passed as `progress`."""
+    """Forwards the public events to the `Listener` that the user passed as `progress`."""
 
     follows_steps = True
 
@@ -145,7 +145,8 @@ class ListenerDisplay(Display):
         self._listener = listener
 
     def update(self, events: Sequence[ev.Event]) -> None:
-        self._listener.handle(events)
+        if public := ev.public_events(events):
+            self._listener.handle(public)
 
     def close(self) -> None:
         self._listener.close()

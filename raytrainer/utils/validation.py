@@ -14,6 +14,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
+from raytrainer.config_objects import as_container
 from raytrainer.errors import ConfigError
 from raytrainer.redaction import redact
 
@@ -122,7 +123,7 @@ def check_params_size(params: Mapping[str, Any]) -> None:
     bytes_left, pending = PARAMS_BYTES, list[tuple[Any, int]]([(dict(params), 2)])
     while pending and bytes_left >= 0:
         value, indent = pending.pop()
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value := as_container(value), dict | list | tuple):
             bytes_left -= len(value) * (indent + 2)  # A line for each item.
             if bytes_left >= 0:
                 pending += ((key, 0) for key in (value if isinstance(value, dict) else ()))
