@@ -40,8 +40,10 @@ from raytrainer.errors import CheckpointError
 from raytrainer.identity.comparison import Facts, digest
 from raytrainer.identity.settings import setting_facts
 from raytrainer.learner import Learner, frozen_of, learner_fields, phases_of
+from raytrainer.loggers.csv import CSV
 from raytrainer.loggers.factory import Logger
 from raytrainer.loggers.mlflow.config import MLflow
+from raytrainer.loggers.wandb.config import WandB
 from raytrainer.metrics.accumulator import check_metric_name, metrics_for_split
 from raytrainer.metrics.torchmetrics_adapter import expand_collection, higher_is_better, is_metric
 from raytrainer.model import weight_files
@@ -188,12 +190,14 @@ class TrainerConfig:
         for logger in self.loggers:
             if isinstance(logger, type) or not isinstance(logger, Logger):
                 validation.refuse(
-                    "loggers", logger, "use rt.MLflow(), rt.TensorBoard() or a Listener"
+                    "loggers",
+                    logger,
+                    "use rt.MLflow(), rt.TensorBoard(), rt.WandB(), rt.CSV() or a Listener",
                 )
-        if sum(isinstance(logger, MLflow) for logger in self.loggers) > 1:
-            validation.refuse(
-                "loggers", self.loggers, "a run has one MLflow run, so list one MLflow"
-            )
+        for kind, copy in ((MLflow, "MLflow run"), (WandB, "W&B run"), (CSV, "metrics.csv")):
+            if sum(isinstance(logger, kind) for logger in self.loggers) > 1:
+                fix = f"a run has one {copy}, so list one {kind.__name__}"
+                validation.refuse("loggers", self.loggers, fix)
         validation.check_instance("callbacks", self.callbacks, (list, tuple), "a list of callbacks")
         for callback in self.callbacks:
             validation.check_instance("callbacks", callback, Callback, "instances of rt.Callback")

@@ -21,9 +21,8 @@ from raytrainer.integrations.huggingface.checkpoint_files import (
     registered_auto_classes,
     save_processor,
 )
-from raytrainer.loggers.factory import make_logger_factory
-from raytrainer.loggers.mlflow.config import MLflow
-from raytrainer.loggers.mlflow.destination import MLflowDestination, resolve_destination
+from raytrainer.loggers.factory import make_logger_factory, resolve_loggers, stored_logger_settings
+from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.loggers.mlflow.logger import log_warning
 from raytrainer.loggers.mlflow.model_logging import log_model
 from raytrainer.redaction import redact_error
@@ -123,15 +122,12 @@ class Launch:
             finished = self.run_job(job)
             launcher.barrier()
             return Result(job, finished, Run(files))
+        loggers = resolve_loggers(settings.loggers, storage)
         if not (launcher and launcher.is_restarted()):
             _handle_existing_run(settings.if_exists, storage, name, job)
-        loggers = [
-            resolve_destination(logger, storage) if isinstance(logger, MLflow) else logger
-            for logger in settings.loggers
-        ]
         mlflow = next((logger for logger in loggers if isinstance(logger, MLflowDestination)), None)
         metadata = run_metadata(settings, job.learner, job.data["train"])
-        metadata |= {"mlflow": mlflow.stored_fields()} if mlflow else {}
+        metadata |= stored_logger_settings(loggers)
         if branch is not None:
             metadata["branch"] = {"from": branch.uri, "new_data": job.new_data}
         folder = RunDirectory(files, metadata, job.accepts_changes)

@@ -79,8 +79,8 @@ class Trainer(TrainerConfig):
             reason to stop or `None`.
         checkpoints: When to save checkpoints and which to keep. `None` turns saving off.
         recovery: The timeouts and limits of fault tolerance.
-        loggers: Where metrics are sent: `MLflow`, `TensorBoard` or any `Listener`. The default is
-            `[MLflow()]`.
+        loggers: Where metrics are sent: `MLflow`, `TensorBoard`, `WandB`, `CSV` or any `Listener`.
+            The default is `[MLflow()]`.
         skip_steps: The numbers of the steps whose data is skipped, for example to avoid a loss
             spike.
         profile: A `range` of steps to trace with the profiler.

@@ -78,7 +78,7 @@ def _isolate(home):
     # With this file Ray does not ask cloud metadata addresses where it runs.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     for name in list(os.environ):
-        if name.startswith(("RAY_", "MLFLOW_", "AWS_", "RAYTRAINER_", "FORK_SERVER")):
+        if name.startswith(("RAY_", "MLFLOW_", "AWS_", "WANDB_", "RAYTRAINER_", "FORK_SERVER")):
             del os.environ[name]
     # Under nohup or `&` these signals are ignored. Children inherit that, but not a handler.
     for number in (signal.SIGHUP, signal.SIGINT):
@@ -97,6 +97,8 @@ def _isolate(home):
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name: listen on loopback only.
         MLFLOW_DISABLE_TELEMETRY="true",
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_BASE_URL="http://127.0.0.1:9",
         HF_HUB_OFFLINE="1",
         AWS_EC2_METADATA_DISABLED="true",
     )

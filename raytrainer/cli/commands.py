@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import uuid
 from typing import Annotated, Any
@@ -259,14 +260,30 @@ def sync(
         str | None, typer.Option(help="The MLflow tracking URI. Default: the run's own.")
     ] = None,
 ) -> None:
-    """Upload an ended run's data that is missing from MLflow, such as after an MLflow outage."""
-    from raytrainer.loggers.mlflow.logger import sync_run
+    """Send MLflow, W&B and metrics.csv what they miss of an ended run, such as after an outage."""
+    from raytrainer.loggers.factory import stored_logger_factories
+    from raytrainer.loggers.mlflow.logger import log_warning, sync_run
 
     run = resolve_run(path)
     if run.status == "running":
-        raise ConfigError(f"{run.name} is running, and catches up with MLflow by itself")
-    mlflow_run_id = sync_run(folder_of(run), tracking_uri)
-    print_text(f"{run.name} is up to date in MLflow, as run {mlflow_run_id}")
+        raise ConfigError(f"{run.name} is running, and its loggers catch up by themselves")
+    files, problems = folder_of(run), []
+    metadata = read_run_metadata(files)
+    if tracking_uri or "mlflow" in metadata or not metadata.keys() & {"wandb", "csv"}:
+        try:
+            mlflow_run_id = sync_run(files, tracking_uri)
+            print_text(f"{run.name} is up to date in MLflow, as run {mlflow_run_id}")
+        except ConfigError as error:
+            problems.append(str(error))
+    for make_logger in stored_logger_factories(metadata):
+        with contextlib.closing(make_logger(files, log_warning)) as logger:
+            try:
+                logger.catch_up(running=False)
+                print_text(f"{run.name} is up to date in {logger.name}")
+            except Exception as error:
+                problems.append(f"Cannot send {files} to {logger.name}: {error}")
+    if problems:
+        raise ConfigError("\n".join(problems))
 
 
 def _trace_failures(run: Run) -> set[tuple[float, str]]:

@@ -1,4 +1,4 @@
-"""The exporters that copy a run's files to experiment trackers: MLflow and TensorBoard.
+"""The exporters that copy a run's files to MLflow, TensorBoard, Weights & Biases and a CSV file.
 
-`tracking/` writes those files. They are the source of truth, and the trackers hold copies.
+`tracking/` writes those files. They are the source of truth, and the loggers hold copies.
 """

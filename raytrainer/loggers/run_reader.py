@@ -130,6 +130,12 @@ def read_unsent_media(
             yield item, replace(cursor, media=offset)
 
 
+def read_media_index(run: Files, cursor: ReadCursor) -> Iterator[tuple[list[dict[str, Any]], int]]:
+    """Yield the media index's rows after `cursor`, in batches, with the offset after each."""
+    for table, end in _read_parts(run, layout.MEDIA_INDEX, cursor.media):
+        yield table.to_pylist(), end
+
+
 def _step_points(row: dict[str, Any]) -> list[MetricPoint]:
     """Convert one training step's stored metrics into points such as `step/loss`."""
     values = {name: row[name] for name in STEP_METRICS}

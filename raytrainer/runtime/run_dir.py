@@ -29,6 +29,7 @@ from raytrainer.control.coordinator import TraceRequest
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.identity.comparison import is_valid_identity
 from raytrainer.identity.settings import is_valid_log
+from raytrainer.loggers.factory import STORED_LOGGER_KEYS
 from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import resolve_destination
 from raytrainer.redaction import redact, redact_all
@@ -149,7 +150,9 @@ class RunDirectory:
                 _drop_requests(impatient_files)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}
                 self._document = {**fresh, **self._pending_info, **stored}
-                self._document |= {k: v for k, v in self._pending_info.items() if k == "mlflow"}
+                self._document |= {
+                    k: v for k, v in self._pending_info.items() if k in STORED_LOGGER_KEYS
+                }
                 self._document |= {"format": layout.FORMAT, "name": files.name}
                 # This is true once the driver has written to the run, or has created it.
                 self.is_written = not stored

@@ -34,6 +34,9 @@ MEDIA = "media"
 MLFLOW = "metrics/mlflow.json"
 TENSORBOARD = "tensorboard"
 TENSORBOARD_CURSOR = "tensorboard/cursor.json"
+WANDB = "wandb"
+WANDB_JOURNAL = "metrics/wandb"
+CSV = "metrics.csv"
 DAMAGED = "damaged"
 
 

@@ -49,6 +49,12 @@ class SyncingLogger(ABC):
         which may still be that of the previous `fit`.
         """
 
+    def close(self) -> None:  # noqa: B027 - optional.
+        """Release what the logger holds, such as a process. This default does nothing.
+
+        It may be called repeatedly, and from another thread while `catch_up` is stuck.
+        """
+
 
 # Builds a logger from the run's folder and a function that warns the user.
 LoggerFactory = Callable[[Files, Callable[[str], None]], SyncingLogger]
@@ -147,6 +153,7 @@ class SyncingLoggerThread(LoggerThread):
     ):
         self._logger, self._is_ready = logger, is_ready
         self._rejection = ""
+        self._is_abandoned = False  # Whether `join` has stopped waiting.
         super().__init__(logger.name, logger.exit_seconds, warn)
 
     def submit(self, events: Sequence[Event]) -> None:
@@ -158,7 +165,10 @@ class SyncingLoggerThread(LoggerThread):
             self._wake.set()
 
     def join(self, short_wait: bool) -> bool:
-        if not (done := super().join(short_wait)):
+        done = super().join(short_wait)
+        self._is_abandoned = True
+        self._logger.close()
+        if not done:
             advice = f" Fix what it rejected ({self._rejection})." if self._rejection else ""
             self._warn(
                 f"{self._name} is behind, and nothing is lost.{advice} Resume the run, or send the "
@@ -167,6 +177,13 @@ class SyncingLoggerThread(LoggerThread):
         return done
 
     def _run(self) -> None:
+        try:
+            self._sync_until_closed()
+        finally:
+            self._logger.close()
+
+    def _sync_until_closed(self) -> None:
+        """Let the logger catch up at intervals, and a last time after `close`."""
         failures = 0
         while True:
             closing = self._closing
@@ -175,6 +192,8 @@ class SyncingLoggerThread(LoggerThread):
                 if self._is_ready():
                     self._logger.catch_up(running=not closing)
             except Exception as error:
+                if self._is_abandoned:
+                    return
                 self._report_failure(error, first=not failures)
                 failures += 1
                 waited = time.monotonic() - self._closed_at

@@ -19,8 +19,10 @@ from ray.tune.search.sample import Domain
 from raytrainer.config import TrainerConfig, resolve_monitor
 from raytrainer.control.signals import SignalHandler, interrupter_scope, stop_error_of
 from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.loggers.factory import resolve_loggers
 from raytrainer.loggers.mlflow.config import MLflow
-from raytrainer.loggers.mlflow.destination import MLflowDestination, resolve_destination
+from raytrainer.loggers.mlflow.destination import MLflowDestination
+from raytrainer.loggers.wandb.destination import WandBDestination
 from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import list_runs
 from raytrainer.runtime.ray import connection, resources, worker_reuse
@@ -38,6 +40,7 @@ from raytrainer.tuning.callback import (
     current_monitor,
     describe_config,
 )
+from raytrainer.tuning.crashed_trials import sync_crashed_trials
 from raytrainer.tuning.migrate import register_old_names
 from raytrainer.tuning.mlflow_parent import MLflowParentRun
 from raytrainer.tuning.overrides import SettingsFunction
@@ -140,6 +143,7 @@ def sweep(
         except SweepStoppedError:
             grid = _restore_tuner(trial, files, dict(space)).get_results()
         secrets.reveal_results(grid)
+        sync_crashed_trials(files, template.loggers)
         if (error := stop_error_of(trainer.interrupter)) is not None:
             raise TrainingError(f"The sweep was failed with {sweep_monitor.reason}") from error
         if len(grid) and grid.num_errors == len(grid):
@@ -187,11 +191,11 @@ def _trial_template(
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.generate_name("sweep"))
     check_durable_storage("storage_path", storage, trainer.loggers)
-    apply_if_exists(storage, files.name, trainer.if_exists)
     loggers = [
-        resolve_destination(logger, storage) if isinstance(logger, MLflow) else logger
-        for logger in trainer.loggers
+        logger.for_trials(files.name) if isinstance(logger, WandBDestination) else logger
+        for logger in resolve_loggers(trainer.loggers, storage)
     ]
+    apply_if_exists(storage, files.name, trainer.if_exists)
     return files, replace(
         trainer,
         storage_path=files.uri,

@@ -132,7 +132,7 @@ def declared_distributions():
     return {re.match(r"[\w-]+", requirement)[0].lower() for requirement in requirements}
 
 
-OPTIONAL_PACKAGES = ("peft", "transformers")  # Imported only for a model that comes from them.
+OPTIONAL_PACKAGES = ("peft", "transformers", "wandb")  # Imported only for what needs them.
 
 
 @functools.cache

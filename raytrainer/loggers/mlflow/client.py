@@ -10,7 +10,6 @@ import json
 import logging
 import math
 import os
-import re
 import sqlite3
 import tempfile
 import threading
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from raytrainer.loggers.mlflow.destination import MLflowDestination, sqlite_uri
 from raytrainer.loggers.mlflow.errors import RejectedEntryFilter
+from raytrainer.loggers.names import sanitize_key
 from raytrainer.loggers.run_reader import MediaItem
 from raytrainer.redaction import redact_all
 from raytrainer.storage.files import Files
@@ -31,7 +31,6 @@ _THUMBNAIL_PIXELS = 256  # The longer side of the thumbnail that MLflow makes of
 T = TypeVar("T")
 _sqlite_lock = threading.Lock()
 _ID_TAG = "raytrainer.id"
-_MAX_KEY_LENGTH = 250
 # Without this tag, MLflow's page opens an experiment in its view for traces.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _ENVIRONMENT_DEFAULTS = {
@@ -191,16 +190,6 @@ class _Artifact(NamedTuple):
     """
 
     key: str
-
-
-def sanitize_key(name: str, allowed: str = r"\w\-. :/", length: int = _MAX_KEY_LENGTH) -> str:
-    """Convert a name into a key that MLflow accepts. A changed name gets a hash to stay unique."""
-    parts = re.sub(f"[^{allowed}]", "_", name).split("/")
-    key = "/".join(part if part.strip(".") else "_" for part in parts).replace("..", "__")
-    if key == name and len(key) <= length:
-        return key
-    suffix = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
-    return f"{key[: length - 5]}-{suffix}"
 
 
 def _sanitize_text(value: Any, length: int) -> str:

@@ -13,9 +13,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from raytrainer.errors import ConfigError
-from raytrainer.loggers.mlflow.client import MLflowClient, sanitize_key
+from raytrainer.loggers.mlflow.client import MLflowClient
 from raytrainer.loggers.mlflow.destination import MLflowDestination, stored_destination
 from raytrainer.loggers.mlflow.errors import is_rejection, translating_rejections
+from raytrainer.loggers.names import sanitize_key
 from raytrainer.loggers.run_reader import (
     MetricPoint,
     ReadCursor,

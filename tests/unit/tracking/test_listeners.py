@@ -12,20 +12,6 @@ import raytrainer as rt
 from raytrainer.tracking import events as ev
 
 
-class Collector:
-    def __init__(self):
-        self.events = []
-
-    def handle(self, events):
-        self.events += events
-
-    def close(self):
-        pass
-
-    def of(self, kind):
-        return [event for event in self.events if isinstance(event, kind)]
-
-
 def logging_step(model, batch):
     context = rt.context()
     context.log("double", 2.0 * context.step)
@@ -38,7 +24,7 @@ def logging_step(model, batch):
 
 @pytest.mark.parametrize("role", ["loggers", "progress"])
 def test_listener_gets_the_whole_record_in_public_events(trainer, role):
-    listener = Collector()
+    listener = helpers.Events()
     params = {"data": {"name": "toy", "api_key": "k3Jx-listener-91Lq"}}
     settings = {role: [listener] if role == "loggers" else listener}
     configured = trainer(workers=2, epochs=2, params=params, **settings)

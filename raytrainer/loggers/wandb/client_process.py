@@ -1,0 +1,125 @@
+"""The program that runs W&B's client for a `WandBClient`, and answers its calls as JSON lines."""
+
+from __future__ import annotations
+
+import base64
+import html
+import json
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+import wandb
+
+from raytrainer.loggers.wandb.client import kill_descendants
+
+# W&B gets the run's record, and nothing that its client would collect by itself.
+_SETTINGS: dict[str, Any] = {
+    "console": "off",
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "sagemaker_disable": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "host": "",
+    "program": "raytrainer",
+    "symlink": False,
+}
+_CONNECT_SECONDS = 20.0
+
+
+class WandBSession:
+    """Logs to one W&B run, from `start` to `finish`."""
+
+    def __init__(self) -> None:
+        self._has_given_up = threading.Event()
+
+    def start(self, **options: Any) -> int:
+        """Create or resume the run with `wandb.init`, and return how many rows W&B has of it."""
+        settings = (
+            {"init_timeout": _CONNECT_SECONDS} if "WANDB_INIT_TIMEOUT" not in os.environ else {}
+        )
+        self._run = wandb.init(
+            settings=wandb.Settings(
+                **_SETTINGS, **settings, stop_on_fatal_error=True, stop_fn=self._has_given_up.set
+            ),
+            **options,
+        )
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
+        return self._run.step
+
+    def check(self) -> None:
+        """Raise `ConnectionError` if the client has stopped uploading."""
+        if self._has_given_up.is_set():
+            raise ConnectionError("its client has stopped uploading")
+
+    def describe(self, config: dict[str, Any], summary: dict[str, Any]) -> None:
+        """Update the run's config and summary."""
+        self._run.config.update(config, allow_val_change=True)
+        self._run.summary.update(summary)
+
+    def log(self, index: int, values: dict[str, Any], media: dict[str, list[str]]) -> None:
+        """Log the row number `index`. `media` maps names to a kind and its data in Base64."""
+        shown = {
+            name: _to_media(kind, base64.b64decode(data)) for name, (kind, data) in media.items()
+        }
+        self._run.log(values | shown, step=index, commit=True)
+
+    def finish(self, exit_code: int) -> None:
+        """Wait until all is uploaded, end the run, and end W&B's own processes."""
+        self._run.finish(exit_code)
+        wandb.teardown()
+        self.check()
+
+
+def _to_media(kind: str, data: bytes) -> Any:
+    """Convert a stored image, text or histogram into W&B's object for it."""
+    if kind == "image":
+        (file := Path("image.png")).write_bytes(data)
+        return wandb.Image(str(file))
+    if kind == "text":
+        page = f'<meta charset="utf-8"><pre>{html.escape(data.decode(errors="replace"))}</pre>'
+        return wandb.Html(page, inject=False, data_is_not_path=True)
+    histogram = json.loads(data)
+    return wandb.Histogram(np_histogram=(histogram["counts"], histogram["edges"]))
+
+
+def _exit_without(parent: int) -> None:
+    """Wait until the process `parent` has died, and then leave no process or file behind."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    kill_descendants(psutil.Process())
+    shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)  # The parent has made it for us.
+    os._exit(1)
+
+
+def _serve(descriptor: int, parent: int) -> None:
+    """Answer the calls that arrive on a socket, until this process is killed or its parent dies."""
+    threading.Thread(target=_exit_without, args=(parent,)).start()
+    session, connection = WandBSession(), socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    connection.setblocking(True)
+    for line in connection.makefile("rb"):
+        method, arguments = json.loads(line)
+        try:
+            reply = {"result": getattr(session, method)(**arguments)}
+        except Exception as error:
+            rejected = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
+            reply = {"error": str(error) or type(error).__name__, "rejected": rejected}
+        connection.sendall(json.dumps(reply).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), int(sys.argv[2]))
