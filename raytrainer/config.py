@@ -139,6 +139,9 @@ class TrainerConfig:
         check_strategy(self.strategy, self.deterministic, self.workers)
         validation.check_callable("loop", self.loop, "training", optional=True)
         validation.check_instance("validate_every", self.validate_every, Every, "rt.Every(...)")
+        if self.early_stopping is not None and not validation.is_function(self.early_stopping):
+            fix = "use rt.EarlyStopping(patience=...), or a function of (history)"
+            validation.refuse("early_stopping", self.early_stopping, fix)
         validation.check_callable("early_stopping", self.early_stopping, "history", optional=True)
         validation.check_instance(
             "checkpoints",
@@ -159,6 +162,8 @@ class TrainerConfig:
         """Raise a `ConfigError` if `workers` or `device` is invalid."""
         if resources.is_scaling_config(self.workers):
             resources.worker_bounds(self.workers)
+        elif isinstance(self.workers, Mapping):
+            validation.refuse("workers", self.workers, "use a number, or Ray Train's ScalingConfig")
         else:
             validation.check_integer("workers", self.workers, 0, optional=True)
         if self.device not in ("auto", "cpu", "cuda"):

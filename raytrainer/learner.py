@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 StepFunction = Callable[[Any, Any], Any]
 
@@ -43,6 +44,7 @@ class Output:
     tokens: Any = None
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class Phase:
     """Describes one of several optimizer updates in a step, such as a GAN's discriminator update.
@@ -83,6 +85,7 @@ class _OnlyPhase(Phase):
         pass
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class EMA:
     """Configures an exponential moving average of the trained weights.
@@ -103,6 +106,7 @@ class EMA:
         validation.check_choice("EMA.buffers", self.buffers, (False, True))
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class SkipSpikes:
     """Skips an update whose loss or gradient norm is far above the recent mean.
@@ -120,6 +124,7 @@ class SkipSpikes:
         validation.check_integer("SkipSpikes.window", self.window, 4)
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class Frozen:
     """Describes a value of `Learner.frozen` that is built without memory, and then filled.
@@ -140,6 +145,7 @@ class Frozen:
         _check_init(self.init, self.model)
 
 
+@check_argument_names
 @dataclass(kw_only=True)
 class Learner:
     """Describes the model, what a step computes, and how the weights are updated.
@@ -261,6 +267,8 @@ class Learner:
             and all(isinstance(block, type) and issubclass(block, nn.Module) for block in blocks)
         ):
             validation.refuse("grad_checkpointing", blocks, "use True or a tuple of module classes")
+        if isinstance(self.ema, Mapping):
+            validation.refuse("ema", self.ema, "use rt.EMA(...), or a decay such as 0.999")
         if not isinstance(self.ema, EMA | None):
             _check_decay("ema", self.ema)
         validation.check_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))

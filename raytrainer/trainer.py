@@ -26,6 +26,7 @@ from raytrainer.storage.files import Files
 from raytrainer.train.predictions import concatenate
 from raytrainer.ui.display import print_line
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 if TYPE_CHECKING:
     from ray.tune import ResultGrid, Trainable
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from raytrainer.debug.replay.runner import Replay
 
 
+@check_argument_names
 @dataclass(kw_only=True, repr=False)
 class Trainer(TrainerConfig):
     """Trains a `Learner` on any number of workers, and stores the run so that it can resume.

@@ -9,10 +9,12 @@ from raytrainer.checkpoint.store import StoredCheckpoint
 from raytrainer.control.early_stopping import MODES, Monitor, choose_mode
 from raytrainer.control.pending_actions import Every
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 KeepRule = Callable[[list[StoredCheckpoint]], Iterable[StoredCheckpoint]]
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class KeepLast:
     """Keeps the `n` newest checkpoints. It is a rule for `Checkpoints(keep=...)`.
@@ -31,6 +33,7 @@ class KeepLast:
         return checkpoints[-self.n :]
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class KeepBest:
     """Keeps the `n` best checkpoints by a metric. It is a rule for `Checkpoints(keep=...)`.
@@ -66,6 +69,7 @@ class KeepBest:
         return [checkpoints[index] for index in best]
 
 
+@check_argument_names
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
     """Configures when checkpoints are saved, what they hold and which ones are kept.
@@ -86,8 +90,11 @@ class Checkpoints:
         validation.check_instance("Checkpoints.every", self.every, Every, "an Every")
         if callable(self.keep):
             object.__setattr__(self, "keep", (self.keep,))
-        validation.check_instance("Checkpoints.keep", self.keep, (list, tuple), "a tuple of rules")
+        wanted = "a tuple of rules, such as rt.KeepLast(2) and rt.KeepBest()"
+        validation.check_instance("Checkpoints.keep", self.keep, (list, tuple), wanted)
         for rule in self.keep:
+            if not validation.is_function(rule):
+                validation.refuse("Checkpoints.keep", rule, f"use {wanted}")
             validation.check_callable("Checkpoints.keep", rule, "checkpoints")
         validation.check_choice("Checkpoints.weights", self.weights, ("all", "trainable"))
 

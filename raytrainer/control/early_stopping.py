@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from raytrainer.errors import ConfigError
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 Row = dict[str, Any]  # One entry of the history: its epoch, its step and its metrics.
 SPLITS = ("train", "valid")
@@ -86,6 +87,7 @@ def unknown_metric_error(setting: str, metric: str, names: Iterable[str]) -> Con
     return ConfigError(f"{setting} names {metric!r}, which nothing produces. Use one of: {known}")
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class EarlyStopping:
     """Stops a run when a metric has not improved for `patience` validations.

@@ -16,8 +16,10 @@ from typing import Any, Protocol
 
 from raytrainer.errors import ConfigError
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 
+@check_argument_names
 @dataclass(frozen=True, kw_only=True)
 class Every:
     """Describes how often something happens, such as validation, in epochs, steps or seconds.

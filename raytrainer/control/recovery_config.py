@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from raytrainer.control.pending_actions import Every
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 # These activities of a worker last as long as the slowest worker makes them.
 COLLECTIVE_ACTIVITIES = ("connecting", "exchanging")
 
 
+@check_argument_names
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
     """Configures fault tolerance: how long to wait for workers and how often to replace them.

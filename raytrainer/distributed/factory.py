@@ -35,6 +35,7 @@ def check_strategy(choice: Any, deterministic: bool, workers: Any) -> None:
     `workers`.
     """
     if not isinstance(choice, FSDP | Strategy):
+        validation.check_instance("strategy", choice, str, "a name, rt.FSDP(...) or an rt.Strategy")
         validation.check_choice("strategy", choice, ("ddp", "zero1", "main", "fsdp"))
     if (fsdp := fsdp_of(choice)) is None:
         return

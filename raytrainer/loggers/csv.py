@@ -17,6 +17,7 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking.dispatch import SyncingLogger
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _CELLS_PER_CHUNK = 100_000
@@ -24,6 +25,7 @@ _PAUSE_PER_WRITE_SECOND = 50  # Rewriting a long run's file takes at most 2% of 
 _REMOTE_REWRITE_SECONDS = (5.0, 300.0)  # Between writes, early in a run and late in it.
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class CSV:
     """Writes `metrics.csv` in the run's folder. Pass it in the `Trainer`'s `loggers`.

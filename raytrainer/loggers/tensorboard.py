@@ -21,11 +21,13 @@ from raytrainer.storage.files import Files
 from raytrainer.text import as_markdown_code
 from raytrainer.tracking.dispatch import SyncingLogger
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 _SUFFIX = ".raytrainer"
 _MAX_FILE_BYTES = 1 << 20
 
 
+@check_argument_names
 @dataclass(frozen=True, kw_only=True)
 class TensorBoard:
     """Logs a run to TensorBoard. Pass it in the `Trainer`'s `loggers`.

@@ -93,6 +93,11 @@ def check_instance(name: str, value: Any, kind: type | tuple[type, ...], wanted:
         refuse(name, value, f"use {wanted}")
 
 
+def is_function(value: Any) -> bool:
+    """Return whether `value` is callable, and is not a class given in place of its instance."""
+    return callable(value) and not isinstance(value, type)
+
+
 def check_callable(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
     """Raise `ConfigError` unless a setting is a callable that accepts `arguments` by position.
 

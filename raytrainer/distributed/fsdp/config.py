@@ -7,8 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from torch import nn
 
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class FSDP:
     """Shards the parameters, their gradients and the optimizer state over the workers.

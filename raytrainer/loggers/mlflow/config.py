@@ -8,8 +8,10 @@ from typing import Any
 
 from raytrainer.redaction import redact
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class MLflow:
     """Logs a run to MLflow, and catches up after outages. Pass it in the `Trainer`'s `loggers`.

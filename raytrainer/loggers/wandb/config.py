@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from raytrainer.utils import validation
+from raytrainer.utils.argument_names import check_argument_names
 
 _MAX_PROJECT_LENGTH = 128
 _MAX_TAG_LENGTH = 64
 _NOT_IN_PROJECT = "/\\#?%:"
 
 
+@check_argument_names
 @dataclass(frozen=True)
 class WandB:
     """Logs a run to Weights & Biases. Pass it in the `Trainer`'s `loggers`.
