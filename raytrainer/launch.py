@@ -34,6 +34,7 @@ from raytrainer.runtime.local import LocalBackend
 from raytrainer.runtime.ray import connection, resources, worker_reuse
 from raytrainer.runtime.run_dir import RunDirectory, check_durable_storage
 from raytrainer.runtime.torchrun import TorchrunBackend, is_launched
+from raytrainer.settings.stored import settings_yaml
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.storage.if_exists import apply_if_exists
@@ -130,7 +131,9 @@ class Launch:
         metadata |= stored_logger_settings(loggers)
         if branch is not None:
             metadata["branch"] = {"from": branch.uri, "new_data": job.new_data}
-        folder = RunDirectory(files, metadata, job.accepts_changes)
+        folder = RunDirectory(
+            files, metadata, job.accepts_changes, settings_yaml(settings, name=name)
+        )
         try:
             recorder_config = RecorderConfig(
                 uuid.uuid4().hex,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -22,6 +22,8 @@ from raytrainer.result import Result
 from raytrainer.run import Run, folder_of
 from raytrainer.runtime.checkpoint_selection import choose_checkpoint
 from raytrainer.runtime.job import Job, JobFinished, ResumeInfo
+from raytrainer.settings.layers import add_layer
+from raytrainer.settings.options import Draft, build_settings
 from raytrainer.storage.files import Files
 from raytrainer.train.predictions import concatenate
 from raytrainer.ui.display import print_line
@@ -101,6 +103,45 @@ class Trainer(TrainerConfig):
 
     def __repr__(self) -> str:
         return redact(super().__repr__())
+
+    @classmethod
+    def from_config(
+        cls, source: Mapping[str, Any] | str | os.PathLike[str], **defaults: Any
+    ) -> Self:
+        """Build a trainer from a mapping or a YAML file, in which nested settings are mappings.
+
+        Nothing that the settings name is imported or run.
+
+        Args:
+            source: A mapping, which may be OmegaConf's, or the path or URI of a YAML file. A run's
+                folder stands for the settings that the run has stored.
+            **defaults: Arguments of `Trainer`, which `source` overrides key by key. Python objects,
+                such as callbacks, are given here.
+
+        Raises:
+            ConfigError: If the file cannot be read, or a setting is unknown or invalid.
+        """
+        trainer: Self = build_settings(add_layer(add_layer(Draft(cls), defaults), source))
+        return trainer
+
+    @classmethod
+    def from_cli(cls, argv: Sequence[str] | None = None, **defaults: Any) -> Self:
+        """Build a trainer from command-line flags, such as `--early_stopping.patience 3`.
+
+        Flags override the file given as `--config`, which overrides `defaults`. `--help` and
+        `--print_config` print and exit.
+
+        Args:
+            argv: The command line without the program's name. The default is the script's own.
+            **defaults: Arguments of `Trainer`. Each key of `params` gets a flag too.
+
+        Raises:
+            ConfigError: If a flag or a setting is unknown or invalid.
+        """
+        from raytrainer.settings.flags import trainer_from_flags
+
+        trainer: Self = trainer_from_flags(cls, argv, defaults)
+        return trainer
 
     def fit(
         self,

@@ -125,8 +125,11 @@ class RunDirectory:
     `record_settings`.
     """
 
-    def __init__(self, files: Files, metadata: dict[str, Any], accepts_changes: bool) -> None:
+    def __init__(
+        self, files: Files, metadata: dict[str, Any], accepts_changes: bool, settings_yaml: str
+    ) -> None:
         self.files = files
+        self._pending_yaml = settings_yaml
         self.stop_reason: str | None = None
         self.trace: TraceRequest | None = None
         self._is_released = threading.Event()
@@ -158,6 +161,7 @@ class RunDirectory:
                 self.is_written = not stored
                 if self.is_written:
                     self._write(status="running", reason="")
+                    self._write_settings_file()
             except OSError as error:
                 raise ConfigError(
                     f"storage_path: cannot write to {files}: {error}. Choose another path."
@@ -183,7 +187,7 @@ class RunDirectory:
         self._pending_info = self._pending_info | {"settings": known | redact_all(settings)}
 
     def record_settings(self) -> None:
-        """Store this fit's settings and params in `run.json`, if they have changed.
+        """Store this fit's settings and params in `run.json` and `settings.yaml`.
 
         Call this only after an optimizer step, so that a fit that trains nothing leaves the stored
         settings as they were.
@@ -195,6 +199,9 @@ class RunDirectory:
         ):
             with wrap_storage_errors(self.files, "write to"):
                 self._write(**pending)
+        if self._pending_yaml and not self.lost_reason:
+            with wrap_storage_errors(self.files, "write to"):
+                self._write_settings_file()
 
     def end(self, status: str, reason: str, **extra_fields: int) -> None:
         """Store the run's final status, if this driver has started it and still holds the lock."""
@@ -221,6 +228,12 @@ class RunDirectory:
         """Apply `changes` to `run.json`, and write it."""
         self._document |= {**changes, "updated": time.time()}
         self.files.write_json(layout.RUN, self._document)
+
+    def _write_settings_file(self) -> None:
+        """Write this fit's `settings.yaml`, unless that has been done."""
+        if text := self._pending_yaml:
+            self._pending_yaml = ""
+            self.files.write(layout.SETTINGS, text.encode())
 
     def _poll_requests(self) -> None:
         """Watch for the files with which another process asks the run to stop or be profiled.

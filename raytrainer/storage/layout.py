@@ -15,6 +15,7 @@ FORMAT = 3
 
 RUN = "run.json"
 SWEEP = "sweep.json"
+SETTINGS = "settings.yaml"
 JOB = "job.json"
 PREDICTIONS = "_progress.json"  # Parquet readers skip names that start with an underscore.
 STOP = "stop.json"

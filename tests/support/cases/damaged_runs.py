@@ -31,7 +31,7 @@ def assert_survives_truncation(trainer, tmp_path, caplog, keep_last, fraction):
     for name in ("stop.json", "metrics/mlflow.json"):
         (run / name).write_text('{"reason": "left behind"}')
     names = sorted(str(path.relative_to(run)) for path in run.rglob("*") if path.is_file())
-    assert len(names) == 14 + 4 * keep_last
+    assert len(names) == 15 + 4 * keep_last
     if keep_last == 1:  # The other files do not depend on the number of checkpoints.
         names = [name for name in names if name.startswith("checkpoints")]
     for number, name in enumerate(names):
