@@ -238,10 +238,9 @@ def _as_layer(flag: Flag, given: str | list[str], draft: Draft) -> dict[str, Any
         return Unquoted(text) if text else text  # An unset shell variable must not pass for null.
 
     items = [read(text) for text in ([given] if isinstance(given, str) else given)]
-    value = items if len(items) > 1 else items[0]
-    for key in reversed(flag.keys):
-        value = {Unquoted(key): value}
-    layer: dict[str, Any] = value
+    layer: dict[str, Any] = {Unquoted(flag.keys[-1]): items if len(items) > 1 else items[0]}
+    for key in reversed(flag.keys[:-1]):
+        layer = {Unquoted(key): layer}
     return layer
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytrainer.config_objects import as_container
 from raytrainer.errors import ConfigError
 from raytrainer.settings.placeholders import find_placeholders, is_placeholder, not_stored
 from raytrainer.settings.yaml_text import BOOLEAN_WORDS, BOOLEANS, NULLS, Unquoted, read_number
@@ -43,7 +44,7 @@ class Setting:
 
     def dump(self, value: Any) -> Any:
         """Return a trainer's value as plain data, or `UNSET` if it is to be left out."""
-        return plain_data(value)
+        return _scalar_data(value)
 
 
 class CodeSetting(Setting):
@@ -72,7 +73,8 @@ class ScalarSetting(Setting):
     def _merge(self, lower: Any, value: Any, path: str) -> Any:
         if isinstance(value, Unquoted):
             value = self._read(str(value))
-        is_whole = isinstance(value, float) and value.is_integer()
+        # `1e5` is a count, but `1.0` may be meant as a fraction.
+        is_whole = isinstance(value, float) and value.is_integer() and value > 1
         return int(value) if is_whole and int in self.types and float not in self.types else value
 
     def _read(self, text: str) -> Any:
@@ -88,7 +90,7 @@ class ScalarSetting(Setting):
     def dump(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        return str(value) if isinstance(value, torch.device | str) else plain_data(value)
+        return str(value) if isinstance(value, torch.device | str) else _scalar_data(value)
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class ListSetting(Setting):
 
     def dump(self, value: Any) -> Any:
         is_list = isinstance(value, Collection) and not isinstance(value, str)
-        return plain_data(list(value) if is_list else value)
+        return _nested_data(list(value) if is_list else value)
 
 
 @dataclass(frozen=True)
@@ -124,14 +126,18 @@ class DictSetting(Setting):
     def _merge(self, lower: Any, value: Any, path: str) -> Any:
         if is_null(value):
             return lower
+        value = as_container(value)
         validation.check_instance(path, value, Mapping, "a mapping, such as {key: value}")
         return self._merge_item(lower, value, path)
+
+    def dump(self, value: Any) -> Any:
+        return _nested_data(value)
 
     def _merge_item(self, lower: Any, value: Any, path: str) -> Any:
         """Return any value inside the mapping, given over `lower`."""
         value = _without_omegaconf(value, path)
         if isinstance(value, Mapping):
-            merged = dict(lower) if isinstance(lower, dict) else {}
+            merged = dict(lower) if isinstance(lower := as_container(lower), dict) else {}
             for name, item in value.items():
                 key = _read_key(name)
                 merged[key] = self._merge_item(merged.get(key, UNSET), item, f"{path}.{key}")
@@ -170,21 +176,23 @@ class DictSetting(Setting):
         return int(number) if is_count else number
 
 
-def plain_data(value: Any) -> Any:
-    """Return `value` as dicts, lists and scalars, with a placeholder for any other object."""
+def _scalar_data(value: Any) -> Any:
+    """Return `value` as a scalar that YAML can hold, or else a placeholder."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, Path):
-        return str(value)
-    if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-        return {key: plain_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_data(item) for item in value]
-    if _is_omegaconf(value):
-        return plain_data(list(value))
-    return not_stored(value)
+    return str(value) if isinstance(value, Path) else not_stored(value)
+
+
+def _nested_data(value: Any) -> Any:
+    """Return `value` as dicts, sequences and scalars, with a placeholder for any other object."""
+    value = as_container(value)
+    if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
+        return {key: _nested_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):  # Redaction takes a tuple for a user and a password.
+        return (list if isinstance(value, list) else tuple)(map(_nested_data, value))
+    return _scalar_data(value)
 
 
 def is_null(value: Any) -> bool:
@@ -205,17 +213,11 @@ def _read_key(key: Any) -> Any:
     return number if isinstance(number, int) and str(number) == key else str(key)
 
 
-def _is_omegaconf(value: Any) -> bool:
-    """Return whether `value` is an OmegaConf container, without importing that package."""
-    omegaconf = sys.modules.get("omegaconf")
-    return omegaconf is not None and omegaconf.OmegaConf.is_config(value)
-
-
 def _without_omegaconf(value: Any, path: str) -> Any:
     """Return an OmegaConf container as resolved dicts and lists, and any other value as it is."""
-    if not _is_omegaconf(value):
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not omegaconf.OmegaConf.is_config(value):
         return value
-    omegaconf = sys.modules["omegaconf"]
     try:
         return omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
     except omegaconf.errors.OmegaConfBaseException as error:

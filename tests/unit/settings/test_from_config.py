@@ -164,6 +164,7 @@ def test_a_param_takes_the_type_of_its_default(read):
         ("profile: [10, 15]", "use a mapping with the keys start, stop"),
         ("profile: {start: a, stop: 3}", "profile.start='a'"),
         ("epochs: 2.5", "epochs=2.5: use a whole number"),
+        ("max_steps: 1.0", "max_steps=1.0: use a whole number"),
         ("epochs: 1,000", "epochs='1,000': use a whole number"),
         ("max_seconds: 1:30:00", "max_seconds='1:30:00': use a number"),
         ("params: {flip: no}", "params.flip='no': it may be a boolean or a word"),

@@ -70,6 +70,7 @@ def test_a_secret_is_not_stored_and_must_be_given_again(trainer):
         {"storage_path": "s3://me:Pw9x-in-uri@bucket/runs"},
         {"params": {"urls": ["a", "https://data.invalid/?token=Pw9x-in-uri"]}},
         {"params": {"https://me:Pw9x-in-uri@data.invalid": 1}},
+        {"params": {"auth": ("me", "Pw9x")}},
         {"params": {"dtype": torch.bfloat16}},
         {"params": {"ids": list(range(50_000))}},
         {"early_stopping": lambda history: None},
@@ -90,7 +91,8 @@ def test_what_was_not_stored_is_never_replaced_silently(settings, tmp_path):
 
 
 def test_callbacks_metrics_and_listeners_are_named_in_the_file_and_when_it_is_read(trainer, caplog):
-    class Printer:
+    @dataclasses.dataclass
+    class Printer(rt.Listener):
         def handle(self, events):
             pass
 
