@@ -4,9 +4,6 @@ The other halves in the batch are the negatives, so the loss must see the global
 gathers its embeddings from all workers, and each worker holds activations for only 16 pairs.
 """
 
-import argparse
-from pathlib import Path
-
 import corpus
 import torch
 import torch.nn.functional as F
@@ -45,38 +42,38 @@ def step(model, encoded):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--text", type=Path, help="a text file; else Python's language reference")
-    parser.add_argument("--paragraphs", type=int, help="use only this many")
-    parser.add_argument("--batch-size", type=int, default=128, help="over all workers")
-    parser.add_argument("--lr", type=float, default=5e-5)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=2,
+        params={
+            "model": "sentence-transformers/all-MiniLM-L6-v2",
+            "text": "",  # A text file; else Python's language reference.
+            "paragraphs": None,  # Use only this many.
+            "batch_size": 128,  # Over all workers.
+            "lr": 5e-5,
+        },
+    )
+    params = trainer.params
 
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(params["model"])
     options = {"padding": True, "truncation": True, "max_length": 48, "return_tensors": "pt"}
 
     def collate(pairs):
         return [tokenizer(list(halves), **options) for halves in zip(*pairs, strict=True)]
 
-    texts = [words for words in map(str.split, corpus.paragraphs(args.text)) if len(words) >= 16]
+    texts = [
+        words for words in map(str.split, corpus.paragraphs(params["text"])) if len(words) >= 16
+    ]
     pairs = [(" ".join(w[: len(w) // 2]), " ".join(w[len(w) // 2 :])) for w in texts]
-    train, valid = corpus.split(pairs[: args.paragraphs])
-    train = DataLoader(train, batch_size=args.batch_size, shuffle=True, collate_fn=collate)
-    valid = DataLoader(valid, batch_size=args.batch_size, collate_fn=collate)
+    train, valid = corpus.split(pairs[: params["paragraphs"]])
+    train = DataLoader(train, batch_size=params["batch_size"], shuffle=True, collate_fn=collate)
+    valid = DataLoader(valid, batch_size=params["batch_size"], collate_fn=collate)
     learner = rt.Learner(
-        model=lambda: Encoder(args.model),
+        model=lambda: Encoder(params["model"]),
         encode=encode,
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
         micro_batch_size=16,
-    )
-    trainer = rt.Trainer(
-        name=args.name, storage_path=args.storage_path, epochs=args.epochs, workers=args.workers
     )
     with rt.keep_workers():
         before = trainer.evaluate(learner, {"before": valid})["before/loss"]

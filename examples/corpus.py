@@ -2,12 +2,13 @@
 
 import random
 import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
 
 def paragraphs(file=None):
     """Return the unique paragraphs of a text file or of Python's language reference, shuffled."""
-    text = file.read_text(encoding="utf-8") if file else "\n\n".join(topics.values())
+    text = Path(file).read_text(encoding="utf-8") if file else "\n\n".join(topics.values())
     # A paragraph that occurs twice must not end up in both sets.
     unique = sorted({" ".join(part.split()) for part in re.split(r"\n\s*\n", text)})
     random.Random(0).shuffle(unique)

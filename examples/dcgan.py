@@ -4,7 +4,6 @@ Each network has its own optimizer, and they are updated as two phases of one st
 come from the exponential moving average of the generator's weights.
 """
 
-import argparse
 from pathlib import Path
 
 import torch
@@ -79,14 +78,17 @@ class LogSamples(rt.Callback):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="folder of the four .gz files; else downloaded")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--samples-every", type=int, default=100, help="steps")
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    samples = LogSamples(every=100)
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=2,
+        callbacks=[samples],
+        params={
+            "data": "",  # The folder of the four .gz files; else they are downloaded.
+            "samples_every": samples.every,  # In steps.
+        },
+    )
+    samples.every = trainer.params["samples_every"]
 
     learner = rt.Learner(
         model=networks,
@@ -96,14 +98,7 @@ def main():
         ],
         ema=rt.EMA(0.99),
     )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        callbacks=[LogSamples(args.samples_every)],
-    )
-    images = load(args.data or download(), "train")
+    images = load(Path(trainer.params["data"] or download()), "train")
     result = trainer.fit(learner, DataLoader(images, batch_size=128, shuffle=True))
     print(f"The critic is fooled by {result.metrics['train/fooled']:.1%} of the fakes")
 

@@ -1,7 +1,5 @@
 """Trains a small network on scikit-learn's handwritten digits. Nothing is downloaded."""
 
-import argparse
-
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -34,13 +32,7 @@ def accuracy(output):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(workers=2, epochs=20, metrics={"accuracy": accuracy})
 
     train, valid = load()
     learner = rt.Learner(
@@ -51,7 +43,6 @@ def main():
             optimizer, total
         ),
     )
-    trainer = rt.Trainer(**vars(args), metrics={"accuracy": accuracy})
     result = trainer.fit(
         learner, DataLoader(train, batch_size=64, shuffle=True), DataLoader(valid, batch_size=512)
     )

@@ -4,9 +4,6 @@ The teacher is frozen, and only the student's LoRA adapter is trained and saved.
 checkpoint as it is.
 """
 
-import argparse
-from pathlib import Path
-
 import corpus
 import torch
 import torch.nn.functional as F
@@ -26,19 +23,21 @@ def step(model, batch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--student", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--teacher", default="openai-community/gpt2", help="with the same tokens")
-    parser.add_argument("--text", type=Path, help="a text file; else Python's language reference")
-    parser.add_argument("--paragraphs", type=int, default=400, help="use only this many")
-    parser.add_argument("--lr", type=float, default=2e-3)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=1,
+        checkpoints=rt.Checkpoints(weights="trainable"),
+        params={
+            "student": "distilbert/distilgpt2",  # A hub name or a folder.
+            "teacher": "openai-community/gpt2",  # It must have the same tokens.
+            "text": "",  # A text file; else Python's language reference.
+            "paragraphs": 400,  # Use only this many.
+            "lr": 2e-3,
+        },
+    )
+    params = trainer.params
 
-    tokenizer = AutoTokenizer.from_pretrained(args.student)
+    tokenizer = AutoTokenizer.from_pretrained(params["student"])
     tokenizer.pad_token = tokenizer.eos_token
 
     def collate(texts):
@@ -46,29 +45,24 @@ def main():
 
     def student():
         lora = LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
-        return get_peft_model(AutoModelForCausalLM.from_pretrained(args.student), lora)
+        return get_peft_model(AutoModelForCausalLM.from_pretrained(params["student"]), lora)
 
-    train, valid = corpus.split([*filter(None, corpus.paragraphs(args.text))][: args.paragraphs])
+    train, valid = corpus.split(
+        [*filter(None, corpus.paragraphs(params["text"]))][: params["paragraphs"]]
+    )
     train = DataLoader(train, batch_size=16, shuffle=True, collate_fn=collate)
     valid = DataLoader(valid, batch_size=16, collate_fn=collate)
     learner = rt.Learner(
         model=student,
-        frozen={"teacher": lambda: AutoModelForCausalLM.from_pretrained(args.teacher)},
+        frozen={"teacher": lambda: AutoModelForCausalLM.from_pretrained(params["teacher"])},
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
         micro_batch_size=4,
-    )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        checkpoints=rt.Checkpoints(weights="trainable"),
     )
     with rt.keep_workers():
         before = trainer.evaluate(learner, {"before": valid})["before/loss"]
         result = trainer.fit(learner, train, valid)
-    base = AutoModelForCausalLM.from_pretrained(args.student)
+    base = AutoModelForCausalLM.from_pretrained(params["student"])
     model = PeftModel.from_pretrained(base, result.checkpoint_path)
     print(tokenizer.decode(model.generate(**collate(["A class is"]), max_new_tokens=16)[0]))
     after = result.metrics["valid/loss"]

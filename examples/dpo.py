@@ -4,7 +4,6 @@ The policy and its frozen reference are both sharded over the workers, and are b
 Each line of a `--pairs` file is a JSON object with the texts "prompt", "chosen" and "rejected".
 """
 
-import argparse
 import json
 from functools import partial
 from pathlib import Path
@@ -69,26 +68,31 @@ def step(model, batch, beta):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--pairs", type=Path, help="a JSON-lines file; else a few built-in pairs")
-    parser.add_argument("--beta", type=float, default=0.1)
-    parser.add_argument("--lr", type=float, default=1e-5)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=1,
+        strategy="fsdp",
+        params={
+            "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "pairs": "",  # A JSON-lines file; else a few built-in pairs.
+            "beta": 0.1,
+            "lr": 1e-5,
+            "batch_size": 4,
+        },
+    )
+    params = trainer.params
 
-    lines = args.pairs.read_text(encoding="utf-8-sig").split("\n") if args.pairs else []
-    pairs = [json.loads(line) for line in lines if line.strip()] if args.pairs else PAIRS
+    file = params["pairs"]
+    lines = Path(file).read_text(encoding="utf-8-sig").split("\n") if file else []
+    pairs = [json.loads(line) for line in lines if line.strip()] if file else PAIRS
     if len(pairs) < 2:
-        parser.error("--pairs needs at least two pairs, since some are held out")
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    config = AutoConfig.from_pretrained(args.model)
+        raise SystemExit("--pairs needs at least two pairs, since some are held out")
+    tokenizer = AutoTokenizer.from_pretrained(params["model"])
+    config = AutoConfig.from_pretrained(params["model"])
     held_out = max(len(pairs) // 10, min(len(pairs) // 2, 4))
-    loader = partial(DataLoader, batch_size=args.batch_size, collate_fn=partial(collate, tokenizer))
+    loader = partial(
+        DataLoader, batch_size=params["batch_size"], collate_fn=partial(collate, tokenizer)
+    )
     train, valid = loader(pairs[held_out:], shuffle=True), loader(pairs[:held_out])
 
     def build():
@@ -96,17 +100,10 @@ def main():
 
     learner = rt.Learner(
         model=build,
-        init=args.model,
-        frozen={"reference": rt.Frozen(build, init=args.model)},
-        step=partial(step, beta=args.beta),
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
-    )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        strategy="fsdp",
+        init=params["model"],
+        frozen={"reference": rt.Frozen(build, init=params["model"])},
+        step=partial(step, beta=params["beta"]),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
     )
     result = trainer.fit(learner, train, valid)
     loss, preferred = result.metrics["valid/loss"], result.metrics["valid/preferred"]

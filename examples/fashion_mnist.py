@@ -1,6 +1,5 @@
 """Trains a small convolutional network on Zalando's Fashion-MNIST."""
 
-import argparse
 import gzip
 from pathlib import Path
 
@@ -68,15 +67,17 @@ def step(model, batch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="folder of the four .gz files; else downloaded")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=3,
+        metrics={"accuracy": MulticlassAccuracy(10, average="micro")},
+        monitor="valid/accuracy",
+        params={
+            "data": "",  # The folder of the four .gz files; else they are downloaded.
+        },
+    )
 
-    folder = args.data or download()
+    folder = Path(trainer.params["data"] or download())
     learner = rt.Learner(
         model=Net,
         step=step,
@@ -84,14 +85,6 @@ def main():
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.OneCycleLR(
             optimizer, max_lr=5e-3, total_steps=total
         ),
-    )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        metrics={"accuracy": MulticlassAccuracy(10, average="micro")},
-        monitor="valid/accuracy",
     )
     result = trainer.fit(
         learner,

@@ -1,6 +1,5 @@
 """Corrupts one handwritten digit, and finds it by replaying the step whose loss spiked."""
 
-import argparse
 import re
 
 import digits
@@ -11,14 +10,10 @@ import raytrainer as rt
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--spoil", type=int, default=1000, help="which training sample")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(workers=2, epochs=3, params={"spoil": 1000})
 
     train, _ = digits.load()
-    image, _ = train[args.spoil]
+    image, _ = train[trainer.params["spoil"]]
     image.sub_(0.5).mul_(-255)  # As if a scanner had inverted it, and it was never scaled.
 
     loader = DataLoader(train, batch_size=32, shuffle=True)
@@ -28,7 +23,6 @@ def main():
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
         on_spike=rt.SkipSpikes(window=32),
     )
-    trainer = rt.Trainer(epochs=3, workers=args.workers, storage_path=args.storage_path)
     result = trainer.fit(learner, loader)
 
     # The rest uses only the spike's warning, which names the step to replay.

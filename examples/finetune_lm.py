@@ -6,9 +6,6 @@ The model is built on the meta device and filled from its files, so with `--stra
 worker ever holds all of it.
 """
 
-import argparse
-from pathlib import Path
-
 import corpus
 import torch
 import torch.nn.functional as F
@@ -22,11 +19,12 @@ import raytrainer as rt
 IGNORED = -100
 
 
-def load(args):
+def load(params):
     """Return the training and the validation paragraphs, each as a list of token ids."""
-    tokenizer, paragraphs = AutoTokenizer.from_pretrained(args.model), corpus.paragraphs(args.text)
-    encoded = tokenizer(paragraphs, truncation=True, max_length=args.max_length)["input_ids"]
-    return corpus.split([ids for ids in encoded if len(ids) > 1][: args.paragraphs])
+    tokenizer = AutoTokenizer.from_pretrained(params["model"])
+    paragraphs = corpus.paragraphs(params["text"])
+    encoded = tokenizer(paragraphs, truncation=True, max_length=params["max_length"])["input_ids"]
+    return corpus.split([ids for ids in encoded if len(ids) > 1][: params["paragraphs"]])
 
 
 def collate(sequences):
@@ -49,43 +47,35 @@ def step(model, batch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--text", type=Path, help="a text file; else Python's language reference")
-    parser.add_argument("--paragraphs", type=int, help="use only this many")
-    parser.add_argument("--max-length", type=int, default=128, help="tokens kept of a paragraph")
-    parser.add_argument("--batch-size", type=int, default=16, help="over all workers")
-    parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--strategy", choices=["ddp", "zero1", "fsdp"], default="ddp")
-    parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=1,
+        metrics={"valid/perplexity": Perplexity(ignore_index=IGNORED)},
+        params={
+            "model": "distilbert/distilgpt2",  # A hub name or a folder.
+            "text": "",  # A text file; else Python's language reference.
+            "paragraphs": None,  # Use only this many.
+            "max_length": 128,  # The tokens that are kept of a paragraph.
+            "batch_size": 16,  # Over all workers.
+            "lr": 1e-4,
+        },
+    )
+    params = trainer.params
 
-    train, valid = load(args)
-    train = DataLoader(train, batch_size=args.batch_size, shuffle=True, collate_fn=collate)
-    valid = DataLoader(valid, batch_size=args.batch_size, collate_fn=collate)
-    config = AutoConfig.from_pretrained(args.model)
+    train, valid = load(params)
+    train = DataLoader(train, batch_size=params["batch_size"], shuffle=True, collate_fn=collate)
+    valid = DataLoader(valid, batch_size=params["batch_size"], collate_fn=collate)
+    config = AutoConfig.from_pretrained(params["model"])
     learner = rt.Learner(
         model=lambda: AutoModelForCausalLM.from_config(config),
-        init=args.model,
+        init=params["model"],
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.LinearLR(
             optimizer, start_factor=1, end_factor=0, total_iters=total
         ),
         micro_batch_size=4,  # This limits the logits' memory, and does not change the gradient.
         clip_norm=1.0,
-    )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        strategy=args.strategy,
-        metrics={"valid/perplexity": Perplexity(ignore_index=IGNORED)},
-        params={"model": args.model, "lr": args.lr},
     )
     with rt.keep_workers():
         before = trainer.evaluate(learner, {"before": valid})["before/perplexity"]

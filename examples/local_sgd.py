@@ -1,7 +1,5 @@
 """Implements local SGD as a custom strategy, and trains a digit classifier with it."""
 
-import argparse
-
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -60,26 +58,20 @@ def accuracy(output):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--period", type=int, default=4, help="steps between averages")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    strategy = LocalSGD(period=4)
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=20,
+        strategy=strategy,
+        metrics={"accuracy": accuracy},
+        params={"period": strategy.period},
+    )
+    strategy.period = trainer.params["period"]
 
     train, valid = load()
     # No momentum: each worker would have its own, and a checkpoint holds only rank 0's.
     learner = rt.Learner(
         model=model, step=step, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.3)
-    )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        strategy=LocalSGD(args.period),
-        metrics={"accuracy": accuracy},
     )
     result = trainer.fit(
         learner, DataLoader(train, batch_size=64, shuffle=True), DataLoader(valid, batch_size=512)

@@ -4,7 +4,6 @@ The model reads bytes of prose and code from Python's reference and standard lib
 validation set for each. If you stop it, the same `--name` resumes with the very next batch.
 """
 
-import argparse
 import sysconfig
 from pathlib import Path
 
@@ -42,13 +41,14 @@ class LogSample(rt.Callback):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--width", type=int, default=128)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        max_steps=400,
+        validate_every=rt.Every(steps=100),
+        callbacks=[LogSample()],
+        params={"width": 128},
+    )
+    width = trainer.params["width"]
 
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-c]*.py"))
     texts = {"prose": corpus.paragraphs(), "code": [path.read_text("utf-8") for path in modules]}
@@ -58,7 +58,7 @@ def main():
     train = DataLoader(stream, batch_size=32, collate_fn=collate)
     valid = {name: DataLoader(part["test"], 32, collate_fn=collate) for name, part in parts.items()}
 
-    sizes = {"hidden_size": args.width, "intermediate_size": 3 * args.width, "vocab_size": 256}
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 256}
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
     learner = rt.Learner(
         model=lambda: AutoModelForCausalLM.from_config(config),
@@ -68,14 +68,6 @@ def main():
             optimizer, total // 20, total
         ),
         clip_norm=1.0,
-    )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        max_steps=args.steps,
-        workers=args.workers,
-        validate_every=rt.Every(steps=max(args.steps // 4, 1)),
-        callbacks=[LogSample()],
     )
     result = trainer.fit(learner, train, valid)
     print(f"from_pretrained loads {result.checkpoint_path}")

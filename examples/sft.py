@@ -4,7 +4,6 @@ Only the assistant's turns count in the loss. Each worker packs its share of a b
 so nothing is padded. The export has the adapter merged in, and any transformers tool can serve it.
 """
 
-import argparse
 import json
 from pathlib import Path
 
@@ -25,8 +24,8 @@ EXAMPLES = {
 
 def read_conversations(path):
     """Return each conversation as a list of messages, from a file or else from `EXAMPLES`."""
-    if path is not None:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    if path:
+        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
         return [json.loads(line)["messages"] for line in lines if line.strip()]
     return [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
@@ -51,27 +50,27 @@ def tokenize(tokenizer, messages):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
+    trainer = rt.Trainer.from_cli(
+        workers=2,
+        epochs=6,
+        checkpoints=rt.Checkpoints(weights="trainable"),
+        params={
+            "model": "HuggingFaceTB/SmolLM2-135M-Instruct",  # Or a folder.
+            "data": "",  # A JSON-lines file of {"messages": [...]}.
+            "output": "sft-model",  # The folder for the export.
+            "batch_size": 4,  # Conversations, over all workers.
+            "lr": 2e-3,
+        },
     )
-    parser.add_argument("--data", type=Path, help='a JSON-lines file of {"messages": [...]}')
-    parser.add_argument("--output", default="sft-model", help="the folder for the export")
-    parser.add_argument("--batch-size", type=int, default=4, help="conversations, over all workers")
-    parser.add_argument("--lr", type=float, default=2e-3)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--strategy", choices=["ddp", "zero1", "fsdp"], default="ddp")
-    parser.add_argument("--epochs", type=int, default=6)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    params = trainer.params
+    output = params.pop("output")  # It is no part of the run, and may change at a resume.
 
-    tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
-    config = hf.AutoConfig.from_pretrained(args.model)
-    conversations = read_conversations(args.data)
+    tokenizer = hf.AutoTokenizer.from_pretrained(params["model"])
+    config = hf.AutoConfig.from_pretrained(params["model"])
+    conversations = read_conversations(params["data"])
     rows = [tokenize(tokenizer, messages) for messages in conversations]
     pack = hf.DataCollatorWithFlattening()
-    train = DataLoader(rows, batch_size=args.batch_size, shuffle=True, collate_fn=pack)
+    train = DataLoader(rows, batch_size=params["batch_size"], shuffle=True, collate_fn=pack)
 
     def model():
         base = hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -80,21 +79,13 @@ def main():
 
     learner = rt.Learner(
         model=model,
-        init=args.model,
+        init=params["model"],
         processor=tokenizer,
         step=rt.transformers_step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
         clip_norm=1.0,
     )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        strategy=args.strategy,
-        checkpoints=rt.Checkpoints(weights="trainable"),
-    )
-    folder = trainer.fit(learner, train).export(args.output, merge_adapter=True)
+    folder = trainer.fit(learner, train).export(output, merge_adapter=True)
 
     chat = hf.pipeline("text-generation", folder)
     reply = chat(conversations[0][:-1], max_new_tokens=32, do_sample=False)

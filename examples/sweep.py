@@ -1,7 +1,5 @@
 """Searches a digit classifier's hyperparameters with Ray Tune. ASHA stops the weak trials early."""
 
-import argparse
-
 import torch
 import torch.nn.functional as F
 from ray import tune
@@ -30,13 +28,8 @@ def step(model, batch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=8, help="the number of trials")
-    parser.add_argument("--workers", type=int, default=2, help="in each trial")
-    parser.add_argument("--epochs", type=int, default=16)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(workers=2, epochs=16, params={"samples": 8})
+    samples = trainer.params.pop("samples")  # The number of trials is no setting of a trial.
 
     train, valid = load()
 
@@ -48,14 +41,11 @@ def main():
         )
         return learner, DataLoader(train, 64, shuffle=True), DataLoader(valid, 512)
 
-    trainer = rt.Trainer(
-        name=args.name, storage_path=args.storage_path, epochs=args.epochs, workers=args.workers
-    )
     best = trainer.sweep(
         build,
         {"lr": tune.loguniform(1e-3, 1e-1), "width": tune.choice([32, 64, 128])},
-        samples=args.samples,
-        scheduler=ASHAScheduler(max_t=args.epochs, reduction_factor=2),
+        samples=samples,
+        scheduler=ASHAScheduler(max_t=trainer.epochs, reduction_factor=2),
     ).get_best_result()
 
     model = rt.load_weights(network(best.config["width"]), best.checkpoint)

@@ -1,7 +1,5 @@
 """Uses a custom loop to train the last layer first, and then unfreeze the others one by one."""
 
-import argparse
-
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -51,12 +49,9 @@ def accuracy(output):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--name")
-    parser.add_argument("--storage-path", default="runs")
-    args = parser.parse_args()
+    trainer = rt.Trainer.from_cli(
+        workers=2, epochs=12, loop=unfreeze_in_stages, metrics={"accuracy": accuracy}
+    )
 
     train, valid = load()
     # The optimizer holds every layer from the start, and skips the frozen ones.
@@ -64,14 +59,6 @@ def main():
         model=model,
         step=step,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=5e-3),
-    )
-    trainer = rt.Trainer(
-        name=args.name,
-        storage_path=args.storage_path,
-        epochs=args.epochs,
-        workers=args.workers,
-        loop=unfreeze_in_stages,
-        metrics={"accuracy": accuracy},
     )
     result = trainer.fit(
         learner, DataLoader(train, batch_size=64, shuffle=True), DataLoader(valid, batch_size=512)

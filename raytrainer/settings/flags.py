@@ -126,14 +126,16 @@ def _flags_of_keys(mapping: Any, parents: tuple[str, ...]) -> Iterator[Flag]:
 def _with_known_flag(word: str, flags: dict[str, Flag]) -> str:
     """Return a word of the command line, with a flag's name spelled as the parser knows it.
 
-    A hyphen may stand for an underscore. A new key of a mapping such as `params` is added to
-    `flags`. Any other unknown flag raises a `ConfigError` that names the nearest one.
+    A hyphen may stand for an underscore, and the script's own `params` need no prefix. A new key of
+    a mapping such as `params` is added to `flags`. Any other unknown flag raises a `ConfigError`
+    that names the nearest one.
     """
     if not (match := re.fullmatch(r"--(\w[\w.-]*)(=.*)?", word, re.DOTALL)):
         return word
     name, known = match[1], [*flags, *_OWN_FLAGS]
-    if name not in known and name.replace("-", "_") in known:
-        name = name.replace("-", "_")
+    spellings = (name, name.replace("-", "_"))
+    options = (*spellings, *(f"params.{spelling}" for spelling in spellings))
+    name = next((option for option in options if option in known), name)
     if name not in known:
         parent = name
         while parent and parent not in flags:
@@ -160,11 +162,10 @@ def _with_negative_numbers_joined(words: list[str]) -> list[str]:
 def _explain_unknown_flag(parent: str, key: str, flags: dict[str, Flag]) -> str:
     """Return the message for a flag that names an unknown `key` of the setting `parent`."""
     key = key.replace("-", "_")
-    if not parent and f"params.{key}" in flags:
-        return f"Use --params.{key}"
     siblings = [flag.keys[-1] for flag in flags.values() if ".".join(flag.keys[:-1]) == parent]
     if not parent:
-        return explain_unknown("Trainer", key, [*siblings, *_OWN_FLAGS])
+        params = [flag.keys[1] for flag in flags.values() if flag.keys[:-1] == ("params",)]
+        return explain_unknown("Trainer", key, [*siblings, *params, *_OWN_FLAGS])
     return explain_unknown(parent, key, siblings) if siblings else f"Use --{parent}"
 
 

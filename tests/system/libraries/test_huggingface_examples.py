@@ -27,6 +27,6 @@ def test_distillation_example_brings_the_student_closer_to_the_teacher(example, 
 
 
 def test_pretraining_example_learns_prose_and_code(example):
-    prose, code = example("pretrain.py", "--steps", 20, "--width", 32)[1]
+    prose, code = example("pretrain.py", "--max_steps", 20, "--width", 32)[1]
     assert max(prose, code) < math.log(256) - 0.5
     assert prose != code

@@ -74,6 +74,11 @@ def test_flags_win_over_the_files_wherever_they_stand(tmp_path, monkeypatch):
     assert trainer.params == {"n": 1, "lr": 4, "beta1": 3, "beta2": 4}
 
 
+def test_the_scripts_params_need_no_prefix_unless_the_trainer_has_that_name():
+    trainer = parse("--batch-size 8 --seed 3", params={"batch_size": 1, "seed": 1})
+    assert (trainer.seed, trainer.params) == (3, {"batch_size": 8, "seed": 1})
+
+
 def test_the_scripts_params_have_flags_of_their_types():
     params = {"batch_size": 1, "prompt": "", "flip": False}
     line = "--params.batch-size 8 --params.prompt '[INST] no' --params.flip"
@@ -92,7 +97,7 @@ def test_the_scripts_params_have_flags_of_their_types():
         ("--print-confg", "Did you mean print_config"),
         ("--early_stopping.patiense 3", "Did you mean patience"),
         ("--loggers.mlfow.experiment e", "Did you mean mlflow"),
-        ("--lr 1", "Use --params.lr"),
+        ("--lrr 1", "Did you mean lr"),
         ("--params.lrr 1", "Did you mean lr"),
         ("--epochs", "expected one argument"),
         ("--epochs ''", "use a whole number"),
