@@ -1,6 +1,6 @@
 """Writes a run's events to files in the run's folder: metrics, media, progress and the log.
 
-The MLflow and TensorBoard loggers read the metrics and media that they export from those files.
+The loggers read the metrics and media that they export from those files.
 """
 
 from __future__ import annotations

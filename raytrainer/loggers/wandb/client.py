@@ -46,9 +46,10 @@ class WandBClient:
         }
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_CALL_SECONDS)
+        arguments = [str(theirs.fileno()), str(os.getpid()), self.folder]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", _PROGRAM, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-m", _PROGRAM, *arguments],
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 cwd=self.folder,

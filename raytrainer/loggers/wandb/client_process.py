@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import html
 import json
 import os
+import re
 import shutil
 import socket
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -35,35 +36,34 @@ _SETTINGS: dict[str, Any] = {
     "host": "",
     "program": "raytrainer",
     "symlink": False,
+    "stop_fn": lambda: None,  # W&B's stop button would interrupt this process.
 }
 _CONNECT_SECONDS = 20.0
+_FATAL_ERROR = re.compile(rb'filestream: fatal error: ([^"]*)')
 
 
 class WandBSession:
     """Logs to one W&B run, from `start` to `finish`."""
 
-    def __init__(self) -> None:
-        self._has_given_up = threading.Event()
-
     def start(self, **options: Any) -> int:
         """Create or resume the run with `wandb.init`, and return how many rows W&B has of it."""
-        settings = (
-            {"init_timeout": _CONNECT_SECONDS} if "WANDB_INIT_TIMEOUT" not in os.environ else {}
-        )
+        timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", _CONNECT_SECONDS))
         self._run = wandb.init(
-            settings=wandb.Settings(
-                **_SETTINGS, **settings, stop_on_fatal_error=True, stop_fn=self._has_given_up.set
-            ),
-            **options,
+            settings=wandb.Settings(**_SETTINGS, init_timeout=timeout), **options
         )
+        self._log_file, self._log_offset = self._run.settings.log_internal, 0
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")
         return self._run.step
 
     def check(self) -> None:
-        """Raise `ConnectionError` if the client has stopped uploading."""
-        if self._has_given_up.is_set():
-            raise ConnectionError("its client has stopped uploading")
+        """Raise `ConnectionError` if the client has given up uploading, which only its log says."""
+        with contextlib.suppress(FileNotFoundError), open(self._log_file, "rb") as log:
+            log.seek(self._log_offset)
+            for line in log:
+                if failure := _FATAL_ERROR.search(line):
+                    raise ConnectionError(failure[1].decode(errors="replace"))
+                self._log_offset += len(line) if line.endswith(b"\n") else 0
 
     def describe(self, config: dict[str, Any], summary: dict[str, Any]) -> None:
         """Update the run's config and summary."""
@@ -96,18 +96,17 @@ def _to_media(kind: str, data: bytes) -> Any:
     return wandb.Histogram(np_histogram=(histogram["counts"], histogram["edges"]))
 
 
-def _exit_without(parent: int) -> None:
-    """Wait until the process `parent` has died, and then leave no process or file behind."""
+def _exit_without(parent: int, folder: str) -> None:
+    """Wait until the process `parent` has died, then remove `folder` and end all processes."""
     while os.getppid() == parent:
         time.sleep(0.2)
     kill_descendants(psutil.Process())
-    shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)  # The parent has made it for us.
-    os._exit(1)
+    shutil.rmtree(folder, ignore_errors=True)
+    psutil.Process().kill()
 
 
-def _serve(descriptor: int, parent: int) -> None:
-    """Answer the calls that arrive on a socket, until this process is killed or its parent dies."""
-    threading.Thread(target=_exit_without, args=(parent,)).start()
+def _serve(descriptor: int) -> None:
+    """Answer the calls that arrive on a socket, until it is closed."""
     session, connection = WandBSession(), socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     connection.setblocking(True)
@@ -122,4 +121,5 @@ def _serve(descriptor: int, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]), int(sys.argv[2]))
+    threading.Thread(target=_exit_without, args=(int(sys.argv[2]), sys.argv[3])).start()
+    _serve(int(sys.argv[1]))

@@ -96,13 +96,13 @@ class WandBLogger(SyncingLogger):
         """Start W&B's client, open the W&B run, and learn which row it needs next."""
         destination, variables = self._destination, dict(self._destination.environment)
         is_offline = destination.mode == "offline"
+        if is_offline and not self._is_closed:
+            if self._run.is_local:
+                variables.setdefault("WANDB_DIR", self._run.root)
+            self._remove_offline_folders(run_id, variables.get("WANDB_DIR"))
         with self._client_lock:
             if self._is_closed:
                 raise ConnectionError("the run has ended")
-            if is_offline:
-                if self._run.is_local:
-                    variables.setdefault("WANDB_DIR", self._run.root)
-                self._remove_offline_folders(run_id, variables.get("WANDB_DIR"))
             client = self._client = WandBClient(run_id, variables)
         self._sent_description = None
         self._next_row = client.call(
@@ -112,7 +112,7 @@ class WandBLogger(SyncingLogger):
             name=variables.get("WANDB_NAME", self._run.name),
             project=destination.project,
             entity=destination.entity,
-            tags=redact_all(destination.tags) or None,
+            tags=_as_plain_data(redact_all(destination.tags)) or None,
         )
         return client
 
@@ -132,7 +132,7 @@ class WandBLogger(SyncingLogger):
                 data = base64.b64encode(self._run.read(file)).decode()
                 media[_media_key(item["name"])] = [item["kind"], data]
         values = {**row.get("values", {}), "step": row["step"], "_timestamp": row["time"]}
-        return {"values": values, "media": media}
+        return {"values": _as_plain_data(values), "media": media}
 
     def _remove_offline_folders(self, run_id: str, root: str | None) -> None:
         """Remove the folders that earlier calls have written for this W&B run."""
@@ -153,17 +153,19 @@ def _config_of(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return the W&B config for the contents of a run's `run.json`."""
     provenance = {name: metadata[name] for name in ("versions", "git_commit")}
     params = redact_all(metadata["params"])  # An earlier release may have stored a secret.
-    return {**metadata["settings"], "raytrainer": provenance, **_without_references(params)}
+    return dict(_as_plain_data({**metadata["settings"], "raytrainer": provenance, **params}))
 
 
-def _without_references(value: Any) -> Any:
-    """Put a space before each string that W&B's client would try to resolve as an artifact."""
+def _as_plain_data(value: Any) -> Any:
+    """Escape the strings in JSON data that W&B's client cannot encode, or takes for artifacts."""
     if isinstance(value, dict):
-        return {key: _without_references(item) for key, item in value.items()}
+        return {_as_plain_data(key): _as_plain_data(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_without_references, value))
-    is_reference = str(value).startswith("wandb-artifact://") or value == "artifactVersion"
-    return f" {value}" if is_reference else value
+        return list(map(_as_plain_data, value))
+    if not isinstance(value, str):
+        return value
+    is_reference = value.startswith("wandb-artifact://") or value == "artifactVersion"
+    return " " * is_reference + value.encode(errors="backslashreplace").decode()
 
 
 def _media_key(name: str) -> str:

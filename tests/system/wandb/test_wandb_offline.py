@@ -47,6 +47,7 @@ def test_run_has_the_record_and_nothing_else(trainer, monkeypatch):
         context = rt.context()
         print("printed")
         context.log("odd", math.inf if context.step == 1 else math.nan)
+        context.log("a*\ud800\n.b", 1.0)
         if context.step == 2:
             for name in names:
                 context.log(name, rt.Image(torch.eye(3)))
@@ -58,6 +59,7 @@ def test_run_has_the_record_and_nothing_else(trainer, monkeypatch):
     monkeypatch.setenv("WANDB_SAVE_CODE", "true")
     Path("config-defaults.yaml").write_text("other:\n  value: 1\n")
     params = {"db": {"password": "p4ss-w0rd-x1", "from": "wandb-artifact://a/b/c:v0"}}
+    params |= {"_wandb": 1, "": math.nan, "big": 10**30, "odd\ud800": "\ud800\0", "t": {"_type": 1}}
     logger = rt.WandB("tour", entity="team", tags=["a"], every_steps=1)
     result = fit(trainer(name="r", epochs=2, loggers=[logger], params=params), step=step)
     [run] = offline_runs(result.path)

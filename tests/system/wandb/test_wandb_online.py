@@ -34,7 +34,6 @@ def server(monkeypatch):
     server = WandBServer()
     monkeypatch.setenv("WANDB_BASE_URL", server.uri)
     monkeypatch.setenv("WANDB_API_KEY", "0f3a9c" * 6 + "77ab")
-    monkeypatch.setenv("WANDB__FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
     monkeypatch.setattr(dispatch, "_SYNC_INTERVAL_SECONDS", 0.2)
     yield server
     server.close()
@@ -57,13 +56,16 @@ def log_of(result):
     return Path(result.path, "experiment.log").read_text()
 
 
-def wait_for_rows(server):
-    helpers.wait_until(lambda: any(points(run.rows, "step/loss") for run in server.runs.values()))
+def wait_for_stream(server, status):
+    def has_streamed():
+        return any("file_stream" in path and got == status for path, _, got in server.requests)
+
+    helpers.wait_until(has_streamed)
 
 
 def test_killed_driver_and_rows_that_never_arrived(server, fit, tmp_path):
     with helpers.python(SCRIPT, cwd=tmp_path) as script:
-        wait_for_rows(server)
+        helpers.wait_until(lambda: any(len(run.rows) > 3 for run in server.runs.values()))
         clients = client_processes()
         (tmp_path / "die").touch()
         script.communicate()
@@ -105,7 +107,7 @@ def test_resumes_continue_one_run_and_upload_only_the_record(server, fit, monkey
 @pytest.mark.parametrize("problem", ["closed port", "no login", "refused rows", "frozen client"])
 def test_training_ends_and_sync_sends_the_rest(server, fit, monkeypatch, problem):
     def freeze(context):
-        wait_for_rows(server)
+        wait_for_stream(server, 200)
         for process in client_processes():
             process.suspend()
 
@@ -117,6 +119,7 @@ def test_training_ends_and_sync_sends_the_rest(server, fit, monkeypatch, problem
         elif problem == "no login":
             patch.delenv("WANDB_API_KEY")
         elif problem == "refused rows":
+            patch.setattr(dispatch, "EXIT_SECONDS", 0.0)
             server.status, server.failing = 400, "file_stream"
         result = fit(*[helpers.At(4, freeze)] * (problem == "frozen client"))
     assert result.status == "completed"
@@ -132,9 +135,9 @@ def test_training_ends_and_sync_sends_the_rest(server, fit, monkeypatch, problem
 
 def test_client_that_gives_up_is_replaced_during_training(server, fit):
     def end_the_outage(context):
-        helpers.wait_until(lambda: any(status == 400 for _, _, status in server.requests))
+        wait_for_stream(server, 400)
         server.status = None
-        wait_for_rows(server)
+        wait_for_stream(server, 200)
 
     server.status, server.failing = 400, "file_stream"
     result = fit(helpers.At(4, end_the_outage))

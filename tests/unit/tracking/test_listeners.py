@@ -30,7 +30,7 @@ def test_listener_gets_the_whole_record_in_public_events(trainer, role):
     configured = trainer(workers=2, epochs=2, params=params, **settings)
     learner = helpers.learner(step=logging_step, valid_step=helpers.mse)
     run = rt.open_run(configured.fit(learner, helpers.loader(), helpers.loader()).path)
-    assert {type(event).__name__ for event in listener.events} - set(rt.__all__) == set()
+    assert {type(event).__name__ for event in listener} - set(rt.__all__) == set()
 
     stored = json.loads(Path(run.path, "run.json").read_text())
     [described] = listener.of(rt.RunDescribed)
