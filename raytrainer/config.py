@@ -203,9 +203,7 @@ class TrainerConfig:
             if sum(isinstance(logger, kind) for logger in self.loggers) > 1:
                 fix = f"a run has one {copy}, so list one {kind.__name__}"
                 validation.refuse("loggers", self.loggers, fix)
-        validation.check_instance("callbacks", self.callbacks, (list, tuple), "a list of callbacks")
-        for callback in self.callbacks:
-            validation.check_instance("callbacks", callback, Callback, "instances of rt.Callback")
+        _check_callbacks(self.callbacks)
 
     def _check_metrics(self) -> None:
         """Raise a `ConfigError` if `metrics`, `monitor` or `mode` is invalid."""
@@ -244,6 +242,7 @@ class TrainerConfig:
         self.__post_init__()  # A field may have been set after construction.
         validation.check_instance("learner", learner, Learner, "an rt.Learner")
         learner.__post_init__()
+        _check_callbacks(learner.callbacks)
         if self.deterministic and not isinstance(learner.micro_batch_size, int):
             why = "deterministic=True splits every batch by it, so give the learner a number"
             validation.refuse("micro_batch_size", learner.micro_batch_size, why)
@@ -293,7 +292,7 @@ class TrainerConfig:
             validate_every=self.validate_every,
             early_stopping=early_stopping,
             checkpoints=checkpoints,
-            callbacks=tuple(self.callbacks),
+            callbacks=(*learner.callbacks, *self.callbacks),
             skip_steps=frozenset(map(int, self.skip_steps)),
             profile=self.profile,
         )
@@ -408,7 +407,7 @@ def make_fit_job(
     worker_config = settings._worker_config(learner, validates=valid is not None)
     steps = [phase.step for phase in phases_of(learner)]  # Raises if the learner cannot train.
     callers = [*steps, *vars(learner).values(), settings.loop, settings.early_stopping]
-    check_hook_names(settings.callbacks, callers)
+    check_hook_names(worker_config.callbacks, callers)
     if learner.encode is not None and not getattr(settings.strategy, "shares_gradients", True):
         why = "encode all-reduces a batch's gradient, so use one that shares gradients"
         validation.refuse("strategy", type(settings.strategy).__name__, why)
@@ -445,6 +444,13 @@ def named_data(train: Any, valid: Any) -> dict[str, Any]:
     for name, loader in data.items():
         check_data(name, loader)
     return data
+
+
+def _check_callbacks(callbacks: Any) -> None:
+    """Raise a `ConfigError` unless `callbacks` is a list of `Callback` instances."""
+    validation.check_instance("callbacks", callbacks, (list, tuple), "a list of callbacks")
+    for callback in callbacks:
+        validation.check_instance("callbacks", callback, Callback, "instances of rt.Callback")
 
 
 def _describe(value: Any) -> Any:

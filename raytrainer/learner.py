@@ -197,6 +197,8 @@ class Learner:
         on_spike: A `SkipSpikes`, to skip updates with an unusually high loss or gradient norm.
         flops_per_token: The floating-point operations that training spends on one token. With
             `Output.tokens`, it gives the metrics `step/tflops` and `step/mfu`.
+        callbacks: `Callback`s that belong to the model. They run before the trainer's, and their
+            validation hooks also run in `evaluate`. After `fit` they hold their final state.
 
     Raises:
         ConfigError: If an argument is invalid.
@@ -227,6 +229,7 @@ class Learner:
     on_nonfinite: str = "skip"
     on_spike: SkipSpikes | None = None
     flops_per_token: float | None = None
+    callbacks: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         _check_module("model", self.model)
@@ -329,7 +332,7 @@ def frozen_of(learner: Learner) -> dict[str, Frozen]:
 
 def learner_fields(learner: Learner) -> dict[str, Any]:
     """Return the learner's fields that affect training, keyed by `"learner.<field>"`."""
-    names = (spec.name for spec in fields(learner) if spec.name != "processor")
+    names = (spec.name for spec in fields(learner) if spec.name not in ("processor", "callbacks"))
     return {f"learner.{name}": getattr(learner, name) for name in names}
 
 

@@ -66,6 +66,7 @@ def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
     return {
         "agenda": {"owed": [], "ages": {}},
         "last_step": {},
+        "collected": [],
         "gradients": {},
         "callback_starts": {},
         "remembered": {},

@@ -79,6 +79,9 @@ def copy_user_objects(
         name: replace(source, model=copy_if_module(f"frozen[{name!r}]", source.model))
         for name, source in frozen_of(learner).items()
     }
+    if learner.callbacks:  # They may be shared with the learner's functions, as its methods are.
+        own = {k: v for k, v in vars(learner).items() if k not in ("model", "frozen", "processor")}
+        learner = replace(learner, **copy.deepcopy(own, memo))
     copies = list(callbacks)
     for index, callback in enumerate(callbacks):
         try:

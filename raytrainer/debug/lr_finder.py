@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from raytrainer.config import TrainerConfig, make_fit_job
-from raytrainer.debug.isolation import RestorableModel, restoring_data_state
+from raytrainer.debug.isolation import RestorableModel, copy_user_objects, restoring_data_state
 from raytrainer.debug.replay.forward_backward import set_learning_rate
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.launch import Launch
@@ -77,6 +77,8 @@ def find_lr(
     title = f"Trying {steps} learning rates from {low:g} to {high:g}"
     with contextlib.ExitStack() as undo:
         undo.enter_context(restoring_data_state(train))
+        if learner.callbacks:  # Their state, and their changes to the model, must not last.
+            learner, _ = copy_user_objects(learner, (), undo)
         plain_learner = replace(
             learner,
             model=RestorableModel(learner.model, undo),

@@ -63,12 +63,15 @@ class LossPlan:
             until the calls have been tested.
         call_buffers: The names of the model buffers that change once in each model call, whatever
             its samples.
+        reductions: For each number given to `Context.collect`, the reductions over microbatches
+            that have given the whole batch's value in every probe.
     """
 
     method: LossMethod = LossMethod.WEIGHT
     formulas: list[LossFormula] = field(default_factory=list)
     calls: dict[str, list[str]] | None = None
     call_buffers: list[str] = field(default_factory=list)
+    reductions: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def needs_tracer(self) -> bool:
@@ -137,7 +140,8 @@ class LossPlan:
     def from_state_dict(cls, state: dict[str, Any]) -> LossPlan:
         """Rebuild a `LossPlan` from the result of its `state_dict`."""
         formulas = [LossFormula(**fields) for fields in state["formulas"]]
-        return cls(LossMethod[state["method"]], formulas, state["calls"], state["call_buffers"])
+        method, reductions = LossMethod[state["method"]], state.get("reductions", {})
+        return cls(method, formulas, state["calls"], state["call_buffers"], reductions)
 
 
 class LossPlans(defaultdict[str, LossPlan]):

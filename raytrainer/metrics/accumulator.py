@@ -32,6 +32,8 @@ from raytrainer.utils.deferred_scalar import Number, defer_scalar
 MetricShare = dict[str, Any]  # One rank's states of the metric objects, under the key "objects".
 MetricMemory = Mapping[str, Any]  # Each metric's attributes that last between two `compute`s.
 
+# `Context.collect` logs its numbers under this prefix for the loss probe. They are no metrics.
+NUMBER_PREFIX = "\0"
 # In validation, results stay on the device until one of these limits is reached.
 _MAX_UNREAD_VALUES, _MAX_UNREAD_MICROBATCHES, _MAX_UNREAD_BYTES = 256, 8, 1 << 20
 
@@ -133,7 +135,8 @@ class MetricAccumulator:
 
     def add_number(self, name: str, value: Number | torch.Tensor, weight: Number) -> None:
         """Add a user-logged number and its weight to this split's metrics, without a GPU sync."""
-        self._unread.append((self.register_name(name), defer_scalar(value), weight))
+        if not name.startswith(NUMBER_PREFIX):
+            self._unread.append((self.register_name(name), defer_scalar(value), weight))
 
     def set_batch_loss(self, loss: float, microbatches: int) -> None:
         """Replace the loss recorded for the last `microbatches` microbatches with `loss`.

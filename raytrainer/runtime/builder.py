@@ -53,6 +53,7 @@ from raytrainer.train.context import Context, UserRequests, use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.error_sync import ErrorSync
 from raytrainer.train.evaluation import Evaluator
+from raytrainer.train.evaluation_hooks import EvaluationHooks
 from raytrainer.train.forward_backward import ForwardBackward
 from raytrainer.train.grad_cache import GradCache
 from raytrainer.train.loss_weighting import LossWeighting
@@ -130,6 +131,7 @@ class Components:
         self.worker_state = self._worker_state_class(self.context, event_buffer.warn)
         self.user_step = UserStep(learner, self.layout, self.context, self.user_requests)
         undo.callback(self.user_step.generators.restore)
+        self.evaluation_hooks = EvaluationHooks(learner.callbacks, config.seed, self.user_requests)
         self.microbatch_size = MicrobatchSize(
             learner.micro_batch_size, config.deterministic, accelerator, event_buffer
         )

@@ -105,6 +105,7 @@ def infer(components: Components, evaluator: Evaluator) -> JobFinished:
     values: dict[str, float] = {}
     predictions: Predictions = []
     components.context.state.clear()  # An earlier generation may have got part of the way.
+    components.evaluation_hooks.restart()
     for name, loader in components.loaders.items():
         with evaluator.timer("computing"):
             result = _run_pass(loader, components, evaluator)
@@ -125,7 +126,7 @@ def infer(components: Components, evaluator: Evaluator) -> JobFinished:
             predictions = result
     if (
         components.job.kind == "evaluate"
-        and not values
+        and not (values or components.evaluation_hooks.has_collected)
         and not any(error_sync.sync_errors(components.user_requests.has_media))
     ):
         error_sync.capture(ConfigError(NOTHING_MEASURED))
@@ -138,7 +139,7 @@ def _run_pass(
 ) -> ComputedMetrics | Predictions | None:
     """Evaluate or predict over one loader. Return None if the pass was interrupted."""
     if components.job.kind != "predict":
-        return evaluator.measure(loader)
+        return components.evaluation_hooks.measure(evaluator, loader)
     if components.job.output is None:
         return evaluator.predict(loader)
     weights = filter(torch.is_tensor, components.model.state_dict(keep_vars=True).values())

@@ -92,6 +92,7 @@ class JobFinished:
     epochs: int = 0
     history: list[Row] = field(default_factory=list)
     weights: dict[str, Any] | None = None
+    callback_states: list[Any] = field(default_factory=list)  # Those of the learner's callbacks.
     values: dict[str, float] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)  # The driver adds these, by topic.
     predictions: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)

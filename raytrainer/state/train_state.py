@@ -22,6 +22,7 @@ from raytrainer.optim.ema import MovingAverage
 from raytrainer.optim.hyperparameters import HyperparameterTracker
 from raytrainer.optim.parameter_states import ParameterStates
 from raytrainer.progress import Progress
+from raytrainer.state.collection import PendingRecords
 from raytrainer.state.empty_run_check import EmptyRunCheck
 from raytrainer.state.history import History
 from raytrainer.state.hook_rollback import HookWatcher
@@ -73,6 +74,7 @@ class TrainState:
     worker_state: WorkerState
     last_step: LastStep = field(default_factory=LastStep)
     batch_splits: BatchSplitHistory = field(default_factory=BatchSplitHistory)
+    collected: PendingRecords = field(default_factory=PendingRecords)
     loss_plans: LossPlans = field(default_factory=LossPlans)
     ever_trained: StatefulSet = field(default_factory=StatefulSet)
     # What metrics keep between two `compute`s.
@@ -109,6 +111,7 @@ class TrainState:
             "position": (self.progress, replicated),
             "agenda": (self.pending_actions, replicated),
             "last_step": (self.last_step, replicated),
+            "collected": (self.collected, replicated),
             "guards": (self.phases.guards[0], replicated),
             "phases": (self.phases, replicated),
             "history": (self.history, replicated),

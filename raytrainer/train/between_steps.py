@@ -168,8 +168,10 @@ class ActionRunner:
                 state.history.write(progress, train_values | computed.values)
                 self.callbacks.end_validation(is_complete=True)
                 state.metric_memory.update(computed.memory)
+                state.collected.extend(self.evaluator.collected)
                 progress.validated = progress.step
                 state.pending_actions.on_validated(progress)
+            self.evaluator.collected.clear()
             self._announce_end("valid", computed.values)
 
     def sync_weights(self) -> None:
@@ -299,6 +301,7 @@ class ActionRunner:
         The first set's metrics also appear directly under `valid/`.
         """
         state, values, memory = self.state, dict[str, float](), dict[str, Any]()
+        self.evaluator.collected.clear()
         for loader in self.valid_loaders:
             computed = self.evaluator.measure(loader, state.clock.total_steps, state.metric_memory)
             if computed is None:

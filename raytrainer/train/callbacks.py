@@ -42,6 +42,7 @@ _SPLIT_OF_HOOK = {
     PendingAction.VALIDATION_HOOK: "valid",
     PendingAction.EPOCH_HOOK: "train",
 }
+_GET_COLLECTED = (PendingAction.STEP_HOOK, PendingAction.VALIDATION_HOOK)
 # These run once for each position of the run, and only if a callback overrides them.
 _POSITIONED_HOOKS = (
     PendingAction.EPOCH_START_HOOK,
@@ -339,6 +340,8 @@ class CallbackRunner:
                 step_values = StepValues(step, late=True, time=time.time(), values=values)
                 self._event_buffer.record_values(step_values)
             self._state.pending_actions.mark_done(tentative.action)
+            if tentative.action in _GET_COLLECTED:
+                self._state.collected.clear()
 
     def resolve_locally(self) -> None:
         """Keep or undo the last hook call on this rank alone, when the other ranks cannot answer.
@@ -390,6 +393,8 @@ class CallbackRunner:
             if self._callbacks_by_hook[hook]
             else contextlib.nullcontext()
         )
+        if hook in _GET_COLLECTED and self._callbacks_by_hook[hook]:
+            context.collected = state.collected.by_batch(context.device, state.loss_plans)
         is_eval = hook is PendingAction.VALIDATION_START_HOOK
         with (
             self._in_eval_mode() if is_eval else contextlib.nullcontext(),
@@ -399,7 +404,7 @@ class CallbackRunner:
         ):
             for callback in self._config.callbacks:
                 getattr(callback, hook)(context)
-        tentative.logged = self._user_requests.take_logged()
+        tentative.logged, context.collected = self._user_requests.take_logged(), []
         for name, _ in tentative.logged:
             state.accumulator.register_name(name)
 
@@ -437,7 +442,7 @@ class CallbackRunner:
             state.pending_actions.add(PendingAction.SAVE)
         if split == "valid":
             has_numbers = any(name.startswith("valid/") for name in state.history.names)
-            measured = has_numbers or outcome.has_media
+            measured = has_numbers or outcome.has_media or bool(state.collected)
             with self._error_sync.capturing("in validation"):
                 state.empty_run_check.record_validation(
                     measured, bool(self._callbacks_by_hook[PendingAction.VALIDATION_HOOK])

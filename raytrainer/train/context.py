@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +19,10 @@ from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.early_stopping import Row
 from raytrainer.errors import ConfigError
 from raytrainer.media import Histogram, Image, to_media_event
-from raytrainer.metrics.accumulator import check_metric_name
+from raytrainer.metrics.accumulator import NUMBER_PREFIX, check_metric_name
 from raytrainer.model.build import preserving_modes
 from raytrainer.redaction import redact_name
+from raytrainer.state.collection import Collected, PendingValue
 from raytrainer.tracking.events import TextLogged
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import defer_scalar
@@ -39,6 +40,8 @@ class UserRequests:
 
     def __init__(self) -> None:
         self.logged: list[tuple[str, Any]] = []
+        self.collected: PendingValue | None = None  # That of the step function's last call.
+        self.in_step = False  # A step function is running.
         self.has_media = False  # A text or a picture was logged outside the train split.
         self.stop: StopRequest | None = None
         self.error: BaseException | None = None  # It was reported by a signal handler, not raised.
@@ -83,6 +86,8 @@ class Context:
         grad_norm: In `on_step_end`, the norm of the step's gradient over all workers. In
             `on_before_update`, the norm before any callback has changed the gradient.
         skipped: In `on_step_end`, whether an update of the step was skipped.
+        collected: In `on_step_end` and `on_validation_end`, a `Collected` for each batch whose step
+            function has called `collect`, in the data's order.
     """
 
     def __init__(
@@ -104,6 +109,7 @@ class Context:
         self.optimizer: Any = None
         self.history: list[Row] = []
         self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
+        self.collected: list[Collected] = []
         self._user_requests = user_requests
         self._event_buffer = event_buffer
         self._average = average
@@ -174,6 +180,27 @@ class Context:
         else:
             fix = "log one number or a string, an rt.Image or an rt.Histogram"
             validation.refuse(f"the value logged as {name!r}", value, fix)
+
+    def collect(self, value: Any, numbers: Mapping[str, Any] | None = None) -> None:
+        """Pass a value from a step function to the next `on_step_end` or `on_validation_end`.
+
+        Every worker's hook finds all workers' values in `collected`, each once, even if a
+        microbatch has run several times. A step function may call this once.
+
+        Args:
+            value: Anything that `state` may hold. It is copied.
+            numbers: Numbers or tensors of one element, by name. The hook also gets their values
+                for the whole batch.
+
+        Raises:
+            ConfigError: The value cannot be stored, or this is not a step function's only call.
+        """
+        requests = self._user_requests
+        if not requests.in_step or requests.collected is not None:
+            raise ConfigError("Call context().collect in a step function, once, with all values.")
+        scalars = {name: defer_scalar(number) for name, number in (numbers or {}).items()}
+        requests.collected = PendingValue.of(None if self._is_trial else value, scalars)
+        requests.logged += [(NUMBER_PREFIX + name, number) for name, number in scalars.items()]
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

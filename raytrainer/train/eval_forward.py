@@ -209,6 +209,7 @@ class WholeBatchEvalForward(EvalForward):
             number, microbatches, probe
         ):
             self.accumulator.rollback()
+            self.user_step.collector.drop_batch(number)
             self._run_gathered(number, step_batch, seed, probe)
         self.accumulator.commit()
         return stop, True
@@ -232,6 +233,8 @@ class WholeBatchEvalForward(EvalForward):
                 if is_out_of_memory(error):
                     raise
                 return False  # It may need the whole batch. Any other error comes again.
+            if self.user_step.collector.has_batch(number):
+                return False  # What it collects must be the whole batch's.
             returned.add(output is not None and not (traced and traced.is_empty))
             logged = self.user_step.take_logged()
             if output is None:

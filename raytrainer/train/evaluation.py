@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ from raytrainer.metrics.accumulator import (
     ValidationSetMetrics,
 )
 from raytrainer.model.build import preserving_modes, preserving_requires_grad
+from raytrainer.state.collection import PendingRecords
 from raytrainer.state.microbatch_size import MicrobatchSize
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -104,6 +106,7 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._has_state, accelerator = False, accelerator_for(self.context.device)
+        self.collected = PendingRecords()  # What `measure` has gathered. Its caller clears it.
         self._indexer: SampleIndexer | None = None  # Only a prediction pass has one.
         self._metrics = ValidationSetMetrics(self.metrics, self.sets)
         self._whole_batch_microbatch_size = MicrobatchSize(
@@ -137,6 +140,7 @@ class Evaluator:
         def start_over() -> None:
             accumulator.reset()
             log_only_accumulator.reset()
+            self.user_step.collector.clear()
 
         def visit(batch_number: int, microbatch: Microbatch) -> None:
             output, weight = self.user_step.call_weighted(step, microbatch)
@@ -146,6 +150,7 @@ class Evaluator:
                 self.user_step.record_logged(log_only_accumulator, float(microbatch.samples))
                 log_only_accumulator.commit()
 
+        self.user_step.collector.clear()
         eval_forward = self._choose_eval_forward(visit, accumulator)
         roll_back_state = self.worker_state.snapshot()
         if self._uses_whole_batches(loader):
@@ -159,10 +164,13 @@ class Evaluator:
             )
         if not self._run_pass(loader, eval_forward, start_over, run_total):
             return None
+        records = []
         with self.error_sync.capturing(self.where):
             accumulator.flush()
             log_only_accumulator.flush()
-        is_stateful = any(self.error_sync.sync_errors(not self.worker_state.is_empty))
+            records = self.user_step.collector.take(self.context.split, None)
+        notes = self.error_sync.sync_errors((not self.worker_state.is_empty, bool(records)))
+        is_stateful, has_collected = map(any, zip(*notes, strict=True))
         if (
             is_stateful
             and isinstance(eval_forward, WholeBatchEvalForward)
@@ -171,6 +179,8 @@ class Evaluator:
             self._has_state = True
             roll_back_state()
             return self.measure(loader, run_total, memory)
+        if has_collected:
+            self.collected.add(chain(*self.mesh.data.all_gather_object(records)))
         merge = partial(all_reduce_metrics, self.mesh, self.error_sync)
         computed = merge(accumulator, loader.name, memory or {})
         # A step function that returns None for every batch leaves none out: it only logs.

@@ -130,6 +130,7 @@ class ForwardBackward:
         self.step_function: StepFunction = self.state.phases.definitions[phase].step
         self.flags = self.samples = self.largest_microbatch = 0
         self.logged: list[Logged] = []
+        self.user_step.collector.clear()
         self._at_batch_start: tuple[int, BufferTracker, list[torch.Tensor]] | None = None
 
     def forward_backward(
@@ -476,7 +477,7 @@ class ForwardBackward:
         self.parallel.backward(
             output.loss, weight, scale=scale, last=last, run=self.learner.backward
         )
-        self._record_logged(weight, logged)
+        self._record_logged(microbatch, weight, logged)
         if self.phase == 0:
             metric_weight = float(microbatch.samples) if self.weighs_by_count else weight
             self.user_step.record_output(self.state.accumulator, output, metric_weight, microbatch)
@@ -491,14 +492,18 @@ class ForwardBackward:
             self.batch_norm.join_remaining_all_reduces()
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
-    def _record_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
-        """Add logged numbers to the train metrics.
+    def _record_logged(
+        self, microbatch: Microbatch, weight: Number, logged: Sequence[Logged] | None = None
+    ) -> None:
+        """Add a microbatch's logged numbers to the train metrics.
 
         `logged` has (name, value, weight) entries. Without it, take the numbers that the step
         function has just logged, and give each the weight `weight`.
         """
         if logged is None:
             logged = [(name, value, weight) for name, value in self.user_step.take_logged()]
+        position = self.state.progress.batches + microbatch.batch_index, microbatch.number
+        logged = self.user_step.collector.take_weighted(*position, logged)
         for entry in logged:
             self.state.accumulator.add_number(*entry)
         self.logged += logged

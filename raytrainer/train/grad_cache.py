@@ -353,7 +353,7 @@ class GradCache(ForwardBackward):
             if encoding is None:
                 return None
             encodings[index] = encoding
-            self._record_logged(float(microbatches[index].samples))
+            self._record_logged(microbatches[index], float(microbatches[index].samples))
             return encoding.rows
 
         def encode_again(index: int) -> Rows | None:

@@ -32,7 +32,9 @@ from raytrainer.global_loss.formula_fitting import (
 from raytrainer.global_loss.model_calls import ModelCall, Tensors
 from raytrainer.global_loss.plan import LossMethod, LossPlan
 from raytrainer.global_loss.probe_noise import ConstantDraws, RoundingNoise
+from raytrainer.global_loss.reductions import REDUCTIONS, matching_reductions
 from raytrainer.learner import StepFunction
+from raytrainer.metrics.accumulator import NUMBER_PREFIX
 from raytrainer.text import join_names
 from raytrainer.train.context import Context
 from raytrainer.train.dry_run import DryRun, use_running_statistics
@@ -292,6 +294,7 @@ class LossProbe:
             return None
         self._pools_samples |= traces.pools_samples()
         plan.call_buffers = sorted({*plan.call_buffers, *whole.buffers})
+        _narrow_reductions(plan, whole, parts)
         formula = traces.with_logged(formula, [run.logged for run in (whole, *parts)])
         return replace(formula, verified=True)
 
@@ -504,6 +507,16 @@ class LossProbe:
             stack.enter_context(use_running_statistics(self.context.model))
             stack.enter_context(self._draws)
             yield
+
+
+def _narrow_reductions(plan: LossPlan, whole: _ProbeRun, parts: list[_ProbeRun]) -> None:
+    """Rule out the reductions that do not give a collected number's value on all the samples."""
+    samples = [part.traced.samples for part in parts]
+    for name, expected in whole.logged.items():
+        if name.startswith(NUMBER_PREFIX) and all(name in part.logged for part in parts):
+            values = [part.logged[name] for part in parts]
+            candidates = plan.reductions.get(name, REDUCTIONS)
+            plan.reductions[name] = matching_reductions(candidates, expected, values, samples)
 
 
 def _takes_a_sum_for_a_mean(guess: LossFormula) -> bool:

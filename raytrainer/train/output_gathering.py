@@ -80,6 +80,8 @@ class OutputGathering(GradCache):
         local = self.microbatches_of(batches)
         with super().syncing_batch_norm(local):
             for self._batch in batches:
+                index = self.state.progress.batches + self._batch.batch_index
+                self.user_step.context.batch_index = index
                 batch_microbatches = [
                     item for item in local if item.batch_index == self._batch.batch_index
                 ]

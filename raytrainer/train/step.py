@@ -254,6 +254,7 @@ class TrainStep:
             self.state.accumulator.take_report(),
             None if running is None else running.local_update(),
             self._forward_backward.user_step.total_tokens(),
+            tuple(self._forward_backward.user_step.collector.take("train", self.context.phase)),
         )
         return report if any(report) or report.tokens is not None else None
 
@@ -263,7 +264,7 @@ class TrainStep:
         This also commits the previous step's `on_step_end` call, since `status` shows that no rank
         has failed in that hook.
         """
-        hook, logged, metrics, batch_norm, _ = status.report or StepReport()
+        hook, logged, metrics, batch_norm, *_ = status.report or StepReport()
         self.callbacks.commit_or_roll_back(hook)
         if metrics is not None:
             metrics = self._forward_backward.report_by_samples(metrics, status)
@@ -421,6 +422,8 @@ class TrainStep:
         """Record one optimizer update's result, and end the step if no other update is due."""
         phases = self.state.phases
         phases.record_phase(result, logged)
+        if status.report is not None:
+            self.state.collected.add(status.report.collected)
         self.review.commit(result.applied)
         if len(phases.definitions) > 1:
             self.state.gradients.keep_references()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from raytrainer.distributed.batch_norm.running_stats import RunningUpdate
 from raytrainer.distributed.step_status import merge_optional
 from raytrainer.metrics.report import MetricReport
+from raytrainer.state.collection import Record
 from raytrainer.state.phases import LoggedSums
 from raytrainer.train.callbacks import HookOutcome
 
@@ -20,6 +21,7 @@ class StepReport(NamedTuple):
         metrics: What the step adds to the epoch's metrics.
         batch_norm: The change to BatchNorm's running statistics, if each rank runs whole batches.
         tokens: The total of `Output.tokens`, or None if no microbatch has given any.
+        collected: What the step function has passed to `Context.collect`.
     """
 
     hook: HookOutcome | None = None
@@ -27,6 +29,7 @@ class StepReport(NamedTuple):
     metrics: MetricReport | None = None
     batch_norm: RunningUpdate | None = None
     tokens: float | None = None
+    collected: tuple[Record, ...] = ()
 
     def merge(self, higher: StepReport) -> StepReport:
         """Return the report of this one's ranks together with the next higher ones."""
@@ -40,4 +43,5 @@ class StepReport(NamedTuple):
             merge_optional(self.metrics, higher.metrics),
             merge_optional(self.batch_norm, higher.batch_norm),
             higher.tokens if self.tokens is None else self.tokens + (higher.tokens or 0),
+            self.collected + higher.collected,
         )

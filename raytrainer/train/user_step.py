@@ -27,6 +27,7 @@ from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.optim.mixed_precision import autocast
+from raytrainer.state.collection import Collector
 from raytrainer.train.context import Context, UserRequests
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
@@ -111,6 +112,7 @@ class UserStep:
         self._sample_counts = SampleCountResolver()
         # A microbatch may run twice in a step, so its tokens are kept under its position.
         self._tokens: dict[tuple[int, int], Number] = {}
+        self.collector = Collector()
         self._model: Any = model
         if learner.compile is not False:
             options = {} if learner.compile is True else learner.compile
@@ -129,13 +131,18 @@ class UserStep:
     def call(self, step: StepFunction, microbatch: Microbatch) -> Any:
         """Call a step function on a microbatch, and return its result unchecked."""
         self._user_requests.take_logged()
+        self._user_requests.collected = None
         # A `collate_fn` may have dropped all the samples.
         if microbatch.batch is None and not microbatch.samples:
             return None
         protect_gradients_from_replay(self.context.model)
-        with autocast(self._precision, self.context.device):
-            run = partial(self._call_guarded, step) if self.packing.models else step
-            return self._run(run, self._model, microbatch.batch)
+        run = partial(self._call_guarded, step) if self.packing.models else step
+        was_in_step, self._user_requests.in_step = self._user_requests.in_step, True
+        try:
+            with autocast(self._precision, self.context.device):
+                return self._run(run, self._model, microbatch.batch)
+        finally:
+            self._user_requests.in_step = was_in_step
 
     def _call_guarded(self, step: StepFunction, model: Any, batch: Any) -> Any:
         """Call a step function that may call transformers models, and watch those calls.
@@ -275,6 +282,9 @@ class UserStep:
         A result of None gives `(None, 0.0)`. Raise if the loss is not a scalar. With `waits`, a
         loss weight on the device is read to the host, which costs a GPU sync.
         """
+        if (value := self._user_requests.collected) is not None and not self.context.is_trial:
+            position = self.context.batch_index, microbatch.number
+            self.collector.add(*position, microbatch.samples, value)
         if output is None:
             return None, 0.0
         if not isinstance(output, Output):

@@ -42,6 +42,7 @@ from raytrainer.tuning.trial import TrialSpec, folder_name
 
 # These attributes count as code, since `build` may return a learner that was made outside it.
 _LEARNER_FIELDS = {field.name for field in (*fields(Learner), *fields(Phase))} - {
+    "callbacks",
     "flops_per_token",
     "init",
     "name",
