@@ -35,7 +35,9 @@ def check_optimizer(optimizer: Any) -> None:
         fix = "return an optimizer or a list of them"
         validation.refuse("what `optimizer` returned", optimizer, fix)
     try:
-        inspect.signature(optimizer.step).bind()
+        # A scheduler replaces `step` with a function whose signature still has `self`.
+        signature = inspect.signature(optimizer.step)
+        signature.bind(*[optimizer] * ("self" in signature.parameters))
     except TypeError:
         validation.refuse(
             "optimizer",
