@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         Phase as Phase,
         SkipSpikes as SkipSpikes,
     )
+    from raytrainer.lightning.adapter import from_lightning as from_lightning
     from raytrainer.loggers.csv import CSV as CSV
     from raytrainer.loggers.mlflow.config import MLflow as MLflow
     from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from raytrainer.result import Result as Result, load_weights as load_weights
     from raytrainer.run import Run as Run, open_run as open_run
     from raytrainer.runtime.ray.worker_reuse import keep_workers as keep_workers
+    from raytrainer.state.collection import Collected as Collected
     from raytrainer.tracking.events import (
         BatchesDone as BatchesDone,
         CheckpointSaved as CheckpointSaved,
@@ -97,6 +99,8 @@ _MODULES = {
     "learner": ("EMA", "Frozen", "Learner", "Output", "Phase", "SkipSpikes"),
     "debug.replay.runner": ("Replay",),
     "integrations.huggingface.step": ("transformers_step",),
+    "lightning.adapter": ("from_lightning",),
+    "state.collection": ("Collected",),
     "media": ("Histogram", "Image"),
     "loggers.csv": ("CSV",),
     "loggers.mlflow.config": ("MLflow",),

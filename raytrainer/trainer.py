@@ -17,6 +17,7 @@ from raytrainer.debug.check.report import Report
 from raytrainer.errors import TrainingError
 from raytrainer.launch import Launch
 from raytrainer.learner import Learner, valid_step_of
+from raytrainer.lightning.arguments import fit_arguments, inference_arguments
 from raytrainer.redaction import redact
 from raytrainer.result import Result
 from raytrainer.run import Run, folder_of
@@ -145,8 +146,8 @@ class Trainer(TrainerConfig):
 
     def fit(
         self,
-        learner: Learner,
-        train: Any,
+        learner: Learner | torch.nn.Module,
+        train: Any = None,
         valid: Any = None,
         *,
         resume_from: Any = None,
@@ -157,9 +158,10 @@ class Trainer(TrainerConfig):
         By default, a resume requires the same model, code, data, seed and batch size.
 
         Args:
-            learner: The model, step function and optimizer to train.
+            learner: The model, step function and optimizer to train, or a `LightningModule`.
             train: The training data, such as a `DataLoader`. Its batch size is the global one: each
-                batch is split among the workers.
+                batch is split among the workers. It may be a `LightningDataModule`, and defaults
+                to a `LightningModule`'s own loaders.
             valid: The validation data, or a dict of named validation sets.
             resume_from: Another run's checkpoint, or the path of a checkpoint or run, from which
                 this run starts. It is ignored once this run has a checkpoint of its own.
@@ -175,14 +177,22 @@ class Trainer(TrainerConfig):
             TrainingError: If a worker fails and the run cannot recover.
             CheckpointError: If the storage cannot be read or written.
         """
-        job = make_fit_job(self, learner, train, valid, resume_from, new_data)
-        job = replace(job, resume_info=make_resume_info(self, learner, resume_from))
-        with Launch(self) as launch:
-            result = launch.fit(job)
+        with fit_arguments(self, learner, train, valid) as (settings, learner, train, valid):
+            job = make_fit_job(settings, learner, train, valid, resume_from, new_data)
+            job = replace(job, resume_info=make_resume_info(settings, learner, resume_from))
+            with Launch(settings) as launch:
+                result = launch.fit(job)
         self._last_run = folder_of(result._run)
         return result
 
-    def check(self, learner: Learner, train: Any, valid: Any = None, *, steps: int = 4) -> Report:
+    def check(
+        self,
+        learner: Learner | torch.nn.Module,
+        train: Any = None,
+        valid: Any = None,
+        *,
+        steps: int = 4,
+    ) -> Report:
         """Test that microbatching, more workers and a resume do not change the training results.
 
         The check trains copies of the learner for a few steps, stores nothing, and prints its
@@ -199,18 +209,19 @@ class Trainer(TrainerConfig):
         """
         from raytrainer.debug.check.checks import check
 
-        report = check(self, learner, train, valid, steps)
+        with fit_arguments(self, learner, train, valid) as arguments:
+            report = check(*arguments, steps)
         print_line(str(report), sys.stdout)
         return report
 
     def evaluate(
-        self, learner: Learner, data: Mapping[str, Any], *, checkpoint: Any = None
+        self, learner: Learner | torch.nn.Module, data: Any = None, *, checkpoint: Any = None
     ) -> dict[str, float]:
         """Compute the loss and the validation metrics on each named data set.
 
         Args:
             learner: The model and its `valid_step` or `step`.
-            data: The data sets by name, such as `{"test": loader}`.
+            data: The data sets by name, such as `{"test": loader}`, or a `LightningDataModule`.
             checkpoint: The weights to use: a checkpoint, the path of a checkpoint or run, or
                 `"best"` or `"last"` of this trainer's run. The default is that run's last
                 checkpoint, or the model as given if there is none.
@@ -221,17 +232,19 @@ class Trainer(TrainerConfig):
         Raises:
             TrainingError: If a worker fails, or the evaluation is stopped before its end.
         """
-        is_named = isinstance(data, Mapping) and all(
-            isinstance(name, str) and name for name in data
-        )
-        if not is_named or not data:
-            validation.refuse("data", type(data).__name__, "name each data set: {'test': loader}")
-        return self._infer("evaluate", learner, data, checkpoint).values
+        with inference_arguments(self, "evaluate", learner, data) as (settings, learner, data):
+            is_named = isinstance(data, Mapping) and all(
+                isinstance(name, str) and name for name in data
+            )
+            if not is_named or not data:
+                fix = "name each data set: {'test': loader}"
+                validation.refuse("data", type(data).__name__, fix)
+            return settings._infer("evaluate", learner, data, checkpoint).values
 
     def predict(
         self,
-        learner: Learner,
-        data: Any,
+        learner: Learner | torch.nn.Module,
+        data: Any = None,
         *,
         checkpoint: Any = None,
         output: str | os.PathLike[str] | None = None,
@@ -250,16 +263,18 @@ class Trainer(TrainerConfig):
         Raises:
             TrainingError: If a worker fails, or the prediction is stopped before its end.
         """
-        if output is None:
-            parts = self._infer("predict", learner, {"data": data}, checkpoint).predictions
-            return concatenate([preds for _, preds in sorted(parts, key=lambda part: part[0])])
-        if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+        if output is not None and not (isinstance(output, str | os.PathLike) and os.fspath(output)):
             validation.refuse("output", output, "use a folder or a URI")
-        self._infer("predict", learner, {"data": data}, checkpoint, folder := Files.at(output))
-        return folder.uri
+        folder = None if output is None else Files.at(output)
+        with inference_arguments(self, "predict", learner, data) as (settings, learner, data):
+            finished = settings._infer("predict", learner, {"data": data}, checkpoint, folder)
+        if folder is not None:
+            return folder.uri
+        parts = sorted(finished.predictions, key=lambda part: part[0])
+        return concatenate([preds for _, preds in parts])
 
     def replay(
-        self, learner: Learner, train: Any, step: int, *, phase: str | None = None
+        self, learner: Learner | torch.nn.Module, train: Any, step: int, *, phase: str | None = None
     ) -> Replay:
         """Rebuild one optimizer step of this trainer's run in this process, for debugging.
 
@@ -284,10 +299,17 @@ class Trainer(TrainerConfig):
             validation.refuse(
                 "name", None, "replay needs the name of a run, or a fit by this trainer"
             )
-        return replay(self, Run(run), learner, train, step, phase)
+        with fit_arguments(self, learner, train, None) as (settings, learner, train, _):
+            return replay(settings, Run(run), learner, train, step, phase)
 
     def find_lr(
-        self, learner: Learner, train: Any, *, low: float = 1e-7, high: float = 10, steps: int = 100
+        self,
+        learner: Learner | torch.nn.Module,
+        train: Any = None,
+        *,
+        low: float = 1e-7,
+        high: float = 10,
+        steps: int = 100,
     ) -> LRFinderResult:
         """Run a learning rate range test, print the loss curve, and suggest a rate.
 
@@ -305,7 +327,8 @@ class Trainer(TrainerConfig):
         """
         from raytrainer.debug.lr_finder import find_lr
 
-        return find_lr(self, learner, train, low, high, steps)
+        with fit_arguments(self, learner, train, None) as (settings, learner, train, _):
+            return find_lr(settings, learner, train, low, high, steps)
 
     def sweep(
         self,

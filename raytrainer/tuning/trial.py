@@ -5,6 +5,7 @@ The trainable's actor and its workers are reused from one trial to the next.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import math
@@ -32,10 +33,12 @@ from raytrainer.checkpoint.store import (
     open_checkpoint,
 )
 from raytrainer.config import TrainerConfig, make_fit_job, make_resume_info
-from raytrainer.control.early_stopping import rows_for_sweep, unknown_metric_error
+from raytrainer.control.early_stopping import Row, rows_for_sweep, unknown_metric_error
 from raytrainer.control.signals import Interrupter
 from raytrainer.errors import ConfigError
 from raytrainer.launch import Launch
+from raytrainer.lightning.arguments import fit_arguments
+from raytrainer.lightning.support import is_module
 from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.redaction import redact_all
 from raytrainer.result import Result
@@ -95,6 +98,7 @@ class Trial(tune.Trainable):
         self._payload = payload
         self._pool: ActorPool | None = None
         self._fit: StepwiseFit | None = None
+        self._teardown = contextlib.ExitStack()
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -126,11 +130,19 @@ class Trial(tune.Trainable):
         ):
             pass
         if isinstance(update, TrialPaused):
-            return {**update.row, "training_iteration": update.number}
+            return {**self._with_monitor(update.row), "training_iteration": update.number}
         rows = rows_for_sweep(update.history)
         # Tune would end the whole sweep over one result that lacks the metric.
-        row = {self._settings.monitor: math.nan, **(rows[-1] if rows else {})}
+        row = {self._settings.monitor: math.nan, **self._with_monitor(rows[-1] if rows else {})}
         return {**row, "training_iteration": max(len(rows), 1), "done": True}
+
+    def _with_monitor(self, row: Row) -> Row:
+        """Return a row that has the monitored value under the sweep's name for it too.
+
+        The names differ if the trainer's `monitor` is a name that a `LightningModule` logs.
+        """
+        name = self._history_monitor
+        return {self._settings.monitor: row[name], **row} if name in row else row
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Give Tune a checkpoint by copying the run's newest one into `checkpoint_dir`.
@@ -182,9 +194,10 @@ class Trial(tune.Trainable):
             settings.name = f"{settings.name}+"
         changes = overrides_for(self._settings_fn, self._config)
         built = self._build(dict(self._config))
-        if not isinstance(built, tuple | list) or len(built) not in (2, 3):
+        built = (built, None) if is_module(built) else built
+        if not isinstance(built, tuple | list) or len(built) not in (1, 2, 3):
             validation.refuse("what `build` returned", built, "return (learner, train, valid)")
-        learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
+        learner, train, valid = (*built, None, None)[:3]
         unread = find_unread_settings(
             {name: value for name, value in self._config.items() if name not in changes},
             self._fixed,
@@ -197,6 +210,9 @@ class Trial(tune.Trainable):
         settings = apply_overrides(settings, {**unread, **changes})
         if self._restored and self._folder_has_other_config():  # PBT may have perturbed it.
             settings = replace(settings, if_exists="resume")
+        arguments = fit_arguments(settings, learner, train, valid)
+        settings, learner, train, valid = self._teardown.enter_context(arguments)
+        self._history_monitor = settings.monitor
         if valid is None and not settings.monitor.startswith("train/"):
             raise unknown_metric_error(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]
@@ -229,6 +245,7 @@ class Trial(tune.Trainable):
             self._fit = None
             if CheckpointStore(self._files).latest_per_step():
                 self._files.remove(_INHERITED_FOLDER)
+        self._teardown.close()
 
     def _newest_checkpoint(self) -> StoredCheckpoint | None:
         """Return the run's newest checkpoint, else the one inherited from another trial, if any."""

@@ -1,0 +1,1 @@
+"""Runs a `LightningModule` as a `Learner` and a `Callback`. Lightning stays an optional import."""
