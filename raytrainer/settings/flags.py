@@ -87,7 +87,7 @@ def trainer_from_flags(cls: type, argv: Sequence[str] | None, defaults: Mapping[
         draft = add_layer(draft, _as_layer(flag, text, draft))
     trainer = build_settings(draft)
     if parsed.print_config:
-        sys.stdout.write(settings_yaml(trainer))
+        sys.stdout.write(settings_yaml(trainer, as_ascii=sys.stdout.encoding != "utf-8"))
         raise SystemExit(0)
     return trainer
 

@@ -34,7 +34,8 @@ def settings_data(config: TrainerConfig, **resolved: Any) -> dict[str, Any]:
     return safe
 
 
-def settings_yaml(config: TrainerConfig, **resolved: Any) -> str:
+def settings_yaml(config: TrainerConfig, *, as_ascii: bool = False, **resolved: Any) -> str:
     """Return `settings_data` as the text of a file that `from_config` reads."""
     data = settings_data(config, **resolved)
-    return _HEADER + (_PLACEHOLDER_NOTE if any(find_placeholders(data)) else "") + dump_yaml(data)
+    note = _PLACEHOLDER_NOTE if any(find_placeholders(data)) else ""
+    return _HEADER + note + dump_yaml(data, as_ascii=as_ascii)

@@ -71,7 +71,9 @@ class ScalarSetting(Setting):
     types: frozenset[type]
 
     def _merge(self, lower: Any, value: Any, path: str) -> Any:
-        if isinstance(value, Unquoted):
+        if isinstance(value, Unquoted) or (
+            isinstance(value, str) and value and str not in self.types
+        ):
             value = self._read(str(value))
         # `1e5` is a count, but `1.0` may be meant as a fraction.
         is_whole = isinstance(value, float) and value.is_integer() and value > 1

@@ -23,6 +23,7 @@ _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
 _SPECIAL_FLOATS = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
 _MAX_NUMBER_LENGTH = 400
+_NO_BREAK_SPACE = "\xa0"
 _UNQUOTED_TAG = "!unquoted"
 
 
@@ -58,13 +59,15 @@ class _SettingsLoader(yaml.SafeLoader):  # type: ignore[misc]
         return node
 
     def construct_unquoted(self, node: Any) -> Unquoted:
-        """Return an unquoted value's text. Refuse one that expects to be interpolated."""
+        """Return an unquoted value's text. Refuse `${...}`, and padding that looks like space."""
         if "${" in node.value:
             problem = (
                 "${...} is not filled in. Pass OmegaConf.load(file) to from_config, or put the "
                 "value in quotes if it is meant as it stands"
             )
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        if node.value != node.value.strip(_NO_BREAK_SPACE):
+            raise yaml.MarkedYAMLError(problem="the text is padded", problem_mark=node.start_mark)
         return Unquoted(node.value)
 
     def refuse_tag(self, node: Any) -> None:
@@ -93,6 +96,8 @@ def load_yaml(data: bytes | str, source: str) -> Any:
         ) from None
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         cause = ", ".join(filter(None, (error.context, error.problem)))
+        if _NO_BREAK_SPACE in (error.problem_mark.buffer or ""):
+            cause += ". The text has a no-break space, which YAML does not take for a space"
         raise ConfigError(f"{source}, line {error.problem_mark.line + 1}: {cause}") from None
     except (ValueError, KeyError, AttributeError, RecursionError) as error:  # As from `!!int x`.
         raise ConfigError(f"{source} is not valid YAML: {error}") from None
@@ -117,8 +122,8 @@ class _SettingsDumper(yaml.SafeDumper):  # type: ignore[misc]
 _SettingsDumper.add_representer(str, _SettingsDumper.represent_text)
 
 
-def dump_yaml(data: Any, *, one_line: bool = False) -> str:
-    """Return plain data as YAML, with the keys in their order."""
-    options = {"sort_keys": False, "allow_unicode": True, "width": math.inf}
+def dump_yaml(data: Any, *, one_line: bool = False, as_ascii: bool = False) -> str:
+    """Return plain data as YAML, with the keys in order. `as_ascii` escapes other characters."""
+    options = {"sort_keys": False, "allow_unicode": not as_ascii, "width": math.inf}
     text: str = yaml.dump(data, Dumper=_SettingsDumper, default_flow_style=one_line, **options)
     return text.removesuffix("...\n").strip() if one_line else text

@@ -1,6 +1,7 @@
 """Tests `Trainer.from_cli`: its flags, their precedence, `--help` and `--print_config`."""
 
 import dataclasses
+import io
 import re
 import shlex
 
@@ -145,3 +146,11 @@ def test_the_printed_config_gives_the_same_trainer_and_hides_secrets(capsys, tmp
     assert keys >= {f.name for f in dataclasses.fields(rt.Trainer) if f.init} - PYTHON_ONLY
     (tmp_path / "run.yaml").write_text(text)
     assert parse(f"--config {tmp_path}/run.yaml", **defaults) == parse(line, **defaults)
+
+
+def test_the_printed_config_reads_back_under_any_locale(monkeypatch, tmp_path):
+    with io.TextIOWrapper((tmp_path / "run.yaml").open("wb"), "cp1252") as output:
+        monkeypatch.setattr("sys.stdout", output)
+        with pytest.raises(SystemExit):
+            parse("--name größe --print_config")
+    assert rt.Trainer.from_config(tmp_path / "run.yaml").name == "größe"
