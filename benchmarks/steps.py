@@ -5,8 +5,8 @@ worker. Each is timed against its baseline, in turns as `interleaved_timing.py` 
 run's time counts, including loading, logging and the ends of epochs.
 
 `plain` and `raytrainer-local` (workers=0) are one process; the others are two workers. `floor` is
-two workers that never communicate. `--only` takes contenders, workloads or both. Each repeat
-launches both sides anew.
+two workers that never communicate. `raytrainer-lightning` runs the module of `lightning`, its
+baseline. `--only` takes contenders, workloads or both. Each repeat launches both sides anew.
 
     python benchmarks/steps.py --only raytrainer mlp --blocks 6
 """
@@ -26,7 +26,7 @@ FASHION_ONLY = {  # These contenders run only on `fashion`. The values are their
     "raytrainer-panel": "raytrainer",
     "raytrainer-local": "plain",
 }
-BASELINES = dict.fromkeys(AGAINST_DDP, "ddp") | FASHION_ONLY
+BASELINES = dict.fromkeys(AGAINST_DDP, "ddp") | FASHION_ONLY | {"raytrainer-lightning": "lightning"}
 LOSS_TOLERANCE = 0.01  # Another reduction order rounds differently, and AdamW amplifies that.
 
 

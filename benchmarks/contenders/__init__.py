@@ -17,6 +17,7 @@ MODULES = {
     "raytrainer-local-scope": "with_raytrainer",
     "accelerate": "with_accelerate",
     "lightning": "with_lightning",
+    "raytrainer-lightning": "with_lightning",  # The module of "lightning", under raytrainer.
     "ray-train": "with_ray_train",
     "plain": "with_pytorch",
     "raytrainer-local": "with_raytrainer",

@@ -1,4 +1,7 @@
-"""Trains with Lightning and MLflow under torchrun, with default checkpoints and logging."""
+"""Trains with Lightning and MLflow under torchrun, with default checkpoints and logging.
+
+The contender `raytrainer-lightning` trains the same module with raytrainer and its defaults.
+"""
 
 import harness
 import lightning
@@ -45,9 +48,22 @@ class TimedModule(lightning.LightningModule):
 
 def train(run):
     """Train with Lightning in a Gloo process group. `run` has the fields of a `Run`."""
+    if run["contender"] == "raytrainer-lightning":
+        _fit_with_raytrainer(Run(**run))
+        return
     dist.init_process_group("gloo")
     _fit(Run(**run))
     dist.destroy_process_group()
+
+
+def _fit_with_raytrainer(run):
+    """Fit the same module with raytrainer, which Lightning's own runs do not import."""
+    import raytrainer as rt
+
+    model = run.model()
+    module = TimedModule(model, run.optimizer, lambda: Stopwatch(run, model, rt.context().rank))
+    settings = {"workers": harness.WORKERS, "threads": 1, "progress": "plain"}
+    rt.Trainer(max_steps=run.total_steps, **settings).fit(module, run.loader())
 
 
 def _fit(run):

@@ -10,6 +10,7 @@ import torch
 from raytrainer.lightning.unavailable import UnavailableValueError
 from raytrainer.media import Histogram, Image
 from raytrainer.train.context import context
+from raytrainer.utils.machine import imported_module
 
 
 def record(split: str, name: str, value: Any) -> None:
@@ -72,9 +73,7 @@ class LoggerView:
     ) -> None:
         """Log a matplotlib figure."""
         context().log(tag, Image(figure))
-        if close:
-            from matplotlib import pyplot
-
+        if close and (pyplot := imported_module("matplotlib.pyplot")):
             pyplot.close(figure)
 
     def __getattr__(self, name: str) -> NoReturn:
