@@ -200,7 +200,10 @@ class Launch:
                 settings.max_seconds if job.kind == "fit" else None,
             )
             prepare(session)
-            return session.run(backend, job)
+            finished = session.run(backend, job)
+        for callback, state in zip(job.learner.callbacks, finished.callback_states, strict=False):
+            callback.load_state_dict(state)
+        return finished
 
     def _backend(self, stack: contextlib.ExitStack) -> Backend:
         """Return the in-process or the Ray back end. Closing `stack` disconnects from Ray."""

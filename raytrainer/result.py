@@ -129,8 +129,6 @@ class Result:
                 self._best_error = str(error)
         self._ray_checkpoints: dict[str, Checkpoint] = {}
         self._retained: RetainedWeights | None = None
-        for callback, state in zip(job.learner.callbacks, finished.callback_states, strict=False):
-            callback.load_state_dict(state)
         if isinstance(self._model_or_factory, nn.Module):
             self._load_final_weights(self._model_or_factory)
         elif self._weights is None and self._checkpoints:

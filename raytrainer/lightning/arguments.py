@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import fcntl
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -84,7 +86,8 @@ def fit_arguments(
             settings = _with_history_names(settings, validates=bool(plan.sets))
             hparams = {**getattr(plan.datamodule, "hparams", {}), **module.hparams}
             settings.params = {**{k: _plain(v) for k, v in hparams.items()}, **settings.params}
-        yield FitArguments(settings, learner, train, valid)
+        with _releasing(module, learner):
+            yield FitArguments(settings, learner, train, valid)
 
 
 @contextlib.contextmanager
@@ -113,7 +116,18 @@ def inference_arguments(
             plan.sets = list(data) if isinstance(data, Mapping) else []
             learner = _adapt(module, fields, plan)
             settings = _with_history_names(settings, validates=True)
-        yield settings, learner, data
+        with _releasing(module, learner):
+            yield settings, learner, data
+
+
+@contextlib.contextmanager
+def _releasing(module: Any, learner: Any) -> Iterator[None]:
+    """Leave a module, if there is one, in the state that a block's run has given it."""
+    try:
+        yield
+    finally:
+        if module is not None:
+            learner.callbacks[0].runner.release()
 
 
 def _module_of(learner: Any) -> tuple[Any, dict[str, Any]]:
@@ -157,7 +171,9 @@ def _set_up(module: Any, plan: RunPlan) -> Iterator[None]:
         for owner in owners:
             owner.trainer = view
     for owner in owners:
-        owner.prepare_data()
+        if overrides(owner, "prepare_data"):
+            with _one_process_at_a_time():
+                owner.prepare_data()
     for owner in owners:
         owner.setup(stage=stage)
     if module is not None:
@@ -165,6 +181,20 @@ def _set_up(module: Any, plan: RunPlan) -> Iterator[None]:
     yield
     for owner in owners:
         owner.teardown(stage=stage)
+
+
+@contextlib.contextmanager
+def _one_process_at_a_time() -> Iterator[None]:
+    """Lock the working folder, so that torchrun's ranks or a sweep's trials take turns."""
+    folder = os.open(".", os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Not every file system has locks.
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # A forked child may still have the descriptor.
+            fcntl.flock(folder, fcntl.LOCK_UN)
+        os.close(folder)
 
 
 def _loaders_of(source: Any, split: str) -> Any:

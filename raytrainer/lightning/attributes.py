@@ -10,7 +10,7 @@ import contextlib
 import copy
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ Path = tuple[Any, ...]
 _MAX_DEPTH = 3  # Containers and objects are entered this deep below a module.
 _MAX_ITEMS = 256  # A larger dict or list is not entered.
 _MISSING = object()
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 _OPAQUE = (nn.Module, torch.Tensor, torch.optim.Optimizer, torch.utils.data.Dataset, Unavailable)
 
 
@@ -68,8 +69,10 @@ def _walk_holder(holder: Holder, depth: int, seen: set[int]) -> Iterator[Holder 
     """Yield a holder and all that is below it."""
     yield holder
     for key, value in list(holder.values.items()):
-        if key not in holder.ignored:
-            yield from _walk_value(Slot((*holder.path, key), value), depth + 1, seen)
+        if key in holder.ignored:
+            continue
+        slot = Slot((*holder.path, key), value)
+        yield from (slot,) if type(value) in _SCALARS else _walk_value(slot, depth + 1, seen)
 
 
 def _walk_value(slot: Slot, depth: int, seen: set[int]) -> Iterator[Holder | Slot]:
@@ -154,28 +157,44 @@ class SavedAttributes:
                 self._initial[path] = _MISSING
 
     @contextlib.contextmanager
-    def watching(self, *, modes: bool) -> Iterator[None]:
-        """Note the attributes that a block changes. `modes` includes the training modes."""
+    def watching(self, on_replaced: Callable[[], None], *, modes: bool) -> Iterator[None]:
+        """Note the attributes that a block changes. `modes` includes the training modes.
+
+        `on_replaced` is called afterward if the block has set anything but numbers and strings.
+        """
+        holders, slots = self._list(modes)
         before = {
-            path: (value, change_marker(value), _shallow_copy(value, small=True))
-            for path, value in self._slots(modes)
+            path: (change_marker(value), _shallow_copy(value, small=True))
+            for path, value in slots
+            if type(value) not in _SCALARS
         }
+        values = dict(slots)
         try:
             yield
         finally:
-            changed: set[Path] = set()
-            for path, value in self._slots(modes):
-                old, marker, initial = before.get(path, (_MISSING, None, _MISSING))
-                is_inside_changed = any(path[:end] in changed for end in range(1, len(path)))
-                if not is_inside_changed and (old is not value or marker != change_marker(value)):
+            holders_after, slots = self._list(modes)
+            is_replaced, changed = holders_after != holders, set[Path]()
+            for path, value in slots:
+                old = values.get(path, _MISSING)
+                marker, initial = before.get(path, (None, old))
+                if old is value and (path not in before or marker == change_marker(value)):
+                    continue
+                is_replaced |= old is not value and not {type(old), type(value)} <= _SCALARS
+                if not any(path[:end] in changed for end in range(1, len(path))):
                     changed.add(path)
                     self._initial.setdefault(path, initial)
+            if is_replaced:
+                on_replaced()
 
-    def _slots(self, modes: bool) -> Iterator[Slot]:
-        """Yield the slots of the module and of all its submodules."""
+    def _list(self, modes: bool) -> tuple[list[int], list[Slot]]:
+        """Return the identities of all holders below the module, and all slots."""
+        holders, slots = [], []
         for item in walk(self._module, every_module=True):
-            if isinstance(item, Slot) and (modes or item.path[-1] != "training"):
-                yield item
+            if isinstance(item, Holder):
+                holders.append(id(item.values))
+            elif modes or item.path[-1] != "training":
+                slots.append(item)
+        return holders, slots
 
     def state_dict(self) -> dict[Path, Any]:
         """Return the values of the changed attributes, by path."""

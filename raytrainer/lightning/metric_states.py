@@ -41,6 +41,7 @@ class MetricStates:
         self._module = module
         self.metrics: dict[str, Any] = {}
         self.states: States = {}
+        self._has_states = False  # `states` has been taken from the metrics, or loaded.
         self.find_metrics()
 
     def find_metrics(self) -> None:
@@ -59,6 +60,19 @@ class MetricStates:
                 # A group's members share their states, which could then not be taken one by one.
                 part._enable_compute_groups = part._groups_checked = False
                 part._init_compute_groups()
+
+    def take_over(self) -> None:
+        """Empty the metrics before the first call. What they held counts, unless a run resumes."""
+        states = self._take()
+        if not self._has_states:
+            self.states, self._has_states = states, True
+
+    def hand_back(self) -> None:
+        """Leave the merged states in the metrics, for the script to compute after a call."""
+        if self._has_states:
+            self._take()
+            with self._loaded(self.states, within="self"):
+                self._has_states = False
 
     def name_of(self, metric: Metric) -> str:
         """Return the name of one of the module's metrics."""
@@ -182,7 +196,7 @@ class MetricStates:
 
     def load_state_dict(self, states: Mapping[str, State]) -> None:
         """Replace the merged states."""
-        self.states = dict(states)
+        self.states, self._has_states = dict(states), True
 
 
 def _is_in(name: str, outer: str) -> bool:

@@ -63,8 +63,13 @@ class ModuleRunner:
                 self.module, self.plan, self.position, lambda: self.logs.latest, self
             )
             self.module.trainer = self._view
+            self._metrics.take_over()
             if self.plan.datamodule is not None:
                 self.plan.datamodule.trainer = self._view
+
+    def release(self) -> None:
+        """Give the module's metrics their states back, once a call of the trainer has ended."""
+        self._metrics.hand_back()
 
     def locate(self, context: Context, stage: str, steps_done: int, rank: int = 0) -> None:
         """Tell the module where the run stands. `stage` is a Lightning `RunningStage` value."""
@@ -214,13 +219,16 @@ class ModuleRunner:
     @contextlib.contextmanager
     def _tracking_changes(self, *, modes: bool) -> Iterator[None]:
         """Give a hook the merged metrics, and note the attributes that it changes."""
-        with self._saved.watching(modes=modes), self._metrics.in_place():
+        with self._saved.watching(self._list_again, modes=modes), self._metrics.in_place():
             self._watcher.hide()
             try:
                 yield
             finally:
                 self._watcher.unhide()
-                self._watcher.refresh()
+
+    def _list_again(self) -> None:
+        """Look for the module's attributes and metrics anew, since a hook has replaced some."""
+        self._watcher.refresh()
         self._metrics.find_metrics()
 
     def state_dict(self) -> dict[str, Any]:

@@ -38,6 +38,7 @@ from raytrainer.optim.mixed_precision import LossScaler
 from raytrainer.progress import Progress
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.resume_check import JobDescription
+from raytrainer.serialization.nested_state import map_state_tensors
 from raytrainer.state.empty_run_check import EmptyRunCheck
 from raytrainer.state.history import History
 from raytrainer.state.microbatch_size import MicrobatchSize
@@ -433,6 +434,13 @@ class Components:
             where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
             in_fit=self.job.kind == "fit",
         )
+
+    def callback_states(self) -> list[Any]:
+        """Return the states of the learner's callbacks, if this rank sends them to the caller."""
+        if self.borrowed or self.context.rank:
+            return []
+        states = [callback.state_dict() for callback in self.job.learner.callbacks]
+        return list(map_state_tensors(states, lambda tensor: tensor.cpu()))
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
         """Return a context manager that swaps the EMA weights into the model for its block.

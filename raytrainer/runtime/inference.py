@@ -131,7 +131,12 @@ def infer(components: Components, evaluator: Evaluator) -> JobFinished:
     ):
         error_sync.capture(ConfigError(NOTHING_MEASURED))
         error_sync.sync_errors()
-    return JobFinished(stop=StopRequest("completed", ""), values=values, predictions=predictions)
+    return JobFinished(
+        stop=StopRequest("completed", ""),
+        values=values,
+        predictions=predictions,
+        callback_states=components.callback_states(),
+    )
 
 
 def _run_pass(

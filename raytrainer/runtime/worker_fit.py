@@ -30,7 +30,6 @@ from raytrainer.runtime.state_sync import (
     choose_replica,
     rollback_reason,
 )
-from raytrainer.serialization.nested_state import map_state_tensors
 from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -304,7 +303,7 @@ class FitSession:
             epochs=progress.epoch,
             history=state.history.rows,
             weights=self._final_weights() if self._components.job.returns_weights else None,
-            callback_states=self._final_callback_states(),
+            callback_states=self._components.callback_states(),
         )
 
     def _hand_over(self, carried: CarriedState, save_first: bool) -> None:
@@ -323,13 +322,6 @@ class FitSession:
             self._distributed_state, self._client.is_leaving
         ):
             self._actions.save_if_consistent()
-
-    def _final_callback_states(self) -> list[Any]:
-        """Return the states of the learner's callbacks, if the caller has other objects."""
-        if self._components.borrowed or self._mesh.world.rank:
-            return []
-        states = [callback.state_dict() for callback in self._components.job.learner.callbacks]
-        return list(map_state_tensors(states, lambda tensor: tensor.cpu()))
 
     def _final_weights(self) -> dict[str, Any] | None:
         """Return the trained weights for the caller, or None if a checkpoint will supply them.

@@ -148,3 +148,25 @@ def test_the_logger_takes_pictures_texts_and_numbers(trainer):
     events = helpers.Events()
     assert trainer(loggers=[events]).fit(Module(), classes()).metrics["train/answer"] == 42
     assert {"weights", "biases", "remark"} <= {getattr(event, "name", None) for event in events}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_scripts_module_keeps_its_lists_and_metrics_between_calls(trainer, workers):
+    class Module(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.seen = tm.SumMetric()
+
+        def on_validation_epoch_start(self):
+            self.labels = []
+
+        def validation_step(self, batch, batch_idx):
+            self.seen.update(len(batch[1]))
+            self.labels.append(batch[1])
+
+    module = Module()
+    trainer(workers=workers).fit(module, classes(), classes(13, 4))
+    assert module.seen.compute() == 13
+    trainer(workers=workers).evaluate(module, {"valid": classes(9, 4)})
+    assert module.seen.compute() == 22
+    assert torch.equal(torch.cat(module.labels), classes(9, 4).dataset.tensors[1])
