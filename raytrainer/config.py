@@ -66,6 +66,8 @@ _RECORDED_SETTINGS = [
     "epochs",
     "max_steps",
     "max_seconds",
+    "limit_train_batches",
+    "limit_valid_batches",
     "seed",
     "deterministic",
     "workers",
@@ -91,6 +93,9 @@ class TrainerConfig:
     epochs: int | None = None
     max_steps: int | None = None
     max_seconds: float | None = None
+    limit_train_batches: int | None = None
+    limit_valid_batches: int | None = None
+    fast_dev_run: bool = False
     seed: int = 0
     deterministic: bool = False
     workers: Any = None
@@ -135,6 +140,7 @@ class TrainerConfig:
         validation.check_integer("seed", self.seed, 0)
         validation.check_choice("deterministic", self.deterministic, (False, True))
         validation.check_choice("log_file", self.log_file, (False, True))
+        self._check_batch_limits()
         self._check_placement()
         check_strategy(self.strategy, self.deterministic, self.workers)
         validation.check_callable("loop", self.loop, "training", optional=True)
@@ -157,6 +163,15 @@ class TrainerConfig:
         self._check_steps()
         self._check_listeners()
         self._check_metrics()
+
+    def _check_batch_limits(self) -> None:
+        """Raise a `ConfigError` if a limit on batches or `fast_dev_run` is invalid."""
+        for name, minimum in (("limit_train_batches", 1), ("limit_valid_batches", 0)):
+            if isinstance(limit := getattr(self, name), float):
+                fix = "the limits are counts of batches, not fractions. Use a whole number, or None"
+                validation.refuse(name, limit, fix)
+            validation.check_integer(name, limit, minimum, optional=True)
+        validation.check_choice("fast_dev_run", self.fast_dev_run, (False, True))
 
     def _check_placement(self) -> None:
         """Raise a `ConfigError` if `workers` or `device` is invalid."""
@@ -274,6 +289,8 @@ class TrainerConfig:
         return WorkerConfig(
             epochs=1 if unlimited else self.epochs,
             max_steps=self.max_steps,
+            limit_train_batches=self.limit_train_batches and int(self.limit_train_batches),
+            limit_valid_batches=self.limit_valid_batches and int(self.limit_valid_batches),
             seed=int(self.seed),
             deterministic=self.deterministic,
             exact_streams=self.recovery.exact_streams,
@@ -404,6 +421,7 @@ def make_fit_job(
     validation.check_choice("new_data", new_data, (False, True))
     if new_data and resume_from is None:
         validation.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
+    valid = None if settings.limit_valid_batches == 0 else valid
     worker_config = settings._worker_config(learner, validates=valid is not None)
     steps = [phase.step for phase in phases_of(learner)]  # Raises if the learner cannot train.
     callers = [*steps, *vars(learner).values(), settings.loop, settings.early_stopping]

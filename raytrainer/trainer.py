@@ -62,6 +62,11 @@ class Trainer(TrainerConfig):
             applies.
         max_seconds: A time limit for each `fit`, counted from the start of training. Reaching it
             ends the run as `"interrupted"`.
+        limit_train_batches: The most global batches in an epoch, as a count.
+        limit_valid_batches: The most global batches that a validation reads from each set, as a
+            count. 0 turns validation off.
+        fast_dev_run: Whether `fit` only tries one step and one batch of each validation set. It
+            then stores nothing, and leaves the model, the data and the callbacks unchanged.
         seed: The seed from which the run's random numbers are derived.
         deterministic: Whether results must be bitwise equal for any number of workers. It requires
             an integer `micro_batch_size` on the learner.
@@ -178,6 +183,10 @@ class Trainer(TrainerConfig):
             CheckpointError: If the storage cannot be read or written.
         """
         with fit_arguments(self, learner, train, valid) as (settings, learner, train, valid):
+            if settings.fast_dev_run:
+                from raytrainer.debug.dev_run import dev_run
+
+                return dev_run(settings, learner, train, valid)
             job = make_fit_job(settings, learner, train, valid, resume_from, new_data)
             job = replace(job, resume_info=make_resume_info(settings, learner, resume_from))
             with Launch(settings) as launch:

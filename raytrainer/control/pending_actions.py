@@ -109,12 +109,15 @@ class Intervals:
 
     epochs: int | None = None
     max_steps: int | None = None
+    ends_after_epoch: int | None = None  # A `fast_dev_run` ends early, but plans for all epochs.
     validate: Every | None = None
     save: Every | None = None
     schedule: str | None = None  # When the schedulers step: "step" or "epoch".
 
     def reached_limit(self, progress: StepPosition) -> str | None:
         """Return the limit that the run has reached, such as `"epochs=3"`, or None."""
+        if progress.epoch >= (self.ends_after_epoch or math.inf):
+            return "fast_dev_run=True"
         if progress.epoch >= (self.epochs or math.inf):
             return f"epochs={self.epochs}"
         if progress.step >= (self.max_steps or math.inf):
@@ -132,7 +135,8 @@ class Intervals:
     def is_complete(self, progress: StepPosition) -> bool:
         """Return whether the run has reached `max_steps`, or used up its last epoch's data."""
         return self.reached_limit(progress) is not None or (
-            progress.is_data_exhausted and progress.epoch + 1 == self.epochs
+            progress.is_data_exhausted
+            and progress.epoch + 1 in (self.epochs, self.ends_after_epoch)
         )
 
 

@@ -130,7 +130,7 @@ class _IterableSource(BatchSource):
             return super().field_digests(batch)
         return field_digests(columns_of_samples(batch))
 
-    def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+    def read_all(self, epoch: int, start: int, position: Any) -> Iterator[Any]:
         loader = self._loader
         self.set_epoch(epoch)
         # Loader processes keep the position in their own copies, and read ahead of training.

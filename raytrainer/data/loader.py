@@ -104,6 +104,7 @@ class StepLoader(ABC):
     source: BatchSource | None = None
     sliceable = False  # Its batches can be split into smaller microbatches.
     collate_name = "The collate_fn"  # Messages use this name.
+    max_batches: int | None = None  # The user's limit on an epoch's batches. See `limit`.
     max_steps: int | None = None  # A short trial run ends each epoch after this many steps.
     # Called once, with the first batch of the first epoch as the source gives it.
     on_first_batch: Callable[[Any], None] | None = None
@@ -117,6 +118,17 @@ class StepLoader(ABC):
     @abstractmethod
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
         """Return an iterator over this rank's data for each step of `epoch`, from batch `start`."""
+
+    def limit(self, max_batches: int | None) -> None:
+        """Make each epoch consist of at most its first `max_batches` global batches.
+
+        Data of unknown length is taken to have that many. None sets no limit.
+        """
+        if max_batches is not None:
+            self.max_batches = max_batches
+            self.batches_per_epoch = min(self.batches_per_epoch or max_batches, max_batches)
+            if self.source is not None:
+                self.source.max_batches = max_batches
 
     def connect(  # noqa: B027 - optional.
         self, rank: int, world_size: int, run_on_rank_zero: Callable[[Callable[[], Any]], Any]

@@ -89,6 +89,8 @@ class MapStyleLoader(ResumableLoader):
             return []
         full_batches, remainder = divmod(samples, batch_sampler.batch_size)
         short_batch = [remainder] if remainder and not batch_sampler.drop_last else []
+        if self.max_batches is not None and self.max_batches <= full_batches:
+            full_batches, short_batch = self.max_batches, []
         tail = full_batches % splitter.batches_per_step
         steps = (
             [[batch_sampler.batch_size] * splitter.batches_per_step]

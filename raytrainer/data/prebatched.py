@@ -196,13 +196,16 @@ class _PrebatchedSource(BatchSource):
         """Return fingerprints of a step's batches and sampler indices, to compare across ranks."""
         return BatchEvidence(self._fingerprinter.fingerprints(batches), self.indices)
 
+    def end_epoch_early(self) -> None:
+        self._generators.restore()
+
     def close(self) -> None:
         self._generators.restore()
 
     def rows_digest(self) -> int | None:
         return dataset_digest(self._loader.dataset) if is_map_style(self._loader) else None
 
-    def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+    def read_all(self, epoch: int, start: int, position: Any) -> Iterator[Any]:
         self._generators.restore()
         self.set_epoch(epoch)
         self._generators.discover(reseeded=bool(self.epoch_aware))

@@ -99,7 +99,7 @@ class _ShardSource(BatchSource):
     def snapshot(self) -> ObjectSnapshot:
         return ObjectSnapshot({f"{self.name}.fn": self._fn})
 
-    def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+    def read_all(self, epoch: int, start: int, position: Any) -> Iterator[Any]:
         rank, size = self.rank_and_size
         # Every worker has the same seed, so all may shuffle one list, and each take its part.
         reseed(*self.key, "order", epoch)

@@ -84,7 +84,7 @@ class SamplerOrder(BatchSource):
     def rows_digest(self) -> int | None:
         return dataset_digest(self._dataset)
 
-    def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+    def read_all(self, epoch: int, start: int, position: Any) -> Iterator[Any]:
         self._restore_generators()
         seed, source = derive_seed(*self.key, "sampler", epoch), self._outer
         if (parquet := self._parquet_order(seed)) is not None:
@@ -112,6 +112,9 @@ class SamplerOrder(BatchSource):
 
     def copy(self, batch: Any) -> Any:
         return copy_batch(batch) if self._items_are_batches else batch
+
+    def end_epoch_early(self) -> None:
+        self._restore_generators()
 
     def close(self) -> None:
         self._restore_generators()

@@ -36,6 +36,7 @@ _INHERITED_SETTINGS = (
     "threads",
     "strategy",
     "recovery",
+    "limit_train_batches",
 )
 _INITIAL_STEPS = 5  # These steps show the loss's level and noise before any learning.
 _DIVERGENCE_FACTOR = 3.0  # How far above its start the loss may go, in units of that start.

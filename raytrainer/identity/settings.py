@@ -18,7 +18,7 @@ STOPPING_SETTINGS = ("early_stopping", "monitor", "mode")
 _WITHOUT_EFFECT = {
     *("workers", "device", "strategy", "deterministic", "validate_every", "checkpoints"),
     *("learner.micro_batch_size", "learner.compile", "learner.grad_checkpointing"),
-    *("learner.lockstep", "learner.on_nonfinite"),
+    *("learner.lockstep", "learner.on_nonfinite", "limit_valid_batches"),
     # A script may record all its flags as params.
     *(f"params.{name}" for name in ("workers", "device", "storage_path", "if_exists", "progress")),
 }

@@ -71,7 +71,7 @@ class ObjectGenerators:
         """
         if not self._saved_states:
             self._saved_states = [
-                (entry.generator, _get_state(entry.generator)) for entry in self._tracked
+                (entry.generator, get_generator_state(entry.generator)) for entry in self._tracked
             ]
         salt_counts = Counter[int]()  # Equally seeded generators still draw independently.
         for generator, salt, _ in self._tracked:
@@ -84,18 +84,18 @@ class ObjectGenerators:
         After several calls of `reseed`, these are the states from before the first call.
         """
         while self._saved_states:
-            _set_state(*self._saved_states.pop())
+            set_generator_state(*self._saved_states.pop())
 
     def get_states(self) -> list[tuple[Any, Any]]:
         """Return the states of these generators and of `random`'s and NumPy's global ones."""
         generators = [*_global_host_generators(), *(entry.generator for entry in self._tracked)]
-        return [(generator, _get_state(generator)) for generator in generators]
+        return [(generator, get_generator_state(generator)) for generator in generators]
 
     @staticmethod
     def set_states(states: Iterable[tuple[Any, Any]]) -> None:
         """Put the generators back into the states that `get_states` returned."""
         for generator, state in states:
-            _set_state(generator, state)
+            set_generator_state(generator, state)
 
     def run_seeded(self, key: Key, load: Callable[[], T]) -> T:
         """Return `load()`, run with the global and the user's random generators seeded from `key`.
@@ -139,7 +139,7 @@ class ObjectGenerators:
         self._tracked = [
             known.get(id(rng))
             or _TrackedGenerator(
-                rng, inherited if created_late else digest(_get_state(rng)), created_late
+                rng, inherited if created_late else digest(get_generator_state(rng)), created_late
             )
             for rng in generators
         ]
@@ -175,7 +175,7 @@ def _can_seed(value: Any) -> bool:
     return issubclass(type(value), GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
 
 
-def _get_state(generator: Any) -> Any:
+def get_generator_state(generator: Any) -> Any:
     """Return the state of a torch, NumPy or Python random generator."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
@@ -184,7 +184,7 @@ def _get_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_generator_state(generator: Any, state: Any) -> None:
     """Set the state of a torch, NumPy or Python random generator."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
@@ -206,5 +206,5 @@ def _seed(generator: Any, seed: int) -> None:
         try:
             generator.seed(divmod(seed, 1 << 32))
         except TypeError:  # This `RandomState` does not use the Mersenne Twister.
-            bits = getattr(np.random, _get_state(generator)["bit_generator"])(seed)
+            bits = getattr(np.random, get_generator_state(generator)["bit_generator"])(seed)
             generator.set_state(bits.state | {"has_gauss": 0, "gauss": 0.0})

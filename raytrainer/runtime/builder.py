@@ -174,6 +174,7 @@ class Components:
         intervals = Intervals(
             epochs=config.epochs,
             max_steps=config.max_steps,
+            ends_after_epoch=1 if config.fast_dev_run else None,
             validate=config.validate_every if len(self.loaders) > 1 else None,
             save=config.checkpoints.every if config.checkpoints else None,
             schedule=learner.schedule_every if any(phase.scheduler for phase in phases) else None,
@@ -303,7 +304,11 @@ class Components:
         job = self.job
         training = job.kind == "fit" and name == "train"
         self.data[name] = build_data(name, job.data[name], job.config.seed)
-        return make_loader(name, self.data[name], job.config.seed, training, resume_options)
+        loader = make_loader(name, self.data[name], job.config.seed, training, resume_options)
+        if job.kind == "fit":
+            config = job.config
+            loader.limit(config.limit_train_batches if training else config.limit_valid_batches)
+        return loader
 
     def place_model(self, mesh: Mesh) -> None:
         """Move the model to its device, sharding it if needed, before its weights are loaded.

@@ -109,6 +109,9 @@ class JobDescription:
             "batch size": self.loaders["train"].batch_size,
             "resume_from": self.resume_info.source,
         }
+        for name, loader in self.loaders.items():
+            setting = f"limit_{name.partition('/')[0]}_batches"
+            run[setting] = loader.max_batches or "unset"
         data = {name: self.data_facts(name) for name in self.loaders}
         return {**self._learner, "run": run, **data}
 

@@ -42,6 +42,7 @@ from raytrainer.train.context import use_context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync, RegroupError
 from raytrainer.train.deterministic_mode import DeterministicMode
+from raytrainer.train.early_validation import EarlyValidation
 from raytrainer.train.error_sync import ErrorSync, WorkerExitError
 from raytrainer.train.loss_planner import LossPlanner
 from raytrainer.train.profiler import Profiler
@@ -205,7 +206,18 @@ class FitSession:
             event_buffer=event_buffer,
             waits_for_sweep=generation.pauses_after_rows,
         )
-        self._training = loop.Training(state, self._train_step, self._actions, control_sync)
+        is_tried = generation.first and not config.fast_dev_run
+        early_validation = EarlyValidation(
+            state=state,
+            evaluator=self._actions.evaluator,
+            control_sync=control_sync,
+            loaders=self._actions.valid_loaders if is_tried else (),
+            callbacks=config.callbacks,
+            lockstep=lockstep,
+        )
+        self._training = loop.Training(
+            state, self._train_step, self._actions, control_sync, early_validation
+        )
 
     def resume_from_survivors(self, carried: CarriedState) -> ResumeAttempt:
         """Try to resume from the training state in the workers' memory, after some join or leave.

@@ -28,12 +28,14 @@ from raytrainer.state.worker_state import saved_world_size
 
 
 def data_identity(state: TrainState) -> dict[str, Any]:
-    """Return the run's seed, training data length and batch size, by name.
+    """Return the run's seed, training data length, batch size and any batch limit, by name.
 
-    A checkpoint's position in the training data is valid only while these three are unchanged.
+    A checkpoint's position in the training data is valid only while these are unchanged.
     """
     loader = state.loader
-    return {"seed": state.seed, "data length": loader.num_samples, "batch size": loader.batch_size}
+    limit = {"limit_train_batches": loader.max_batches} if loader.max_batches else {}
+    sizes = {"data length": loader.num_samples, "batch size": loader.batch_size}
+    return {"seed": state.seed, **sizes, **limit}
 
 
 def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> CheckpointContents:
@@ -253,10 +255,12 @@ def _check_data(
     """
     progress, current = Progress.from_state_dict(saved["position"]), data_identity(state)
     within_epoch = progress.batches > 0 and not progress.is_data_exhausted
-    for name, saved_value in saved["data"].items():
-        if saved_value != current[name] and (name == "seed" or within_epoch or not branch):
+    for name, saved_value in ({"limit_train_batches": None} | saved["data"]).items():
+        if saved_value != (now := current.get(name)) and (
+            name == "seed" or within_epoch or not branch
+        ):
             raise ConfigError(
-                f"Cannot resume {where}: its {name} was {saved_value}, and is now {current[name]}. "
+                f"Cannot resume {where}: its {name} was {saved_value}, and is now {now}. "
                 "Put it back, or start a run under another name. With resume_from, the data and "
                 "the batch size may change at the end of an epoch, or anywhere with new_data=True."
             )

@@ -19,6 +19,9 @@ class WorkerConfig:
 
     epochs: int | None
     max_steps: int | None
+    limit_train_batches: int | None = None
+    limit_valid_batches: int | None = None
+    fast_dev_run: bool = False
     seed: int
     deterministic: bool
     exact_streams: bool = True

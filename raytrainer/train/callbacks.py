@@ -448,7 +448,7 @@ class CallbackRunner:
                     measured, bool(self._callbacks_by_hook[PendingAction.VALIDATION_HOOK])
                 )
         watched = dict(config.required_metrics)
-        if state.optimizers.has_plateaus:
+        if state.optimizers.has_plateaus and not config.fast_dev_run:
             watched.setdefault(config.monitor.metric, "monitor, for ReduceLROnPlateau,")
         for metric, setting in watched.items():
             validated = (

@@ -37,7 +37,7 @@ class DryRun:
 
     def __init__(self, context: Context, sharded: bool) -> None:
         self._context, self._sharded = context, sharded
-        self.tracer = ScalarTracer(self._before_write)
+        self.tracer = ScalarTracer(self.before_write)
         self.buffers: dict[str, torch.Tensor] = {}
         self.attributes: list[str] = []
 
@@ -97,8 +97,11 @@ class DryRun:
         for name, module, before in self._module_attributes:
             self._restore_attributes(name, vars(module), before)
 
-    def _before_write(self, tensor: torch.Tensor) -> None:
-        """Copy a parameter or a buffer just before the first write to its storage."""
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """Copy a parameter or a buffer just before the first write to its storage.
+
+        The tracer calls this. Call it also for a tensor that a torch function writes to in passing.
+        """
         if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided:
             with contextlib.suppress(RuntimeError):  # Under vmap a tensor has no storage.
                 original = self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)

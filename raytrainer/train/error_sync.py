@@ -233,6 +233,10 @@ class ErrorSync:
             if not lost and self._world.may_be_corrupt():
                 self._failure = replace(self._failure, follows_peer_loss=True)
 
+    def forget_failure(self) -> None:
+        """Drop the recorded error. All ranks must call this after an `AgreedFailureError`."""
+        self._failure = self.error = None
+
     def restore_earlier_failure(self) -> None:
         """Record again the error, if any, that made this worker abort its previous process group.
 

@@ -102,11 +102,13 @@ class Evaluator:
     timer: ActivityTimer
     where: str
     in_fit: bool
+    announces: bool = True  # Whether loggers and displays hear of the passes.
     in_train_mode: Sequence[torch.nn.Module] = ()  # These are exempt from eval mode.
 
     def __post_init__(self) -> None:
         self._has_state, accelerator = False, accelerator_for(self.context.device)
         self.collected = PendingRecords()  # What `measure` has gathered. Its caller clears it.
+        self._announce = self.event_buffer.announce if self.announces else lambda event: None
         self._indexer: SampleIndexer | None = None  # Only a prediction pass has one.
         self._metrics = ValidationSetMetrics(self.metrics, self.sets)
         self._whole_batch_microbatch_size = MicrobatchSize(
@@ -337,7 +339,7 @@ class Evaluator:
         roll_back_state = self.worker_state.snapshot()
         while True:
             eval_pass = _EvalPass(writer.start if writer else 0)
-            self.event_buffer.announce(
+            self._announce(
                 SplitStarted(
                     split=loader.name,
                     done=eval_pass.batches,
@@ -506,7 +508,7 @@ class Evaluator:
             eval_pass.fingerprint = derive_seed(eval_pass.fingerprint, step_batch.fingerprint)
             if time.monotonic() - announced_at > _PROGRESS_SECONDS:
                 announced_at = time.monotonic()
-                self.event_buffer.announce(BatchesDone(done=eval_pass.batches))
+                self._announce(BatchesDone(done=eval_pass.batches))
         eval_pass.is_paused = True
 
     def _seeded_microbatches(

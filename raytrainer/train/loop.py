@@ -17,6 +17,7 @@ from raytrainer.control.pending_actions import PendingAction
 from raytrainer.state.train_state import TrainState
 from raytrainer.train.between_steps import ActionRunner
 from raytrainer.train.control_sync import ControlSync
+from raytrainer.train.early_validation import EarlyValidation
 from raytrainer.train.step import TrainStep
 
 
@@ -52,11 +53,13 @@ class Training:
         train_step: TrainStep,
         actions: ActionRunner,
         control_sync: ControlSync,
+        early_validation: EarlyValidation,
     ):
         self._state = state
         self._progress = state.progress
         self._pending_actions = state.pending_actions
         self._train_step, self._actions, self._control_sync = train_step, actions, control_sync
+        self._early_validation = early_validation
         self._asked_should_stop = False  # The loop's last call was `should_stop`.
 
     def train(self) -> None:
@@ -71,6 +74,7 @@ class Training:
             if not (pending_actions.is_pending(PendingAction.YIELD_TO_LOOP) or self._is_over):
                 actions.begin_steps()
                 self._train_step.restart_clock()
+                first_step = self._progress.step + 1
                 while not (
                     pending_actions.is_pending(PendingAction.YIELD_TO_LOOP) or control_sync.stop
                 ):
@@ -80,6 +84,8 @@ class Training:
                     control_sync.profiler.after_step(self._progress.step)
                     if needs_sync:
                         control_sync.sync_decision(timed=True)
+                    if self._early_validation.loaders:
+                        self._validate_early(first_step)
                 actions.end_steps()
             pending_actions.mark_done(PendingAction.YIELD_TO_LOOP)
 
@@ -164,6 +170,12 @@ class Training:
         return self._control_sync.stop is not None or self._pending_actions.is_finished(
             self._progress
         )
+
+    def _validate_early(self, first_step: int) -> None:
+        """Try the validation once `first_step` is done, unless the run is stopping."""
+        if self._progress.step >= first_step and not self._control_sync.stop:
+            self._early_validation.run_once()
+            self._train_step.restart_clock()
 
     def _end_finished_epoch(self) -> None:
         """Advance to the next epoch if the data has run out and `should_stop` was just called.

@@ -186,6 +186,10 @@ def _trial_template(
     Paths and loggers are resolved, so that the settings mean the same in any process.
     """
     trainer.__post_init__()
+    if trainer.fast_dev_run:
+        validation.refuse(
+            "fast_dev_run", True, "a sweep stores its trials. Try one config with fit"
+        )
     validation.check_callable("build", build, "config")
     validation.check_callable("settings", settings_fn, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)

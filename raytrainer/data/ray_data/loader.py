@@ -242,7 +242,8 @@ class RayDataLoader(StepLoader):
         size = self._data.batch_size
         first, step_rows = start * size, size * splitter.batches_per_step
         reader.release(first - step_rows)  # The previous step may still be redone or probed.
-        stop = reader.wait_for_rows(first + step_rows)
+        end = first + step_rows
+        stop = reader.wait_for_rows(min(end, self.max_batches * size) if self.max_batches else end)
         if stop <= first:
             return None
         batches = [range(row, min(row + size, stop)) for row in range(first, stop, size)]

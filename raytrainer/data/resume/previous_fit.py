@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
@@ -39,6 +40,16 @@ def store_previous_fit(previous: PreviousFitState) -> None:
     This replaces what any earlier call stored.
     """
     _previous_fit[:] = [previous]
+
+
+@contextlib.contextmanager
+def preserving_previous_fit() -> Iterator[None]:
+    """Hide the last `fit` call from those in the block, and forget those on exit."""
+    before, _previous_fit[:] = list(_previous_fit), []
+    try:
+        yield
+    finally:
+        _previous_fit[:] = before
 
 
 def pop_previous_fit(roots: Sequence[Any]) -> PreviousFitState | None:

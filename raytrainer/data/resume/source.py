@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import count, islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -67,6 +67,7 @@ class BatchSource(ABC):
 
     # The rank and the world size, if the batches depend on them.
     rank_and_size: tuple[int, ...] = ()
+    max_batches: int | None = None  # No epoch reads more batches than this.
     # Loader processes keep their copies of the dataset from epoch to epoch.
     has_state_in_loader_processes = False
     has_own_order = True  # The user's code decides the order, and not one of torch's samplers.
@@ -92,13 +93,28 @@ class BatchSource(ABC):
         Those attributes decide the order of the samples.
         """
 
-    @abstractmethod
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
-        """Return an iterator over the batches of `epoch`.
+        """Return an iterator over the batches of `epoch`, up to `max_batches`.
 
         It begins at the first batch, unless `position` is given. That is the stream's saved
         `state_dict` at batch `start`, and the iterator then begins there.
         """
+        batches = self.read_all(epoch, start, position)
+        if self.max_batches is None:
+            return batches
+        return self._yield_limited(islice(batches, max(self.max_batches - start, 0)))
+
+    @abstractmethod
+    def read_all(self, epoch: int, start: int, position: Any) -> Iterator[Any]:
+        """Do the work of `read`, without the limit."""
+
+    def end_epoch_early(self) -> None:  # noqa: B027 - optional.
+        """Clean up as at the end of the data, which `max_batches` keeps a read from reaching."""
+
+    def _yield_limited(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yield the batches that the limit allows, and then end the epoch."""
+        yield from batches
+        self.end_epoch_early()
 
     @cached_property
     def external_state(self) -> ExternalState:

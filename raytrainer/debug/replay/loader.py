@@ -45,6 +45,7 @@ class AllRanksLoader(StepLoader):
         self.first_loader, self._loaders = first_loader, [first_loader]
         super().__init__(first_loader.name, first_loader.key)
         self.batches_per_epoch = first_loader.batches_per_epoch
+        self.max_batches = first_loader.max_batches
         self.batch_size = first_loader.batch_size
         self.num_samples = first_loader.num_samples
         self.sliceable, self.data = first_loader.sliceable, first_loader.data
@@ -111,6 +112,7 @@ class AllRanksLoader(StepLoader):
         splitter, size = BatchSplitter(**vars(combined)), combined.world_size
         for rank in range(len(self._loaders), size):
             self._loaders.append(loader := self._make_rank_loader())
+            loader.limit(self.max_batches)
             loader.restore_state(
                 LoaderState.from_state_dict(
                     self._loader_states.get(rank, self._loader_states.get(0, {}))
