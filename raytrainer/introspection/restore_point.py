@@ -38,12 +38,9 @@ _LIBRARY_DEPTH = 4  # So many of the libraries' objects in a row are entered.
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _MISSING = object()
 _IGNORED_PACKAGES = frozenset({"raytrainer", "torch", "ray", "logging", "typing", "pathlib"})
-_ENTERED_MODULES = (
-    "torch.optim",
-    "torch.utils.data.dataset",
-    "raytrainer.data",
-    "raytrainer.integrations",
-)
+# The objects of these packages hold the user's objects, and state that goes with theirs.
+_ADAPTERS = ("raytrainer.data", "raytrainer.integrations", "raytrainer.lightning")
+_ENTERED_MODULES = ("torch.optim", "torch.utils.data.dataset", *_ADAPTERS)
 # Objects of these packages pass on what they are given, or are changed by other threads.
 _OUTSIDE_PACKAGES = frozenset({"queue", "_queue", "socket", "sqlite3", "multiprocessing"})
 
@@ -203,7 +200,8 @@ class RestorePoint:
 def _library_depth(value: Any, depth: int) -> int:
     """Return how many of the libraries' objects in a row lead to `value`, itself included."""
     cls = type(value)
-    if cls.__module__ in ("builtins", "collections", "functools"):
+    module = str(cls.__module__)
+    if module in ("builtins", "collections", "functools") or module.startswith(_ADAPTERS):
         return depth
     is_own = issubclass(cls, torch.utils.data.Dataset) or is_model_or_callback(value)
     return 0 if is_own or is_user_defined(cls) else depth + 1
