@@ -64,21 +64,45 @@ class EarlyValidation:
     def _try_set(self, loader: StepLoader) -> None:
         """Evaluate one batch, and raise only if the set also fails as a real validation has it.
 
-        A metric may need more samples than one batch has, and a step what `on_validation_start`
-        prepares. A faulty step fails again in the first batch, so confirming it costs little.
+        A metric may need more samples than one batch has, and a step function may need
+        `on_validation_start` or a later step's number. A faulty step fails again in the first
+        batch, so confirming it costs little.
         """
+        context, error_sync = self.evaluator.context, self.evaluator.error_sync
         preparing = overriding(self.callbacks, PendingAction.VALIDATION_START_HOOK)
         if not self.lockstep:
             try:
                 self._measure(loader, 1, ())
                 return
             except AgreedFailureError:
-                self.evaluator.error_sync.forget_failure()
+                error_sync.forget_failure()
         try:
-            self._measure(loader, 1 if self.lockstep else loader.max_batches, preparing)
-        except AgreedFailureError:
+            with self._at_next_validation():
+                self._measure(loader, 1 if self.lockstep else loader.max_batches, preparing)
+        except AgreedFailureError as agreed:
             self.evaluator.event_buffer.note(_FAILED, "WARNING")
+            agreed.failure = replace(agreed.failure, step=context.step)
+            error_sync.date_failure()
             raise
+
+    @contextlib.contextmanager
+    def _at_next_validation(self) -> Iterator[None]:
+        """Give the context the step and epoch of the next validation, as far as they are known."""
+        context, progress, clock = self.evaluator.context, self.state.progress, self.state.clock
+        every, before = self.state.pending_actions.intervals.validate, (context.epoch, context.step)
+        assert every is not None
+        start, length = progress.step - progress.epoch_steps, clock.epoch_steps
+        steps = [
+            clock.total_steps,
+            every.steps and (progress.step // every.steps + 1) * every.steps,
+            every.epochs and length and start + (-(progress.epoch + 1) % every.epochs + 1) * length,
+        ]
+        context.step = min(filter(None, steps), default=progress.step)
+        context.epoch = progress.epoch + (-((start - context.step) // length) if length else 1)
+        try:
+            yield
+        finally:
+            context.epoch, context.step = before
 
     def _measure(
         self, real: StepLoader, batches: int | None, preparing: Sequence[Callback]

@@ -237,6 +237,10 @@ class ErrorSync:
         """Drop the recorded error. All ranks must call this after an `AgreedFailureError`."""
         self._failure = self.error = None
 
+    def date_failure(self) -> None:
+        """Give the recorded error, if there is one, the step that the context has now."""
+        self._failure = self._failure and replace(self._failure, step=self._context.step)
+
     def restore_earlier_failure(self) -> None:
         """Record again the error, if any, that made this worker abort its previous process group.
 

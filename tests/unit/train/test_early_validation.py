@@ -134,3 +134,18 @@ def test_a_validation_may_need_its_hook_and_all_its_samples(trainer):
     )
     assert result.metrics["valid/scale"] == 1
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
+
+
+@pytest.mark.parametrize(
+    ("every", "positions"),
+    [(rt.Every(epochs=2), [(2, 6), (3, 9)]), (rt.Every(steps=4), [(2, 4), (3, 8), (3, 9)])],
+)
+def test_a_validation_may_need_its_own_step_number(trainer, every, positions):
+    def valid_step(model, batch):
+        return torch.tensor(float(positions.index((rt.context().epoch, rt.context().step))))
+
+    runner, learner = (
+        trainer(epochs=3, validate_every=every),
+        helpers.learner(valid_step=valid_step),
+    )
+    assert runner.fit(learner, helpers.loader(), helpers.loader()).status == "completed"

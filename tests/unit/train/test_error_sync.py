@@ -46,7 +46,7 @@ def test_killed_loader_process_saves_the_last_complete_step(trainer, tmp_path, w
 
 class Uncomputable(tm.MeanAbsoluteError):
     def compute(self):
-        fault_injection.fail()
+        return super().compute() if rt.context().is_trial else fault_injection.fail()
 
 
 def failing_loop(rank, fault=fault_injection.fail):
