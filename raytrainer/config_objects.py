@@ -40,6 +40,7 @@ def _read_omegaconf(config: Any) -> Any:
     """Return an OmegaConf container's items. One that cannot be resolved stays as it is written."""
     omegaconf = sys.modules["omegaconf"]
     items = omegaconf.OmegaConf.to_container(config, resolve=False)
+    items = list(items) if isinstance(items, tuple) else items
     for key in list(items) if isinstance(items, dict) else range(len(items or ())):
         with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
             items[key] = config[key]

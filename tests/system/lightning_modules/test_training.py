@@ -15,6 +15,7 @@ from lightning_oracle import (
     lightning_fit,
     lightning_trainer,
 )
+from omegaconf import OmegaConf
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 
@@ -356,3 +357,9 @@ def test_a_resume_notices_changed_code_but_not_more_epochs(trainer):
     with pytest.raises(rt.ConfigError, match="loss"):
         trainer(name="run", epochs=2).fit(Changed(), classes())
     assert trainer(name="run", epochs=2).fit(Classifier(), classes()).epochs == 2
+
+
+def test_hyperparameters_may_hold_an_omegaconf_tuple(trainer):
+    module = Classifier()
+    module.save_hyperparameters(OmegaConf.create({"lr": 0.3, "widths": (4, 6)}))
+    assert rt.open_run(trainer().fit(module, classes()).path).params["widths"] == [4, 6]
