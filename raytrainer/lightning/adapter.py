@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer.data.sample_count import rows_in
 from raytrainer.learner import Learner, Output
 from raytrainer.lightning.logger_view import record
 from raytrainer.lightning.runner import ModuleRunner
@@ -183,7 +184,10 @@ class LightningAdapter(Callback):
                 runner.call("on_before_backward", loss)
             return {"loss": result} if torch.is_tensor(result) else result
 
-        return _loss_in(runner.step(current, run))
+        loss = _loss_in(runner.step(current, run))
+        if loss is not None and runner.plan.is_collated and rows_in(batch) is None:
+            return Output(loss, weight=runner.size_of(batch))  # Such a batch is never split.
+        return loss
 
     def evaluation_step(self, model: nn.Module, batch: Any) -> Output:
         """Run the module's `validation_step` or `test_step` on a batch."""
@@ -204,7 +208,8 @@ class LightningAdapter(Callback):
 
         has_suffix = len(sets) > 1 and runner.plan.stage == "fit"
         loss = _loss_in(runner.step(current, run, set_index if has_suffix else None))
-        return Output(loss if torch.is_tensor(loss) and loss.ndim == 0 else None)
+        weight = runner.size_of(batch) if rows_in(batch) is None else None
+        return Output(loss if torch.is_tensor(loss) and loss.ndim == 0 else None, weight=weight)
 
     def predict_step(self, model: nn.Module, batch: Any) -> Any:
         """Run the module's `predict_step`, or else its `forward`, on a microbatch."""

@@ -19,6 +19,7 @@ from raytrainer.checkpoint.config import KeepBest
 from raytrainer.config_objects import as_container
 from raytrainer.control.early_stopping import EarlyStopping
 from raytrainer.learner import Learner
+from raytrainer.lightning.loaders import evaluation_data, is_collated, training_data
 from raytrainer.lightning.support import (
     check_module,
     is_datamodule,
@@ -74,14 +75,12 @@ def fit_arguments(
             train = _loaders_of(source, "train")
             if valid is None and validates and overrides(source, "val_dataloader"):
                 valid = _loaders_of(source, "val")
-        if isinstance(train, list | tuple | Mapping):
-            advice = "Join the data sets in one, whose samples hold a part from each."
-            raise unsupported(plan.datamodule or module, " trains on several loaders", advice)
         plan.train_dataloader, plan.val_dataloaders = train, valid
-        valid = _named_sets(valid)
+        train, valid = training_data(module or plan.datamodule, train), evaluation_data(valid)
         if module is not None:
             check_module(module, ["fit"] if valid is None else ["fit", "validate"])
             _count_batches(plan, settings, train, valid)
+            plan.is_collated = is_collated(train)
             learner = _adapt(module, fields, plan)  # `setup` may have added layers and metrics.
             settings = _with_history_names(settings, validates=bool(plan.sets))
             hparams = {**getattr(plan.datamodule, "hparams", {}), **module.hparams}
@@ -107,11 +106,11 @@ def inference_arguments(
     with _set_up(module, plan):
         if source is not None:
             data = _loaders_of(source, _LOADER_METHODS[plan.stage])
-            if kind == "evaluate":
-                name = "test" if plan.stage == "test" else "valid"
-                sets = _named_sets(data)
-                is_named = isinstance(sets, Mapping)
-                data = {f"{name}/{k}": v for k, v in sets.items()} if is_named else {name: sets}
+        data = evaluation_data(data)
+        if source is not None and kind == "evaluate":
+            name = "test" if plan.stage == "test" else "valid"
+            is_named = isinstance(data, Mapping)
+            data = {f"{name}/{k}": v for k, v in data.items()} if is_named else {name: data}
         if module is not None:
             plan.sets = list(data) if isinstance(data, Mapping) else []
             learner = _adapt(module, fields, plan)
@@ -201,16 +200,7 @@ def _loaders_of(source: Any, split: str) -> Any:
     """Return what a module's or a data module's loader method returns."""
     if not overrides(source, method := f"{split}_dataloader"):
         validation.refuse("the data", None, f"pass it, or give {type(source).__name__} a {method}")
-    loaders = getattr(source, method)()
-    is_single = split != "train" and isinstance(loaders, list | tuple) and len(loaders) == 1
-    return loaders[0] if is_single else loaders
-
-
-def _named_sets(loaders: Any) -> Any:
-    """Return a list of loaders as a dict by index, and any other data as it is."""
-    if isinstance(loaders, list | tuple):
-        return {str(index): loader for index, loader in enumerate(loaders)} or None
-    return loaders
+    return getattr(source, method)()
 
 
 def _evaluation_stage(module: Any, source: Any, data: Any) -> str:

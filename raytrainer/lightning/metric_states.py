@@ -78,6 +78,11 @@ class MetricStates:
         """Return the name of one of the module's metrics."""
         return next(name for name, known in self.metrics.items() if known is metric)
 
+    def renew(self) -> None:
+        """Give the metrics new states for a trial step, after which the old ones are put back."""
+        for metric in self.metrics.values():
+            Metric.reset(metric)
+
     def take_step(self) -> tuple[States, dict[str, torch.Tensor]]:
         """Empty the metrics after a step, and return their states and their forward values."""
         values: dict[str, Any] = {}

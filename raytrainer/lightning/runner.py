@@ -52,6 +52,7 @@ class ModuleRunner:
         self._calls: list[LogCall] = []
         self._numbers: dict[str, Any] = {}
         self._set_index: int | None = None  # That of a fit's running validation step, if several.
+        self._batch: Any = None  # That of the running step.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_view": None}
@@ -117,7 +118,13 @@ class ModuleRunner:
                 batch = move(method(move(batch, torch.device("cpu")), index), device)
             else:
                 batch = method(batch, device, index) if "device" in hook else method(batch, index)
+        self._batch = batch
         return batch
+
+    def size_of(self, batch: Any) -> int | None:
+        """Return the batch size that Lightning infers, which is the first tensor's length."""
+        sizes = lightning_import(self.module, "utilities.data")._extract_batch_size(batch)
+        return next((size for size in sizes if size is not None), None)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, hook: str, name: str, value: Any, **options: Any) -> None:
@@ -132,19 +139,24 @@ class ModuleRunner:
         self._calls.append(call)
         if not metric:
             self._numbers[key] = value
-            if options["batch_size"] is not None:
-                self._numbers[call.size_key] = options["batch_size"]
+            size = options["batch_size"]
+            if size is None and call.on_epoch and reduction == "mean" and self._batch is not None:
+                size = self.size_of(self._batch)
+            if size is not None:
+                self._numbers[call.size_key] = size
 
     def step(self, context: Context, run: Callable[[], Any], set_index: int | None = None) -> Any:
         """Call `run`, which runs a step on a microbatch, and collect what it has done."""
         trains = self.position.stage == "train"
         self._calls, self._numbers, self._set_index = [], {}, set_index
         rates = self._rates()
+        if context.is_trial:
+            self._metrics.renew()
         self._watcher.begin(trains=trains)
         try:
             result = run()
         finally:
-            self._set_index = None
+            self._set_index = self._batch = None
             try:
                 effects = self._watcher.end(is_trial=context.is_trial)
             finally:

@@ -64,7 +64,9 @@ def is_datamodule(value: Any) -> bool:
 
 def lightning_import(module: Any, submodule: str) -> ModuleType:
     """Import a part of Lightning, under the import name that `module`'s class has used."""
-    base = lightning_base(module, "LightningModule")
+    base = lightning_base(module, "LightningModule") or lightning_base(
+        module, "LightningDataModule"
+    )
     assert base is not None
     package = next(name for name in _PACKAGES if base.__module__.startswith(name))
     return importlib.import_module(f"{package}.{submodule}")

@@ -58,6 +58,7 @@ class RunPlan:
     gradient_clip_val: float | None = None
     precision: str = "32-true"
     fast_dev_run: bool = False
+    is_collated: bool = False  # The training data gives batches, and not samples to collate.
     datamodule: Any = None
     train_dataloader: Any = None
     val_dataloaders: Any = None

@@ -26,8 +26,8 @@ class DryRun:
     """Undoes the side effects that a `with` block has on the model and the `Context`.
 
     It restores buffers, parameters, and module attributes that are numbers or tensors. It sees a
-    write to a parameter or a large buffer only if `tracer` was entered, and cannot see closures or
-    globals.
+    write to a parameter or a large buffer only if `tracer` was entered, and cannot see closures,
+    globals, or a write to a large tensor that is neither.
 
     Attributes:
         buffers: After exit, the values that the changed buffers had been given, by name.
@@ -62,6 +62,12 @@ class DryRun:
         self._small_buffer_values = self._small_buffers.copy()
         weights = [] if self._sharded else [p for root in roots.values() for p in root.parameters()]
         owned = (*weights, *(tensor for root in roots.values() for tensor in root.buffers()))
+        self._small_attributes = [
+            (value, value._version, value.clone())
+            for *_, attributes in self._module_attributes
+            for value in attributes.values()
+            if _is_plain_data(value) and value.nbytes <= _COPIED_BYTES
+        ]
         dense = [tensor for tensor in owned if tensor.layout == torch.strided]
         self._parameter_data = [
             (tensor, tensor.data) for tensor in dense if isinstance(tensor, nn.Parameter)
@@ -91,6 +97,9 @@ class DryRun:
             parameter.data = data
         for tensor, values in self._written:
             tensor.copy_(values)
+        for tensor, version, values in self._small_attributes:
+            if tensor._version != version:
+                tensor.data.copy_(values)
         self._small_buffers.restore(self._small_buffer_values)
         for items, length in self._lists:
             del items[length:]
@@ -127,6 +136,13 @@ class DryRun:
                     current[name] = before[name]
                 else:
                     del current[name]
+
+
+def _is_plain_data(value: Any) -> bool:
+    """Return whether a value is a dense tensor outside autograd, such as a metric's state."""
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
+        return False
+    return not (value.requires_grad or value.is_inference())
 
 
 class _FixedStatistics(TorchFunctionMode):

@@ -170,3 +170,20 @@ def test_the_scripts_module_keeps_its_lists_and_metrics_between_calls(trainer, w
     trainer(workers=workers).evaluate(module, {"valid": classes(9, 4)})
     assert module.seen.compute() == 22
     assert torch.equal(torch.cat(module.labels), classes(9, 4).dataset.tensors[1])
+
+
+@pytest.mark.parametrize("width", [1, 100_000])
+def test_trial_steps_leave_nothing_in_a_metric_that_is_updated_in_place(trainer, width):
+    class Module(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.error = tm.MeanSquaredError(num_outputs=width)
+
+        def training_step(self, batch, batch_idx):
+            self.error.update(*(batch[0][:, :2, None].expand(-1, -1, width).unbind(1)))
+            return self.loss(batch)
+
+        def on_train_epoch_end(self):
+            self.log("error", self.error.compute().mean())
+
+    compare(trainer, Module(), epochs=1)

@@ -197,3 +197,18 @@ def test_probe_has_no_side_effects(trainer):
 @pytest.mark.parametrize(("loss", "workers", "micro"), [("padded", 2, None)])
 def test_logged_terms_and_token_means_are_those_of_the_global_batch(trainer, loss, workers, micro):
     assert_logged_values_are_global(trainer, loss, workers, micro)
+
+
+def test_the_probe_undoes_changes_in_place_to_a_plain_tensor_of_the_model(trainer):
+    def counting():
+        model = helpers.linear()
+        model.calls = torch.zeros(())
+        return model
+
+    def step(model, batch):
+        model.calls += 1
+        return helpers.mse(model, batch).loss * model.calls.item()
+
+    result = trainer(workers=2).fit(helpers.learner(model=counting, step=step), helpers.loader())
+    expected = helpers.plain_loop(helpers.loader(), model=counting, step=step)
+    helpers.assert_close(result.model, expected)
