@@ -40,6 +40,7 @@ from raytrainer.errors import CheckpointError
 from raytrainer.identity.comparison import Facts, digest
 from raytrainer.identity.settings import setting_facts
 from raytrainer.learner import Learner, frozen_of, learner_fields, phases_of
+from raytrainer.lightning.ckpt import LightningCheckpoints, check_resumable, describe_ckpt
 from raytrainer.loggers.csv import CSV
 from raytrainer.loggers.factory import Logger
 from raytrainer.loggers.mlflow.config import MLflow
@@ -295,9 +296,10 @@ class TrainerConfig:
             deterministic=self.deterministic,
             exact_streams=self.recovery.exact_streams,
             spare_every=self.recovery.spare_every,
-            init=weight_files.resolve_init(learner.init),
+            checkpoint_adapter=(adapter := LightningCheckpoints()),
+            init=weight_files.resolve_init(learner.init, adapter),
             frozen_inits={
-                name: weight_files.resolve_init(source.init)
+                name: weight_files.resolve_init(source.init, adapter)
                 for name, source in frozen_of(learner).items()
             },
             strategy=self.strategy,
@@ -382,7 +384,9 @@ def make_resume_info(config: TrainerConfig, learner: Learner, resume_from: Any) 
     source = None if resume_from is not None else NO_SOURCE
     run = config._run_folder(None)
     with contextlib.suppress(CheckpointError):  # The source may be gone by now.
-        if resume_from is not None:
+        if LightningCheckpoints().is_file(resume_from):
+            source = describe_ckpt(Files.at(resume_from))
+        elif resume_from is not None:
             checkpoint = locate_checkpoint(resume_from)
             if run is None or not checkpoint_folder(checkpoint).root.startswith(f"{run.root}/"):
                 weights = tensor_files(manifest := manifest_of(checkpoint), "model")
@@ -434,13 +438,18 @@ def make_fit_job(
     branching = resume_from is not None and (
         settings.if_exists == "restart" or not settings._run_checkpoints()
     )
-    start = checkpoint_folder(locate_checkpoint(resume_from)) if branching else None
+    start, imports = None, branching and worker_config.checkpoint_adapter.is_file(resume_from)
+    if imports:
+        check_resumable(start := Files.at(resume_from), learner, new_data=new_data)
+    elif branching:
+        start = checkpoint_folder(locate_checkpoint(resume_from))
     return Job(
         kind="fit",
         config=worker_config,
         learner=learner,
         data=data,
         start_from=start,
+        imports=imports,
         new_data=new_data,
     )
 

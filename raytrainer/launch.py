@@ -114,7 +114,9 @@ class Launch:
         processor_files = save_processor(job.learner.processor)
         job = replace(job, processor_files=processor_files, auto_classes=registered_auto_classes())
         if launcher and (restart := launcher.restart_point()):
-            job = replace(job, start_from=checkpoint_folder(locate_checkpoint(restart)))
+            job = replace(
+                job, start_from=checkpoint_folder(locate_checkpoint(restart)), imports=False
+            )
         if launcher and job.resume_info:
             # Ray Train names the run, and a script may pass Ray Train's latest checkpoint back in.
             source = None if launcher.is_restarted() else job.resume_info.source

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 import os
 from dataclasses import replace
 from functools import cached_property, partial
@@ -30,19 +31,23 @@ from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.export.ckpt_file import check_ckpt_destination, write_ckpt
 from raytrainer.export.folder import check_destination
 from raytrainer.export.launched import write_on_rank_zero
 from raytrainer.export.skeleton import call_without_weights, skeleton_of
 from raytrainer.export.trained_model import TrainedModel
 from raytrainer.export.writer import resolve_dtype, write_export
 from raytrainer.integrations.huggingface.model_export import adopt_inferred_settings
+from raytrainer.lightning.ckpt import LightningCheckpoints
 from raytrainer.model import load, ties
 from raytrainer.model.build import build_model, load_state, on_cpu, plain_name
 from raytrainer.model.meta_init import MetaInitializer
+from raytrainer.model.weight_files import is_imported
 from raytrainer.run import Run, folder_of, format_run_summary, read_run_status
 from raytrainer.runtime.job import SMALL_WEIGHTS, Job, JobFinished
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
+from raytrainer.text import printable
 from raytrainer.utils import validation
 from raytrainer.utils.process_lock import TORCH_LOCK
 from raytrainer.utils.seeding import preserve_rng_state
@@ -51,6 +56,7 @@ if TYPE_CHECKING:
     from ray.train import Checkpoint
 
 _CPU = torch.device("cpu")
+_ADAPTER = LightningCheckpoints()
 
 
 def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
@@ -58,8 +64,8 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
 
     Args:
         model: A module with the architecture that was trained.
-        checkpoint: A `StoredCheckpoint`, a `ray.train.Checkpoint`, or the path of a checkpoint or
-            of a run. A run's path means its last checkpoint.
+        checkpoint: A `StoredCheckpoint`, a `ray.train.Checkpoint`, or the path of a checkpoint, of
+            a run or of Lightning's `.ckpt` file. A run's path means its last checkpoint.
 
     Returns:
         The same `model`.
@@ -70,7 +76,16 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
         CheckpointError: The checkpoint cannot be found or read.
     """
     validation.check_instance("model", model, nn.Module, "an nn.Module")
+    if _ADAPTER.is_file(checkpoint):
+        weights = _ADAPTER.read_weights(Files.at(checkpoint), model, _warn)
+        weights.load_into(ModelLayout(model, _CPU))
+        return model
     return _load_contents(model, read_contents(locate_checkpoint(checkpoint), only_weights=True))
+
+
+def _warn(text: str) -> None:
+    """Log a warning for the user."""
+    logging.getLogger("raytrainer").warning(printable(text))
 
 
 def _load_contents(model: nn.Module, contents: CheckpointContents) -> nn.Module:
@@ -79,6 +94,7 @@ def _load_contents(model: nn.Module, contents: CheckpointContents) -> nn.Module:
     weights = load.matched_weights(model_layout, contents)
     ties.untie(model, ties.prefixed_modules(model), weights, contents.location)
     load.load_checkpoint_weights(model_layout, weights, contents)
+    _ADAPTER.load_extra_state(model, contents.extra_state)
     return model
 
 
@@ -99,8 +115,9 @@ class Result:
 
     def __init__(self, job: Job, finished: JobFinished, run: Run) -> None:
         self._model_or_factory, self._learner, self._run = job.learner.model, job.learner, run
-        self._init = MetaInitializer(job.config.init, job.config.seed)
+        self._init = MetaInitializer(job.config.init, job.config.seed, _ADAPTER)
         self._weights = finished.weights and on_cpu(finished.weights)
+        self._extra_state = finished.extra_state
         self._checkpoints = run.checkpoints
         self._has_trained = bool(finished.change_count and finished.steps)
         # Under torchrun, perhaps only rank 0 can see the folder.
@@ -188,12 +205,15 @@ class Result:
         dtype: torch.dtype | str | None = None,
         merge_adapter: bool = False,
     ) -> str:
-        """Write the trained model to a folder for serving, and return the folder's path.
+        """Write the trained model to a folder for serving, or to a file, and return the path.
 
         A Hugging Face model gets what its `save_pretrained` writes, and a PEFT model its adapter.
         Any other model gets its state dict as `model.safetensors`. The learner's `processor` is
         saved too. The weights are read, converted and written a layer at a time. Under torchrun
         rank 0 writes, and other ranks that call this wait for it.
+
+        A path that ends in `.ckpt` gets Lightning's file instead, with the optimizers' state. That
+        file is built in memory.
 
         Args:
             path: A folder or a URI. An earlier export in it is replaced, and other files stay.
@@ -209,7 +229,8 @@ class Result:
             validation.refuse("path", path, "use a folder's path or a URI")
         validation.check_choice("merge_adapter", merge_adapter, (False, True))
         folder = Files.at(path)
-        write = partial(self._export, folder, checkpoint, resolve_dtype(dtype), merge_adapter)
+        export = self._export_ckpt if _ADAPTER.is_file(path) else self._export
+        write = partial(export, folder, checkpoint, resolve_dtype(dtype), merge_adapter)
         write_on_rank_zero(folder, write)
         return folder.uri
 
@@ -231,6 +252,24 @@ class Result:
 
         write_export(trained, folder, self._learner.processor, dtype, merge_adapter, load_model)
 
+    def _export_ckpt(
+        self, file: Files, checkpoint: Any, dtype: torch.dtype | None, merge_adapter: bool
+    ) -> None:
+        """Write a `.ckpt` file in this process. See `export` for the arguments."""
+        if merge_adapter:
+            validation.refuse("merge_adapter", True, "a .ckpt file must fit the module's class")
+        check_ckpt_destination(file, self._init.source)
+        stored = self._stored_for_export(checkpoint)
+        if stored is None and self._checkpoints and self._checkpoints[-1].step == self.steps:
+            with contextlib.suppress(CheckpointError):  # A later fit may have pruned it.
+                stored = locate_checkpoint(self._checkpoints[-1])
+        contents = self._final_contents() if stored is None else read_contents(stored)
+        position = {"step": self.steps, "epoch": self.epochs}
+        contents = replace(contents, manifest=position | contents.manifest)
+        write_ckpt(
+            file, _load_contents(self._build_model(), contents), contents, dtype, self._learner
+        )
+
     def _stored_for_export(self, checkpoint: Any) -> StoredCheckpoint | None:
         """Return the checkpoint that `export`'s argument names, or None for the final weights."""
         if checkpoint == "best" and (checkpoint := self._find_best()) is None:
@@ -246,7 +285,9 @@ class Result:
             return read_contents(locate_checkpoint(self._checkpoints[-1]), only_weights=True)
         weights = self.model.state_dict() if self._weights is None else self._weights
         named = {plain_name(name): value for name, value in weights.items()}
-        return CheckpointContents(named, {}, {"left_out": []}, "the trained weights")
+        return CheckpointContents(
+            named, {"extra_state": self._extra_state}, {"left_out": []}, "the trained weights"
+        )
 
     def _build_skeleton(self) -> nn.Module:
         """Return a new model whose parameters are on the meta device, and need no memory."""
@@ -320,7 +361,9 @@ class Result:
 
     def _call_model_function(self) -> nn.Module:
         """Build the model as a worker does, up to where it gets its `init` weights."""
-        model = build_model(self._learner, self._init.seed)
+        model = build_model(
+            self._learner, self._init.seed, with_weights=is_imported(self._init.source)
+        )
         # If the files are gone, the trained weights are still there.
         with contextlib.suppress(CheckpointError, ConfigError):
             self._init.adapt(model, folder_of(self._run))
@@ -331,6 +374,7 @@ class Result:
         if self._weights is not None:
             ties.untie(model, ties.prefixed_modules(model), self._weights, self.path)
             load_state(model, self._weights)
+            _ADAPTER.load_extra_state(model, self._extra_state)
             self._weights = None
         elif self._retained is not None:
             _load_contents(model, self._retained.contents())

@@ -168,8 +168,8 @@ class Trainer(TrainerConfig):
                 batch is split among the workers. It may be a `LightningDataModule`, and defaults
                 to a `LightningModule`'s own loaders.
             valid: The validation data, or a dict of named validation sets.
-            resume_from: Another run's checkpoint, or the path of a checkpoint or run, from which
-                this run starts. It is ignored once this run has a checkpoint of its own.
+            resume_from: Another run's checkpoint, or the path of a checkpoint, a run or a `.ckpt`
+                file, from which this run starts. It is ignored once this run has a checkpoint.
             new_data: Whether to start a new epoch instead of continuing at the data position in
                 `resume_from`, which allows different data. It requires `resume_from`.
 
@@ -182,7 +182,8 @@ class Trainer(TrainerConfig):
             TrainingError: If a worker fails and the run cannot recover.
             CheckpointError: If the storage cannot be read or written.
         """
-        with fit_arguments(self, learner, train, valid) as (settings, learner, train, valid):
+        arguments = fit_arguments(self, learner, train, valid, resume_from)
+        with arguments as (settings, learner, train, valid):
             if settings.fast_dev_run:
                 from raytrainer.debug.dev_run import dev_run
 
@@ -231,9 +232,9 @@ class Trainer(TrainerConfig):
         Args:
             learner: The model and its `valid_step` or `step`.
             data: The data sets by name, such as `{"test": loader}`, or a `LightningDataModule`.
-            checkpoint: The weights to use: a checkpoint, the path of a checkpoint or run, or
-                `"best"` or `"last"` of this trainer's run. The default is that run's last
-                checkpoint, or the model as given if there is none.
+            checkpoint: The weights to use: a checkpoint, the path of a checkpoint, a run or a
+                `.ckpt` file, or `"best"` or `"last"` of this trainer's run. The default is that
+                run's last checkpoint, or the model as given if there is none.
 
         Returns:
             The values by `"<data set>/<metric>"`, such as `"test/loss"`.
@@ -406,16 +407,18 @@ class Trainer(TrainerConfig):
             valid_step_of(learner)  # This raises if the learner has no step to evaluate with.
         for name, dataset in data.items():
             check_data(name, dataset)
-        weights = choose_checkpoint(
-            checkpoint,
-            self._run_folder(self._last_run),
-            None
-            if self.monitor == TrainerConfig.monitor and self.mode is None
-            else worker_config.monitor,
-            is_module=isinstance(learner.model, torch.nn.Module),
-            has_init=worker_config.init is not None,
-        )
-        start_from = None if weights is None else checkpoint_folder(weights)
+        is_default = self.monitor == TrainerConfig.monitor and self.mode is None
+        if imports := worker_config.checkpoint_adapter.is_file(checkpoint):
+            start_from: Files | None = Files.at(checkpoint)
+        else:
+            weights = choose_checkpoint(
+                checkpoint,
+                self._run_folder(self._last_run),
+                None if is_default else worker_config.monitor,
+                is_module=isinstance(learner.model, torch.nn.Module),
+                has_init=worker_config.init is not None,
+            )
+            start_from = None if weights is None else checkpoint_folder(weights)
         with Launch(self) as launch:
             finished = launch.run_job(
                 Job(
@@ -424,6 +427,7 @@ class Trainer(TrainerConfig):
                     learner=learner,
                     data=dict(data),
                     start_from=start_from,
+                    imports=imports,
                     output=output,
                     resume_info=None if output is None else ResumeInfo(if_exists=self.if_exists),
                 )

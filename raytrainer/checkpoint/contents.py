@@ -23,7 +23,7 @@ from raytrainer.checkpoint.store import (
 from raytrainer.checkpoint.verification import find_errors
 from raytrainer.errors import CheckpointError
 from raytrainer.serialization import nested_state, safetensors_io
-from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard
+from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard, materialize
 from raytrainer.storage.files import Data, Files, check_file_size
 from raytrainer.utils import validation
 
@@ -45,6 +45,12 @@ class CheckpointContents:
     manifest: dict[str, Any]  # The manifest's entries, such as the step and the metrics.
     location: str  # Names the checkpoint in messages.
     history: str | None = None  # The history as JSON, if it is not in `state`.
+
+    @property
+    def extra_state(self) -> dict[str, Any] | None:
+        """Read what the model has saved besides its state dict, if anything."""
+        saved: dict[str, Any] | None = self.state.get("extra_state")
+        return nested_state.map_state_tensors(saved, materialize) if saved else None
 
 
 def open_contents(

@@ -77,6 +77,7 @@ def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
         "cuts": [],
         "loss_plans": {},
         "worker_state": {},
+        "extra_state": {},
         # A run that did not note its steps' effects is taken to have trained and measured.
         "effects": {"phases": dict.fromkeys(phase_names, _TRAINED), "measured": True},
     }

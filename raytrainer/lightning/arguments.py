@@ -19,6 +19,7 @@ from raytrainer.checkpoint.config import KeepBest
 from raytrainer.config_objects import as_container
 from raytrainer.control.early_stopping import EarlyStopping
 from raytrainer.learner import Learner
+from raytrainer.lightning.ckpt import restore_datamodule
 from raytrainer.lightning.loaders import evaluation_data, is_collated, training_data
 from raytrainer.lightning.support import (
     check_module,
@@ -49,7 +50,7 @@ class FitArguments(NamedTuple):
 
 @contextlib.contextmanager
 def fit_arguments(
-    settings: TrainerConfig, learner: Any, train: Any, valid: Any
+    settings: TrainerConfig, learner: Any, train: Any, valid: Any, resume_from: Any = None
 ) -> Iterator[FitArguments]:
     """Yield what to train with. On exit, call the `teardown` hooks if the fit has not failed."""
     unlimited = settings.epochs is settings.max_steps is settings.max_seconds is None
@@ -67,6 +68,7 @@ def fit_arguments(
             validation.refuse("learner", type(module).__name__, "give it a training_step")
         learner = _adapt(module, fields, plan)
     with _set_up(module, plan):
+        restore_datamodule(plan.datamodule, resume_from)
         validates = module is None or overrides(module, "validation_step")
         if not validates and valid is not None:
             validation.refuse("valid", type(valid).__name__, "give the module a validation_step")

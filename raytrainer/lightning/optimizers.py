@@ -19,10 +19,12 @@ class Schedulers:
 
     Attributes:
         configs: Lightning's `LRSchedulerConfig` of each live scheduler.
+        count: The number of schedulers that the module has last built.
     """
 
     def __init__(self) -> None:
         self.configs: list[Any] = []
+        self.count = 0
         self._built: list[Any] = []
         self._optimizers: Sequence[Optimizer] = ()
         self._saved: list[dict[str, Any]] | None = None
@@ -44,6 +46,7 @@ class Schedulers:
         except Exception as error:
             raise ConfigError(f"{type(module).__name__}.configure_optimizers: {error}") from error
         self._built += configs
+        self.count = len(configs)
         return list(optimizers)
 
     def use(self, optimizers: Sequence[Optimizer]) -> None:

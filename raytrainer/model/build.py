@@ -27,15 +27,16 @@ from raytrainer.utils.pytree import SCALARS
 from raytrainer.utils.seeding import seed_everything
 
 
-def build_model(learner: Learner, seed: int) -> nn.Module:
+def build_model(learner: Learner, seed: int, *, with_weights: bool = False) -> nn.Module:
     """Build and validate the learner's model.
 
-    If `Learner.init` is set, the parameters are built without memory or values, to be filled later.
+    If `Learner.init` is set, the parameters are built without memory or values, to be filled later,
+    unless `with_weights`.
     """
     seed_everything(seed)
     model: Any = learner.model
     if not isinstance(model, nn.Module):
-        model = model() if learner.init is None else build_without_weights(model)
+        model = model() if learner.init is None or with_weights else build_without_weights(model)
     validation.check_instance("what `model` returned", model, nn.Module, "an nn.Module")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         validation.refuse("model", type(model).__name__, "pass the plain module inside it")

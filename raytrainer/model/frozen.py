@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,22 +16,27 @@ from raytrainer.learner import Frozen
 from raytrainer.model.build import preserving_modes
 from raytrainer.model.meta_build import build_without_weights
 from raytrainer.model.meta_init import MetaInitializer
+from raytrainer.model.weight_files import is_imported
 from raytrainer.utils import validation
 
 
 def build_frozen(
-    sources: Mapping[str, Frozen], model: nn.Module, undo: contextlib.ExitStack
+    sources: Mapping[str, Frozen],
+    inits: Mapping[str, Any],
+    model: nn.Module,
+    undo: contextlib.ExitStack,
 ) -> dict[str, nn.Module]:
     """Build the frozen modules, in eval mode and without gradients, and leave them where they are.
 
-    One with an `init` has no weights yet. Any other may be the user's own object, so callbacks that
-    restore its device, modes and `requires_grad` are added to `undo`.
+    `inits` has each one's resolved `init`, which gives it its weights later. One without may be the
+    user's own object, so `undo` gets callbacks that restore its device, modes and `requires_grad`.
     """
     modules = {}
     for name, source in sources.items():
         label, module = f"frozen[{name!r}]", source.model
         if not isinstance(module, nn.Module):
-            module = module() if source.init is None else build_without_weights(module)
+            with_weights = source.init is None or is_imported(inits[name])
+            module = module() if with_weights else build_without_weights(module)
         validation.check_instance(f"what {label} returned", module, nn.Module, "an nn.Module")
         assert isinstance(module, nn.Module)
         if not set(map(id, _tensors(model))).isdisjoint(map(id, _tensors(module))):

@@ -15,12 +15,14 @@ from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.model import adapters, pretrained, ties
 from raytrainer.model.build import load_state, plain_name
+from raytrainer.model.checkpoint_adapter import CheckpointAdapter
 from raytrainer.model.meta_build import LOADED_VALUE
-from raytrainer.model.weight_files import StoredWeights, WeightSource, open_weights
+from raytrainer.model.weight_files import StoredWeights, WeightSource, is_imported, open_weights
 from raytrainer.model.weight_matching import Match, match_weights
 from raytrainer.serialization.deferred_tensor import DeferredTensor
 from raytrainer.storage.files import Files
 from raytrainer.text import join_names
+from raytrainer.utils import validation
 from raytrainer.utils.seeding import preserve_rng_state, seed_everything
 
 _CPU = torch.device("cpu")
@@ -35,12 +37,14 @@ class MetaInitializer:
     Attributes:
         source: The init function, the source of the weights, or None for no initialization.
         seed: The seed under which an init function runs, and new heads and adapters are drawn.
+        adapter: Reads another trainer's file, and restores a checkpoint's extra state.
         via_driver: Gives access to files that exist only on the driver's disk.
         note: Shows a message to the user.
     """
 
     source: WeightSource | Callable[[nn.Module], Any] | None
     seed: int
+    adapter: CheckpointAdapter
     via_driver: Callable[[Files], Files] = lambda files: files
     note: Callable[[str], None] = lambda text: None
 
@@ -54,9 +58,15 @@ class MetaInitializer:
 
         That concerns its ties, its dtypes, its name and its generation config, so call this before
         the model has a layout or an optimizer. If the files are gone, the run or the checkpoint
-        `trained` stands in for them. This is no collective.
+        `trained` stands in for them. Another trainer's file is loaded here, with its values, since
+        the model's hook for that may replace parameters. This is no collective.
         """
         if not isinstance(source := self.source, WeightSource):
+            return
+        if source.is_imported:
+            if (file := self._reach(source.files)).exists() or trained is None:
+                weights = self.adapter.read_weights(file, model, self.note)
+                weights.load_into(ModelLayout(model, _CPU))
             return
         parts = list(pretrained.transformers_models(model).values())
         if not (parts or adapters.unsaved_buffers(model)):
@@ -102,16 +112,27 @@ class MetaInitializer:
         This is a collective of `world`, if given, whose ranks first check a checkpoint's files for
         damage. A caller that resumes from a checkpoint with all the weights need not call this.
         """
-        if isinstance(self.source, WeightSource):
-            weights = self.initial_weights(model_layout, world or ProcessGroup())
+        if not isinstance(source := self.source, WeightSource):
+            return
+        if not source.is_imported:
+            weights, stored = self._initial_state(model_layout, world or ProcessGroup())
             load_state(model_layout.model, model_layout.take_all_shards(weights))
             _check_filled(model_layout.model)
+            self.adapter.load_extra_state(model_layout.model, stored.extra_state)
+        elif not self._reach(source.files).exists():  # Otherwise `adapt` has loaded it.
+            validation.refuse("init", source.name, "there is no such file")
 
     def initial_weights(self, model_layout: ModelLayout, world: ProcessGroup) -> dict[str, Any]:
         """Return the state dict that `read` loads, whose large tensors are still unread.
 
         Of tied tensors, it has one name. This is a collective of `world`.
         """
+        return {} if is_imported(self.source) else self._initial_state(model_layout, world)[0]
+
+    def _initial_state(
+        self, model_layout: ModelLayout, world: ProcessGroup
+    ) -> tuple[dict[str, Any], StoredWeights]:
+        """Return the result of `initial_weights`, and the opened files that it comes from."""
         source = self.source
         assert isinstance(source, WeightSource)
         model, (stored, match) = model_layout.model, self._match(model_layout, source, world)
@@ -127,13 +148,17 @@ class MetaInitializer:
             key = id(current[name]) if torch.is_tensor(current[name]) else name
             lazy = value.lazy() if isinstance(value, DeferredTensor) else value
             by_tensor.setdefault(key, (name, lazy.detach() if torch.is_tensor(lazy) else lazy))
-        return dict(by_tensor.values())
+        return dict(by_tensor.values()), stored
+
+    def _reach(self, files: Files) -> Files:
+        """Return `files` as they are if this machine has them, and otherwise the driver's."""
+        return files if files.exists() else self.via_driver(files)
 
     def _match(
         self, model_layout: ModelLayout, source: WeightSource, world: ProcessGroup | None
     ) -> tuple[StoredWeights, Match]:
         """Open stored weights, and match them to the model's tensors under the seed."""
-        stored = open_weights(source, lambda f: f if f.exists() else self.via_driver(f), world)
+        stored = open_weights(source, self._reach, world)
         seed_everything(self.seed)
         return stored, match_weights(model_layout, stored, source.name)
 

@@ -27,6 +27,7 @@ from raytrainer.checkpoint.store import (
 from raytrainer.checkpoint.verification import sync_verification
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError
+from raytrainer.model.checkpoint_adapter import CheckpointAdapter
 from raytrainer.serialization import safetensors_io
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
@@ -50,12 +51,14 @@ class WeightSource:
         name: The hub name, or else the path, by which `from_pretrained` finds the same weights.
         adapter: The folder of a PEFT adapter that was trained on these weights, if there is one.
         hub_error: Why the name could not be downloaded. A resume may not need the files.
+        is_imported: Whether it is another trainer's file, which a `CheckpointAdapter` reads.
     """
 
     files: Files
     name: str
     adapter: Files | None = None
     hub_error: str | None = None
+    is_imported: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class StoredWeights:
         adapter: The tensors of a PEFT adapter, under the names of PEFT's files.
         adapter_config: The contents of that adapter's config file.
         left_out: The names of the frozen weights that a checkpoint does not hold.
+        extra_state: What a checkpoint holds of the model besides its state dict.
     """
 
     tensors: dict[str, Any]
@@ -77,9 +81,20 @@ class StoredWeights:
     adapter: dict[str, Any] = field(default_factory=dict)
     adapter_config: dict[str, Any] = field(default_factory=dict)
     left_out: Collection[str] = ()
+    extra_state: dict[str, Any] | None = None
 
 
-def resolve_init(init: Any) -> WeightSource | Callable[[nn.Module], Any] | None:
+def is_imported(init: Any) -> bool:
+    """Return whether a resolved `init` is another trainer's file.
+
+    The model is then built with weights, since such a file may be meant to hold only some of them.
+    """
+    return isinstance(init, WeightSource) and init.is_imported
+
+
+def resolve_init(
+    init: Any, adapter: CheckpointAdapter
+) -> WeightSource | Callable[[nn.Module], Any] | None:
     """Return the source of the initial weights that the `Learner.init` setting names.
 
     An init function, or None, is returned unchanged. Call this on the driver, so that a relative
@@ -87,6 +102,8 @@ def resolve_init(init: Any) -> WeightSource | Callable[[nn.Module], Any] | None:
     """
     if init is None or callable(init):
         return init  # type: ignore[no-any-return]
+    if adapter.is_file(init):
+        return WeightSource(files := Files.at(init), str(files), is_imported=True)
     if not isinstance(init, str | os.PathLike) or hasattr(init, "filesystem"):
         files = checkpoint_folder(locate_checkpoint(init))
         return WeightSource(files, str(files))
@@ -138,14 +155,15 @@ def open_weights(
                 problem += f", and the Hugging Face hub gives no such model: {source.hub_error}"
             validation.refuse("init", source.name, problem)
         names = files.list_names() if files.is_folder() else None
-        checkpoint = None
+        checkpoint, extra_state = None, None
         if names and (layout.RUN in names or MANIFEST in names):
             open_folder = open_checkpoint if MANIFEST in names else open_newest_checkpoint
             checkpoint = open_folder(files)
         verify = world is not None and not _sync_verified(checkpoint, world)
         if checkpoint is not None:
             files = checkpoint_folder(checkpoint)
-            tensors = contents.read_contents(checkpoint, only_weights=True, verify=verify).weights
+            opened = contents.read_contents(checkpoint, only_weights=True, verify=verify)
+            tensors, extra_state = opened.weights, opened.extra_state
         elif names is None:
             return StoredWeights(_open_safetensors(files))
         elif (_read_json(files, "config.json") or {}).get("quantization_config"):
@@ -161,6 +179,7 @@ def open_weights(
             adapter=_open_safetensors(_file_in(adapter, _ADAPTER)) if adapter else {},
             adapter_config=_file_in(adapter, _ADAPTER_CONFIG).read_json("") if adapter else {},
             left_out=manifest_of(checkpoint)["left_out"] if checkpoint else (),
+            extra_state=extra_state,
         )
 
 

@@ -247,6 +247,11 @@ class OptimizerContainer:
                 for name, parameter in self._model.named_parameters()
                 if parameter.dtype is not torch.float32
             },
+            # An export needs these to number the parameters as torch's `state_dict` does.
+            "names": [
+                [[names.get(id(p)) for p in group["params"]] for group in item.param_groups]
+                for item in self.optimizers
+            ],
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

@@ -31,6 +31,7 @@ from raytrainer.model.build import build_model, set_training_mode
 from raytrainer.model.frozen import adapt_frozen, build_frozen, load_frozen
 from raytrainer.model.meta_init import MetaInitializer
 from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
+from raytrainer.model.weight_files import is_imported
 from raytrainer.optim import update_guards
 from raytrainer.optim.container import OptimizerContainer
 from raytrainer.optim.ema import MovingAverage
@@ -42,7 +43,7 @@ from raytrainer.serialization.nested_state import map_state_tensors
 from raytrainer.state.empty_run_check import EmptyRunCheck
 from raytrainer.state.history import History
 from raytrainer.state.microbatch_size import MicrobatchSize
-from raytrainer.state.parts import CallbackStates, ModelState, PendingGradients
+from raytrainer.state.parts import CallbackStates, ModelExtraState, ModelState, PendingGradients
 from raytrainer.state.phases import PhaseStates, ScheduleClock
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.worker_state import WorkerState
@@ -107,11 +108,11 @@ class Components:
             if fsdp_of(config.strategy)
             else []
         )
-        self.model = build_model(learner, config.seed)
-        frozen = build_frozen(sources, self.model, undo)
+        self.model = build_model(learner, config.seed, with_weights=is_imported(config.init))
+        frozen = build_frozen(sources, config.frozen_inits, self.model, undo)
         self._record_identity(frozen, undo)
         self.initializer = MetaInitializer(
-            config.init, config.seed, resolve_files, event_buffer.note
+            config.init, config.seed, config.checkpoint_adapter, resolve_files, event_buffer.note
         )
         self.initializer.adapt(self.model, job.start_from or job.files)
         for name, init in config.frozen_inits.items():
@@ -201,6 +202,7 @@ class Components:
         optimizers = self._build_optimizers(clock)
         return TrainState(
             weights=ModelState(layout, optimizers, ema),
+            extra_state=ModelExtraState(config.checkpoint_adapter, layout, progress),
             callbacks=CallbackStates(config.callbacks),
             trainable_flags=TrainableFlags(model),
             ema=ema,

@@ -28,6 +28,7 @@ from raytrainer.metrics.accumulator import ComputedMetrics
 from raytrainer.model import load, ties
 from raytrainer.model.build import load_state, preserving_modes
 from raytrainer.runtime.builder import Components
+from raytrainer.runtime.imported_start import sync_read
 from raytrainer.runtime.job import JobFinished
 from raytrainer.state.empty_run_check import NOTHING_MEASURED
 from raytrainer.tracking.events import SplitEnded
@@ -54,6 +55,16 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
         broadcast_model(mesh, layout)
         return
     folder = evaluator.control_client.resolve_files(components.job.start_from)
+    adapter = components.job.config.checkpoint_adapter
+    if components.job.imports:
+        read = partial(adapter.read_weights, folder, layout.model, evaluator.event_buffer.warn)
+        imported = sync_read(read, folder, layout, mesh.world, error_sync)
+        components.place_model(mesh)
+        if not imported.is_complete:
+            components.initializer.read(layout, mesh.world)
+        imported.load_into(layout)
+        broadcast_model(mesh, layout)
+        return
     load.serve_checkpoint(peer_rpc, folder)
     manifest = error_sync.broadcast_result(lambda: manifest_of(open_checkpoint(folder)))
     is_reader = layout.needs_group or mesh.world.rank == 0
@@ -64,6 +75,7 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
     error_sync.sync_errors()
     if layout.needs_group:
         peer_rpc.all_gather_addresses()
+    extra_state = None
     with peer_rpc.connect() as peer_call:
         if is_reader:
             with error_sync.capturing():
@@ -82,6 +94,7 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
             if is_reader:
                 with error_sync.capturing():
                     load.load_checkpoint_weights(layout, weights, contents)
+                    extra_state = contents.extra_state
         error_sync.sync_errors()
     if not layout.needs_group:
         weights = broadcast_state(
@@ -93,6 +106,11 @@ def load_inference_weights(components: Components, evaluator: Evaluator, peer_rp
         )
         if mesh.world.rank != 0:
             load_state(components.model, weights)
+    if manifest["other_weights"]:
+        extra_state = mesh.world.broadcast_object(extra_state)
+        with error_sync.capturing():
+            adapter.load_extra_state(components.model, extra_state)
+        error_sync.sync_errors()
 
 
 def infer(components: Components, evaluator: Evaluator) -> JobFinished:

@@ -52,6 +52,7 @@ class Job:
     data: Mapping[str, Any]
     files: Files | None = None  # The run's folder.
     start_from: Files | None = None  # A checkpoint's folder.
+    imports: bool = False  # `start_from` is another trainer's file instead.
     # What `Learner.processor` has saved. The workers get these files, and not the processor.
     processor_files: Mapping[str, bytes] = field(default_factory=dict)
     # The driver's calls of transformers' `register_for_auto_class`, which pickling does not carry.
@@ -93,6 +94,7 @@ class JobFinished:
     history: list[Row] = field(default_factory=list)
     weights: dict[str, Any] | None = None
     callback_states: list[Any] = field(default_factory=list)  # Those of the learner's callbacks.
+    extra_state: dict[str, Any] | None = None  # It belongs to `weights`.
     values: dict[str, float] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)  # The driver adds these, by topic.
     predictions: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)

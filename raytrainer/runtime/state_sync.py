@@ -24,6 +24,7 @@ from raytrainer.distributed.data_parallel import DataParallel, broadcast_model
 from raytrainer.errors import CheckpointError
 from raytrainer.model import load
 from raytrainer.optim.parameter_states import ParameterStates
+from raytrainer.runtime import imported_start
 from raytrainer.runtime.builder import Components
 from raytrainer.state import checkpoint_schema
 from raytrainer.state.distributed_state import DistributedState
@@ -219,16 +220,20 @@ class StateSync:
     def start(self, source: Files | None, new_data: bool) -> None:
         """Load the training state from the run's newest checkpoint, or initialize a new state.
 
-        A run without a checkpoint of its own starts from the checkpoint folder `source`, if given.
-        With `new_data`, the data position in `source` is ignored.
+        A run without a checkpoint of its own starts from `source`, if given, which is a
+        checkpoint's folder or another trainer's file. `new_data` ignores its data position.
         """
         state, manager = self.state, self.checkpoint_manager
         manager.drop_staged()
         with self.peer_rpc.connect() as peer_call:
-            checkpoint, contents = self._open_newest(peer_call, source)
+            imports = self.components.job.imports
+            checkpoint, contents = self._open_newest(peer_call, None if imports else source)
             manager.reset_to_stored(self.error_sync.broadcast_result(manager.scan_storage))
             if checkpoint is None:
-                self._start_fresh()
+                if imports and source is not None:
+                    self._start_imported(source, new_data)
+                else:
+                    self._start_fresh()
                 return
             branch = checkpoint.folder is None
             self._load(contents, checkpoint.manifest, branch=branch, new_data=branch and new_data)
@@ -305,6 +310,27 @@ class StateSync:
         if components.initializer.reads_files or state.layout.needs_group:
             state.optimizers.build()
         ParameterStates(state.optimizers, self.parallel).drop_unowned()
+        self.callbacks.start()
+
+    def _start_imported(self, file: Files, new_data: bool) -> None:
+        """Continue the training in another trainer's file, and run the `on_start` hooks."""
+        state, world = self.state, self.parallel.mesh.world
+        config, warn = self.components.job.config, self.event_buffer.warn
+        read = partial(
+            config.checkpoint_adapter.read_training, file, state.model, config.callbacks, warn
+        )
+        self.components.is_as_built = False
+        imported = imported_start.sync_read(
+            partial(read, new_data=new_data), file, state.layout, world, self.error_sync
+        )
+        self._prepare_model(needs_init=not imported.weights.is_complete)
+        imported.weights.load_into(state.layout)
+        broadcast_model(self.parallel.mesh, state.layout)
+        state.optimizers.build()
+        ParameterStates(state.optimizers, self.parallel).drop_unowned()
+        with self.error_sync.capturing():
+            imported_start.load_training(imported, state, self.parallel, str(file))
+        self.error_sync.sync_errors()
         self.callbacks.start()
 
     def _load(

@@ -7,6 +7,7 @@ each.
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -219,6 +220,7 @@ class Worker:
             and components.job.learner.init is None
             and (components.job.start_from is not None or mesh.world.rank != 0)
         ):
+            self._preserve_extra_state()
             self._components_cleanup.enter_context(preserving_weights(components.model))
             # This runs first and unshards the model, so that the preserved weights fit.
             self._components_cleanup.callback(components.layout.close)
@@ -229,6 +231,13 @@ class Worker:
             load_inference_weights(components, evaluator, self._peer_rpc)
             self._needs_rebuild = components.layout.needs_group
             return infer(components, evaluator)
+
+    def _preserve_extra_state(self) -> None:
+        """Have the cleanup restore what the user's model keeps through its checkpoint hooks."""
+        adapter, layout = self.components.job.config.checkpoint_adapter, self.components.layout
+        with contextlib.suppress(Exception):  # A hook may fail on a model that was never trained.
+            saved = copy.deepcopy(adapter.extra_state(layout).state_dict(0, 1))
+            self._components_cleanup.callback(adapter.load_extra_state, layout.model, saved)
 
     def _abort_generation(self, group: ProcessGroup, cause: GroupBrokenError) -> Outcome:
         """Abort the process group after an error that not all ranks know of, to unblock them.

@@ -308,14 +308,16 @@ class FitSession:
                 self._profiler.close()
                 self._train_step.close_data()
                 self._parallel.close()
+        weights = self._final_weights() if self._components.job.returns_weights else None
         return JobFinished(
             stop=stop,
             change_count=progress.change_count,
             steps=progress.step,
             epochs=progress.epoch,
             history=state.history.rows,
-            weights=self._final_weights() if self._components.job.returns_weights else None,
             callback_states=self._components.callback_states(),
+            weights=weights,
+            extra_state=state.extra_state.state_dict() if weights else None,
         )
 
     def _hand_over(self, carried: CarriedState, save_first: bool) -> None:

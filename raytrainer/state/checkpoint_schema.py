@@ -93,6 +93,7 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
         exports = {"files": files, "adapter": adapter}
         contents.state = _encode_other_parts(stored) | contents.state | {"exports": exports}
         contents.manifest = _describe_checkpoint(state, contents.weights, left_out)
+        contents.manifest["other_weights"] |= bool(stored["extra_state"])
         contents.history = state.history.to_json()
     return contents
 

@@ -24,7 +24,7 @@ from raytrainer.state.parts import StateScope
 from raytrainer.state.train_state import StateDict, TrainState
 
 # These hold users' tensors, which must return to the device. Other parts place their own.
-_USER_PARTS = ("optimization", "strategy", "callbacks", "remembered")
+_USER_PARTS = ("optimization", "strategy", "callbacks", "remembered", "extra_state")
 # These parts change without raising `Progress.change_count`, so ranks at equal counts may differ.
 _UNCOUNTED_PARTS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
 _RANK_LOCAL_PARTS = ("tally", "bookmarks", "worker_state")

@@ -23,6 +23,7 @@ from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.introspection.value_state import digest
 from raytrainer.model.build import load_state
+from raytrainer.model.checkpoint_adapter import CheckpointAdapter
 from raytrainer.optim.container import OptimizerContainer
 from raytrainer.optim.ema import MovingAverage
 from raytrainer.progress import Progress
@@ -109,6 +110,22 @@ class ModelState:
         """
         weights = dict(state)
         load_state(self._model, weights, weights.pop(VERSIONS_KEY, None))
+
+
+class ModelExtraState:
+    """Saves and restores what the model's own checkpoint hooks keep besides its state dict."""
+
+    def __init__(self, adapter: CheckpointAdapter, layout: ModelLayout, progress: Progress) -> None:
+        self._adapter, self._model, self._progress = adapter, layout.model, progress
+        self._source = adapter.extra_state(layout)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the model's extra state, which is empty for most models."""
+        return self._source.state_dict(self._progress.step, self._progress.last_epoch)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Give the model its extra state. Its weights must have been loaded."""
+        self._adapter.load_extra_state(self._model, state)
 
 
 class UserObjectStates:

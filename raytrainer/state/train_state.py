@@ -31,6 +31,7 @@ from raytrainer.state.parts import (
     CallbackStates,
     LastStep,
     LoaderStates,
+    ModelExtraState,
     ModelState,
     PendingGradients,
     Stateful,
@@ -57,6 +58,7 @@ class TrainState:
 
     # The saved parts.
     weights: ModelState
+    extra_state: ModelExtraState
     trainable_flags: TrainableFlags
     ema: MovingAverage
     optimizers: OptimizerContainer
@@ -109,6 +111,7 @@ class TrainState:
             "weights": (self.weights, replicated),
             "ema": (self.ema, replicated),
             "position": (self.progress, replicated),
+            "extra_state": (self.extra_state, replicated),
             "agenda": (self.pending_actions, replicated),
             "last_step": (self.last_step, replicated),
             "collected": (self.collected, replicated),

@@ -10,6 +10,7 @@ from raytrainer.checkpoint.config import Checkpoints
 from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.control.pending_actions import Every
 from raytrainer.distributed.factory import Choice
+from raytrainer.model.checkpoint_adapter import CheckpointAdapter
 from raytrainer.model.weight_files import WeightSource
 
 
@@ -28,6 +29,7 @@ class WorkerConfig:
     spare_every: Every | None = None  # It says how often an in-memory replica is made.
     init: WeightSource | Callable[[Any], Any] | None = None
     frozen_inits: Mapping[str, Any] = field(default_factory=dict)  # The same, by frozen module.
+    checkpoint_adapter: CheckpointAdapter
     strategy: Choice
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]
