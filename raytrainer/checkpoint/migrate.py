@@ -46,6 +46,7 @@ def upgrade_state(
     """
     state = _added_parts(phase_names) | dict(stored)
     state["phases"] = _empty_phases() | state["phases"]
+    state["position"] = {"hook_positions": {}} | state["position"]
     state["optimization"] = _upgrade_optimizers(state["optimization"], warn)
     state["bookmarks"] = loader_states_of(state)
     state.pop("streams", None)
