@@ -80,7 +80,7 @@ class WandBClient:
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 (child := psutil.Process(self._process.pid)).suspend()  # It must start no more.
-                kill_descendants(child)
+                _kill_descendants(child)
             self._process.kill()
             self._process.wait()
         with contextlib.suppress(OSError):
@@ -89,7 +89,7 @@ class WandBClient:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def kill_descendants(parent: psutil.Process) -> None:
+def _kill_descendants(parent: psutil.Process) -> None:
     """Kill all processes below `parent`. W&B's are in sessions of their own."""
     for process in parent.children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -8,7 +8,6 @@ import html
 import json
 import os
 import re
-import shutil
 import socket
 import sys
 import threading
@@ -16,10 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import psutil
 import wandb
-
-from raytrainer.loggers.wandb.client import kill_descendants
 
 # W&B gets the run's record, and nothing that its client would collect by itself.
 _SETTINGS: dict[str, Any] = {
@@ -38,6 +34,13 @@ _SETTINGS: dict[str, Any] = {
     "symlink": False,
     "stop_fn": lambda: None,  # W&B's stop button would interrupt this process.
 }
+_CLEANUP = """
+import contextlib, psutil, shutil, sys
+for process in psutil.Process().children(recursive=True):
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 _CONNECT_SECONDS = 20.0
 _FATAL_ERROR = re.compile(rb'filestream: fatal error: ([^"]*)')
 
@@ -100,9 +103,8 @@ def _exit_without(parent: int, folder: str) -> None:
     """Wait until the process `parent` has died, then remove `folder` and end all processes."""
     while os.getppid() == parent:
         time.sleep(0.2)
-    kill_descendants(psutil.Process())
-    shutil.rmtree(folder, ignore_errors=True)
-    psutil.Process().kill()
+    # Replacing the program ends the other threads first, which could start or create more.
+    os.execv(sys.executable, [sys.executable, "-P", "-c", _CLEANUP, folder])
 
 
 def _serve(descriptor: int) -> None:

@@ -29,10 +29,10 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_API_KEY", SECRET)
-    before = set(Path(tempfile.gettempdir()).glob("*wandb*"))
+    before = set(Path(tempfile.gettempdir()).glob("rt-wandb-*"))
     yield
-    assert client_processes() == []
-    assert set(Path(tempfile.gettempdir()).glob("*wandb*")) <= before
+    helpers.assert_all_end(client_processes())  # A killed process's client ends by itself.
+    helpers.wait_until(lambda: set(Path(tempfile.gettempdir()).glob("rt-wandb-*")) <= before)
     assert SECRET.encode() not in helpers.stored_bytes(tmp_path / "runs")
 
 

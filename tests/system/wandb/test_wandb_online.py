@@ -67,10 +67,12 @@ def test_killed_driver_and_rows_that_never_arrived(server, fit, tmp_path):
     with helpers.python(SCRIPT, cwd=tmp_path) as script:
         helpers.wait_until(lambda: any(len(run.rows) > 3 for run in server.runs.values()))
         clients = client_processes()
+        folder = Path(clients[0].environ()["TMPDIR"])
         (tmp_path / "die").touch()
         script.communicate()
     assert len(clients) == 2
     helpers.assert_all_end(clients)
+    assert not folder.exists()
     [run] = server.runs.values()
     del run.rows[3:]
     shutil.rmtree(rt.open_run(tmp_path / "runs/r").checkpoints[-1].path)
