@@ -326,13 +326,19 @@ class WholeBatchEvalForward(EvalForward):
         def split(call: ModelCall) -> Any:
             if (shared := calls.get(call.name)) is None:
                 return call.run_unsplit()
-            starts = range(0, call.samples, size)
-            parts = [
-                call.run_slice(start, min(start + size, call.samples), shared) for start in starts
-            ]
-            rows = model_calls.concatenate_rows(
-                list(map(model_calls.tensors_by_path, parts)), shared
-            )
+            try:
+                starts = range(0, call.samples, size)
+                parts = [
+                    call.run_slice(start, min(start + size, call.samples), shared)
+                    for start in starts
+                ]
+                rows = model_calls.concatenate_rows(
+                    list(map(model_calls.tensors_by_path, parts)), shared
+                )
+            except (RuntimeError, ValueError, IndexError) as error:
+                if is_out_of_memory(error):
+                    raise
+                return call.run_unsplit()  # A slice may be padded beyond its longest sample.
             return model_calls.replace_tensors(parts[0], rows)
 
         seed()

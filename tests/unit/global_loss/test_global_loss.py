@@ -29,6 +29,8 @@ from example_losses import (
     token_loss,
 )
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
 import raytrainer as rt
 
@@ -212,3 +214,29 @@ def test_the_probe_undoes_changes_in_place_to_a_plain_tensor_of_the_model(traine
     result = trainer(workers=2).fit(helpers.learner(model=counting, step=step), helpers.loader())
     expected = helpers.plain_loop(helpers.loader(), model=counting, step=step)
     helpers.assert_close(result.model, expected)
+
+
+def test_validation_calls_a_model_unsplit_if_it_fails_on_a_slice_of_the_batch(trainer):
+    class Padded(torch.nn.Linear):
+        """Needs its input to be as wide as the longest sample, as a packed sequence does."""
+
+        def forward(self, inputs, lengths):
+            mask = torch.arange(int(lengths.max())) < lengths[:, None]
+            return super().forward((inputs * mask).sum(1, keepdim=True))
+
+    def loader(*lengths):
+        def pad(samples):
+            return pad_sequence(samples, batch_first=True), torch.tensor([*map(len, samples)])
+
+        return DataLoader([torch.rand(length) + 1 for length in lengths], 8, collate_fn=pad)
+
+    learner = helpers.learner(
+        model=lambda: Padded(1, 1),
+        step=lambda model, batch: model(*batch).mean(),
+        valid_step=lambda model, batch: model(*batch).std(),
+        micro_batch_size=4,
+    )
+    valid = loader(*[3] * 12, *[2] * 4)
+    result = trainer().fit(learner, loader(*[3] * 8), valid)
+    losses = [result.model(*batch).std().item() for batch in valid]
+    assert result.metrics["valid/loss"] == pytest.approx(sum(losses) / 2)
