@@ -8,11 +8,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.checkpoint.migrate import upgrade_state
+from raytrainer.control.pending_actions import PendingAction
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.learner import Learner
 from raytrainer.lightning import ckpt_hooks, ckpt_resume
@@ -120,9 +122,18 @@ def _training_entries(
     return ({type(datamodule).__qualname__: data_state} if data_state else {}) | {
         "global_step": step,
         "loops": {"fit_loop": loop},
-        "optimizer_states": optimizers,
-        "lr_schedulers": adapter.get("schedulers", []),
+        "optimizer_states": _without_numpy(optimizers),
+        "lr_schedulers": _without_numpy(adapter.get("schedulers", [])),
     }
+
+
+def _without_numpy(state: Any) -> Any:
+    """Replace NumPy's numbers, which `weights_only=True` refuses, with Python's."""
+    if isinstance(state, np.generic):
+        return state.item()
+    if type(state) is dict:
+        return {key: _without_numpy(value) for key, value in state.items()}
+    return type(state)(map(_without_numpy, state)) if type(state) in (list, tuple) else state
 
 
 def _optimizer_state(
@@ -149,8 +160,10 @@ def _fit_loop(progress: Progress) -> dict[str, Any]:
     stages = ("ready", "started", "processed", "completed")
     step, in_epoch = progress.step, progress.epoch_steps
     epochs = counted(progress.epoch, progress.epoch, *stages)
+    # Lightning takes an epoch that `max_steps` has cut short for finished.
+    has_ended = progress.hook_positions.get(PendingAction.END_HOOK.value) == step
     for counts in epochs.values() if in_epoch else ():
-        counts["ready"] = counts["started"] = progress.epoch + 1
+        counts.update(dict.fromkeys(stages if has_ended else stages[:2], progress.epoch + 1))
     updates = {
         "step": counted(step, in_epoch, "ready", "completed"),
         "zero_grad": counted(step, in_epoch, "ready", "started", "completed"),

@@ -124,7 +124,7 @@ def _match_weights(
         others = {
             k: v for k, v in checkpoint.items() if k not in ("state_dict", "optimizer_states")
         }
-        checkpoint |= _copy_tensors(others)
+        checkpoint |= copy.deepcopy(others)
         ckpt_hooks.call_load_hook(model, checkpoint, file, warn)
     stored, translate = checkpoint["state_dict"], name_translator(model)
     weights = {translate(str(name)): value for name, value in stored.items()}
@@ -146,15 +146,3 @@ def _match_weights(
     if unused := [name for name in weights if name not in checked]:
         warn(f"The model has no use for {join_names(unused)} in {file}")
     return ImportedWeights(tensors=weights, versions=versions, is_complete=not missing)
-
-
-def _copy_tensors(value: Any) -> Any:
-    """Return nested containers with copies of their tensors."""
-    if torch.is_tensor(value):
-        return copy.deepcopy(value)
-    if isinstance(value, dict):
-        result = copy.copy(value)
-        for key, item in value.items():
-            result[key] = _copy_tensors(item)
-        return result
-    return type(value)(map(_copy_tensors, value)) if type(value) in (list, tuple) else value

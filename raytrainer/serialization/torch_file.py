@@ -44,6 +44,9 @@ class Unbuilt:
     def __setstate__(self, state: Any) -> None:
         self.pickled_state = state
 
+    def __deepcopy__(self, memo: Any) -> Unbuilt:
+        return self
+
     def __repr__(self) -> str:
         return f"<unbuilt {self.pickled_name}>"
 

@@ -389,3 +389,22 @@ def test_loss_scale_is_continued(trainer, shifted, tmp_path):
     learner = rt.from_lightning(Shifted(), precision="fp16")
     result = fit(trainer(epochs=9), learner, resume_from=path)
     assert f"the loss scale is {2.0**39:g}" in (Path(result.path) / "experiment.log").read_text()
+
+
+class NumPyRate(Shifted):
+    def configure_optimizers(self):
+        optimizer = helpers.adamw(self)
+        return [optimizer], [lr_scheduler.LambdaLR(optimizer, lambda epoch: np.cos(epoch / 5))]
+
+
+def test_export_of_a_run_that_max_steps_has_ended(trainer, tmp_path):
+    first = lightning_fit(copy.deepcopy(module := NumPyRate()), -1, tmp_path, max_steps=4)
+    first.save_checkpoint(theirs := tmp_path / "theirs.ckpt")
+    with torch.serialization.safe_globals(
+        [np.float64(0).__reduce__()[0], np.dtype, np.dtypes.Float64DType]
+    ):
+        lightning_fit(expected := NumPyRate(), 3, tmp_path / "a", theirs)
+    ours = fit(trainer(max_steps=4), module).export(tmp_path / "ours.ckpt")
+    NumPyRate.load_from_checkpoint(ours, weights_only=True)
+    lightning_fit(continued := NumPyRate(), 3, tmp_path / "b", ours)
+    torch.testing.assert_close(predictions(continued), predictions(expected))
