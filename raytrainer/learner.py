@@ -57,6 +57,7 @@ class Phase:
             default is the learner's.
         every: The phase runs in the steps whose number is a multiple of this.
         clip_norm: The maximum gradient norm. The default is the learner's.
+        share_seed: Whether `step` draws the same random numbers as the first phase's does.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Phase:
     scheduler: Callable[[Any, Any], Any] | None = None
     every: int = 1
     clip_norm: float | None = None
+    share_seed: bool = False
 
     def __post_init__(self) -> None:
         validation.check_label("Phase.name", self.name)
@@ -76,6 +78,7 @@ class Phase:
         )
         validation.check_integer("Phase.every", self.every)
         validation.check_positive("Phase.clip_norm", self.clip_norm, optional=True)
+        validation.check_choice("Phase.share_seed", self.share_seed, (False, True))
 
 
 class _OnlyPhase(Phase):

@@ -114,6 +114,11 @@ def intercept_calls(
         install(enabled=False)
 
 
+def is_intercepted(model: nn.Module) -> bool:
+    """Return whether `intercept_calls` is in force, so that calls may return detached outputs."""
+    return any(isinstance(vars(m).get("_compiled_call_impl"), partial) for m in model.modules())
+
+
 def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
     """Return whether a tensor's dimension 0 looks like the batch dimension of `samples` samples.
 

@@ -87,7 +87,8 @@ class Context:
             `on_before_update`, the norm before any callback has changed the gradient.
         skipped: In `on_step_end`, whether an update of the step was skipped.
         collected: In `on_step_end` and `on_validation_end`, a `Collected` for each batch whose step
-            function has called `collect`, in the data's order.
+            function has called `collect`, in the data's order. In `on_before_update`, those of
+            that update.
     """
 
     def __init__(

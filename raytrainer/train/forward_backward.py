@@ -361,7 +361,8 @@ class ForwardBackward:
     def reseed(self, *key: int | str) -> None:
         """Seed the random generators from the run's seed, the step, the update index and `key`."""
         step, device = self.state.progress.step, self.state.layout.device
-        key = (self.seed, "step", step, *key, *phase_key(self.phase))
+        phase = 0 if self.state.phases.definitions[self.phase].share_seed else self.phase
+        key = (self.seed, "step", step, *key, *phase_key(phase))
         self.user_step.generators.reseed(*key, device=device)
 
     def _begin_microbatch(self, microbatch: Microbatch) -> None:

@@ -168,7 +168,7 @@ class TrainStep:
             gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].loss_scale)
 
             # Update, unless a guard objects to the loss or the gradient.
-            objection, gradient, lr, logged = self.review.review(gradient, settings, logged)
+            objection, gradient, lr, logged = self.review.review(gradient, settings, logged, status)
             result = self._note_result(phase, status, gradient, lr, objection is None)
             if objection is None:
                 self._update(status, gradient, result, logged, transaction)

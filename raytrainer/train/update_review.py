@@ -11,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
+from raytrainer.distributed.step_status import StepStatus
 from raytrainer.optim.hyperparameters import HyperparameterReading
 from raytrainer.optim.update_guards import GuardResult
+from raytrainer.state.collection import PendingRecords
 from raytrainer.state.hook_rollback import HookRollback
 from raytrainer.state.phases import LoggedSums
 from raytrainer.state.train_state import TrainState
@@ -91,7 +93,7 @@ class UpdateReview:
                 state.is_consistent = rollback.roll_back() and was_consistent
 
     def review(
-        self, gradient: ReducedGradient, settings: UpdateSettings, logged: LoggedSums
+        self, gradient: ReducedGradient, settings: UpdateSettings, logged: LoggedSums, status: StepStatus
     ) -> Reviewed:
         """Decide whether the update is applied, and record its hyperparameters.
 
@@ -104,7 +106,7 @@ class UpdateReview:
             objection = guards.check_step(step, gradient)
         elif (objection := guards.check_step(step, gradient, after_hooks=False)) is None:
             gradient = self._parallel.unscale(gradient)
-            self._call_hook(gradient)
+            self._call_hook(gradient, status)
             gradient = gradient._replace(norm=self._parallel.all_reduce_changed_norm())
             settings = read_settings(state, self._phase)
             logged = logged | {name: (value, 1.0) for name, value in self._values.items()}
@@ -119,10 +121,13 @@ class UpdateReview:
                 self._state.accumulator.aggregator.add_number(name, value, 1.0)
             self._rollback, self._values = None, {}
 
-    def _call_hook(self, gradient: ReducedGradient) -> None:
+    def _call_hook(self, gradient: ReducedGradient, status: StepStatus) -> None:
         """Call the hook on every callback, and all-reduce the numbers that it has logged."""
         state, context, error_sync = self._state, self._context, self._error_sync
         context.loss, context.grad_norm, context.skipped = gradient.loss, gradient.norm, False
+        records = PendingRecords()
+        records.add(() if status.report is None else status.report.collected)
+        context.collected = records.by_batch(context.device, state.loss_plans)
         reseed(state.seed, _HOOK, context.step, self._phase, device=context.device)
         self._user_requests.take_logged()  # Discard stale numbers, such as a left-out microbatch's.
         notes: list[tuple[str, float]] = []
@@ -137,6 +142,7 @@ class UpdateReview:
             notes = [(name, float(value)) for name, value in self._user_requests.take_logged()]
             for name, _ in notes:
                 state.accumulator.register_name(name)
+        context.collected = []
         outcome = error_sync.all_reduce_or_raise(
             HookOutcome.of_rank(notes=notes), HookOutcome.merge
         )
