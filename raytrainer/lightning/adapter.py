@@ -62,11 +62,11 @@ def from_lightning(module: Any, **fields: Any) -> Learner:
     return adapt(module, fields, RunPlan())
 
 
-def adapt(module: Any, fields: Mapping[str, Any], plan: RunPlan) -> Learner:
+def adapt(
+    module: Any, fields: Mapping[str, Any], plan: RunPlan, adapter: LightningAdapter | None = None
+) -> Learner:
     """Return the learner for one call of a trainer, which `plan` describes."""
-    if not module.automatic_optimization and plan.stage == "fit":
-        raise unsupported(module, " uses manual optimization", "Use rt.Phase.")
-    adapter = LightningAdapter(module, plan)
+    adapter = adapter or LightningAdapter(module, plan)
     own: dict[str, Any] = {
         "model": module,
         "step": ModuleStep(
@@ -184,7 +184,11 @@ class LightningAdapter(Callback):
                 runner.call("on_before_backward", loss)
             return {"loss": result} if torch.is_tensor(result) else result
 
-        loss = _loss_in(runner.step(current, run))
+        return self._weighted(_loss_in(runner.step(current, run)), batch)
+
+    def _weighted(self, loss: Any, batch: Any) -> Any:
+        """Return a training loss, with Lightning's batch size if the batch does not show one."""
+        runner = self.runner
         if loss is not None and runner.plan.is_collated and rows_in(batch) is None:
             return Output(loss, weight=runner.size_of(batch))  # Such a batch is never split.
         return loss

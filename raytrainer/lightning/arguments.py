@@ -83,7 +83,12 @@ def fit_arguments(
             check_module(module, ["fit"] if valid is None else ["fit", "validate"])
             _count_batches(plan, settings, train, valid)
             plan.is_collated = is_collated(train)
-            learner = _adapt(module, fields, plan)  # `setup` may have added layers and metrics.
+            if module.automatic_optimization:  # `setup` may have added layers and metrics.
+                learner = _adapt(module, fields, plan)
+            else:
+                from raytrainer.lightning.manual import adapt_manual
+
+                learner = adapt_manual(module, fields, plan, settings.strategy)
             settings = _with_history_names(settings, validates=bool(plan.sets))
             hparams = {**getattr(plan.datamodule, "hparams", {}), **module.hparams}
             settings.params = {**{k: _plain(v) for k, v in hparams.items()}, **settings.params}

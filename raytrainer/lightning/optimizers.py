@@ -52,7 +52,7 @@ class Schedulers:
     def use(self, optimizers: Sequence[Optimizer]) -> None:
         """Choose the schedulers of the live `optimizers`, and load any saved state into them."""
         if self._built:
-            built = [c for o in optimizers for c in self._built if c.scheduler.optimizer is o]
+            built = [c for c in self._built if c.scheduler.optimizer in optimizers]
             if built or list(optimizers) != list(self._optimizers):
                 self.configs = built
             self._built, self._optimizers = [], optimizers

@@ -80,7 +80,10 @@ class ModuleRunner:
         position.current_epoch, position.global_step = context.epoch - 1, steps_done
         position.batch_index = context.batch_index
         if (optimizer := context.optimizer) is not None:
-            position.optimizers = optimizer if isinstance(optimizer, list) else [optimizer]
+            built = optimizer if isinstance(optimizer, list) else [optimizer]
+            position.optimizers = [
+                built[self.plan.update_order.index(n)] for n in range(len(built))
+            ]
             self.schedulers.use(position.optimizers)
             position.lr_scheduler_configs = self.schedulers.configs
         if self.module.device != context.device:  # FSDP moves a module without calling `to`.
@@ -180,9 +183,13 @@ class ModuleRunner:
             if self.has("on_train_batch_end"):
                 value["outputs"] = to_storable(result, _OUTPUTS)
                 outputs.list_numbers(value["outputs"], _OUTPUTS, numbers)
-        if not trains or any(value.values()) or "outputs" in value:
-            context.collect(value, numbers)
+        self._collect(context, value, numbers)
         return result
+
+    def _collect(self, context: Context, value: dict[str, Any], numbers: dict[str, Any]) -> None:
+        """Send a step's effects to the hooks, unless it is a training step that has had none."""
+        if self.position.stage != "train" or any(value.values()) or "outputs" in value:
+            context.collect(value, numbers)
 
     def _rates(self) -> list[float]:
         """Return the learning rates, or the identities of those that are tensors."""

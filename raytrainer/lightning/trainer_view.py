@@ -62,6 +62,7 @@ class RunPlan:
     datamodule: Any = None
     train_dataloader: Any = None
     val_dataloaders: Any = None
+    update_order: tuple[int, ...] = (0,)  # The optimizers' indices, in the order of their steps.
 
     def __deepcopy__(self, memo: Any) -> RunPlan:
         """Return this plan itself, so that a copy of a learner does not copy the data."""
@@ -91,7 +92,7 @@ class RunPosition:
     lr_scheduler_configs: list[Any] = field(default_factory=list)
 
 
-class _StrategyView:
+class StrategyView:
     """Offers the collectives of one process, which return what they are given."""
 
     def __init__(self, module: Any, position: RunPosition) -> None:
@@ -137,7 +138,7 @@ class TrainerView:
             model=module,
             logger=logger,
             loggers=[logger],
-            strategy=_StrategyView(module, position),
+            strategy=StrategyView(module, position),
         )
 
     @property

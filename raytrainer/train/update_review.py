@@ -93,7 +93,11 @@ class UpdateReview:
                 state.is_consistent = rollback.roll_back() and was_consistent
 
     def review(
-        self, gradient: ReducedGradient, settings: UpdateSettings, logged: LoggedSums, status: StepStatus
+        self,
+        gradient: ReducedGradient,
+        settings: UpdateSettings,
+        logged: LoggedSums,
+        status: StepStatus,
     ) -> Reviewed:
         """Decide whether the update is applied, and record its hyperparameters.
 
