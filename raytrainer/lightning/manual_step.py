@@ -17,7 +17,7 @@ import torch
 
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.lightning.manual_gradients import PendingGradients
-from raytrainer.lightning.manual_watcher import ParameterWatcher
+from raytrainer.lightning.manual_watcher import ORDER_ADVICE, ParameterWatcher
 from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.trainer_view import RunPosition
 from raytrainer.model.build import preserving_requires_grad
@@ -160,7 +160,7 @@ class ManualStep:
         module, optimizer = self._module, self._optimizers[index]
         if self.stepped != sorted(self.stepped, key=self._order.index):
             what = f" steps its optimizers in the order {self.stepped}, and not {[*self._order]}"
-            advice = "Keep to one order, and list them in that order in configure_optimizers."
+            advice = f"Keep to one order, and {ORDER_ADVICE}"
             raise unsupported(module, what, advice)
         if any(self._schedulers[number].optimizer is optimizer for number, *_ in self.scheduled):
             what = " steps a scheduler before its optimizer"

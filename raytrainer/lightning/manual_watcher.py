@@ -15,6 +15,7 @@ from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.unavailable import Unavailable
 from raytrainer.utils.pytree import leaves
 
+ORDER_ADVICE = "have configure_optimizers list the optimizers in the order of their steps."
 _USE_HOOK = "Do that in on_train_batch_end."
 _GRADIENT_ADVICE = (
     "Use self.clip_gradients, zero_grad() without arguments, on_before_optimizer_step or "
@@ -76,7 +77,8 @@ class ParameterWatcher(TorchFunctionMode):
                 self._check_write(kwargs["out"])
             if self._outdated and self._outdated & _storages_of(_tensors([*args, kwargs])):
                 what = " uses the updated parameters after its last optimizer's step"
-                raise unsupported(self._module, what, _USE_HOOK)
+                advice = f"{_USE_HOOK} If another step follows, {ORDER_ADVICE}"
+                raise unsupported(self._module, what, advice)
         return func(*args, **kwargs)
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:

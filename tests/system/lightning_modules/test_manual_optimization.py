@@ -276,7 +276,7 @@ def test_a_stream_is_not_read_to_find_the_order(trainer):
 
     expected = lightning_fit(Toggling(), classes(), max_epochs=1)
     assert_like_lightning(trainer().fit(Toggling(), DataLoader(Stream(), 8)), expected, 1e-4)
-    with pytest.raises(rt.RaytrainerError, match="list them in that order"):
+    with pytest.raises(rt.RaytrainerError, match="in the order of their steps"):
         trainer().fit(CriticFirst(), DataLoader(Stream(), 8))
 
 
