@@ -115,7 +115,9 @@ def _training_entries(
     ]
     loop, step = _fit_loop(progress), progress.step
     if not getattr(model, "automatic_optimization", True):  # Lightning counts every update.
-        step = sum(state["phases"]["updates"].values()) or step
+        step = adapter.get("optimizer_steps", step)
+        order = adapter.get("update_order", range(len(optimizers)))
+        optimizers = [optimizers[order.index(number)] for number in range(len(optimizers))]
         updates = loop.pop(ckpt_resume.UPDATES)["optimizer"]["step"]
         loop[ckpt_resume.MANUAL_UPDATES] = updates | {"total": {"ready": step, "completed": step}}
     data_state = datamodule and adapter.get("datamodule")

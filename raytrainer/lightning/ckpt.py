@@ -6,6 +6,7 @@ import contextlib
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -104,6 +105,11 @@ class LightningCheckpoints:
             checkpoint, weights, file, model, warn, new_data=new_data
         )
         ckpt_resume.restore_schedulers(checkpoint, file, adapter)
+        if adapter and not model.automatic_optimization:
+            adapter.runner.optimizer_steps = checkpoint["global_step"]
+            order = adapter.runner.plan.update_order
+            if len(training.optimizers) == len(order):  # The engine refuses any other number.
+                training = replace(training, optimizers=[training.optimizers[n] for n in order])
         return training
 
     def extra_state(self, layout: ModelLayout) -> ckpt_hooks.HookState:

@@ -19,8 +19,8 @@ from torch import nn
 from raytrainer.distributed.factory import fsdp_of
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.learner import Learner, Phase
+from raytrainer.lightning import adapter as automatic
 from raytrainer.lightning import outputs
-from raytrainer.lightning.adapter import LightningAdapter, UpdateHooks, adapt
 from raytrainer.lightning.manual_order import find_update_order
 from raytrainer.lightning.manual_runner import ManualRunner
 from raytrainer.lightning.manual_step import ManualStep, Weights, replacing_items
@@ -44,11 +44,11 @@ def adapt_manual(module: Any, fields: Mapping[str, Any], plan: RunPlan, strategy
     ):
         if is_set:
             raise unsupported(module, f" optimizes manually with {what}", advice)
-    adapter = ManualAdapter(module, plan)
-    learner = adapt(module, fields, plan, adapter)
+    adapter = LightningAdapter(module, plan)
+    learner = automatic.adapt(module, fields, plan, adapter)
     plan.update_order = order = find_update_order(module, plan)
-    adapter.recomputes = bool(learner.grad_checkpointing)
-    others = [c for c in learner.callbacks if not isinstance(c, LightningAdapter | UpdateHooks)]
+    own = automatic.LightningAdapter, automatic.UpdateHooks
+    others = [c for c in learner.callbacks if not isinstance(c, own)]
     callbacks = [adapter, ManualUpdates(adapter), adapter.previous, *others]
     learner = replace(learner, callbacks=callbacks, backward=torch.Tensor.backward)
     if len(order) == 1:
@@ -84,11 +84,10 @@ class PreviousWeights(Callback):
         self.weights = dict(state["weights"])
 
 
-class ManualAdapter(LightningAdapter):
+class LightningAdapter(automatic.LightningAdapter):
     """Supplies the phases' functions from a module that optimizes manually.
 
-    Attributes:
-        recomputes: Whether the backward pass repeats parts of the forward pass.
+    It has its base's name, since a callback's state is saved under that and `evaluate` loads it.
     """
 
     runner: ManualRunner
@@ -96,7 +95,6 @@ class ManualAdapter(LightningAdapter):
     def __init__(self, module: Any, plan: RunPlan) -> None:
         super().__init__(module, plan)
         self.runner, self.previous = ManualRunner(module, plan), PreviousWeights()
-        self.recomputes = False
         self._built: list[Any] = []
         self._batch_index = 0  # That of the batch that is trained next.
 
@@ -128,9 +126,6 @@ class ManualAdapter(LightningAdapter):
             value, numbers = runner.effects
             if step.loss is None:  # The engine undoes the buffers' changes when it skips an update.
                 value["buffers"] = _changed_buffers(module, before)
-        if self.recomputes and step.spans_updates:
-            what = " has grad_checkpointing and a backward pass before another optimizer's step"
-            raise unsupported(module, what, "Turn grad_checkpointing off.")
         value["scheduled"] = to_storable([call[1:] for call in step.scheduled], _ARGUMENTS)
         if step.scheduled:
             outputs.list_numbers(value["scheduled"], _ARGUMENTS, numbers)
@@ -195,7 +190,7 @@ class ManualAdapter(LightningAdapter):
 class ManualUpdates(Callback):
     """Clips an update's gradient as the step has asked, and calls `on_before_optimizer_step`."""
 
-    def __init__(self, adapter: ManualAdapter) -> None:
+    def __init__(self, adapter: LightningAdapter) -> None:
         self._runner, self._previous = adapter.runner, adapter.previous
 
     def on_before_update(self, context: Context) -> None:

@@ -17,6 +17,9 @@ from torch.optim import Optimizer
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.global_loss.model_calls import is_intercepted
 from raytrainer.lightning.support import unsupported
+from raytrainer.utils.pytree import leaves as leaves_of
+
+_REENTRANT = "CheckpointFunctionBackward"
 
 
 @dataclass
@@ -113,16 +116,33 @@ class PendingGradients:
 
         It does not under reentrant checkpointing, or while the model's outputs are gathered.
         """
-        leaves, seen, is_complete = [loss] * loss.is_leaf, set(), True
-        pending: list[Any] = [loss.grad_fn]
-        while pending:
-            if (node := pending.pop()) is None or node in seen:
-                continue
-            seen.add(node)
-            if type(node).__name__ == "AccumulateGrad":
-                leaves.append(node.variable)
-            is_complete &= type(node).__name__ != "CheckpointFunctionBackward"
-            pending += [following for following, _ in node.next_functions]
+        nodes = _nodes_of(loss)
+        leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        leaves += [loss] * loss.is_leaf
+        is_complete = all(type(node).__name__ != _REENTRANT for node in nodes)
         if any(id(leaf) not in self._bits for leaf in leaves) and is_intercepted(self._module):
             is_complete = False
         return self._set_of(leaves), is_complete
+
+
+def is_recomputed(loss: torch.Tensor) -> bool:
+    """Return whether a loss's backward pass will repeat a part of the forward pass."""
+    for node in _nodes_of(loss):
+        names = (name for name in dir(type(node)) if name.startswith("_raw_saved_"))
+        saved = leaves_of([getattr(node, name) for name in names])
+        hooks = (getattr(item, "unpack_hook", None) for item in saved)
+        modules = (getattr(hook, "__module__", "") for hook in hooks)
+        if type(node).__name__ == _REENTRANT or "torch.utils.checkpoint" in modules:
+            return True
+    return False
+
+
+def _nodes_of(loss: torch.Tensor) -> set[Any]:
+    """Return the nodes of a loss's autograd graph."""
+    nodes: set[Any] = set()
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return nodes

@@ -76,11 +76,12 @@ class ManualRunner(ModuleRunner):
 
     def state_dict(self) -> dict[str, Any]:
         manual = {"optimizer_steps": self.optimizer_steps, "carried": hex(self.carried)}
-        return super().state_dict() | manual
+        return super().state_dict() | manual | {"update_order": list(self.plan.update_order)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.optimizer_steps, self.carried = state["optimizer_steps"], int(state["carried"], 16)
+        self.optimizer_steps = state.get("optimizer_steps", 0)
+        self.carried = int(state.get("carried", "0"), 16)
 
 
 class _ManualStrategy(StrategyView):

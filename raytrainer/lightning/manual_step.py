@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from raytrainer.distributed.strategy import optimized_parameters
-from raytrainer.lightning.manual_gradients import PendingGradients
+from raytrainer.lightning.manual_gradients import PendingGradients, is_recomputed
 from raytrainer.lightning.manual_watcher import ORDER_ADVICE, ParameterWatcher
 from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.trainer_view import RunPosition
@@ -57,16 +57,11 @@ class ManualStep:
         self._undo = contextlib.ExitStack()
         self._new_weights: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         self._clipped: dict[int, list[int]] = {}  # Each optimizer's gradient when it was clipped.
-        self._at_earlier_update: list[int] = []  # The phase's gradient at the last earlier update.
+        self._passes_before_update = 0  # The backward passes before the last earlier update.
         self.loss: torch.Tensor | None = None
         self.stepped: list[int] = []
         self.clips: list[tuple[int, Any, Any]] = []
         self.scheduled: list[tuple[int, tuple[Any, ...], dict[str, Any]]] = []
-
-    @property
-    def spans_updates(self) -> bool:
-        """Whether a part of the loss was to be backpropagated before an earlier update."""
-        return self.loss is not None and any(self._at_earlier_update)
 
     def run(self, step: Callable[[], Any], previous: Weights) -> Any:
         """Call `step` and return its result, or None if it has reached a later phase's update.
@@ -143,12 +138,17 @@ class ManualStep:
         if self._order.index(index) > self._phase:
             raise _LaterUpdateError
         if index != own:
-            self._at_earlier_update = self.gradients.state_of(own)
+            self._passes_before_update = len(self.gradients.state_of(own))
             self._advance(index)
             return result
         self.loss = self.gradients.loss_for(index)
         now = self.gradients.state_of(index)
-        self._at_earlier_update = now[: len(self._at_earlier_update)]
+        is_older = any(now[: self._passes_before_update])
+        if self.loss is not None and is_older and is_recomputed(self.loss):
+            what = (
+                " has activation checkpointing in a backward pass before another optimizer's step"
+            )
+            raise unsupported(module, what, "Step each optimizer after its own backward pass.")
         if self.loss is not None and index == self._order[-1]:
             self._watcher.mark_outdated(optimized_parameters([optimizer]))
             # The watcher does not see into compiled code.

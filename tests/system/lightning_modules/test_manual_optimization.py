@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch.demos.boring_classes import ManualOptimBoringModel
-from lightning_oracle import assert_like_lightning, classes, lightning_fit
+from lightning_oracle import assert_like_lightning, classes, lightning_fit, lightning_trainer
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
@@ -221,6 +221,19 @@ def test_a_resumed_run_is_as_under_lightning(trainer, kind):
     compare(trainer, kind(), name="run")
 
 
+def test_ckpt_files_continue_both_ways(trainer, tmp_path):
+    whole = lightning_fit(CriticFirst(), classes(), max_epochs=3).module
+    lightning_fit(CriticFirst(), classes(), max_epochs=1).trainer.save_checkpoint(
+        theirs := tmp_path / "theirs.ckpt"
+    )
+    result = trainer(workers=2, epochs=2).fit(CriticFirst(), classes(), resume_from=theirs)
+    assert result.model.seen == whole.seen[3:6]
+    result.export(ours := tmp_path / "ours.ckpt")
+    lightning_trainer(max_epochs=3).fit(module := CriticFirst(), classes(), ckpt_path=ours)
+    assert module.seen == whole.seen[6:]
+    helpers.assert_close(module, whole, 1e-4)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_worker_lost_between_two_updates_changes_nothing(trainer, tmp_path, rank):
     die = scenarios.dying(lambda: None, tmp_path / "died", step=5, rank=rank)
@@ -339,7 +352,7 @@ def test_the_error_names_what_is_not_supported(trainer, message):
         ("FSDP", Toggling, {}, {"strategy": "fsdp"}),
         ("grad_accumulation", ManualOptimBoringModel, {"grad_accumulation": 2}, {}),
         ("clip_norm", Toggling, {"clip_norm": 1.0}, {}),
-        ("grad_checkpointing", OneGraph, {"grad_checkpointing": (nn.Linear,)}, {}),
+        ("activation checkpointing", OneGraph, {"grad_checkpointing": (nn.Linear,)}, {}),
     ],
 )
 def test_settings_that_cannot_be_right_are_refused(trainer, message, kind, fields, settings):
