@@ -19,8 +19,7 @@ from torch import nn
 from raytrainer.distributed.factory import fsdp_of
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.learner import Learner, Phase
-from raytrainer.lightning import adapter as automatic
-from raytrainer.lightning import outputs
+from raytrainer.lightning import adapter as automatic, outputs
 from raytrainer.lightning.manual_order import find_update_order
 from raytrainer.lightning.manual_runner import ManualRunner
 from raytrainer.lightning.manual_step import ManualStep, Weights, replacing_items

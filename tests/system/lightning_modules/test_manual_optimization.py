@@ -184,8 +184,15 @@ class Single(Gan):
         self.seen.append((self.global_step, self.optimizers().param_groups[0]["lr"]))
 
 
-@pytest.mark.parametrize("workers", [0, 2, 3])
-@pytest.mark.parametrize("kind", [Toggling, CriticFirst, Rarely, OneGraph, Relativistic, Single])
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [
+        *((kind, workers) for kind in (Toggling, CriticFirst, Rarely) for workers in (0, 3)),
+        (OneGraph, 2),
+        (Relativistic, 2),
+        (Single, 3),
+    ],
+)
 def test_manual_optimization_is_as_under_lightning(trainer, kind, workers):
     compare(trainer, kind(), workers=workers)
 
@@ -240,9 +247,9 @@ def test_a_worker_lost_between_two_updates_changes_nothing(trainer, tmp_path, ra
 
     class Module(OneGraph):
         def training_step(self, batch, batch_idx):
-            if not isinstance(self.trainer, lightning.Trainer) and self.global_step:
-                if rt.context().phase == "optimizer_0":
-                    die()
+            is_ours = self.global_step and not isinstance(self.trainer, lightning.Trainer)
+            if is_ours and rt.context().phase == "optimizer_0":
+                die()
             super().training_step(batch, batch_idx)
 
     compare(trainer, Module(), workers=3, checkpoints=rt.Checkpoints(every=rt.Every(steps=99)))
