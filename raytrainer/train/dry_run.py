@@ -142,7 +142,9 @@ def _is_plain_data(value: Any) -> bool:
     """Return whether a value is a dense tensor outside autograd, such as a metric's state."""
     if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
         return False
-    return not (value.requires_grad or value.is_inference())
+    if value.requires_grad or value.is_inference() or not value.is_contiguous():
+        return False
+    return value.untyped_storage().nbytes() > 0  # FSDP frees the storage of gathered weights.
 
 
 class _FixedStatistics(TorchFunctionMode):
