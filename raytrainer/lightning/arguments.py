@@ -114,6 +114,9 @@ def inference_arguments(
         if source is not None:
             data = _loaders_of(source, _LOADER_METHODS[plan.stage])
         data = evaluation_data(data)
+        if kind == "predict" and isinstance(data, Mapping):
+            advice = "Call predict with each of them."
+            raise unsupported(source or module, " predicts on several loaders", advice)
         if source is not None and kind == "evaluate":
             name = "test" if plan.stage == "test" else "valid"
             is_named = isinstance(data, Mapping)

@@ -42,6 +42,11 @@ def boring_with_data_module(random):
 
 
 @builder
+def boring_with_manual_optimization(random):
+    return demos.ManualOptimBoringModel(), vectors(21, random), vectors(13)
+
+
+@builder
 def demo(random):
     return demos.DemoModel(), vectors(21, random)
 

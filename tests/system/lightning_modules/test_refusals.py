@@ -133,6 +133,7 @@ def test_a_cache_that_no_sample_affects_is_kept(trainer):
         (lambda t: rt.from_lightning(torch.nn.Linear(1, 1)), "LightningModule"),
         (lambda t: rt.from_lightning(Classifier(), optimizer=print), "optimizer"),
         (lambda t: t.fit(Classifier()), "train_dataloader"),
+        (lambda t: t.predict(Classifier(), [classes(), classes()]), "several loaders"),
     ],
 )
 def test_wrong_arguments_are_explained(trainer, call, message):
