@@ -31,6 +31,7 @@ def trainer(thread_workers, tmp_path):
 def thread_workers(frozen_parameters):
     """Install the back end on threads, and drop the fixed costs of a call that no test observes."""
     import thread_backend
+    import torch
     from torch import nn
 
     from raytrainer.debug import isolation
@@ -45,7 +46,9 @@ def thread_workers(frozen_parameters):
         patch.setattr(importlib.metadata, "version", _cached_version)
         patch.setattr(builder, "existing_parameters", existing_parameters)
         patch.setattr(isolation, "existing_parameters", existing_parameters)
-        yield
+        # Threads that probe losses together may restore each other's setting in the wrong order.
+        with torch.compiler.set_stance("default"):
+            yield
 
 
 @pytest.fixture(scope="session")

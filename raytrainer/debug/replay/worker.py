@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -40,6 +40,7 @@ from raytrainer.runtime.job import Generation, Job
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.state_sync import CarriedState
 from raytrainer.runtime.worker_fit import FitSession
+from raytrainer.state.collection import PendingRecords
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -349,6 +350,7 @@ class _RecordedEvaluator:
 
     values: Callable[[], dict[str, Any]]
     sets: Sequence[str] = ()
+    collected: PendingRecords = field(default_factory=PendingRecords)  # It stays empty.
 
     def measure(self, *arguments: Any) -> ComputedMetrics:
         """Return the validation metrics that the run recorded at the current step."""
