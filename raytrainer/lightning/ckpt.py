@@ -96,9 +96,7 @@ class LightningCheckpoints:
         # Later workers must get what the hook sets, although no `on_save_checkpoint` saves it.
         is_tracked = adapter and not ckpt_hooks.has_hook(model, "on_save_checkpoint")
         with (
-            adapter.runner._tracking_changes(modes=False)
-            if is_tracked
-            else contextlib.nullcontext()
+            adapter.runner.tracking_changes(modes=False) if is_tracked else contextlib.nullcontext()
         ):
             weights = _match_weights(checkpoint, file, model, warn)
         training = ckpt_resume.training_of(

@@ -228,7 +228,7 @@ class ModuleRunner:
         if not self.has(method):
             return None
         self._calls, self._numbers = [], {}
-        with self._tracking_changes(modes=split == "train"):
+        with self.tracking_changes(modes=split == "train"):
             result = self.call(method, *arguments)
         for call in self._calls:
             value = None if call.metric else float(self._numbers[call.key])
@@ -236,7 +236,7 @@ class ModuleRunner:
         return result
 
     @contextlib.contextmanager
-    def _tracking_changes(self, *, modes: bool) -> Iterator[None]:
+    def tracking_changes(self, *, modes: bool) -> Iterator[None]:
         """Give a hook the merged metrics, and note the attributes that it changes."""
         with self._saved.watching(self._list_again, modes=modes), self._metrics.in_place():
             self._watcher.hide()

@@ -10,6 +10,7 @@ import helpers
 import pytest
 import torch
 from fault_injection import Strike, kill
+from recovery_checks import FREQUENT_REPLICAS
 from torch import nn
 
 import raytrainer as rt
@@ -91,11 +92,13 @@ def test_state_survives_a_resume_and_comes_with_the_weights(trainer, expected):
     assert outputs(own) == before
 
 
-@pytest.mark.parametrize(("strategy", "checkpoints"), [("ddp", None), ("fsdp", rt.Checkpoints())])
-def test_state_survives_a_lost_worker(trainer, tmp_path, expected, strategy, checkpoints):
-    callbacks = [Anneal(), Strike(tmp_path / "struck", kill, "on_step_end", step=4, rank=0)]
-    settings = {"strategy": strategy, "checkpoints": checkpoints, "callbacks": callbacks}
-    result = trainer(workers=2, epochs=2, **settings).fit(learner(), helpers.loader())
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_state_survives_a_lost_worker(trainer, tmp_path, expected, strategy):
+    callbacks = [Anneal(), Strike(tmp_path / "struck", kill, "on_step_end", step=6, rank=0)]
+    settings = {"strategy": strategy, "checkpoints": None, "recovery": FREQUENT_REPLICAS}
+    result = trainer(workers=2, epochs=2, callbacks=callbacks, **settings).fit(
+        learner(), helpers.loader()
+    )
     assert (tmp_path / "struck-0").exists()
     assert outputs(result.model) == expected
 
