@@ -156,7 +156,7 @@ class LightningAdapter(Callback):
         self.compile: bool | dict[str, Any] = False
         self._is_prepared = False  # This worker has called the hooks that start a fit or predict.
         self._has_started = False  # Some worker of the run has.
-        self._epoch_is_open = self._is_validating = False
+        self._epoch_is_open = False
         self._scheduled_epoch = 0  # The last epoch after which the schedulers have stepped.
 
     # The learner's functions.
@@ -197,9 +197,6 @@ class LightningAdapter(Callback):
         """Run the module's `validation_step` or `test_step` on a batch."""
         runner, current = self._enter(self._evaluation_stage)
         name, sets = self._evaluation_name, runner.plan.sets
-        hooks = (f"on_{name}_start", f"on_{name}_epoch_start")
-        if current.is_trial and not self._is_validating and any(map(runner.has, hooks)):
-            return Output()  # The early validation batch would lack what these hooks set up.
         set_index = sets.index(current.split) if current.split in sets else 0
         indices = (current.batch_index, set_index)
 
@@ -302,7 +299,6 @@ class LightningAdapter(Callback):
         """Call the hooks that start a validation or a test."""
         runner, name = self.runner, self._evaluation_name
         runner.locate(context, self._evaluation_stage, context.step, context.rank)
-        self._is_validating = True
         with torch.no_grad():
             runner.hook("valid", f"on_{name}_start")
             runner.hook("valid", f"on_{name}_epoch_start")
@@ -311,7 +307,6 @@ class LightningAdapter(Callback):
         """Add the validation's batches to the module, call its hooks, and record the values."""
         runner, name = self.runner, self._evaluation_name
         runner.locate(context, self._evaluation_stage, context.step, context.rank)
-        self._is_validating = False
         runner.absorb(context.collected, "valid")
         has_hooks = runner.has(f"on_{name}_epoch_end") or runner.has(f"on_{name}_end")
         with context.averaged() if has_hooks else contextlib.nullcontext(), torch.no_grad():

@@ -237,12 +237,9 @@ def _count_batches(plan: RunPlan, settings: Any, train: Any, valid: Any) -> None
             length = len(loader if isinstance(loader, DataLoader) else getattr(loader, "loader", 0))  # type: ignore[arg-type]
         return length if limit is None else min(length, limit)
 
-    train_limit, valid_limit = (
-        getattr(settings, "limit_train_batches", None),
-        getattr(settings, "limit_valid_batches", None),
-    )
+    train_limit, valid_limit = settings.limit_train_batches, settings.limit_valid_batches
     sets = valid if isinstance(valid, Mapping) else {} if valid is None else {"valid": valid}
-    plan.sets, plan.fast_dev_run = list(sets), getattr(settings, "fast_dev_run", False)
+    plan.sets, plan.fast_dev_run = list(sets), settings.fast_dev_run
     plan.num_training_batches = count(train, train_limit)
     plan.num_val_batches = [count(loader, valid_limit) for loader in sets.values()]
     plan.limit_train_batches = 1.0 if train_limit is None else train_limit

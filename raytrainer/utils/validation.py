@@ -95,7 +95,8 @@ def check_instance(name: str, value: Any, kind: type | tuple[type, ...], wanted:
 
 def is_function(value: Any) -> bool:
     """Return whether `value` is callable, and is not a class given in place of its instance."""
-    return callable(value) and not isinstance(value, type)
+    is_class = isinstance(value, type) and "__call__" in dir(value)
+    return callable(value) and not is_class
 
 
 def check_callable(name: str, value: Any, *arguments: str, optional: bool = False) -> None:

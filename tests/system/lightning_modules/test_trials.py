@@ -20,7 +20,7 @@ class Collecting(Classifier):
         self.log("total", sum(self.losses))
 
 
-class Mistyped(Classifier):
+class Mistyped(Collecting):
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", self.los(batch))
 
