@@ -19,7 +19,8 @@ from torch import nn
 from raytrainer.distributed.factory import fsdp_of
 from raytrainer.distributed.strategy import optimized_parameters
 from raytrainer.learner import Learner, Phase
-from raytrainer.lightning import adapter as automatic, outputs
+from raytrainer.lightning import outputs
+from raytrainer.lightning.adapter import LightningAdapter, UpdateHooks, adapt
 from raytrainer.lightning.manual_order import find_update_order
 from raytrainer.lightning.manual_runner import ManualRunner
 from raytrainer.lightning.manual_step import ManualStep, Weights, replacing_items
@@ -43,10 +44,10 @@ def adapt_manual(module: Any, fields: Mapping[str, Any], plan: RunPlan, strategy
     ):
         if is_set:
             raise unsupported(module, f" optimizes manually with {what}", advice)
-    adapter = LightningAdapter(module, plan)
-    learner = automatic.adapt(module, fields, plan, adapter)
+    adapter = ManualAdapter(module, plan)
+    learner = adapt(module, fields, plan, adapter)
     plan.update_order = order = find_update_order(module, plan)
-    own = automatic.LightningAdapter, automatic.UpdateHooks
+    own = LightningAdapter, UpdateHooks
     others = [c for c in learner.callbacks if not isinstance(c, own)]
     callbacks = [adapter, ManualUpdates(adapter), adapter.previous, *others]
     learner = replace(learner, callbacks=callbacks, backward=torch.Tensor.backward)
@@ -83,11 +84,8 @@ class PreviousWeights(Callback):
         self.weights = dict(state["weights"])
 
 
-class LightningAdapter(automatic.LightningAdapter):
-    """Supplies the phases' functions from a module that optimizes manually.
-
-    It has its base's name, since a callback's state is saved under that and `evaluate` loads it.
-    """
+class ManualAdapter(LightningAdapter):
+    """Supplies the phases' functions from a module that optimizes manually."""
 
     runner: ManualRunner
 
@@ -186,10 +184,14 @@ class LightningAdapter(automatic.LightningAdapter):
             runner.module.get_buffer(name).data = values
 
 
+# A callback's state is saved under this name, by which `evaluate` and an export look for it.
+ManualAdapter.__name__ = LightningAdapter.__name__
+
+
 class ManualUpdates(Callback):
     """Clips an update's gradient as the step has asked, and calls `on_before_optimizer_step`."""
 
-    def __init__(self, adapter: LightningAdapter) -> None:
+    def __init__(self, adapter: ManualAdapter) -> None:
         self._runner, self._previous = adapter.runner, adapter.previous
 
     def on_before_update(self, context: Context) -> None:

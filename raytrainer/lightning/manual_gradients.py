@@ -38,7 +38,7 @@ class _Backward:
     held: int
 
 
-class PendingGradients:
+class PostponedGradients:
     """Follows one `training_step`'s backward passes and `zero_grad` calls."""
 
     def __init__(self, module: Any, optimizers: Sequence[Optimizer], carried: int) -> None:

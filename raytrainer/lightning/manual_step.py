@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from raytrainer.distributed.strategy import optimized_parameters
-from raytrainer.lightning.manual_gradients import PendingGradients, is_recomputed
+from raytrainer.lightning.manual_gradients import PostponedGradients, is_recomputed
 from raytrainer.lightning.manual_watcher import ORDER_ADVICE, ParameterWatcher
 from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.trainer_view import RunPosition
@@ -52,7 +52,7 @@ class ManualStep:
         self._module, self._order, self._phase = module, order, phase
         self._optimizers = position.optimizers
         self._schedulers = [config.scheduler for config in position.lr_scheduler_configs]
-        self.gradients = PendingGradients(module, self._optimizers, carried)
+        self.gradients = PostponedGradients(module, self._optimizers, carried)
         self._watcher = ParameterWatcher(module, self.gradients)
         self._undo = contextlib.ExitStack()
         self._new_weights: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
@@ -72,6 +72,9 @@ class ManualStep:
         settings = ParamGroupsSnapshot(self._optimizers)
         flags = [parameter.requires_grad for parameter in module.parameters()]
         with preserving_requires_grad(module), self._undo:
+            # Autocast's cache would keep the casts of the old weights. Lightning turns it off too.
+            self._undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
             self._rewind(previous)
             with contextlib.suppress(_LaterUpdateError), self._intercepting(), self._watcher:
                 result = step()

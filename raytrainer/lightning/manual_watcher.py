@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from raytrainer.global_loss.tracer import exclude_from_compile
-from raytrainer.lightning.manual_gradients import PendingGradients
+from raytrainer.lightning.manual_gradients import PostponedGradients
 from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.unavailable import Unavailable
 from raytrainer.utils.pytree import leaves
@@ -31,7 +31,7 @@ _ASSIGNING = frozenset(
 
 
 class ParameterWatcher(TorchFunctionMode):
-    """Passes `backward` and `zero_grad` to `PendingGradients`, and refuses what would go wrong.
+    """Passes `backward` and `zero_grad` to `PostponedGradients`, and refuses what would go wrong.
 
     That is any other use of a gradient, a write to a parameter, and a read of an outdated one.
 
@@ -39,7 +39,7 @@ class ParameterWatcher(TorchFunctionMode):
         is_paused: Whether all calls are let through.
     """
 
-    def __init__(self, module: Any, gradients: PendingGradients) -> None:
+    def __init__(self, module: Any, gradients: PostponedGradients) -> None:
         super().__init__()
         self._module, self._gradients = module, gradients
         self._storages: set[int] = set()
@@ -90,7 +90,7 @@ class ParameterWatcher(TorchFunctionMode):
             what = " passes gradient or create_graph to manual_backward"
             raise unsupported(self._module, what, "Use torch.autograd.grad, and pass one loss.")
         if not args[0].requires_grad or args[0].numel() != 1:
-            func(*args)  # It raises torch's own error.
+            args[0].backward()  # It raises torch's own error.
         self._has_backward = True
         self._gradients.add(args[0], kwargs.get("inputs"))
 

@@ -209,6 +209,12 @@ def test_further_settings_apply(trainer, fields, settings):
     compare(trainer, CriticFirst(), fields=fields, **settings)
 
 
+def test_mixed_precision_casts_the_updated_weights_anew(trainer):
+    expected = lightning_fit(CriticFirst(), classes(8), max_epochs=1, precision="bf16-mixed")
+    result = trainer().fit(rt.from_lightning(CriticFirst(), precision="bf16"), classes(8))
+    assert result.metrics["train/g_loss_step"] == pytest.approx(expected.values["g_loss_step"][0])
+
+
 def test_microbatches_add_up(trainer):
     module = Rarely()
     del module.generator[1], module.critic[1]
