@@ -94,7 +94,7 @@ def test_state_survives_a_resume_and_comes_with_the_weights(trainer, expected):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_state_survives_a_lost_worker(trainer, tmp_path, expected, strategy):
-    callbacks = [Anneal(), Strike(tmp_path / "struck", kill, "on_step_end", step=6, rank=0)]
+    callbacks = [Anneal(), Strike(tmp_path / "struck", kill, "on_step_end", step=5, rank=0)]
     settings = {"strategy": strategy, "checkpoints": None, "recovery": FREQUENT_REPLICAS}
     result = trainer(workers=2, epochs=2, callbacks=callbacks, **settings).fit(
         learner(), helpers.loader()
