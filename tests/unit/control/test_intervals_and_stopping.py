@@ -225,10 +225,15 @@ def test_callbacks_and_loggers_are_called_in_order(trainer):
     )
     assert calls == [
         ("on_start", 1, 0),
+        ("on_epoch_start", 1, 0),
+        ("on_before_update", 1, 1),
         ("on_step_end", 1, 1),
+        ("on_before_update", 1, 2),
         ("on_step_end", 1, 2),
+        ("on_validation_start", 1, 2),
         ("on_validation_end", 1, 2),
         ("on_epoch_end", 1, 2),
+        ("on_end", 1, 2),
     ]
     expected = [rt.RunStarted, *[rt.SplitStarted, rt.SplitEnded] * 2]
     expected += [rt.EpochEnded, rt.CheckpointSaved, rt.RunEnded]
