@@ -236,7 +236,7 @@ def test_callbacks_and_loggers_are_called_in_order(trainer):
         ("on_end", 1, 2),
     ]
     expected = [rt.RunStarted, *[rt.SplitStarted, rt.SplitEnded] * 2]
-    expected += [rt.EpochEnded, rt.CheckpointSaved, rt.RunEnded]
+    expected += [rt.EpochEnded, *[rt.CheckpointSaved] * 2, rt.RunEnded]  # `on_end` is saved too.
     for received in (events, logged):
         assert [type(event) for event in received if type(event) in expected] == expected
         assert [s.step for event in received.of(rt.StepsDone) for s in event.steps] == [1, 2]
