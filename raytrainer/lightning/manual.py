@@ -115,7 +115,7 @@ class ManualAdapter(LightningAdapter):
         if phase < len(order) - 1:
             with DryRun(current, sharded=False), _copied_buffers(module), runner.silenced():
                 runner.step(current, run)
-            value, numbers = {}, runner.effects[1]
+            value, numbers = dict[str, Any](), runner.effects[1]
             numbers |= {} if step.loss is None else {_LOSS: step.loss}
         else:
             before = {name: buffer.clone() for name, buffer in module.named_buffers()}

@@ -59,7 +59,7 @@ def _try_steps(runner: ManualRunner, sequences: list[list[int]]) -> None:
     loader = getattr(runner.plan.train_dataloader, "loader", runner.plan.train_dataloader)
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return  # A stream may not give a sample a second time.
-    size = loader.batch_sampler and getattr(loader.batch_sampler, "batch_size", 2)
+    size = None if loader.batch_sampler is None else getattr(loader.batch_sampler, "batch_size", 2)
     dataset, collate = _copy_of((loader.dataset, loader.collate_fn), shares_data=True)
     batch = next(iter(DataLoader(dataset, batch_size=size, collate_fn=collate)))
     move = lightning_import(module, "utilities").move_data_to_device
