@@ -16,7 +16,7 @@ from torch import nn
 from raytrainer.data.sample_count import rows_in
 from raytrainer.learner import Learner, Output
 from raytrainer.lightning.logger_view import record
-from raytrainer.lightning.runner import ModuleRunner
+from raytrainer.lightning.runner import UPDATE_HOOKS, ModuleRunner
 from raytrainer.lightning.support import is_module, overrides, unsupported
 from raytrainer.lightning.trainer_view import RunPlan
 from raytrainer.lightning.unavailable import Unavailable
@@ -34,7 +34,7 @@ _OWN_FIELDS = (
     "scheduler",
     "schedule_every",
 )
-_UPDATE_HOOKS = ("on_before_zero_grad", "on_after_backward", "on_before_optimizer_step")
+
 _CLIPPING = "configure_gradient_clipping"
 _NO_BATCH = "on_train_batch_end runs once on every worker after the update, and gets no batch."
 
@@ -94,7 +94,7 @@ def adapt(
         advice = "It would run only once for all the batches of a step."
         raise unsupported(module, " has on_train_batch_end with grad_accumulation", advice)
     callbacks: list[Callback] = [adapter]
-    if any(overrides(module, hook) for hook in (*_UPDATE_HOOKS, _CLIPPING)):
+    if any(overrides(module, hook) for hook in (*UPDATE_HOOKS, _CLIPPING)):
         callbacks.append(UpdateHooks(adapter))
     clip_norm = None if overrides(module, _CLIPPING) else learner.clip_norm
     return replace(learner, callbacks=[*callbacks, *learner.callbacks], clip_norm=clip_norm)
@@ -288,7 +288,7 @@ class LightningAdapter(Callback):
         self._schedule("step", count)
         if count == runner.plan.num_training_batches:
             self._schedule_epoch(context.epoch)
-        if context.collected and runner.has("on_train_batch_end"):
+        if runner.has("on_train_batch_end"):
             outputs = runner.outputs_of(context.collected)
             runner.hook("train", "on_train_batch_end", outputs, Unavailable(_NO_BATCH), count - 1)
         self._schedule("step", count, runner.logs.latest)
@@ -378,7 +378,7 @@ class UpdateHooks(Callback):
         """Call the hooks between the backward pass and the optimizer's step, with all gradients."""
         runner = self._runner
         runner.locate(context, "train", context.step - 1, context.rank)
-        for hook in _UPDATE_HOOKS:
+        for hook in UPDATE_HOOKS:
             runner.hook("train", hook, context.optimizer)
         runner.hook("train", _CLIPPING, context.optimizer, runner.plan.gradient_clip_val, None)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -127,6 +128,15 @@ def write(root: Any, path: Path, value: Any) -> None:
     (owner if isinstance(owner, dict | list) else vars(owner))[path[-1]] = value
 
 
+def assigned_keys(holder: Holder, before: dict[Any, Any]) -> list[Any]:
+    """Return the keys that have been set in a holder since `before` was copied from it."""
+    values = holder.values
+    if len(values) == len(before) and all(map(operator.is_, values.values(), before.values())):
+        return []
+    changed = (key for key, value in values.items() if before.get(key, _MISSING) is not value)
+    return [key for key in changed if key not in holder.ignored]
+
+
 def change_marker(value: Any) -> Any:
     """Return something that differs after most changes that are made to `value` in place."""
     if torch.is_tensor(value):
@@ -147,6 +157,7 @@ class SavedAttributes:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._initial: dict[Path, Any] = {}  # The values from before the first change.
+        self._listing: tuple[list[Holder], list[Slot]] | None = None
 
     def will_change(self, path: Path) -> None:
         """Note that the value at `path` is about to be set, or to be changed in place."""
@@ -156,45 +167,46 @@ class SavedAttributes:
             except (AttributeError, LookupError):
                 self._initial[path] = _MISSING
 
+    def refresh(self) -> None:
+        """Have the attributes listed again, since the module may hold new containers."""
+        self._listing = None
+
     @contextlib.contextmanager
     def watching(self, on_replaced: Callable[[], None], *, modes: bool) -> Iterator[None]:
         """Note the attributes that a block changes. `modes` includes the training modes.
 
         `on_replaced` is called afterward if the block has set anything but numbers and strings.
         """
-        holders, slots = self._list(modes)
-        before = {
-            path: (change_marker(value), _shallow_copy(value, small=True))
-            for path, value in slots
-            if type(value) not in _SCALARS
-        }
-        values = dict(slots)
+        holders, mutable = self._listing = self._listing or self._list()
+        before = [dict(holder.values) for holder in holders]
+        markers = [(change_marker(value), _shallow_copy(value, small=True)) for _, value in mutable]
         try:
             yield
         finally:
-            holders_after, slots = self._list(modes)
-            is_replaced, changed = holders_after != holders, set[Path]()
-            for path, value in slots:
-                old = values.get(path, _MISSING)
-                marker, initial = before.get(path, (None, old))
-                if old is value and (path not in before or marker == change_marker(value)):
-                    continue
-                is_replaced |= old is not value and not {type(old), type(value)} <= _SCALARS
+            changes = [
+                (path, initial)
+                for (path, value), (marker, initial) in zip(mutable, markers, strict=True)
+                if change_marker(value) != marker
+            ]
+            is_replaced = bool(changes)
+            for holder, old in zip(holders, before, strict=True):
+                for key in assigned_keys(holder, old):
+                    if modes or key != "training":
+                        changes.append(((*holder.path, key), initial := old.get(key, _MISSING)))
+                        is_replaced |= not {type(initial), type(holder.values[key])} <= _SCALARS
+            changed = {path for path, _ in changes}
+            for path, initial in changes:
                 if not any(path[:end] in changed for end in range(1, len(path))):
-                    changed.add(path)
                     self._initial.setdefault(path, initial)
             if is_replaced:
                 on_replaced()
 
-    def _list(self, modes: bool) -> tuple[list[int], list[Slot]]:
-        """Return the identities of all holders below the module, and all slots."""
-        holders, slots = [], []
-        for item in walk(self._module, every_module=True):
-            if isinstance(item, Holder):
-                holders.append(id(item.values))
-            elif modes or item.path[-1] != "training":
-                slots.append(item)
-        return holders, slots
+    def _list(self) -> tuple[list[Holder], list[Slot]]:
+        """Return all holders below the module, and the slots whose values can change in place."""
+        items = list(walk(self._module, every_module=True))
+        slots = (item for item in items if isinstance(item, Slot))
+        mutable = [slot for slot in slots if change_marker(slot.value) is not None]
+        return [item for item in items if isinstance(item, Holder)], mutable
 
     def state_dict(self) -> dict[Path, Any]:
         """Return the values of the changed attributes, by path."""

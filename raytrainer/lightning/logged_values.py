@@ -138,7 +138,11 @@ class LoggedValues:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the running reductions and the newest values."""
-        return {"running": self._running, "steps": self._steps, "latest": self.latest}
+        running = {
+            split: {key: [tuple(call), *rest] for key, (call, *rest) in entries.items()}
+            for split, entries in self._running.items()
+        }
+        return {"running": running, "steps": self._steps, "latest": self.latest}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` has returned."""

@@ -93,7 +93,6 @@ class ManualAdapter(LightningAdapter):
         super().__init__(module, plan)
         self.runner, self.previous = ManualRunner(module, plan), PreviousWeights()
         self._built: list[Any] = []
-        self._batch_index = 0  # That of the batch that is trained next.
 
     def configure_optimizers(self, model: nn.Module, phase: int = 0) -> Any:
         """Return one phase's optimizer. The first phase has the module build them all."""
@@ -108,8 +107,6 @@ class ManualAdapter(LightningAdapter):
         """Run the module's `training_step` on a microbatch, and return a phase's loss or None."""
         runner, (_, current) = self.runner, self._enter("train")
         module, order = runner.module, runner.plan.update_order
-        if current.is_trial:  # The loss probe says 0, a batch that an optimizer may leave out.
-            runner.position.batch_index = current.batch_index or self._batch_index
         step = ManualStep(module, runner.position, order, phase, runner.carried)
         run = partial(runner.train, step, batch, self.previous.weights)
         if phase < len(order) - 1:
@@ -137,18 +134,10 @@ class ManualAdapter(LightningAdapter):
         current.collect(value, numbers)
         return self._weighted(step.loss, batch)
 
-    def on_start(self, context: Context) -> None:
-        self._batch_index = context.batch_index
-        super().on_start(context)
-
-    def on_epoch_start(self, context: Context) -> None:
-        self._batch_index = 0
-        super().on_epoch_start(context)
-
     def on_step_end(self, context: Context) -> None:
         """Finish what `training_step` has asked for, and go on as after an automatic step."""
         runner, collected = self.runner, context.collected
-        self.previous.weights, self._batch_index = {}, context.batch_index + 1
+        self.previous.weights = {}
         last = _phase_name(runner.plan.update_order[-1])
         batches = [
             _with_exact_numbers(batch, collected)

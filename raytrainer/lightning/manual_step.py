@@ -72,9 +72,6 @@ class ManualStep:
         settings = ParamGroupsSnapshot(self._optimizers)
         flags = [parameter.requires_grad for parameter in module.parameters()]
         with preserving_requires_grad(module), self._undo:
-            # Autocast's cache would keep the casts of the old weights. Lightning turns it off too.
-            self._undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(False)
             self._rewind(previous)
             with contextlib.suppress(_LaterUpdateError), self._intercepting(), self._watcher:
                 result = step()

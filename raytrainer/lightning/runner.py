@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,7 +19,13 @@ from raytrainer.lightning.logged_values import LogCall, LoggedValues, reduction_
 from raytrainer.lightning.metric_states import MetricStates
 from raytrainer.lightning.optimizers import Schedulers
 from raytrainer.lightning.step_effects import StepWatcher
-from raytrainer.lightning.support import argument_count, lightning_import, overrides, unsupported
+from raytrainer.lightning.support import (
+    argument_count,
+    lightning_import,
+    overrides,
+    unsupported,
+    uses_first_argument,
+)
 from raytrainer.lightning.trainer_view import RunPlan, RunPosition, TrainerView
 from raytrainer.lightning.unavailable import Unavailable, to_storable
 from raytrainer.state.collection import Collected
@@ -29,6 +36,8 @@ _TRANSFER_HOOKS = (
     "transfer_batch_to_device",
     "on_after_batch_transfer",
 )
+UPDATE_HOOKS = ("on_before_zero_grad", "on_after_backward", "on_before_optimizer_step")
+_STEP_HOOKS = (*UPDATE_HOOKS, "configure_gradient_clipping", "on_train_batch_end")
 _OUTPUTS = "the step's result"
 
 
@@ -156,9 +165,13 @@ class ModuleRunner:
         if context.is_trial:
             self._metrics.renew()
         self._watcher.begin(trains=trains)
+        # As in Lightning, so that no cast of a weight outlives a manual update of that weight.
+        caches_casts = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
         try:
             result = run()
         finally:
+            torch.set_autocast_cache_enabled(caches_casts)
             self._set_index = self._batch = None
             try:
                 effects = self._watcher.end(is_trial=context.is_trial)
@@ -177,14 +190,22 @@ class ModuleRunner:
         numbers = self._numbers | forward_values
         if effects.initialized:
             value["initialized"] = effects.initialized
+            self._saved.refresh()
         if trains:
             for path, items in appended.items():
                 outputs.list_numbers(items, _items_of(path), numbers)
-            if self.has("on_train_batch_end"):
+            if self._sends_outputs:
                 value["outputs"] = to_storable(result, _OUTPUTS)
                 outputs.list_numbers(value["outputs"], _OUTPUTS, numbers)
         self._collect(context, value, numbers)
         return result
+
+    @cached_property
+    def _sends_outputs(self) -> bool:
+        """Whether `on_train_batch_end` needs what the step returns, which may be large."""
+        return self.has("on_train_batch_end") and uses_first_argument(
+            self.module.on_train_batch_end
+        )
 
     def _collect(self, context: Context, value: dict[str, Any], numbers: dict[str, Any]) -> None:
         """Send a step's effects to the hooks, unless it is a training step that has had none."""
@@ -221,6 +242,8 @@ class ModuleRunner:
 
     def outputs_of(self, batches: list[Collected]) -> Any:
         """Return what `training_step` would have returned for the last of `batches`."""
+        if not (self._sends_outputs and batches):
+            return None
         return outputs.join([p.value["outputs"] for p in batches[-1].parts], _OUTPUTS, batches[-1])
 
     def hook(self, split: str, method: str, *arguments: Any) -> Any:
@@ -228,7 +251,7 @@ class ModuleRunner:
         if not self.has(method):
             return None
         self._calls, self._numbers = [], {}
-        with self.tracking_changes(modes=split == "train"):
+        with self.tracking_changes(modes=split == "train", is_frequent=method in _STEP_HOOKS):
             result = self.call(method, *arguments)
         for call in self._calls:
             value = None if call.metric else float(self._numbers[call.key])
@@ -236,18 +259,26 @@ class ModuleRunner:
         return result
 
     @contextlib.contextmanager
-    def tracking_changes(self, *, modes: bool) -> Iterator[None]:
-        """Give a hook the merged metrics, and note the attributes that it changes."""
+    def tracking_changes(self, *, modes: bool, is_frequent: bool = False) -> Iterator[None]:
+        """Give a hook the merged metrics, and note the attributes that it changes.
+
+        Around a hook that `is_frequent`, the module is not searched for new submodules.
+        """
+        if not is_frequent:
+            self._saved.refresh()
         with self._saved.watching(self._list_again, modes=modes), self._metrics.in_place():
             self._watcher.hide()
             try:
                 yield
             finally:
                 self._watcher.unhide()
+        if not is_frequent:
+            self._list_again()
 
     def _list_again(self) -> None:
         """Look for the module's attributes and metrics anew, since a hook has replaced some."""
         self._watcher.refresh()
+        self._saved.refresh()
         self._metrics.find_metrics()
 
     def state_dict(self) -> dict[str, Any]:
@@ -268,6 +299,7 @@ class ModuleRunner:
         self._metrics.load_state_dict(state["metrics"])
         self._saved.load_state_dict(state["attributes"])
         self._watcher.refresh()
+        self._saved.refresh()
         if self.plan.datamodule is not None and state["datamodule"]:
             self.plan.datamodule.load_state_dict(state["datamodule"])
 

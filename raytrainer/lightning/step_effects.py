@@ -14,7 +14,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrainer.lightning.attributes import Holder, Path, change_marker, describe, walk
+from raytrainer.lightning.attributes import (
+    Holder,
+    Path,
+    assigned_keys,
+    change_marker,
+    describe,
+    walk,
+)
 from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.unavailable import Unavailable
 from raytrainer.utils.pytree import tensors_in
@@ -146,10 +153,9 @@ class StepWatcher:
     ) -> None:
         """Undo a step's assignments to one holder, except for flags and values set just once."""
         values = holder.values
-        changed = [key for key, value in values.items() if before.get(key, _MISSING) is not value]
-        for key in changed:
+        for key in assigned_keys(holder, before):
             value, old, path = values[key], before.get(key, _MISSING), (*holder.path, key)
-            if key in holder.ignored or (type(value) is bool and not is_trial):
+            if type(value) is bool and not is_trial:
                 continue
             is_first = (old is None or old is _MISSING) and path not in self._assigned
             if type(value) is list and old is _MISSING and hasattr(values, "default_factory"):

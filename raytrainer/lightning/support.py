@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import importlib
 import inspect
 from collections.abc import Collection
@@ -83,6 +84,16 @@ def argument_count(method: Any) -> int:
     """Return how many positional arguments a bound method takes, or 3 if it takes any number."""
     kinds = [parameter.kind.name for parameter in inspect.signature(method).parameters.values()]
     return 3 if "VAR_POSITIONAL" in kinds else sum("POSITIONAL" in kind for kind in kinds)
+
+
+def uses_first_argument(method: Any) -> bool:
+    """Return whether a bound method may read its first argument."""
+    code = getattr(getattr(method, "__func__", None), "__code__", None)
+    if code is None or len(code.co_varnames) < 2 or {"locals", "vars"} & set(code.co_names):
+        return True
+    name = code.co_varnames[1]
+    operands = (op.argval for op in dis.get_instructions(code))
+    return any(name in item if isinstance(item, tuple) else item == name for item in operands)
 
 
 def unsupported(module: Any, what: str, advice: str) -> ConfigError:

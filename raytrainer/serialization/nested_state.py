@@ -34,6 +34,7 @@ SAFETENSORS_DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_NUMBERS = frozenset({bool, int, float, type(None)})
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -76,6 +77,10 @@ def pack(state: Any, root_name: str = "state") -> tuple[Any, dict[str, Any]]:
         }
 
     def walk(value: Any, path: str) -> Any:
+        if (kind := type(value)) in _NUMBERS or (kind is str and not contains_secret(value)):
+            return value
+        if kind in (dict, list, tuple):
+            return walk_container(value, path)
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"number": [value.dtype.name, value.item()]}
         if isinstance(value, str) and contains_secret(value):
@@ -95,19 +100,26 @@ def pack(state: Any, root_name: str = "state") -> tuple[Any, dict[str, Any]]:
             return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, Fraction):
             return {"fraction": [value.numerator, value.denominator]}
-        if isinstance(value, Mapping):
-            pairs = [[walk(k, path), walk(v, f"{path}[{k!r}]")] for k, v in value.items()]
-            return {"counter" if isinstance(value, Counter) else "dict": pairs}
-        if isinstance(value, list | tuple | set | frozenset | deque):
-            items = [walk(item, f"{path}[{index}]") for index, item in enumerate(value)]
-            if isinstance(value, deque):
-                return {"deque": [items, value.maxlen]}
-            tag = next((tag for tag, cls in _SEQUENCES.items() if isinstance(value, cls)), None)
-            return {tag: items} if tag else items
+        if isinstance(value, Mapping | list | tuple | set | frozenset | deque):
+            return walk_container(value, path)
         raise ConfigError(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Keep state as "
             "tensors, arrays, numbers, strings and bytes, in lists, tuples, sets and dicts."
         )
+
+    def walk_container(value: Any, path: str) -> Any:
+        if type(value) is not list and isinstance(value, Mapping):
+            pairs = [[walk(k, path), walk(v, f"{path}[{k!r}]")] for k, v in value.items()]
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        items = [
+            item if type(item) in _NUMBERS else walk(item, f"{path}[{index}]")
+            for index, item in enumerate(value)
+        ]
+        if isinstance(value, list):
+            return items
+        if isinstance(value, deque):
+            return {"deque": [items, value.maxlen]}
+        return {next(tag for tag, cls in _SEQUENCES.items() if isinstance(value, cls)): items}
 
     return walk(state, root_name), tensors
 

@@ -15,15 +15,16 @@ from torch.optim import Optimizer
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.errors import ConfigError
 from raytrainer.optim.param_groups import GroupMembership, ParamGroupsSnapshot
-from raytrainer.serialization import nested_state
+from raytrainer.serialization.value_copy import ValueCopy
 from raytrainer.state.parts import Stateful
 from raytrainer.state.worker_state import WorkerState
-
-Packed = tuple[Any, dict[str, torch.Tensor]]
 
 # The budgets for copying a callback's state. One unit is about the time that one number takes.
 _STEP_COPY_BUDGET = 500
 _EPOCH_COPY_BUDGET = 500_000
+_EMPTY_STATE = ValueCopy.of({})
+_FREE = (str, int, float)
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque, Mapping)
 _CHECKSUM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -39,7 +40,7 @@ class HookWatcher:
         # The ids of callbacks whose state is too large to copy in each step.
         self._large_callbacks: set[int] = set()
 
-    def copy_state(self, callback: Stateful, thorough: bool) -> Packed | None:
+    def copy_state(self, callback: Stateful, thorough: bool) -> ValueCopy | None:
         """Return a serialized copy of a callback's `state_dict`, or None if that is too slow.
 
         `thorough` allows a much larger state, for hooks that do not run in every step. A state that
@@ -48,11 +49,10 @@ class HookWatcher:
         if not thorough and id(callback) in self._large_callbacks:
             return None
         if type(state := callback.state_dict()) is dict and not state:
-            return {"dict": []}, {}
+            return _EMPTY_STATE
         if _remaining_budget(state, _EPOCH_COPY_BUDGET if thorough else _STEP_COPY_BUDGET) > 0:
             with contextlib.suppress(ConfigError):  # A save reports an unstorable state.
-                data, tensors = nested_state.pack(state)
-                return data, {name: tensor.clone() for name, tensor in tensors.items()}
+                return ValueCopy.of(state)
         self._large_callbacks.add(id(callback))
         return None
 
@@ -129,13 +129,15 @@ class HookRollback:
             self._watcher.set_model_flags(*self._flags)
             for callback, state in zip(self._callbacks, self._states, strict=True):
                 assert state is not None
-                callback.load_state_dict(nested_state.unpack(*state))
+                callback.load_state_dict(state.restore())
         return self.can_roll_back
 
 
 def _remaining_budget(value: Any, budget: int) -> int:
     """Subtract the estimated cost of copying a value from a budget, and return the rest."""
-    if isinstance(value, Mapping | list | tuple | set | frozenset | deque):
+    if isinstance(value, _FREE):
+        return budget
+    if isinstance(value, _CONTAINERS):
         budget -= len(value)
         for item in value.values() if isinstance(value, Mapping) else value:
             if budget <= 0:

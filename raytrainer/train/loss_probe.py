@@ -463,7 +463,8 @@ class LossProbe:
 
         with self._dry_run() as dry_run:
             # Parts have other shapes than a recurrent model's hidden state, so each starts afresh.
-            self.context.state, self.context.batch_index = {}, 0
+            if self.context.state:
+                self.context.state, self.context.batch_index = {}, 0
             wrapped = (
                 step
                 if split is None

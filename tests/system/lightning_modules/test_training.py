@@ -88,6 +88,14 @@ def test_a_step_may_return_a_dict_or_none(trainer):
     compare(trainer, Module())
 
 
+def test_a_loss_that_changes_with_the_batchs_index_is_probed_as_it_is(trainer):
+    class Module(Classifier):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) if batch_idx == 0 else self(batch[0]).std()
+
+    compare(trainer, Module())
+
+
 class Halving:
     """A scheduler with an interface of its own, as timm's have."""
 
