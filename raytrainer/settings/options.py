@@ -79,7 +79,7 @@ class OptionsSetting(Setting):
     def _merge(self, lower: Any, value: Any, path: str) -> Any:
         settings = settings_of(self.cls)
         if is_null(value):
-            return None if self.is_optional else lower
+            return None if self.is_optional and not _is_blank(value) else lower
         if isinstance(value, str) and self.takes_text:
             return str(value)
         if isinstance(value, str | int | float | list):
@@ -140,7 +140,7 @@ class OptionsListSetting(Setting):
                 entries = self._with_entry(entries, name, item, path)
             return entries
         if is_null(value):
-            return lower if self.base else []
+            return lower if self.base or _is_blank(value) else []
         entries, classes = [], [choice.cls for choice in self.choices.values()]
         own = [entry for entry in below if _class_of(entry) not in classes]
         for entry in value if isinstance(value, list | tuple) else [value]:
@@ -159,7 +159,7 @@ class OptionsListSetting(Setting):
     def _with_entry(self, entries: list[Any], name: Any, value: Any, path: str) -> list[Any]:
         """Return `entries` with the first one of the class `name` changed, added or removed."""
         choice, path = self._choice(name, path), _join(path, name)
-        if isinstance(value, Unquoted) and not value:  # The key stands alone on its line.
+        if _is_blank(value):
             value = {}
         if "n" in settings_of(choice.cls) and _is_number(value):
             value = {"n": value}
@@ -292,6 +292,11 @@ def _class_of(value: Any) -> type:
     if isinstance(value, Draft):
         return value.cls
     return StepRange if isinstance(value, range) else type(value)
+
+
+def _is_blank(value: Any) -> bool:
+    """Return whether a key has nothing after it, as when the lines below it are commented out."""
+    return isinstance(value, Unquoted) and not value
 
 
 def _is_number(value: Any) -> bool:

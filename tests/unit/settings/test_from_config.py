@@ -96,7 +96,7 @@ def test_the_settings_that_a_run_stores_read_back_the_same(read):
     ("text", "settings"),
     [
         ("", {}),
-        ("# Nothing yet.\nparams:\nrecovery:\n", {}),
+        ("# Nothing yet.\nparams:\nrecovery:\ncheckpoints:\n#  weights: all\nloggers:\n", {}),
         ('{"epochs": 2, "params": {"lr": 1e-3}}', {"epochs": 2, "params": {"lr": 0.001}}),
         *((f"name: {n}", {"name": n}) for n in ("2024", "no", "007", "1.10", "2024-01-02", "1e3")),
         ("seed: 010\nmax_steps: 10_000", {"seed": 10, "max_steps": 10_000}),
