@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import io
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from operator import is_
+from operator import attrgetter, is_
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -34,9 +35,11 @@ from raytrainer.utils.seeding import GENERATOR_TYPES
 _COPIED_BYTES = 64 << 20  # The budget for all arrays and tensors together.
 _ARRAY_BYTES = 8 << 20
 _FOLLOWED_ITEMS = 1000  # The later items of a container are taken to be samples.
+_FOLLOWED_IN_ALL, _FEW_ITEMS = 100_000, 16  # After so many items, a list gives only its first few.
 _LIBRARY_DEPTH = 4  # So many of the libraries' objects in a row are entered.
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _MISSING = object()
+_CACHED_FUNCTION = type(functools.cache(len))
 _IGNORED_PACKAGES = frozenset({"raytrainer", "torch", "ray", "logging", "typing", "pathlib"})
 # The objects of these packages hold the user's objects, and state that goes with theirs.
 _ADAPTERS = ("raytrainer.data", "raytrainer.integrations", "raytrainer.lightning")
@@ -54,12 +57,15 @@ class RestorePoint:
 
     Attributes:
         irreversible: The objects whose use cannot be undone, such as an iterator or a queue.
+        large_tensors: The tensors that were too large to copy, and are therefore not restored.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.irreversible: list[Any] = []
         self._undo: list[Callable[[], Any]] = []
-        self._bytes_left = _COPIED_BYTES
+        self.large_tensors: list[torch.Tensor] = []
+        self._arrays: list[Any] = []
+        self._items_left = _FOLLOWED_IN_ALL
         seen: dict[int, Any] = {}
         waiting = deque((root, 0) for root in roots)
         while waiting:
@@ -69,6 +75,7 @@ class RestorePoint:
                 depth = _library_depth(value, depth)
                 if depth <= _LIBRARY_DEPTH:
                     waiting.extend((child, depth) for child in self._record(value))
+        self._copy_arrays()
 
     def restore(self) -> None:
         """Put back whatever has changed since this object was created."""
@@ -79,13 +86,15 @@ class RestorePoint:
         """Record one object's own state, and return the objects that it refers to."""
         cls = type(value)
         if issubclass(cls, torch.Tensor | np.ndarray):
-            self._record_array(value)
+            self._arrays.append(value)
         elif issubclass(cls, GENERATOR_TYPES):
             with contextlib.suppress(NotImplementedError):  # A `SystemRandom` has no state.
                 state = get_generator_state(value)
                 self._undo.append(functools.partial(set_generator_state, value, state))
         elif cls is FunctionType:
             return self._record_function(value)
+        elif cls is _CACHED_FUNCTION:
+            return self._record_cache(value)
         elif cls in (MethodType, BuiltinMethodType):
             return value.__self__, getattr(value, "__func__", None)
         elif cls in (staticmethod, classmethod, property):
@@ -111,8 +120,11 @@ class RestorePoint:
             return [item for _, item in islice(items, _FOLLOWED_ITEMS)]
         if issubclass(cls, list | deque | set):
             self._undo.append(functools.partial(_refill, value, list(value)))
-        is_container = issubclass(cls, list | deque | set | tuple)
-        return list(islice(value, _FOLLOWED_ITEMS)) if is_container else []
+        if not issubclass(cls, list | deque | set | tuple):
+            return []
+        followed = list(islice(value, _FOLLOWED_ITEMS if self._items_left > 0 else _FEW_ITEMS))
+        self._items_left -= len(followed)
+        return followed
 
     def _record_instance(self, value: Any) -> list[Any]:
         """Record an object's attributes and slots, and return their values and its class."""
@@ -169,21 +181,33 @@ class RestorePoint:
         self._undo.append(functools.partial(_reset_globals, namespace, before))
         return [vars(function), *referenced_objects(function, names)]
 
+    def _record_cache(self, cached: Any) -> list[Any]:
+        """Record a `functools.cache` of the user's, which can only be emptied as a whole."""
+        function = cached.__wrapped__
+        if type(function) is FunctionType and is_users_code(function):
+            if not cached.cache_info().currsize:
+                self._undo.append(cached.cache_clear)
+            elif inspect.signature(function).parameters:  # It may gain entries.
+                self.irreversible.append(cached)
+        return [function]
+
+    def _copy_arrays(self) -> None:
+        """Copy the plain arrays and tensors that fit. Small ones go first, as data is larger."""
+        bytes_left = _COPIED_BYTES
+        for array in sorted(filter(_is_plain, self._arrays), key=attrgetter("nbytes")):
+            if array.nbytes <= min(_ARRAY_BYTES, bytes_left):
+                bytes_left -= array.nbytes
+                self._record_array(array)
+            elif isinstance(array, torch.Tensor):
+                self.large_tensors.append(array)
+
     def _record_array(self, array: Any) -> None:
-        """Copy a plain array or tensor, if it is small enough."""
-        if type(array) is np.ndarray:
-            is_plain = array.flags.writeable and not array.dtype.hasobject
-        else:
-            is_dense = type(array) is torch.Tensor and array.layout == torch.strided
-            is_plain = is_dense and not (array.is_meta or array.is_nested or array.is_inference())
-        if not is_plain or array.nbytes > min(_ARRAY_BYTES, self._bytes_left):
-            return
-        self._bytes_left -= array.nbytes
+        """Copy a plain array or tensor."""
         if type(array) is np.ndarray:
             self._undo.append(functools.partial(_refill_array, array, array.copy()))
         else:
-            values, version = array.detach().clone(), array._version
-            self._undo.append(lambda: array._version != version and array.detach().copy_(values))
+            values = array.detach().clone()
+            self._undo.append(functools.partial(_refill_tensor, array, values, array._version))
 
     def _record_file(self, file: Any) -> None:
         """Record the position in a file that is only read. What is written cannot be undone."""
@@ -205,6 +229,19 @@ def _library_depth(value: Any, depth: int) -> int:
         return depth
     is_own = issubclass(cls, torch.utils.data.Dataset) or is_model_or_callback(value)
     return 0 if is_own or is_user_defined(cls) else depth + 1
+
+
+def _is_plain(array: Any) -> bool:
+    """Return whether an array or a tensor is dense, and can be copied and written to."""
+    if type(array) is np.ndarray:
+        return array.flags.writeable and not array.dtype.hasobject
+    is_dense = type(array) is torch.Tensor and array.layout == torch.strided
+    if not is_dense or array.is_meta or array.is_nested or array.is_inference():
+        return False
+    try:  # FSDP frees the storage of gathered weights, and reading a view of one would crash.
+        return bool(array.untyped_storage().nbytes())
+    except RuntimeError:  # A tensor that was kept from inside vmap has no storage.
+        return False
 
 
 def _is_irreversible(value: Any) -> bool:
@@ -267,6 +304,12 @@ def _refill_array(array: np.ndarray, values: np.ndarray) -> None:
     """Give an array its earlier values, if they have changed."""
     if array.shape == values.shape and array.tobytes() != values.tobytes():
         array[...] = values
+
+
+def _refill_tensor(tensor: torch.Tensor, values: torch.Tensor, version: int) -> None:
+    """Give a tensor its earlier values, if they have changed since it had that version."""
+    if tensor._version != version and _is_plain(tensor) and not torch.equal(tensor, values):
+        tensor.detach().copy_(values)
 
 
 def _reset_globals(namespace: dict[str, Any], before: dict[str, Any]) -> None:

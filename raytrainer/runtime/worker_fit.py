@@ -214,6 +214,7 @@ class FitSession:
             loaders=self._actions.valid_loaders if is_tried else (),
             callbacks=config.callbacks,
             lockstep=lockstep,
+            has_loop=config.loop is not None,
         )
         self._training = loop.Training(
             state, self._train_step, self._actions, control_sync, early_validation

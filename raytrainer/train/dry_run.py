@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class DryRun:
 
     It restores buffers, parameters, and module attributes that are numbers or tensors. It sees a
     write to a parameter or a large buffer only if `tracer` was entered, and cannot see closures,
-    globals, or a write to a large tensor that is neither.
+    globals, or a write to a large tensor that is neither, unless that is among `watched`.
 
     Attributes:
         buffers: After exit, the values that the changed buffers had been given, by name.
@@ -35,8 +35,10 @@ class DryRun:
         changed_weights: After exit, the names of the trained parameters that had been written to.
     """
 
-    def __init__(self, context: Context, sharded: bool) -> None:
-        self._context, self._sharded = context, sharded
+    def __init__(
+        self, context: Context, sharded: bool, watched: Sequence[torch.Tensor] = ()
+    ) -> None:
+        self._context, self._sharded, self._watched = context, sharded, watched
         self.tracer = ScalarTracer(self.before_write)
         self.buffers: dict[str, torch.Tensor] = {}
         self.attributes: list[str] = []
@@ -72,7 +74,9 @@ class DryRun:
         self._parameter_data = [
             (tensor, tensor.data) for tensor in dense if isinstance(tensor, nn.Parameter)
         ]
-        self._unwritten = {tensor.untyped_storage().data_ptr(): tensor.data for tensor in dense}
+        self._unwritten = {
+            tensor.untyped_storage().data_ptr(): tensor.data for tensor in (*self._watched, *dense)
+        }
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(preserving_requires_grad(model))

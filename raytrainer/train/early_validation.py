@@ -41,6 +41,7 @@ class EarlyValidation:
     Attributes:
         loaders: The validation sets that have yet to be tried.
         lockstep: The user's code runs collectives, so the ranks cannot go on after a failure.
+        has_loop: A custom loop may yet prepare the validation, so a failure is only a warning.
     """
 
     state: TrainState
@@ -49,6 +50,7 @@ class EarlyValidation:
     loaders: Sequence[StepLoader]
     callbacks: Sequence[Callback]
     lockstep: bool
+    has_loop: bool
 
     def run_once(self) -> None:
         """Try the sets unless that was done before, and raise on all ranks if one fails.
@@ -56,6 +58,8 @@ class EarlyValidation:
         The first call is a collective. It tries nothing if a real validation is about to run.
         """
         state, loaders, self.loaders = self.state, self.loaders, ()
+        if self.has_loop and self.lockstep:
+            return
         if loaders and not state.pending_actions.validation_due(state.progress):
             self.control_sync.sync_hooks_and_errors()
             for loader in loaders:
@@ -80,6 +84,11 @@ class EarlyValidation:
             with self._at_next_validation():
                 self._measure(loader, 1 if self.lockstep else loader.max_batches, preparing)
         except AgreedFailureError as agreed:
+            if self.has_loop:
+                error_sync.forget_failure()
+                warning = f"{loader.name} will fail, unless the loop prepares it. When tried early:"
+                self.evaluator.event_buffer.note(f"{warning} {agreed.failure.summary}", "WARNING")
+                return
             self.evaluator.event_buffer.note(_FAILED, "WARNING")
             agreed.failure = replace(agreed.failure, step=context.step)
             error_sync.date_failure()
@@ -162,12 +171,12 @@ class EarlyValidation:
     @contextlib.contextmanager
     def _undoing(self, point: RestorePoint) -> Iterator[None]:
         """Undo the block's changes to the model, the context and the user's other objects."""
-        context = self.evaluator.context
+        context, is_sharded = self.evaluator.context, self.state.layout.is_sharded
         split = context.split
         try:
             with (
                 preserve_rng_state(context.device),
-                DryRun(context, self.state.layout.is_sharded) as dry_run,
+                DryRun(context, is_sharded, point.large_tensors) as dry_run,
                 dry_run.tracer,
             ):
                 for module in context.model.modules():

@@ -1,9 +1,11 @@
 """Tests that a validation batch is tried after the first step, and that it changes no result."""
 
+import functools
 import random
 from collections import Counter
 
 import helpers
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -103,6 +105,46 @@ def test_the_trial_changes_no_result(trainer, monkeypatch, settings):
     helpers.assert_same_bits(result.model, expected.model)
 
 
+@pytest.mark.parametrize("is_used", [False, True])
+def test_the_trial_leaves_nothing_in_a_functions_cache(trainer, is_used):
+    @functools.cache
+    def step_in(epoch):
+        return epoch and rt.context().step
+
+    def valid_step(model, batch):
+        return torch.tensor(float(step_in(rt.context().epoch)))
+
+    if is_used:
+        step_in(0)
+    result = trainer().fit(helpers.learner(valid_step=valid_step), *[helpers.loader()] * 2)
+    assert result.metrics["valid/loss"] == 3
+
+
+def test_the_trial_is_undone_in_a_large_tensor_and_beside_large_data(trainer):
+    def valid_step(model, batch):
+        bank[0] += 1
+        nested[0][0][0][0][0] += 10
+        return bank[0] + nested[0][0][0][0][0].item()
+
+    bank, nested, valid = torch.zeros(3 << 20), [[[[[np.zeros(1)]]]]], helpers.loader(8)
+    valid.dataset.images = [np.zeros(4 << 20, np.uint8) for _ in range(16)]
+    result = trainer().fit(helpers.learner(valid_step=valid_step), helpers.loader(), valid)
+    assert result.metrics["valid/loss"] == 11
+
+
+def test_a_custom_loop_may_prepare_the_validation(trainer, caplog):
+    def loop(training):
+        while not training.should_stop():
+            training.train()
+            training.model.scale = 2.0
+            training.validate()
+
+    learner = helpers.learner(valid_step=lambda model, batch: torch.tensor(model.scale))
+    result = trainer(loop=loop).fit(learner, helpers.loader(), helpers.loader())
+    assert result.metrics["valid/loss"] == 2
+    assert "no attribute 'scale'" in caplog.text
+
+
 def test_the_trial_is_one_marked_batch_that_no_listener_sees(trainer, tmp_path):
     def valid_step(model, batch):
         with (tmp_path / "calls").open("a") as file:
@@ -148,4 +190,15 @@ def test_a_validation_may_need_its_own_step_number(trainer, every, positions):
         trainer(epochs=3, validate_every=every),
         helpers.learner(valid_step=valid_step),
     )
+    assert runner.fit(learner, helpers.loader(), helpers.loader()).status == "completed"
+
+
+def test_a_view_of_a_sharded_weight_is_not_read_once_it_is_freed(trainer):
+    class Viewing(nn.Linear):
+        def forward(self, inputs):
+            self.views = {"weight": self.weight.detach().t()}
+            return super().forward(inputs)
+
+    learner = helpers.learner(model=lambda: nn.Sequential(Viewing(4, 4), Viewing(4, 2)))
+    runner = trainer(workers=2, strategy=rt.FSDP(blocks=[Viewing]))
     assert runner.fit(learner, helpers.loader(), helpers.loader()).status == "completed"
