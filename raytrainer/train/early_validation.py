@@ -26,6 +26,7 @@ from raytrainer.train.control_sync import ControlSync
 from raytrainer.train.dry_run import DryRun
 from raytrainer.train.error_sync import AgreedFailureError
 from raytrainer.train.evaluation import Evaluator
+from raytrainer.train.metric_sync import IN_A_METRIC
 from raytrainer.utils.seeding import preserve_rng_state
 
 _FAILED = (
@@ -74,15 +75,10 @@ class EarlyValidation:
         """
         context, error_sync = self.evaluator.context, self.evaluator.error_sync
         preparing = overriding(self.callbacks, PendingAction.VALIDATION_START_HOOK)
-        if not self.lockstep:
-            try:
-                self._measure(loader, 1, ())
-                return
-            except AgreedFailureError:
-                error_sync.forget_failure()
         try:
-            with self._at_next_validation():
-                self._measure(loader, 1 if self.lockstep else loader.max_batches, preparing)
+            if not self._passes_one_batch(loader, preparing):
+                with self._at_next_validation():
+                    self._measure(loader, loader.max_batches, preparing)
         except AgreedFailureError as agreed:
             if self.has_loop:
                 error_sync.forget_failure()
@@ -93,6 +89,21 @@ class EarlyValidation:
             agreed.failure = replace(agreed.failure, step=context.step)
             error_sync.date_failure()
             raise
+
+    def _passes_one_batch(self, loader: StepLoader, preparing: Sequence[Callback]) -> bool:
+        """Return whether a set's first batch passes, or raise if it cannot be tried again.
+
+        In lockstep only a metric can, so the step gets its hook and its step number at once.
+        """
+        try:
+            with self._at_next_validation() if self.lockstep else contextlib.nullcontext():
+                self._measure(loader, 1, preparing if self.lockstep else ())
+        except AgreedFailureError as agreed:
+            if self.lockstep and agreed.failure.where != IN_A_METRIC:
+                raise
+            self.evaluator.error_sync.forget_failure()
+            return False
+        return True
 
     @contextlib.contextmanager
     def _at_next_validation(self) -> Iterator[None]:

@@ -8,6 +8,8 @@ from raytrainer.metrics.accumulator import ComputedMetrics, MetricAccumulator, M
 from raytrainer.metrics.output_store import StoreSizes
 from raytrainer.train.error_sync import ErrorSync
 
+IN_A_METRIC = "in a metric"
+
 
 def all_reduce_metrics(
     mesh: Mesh,
@@ -32,5 +34,5 @@ def all_reduce_metrics(
             aggregator.merge(rank_totals)
         shares += rank_shares
     return error_sync.broadcast_result(
-        lambda: accumulator.compute(shares, prefix, memory), "in a metric", unsharded=True
+        lambda: accumulator.compute(shares, prefix, memory), IN_A_METRIC, unsharded=True
     )

@@ -94,3 +94,9 @@ def test_check_compares_a_step_with_collectives_to_one_process(trainer, pool, so
     report = trainer().check(learner, helpers.loader(48), steps=4)
     assert report.ok == sound
     assert {finding.kind for finding in report.findings} == (set() if sound else {"workers"})
+
+
+def test_a_metric_in_lockstep_may_need_more_than_the_early_batch(trainer):
+    runner = trainer(workers=2, metrics={"valid/tenth": lambda output: output.preds[9, 0]})
+    result = runner.fit(helpers.learner(lockstep=True), helpers.loader(), helpers.loader())
+    assert "valid/tenth" in result.metrics
