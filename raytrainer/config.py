@@ -41,6 +41,7 @@ from raytrainer.identity.comparison import Facts, digest
 from raytrainer.identity.settings import setting_facts
 from raytrainer.learner import Learner, frozen_of, learner_fields, phases_of
 from raytrainer.lightning.ckpt import LightningCheckpoints, check_resumable, describe_ckpt
+from raytrainer.lightning.support import is_module
 from raytrainer.loggers.csv import CSV
 from raytrainer.loggers.factory import Logger
 from raytrainer.loggers.mlflow.config import MLflow
@@ -296,6 +297,7 @@ class TrainerConfig:
             deterministic=self.deterministic,
             exact_streams=self.recovery.exact_streams,
             spare_every=self.recovery.spare_every,
+            keeps_modes=is_module(learner.model),
             checkpoint_adapter=(adapter := LightningCheckpoints()),
             init=weight_files.resolve_init(learner.init, adapter),
             frozen_inits={

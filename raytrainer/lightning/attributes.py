@@ -167,6 +167,11 @@ class SavedAttributes:
             except (AttributeError, LookupError):
                 self._initial[path] = _MISSING
 
+    def set_flag(self, path: Path, flag: bool) -> None:
+        """Set a bool that some worker's step has switched."""
+        self._initial.setdefault(path, not flag)
+        write(self._module, path, flag)
+
     def refresh(self) -> None:
         """Have the attributes listed again, since the module may hold new containers."""
         self._listing = None

@@ -89,16 +89,7 @@ class _ManualStrategy(StrategyView):
 
     def __init__(self, runner: ManualRunner) -> None:
         super().__init__(runner.module, runner.position)
-        self._runner, self.lightning_module = runner, runner.module
-        self._wrappers: list[Any] = []
-
-    @property
-    def _lightning_optimizers(self) -> list[Any]:
-        optimizers = self._position.optimizers
-        if [wrapper.optimizer for wrapper in self._wrappers] != optimizers:
-            kind = lightning_import(self._module, "core.optimizer").LightningOptimizer
-            self._wrappers = [kind._to_lightning_optimizer(item, self) for item in optimizers]
-        return self._wrappers
+        self._runner = runner
 
     def backward(self, loss: torch.Tensor, _: Any, *arguments: Any, **options: Any) -> None:
         """Call the module's `backward` between its two hooks."""

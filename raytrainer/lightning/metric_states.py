@@ -7,7 +7,8 @@ is sent to all workers. The merged states are put into the objects for the lengt
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,10 +17,10 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import Running
 
 from raytrainer.lightning.attributes import Holder, describe, walk
+from raytrainer.lightning.scalar_updates import State, WatchedUpdate, state_numbers, whole_state
 from raytrainer.lightning.support import unsupported
+from raytrainer.state.collection import Collected
 
-# A metric's states by name, each as a list of the values that have yet to be reduced.
-State = dict[str, list[Any]]
 States = dict[str, State]  # By the metric's name, for the metrics that have been updated.
 
 _PAIRWISE = {
@@ -42,6 +43,7 @@ class MetricStates:
         self.metrics: dict[str, Any] = {}
         self.states: States = {}
         self._has_states = False  # `states` has been taken from the metrics, or loaded.
+        self._warned: set[str] = set()
         self.find_metrics()
 
     def find_metrics(self) -> None:
@@ -60,15 +62,27 @@ class MetricStates:
                 # A group's members share their states, which could then not be taken one by one.
                 part._enable_compute_groups = part._groups_checked = False
                 part._init_compute_groups()
+        if self._has_states:
+            self._watch_updates()
+
+    def _watch_updates(self) -> None:
+        """Have each metric note its updates with scalars. A copy of a metric does not."""
+        for metric in self.metrics.values():
+            if not isinstance(metric.update, WatchedUpdate):
+                metric.update = WatchedUpdate(metric.update)
 
     def take_over(self) -> None:
         """Empty the metrics before the first call. What they held counts, unless a run resumes."""
+        self._watch_updates()
         states = self._take()
         if not self._has_states:
             self.states, self._has_states = states, True
 
     def hand_back(self) -> None:
         """Leave the merged states in the metrics, for the script to compute after a call."""
+        for metric in self.metrics.values():
+            if isinstance(metric.update, WatchedUpdate):
+                metric.update = metric.update.update
         if self._has_states:
             self._take()
             with self._loaded(self.states, within="self"):
@@ -83,11 +97,14 @@ class MetricStates:
         for metric in self.metrics.values():
             Metric.reset(metric)
 
-    def take_step(self) -> tuple[States, dict[str, torch.Tensor]]:
-        """Empty the metrics after a step, and return their states and their forward values."""
+    def take_step(self, *, trains: bool) -> tuple[States, dict[str, torch.Tensor]]:
+        """Empty the metrics after a step, and return their states and the numbers to collect."""
         values: dict[str, Any] = {}
-        computed = []
+        computed, given_scalars = [], []
         for name, metric in self.metrics.items():
+            if getattr(metric.update, "had_scalars", False):
+                metric.update.had_scalars = False
+                given_scalars += [name] * trains
             if metric.update_count == 1 and _is_scalar(metric._forward_cache):
                 values[name] = metric._forward_cache
             computed += [name] * (metric._computed is not None)
@@ -95,13 +112,27 @@ class MetricStates:
         if computed:
             advice = "Log the metric object, or compute it in the hook that ends the epoch."
             raise unsupported(self._module, f" calls {computed[0]}.compute() in a step", advice)
+        for name in given_scalars:
+            values |= state_numbers(name, states.get(name, {}))
         return states, values
 
-    def merge(self, parts: Sequence[States]) -> States:
-        """Return the states that the metrics would have after the updates of all `parts`."""
+    def merge(self, batch: Collected) -> States:
+        """Return the states that the metrics would have after one step on a whole batch."""
+        parts = [part.value["metrics"] for part in batch.parts]
         merged: States = {}
+        for name, state in parts[0].items() if len(parts) > 1 else ():
+            whole, is_inexact = whole_state(name, state, batch)
+            if whole:
+                merged[name] = whole
+            if is_inexact and name not in self._warned:
+                self._warned.add(name)
+                logging.getLogger("raytrainer").warning(
+                    f"training_step updates {name} with a number that is no mean, sum or extreme "
+                    "over samples. It gets the values of the parts of each batch instead."
+                )
+        joined = set(merged)
         for part in parts:
-            self._add(merged, part)
+            self._add(merged, {name: state for name, state in part.items() if name not in joined})
         return merged
 
     def add(self, states: States) -> None:

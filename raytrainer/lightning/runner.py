@@ -15,6 +15,7 @@ import torch
 
 from raytrainer.lightning import attributes, outputs
 from raytrainer.lightning.attributes import Path, SavedAttributes, describe
+from raytrainer.lightning.frozen_writes import FrozenWriteCheck
 from raytrainer.lightning.logged_values import LogCall, LoggedValues, reduction_name
 from raytrainer.lightning.metric_states import MetricStates
 from raytrainer.lightning.optimizers import Schedulers
@@ -27,7 +28,7 @@ from raytrainer.lightning.support import (
     uses_first_argument,
 )
 from raytrainer.lightning.trainer_view import RunPlan, RunPosition, TrainerView
-from raytrainer.lightning.unavailable import Unavailable, to_storable
+from raytrainer.lightning.unavailable import Unavailable, from_storable, to_storable
 from raytrainer.state.collection import Collected
 from raytrainer.train.context import Context
 
@@ -55,6 +56,7 @@ class ModuleRunner:
         self._metrics = MetricStates(module)
         self.logs, self.schedulers = LoggedValues(self._metrics), Schedulers()
         self._watcher, self._saved = StepWatcher(module), SavedAttributes(module)
+        self._writes = FrozenWriteCheck(module)
         self._view: TrainerView | None = None
         self._overridden: dict[str, int | None] = {}
         # The calls of `self.log` in the running step or hook, and their values.
@@ -169,14 +171,17 @@ class ModuleRunner:
         caches_casts = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            result = run()
+            if trains and not context.is_trial:
+                result = self._writes.run(run, (context.step, context.batch_index))
+            else:
+                result = run()
         finally:
             torch.set_autocast_cache_enabled(caches_casts)
             self._set_index = self._batch = None
             try:
                 effects = self._watcher.end(is_trial=context.is_trial)
             finally:
-                states, forward_values = self._metrics.take_step()
+                states, forward_values = self._metrics.take_step(trains=trains)
         if rates != self._rates():
             advice = "Use a scheduler, or on_before_optimizer_step."
             raise unsupported(self.module, " sets the learning rate in a step", advice)
@@ -188,6 +193,13 @@ class ModuleRunner:
         appended = {p: to_storable(items, describe(p)) for p, items in effects.appended.items()}
         value = {"logs": self._calls, "metrics": states, "appended": appended}
         numbers = self._numbers | forward_values
+        if effects.flags:
+            value["flags"] = effects.flags
+        if effects.assigned and not trains:  # Only the first batch's values are worth sending.
+            value["assigned"] = {
+                path: [] if self.position.batch_index else [to_storable(item, describe(path))]
+                for path, item in effects.assigned.items()
+            }
         if effects.initialized:
             value["initialized"] = effects.initialized
             self._saved.refresh()
@@ -220,9 +232,10 @@ class ModuleRunner:
     def absorb(self, batches: list[Collected], split: str) -> None:
         """Add to the module what its steps have done in `batches`, on all workers."""
         checksums: dict[Path, set[str]] = {}
+        assigned: dict[Path, list[Any]] = {}
         for batch in batches:
             values = [part.value for part in batch.parts]
-            states = self._metrics.merge([value["metrics"] for value in values])
+            states = self._metrics.merge(batch)
             self.logs.add_batch(split, batch, states)
             self._metrics.add(states)
             for path in dict.fromkeys(path for value in values for path in value["appended"]):
@@ -234,11 +247,33 @@ class ModuleRunner:
                 )
                 self._watcher.note_appended(path)
             for value in values:
+                for path, flag in value.get("flags", {}).items():
+                    self._saved.set_flag(path, flag)
+                assigned |= value.get("assigned", {})
                 for path, checksum in value.get("initialized", {}).items():
                     checksums.setdefault(path, set()).add(checksum)
         for path, distinct in checksums.items():
             if len(distinct) > 1:
                 self._watcher.make_unreadable(path)
+        for path, items in assigned.items():
+            self._take_assigned(path, from_storable(items), is_initialized=path in checksums)
+
+    def _take_assigned(self, path: Path, items: list[Any], *, is_initialized: bool) -> None:
+        """Give the hooks an attribute that only a validation's first batch has set.
+
+        `items` has its value, or is empty if a later batch has set it too. One that
+        `is_initialized` may be a cache, which is not saved and which the steps may read.
+        """
+        if not is_initialized:
+            self._watcher.make_unreadable(path, in_hooks=not items)
+            if items:
+                self._saved.will_change(path)
+        elif items and (self._watcher.has_initialized(path) or isinstance(items[0], Unavailable)):
+            return
+        if items:
+            attributes.write(self.module, path, items[0])
+            self._saved.refresh()
+            self._watcher.refresh()
 
     def outputs_of(self, batches: list[Collected]) -> Any:
         """Return what `training_step` would have returned for the last of `batches`."""
@@ -267,7 +302,7 @@ class ModuleRunner:
         if not is_frequent:
             self._saved.refresh()
         with self._saved.watching(self._list_again, modes=modes), self._metrics.in_place():
-            self._watcher.hide()
+            self._watcher.hide(in_hook=True)
             try:
                 yield
             finally:

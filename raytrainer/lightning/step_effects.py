@@ -39,10 +39,14 @@ class StepEffects(NamedTuple):
     Attributes:
         appended: The new items of each list.
         initialized: A checksum of each value that has replaced None or is new, such as a cache.
+        flags: The bools that have been switched.
+        assigned: All other values that have been set.
     """
 
     appended: dict[Path, list[Any]]
     initialized: dict[Path, str]
+    flags: dict[Path, bool]
+    assigned: dict[Path, Any]
 
 
 class _WatchedList(list[Any]):
@@ -72,6 +76,7 @@ class StepWatcher:
         self._module = module
         self._is_stale = True
         self._unreadable: dict[Path, Unavailable] = {}
+        self._for_hooks: set[Path] = set()  # Among those, every worker has the right value.
         self._assigned: set[Path] = set()  # A step has set these at some time.
         self._appended: set[Path] = set()
         self._hidden: list[tuple[dict[Any, Any], Any, Any, Any]] = []
@@ -85,17 +90,24 @@ class StepWatcher:
         self._appended.add(path)
         self._is_stale = self._is_stale or all(path != known for known, _ in self._own_lists)
 
-    def make_unreadable(self, path: Path) -> None:
+    def has_initialized(self, path: Path) -> bool:
+        """Return whether a step of this worker has given an attribute its first value."""
+        return path in self._assigned
+
+    def make_unreadable(self, path: Path, *, in_hooks: bool = True) -> None:
         """Make any use of an attribute an error, until a hook or the same step sets it."""
+        (self._for_hooks.discard if in_hooks else self._for_hooks.add)(path)
         reason = f"reads {describe(path)} after an earlier step has set it"
         self._unreadable[path] = Unavailable(str(unsupported(self._module, f" {reason}", _ADVICE)))
 
-    def hide(self) -> None:
+    def hide(self, *, in_hook: bool = False) -> None:
         """Replace the attributes that must not be read, for the length of a step or a hook."""
         if not self._unreadable:
             return
         self._list_attributes()
         for path, stand_in in self._unreadable.items():
+            if in_hook and path in self._for_hooks:
+                continue
             if (values := self._values_by_path.get(path[:-1])) is not None:
                 self._replace(values, path[-1], stand_in)
 
@@ -128,7 +140,7 @@ class StepWatcher:
 
     def end(self, *, is_trial: bool) -> StepEffects:
         """Undo the step's changes and return them, or raise if they cannot be made right."""
-        effects, problems = StepEffects({}, {}), []
+        effects, problems = StepEffects({}, {}, {}, {}), []
         for (path, items), (length, last) in zip(self._lists, self._ends, strict=True):
             if added := list.__getitem__(items, slice(length, None)):
                 effects.appended[path] = added
@@ -156,6 +168,8 @@ class StepWatcher:
         for key in assigned_keys(holder, before):
             value, old, path = values[key], before.get(key, _MISSING), (*holder.path, key)
             if type(value) is bool and not is_trial:
+                if key != "training":
+                    effects.flags[path] = value
                 continue
             is_first = (old is None or old is _MISSING) and path not in self._assigned
             if type(value) is list and old is _MISSING and hasattr(values, "default_factory"):
@@ -163,10 +177,13 @@ class StepWatcher:
             elif is_first and not is_trial:
                 self._assigned.add(path)
                 effects.initialized[path] = _checksum(value)
+                effects.assigned[path] = value
                 self.refresh()
                 continue
-            elif not is_trial and path not in self._unreadable and not _is_same(old, value):
-                self.make_unreadable(path)
+            elif not is_trial and not _is_same(old, value):
+                effects.assigned[path] = value
+                if path not in self._unreadable or path in self._for_hooks:
+                    self.make_unreadable(path)
             if old is _MISSING:
                 del values[key]
             else:

@@ -96,7 +96,8 @@ class StrategyView:
     """Offers the collectives of one process, which return what they are given."""
 
     def __init__(self, module: Any, position: RunPosition) -> None:
-        self._module, self._position = module, position
+        self._module, self._position, self.lightning_module = module, position, module
+        self._wrappers: list[Any] = []
 
     def reduce(self, value: Any, *arguments: Any, **options: Any) -> Any:
         return value
@@ -109,7 +110,11 @@ class StrategyView:
 
     @property
     def _lightning_optimizers(self) -> list[Any]:
-        return self._position.optimizers
+        optimizers = self._position.optimizers
+        if [wrapper.optimizer for wrapper in self._wrappers] != optimizers:
+            kind = lightning_import(self._module, "core.optimizer").LightningOptimizer
+            self._wrappers = [kind._to_lightning_optimizer(item, self) for item in optimizers]
+        return self._wrappers
 
     def __getattr__(self, name: str) -> NoReturn:
         _refuse(self._module, f"self.trainer.strategy.{name}")

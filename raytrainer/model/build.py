@@ -200,6 +200,14 @@ def set_training_mode(model: nn.Module, trained: Collection[int]) -> list[str]:
     return list(in_eval)
 
 
+def names_in_eval_mode(model: nn.Module) -> list[str]:
+    """Return the names of the outermost modules that are in eval mode."""
+    if not model.training:
+        return ["the whole model"]
+    modes = {name: module.training for name, module in model.named_modules()}
+    return [name for name, on in modes.items() if not on and modes[name.rpartition(".")[0]]]
+
+
 def on_cpu(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Return a state dict with its tensors on the CPU."""
     return {key: value.cpu() if torch.is_tensor(value) else value for key, value in weights.items()}

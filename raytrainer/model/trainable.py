@@ -91,8 +91,10 @@ class UnfreezeTracker:
     to an optimizer.
     """
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], *, enabled: bool = True
+    ) -> None:
+        self._model, self._optimizers, self._enabled = model, optimizers, enabled
         self.refresh()
         self._before: tuple[set[int], set[int]] | None = None  # Set only while watching.
         self._in_eval: list[nn.Module] = []
@@ -135,7 +137,7 @@ class UnfreezeTracker:
         Calls of `train()` and `eval()` on eval-mode modules are recorded from here on, so that a
         mode which the user sets explicitly is kept.
         """
-        self._in_eval = [module for module in self._modules if not module.training]
+        self._in_eval = [m for m in self._modules if not m.training] if self._enabled else []
         requiring_grad, trained = self._trainable_ids() if self._in_eval else (set(), set())
         self._before = (requiring_grad.union(besides), trained.union(besides))
         self._requested_modes = {}

@@ -27,7 +27,7 @@ from raytrainer.integrations.huggingface.checkpoint_files import ExportFiles
 from raytrainer.learner import Output, frozen_of, phases_of
 from raytrainer.metrics.accumulator import MetricAccumulator, metrics_for_split
 from raytrainer.model.activation_checkpointing import checkpointing_activations
-from raytrainer.model.build import build_model, set_training_mode
+from raytrainer.model.build import build_model, names_in_eval_mode, set_training_mode
 from raytrainer.model.frozen import adapt_frozen, build_frozen, load_frozen
 from raytrainer.model.meta_init import MetaInitializer
 from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
@@ -225,7 +225,9 @@ class Components:
             exports=ExportFiles(
                 model, self.job.processor_files, self.job.auto_classes, event_buffer.note
             ),
-            unfreeze_tracker=UnfreezeTracker(model, optimizers.optimizers),
+            unfreeze_tracker=UnfreezeTracker(
+                model, optimizers.optimizers, enabled=not config.keeps_modes
+            ),
         )
 
     def _build_optimizers(self, clock: ScheduleClock) -> OptimizerContainer:
@@ -243,7 +245,11 @@ class Components:
         trainable_ids = {
             id(p) for p in optimized_parameters(container.optimizers) if p.requires_grad
         }
-        if in_eval_mode := set_training_mode(self.model, trainable_ids):
+        if config.keeps_modes:
+            in_eval_mode = names_in_eval_mode(self.model)
+        else:
+            in_eval_mode = set_training_mode(self.model, trainable_ids)
+        if in_eval_mode:
             self._event_buffer.note(
                 f"In eval mode, as the model was built: {join_names(in_eval_mode)}"
             )

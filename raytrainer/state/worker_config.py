@@ -30,6 +30,7 @@ class WorkerConfig:
     init: WeightSource | Callable[[Any], Any] | None = None
     frozen_inits: Mapping[str, Any] = field(default_factory=dict)  # The same, by frozen module.
     checkpoint_adapter: CheckpointAdapter
+    keeps_modes: bool = False  # Only the user's code puts a submodule in training mode.
     strategy: Choice
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]

@@ -66,6 +66,7 @@ def logged_series(result, name, length):
         and len(series := [v for v in steps[column] if v is not None and v == v]) == length
     ):
         return series
+    column = "logged/loss" if name == "train/loss" else column
     keys = (f"valid/{name}", f"train/{column}")
     return [row[key] for row in result.history for key in keys if key in row]
 

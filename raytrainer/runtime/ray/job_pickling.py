@@ -58,8 +58,8 @@ def unpickling_to(device: Any) -> Iterator[None]:
 def reduce_torch_object(value: Any) -> Any:
     """Return a `__reduce__` tuple for a torch object that plain pickling mishandles, else None.
 
-    Examples are a tensor with gradient hooks or a float8 dtype, a CUDA device or storage, and the
-    module `torch.backends.cudnn`.
+    Examples are a tensor with gradient hooks or a float8 dtype, a CUDA device or storage, a
+    parametrized layer, and the module `torch.backends.cudnn`.
     """
     if isinstance(value, ModuleType):  # Such as torch.backends.cudnn, a module of its own class.
         name = value.__name__
@@ -86,6 +86,13 @@ def reduce_torch_object(value: Any) -> Any:
     ):
         as_bytes = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
         return _rebuild_storage, (as_bytes.cpu(), value.dtype, raw.device)
+    elif torch and type(value).__module__ == "torch.nn.utils.parametrize":
+        kind = torch.nn.utils.parametrize.type_before_parametrizations(value)
+        if kind is not type(
+            value
+        ):  # torch has made a class for this layer, which refuses pickling.
+            state = kind.__getstate__(value), list(value.parametrizations)
+            return object.__new__, (kind,), state, None, None, _parametrize
     return None
 
 
@@ -132,6 +139,17 @@ def _rebuild_storage(as_bytes: Any, dtype: Any, device: Any) -> Any:
 def _view_as_dtype(tensor: Any, dtype: Any) -> Any:
     """Restore a tensor's `dtype`, such as float8, after it was pickled as same-width integers."""
     return tensor.view(dtype)
+
+
+def _parametrize(module: Any, state: tuple[Any, list[str]]) -> None:
+    """Give an unpickled layer its attributes, and the properties of its parametrized tensors."""
+    from torch.nn.utils import parametrize
+
+    attributes, names = state
+    module.__setstate__(attributes)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
 
 
 def _register_hooks(tensor: Any, hooks: list[tuple[str, Any]]) -> None:

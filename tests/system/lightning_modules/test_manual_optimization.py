@@ -166,6 +166,24 @@ class Relativistic(Gan):
         for_generator.step(closure=lambda: closure(for_generator, 1))
 
 
+class OneCall(Gan):
+    """Has a loss that relates the samples, on a call that spans both optimizers' parameters."""
+
+    def __init__(self):
+        super().__init__()
+        del self.generator[1], self.critic[1]
+
+    def forward(self, inputs):
+        return self.critic(self.generator(inputs))
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        scores = self(batch[0])
+        self.manual_backward((scores @ scores.T - batch[1]).logsumexp(1).mean())
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+
 class Single(Gan):
     """Has one optimizer, which leaves out some batches, and a scheduler that watches the loss."""
 
@@ -219,6 +237,10 @@ def test_microbatches_add_up(trainer):
     module = Rarely()
     del module.generator[1], module.critic[1]
     compare(trainer, module, fields={"micro_batch_size": 2})
+
+
+def test_no_call_is_recomputed_through_updated_weights(trainer):
+    compare(trainer, OneCall(), fields={"micro_batch_size": 2})
 
 
 def test_lightnings_own_demo_trains(trainer):
