@@ -16,7 +16,7 @@ import torch
 from raytrainer.lightning import attributes, outputs
 from raytrainer.lightning.attributes import Path, SavedAttributes, describe
 from raytrainer.lightning.frozen_writes import FrozenWriteCheck
-from raytrainer.lightning.logged_values import LogCall, LoggedValues, reduction_name
+from raytrainer.lightning.logged_values import LOSS_KEY, LogCall, LoggedValues, reduction_name
 from raytrainer.lightning.metric_states import MetricStates
 from raytrainer.lightning.optimizers import Schedulers
 from raytrainer.lightning.step_effects import StepWatcher
@@ -204,6 +204,9 @@ class ModuleRunner:
             value["initialized"] = effects.initialized
             self._saved.refresh()
         if trains:
+            loss = result.get("loss") if isinstance(result, Mapping) else None
+            if self._numbers and torch.is_tensor(loss) and loss.numel() == 1:
+                numbers[LOSS_KEY] = loss
             for path, items in appended.items():
                 outputs.list_numbers(items, _items_of(path), numbers)
             if self._sends_outputs:

@@ -1,5 +1,7 @@
 """Tests that logged values, metric objects and collected outputs are those of one process."""
 
+import math
+
 import fault_injection
 import helpers
 import pytest
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 import torchmetrics as tm
 from lightning_oracle import CLASSES, Classifier, classes
 from test_training import compare
+
+import raytrainer as rt
 
 TASK = {"task": "multiclass", "num_classes": CLASSES}
 
@@ -35,6 +39,23 @@ class Options(Classifier):
         self.log("val/root", self.loss(batch).sqrt())
         self.log("val/worst", self.loss(batch), reduce_fx="max")
         self.log("val/by_batch", self.loss(batch), batch_size=1)
+
+
+class NonlinearValues(Classifier):
+    def training_step(self, batch, batch_idx):
+        logits = self(batch[0])
+        loss = F.cross_entropy(logits, batch[1], weight=torch.arange(1.0, CLASSES + 1))
+        values = {
+            "perplexity": loss.exp(),
+            "host_perplexity": math.exp(loss.item()),
+            "power_of_two": 2**loss,
+            "root": loss.sqrt(),
+            "other_perplexity": F.cross_entropy(3 * logits, batch[1]).exp(),
+            "rmse": F.mse_loss(logits[:, 0], batch[0][:, 0]).sqrt(),
+            "norm": logits.norm(),
+        }
+        self.log_dict(values, on_epoch=True)
+        return loss
 
 
 class Metrics(Classifier):
@@ -103,7 +124,7 @@ class Lists(Classifier):
         items.clear()
 
 
-@pytest.mark.parametrize("module", [Options, Metrics, Lists])
+@pytest.mark.parametrize("module", [Options, NonlinearValues, Metrics, Lists])
 @pytest.mark.parametrize(("workers", "fields"), [(0, {}), (3, {}), (2, {"micro_batch_size": 3})])
 def test_values_are_lightnings(trainer, module, workers, fields):
     compare(trainer, module(), workers=workers, fields=fields)
@@ -133,6 +154,16 @@ def test_a_loss_that_relates_samples_keeps_its_logged_values(trainer):
             return F.cross_entropy(rows @ rows.T, torch.arange(len(rows)))
 
     compare(trainer, Module())
+
+
+def test_a_value_that_does_not_follow_from_its_parts_is_named(trainer, caplog):
+    class Module(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.log("middle", self(batch[0]).median())
+            return super().training_step(batch, batch_idx)
+
+    trainer(workers=0).fit(rt.from_lightning(Module(), micro_batch_size=3), classes())
+    assert caplog.text.count("It is averaged over the parts") == caplog.text.count("'middle'") == 1
 
 
 def test_the_logger_takes_pictures_texts_and_numbers(trainer):
