@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 COMMAND = helpers.ROOT / "tests/one_gpu"
 SIMULATOR = [helpers.ROOT / "tests/fakecuda/run", "1"]
-NEEDED = ["cloudpickle", "numpy", "psutil", "pyarrow", "pytest", "rich", "torch"]
+NEEDED = ["cloudpickle", "numpy", "psutil", "pyarrow", "pytest", "pyyaml", "rich", "torch"]
 
 
 def with_dependencies(names):
