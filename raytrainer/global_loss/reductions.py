@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ REDUCTIONS = ("mean", "sum", "max", "min")  # The most likely comes first.
 # These give an RMSE, a norm and a perplexity. On similar values they cannot be told from a mean, so
 # they are tried only once the others are ruled out.
 _NONLINEAR_REDUCTIONS = ("root mean square", "norm", "geometric mean")
+_FUNCTIONS_OF_A_LOSS = (math.exp, math.exp2, math.sqrt)  # These give a perplexity and an RMSE.
 
 
 def reduce_parts(reduction: str, values: Sequence[float], samples: Sequence[float]) -> float:
@@ -41,3 +43,20 @@ def matching_reductions(
     if not found and any(candidate in REDUCTIONS for candidate in candidates):
         return matching_reductions(_NONLINEAR_REDUCTIONS, whole, values, samples)
     return found
+
+
+def apply_matching_function(
+    whole_loss: float, losses: Sequence[float], values: Sequence[float]
+) -> float | None:
+    """Find the function, such as `exp`, that maps the microbatches' `losses` to their `values`.
+
+    Return its result for the batch's loss, `whole_loss`, or None if there is no such function.
+    """
+    if all(loss.is_integer() for loss in losses):  # Counts may match by chance.
+        return None
+    for function in _FUNCTIONS_OF_A_LOSS:
+        with contextlib.suppress(OverflowError, ValueError):
+            pairs = zip(map(function, losses), values, strict=True)
+            if all(math.isclose(expected, value, rel_tol=1e-6) for expected, value in pairs):
+                return function(whole_loss)
+    return None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +10,6 @@ from raytrainer.global_loss.reductions import REDUCTIONS, reduce_parts
 from raytrainer.lightning.metric_states import MetricStates, States
 from raytrainer.state.collection import Collected
 from raytrainer.utils import validation
-
-LOSS_KEY = "the step's loss"  # The name under which a training step that logs collects its loss.
-# These give a perplexity and an RMSE, whatever count the loss divides by.
-_FUNCTIONS_OF_THE_LOSS = (math.exp, lambda loss: 2.0**loss, math.sqrt)
 
 
 class LogCall(NamedTuple):
@@ -97,11 +91,9 @@ class LoggedValues:
 
     def _value_of(self, call: LogCall, batch: Collected, states: States) -> float:
         """Return a logged number's value for the whole batch, as far as that can be known."""
-        values = [part.numbers.get(call.key) for part in batch.parts]
-        if (from_loss := _function_of_loss(values, batch)) is not None:
-            return from_loss
         if batch.is_exact[call.key]:
             return batch.numbers[call.key]
+        values = [part.numbers.get(call.key) for part in batch.parts]
         for name in states:  # It may be what a metric object has returned.
             if None not in values and values == [part.numbers.get(name) for part in batch.parts]:
                 return float(self._metrics.compute(name, states))
@@ -159,18 +151,6 @@ class LoggedValues:
             for split, entries in state["running"].items()
         }
         self._steps, self.latest = dict(state["steps"]), dict(state["latest"])
-
-
-def _function_of_loss(values: Sequence[float | None], batch: Collected) -> float | None:
-    """Return a function of the batch's loss, if it gives each part's value from the part's loss."""
-    if len(values) == 1 or None in values or not batch.is_exact.get(LOSS_KEY):
-        return None
-    pairs = [(v, part.numbers[LOSS_KEY]) for v, part in zip(values, batch.parts, strict=True)]
-    for function in _FUNCTIONS_OF_THE_LOSS:
-        with contextlib.suppress(OverflowError, ValueError):
-            if all(math.isclose(v or 0, function(loss), rel_tol=1e-6) for v, loss in pairs):
-                return float(function(batch.numbers[LOSS_KEY]))
-    return None
 
 
 def _weight_of(call: LogCall, batch: Collected) -> float:

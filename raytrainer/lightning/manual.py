@@ -24,6 +24,7 @@ from raytrainer.lightning.adapter import LightningAdapter, UpdateHooks, adapt
 from raytrainer.lightning.manual_order import find_update_order
 from raytrainer.lightning.manual_runner import ManualRunner
 from raytrainer.lightning.manual_step import ManualStep, Weights, replacing_items
+from raytrainer.lightning.runner import LOSS_KEY
 from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.trainer_view import RunPlan
 from raytrainer.lightning.unavailable import from_storable, to_storable
@@ -31,7 +32,6 @@ from raytrainer.state.collection import Collected
 from raytrainer.train.context import Callback, Context
 from raytrainer.train.dry_run import DryRun
 
-_LOSS = "the update's loss"
 _ARGUMENTS = "what training_step passes to a scheduler"
 
 
@@ -113,13 +113,14 @@ class ManualAdapter(LightningAdapter):
             with DryRun(current, sharded=False), _copied_buffers(module), runner.silenced():
                 runner.step(current, run)
             value, numbers = dict[str, Any](), runner.effects[1]
-            numbers |= {} if step.loss is None else {_LOSS: step.loss}
         else:
             before = {name: buffer.clone() for name, buffer in module.named_buffers()}
             runner.step(current, run)
             value, numbers = runner.effects
             if step.loss is None:  # The engine undoes the buffers' changes when it skips an update.
                 value["buffers"] = _changed_buffers(module, before)
+        if step.loss is not None:
+            numbers[LOSS_KEY] = step.loss
         value["scheduled"] = to_storable([call[1:] for call in step.scheduled], _ARGUMENTS)
         if step.scheduled:
             outputs.list_numbers(value["scheduled"], _ARGUMENTS, numbers)
@@ -225,7 +226,7 @@ def _with_exact_numbers(batch: Collected, phases: Sequence[Collected]) -> Collec
     numbers, is_exact = dict(batch.numbers), dict(batch.is_exact)
     for name in [name for name in numbers if not is_exact[name]]:
         ours = [part.numbers.get(name, math.nan) for part in batch.parts]
-        for other, key in ((other, key) for other in phases for key in (name, _LOSS)):
+        for other, key in ((other, key) for other in phases for key in (name, LOSS_KEY)):
             theirs = [part.numbers.get(key, math.nan) for part in other.parts]
             is_same = len(ours) == len(theirs) and all(map(math.isclose, ours, theirs))
             if is_same and other.is_exact[key]:

@@ -16,7 +16,7 @@ import torch
 from raytrainer.lightning import attributes, outputs
 from raytrainer.lightning.attributes import Path, SavedAttributes, describe
 from raytrainer.lightning.frozen_writes import FrozenWriteCheck
-from raytrainer.lightning.logged_values import LOSS_KEY, LogCall, LoggedValues, reduction_name
+from raytrainer.lightning.logged_values import LogCall, LoggedValues, reduction_name
 from raytrainer.lightning.metric_states import MetricStates
 from raytrainer.lightning.optimizers import Schedulers
 from raytrainer.lightning.step_effects import StepWatcher
@@ -40,6 +40,7 @@ _TRANSFER_HOOKS = (
 UPDATE_HOOKS = ("on_before_zero_grad", "on_after_backward", "on_before_optimizer_step")
 _STEP_HOOKS = (*UPDATE_HOOKS, "configure_gradient_clipping", "on_train_batch_end")
 _OUTPUTS = "the step's result"
+LOSS_KEY = "the update's loss"  # Other numbers of a step may be functions of this collected one.
 
 
 class ModuleRunner:
@@ -204,14 +205,14 @@ class ModuleRunner:
             value["initialized"] = effects.initialized
             self._saved.refresh()
         if trains:
-            loss = result.get("loss") if isinstance(result, Mapping) else None
-            if self._numbers and torch.is_tensor(loss) and loss.numel() == 1:
-                numbers[LOSS_KEY] = loss
             for path, items in appended.items():
                 outputs.list_numbers(items, _items_of(path), numbers)
             if self._sends_outputs:
                 value["outputs"] = to_storable(result, _OUTPUTS)
                 outputs.list_numbers(value["outputs"], _OUTPUTS, numbers)
+            loss = result.get("loss") if isinstance(result, Mapping) else None
+            if numbers and torch.is_tensor(loss) and loss.numel() == 1:
+                numbers[LOSS_KEY] = loss
         self._collect(context, value, numbers)
         return result
 

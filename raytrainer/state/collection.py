@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any, NamedTuple
 
 import torch
 
 from raytrainer.global_loss.plan import LossPlan
-from raytrainer.global_loss.reductions import reduce_parts
+from raytrainer.global_loss.reductions import apply_matching_function, reduce_parts
 from raytrainer.metrics.accumulator import NUMBER_PREFIX
 from raytrainer.serialization import nested_state
 from raytrainer.utils.deferred_scalar import Number
@@ -160,6 +160,8 @@ class PendingRecords(list[Record]):
             plan = plans.get(phase or "") if split == "train" else None
             names = dict.fromkeys(name for record in records for name in record["numbers"])
             joined = {name: _join_number(name, records, plan) for name in names}
+            if plan is not None and len(records) > 1:
+                joined |= _functions_of_loss_terms(joined, records, plan)
             parts = [
                 CollectedPart(record["samples"], _unpack(record, device), record["numbers"])
                 for record in records
@@ -190,6 +192,24 @@ def _join_number(
     if not candidates:
         return first, None if candidates is None else False
     return first, all(math.isclose(first, other, rel_tol=1e-9) for other in others) or None
+
+
+def _functions_of_loss_terms(
+    joined: Mapping[str, tuple[float, bool | None]], records: Sequence[Record], plan: LossPlan
+) -> dict[str, tuple[float, bool]]:
+    """Return the exact values of numbers, such as a perplexity, that follow from a loss term.
+
+    The term must have been collected too. `joined` has the results of `_join_number` by name.
+    """
+    values = {n: [record["numbers"].get(n, math.nan) for record in records] for n in joined}
+    terms = [n for n in joined if any(NUMBER_PREFIX + n in f.logged for f in plan.formulas)]
+    found = {}
+    for term, name in product(terms, [name for name in joined if name not in terms]):
+        whole, is_exact = joined[term]
+        value = apply_matching_function(whole, values[term], values[name]) if is_exact else None
+        if value is not None:
+            found[name] = value, True
+    return found
 
 
 def _to_bytes(tensor: torch.Tensor) -> list[Any]:

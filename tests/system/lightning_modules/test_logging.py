@@ -156,6 +156,39 @@ def test_a_loss_that_relates_samples_keeps_its_logged_values(trainer):
     compare(trainer, Module())
 
 
+@pytest.mark.parametrize("use", ["metric", "list", "term", "manual"])
+def test_a_perplexity_is_the_whole_batchs_wherever_it_goes(trainer, use):
+    class Module(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.values = tm.MeanMetric(), []
+            self.automatic_optimization = use != "manual"
+
+        def training_step(self, batch, batch_idx):
+            logits = self(batch[0])
+            loss = F.cross_entropy(logits, batch[1], weight=torch.arange(1.0, CLASSES + 1))
+            if use == "metric":
+                self.mean.update(loss.exp())
+                self.log("perplexity", self.mean, on_step=False, on_epoch=True)
+            elif use == "list":
+                self.values.append(loss.detach().exp())
+            elif use == "term":
+                self.log_dict({"entropy": loss, "perplexity": loss.exp()})
+                loss = loss + 0.1 * logits.square().mean()
+            else:
+                self.log("perplexity", loss.exp())
+                self.optimizers().zero_grad()
+                self.manual_backward(loss)
+                self.optimizers().step()
+            return loss
+
+        def on_train_epoch_end(self):
+            if self.values:
+                self.log("perplexity", torch.stack(self.values).mean())
+
+    compare(trainer, Module())
+
+
 def test_a_value_that_does_not_follow_from_its_parts_is_named(trainer, caplog):
     class Module(Classifier):
         def training_step(self, batch, batch_idx):
