@@ -10,6 +10,7 @@ from raytrainer.checkpoint.config import Checkpoints
 from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.control.pending_actions import Every
 from raytrainer.distributed.factory import Choice
+from raytrainer.distributed.tensor_parallel.config import TensorParallel
 from raytrainer.model.checkpoint_adapter import CheckpointAdapter
 from raytrainer.model.weight_files import WeightSource
 
@@ -32,6 +33,8 @@ class WorkerConfig:
     checkpoint_adapter: CheckpointAdapter
     keeps_modes: bool = False  # Only the user's code puts a submodule in training mode.
     strategy: Choice
+    context_parallel: int = 1
+    tensor_parallel: TensorParallel = field(default=TensorParallel(1))
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]
     monitor: Monitor

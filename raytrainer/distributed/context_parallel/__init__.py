@@ -1,0 +1,1 @@
+"""Splits the sequences of transformers models over context peers."""

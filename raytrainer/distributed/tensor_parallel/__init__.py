@@ -1,0 +1,1 @@
+"""Splits layers over tensor peers, on plain tensors."""
