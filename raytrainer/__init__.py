@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from raytrainer.debug.replay.runner import Replay as Replay
     from raytrainer.distributed.fsdp.config import FSDP as FSDP
     from raytrainer.distributed.strategy import Peers as Peers, Strategy as Strategy
+    from raytrainer.distributed.tensor_parallel.config import TensorParallel as TensorParallel
     from raytrainer.errors import (
         CheckpointError as CheckpointError,
         ConfigError as ConfigError,
@@ -95,6 +96,7 @@ _MODULES = {
     "train.loop": ("Training",),
     "distributed.fsdp.config": ("FSDP",),
     "distributed.strategy": ("Peers", "Strategy"),
+    "distributed.tensor_parallel.config": ("TensorParallel",),
     "errors": ("CheckpointError", "ConfigError", "RaytrainerError", "TrainingError"),
     "learner": ("EMA", "Frozen", "Learner", "Output", "Phase", "SkipSpikes"),
     "debug.replay.runner": ("Replay",),

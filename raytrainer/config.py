@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -36,9 +36,10 @@ from raytrainer.data.factory import check_data
 from raytrainer.distributed.factory import check_strategy
 from raytrainer.distributed.fsdp.config import FSDP
 from raytrainer.distributed.strategy import Strategy
+from raytrainer.distributed.tensor_parallel.config import TensorParallel
 from raytrainer.errors import CheckpointError
 from raytrainer.identity.comparison import Facts, digest
-from raytrainer.identity.settings import setting_facts
+from raytrainer.identity.settings import describe_setting, setting_facts
 from raytrainer.learner import Learner, frozen_of, learner_fields, phases_of
 from raytrainer.lightning.ckpt import LightningCheckpoints, check_resumable, describe_ckpt
 from raytrainer.lightning.support import is_module
@@ -51,6 +52,7 @@ from raytrainer.metrics.torchmetrics_adapter import expand_collection, higher_is
 from raytrainer.model import weight_files
 from raytrainer.redaction import redact_name
 from raytrainer.runtime.job import NO_SOURCE, Job, ResumeInfo
+from raytrainer.runtime.peer_layout import PeerLayout, as_tensor_parallel
 from raytrainer.runtime.ray import resources
 from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.storage import layout
@@ -65,21 +67,10 @@ from raytrainer.utils.validation import check_params_size
 
 _DEFAULT_MONITOR = "valid/loss"
 _RECORDED_SETTINGS = [
-    "epochs",
-    "max_steps",
-    "max_seconds",
-    "limit_train_batches",
-    "limit_valid_batches",
-    "seed",
-    "deterministic",
-    "workers",
-    "device",
-    "strategy",
-    "monitor",
-    "mode",
-    "validate_every",
-    "early_stopping",
-    "checkpoints",
+    *("epochs", "max_steps", "max_seconds", "limit_train_batches", "limit_valid_batches"),
+    *("seed", "deterministic", "workers", "device", "strategy"),
+    *("context_parallel", "tensor_parallel"),
+    *("monitor", "mode", "validate_every", "early_stopping", "checkpoints"),
 ]
 _FIELDS_IN_JOB_IDENTITY = ("learner.phases", "learner.frozen")
 
@@ -104,6 +95,8 @@ class TrainerConfig:
     device: str | torch.device = "auto"
     threads: int | None = None
     strategy: str | FSDP | Strategy = "ddp"
+    context_parallel: int = 1
+    tensor_parallel: int | TensorParallel = 1
     loop: Callable[[Training], None] | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict)
     monitor: str = _DEFAULT_MONITOR
@@ -145,6 +138,7 @@ class TrainerConfig:
         self._check_batch_limits()
         self._check_placement()
         check_strategy(self.strategy, self.deterministic, self.workers)
+        PeerLayout.of(self).check_strategy(self.strategy, self.deterministic, self.workers)
         validation.check_callable("loop", self.loop, "training", optional=True)
         validation.check_instance("validate_every", self.validate_every, Every, "rt.Every(...)")
         if self.early_stopping is not None and not validation.is_function(self.early_stopping):
@@ -176,13 +170,15 @@ class TrainerConfig:
         validation.check_choice("fast_dev_run", self.fast_dev_run, (False, True))
 
     def _check_placement(self) -> None:
-        """Raise a `ConfigError` if `workers` or `device` is invalid."""
+        """Raise a `ConfigError` if `workers`, `device` or the layout of peers is invalid."""
+        peers = PeerLayout.of(self)
         if resources.is_scaling_config(self.workers):
-            resources.worker_bounds(self.workers)
+            peers.check_workers(*resources.worker_bounds(self.workers))
         elif isinstance(self.workers, Mapping):
             validation.refuse("workers", self.workers, "use a number, or Ray Train's ScalingConfig")
-        else:
+        elif self.workers is not None:
             validation.check_integer("workers", self.workers, 0, optional=True)
+            peers.check_workers(self.workers, self.workers)
         if self.device not in ("auto", "cpu", "cuda"):
             try:
                 torch.device(self.device)
@@ -260,6 +256,7 @@ class TrainerConfig:
         validation.check_instance("learner", learner, Learner, "an rt.Learner")
         learner.__post_init__()
         _check_callbacks(learner.callbacks)
+        PeerLayout.of(self).check_lockstep(learner.lockstep)
         if self.deterministic and not isinstance(learner.micro_batch_size, int):
             why = "deterministic=True splits every batch by it, so give the learner a number"
             validation.refuse("micro_batch_size", learner.micro_batch_size, why)
@@ -305,6 +302,8 @@ class TrainerConfig:
                 for name, source in frozen_of(learner).items()
             },
             strategy=self.strategy,
+            context_parallel=int(self.context_parallel),
+            tensor_parallel=as_tensor_parallel(self.tensor_parallel),
             loop=self.loop,
             metrics=dict(self.metrics),
             monitor=best_monitors[0],
@@ -336,12 +335,19 @@ class TrainerConfig:
         return [] if run is None else CheckpointStore(run).latest_per_step()
 
 
+def _recorded_settings(config: TrainerConfig) -> dict[str, Any]:
+    """Return the trainer's settings that a run records. `TensorParallel(2)` is recorded as 2."""
+    settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
+    tensor = as_tensor_parallel(config.tensor_parallel)
+    return settings | {"tensor_parallel": int(tensor.size) if tensor.plan is None else tensor}
+
+
 def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
     """Return the description of a fit that goes into `run.json` and MLflow.
 
     It has the settings, the user's params, and whether higher is better for each metric.
     """
-    settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
+    settings = _recorded_settings(config)
     settings["batch_size"] = getattr(train, "batch_size", None)
     settings["skip_steps"] = sorted(map(int, config.skip_steps)) or None
     learner_settings = learner_fields(learner) | {
@@ -350,7 +356,7 @@ def run_metadata(config: TrainerConfig, learner: Learner, train: Any) -> dict[st
     }
     settings |= {name: value for name, value in learner_settings.items() if not callable(value)}
     return {
-        "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
+        "settings": {name: describe_setting(v) for name, v in settings.items() if v is not None},
         "params": dict(config.params),
         "higher_is_better": config._metric_directions(),
     }
@@ -362,7 +368,7 @@ def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Fact
     A resumed run or sweep compares the result with a stored copy, to find which settings have
     changed.
     """
-    settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
+    settings = _recorded_settings(config)
     settings["skip_steps"] = sorted(map(int, config.skip_steps))
     if learner is not None:
         learner_settings = {
@@ -372,9 +378,9 @@ def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Fact
         settings.pop("learner.flops_per_token", None)  # It changes only what is reported.
         settings |= {f"{phase.name}.clip_norm": phase.clip_norm for phase in learner.phases}
         # The folder that holds the initial weights may move.
-        settings["learner.init"] = os.path.basename(str(_describe(learner.init)).rstrip("/"))
+        settings["learner.init"] = os.path.basename(str(describe_setting(learner.init)).rstrip("/"))
     return setting_facts(
-        {name: _describe(value) for name, value in settings.items()}, config.params
+        {name: describe_setting(value) for name, value in settings.items()}, config.params
     )
 
 
@@ -480,20 +486,3 @@ def _check_callbacks(callbacks: Any) -> None:
     validation.check_instance("callbacks", callbacks, (list, tuple), "a list of callbacks")
     for callback in callbacks:
         validation.check_instance("callbacks", callback, Callback, "instances of rt.Callback")
-
-
-def _describe(value: Any) -> Any:
-    """Return a setting as a JSON value, without memory addresses, which differ on every resume."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, os.PathLike | StoredCheckpoint) or hasattr(value, "filesystem"):
-        return str(getattr(value, "path", value))
-    if isinstance(value, list | tuple):
-        return f"({', '.join(str(_describe(item)) for item in value)})"
-    if is_dataclass(value) and not isinstance(value, type):
-        pairs = ((f.name, getattr(value, f.name)) for f in fields(value))
-        shown = ", ".join(f"{name}={_describe(item)}" for name, item in pairs if item is not None)
-        return f"{type(value).__name__}({shown})"
-    if isinstance(value, dict | torch.device):
-        return str(value)
-    return getattr(value, "__name__", type(value).__name__)

@@ -78,6 +78,10 @@ class Trainer(TrainerConfig):
             machine's cores.
         strategy: How training is distributed: `"ddp"`, `"zero1"`, `"main"`, `"fsdp"`, an `FSDP` or
             a custom `Strategy`.
+        context_parallel: The number of workers that share each sequence.
+        tensor_parallel: The number of workers that share each layer, or a `TensorParallel` with a
+            plan. They are placed on one machine. `workers` stays the total, and must be a multiple
+            of `context_parallel` times this number. Both need the strategy `"ddp"` or FSDP.
         loop: A custom training loop, which is called with a `Training` on each worker.
         metrics: Metric objects or metric functions, by name.
         monitor: The metric that decides the best checkpoint, and that early stopping and plateau

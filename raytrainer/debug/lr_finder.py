@@ -35,6 +35,8 @@ _INHERITED_SETTINGS = (
     "device",
     "threads",
     "strategy",
+    "context_parallel",
+    "tensor_parallel",
     "recovery",
     "limit_train_batches",
 )

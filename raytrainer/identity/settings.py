@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+import torch
+
+from raytrainer.checkpoint.store import StoredCheckpoint
 from raytrainer.identity.comparison import Difference, Facts, are_valid_facts, digest, facts_match
 from raytrainer.redaction import redact_all
 
@@ -19,13 +24,32 @@ _WITHOUT_EFFECT = {
     *("workers", "device", "strategy", "deterministic", "validate_every", "checkpoints"),
     *("learner.micro_batch_size", "learner.compile", "learner.grad_checkpointing"),
     *("learner.lockstep", "learner.on_nonfinite", "limit_valid_batches"),
+    *("context_parallel", "tensor_parallel"),
     # A script may record all its flags as params.
     *(f"params.{name}" for name in ("workers", "device", "storage_path", "if_exists", "progress")),
+    *("params.context_parallel", "params.tensor_parallel"),
 }
 _KERNEL_OPTIONS = (".foreach", ".fused", ".capturable")
 _PARAM_PREFIX = "params."
 _MAX_PARAMS = 1000
 _MAX_TEXT_LENGTH = 80
+
+
+def describe_setting(value: Any) -> Any:
+    """Return a setting as a JSON value, without memory addresses, which differ on every resume."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike | StoredCheckpoint) or hasattr(value, "filesystem"):
+        return str(getattr(value, "path", value))
+    if isinstance(value, list | tuple):
+        return f"({', '.join(str(describe_setting(item)) for item in value)})"
+    if is_dataclass(value) and not isinstance(value, type):
+        pairs = ((f.name, getattr(value, f.name)) for f in fields(value))
+        shown = (f"{name}={describe_setting(item)}" for name, item in pairs if item is not None)
+        return f"{type(value).__name__}({', '.join(shown)})"
+    if isinstance(value, dict | torch.device):
+        return str(value)
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def setting_facts(settings: Mapping[str, Any], params: Mapping[str, Any] = {}) -> Facts:

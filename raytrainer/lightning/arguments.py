@@ -88,7 +88,7 @@ def fit_arguments(
             else:
                 from raytrainer.lightning.manual import adapt_manual
 
-                learner = adapt_manual(module, fields, plan, settings.strategy)
+                learner = adapt_manual(module, fields, plan, settings)
             settings = _with_history_names(settings, validates=bool(plan.sets))
             hparams = {**getattr(plan.datamodule, "hparams", {}), **module.hparams}
             settings.params = {**{k: _plain(v) for k, v in hparams.items()}, **settings.params}

@@ -28,6 +28,7 @@ from raytrainer.lightning.runner import LOSS_KEY
 from raytrainer.lightning.support import unsupported
 from raytrainer.lightning.trainer_view import RunPlan
 from raytrainer.lightning.unavailable import from_storable, to_storable
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.state.collection import Collected
 from raytrainer.train.context import Callback, Context
 from raytrainer.train.dry_run import DryRun
@@ -35,10 +36,12 @@ from raytrainer.train.dry_run import DryRun
 _ARGUMENTS = "what training_step passes to a scheduler"
 
 
-def adapt_manual(module: Any, fields: Mapping[str, Any], plan: RunPlan, strategy: Any) -> Learner:
+def adapt_manual(module: Any, fields: Mapping[str, Any], plan: RunPlan, settings: Any) -> Learner:
     """Return the learner that trains a module whose `automatic_optimization` is off."""
+    peers = PeerLayout.of(settings)
     for what, is_set, advice in (
-        ("FSDP", fsdp_of(strategy) is not None, 'Use strategy="zero1".'),
+        (str(peers), peers.size > 1, "Use automatic optimization, or a Learner with phases."),
+        ("FSDP", fsdp_of(settings.strategy) is not None, 'Use strategy="zero1".'),
         ("grad_accumulation", fields.get("grad_accumulation", 1) > 1, "Use micro_batch_size."),
         ("clip_norm", fields.get("clip_norm") is not None, "Call self.clip_gradients."),
     ):

@@ -10,10 +10,12 @@ import types
 import typing
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from raytrainer.checkpoint.config import Checkpoints, KeepBest, KeepLast
 from raytrainer.control.early_stopping import EarlyStopping
+from raytrainer.distributed.tensor_parallel.config import TensorParallel
 from raytrainer.errors import ConfigError
 from raytrainer.settings.placeholders import find_placeholders, is_placeholder, not_stored
 from raytrainer.settings.values import (
@@ -21,6 +23,7 @@ from raytrainer.settings.values import (
     CodeSetting,
     DictSetting,
     ListSetting,
+    PlanSetting,
     ScalarSetting,
     Setting,
     is_null,
@@ -114,6 +117,19 @@ class OptionsSetting(Setting):
         settings = settings_of(self.cls).items()
         data = {name: setting.dump(getattr(value, name)) for name, setting in settings}
         return {name: item for name, item in data.items() if item is not UNSET}
+
+
+class SizedOptionsSetting(OptionsSetting):
+    """Describes a dataclass for which its `size` alone may stand, as in `tensor_parallel: 2`."""
+
+    def _merge(self, lower: Any, value: Any, path: str) -> Any:
+        if is_null(value) or not isinstance(value, str | int | float):
+            return super()._merge(lower, value, path)
+        size = settings_of(self.cls)["size"].override(UNSET, value, path)
+        return super()._merge(lower, {"size": size}, path) if _class_of(lower) is self.cls else size
+
+    def arguments_of(self, value: Any) -> dict[str, Any]:
+        return {"size": value} if isinstance(value, Integral) else super().arguments_of(value)
 
 
 @dataclass(frozen=True)
@@ -319,6 +335,8 @@ def _join(path: str, key: Any) -> str:
 # The annotations of these fields allow more than a file can hold.
 _SPECIAL_SETTINGS: dict[str, Setting] = {
     "workers": ScalarSetting(frozenset({int})),
+    "tensor_parallel": SizedOptionsSetting(TensorParallel),
+    "plan": PlanSetting(),
     "metrics": CodeSetting(),
     "early_stopping": OptionsSetting(EarlyStopping, is_optional=True),
     "keep": OptionsListSetting(

@@ -178,6 +178,25 @@ class DictSetting(Setting):
         return int(number) if is_count else number
 
 
+class PlanSetting(DictSetting):
+    """Describes a tensor-parallel plan, which maps dotted patterns of module names to styles.
+
+    Nested keys are joined by dots, since a flag's name is split at them. Null removes the plan.
+    """
+
+    def _merge(self, lower: Any, value: Any, path: str) -> Any:
+        if is_null(value):
+            return None
+        validation.check_instance(path, value, Mapping, "a mapping, such as {fc1: colwise}")
+        plan = dict(lower) if isinstance(lower, Mapping) else {}
+        for key, item in value.items():
+            if isinstance(item, Mapping):
+                plan = self._merge(plan, {f"{key}.{name}": item[name] for name in item}, path)
+            else:
+                plan[str(key)] = str(item) if isinstance(item, str) else item
+        return plan
+
+
 def _scalar_data(value: Any) -> Any:
     """Return `value` as a scalar that YAML can hold, or else a placeholder."""
     if isinstance(value, np.generic):

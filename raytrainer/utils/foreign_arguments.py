@@ -14,6 +14,9 @@ _RENAMED = {
     "max_time": "max_seconds",
     "devices num_nodes gpus num_gpus num_processes world_size scaling_config": "workers",
     "accelerator use_cpu no_cuda use_gpu": "device",
+    "tp tp_size tp_degree tp_plan tensor_parallel_* tensor_model_parallel_size": "tensor_parallel",
+    "cp cp_size cp_degree context_parallel_*": "context_parallel",
+    "sp_size sequence_parallel_size sequence_parallel_degree ulysses_*": "context_parallel",
     "default_root_dir output_dir logging_dir save_dir log_dir": "storage_path",
     "run_name": "name",
     "overwrite_output_dir": "if_exists",
@@ -85,6 +88,7 @@ _ADVICE = {
     "project": "Use Trainer(loggers=[rt.WandB(project)]), or rt.MLflow(experiment=...)",
     "model_registry": "Use Trainer(loggers=[rt.MLflow(register=...)])",
     "fsdp fsdp_config deepspeed": "Use Trainer(strategy='fsdp'), 'zero1' or an rt.FSDP(...)",
+    "parallelism_config": "Use Trainer(context_parallel=..., tensor_parallel=..., strategy=...)",
     "overfit_batches limit_test_batches limit_predict_batches": (
         "Pass less data, such as a torch.utils.data.Subset"
     ),
@@ -101,7 +105,7 @@ _ADVICE = {
         "Leave it out: batches are split for you, and losses and BatchNorm cover the whole batch"
     ),
     "num_sanity_val_steps enable_model_summary inference_mode plugins ddp_* local_rank "
-    "accelerator_config parallelism_config torch_empty_cache_steps logging_first_step "
+    "accelerator_config torch_empty_cache_steps logging_first_step "
     "logging_nan_inf_filter log_on_each_node log_level log_level_replica trackio_* eval_delay "
     "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
     "include_for_metrics batch_eval_metrics save_on_each_node enable_jit_checkpoint "

@@ -67,6 +67,8 @@ class Sandbox:
             if_exists="resume",
             max_seconds=settings.max_seconds and 1e9,  # With no limit, only one epoch runs.
             workers=0,
+            context_parallel=1,
+            tensor_parallel=1,
             loggers=[],
             log_file=False,
             progress="none",

@@ -36,6 +36,8 @@ from raytrainer.utils import validation
 # A change to one of these settings does not affect a replayed step.
 _IRRELEVANT_SETTINGS = (
     "workers",
+    "context_parallel",
+    "tensor_parallel",
     "max_seconds",
     "early_stopping",
     "checkpoints",

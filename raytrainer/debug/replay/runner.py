@@ -21,6 +21,7 @@ from raytrainer.debug.replay.recorded_step import FidelityChecker, RecordedStep,
 from raytrainer.debug.replay.worker import ReplayWorker
 from raytrainer.distributed.step_status import RankStatus
 from raytrainer.distributed.strategy import Strategy
+from raytrainer.distributed.tensor_parallel.config import TensorParallel
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.learner import Learner, phases_of
 from raytrainer.run import Run, folder_of
@@ -235,6 +236,8 @@ def _make_job(
     config = replace(
         job.config,
         strategy=job.config.strategy if isinstance(job.config.strategy, Strategy) else "ddp",
+        context_parallel=1,
+        tensor_parallel=TensorParallel(1),
         validate_every=Every(epochs=1) if validates_by_time else job.config.validate_every,
         early_stopping=None,
         required_metrics={},
