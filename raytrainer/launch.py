@@ -31,6 +31,7 @@ from raytrainer.run import Run
 from raytrainer.runtime.driver_session import Backend, DriverSession
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.local import LocalBackend
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.runtime.ray import connection, resources, worker_reuse
 from raytrainer.runtime.run_dir import RunDirectory, check_durable_storage
 from raytrainer.runtime.torchrun import TorchrunBackend, is_launched
@@ -73,7 +74,10 @@ class Launch:
             self._launcher = TorchrunBackend(
                 settings.device, self._threads, settings.deterministic, stall
             )
-            self._stack.callback(self._launcher.close_group)
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._launcher.close_group)
+                self._launcher.check_peers(PeerLayout.of(settings))
+                self._stack.push(stack.pop_all())
         self._stack.enter_context(self._signals)
         return self
 
@@ -212,22 +216,27 @@ class Launch:
         settings, pool = self._settings, self._pool
         workers, device = settings.workers, str(settings.device)
         gpus = torch.cuda.device_count() if device != "cpu" else 0
+        peers = PeerLayout.of(settings)
         if workers is None and pool is None:
-            in_process = device not in ("auto", "cpu", "cuda") or (
-                gpus <= 1 and not worker_reuse.on_cluster()
+            is_one_device = device not in ("auto", "cpu", "cuda")
+            if is_one_device and peers.size > 1:
+                fix = f"it trains in this process, but {peers} needs workers. Use 'cpu' or 'cuda'"
+                validation.refuse("device", device, fix)
+            in_process = is_one_device or (
+                gpus <= 1 and peers.size == 1 and not worker_reuse.on_cluster()
             )
             workers = 0 if in_process else None
         if workers == 0:
             return LocalBackend(settings.device, self._threads, settings.deterministic)
         # Connecting to Ray and disconnecting from it both replace the signal handlers.
         stack.callback(self._signals.install)
-        cpus = max(min(usable_cores(), 4), resources.cpus_needed(workers or max(gpus, 1)))
+        cpus = max(min(usable_cores(), 4), resources.cpus_needed(workers or max(gpus, peers.size)))
         cache = stack.enter_context(worker_reuse.borrow_cache())
         ray = cache.ray(cpus) if cache else stack.enter_context(connection.RayConnection(cpus))
         # This imports Ray, which overlaps with the start of a private cluster.
         from raytrainer.runtime.ray.backend import RayBackend, WorkerRequest
 
-        request = WorkerRequest(workers, device, self._threads, cpus)
+        request = WorkerRequest(workers, device, self._threads, cpus, peers)
         return RayBackend(ray, request, settings.recovery, pool or cache)
 
 

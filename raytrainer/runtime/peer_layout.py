@@ -6,8 +6,11 @@ peers has consecutive ranks. Within it, each run of `tensor_parallel` ranks is o
 
 from __future__ import annotations
 
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrainer.distributed.factory import fsdp_of
 from raytrainer.distributed.tensor_parallel.config import TensorParallel
@@ -94,6 +97,53 @@ class PeerLayout:
 
 
 UNSPLIT = PeerLayout()
+
+
+class Candidate(NamedTuple):
+    """Describes a worker that is ready to get a rank."""
+
+    node: str
+    change_count: int | None = None  # How advanced its training state is, if it is consistent.
+    has_trained: bool = False  # If so, it may hold a part of the in-memory replica.
+
+    @property
+    def priority(self) -> tuple[int, bool]:
+        """A key that is greater for a worker whose memory is worth more."""
+        return -1 if self.change_count is None else self.change_count, self.has_trained
+
+
+def choose_members(
+    candidates: Sequence[Candidate], peers: PeerLayout, limit: int | None = None
+) -> list[int]:
+    """Return, in ascending order, the indices of the most candidates that form whole sets of peers.
+
+    They are a multiple of `peers.tensor` on each node, a multiple of `peers.size` in all, and at
+    most `limit`. Workers with newer training state are preferred, and then earlier ones.
+    """
+    by_node: dict[str, list[int]] = defaultdict(list)
+    for index in sorted(range(len(candidates)), key=lambda i: candidates[i].priority, reverse=True):
+        by_node[candidates[index].node].append(index)
+    tensor_groups = [
+        indices[start : start + peers.tensor]
+        for indices in by_node.values()
+        for start in range(0, len(indices) - peers.tensor + 1, peers.tensor)
+    ]
+    tensor_groups.sort(key=lambda group: [candidates[i].priority for i in group], reverse=True)
+    count = len(tensor_groups) if limit is None else min(len(tensor_groups), limit // peers.tensor)
+    return sorted(i for group in tensor_groups[: count - count % peers.context] for i in group)
+
+
+def choose_savers(candidates: Sequence[Candidate], peers: PeerLayout) -> list[int]:
+    """Return the indices of the candidates that save a last checkpoint before the run ends.
+
+    They train no step, so they need only be whole groups of tensor peers. A worker without state is
+    taken only to complete such a group. The result is empty if no such group has a state to save.
+    """
+    tensor_only = PeerLayout(tensor=peers.tensor)
+    usable = [candidates[index] for index in choose_members(candidates, tensor_only)]
+    holders = Counter(worker.node for worker in usable if worker.change_count is not None)
+    groups = sum(math.ceil(count / peers.tensor) for count in holders.values())
+    return choose_members(candidates, tensor_only, groups * peers.tensor)
 
 
 def as_tensor_parallel(setting: Any) -> TensorParallel:

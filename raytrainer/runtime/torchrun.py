@@ -27,6 +27,7 @@ from raytrainer.errors import TrainingError
 from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.local import LocalBackend, LocalControlClient
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
@@ -190,6 +191,16 @@ class TorchrunBackend(LocalBackend):
         )
         self._group = self._setup.make_process_group(rendezvous, self._device, self._timer)
         self._group.connect()
+
+    def check_peers(self, peers: PeerLayout) -> None:
+        """Raise `ConfigError` on all ranks unless they form whole sets of `peers`.
+
+        This is a collective, since the machines may differ in their number of processes.
+        """
+        if peers.size > 1:
+            own = os.environ.get("LOCAL_WORLD_SIZE", "")
+            for count in self._group.all_gather_object(int(own) if own.isdigit() else None):
+                peers.check_launcher(self._group.size, count)
 
     def broadcast_name(self, given: str | None) -> str:
         """Broadcast the run's name from rank 0, and return it. This is a collective.

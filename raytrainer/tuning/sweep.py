@@ -25,6 +25,7 @@ from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.loggers.wandb.destination import WandBDestination
 from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import list_runs
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.runtime.ray import connection, resources, worker_reuse
 from raytrainer.runtime.run_dir import check_durable_storage
 from raytrainer.runtime.run_repair import back_up_damaged_file
@@ -113,11 +114,8 @@ def sweep(
         stack.callback(signals.install)
         if worker_cache := stack.enter_context(worker_reuse.borrow_cache()):
             worker_cache.close()  # Idle cached workers hold resources that the trials need.
-        ray_connection = stack.enter_context(
-            connection.RayConnection(
-                max(usable_cores(), resources.cpus_needed(trainer.workers or 1))
-            )
-        )
+        cpus = resources.cpus_needed(trainer.workers or PeerLayout.of(trainer).size)
+        ray_connection = stack.enter_context(connection.RayConnection(max(usable_cores(), cpus)))
         if needs_check:
             ray_connection.connect(needs_disk=not files.in_object_store)
             check_data(files, spec, ray_connection.is_private)

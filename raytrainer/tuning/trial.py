@@ -13,6 +13,8 @@ import os
 import queue
 import shutil
 import threading
+import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,7 +24,6 @@ import ray
 import torch
 from ray import tune
 from ray.tune import PlacementGroupFactory
-from ray.util.placement_group import PlacementGroup
 
 from raytrainer.checkpoint.pruning import remove_checkpoint
 from raytrainer.checkpoint.store import (
@@ -35,7 +36,6 @@ from raytrainer.checkpoint.store import (
 from raytrainer.config import TrainerConfig, make_fit_job, make_resume_info
 from raytrainer.control.early_stopping import Row, rows_for_sweep, unknown_metric_error
 from raytrainer.control.signals import Interrupter
-from raytrainer.errors import ConfigError
 from raytrainer.launch import Launch
 from raytrainer.lightning.arguments import fit_arguments
 from raytrainer.lightning.support import is_module
@@ -44,6 +44,7 @@ from raytrainer.redaction import redact_all
 from raytrainer.result import Result
 from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Job
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.runtime.ray import nodes, resources, worker_reuse
 from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob, pack
 from raytrainer.runtime.ray.nodes import resolve
@@ -59,6 +60,12 @@ from raytrainer.tuning.overrides import (
     overrides_for,
 )
 from raytrainer.tuning.secrets import Secrets, guard_trainable
+from raytrainer.tuning.trial_peers import (
+    check_reserved,
+    peers_to_reserve,
+    reserved_resources,
+    settings_by_trainable,
+)
 from raytrainer.utils import validation
 
 Build = Callable[[dict[str, Any]], tuple[Any, ...]]
@@ -75,6 +82,11 @@ class TrialSpec:
     settings_fn: SettingsFunction | None = None  # Maps a config to overrides of the template.
     secrets: Secrets = field(default_factory=Secrets)
     fixed: frozenset[str] = frozenset()  # The config's names that are the same in all trials.
+
+    def settings_for(self, config: dict[str, Any]) -> TrainerConfig:
+        """Return the common settings with what the `settings` function overrides for a config."""
+        changes = overrides_for(self.settings_fn, self.secrets.reveal(config))
+        return apply_overrides(self.template, changes)
 
     def pack(self) -> tuple[bytes, list[Any]]:
         """Pickle the settings and functions that all trials share, to send to the trials' actors.
@@ -185,14 +197,17 @@ class Trial(tune.Trainable):
     def _start_fit(self) -> StepwiseFit:
         """Start this trial's `fit`, with the learner, data and settings that its config gives."""
         settings = self._settings
-        if self._pool is None and settings.workers != 0:  # Workers start while `build` runs.
-            group = ray.util.get_current_placement_group()
-            assert group is not None
-            resource_spec = _reserved_resources(settings.workers, str(settings.device), group)
-            self._pool = ActorPool(resource_spec, group)
+        changes = overrides_for(self._settings_fn, self._config)
+        if settings.workers != 0:  # Workers start while `build` runs.
+            peers = PeerLayout.of(apply_overrides(settings, changes))
+            if self._pool is None:
+                group = ray.util.get_current_placement_group()
+                assert group is not None
+                resource_spec = reserved_resources(settings, peers, group.bundle_specs)
+                self._pool = ActorPool(resource_spec, group)
+            check_reserved(self._pool.spec, peers, len(nodes.alive()))
         while not self._restored and self._folder_has_other_config():
             settings.name = f"{settings.name}+"
-        changes = overrides_for(self._settings_fn, self._config)
         built = self._build(dict(self._config))
         built = (built, None) if is_module(built) else built
         if not isinstance(built, tuple | list) or len(built) not in (1, 2, 3):
@@ -336,6 +351,7 @@ def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bo
         isinstance(logger, MLflowDestination) and logger.file for logger in template.loggers
     )
     pinned, shown_warnings = not storage.in_object_store or logs_to_sqlite, {""}
+    trainable_id, default_peers = uuid.uuid4().hex, PeerLayout.of(template)
 
     # Tune checks this class's name when it restores a sweep.
     class RaytrainerTrial(Trial):
@@ -345,7 +361,8 @@ def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bo
                 # The user's own Tuner would wait for the cached workers' placement group.
                 if worker_cache is not None:
                     worker_cache.end_pool()
-            resource_spec = resolve(workers or 1, device, own_ray)
+            peers = peers_to_reserve(trainable_id, config, default_peers)
+            resource_spec = resolve(workers or peers.size, device, own_ray, peers)
             if resource_spec.warning not in shown_warnings:
                 shown_warnings.add(resource_spec.warning)
                 logging.getLogger("raytrainer").warning(resource_spec.warning)
@@ -353,6 +370,9 @@ def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bo
 
     payload = PickledJob(ImportPaths.capture(with_sources=not own_ray), *packed)
     trainable = guard_trainable(RaytrainerTrial, storage)
+    if spec.settings_fn is not None and workers != 0:
+        settings_by_trainable[trainable_id] = spec.settings_for
+        weakref.finalize(trainable, settings_by_trainable.pop, trainable_id)
     return tune.with_parameters(trainable, payload=payload)  # type: ignore[no-any-return]
 
 
@@ -371,8 +391,8 @@ def _resource_request(
     the driver process trains, without workers. With `pinned`, the driver must run on this node,
     whose disk has the sweep's files or MLflow's database.
     """
-    bundles = [dict(spec.resources) for _ in range(spec.min_workers)]
-    labels = [spec.labels_of(number) for number in range(spec.min_workers)]
+    bundles = [spec.bundle for _ in range(spec.min_bundles)]
+    labels = [spec.labels_of(number) for number in range(spec.min_bundles)]
     here = nodes.current_node()
     head = {f"node:{here['NodeManagerAddress']}": 0.001} if pinned else {}
     if in_driver or (pinned and _driver_shares_bundle(spec, here["NodeID"])):
@@ -394,7 +414,7 @@ def _driver_shares_bundle(spec: ResourceSpec, here: str) -> bool:
     away from the workers, so it shares if the other nodes are too few.
     """
     alive, labels = nodes.alive(), nodes.labels()
-    selectors = [spec.labels_of(number) for number in range(spec.min_workers)]
+    selectors = [spec.labels_of(number) for number in range(spec.min_bundles)]
     others = {
         node: capacity
         for node, capacity in alive.items()
@@ -409,20 +429,6 @@ def _driver_shares_bundle(spec: ResourceSpec, here: str) -> bool:
         and too_few
         and resources.worker_capacity(spec, this_node) > 0
     )
-
-
-def _reserved_resources(workers: Any, device: str, group: PlacementGroup) -> ResourceSpec:
-    """Return the number of a trial's workers, and the resources that Tune has reserved for each.
-
-    The workers take the last bundles of `group`, the trial's placement group.
-    """
-    spec = resources.choose_spec(workers or 1, device, [], is_private=False)
-    if len(group.bundle_specs) < spec.min_workers:
-        raise ConfigError(
-            f"A trial has {len(group.bundle_specs)} bundles for {spec.min_workers} workers. The "
-            "trainable declares its own resources: set `workers` instead of tune.with_resources."
-        )
-    return replace(spec, max_workers=spec.min_workers, resources=group.bundle_specs[-1])
 
 
 def _copy_checkpoint(source: Files, target: Files) -> None:

@@ -27,6 +27,7 @@ from raytrainer.errors import CheckpointError
 from raytrainer.launch import Launch
 from raytrainer.runtime.job import JobFinished
 from raytrainer.runtime.local import LocalControlClient
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.ray import backend, job_pickling, nodes, recovery_controller, resources
 from raytrainer.runtime.ray.driver_client import DriverClient
@@ -64,8 +65,11 @@ class ThreadBackend:
         self._driver = None
 
     def run(self, job, session):
+        peers = PeerLayout.of(job.config)
         least, most = resources.worker_bounds(self._settings.workers)
-        spec = resources.ResourceSpec(least, most, {"CPU": 1.0}, threads=1)
+        spec = resources.ResourceSpec(
+            least, most, {"CPU": 1.0}, threads=1, bundle_size=peers.tensor
+        )
         load = _job_loader(job)
         setup = ProcessSetup.from_driver(
             self._settings.threads or 1, job.config.deterministic, _CPU
@@ -83,7 +87,7 @@ class ThreadBackend:
             workers = ThreadWorkerGroup(pool, most, load, setup)
             recovery = self._settings.recovery
             return recovery_controller.Controller(
-                pool, spec, workers, driver, session, recovery
+                pool, spec, workers, driver, session, recovery, job.config
             ).run()
 
     def close(self, last, short_wait):

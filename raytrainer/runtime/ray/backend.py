@@ -15,6 +15,7 @@ from raytrainer.control.recovery_config import Recovery, heartbeat_interval
 from raytrainer.learner import learner_fields
 from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Job, JobFinished
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.ray import nodes
 from raytrainer.runtime.ray.connection import RayConnection
@@ -31,12 +32,13 @@ from raytrainer.utils.machine import usable_cores
 
 
 class WorkerRequest(NamedTuple):
-    """Holds the trainer's `workers`, `device` and `threads` settings, for the Ray back end."""
+    """Holds the trainer's `workers`, `device`, `threads` and peers, for the Ray back end."""
 
     workers: Any
     device: str
     threads: int | None
     cpus: int  # The CPUs of a private Ray that is started for this call alone.
+    peers: PeerLayout
 
 
 class RayBackend:
@@ -83,7 +85,7 @@ class RayBackend:
             pool, spec.max_workers, payload, self._make_worker_args(job, session, pool, spec)
         )
         controller = Controller(
-            pool, spec, worker_group, self._driver_client, session, self._recovery
+            pool, spec, worker_group, self._driver_client, session, self._recovery, job.config
         )
         if self._shared_workers is not None:
             self._worker_cleanup.callback(controller.release_workers)
@@ -113,8 +115,9 @@ class RayBackend:
 
     def _resolve(self, session: DriverSession) -> ResourceSpec:
         """Choose the worker counts and resources for this cluster, and warn if they look wrong."""
+        request = self._request
         spec = nodes.resolve(
-            self._request.workers, self._request.device, self._connection.is_private
+            request.workers, request.device, self._connection.is_private, request.peers
         )
         if spec.warning:
             session.warn(spec.warning)

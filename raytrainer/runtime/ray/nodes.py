@@ -10,6 +10,7 @@ import ray
 import torch
 from ray.exceptions import RayError
 
+from raytrainer.runtime.peer_layout import UNSPLIT, PeerLayout
 from raytrainer.runtime.ray import resources
 from raytrainer.runtime.ray.resources import Resources, ResourceSpec
 
@@ -39,7 +40,9 @@ def draining() -> set[str]:
     return set()
 
 
-def resolve(workers: Any, device: str, is_private: bool) -> ResourceSpec:
+def resolve(
+    workers: Any, device: str, is_private: bool, peers: PeerLayout = UNSPLIT
+) -> ResourceSpec:
     """Choose a run's worker counts and resources per worker, for the connected Ray cluster.
 
     Raises `ConfigError` if the cluster can never fit those workers. `is_private` says that it is a
@@ -52,6 +55,7 @@ def resolve(workers: Any, device: str, is_private: bool) -> ResourceSpec:
         list(nodes.values()),
         [] if is_private else _addable_nodes(nodes),
         is_private,
+        peers,
     )
     is_device_open = device == "auto" and not resources.is_scaling_config(workers)
     if is_device_open and not (spec.gpu or spec.warning) and torch.cuda.device_count():

@@ -1,7 +1,8 @@
 """Manages the Ray placement groups that reserve the workers' resources.
 
-A group cannot grow, shrink or leave a node. So a worker that must move gets a temporary group of
-its own, and a group is removed once no worker uses it.
+A bundle holds one worker, or one group of tensor peers, which thus share a machine. A group cannot
+grow, shrink or leave a node. So a bundle that must move is replaced by a temporary group of its
+own, and a group is removed once no worker uses it.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class WorkerSlot:
 
 
 class PlacementGroups:
-    """Reserves a bundle for each worker, and moves workers between placement groups.
+    """Reserves the workers' bundles, and moves whole bundles of workers between placement groups.
 
     With `reserved`, the workers use the last bundles of a group that Tune has reserved.
     """
@@ -50,15 +51,17 @@ class PlacementGroups:
         self._spec = spec
         self._groups: list[PlacementGroup] = []
         if reserved is not None:
-            bundles = range(len(reserved.bundle_specs))[-spec.min_workers :]
-            self.slots = [WorkerSlot(reserved, bundle) for bundle in bundles]
+            numbers = range(len(reserved.bundle_specs))[-spec.min_bundles :]
+            bundles = [(reserved, number) for number in numbers]
         else:
             # The minimum number of workers is reserved at once, so two runs cannot deadlock.
-            core = self._reserve(range(spec.min_workers))
-            self.slots = [WorkerSlot(core, bundle) for bundle in range(spec.min_workers)]
-            self.slots += [
-                WorkerSlot(self._reserve([n]), 0) for n in range(spec.min_workers, spec.max_workers)
-            ]
+            core = self._reserve(range(spec.min_bundles))
+            bundles = [(core, number) for number in range(spec.min_bundles)]
+            bundles += [(self._reserve([n]), 0) for n in range(spec.min_bundles, spec.max_bundles)]
+        # The slots of one bundle always move together, so the first one stands for them all.
+        self._bundles = [[WorkerSlot(*place) for _ in range(spec.bundle_size)] for place in bundles]
+        self._first_slots = [slots[0] for slots in self._bundles]
+        self.slots = [slot for slots in self._bundles for slot in slots]
 
     def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
         """Return the `WorkerSlot` of each worker that must move to another node.
@@ -80,33 +83,38 @@ class PlacementGroups:
 
         return [
             slot
-            for number, slot in enumerate(self.slots)
+            for number, first in enumerate(self._first_slots)
             if number in wrong
-            or is_stale(number, slot)
-            or self._can_return(slot, slot_nodes, draining)
+            or is_stale(number, first)
+            or self._can_return(first, slot_nodes, draining)
+            for slot in self._bundles[number]
         ]
 
     def move(self, slots: Sequence[WorkerSlot], draining: Collection[str]) -> None:
         """Give each worker slot a bundle on another node, such as when its own is draining.
 
         A slot returns to its original bundle if that is usable, and otherwise gets a new placement
-        group. The caller must then restart the slots' actors.
+        group. All slots of a bundle move with any one. The caller must then restart their actors.
         """
         spec, slot_nodes = self._spec, self._current_nodes()
         leaving = []
-        for slot in slots:
-            if slot.home and self._can_return(slot, slot_nodes, draining):
-                (slot.group, slot.bundle), slot.home = slot.home, None
+        for number, first in enumerate(self._first_slots):
+            if not any(slot in slots for slot in self._bundles[number]):
+                continue
+            if (home := first.home) and self._can_return(first, slot_nodes, draining):
+                for slot in self._bundles[number]:
+                    (slot.group, slot.bundle), slot.home = home, None
             else:
-                leaving.append(self.slots.index(slot))
+                leaving.append(number)
         slot_nodes = [None if number in leaving else node for number, node in enumerate(slot_nodes)]
-        packed = [n for n in leaving if n < spec.min_workers and spec.strategy == "STRICT_PACK"]
+        packed = [n for n in leaving if n < spec.min_bundles and spec.strategy == "STRICT_PACK"]
         for numbers in filter(None, [packed, *([n] for n in leaving if n not in packed)]):
             wanted = wanted_nodes(spec.strategy, slot_nodes, numbers[0], draining)
             group = self._reserve(numbers, wanted)
-            for bundle, slot in enumerate(self.slots[number] for number in numbers):
-                slot.home = slot.home or (slot.group, slot.bundle)
-                slot.group, slot.bundle, slot.wanted = group, bundle, wanted
+            for bundle, number in enumerate(numbers):
+                for slot in self._bundles[number]:
+                    slot.home = slot.home or (slot.group, slot.bundle)
+                    slot.group, slot.bundle, slot.wanted = group, bundle, wanted
         self._remove_groups(
             [g for g in self._groups if all(slot.group != g for slot in self.slots)]
         )
@@ -138,7 +146,7 @@ class PlacementGroups:
             return False
         after = [
             node if other is slot else current
-            for other, current in zip(self.slots, slot_nodes, strict=True)
+            for other, current in zip(self._first_slots, slot_nodes, strict=True)
         ]
         strategy = self._spec.strategy
         return node not in draining and not (
@@ -146,12 +154,12 @@ class PlacementGroups:
         )
 
     def _current_nodes(self) -> list[str | None]:
-        """Return each worker slot's node id, or None for a slot that is not on a live node."""
+        """Return each bundle's node id, or None for a bundle that is not on a live node."""
         alive = nodes.alive()
-        return [_node_of(slot.group, slot.bundle, alive) for slot in self.slots]
+        return [_node_of(slot.group, slot.bundle, alive) for slot in self._first_slots]
 
     def _reserve(self, numbers: Sequence[int], wanted: str | None = None) -> PlacementGroup:
-        """Request a placement group with one bundle for each worker index in `numbers`.
+        """Request a placement group for the bundles whose indices are `numbers`.
 
         `wanted` is a Ray label selector on node ids that restricts where the bundles may go.
         """
@@ -160,7 +168,7 @@ class PlacementGroups:
             {**spec.labels_of(number), **({_NODE_LABEL: wanted} if wanted else {})}
             for number in numbers
         ]
-        bundles = [dict(spec.resources) for _ in numbers]
+        bundles = [spec.bundle for _ in numbers]
         self._groups.append(
             ray.util.placement_group(
                 bundles, spec.strategy, bundle_label_selector=labels if any(labels) else None

@@ -67,6 +67,9 @@ class DrainHandler:
             movable = [member for member in movers if member not in active]
         else:
             movable = [member for member in movers if state_is_safe or member.change_count is None]
+        # Tensor peers share a bundle, which moves only when all of them can.
+        held = [(m.slot.group, m.slot.bundle) for m in movers if m not in movable]
+        movable = [m for m in movable if (m.slot.group, m.slot.bundle) not in held]
         if movable:
             self._pool.placement.move([member.slot for member in movable], draining)
             for member in movable:

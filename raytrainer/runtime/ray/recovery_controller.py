@@ -1,6 +1,7 @@
 """Assigns ranks, monitors the workers, and regroups them when one is lost or gained.
 
 A generation is the set of workers between two changes of membership. Its workers are its members.
+Under context or tensor parallelism they are whole sets of peers, and other ready workers wait.
 """
 
 from __future__ import annotations
@@ -16,9 +17,11 @@ from ray.exceptions import RayError
 
 from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.recovery_config import Recovery
+from raytrainer.distributed.factory import fsdp_of
 from raytrainer.errors import MEMORY_REMEDIES, TrainingError
 from raytrainer.runtime.driver_session import DriverSession
 from raytrainer.runtime.job import Generation, JobFinished, RegroupResult
+from raytrainer.runtime.peer_layout import PeerLayout, choose_members, choose_savers
 from raytrainer.runtime.ray import nodes
 from raytrainer.runtime.ray.crash_trace import CrashTrace
 from raytrainer.runtime.ray.driver_client import DriverClient
@@ -33,6 +36,7 @@ from raytrainer.runtime.ray.worker_group import (
     in_rank_order,
     threads_per_worker,
 )
+from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.tracking.events import WorkersChanged
 from raytrainer.train.error_sync import AgreedFailureError, WorkerFailure
 
@@ -57,11 +61,14 @@ class Controller:
         driver_client: DriverClient,
         session: DriverSession,
         recovery: Recovery,
+        config: WorkerConfig,
     ) -> None:
         self._pool, self._spec, self._worker_group = pool, spec, worker_group
         self._driver_client, self._session, self._recovery = driver_client, session, recovery
         self._drain_handler = DrainHandler(pool, worker_group)
         self._min_workers = spec.min_workers
+        self._peers = PeerLayout.of(config)
+        self._is_sharded = self._peers.tensor > 1 or fsdp_of(config.strategy) is not None
         self._regroup_reason = ""  # Why the workers were asked to save and regroup.
         # Presharded data is split for a number of workers, which must then not change.
         self._is_size_fixed = False
@@ -132,22 +139,28 @@ class Controller:
             self._driver_client.tick()
             self._drain_handler.move_workers()
             ready, waited = worker_group.ready, time.monotonic() - began
-            enough = len(ready) >= self._min_workers
-            with_state = [member for member in ready if member.change_count is not None]
-            if self._fatal_error is not None and not with_state:
+            members = self._choose_members()
+            enough = len(members) >= self._min_workers
+            has_state = any(member.change_count is not None for member in ready)
+            if self._fatal_error is not None and not has_state:
                 return []
+            is_stopping = self._driver_client.command.stop is not None
+            if is_stopping and not enough:
+                members = [] if self._is_size_fixed else self._choose_savers()
+            awaits_peers = waited <= self._recovery.start_seconds and self._awaits_peers(members)
             # If no worker has state yet, wait for all whose resources are reserved.
-            if enough and (with_state or not any(m.slot.placed for m in worker_group.starting)):
+            if enough and not awaits_peers and (has_state or not self._is_any_starting()):
                 break
-            if self._driver_client.command.stop is not None:
-                ready = [] if self._is_size_fixed else with_state
+            if is_stopping and not (has_state and awaits_peers):
+                members = members if has_state else []
                 break
             if waited > self._recovery.start_seconds:
                 if enough:
                     break
                 free = _describe_free_resources(self._spec)
+                in_sets = f" in whole sets for {self._peers}" if self._peers.size > 1 else ""
                 self._give_up(
-                    f"Only {len(ready)} of the {self._spec} were ready after "
+                    f"Only {len(members)} of the {self._spec} were ready{in_sets} after "
                     f"start_seconds={self._recovery.start_seconds:g}. {free}"
                 )
             elif waited > _QUIET_WAIT_SECONDS and not has_logged:
@@ -158,10 +171,41 @@ class Controller:
                     )
             if self._admit(self._tick_seconds, enough) and enough:
                 break
-        if ready and not self._is_size_fixed and ready[0].info.is_presharded:
-            self._is_size_fixed, self._min_workers = True, len(ready)
-        ordered = in_rank_order(ready, self._pool.node) if ready else []
-        return ordered[: self._min_workers] if self._is_size_fixed else ordered
+        if members and not self._is_size_fixed and members[0].info.is_presharded:
+            self._is_size_fixed, self._min_workers = True, len(members)
+        if self._driver_client.command.stop is None:
+            # A waiting worker's state would go stale, and could pass for new after a rollback.
+            for member in worker_group.ready:
+                if member.has_trained and member not in members:
+                    worker_group.replace(member)
+        return in_rank_order(members, self._pool.node) if members else []
+
+    def _choose_members(self) -> list[WorkerHandle]:
+        """Return the ready workers that would form the next generation, in whole sets of peers."""
+        ready = self._worker_group.ready
+        ready = in_rank_order(ready, self._pool.node) if ready else []
+        limit = self._min_workers if self._is_size_fixed else None
+        return [ready[i] for i in choose_members([m.candidate for m in ready], self._peers, limit)]
+
+    def _choose_savers(self) -> list[WorkerHandle]:
+        """Return the ready workers that would save a last checkpoint, if too few can train."""
+        ready = self._worker_group.ready
+        return [ready[i] for i in choose_savers([m.candidate for m in ready], self._peers)]
+
+    def _awaits_peers(self, members: Sequence[WorkerHandle]) -> bool:
+        """Return whether to wait for starting workers, rather than go on with only `members`.
+
+        Leaving out a lost worker's peers would lose their shards of the state and of its in-memory
+        replica too. So the run waits for a replacement that has its resources already.
+        """
+        if self._peers.size == 1 or not self._is_sharded:
+            return False
+        left_out = set(self._worker_group.ready).difference(members)
+        return any(member.has_trained for member in left_out) and self._is_any_starting()
+
+    def _is_any_starting(self) -> bool:
+        """Return whether a worker whose resources are reserved has yet to become ready."""
+        return any(member.slot.placed for member in self._worker_group.starting)
 
     def _admit(self, seconds: float, enough: bool) -> bool:
         """Mark the workers that have started as ready, and return whether any failed to start.
@@ -238,8 +282,9 @@ class Controller:
             if not outcomes and (reason := self._drain_handler.move_workers(members)):
                 self._regroup_reason = reason
                 driver_client.send_command(regroup=True, save_first=True)
-            growing = len(self._worker_group.ready) > len(members) and not self._is_size_fixed
-            if growing and not outcomes and not driver_client.command.regroup:
+            may_grow = len(self._worker_group.ready) > len(members) and not self._is_size_fixed
+            is_quiet = not outcomes and not driver_client.command.regroup
+            if may_grow and is_quiet and len(self._choose_members()) > len(members):
                 driver_client.send_command(regroup=True)
         return outcomes
 
@@ -267,7 +312,7 @@ class Controller:
         store = self._pool.store_address
         for rank, member in enumerate(members):
             assignment = RankAssignment(generation, rank, len(members), store, threads)
-            member.rpc = member.slot.actor.train.remote(assignment)
+            member.rpc, member.has_trained = member.slot.actor.train.remote(assignment), True
 
     def _handle_losses(self, outcomes: dict[WorkerHandle, Any]) -> None:
         """Abort the process group if a worker has failed or is lost, and replace the lost workers.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raytrainer.errors import ConfigError
+from raytrainer.runtime.peer_layout import UNSPLIT, PeerLayout
 from raytrainer.utils import validation
 
 Resources = Mapping[str, float]
@@ -25,15 +26,34 @@ class ResourceSpec:
     labels: Sequence[dict[str, str]] = field(default=())  # One selector for each worker.
     warning: str = ""  # A warning, if the user may have meant other resources.
     cpus: int | None = None  # The CPUs that the workers share, if not all of their machine's.
+    bundle_size: int = 1  # The workers that share a placement group bundle, and so a machine.
 
     @property
     def gpu(self) -> float:
         """The number of GPUs for each worker, which may be a fraction."""
         return self.resources.get("GPU", 0.0)
 
-    def labels_of(self, worker: int) -> dict[str, str]:
-        """Return the Ray label selector that restricts the nodes of the worker with this index."""
-        return dict(self.labels[worker]) if self.labels else {}
+    @property
+    def min_bundles(self) -> int:
+        """The number of bundles that hold the minimum number of workers."""
+        return self.min_workers // self.bundle_size
+
+    @property
+    def max_bundles(self) -> int:
+        """The number of bundles that hold the maximum number of workers."""
+        return self.max_workers // self.bundle_size
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        """The resources of one bundle, which are those of all its workers."""
+        bundle = {name: amount * self.bundle_size for name, amount in self.resources.items()}
+        if self.gpu < 1 < bundle.get("GPU", 0):  # Ray takes a fraction only of a single GPU.
+            bundle["GPU"] = float(math.ceil(self.bundle_size / int(1 / self.gpu + 1e-6)))
+        return bundle
+
+    def labels_of(self, bundle: int) -> dict[str, str]:
+        """Return the Ray label selector that restricts the nodes of the bundle with this index."""
+        return dict(self.labels[bundle * self.bundle_size]) if self.labels else {}
 
     def __str__(self) -> str:
         amounts = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
@@ -66,6 +86,7 @@ def plan_resources(
     alive: Sequence[Resources],
     addable: Sequence[Resources] | None,
     is_private: bool,
+    peers: PeerLayout = UNSPLIT,
 ) -> ResourceSpec:
     """Return a run's worker counts and resources, or raise `ConfigError` if they can never fit.
 
@@ -74,8 +95,8 @@ def plan_resources(
     """
     possible = [*alive, *(addable or [])]
     if workers is None and device != "cpu" and _count_gpus(possible) and not _count_gpus(alive):
-        workers = 1  # A default should not start every machine that the account allows.
-    spec = choose_spec(workers, device, alive if workers is None else possible, is_private)
+        workers = peers.size  # A default should not start every machine that the account allows.
+    spec = choose_spec(workers, device, alive if workers is None else possible, is_private, peers)
     if addable is not None:
         check_capacity(spec, possible)
     if addable is not None or spec.gpu or device != "auto" or is_scaling_config(workers):
@@ -90,12 +111,17 @@ def plan_resources(
 
 
 def choose_spec(
-    workers: Any, device: str, nodes: Sequence[Resources], is_private: bool
+    workers: Any,
+    device: str,
+    nodes: Sequence[Resources],
+    is_private: bool,
+    peers: PeerLayout = UNSPLIT,
 ) -> ResourceSpec:
     """Turn the `workers` and `device` settings into worker counts and resources per worker.
 
     `nodes` holds the resources of the machines that exist or can be added. `is_private` says that
-    the cluster is a local Ray that raytrainer has started, so workers may share a GPU.
+    the cluster is a local Ray that raytrainer has started, so workers may share a GPU. The tensor
+    peers of the layout `peers` share a bundle.
     """
     gpus = _count_gpus(nodes) if device != "cpu" else 0
     if is_scaling_config(workers):
@@ -111,30 +137,60 @@ def choose_spec(
         if accelerator := getattr(workers, "accelerator_type", None):
             resources[f"accelerator_type:{accelerator}"] = 0.001
         selector = getattr(workers, "label_selector", None) or []
+        labels = [selector] * max_workers if isinstance(selector, dict) else selector
+        if any(own != labels[rank - rank % peers.tensor] for rank, own in enumerate(labels)):
+            fix = f"tensor peers share a machine, so give each {peers.tensor} in a row one selector"
+            validation.refuse("workers.label_selector", selector, fix)
         return ResourceSpec(
             min_workers,
             max_workers,
             {name: amount for name, amount in resources.items() if amount},
             workers.placement_strategy,
             int(given.get("CPU", 0)) or None,
-            [selector] * max_workers if isinstance(selector, dict) else selector,
+            labels,
+            bundle_size=peers.tensor,
         )
-    count = workers or gpus or max(sum(node.get("CPU", 0) >= 1 for node in nodes), 1)
+    count = workers or _default_count(gpus, nodes, peers)
     if not gpus and device != "cuda":
-        return ResourceSpec(count, count, {"CPU": 1.0}, "SPREAD" if workers is None else "PACK")
+        strategy = "SPREAD" if workers is None else "PACK"
+        return ResourceSpec(count, count, {"CPU": 1.0}, strategy, bundle_size=peers.tensor)
     sharing = math.ceil(count / gpus) if is_private and gpus else 1
-    return ResourceSpec(count, count, {"CPU": 1.0, "GPU": math.floor(1e4 / sharing) / 1e4})
+    resources = {"CPU": 1.0, "GPU": math.floor(1e4 / sharing) / 1e4}
+    # Workers that share GPUs are on one machine anyway, and larger bundles might not fit the GPUs.
+    return ResourceSpec(count, count, resources, bundle_size=peers.tensor if sharing == 1 else 1)
+
+
+def _default_count(gpus: int, nodes: Sequence[Resources], peers: PeerLayout) -> int:
+    """Return the number of workers for `workers=None`, which must be whole sets of `peers`.
+
+    That is one for each GPU. Without GPUs, it is one group of tensor peers for each machine, and at
+    least one set of peers.
+    """
+    if gpus % peers.size:
+        validation.refuse(
+            "workers",
+            None,
+            f"the default is one for each GPU, which makes {gpus}, but {peers} needs a multiple "
+            f"of {peers.size}. Give the number",
+        )
+    machines = sum(node.get("CPU", 0) >= peers.tensor for node in nodes)
+    return gpus or max(machines // peers.context, 1) * peers.size
 
 
 def worker_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> int:
-    """Return how many workers fit on `nodes`, given `spec`'s resources and placement strategy."""
+    """Return how many workers fit on `nodes`, given `spec`'s resources and placement strategy.
+
+    Only whole bundles count.
+    """
     fit_per_node = [
-        min(int(node.get(name, 0) / amount + 1e-6) for name, amount in spec.resources.items())
+        min(int(node.get(name, 0) / amount + 1e-6) for name, amount in spec.bundle.items())
         for node in nodes
     ]
     if spec.strategy == "STRICT_PACK":
-        return max(fit_per_node, default=0)
-    return sum(min(fit, 1) if spec.strategy == "STRICT_SPREAD" else fit for fit in fit_per_node)
+        return max(fit_per_node, default=0) * spec.bundle_size
+    if spec.strategy == "STRICT_SPREAD":
+        fit_per_node = [min(fit, 1) for fit in fit_per_node]
+    return sum(fit_per_node) * spec.bundle_size
 
 
 def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
@@ -156,6 +212,8 @@ def check_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
     if (fit := worker_capacity(spec, nodes)) < spec.min_workers:
         totals = (f"{sum(n.get(name, 0) for n in nodes):g} {name}" for name in spec.resources)
         how = f" under {spec.strategy}" if spec.strategy.startswith("STRICT") else ""
+        if worker_capacity(replace(spec, bundle_size=1), nodes) > fit:
+            how += f" since tensor_parallel={spec.bundle_size} puts as many on one machine"
         raise ConfigError(
             f"workers: the run needs {spec}, but the cluster has {' and '.join(totals)} in all, "
             f"which hold {fit}{how}, and it cannot grow beyond that. "
@@ -164,10 +222,10 @@ def check_capacity(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
 
 
 def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[str]) -> set[int]:
-    """Return the indices of the workers that must move, given each one's node id in `places`.
+    """Return the indices of the bundles that must move, given each one's node id in `places`.
 
-    A worker must move if its node is draining or it breaks `STRICT_SPREAD` or `STRICT_PACK`. Of two
-    workers that clash under such a strategy, the one with the lower index stays.
+    A bundle must move if its node is draining or it breaks `STRICT_SPREAD` or `STRICT_PACK`. Of two
+    bundles that clash under such a strategy, the one with the lower index stays.
     """
     wrong: set[int] = set()
     taken: list[str] = []
@@ -186,10 +244,10 @@ def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[
 def wanted_nodes(
     strategy: str, places: Sequence[str | None], number: int, draining: Collection[str]
 ) -> str | None:
-    """Return a Ray label selector for the node ids to which worker `number` may move.
+    """Return a Ray label selector for the node ids to which bundle `number` may move.
 
-    That is the other workers' node under `STRICT_PACK`, and any node but theirs under
-    `STRICT_SPREAD`. `places` has each worker's node id. Returns None if any node will do.
+    That is the other bundles' node under `STRICT_PACK`, and any node but theirs under
+    `STRICT_SPREAD`. `places` has each bundle's node id. Returns None if any node will do.
     """
     gone = {number, *misplaced(strategy, places, draining)}
     others = [node for other, node in enumerate(places) if node and other not in gone]

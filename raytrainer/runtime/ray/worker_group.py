@@ -21,6 +21,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
+from raytrainer.runtime.peer_layout import Candidate
 from raytrainer.runtime.ray.placement import PlacementGroups, WorkerSlot
 from raytrainer.runtime.ray.resources import ResourceSpec
 from raytrainer.runtime.ray.service_actors import MetricsActor, StepCoordinator
@@ -60,6 +61,8 @@ class ActorPool:
         wanted = spec.resources, spec.strategy, list(spec.labels)
         offered = pool_spec.resources, pool_spec.strategy, list(pool_spec.labels[:count])
         if count > pool_spec.max_workers or wanted != offered:
+            return False
+        if spec.bundle_size != pool_spec.bundle_size:
             return False
         return spec.min_workers == pool_spec.min_workers or all(
             slot.placed for slot in self.slots[:count]
@@ -129,12 +132,18 @@ class WorkerHandle:
     rpc: Any = None  # The RPC that the worker is busy with.
     ready: WorkerInfo | None = None
     change_count: int | None = None  # How advanced its state is, if it has any.
+    has_trained: bool = False  # Whether it has been a member of a process group in this job.
 
     @property
     def info(self) -> WorkerInfo:
         """What the worker reported when it became ready, such as its node and core count."""
         assert self.ready is not None
         return self.ready
+
+    @property
+    def candidate(self) -> Candidate:
+        """What decides whether this ready worker is chosen for the next process group."""
+        return Candidate(self.info.node, self.change_count, self.has_trained)
 
 
 class WorkerGroup:
@@ -213,7 +222,7 @@ def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[Wor
     """Return the workers in the order in which they get ranks.
 
     The worker with the newest training state comes first, since the others copy from rank 0. The
-    rest are grouped by node.
+    rest are grouped by node, so that tensor peers, whose ranks are consecutive, share one.
     """
     first = max(
         members,
