@@ -37,6 +37,7 @@ from raytrainer.distributed.strategy import Strategy
 from raytrainer.errors import ConfigError, RaytrainerError
 from raytrainer.learner import Learner
 from raytrainer.run import open_run
+from raytrainer.runtime.peer_layout import PeerLayout
 from raytrainer.runtime.ray import resources, worker_reuse
 from raytrainer.runtime.torchrun import is_launched
 from raytrainer.text import join_names
@@ -81,6 +82,7 @@ def check(settings: TrainerConfig, learner: Learner, train: Any, valid: Any, ste
         stack.enter_context(preserve_rng_state(torch.device("cpu")))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-check-"))
         with _reporting_errors(report, "error"):
+            PeerLayout.of(settings).check_lockstep(learner.lockstep)
             checks = _Checks(sandbox := Sandbox(original, scratch), report, max(steps, 2))
             checks.dry_run()
         if not report.ok:
@@ -205,6 +207,8 @@ class _Checks:
         one_worker = self._workers_setting(1) if on_cluster else 0
         if fsdp_of(settings.strategy) and not (self._is_presharded or self.lockstep):
             self._run_on(two_workers)  # This only finds errors. The comparison runs without FSDP.
+        if (peers := PeerLayout.of(settings)).size > 1:
+            self._try_peers(peers)
         has_custom_strategy = (
             isinstance(settings.strategy, Strategy) and not settings.strategy.shares_gradients
         )
@@ -232,6 +236,23 @@ class _Checks:
                 self._report_workers_differ(
                     f"Two workers end with another {join_names(differing)} than one."
                 )
+
+    def _try_peers(self, peers: PeerLayout) -> None:
+        """Run split over two peers, which only finds errors. Larger layouts get a note instead."""
+        if peers.size > 2:
+            self._report.notes.append(f"The check ran unsplit, since {peers} needs more workers.")
+            return
+        settings = self._settings
+        fsdp = fsdp_of(settings.strategy)
+        changes: dict[str, Any] = {
+            "workers": self._workers_setting(2),
+            "context_parallel": settings.context_parallel,
+            "tensor_parallel": settings.tensor_parallel,
+            "strategy": replace(fsdp, replicas=1) if fsdp else settings.strategy,
+            "validate_every": self._validate_every,
+        }
+        with self._sandbox.fresh_inputs() as inputs:
+            self._sandbox.fit(inputs, StopAt(self._steps), **changes)
 
     def _compare_first_steps(self, one_worker: Any, two_workers: Any) -> None:
         """Report a problem if step 1 has another loss or gradient norm on two workers than on one.
