@@ -88,3 +88,25 @@ def test_ray_train_gets_the_metrics_and_checkpoints(cluster, tmp_path):
     expected = helpers.plain_loop(helpers.loader(), epochs=2)
     helpers.assert_close(rt.load_weights(helpers.linear(), result.checkpoint), expected)
     assert result.metrics == pytest.approx(rt.open_run(tmp_path / "runs/r").history[-1])
+
+
+PEERS_SCRIPT = """
+    import os, helpers, pytest, split_mlp, raytrainer as rt
+
+    def fit(**settings):
+        trainer = rt.Trainer(name="r", device="cpu", loggers=[], **settings)
+        return trainer.fit(split_mlp.learner(), helpers.loader())
+
+    with pytest.raises(rt.ConfigError, match="multiple of 4 workers, but the launcher has started"):
+        fit(context_parallel=2, tensor_parallel=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_WORLD_SIZE", "1" if os.environ["RANK"] == "1" else "2")
+        with pytest.raises(rt.ConfigError, match="on each machine"):
+            fit(tensor_parallel=2)
+    result = fit(tensor_parallel=split_mlp.TWO_PEERS)
+    split_mlp.assert_matches_plain_loop(result.model, helpers.loader())
+"""
+
+
+def test_every_rank_refuses_a_launch_without_whole_sets_of_peers(forked_scripts, tmp_path):
+    servers.torchrun(PEERS_SCRIPT, cwd=tmp_path)

@@ -385,6 +385,7 @@ def test_the_error_names_what_is_not_supported(trainer, message):
     ("message", "kind", "fields", "settings"),
     [
         ("FSDP", Toggling, {}, {"strategy": "fsdp"}),
+        ("manually with tensor_parallel=2", Toggling, {}, {"workers": 2, "tensor_parallel": 2}),
         ("grad_accumulation", ManualOptimBoringModel, {"grad_accumulation": 2}, {}),
         ("clip_norm", Toggling, {"clip_norm": 1.0}, {}),
         ("activation checkpointing", OneGraph, {"grad_checkpointing": (nn.Linear,)}, {}),

@@ -9,6 +9,7 @@ import helpers
 import pytest
 import ray
 import ray.data
+import split_mlp
 import torch
 import yaml
 from mlflow import MlflowClient
@@ -286,3 +287,21 @@ def test_failed_trial_is_retried_with_the_fixed_code(sweeper):
     space = {"lr": tune.grid_search([0.1, 0.01])}
     assert sweeper(workers=0).sweep(failing_build, space).num_errors == 1
     assert sweeper(workers=0).sweep(build, space).num_errors == 0
+
+
+def test_each_trial_reserves_bundles_for_its_own_tensor_peers(sweeper):
+    def settings(config):
+        return {"tensor_parallel": rt.TensorParallel(config["peers"], split_mlp.PLAN)}
+
+    def build_mlp(config):
+        return split_mlp.learner(), helpers.loader(), helpers.loader()
+
+    trainer = sweeper(workers=2)
+    trainable = trainer.as_trainable(build_mlp, settings)
+    requests = [trainable.default_resource_request({"peers": size}) for size in (1, 2)]
+    assert [request.bundles[1:] for request in requests] == [[{"CPU": 1}] * 2, [{"CPU": 2}]]
+    grid = trainer.sweep(build_mlp, {"peers": tune.grid_search([1, 2])}, settings=settings)
+    assert (len(grid), grid.num_errors) == (2, 0)
+    for result in grid:
+        model = rt.load_weights(split_mlp.model(), result.checkpoint)
+        split_mlp.assert_matches_plain_loop(model, helpers.loader(), epochs=2)
