@@ -13,6 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE # Else each process compiles the package again.
 # What a suite needs besides .venv, and what runs it instead of .venv's Python.
 NEEDS_libraries := .venv/libraries .venv/resnet18/model.safetensors .venv/smollm2/model.safetensors
 NEEDS_lightning_modules := .venv/libraries
+NEEDS_model_parallel := .venv/libraries
 NEEDS_newest := .venv/newest/installed
 NEEDS_oldest := .venv/oldest/installed
 PYTHON_gpu = $(WITH_GPUS) $(BIN)/python

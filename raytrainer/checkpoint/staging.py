@@ -11,7 +11,7 @@ import contextlib
 import mmap
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.checkpoint.peer_rpc import PeerCall, PeerRpc
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.serialization import nested_state
+from raytrainer.serialization.derived_tensor import join_columns
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard, read_chunks
 from raytrainer.storage.files import Data
 
@@ -45,8 +46,18 @@ class _BufferIndex(NamedTuple):
     data: Any  # The weights and the state without their tensors, from `nested_state.pack`.
     # Maps each tensor's name to its dtype, shape, offset and length.
     tensor_specs: dict[str, tuple[torch.dtype, tuple[int, ...], int, int]]
+    # For each shard that says where it lies in its tensor, that corner and the shard's own shape.
+    blocks: dict[str, tuple[tuple[int, int], tuple[int, ...]]]
     manifest: dict[str, Any]
     history: str | None
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Holds one rank's part of a tensor, with the row and the column at which it begins."""
+
+    corner: tuple[int, int]
+    tensor: LazyTensor
 
 
 class RankContents:
@@ -58,7 +69,7 @@ class RankContents:
     def __init__(self, contents: CheckpointContents) -> None:
         data, tensors = nested_state.pack([contents.weights, contents.state])
         self._placed: dict[Any, tuple[int, torch.Tensor]] = {}
-        tensor_specs, size = {}, 0
+        tensor_specs, blocks, size = {}, {}, 0
         for name, value in tensors.items():
             tensor = value.tensor if isinstance(value, TensorShard) else value
             identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -68,7 +79,10 @@ class RankContents:
                 size += -(-tensor.nbytes // _ALIGN) * _ALIGN
             offset, _ = self._placed[identity]
             tensor_specs[name] = tensor.dtype, tuple(value.shape), offset, tensor.nbytes
-        self.index = _BufferIndex(size, data, tensor_specs, contents.manifest, contents.history)
+            if isinstance(value, TensorShard) and value.corner is not None:
+                blocks[name] = value.corner, tuple(tensor.shape)
+        manifest, history = contents.manifest, contents.history
+        self.index = _BufferIndex(size, data, tensor_specs, blocks, manifest, history)
 
     def copy_to(self, memory: memoryview) -> None:
         """Copy this rank's checkpoint tensors into the host buffer `memory`, each at its offset."""
@@ -221,10 +235,12 @@ def open_snapshot(
     ]
     indices, parts = [buffer.index() for buffer in buffers], []
     for buffer, index in zip(buffers, indices, strict=True):
-        tensors = {
+        tensors: dict[str, Any] = {
             name: LazyTensor(dtype, shape, (ByteRange(buffer, offset, length),))
             for name, (dtype, shape, offset, length) in index.tensor_specs.items()
         }
+        for name, (corner, shape) in index.blocks.items():
+            tensors[name] = _Block(corner, replace(tensors[name], shape=shape))
         parts.append(nested_state.unpack(index.data, tensors))
     weights, state = _merge_states(parts)
     return CheckpointContents(
@@ -241,6 +257,8 @@ def _merge_states(shares: Sequence[Any]) -> Any:
     first = shares[0]
     if len(shares) == 1:
         return first
+    if isinstance(first, _Block):
+        return _join_blocks(shares)
     if isinstance(first, LazyTensor):
         extents, missing = list[ByteRange](), first.nbytes
         for share in shares:
@@ -258,6 +276,22 @@ def _merge_states(shares: Sequence[Any]) -> Any:
         items = map(_merge_states, zip(*shares, strict=False))
         return deque(items, first.maxlen) if isinstance(first, deque) else type(first)(items)
     return first
+
+
+def _join_blocks(blocks: Sequence[_Block]) -> LazyTensor:
+    """Return the tensor that `blocks` cover, without reading any data."""
+    by_column = defaultdict(list)
+    for block in sorted(blocks, key=lambda block: block.corner[::-1]):
+        by_column[block.corner[1]].append(block.tensor)
+    strips = [
+        LazyTensor(
+            parts[0].dtype,
+            (sum(part.shape[0] for part in parts), *parts[0].shape[1:]),
+            tuple(extent for part in parts for extent in part.extents),
+        )
+        for parts in by_column.values()
+    ]
+    return strips[0] if len(strips) == 1 else join_columns(strips)
 
 
 def _round_up_size(size: int) -> int:

@@ -35,6 +35,8 @@ from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.hashing import fingerprint
 
 Backward = Callable[[torch.Tensor], Any]
+# The losses of context or tensor peers may differ by so much. A device may sum in any order.
+_PEER_TOLERANCE, _PEER_TOLERANCE_ON_DEVICES = 1e-5, 1e-2
 
 
 class ReducedGradient(NamedTuple):
@@ -107,9 +109,9 @@ class DataParallel:
         self.mesh, self.layout = mesh, layout
         self._model, self._phases, self._strategy = layout.model, phases, strategy
         self._deterministic, self._arrival_order = deterministic, arrival
-        self._buffer_broadcast = BufferBroadcast(mesh.data, deterministic)
+        self._buffer_broadcast = BufferBroadcast(mesh.gradient, deterministic)
         self._is_on_host = accelerator_for(layout.device).on_host
-        self._by_phase = [PhaseGradients(GradReducer([], mesh.data)) for _ in phases]
+        self._by_phase = [PhaseGradients(GradReducer([], mesh.gradient)) for _ in phases]
         self._select_phase(0)
         # The `requires_grad` of other phases' parameters when this phase began.
         self._foreign_flags: list[tuple[nn.Parameter, bool]] = []
@@ -137,6 +139,10 @@ class DataParallel:
         """Return whether this rank writes the optimizer state of `parameter` to checkpoints."""
         return self.mesh.world.rank == 0
 
+    def has_sharded_state(self, parameter: torch.Tensor) -> bool:
+        """Return whether the optimizer state of `parameter` is sharded as the parameter is."""
+        return False
+
     @property
     def has_valid_buckets(self) -> bool:
         """Return whether the gradient buckets can be reused. If not, `sync_buckets` rebuilds them.
@@ -156,7 +162,7 @@ class DataParallel:
         """
         self.close()
         # Free the old buckets before allocating the new ones.
-        self._by_phase = [PhaseGradients(GradReducer([], self.mesh.data)) for _ in self._phases]
+        self._by_phase = [PhaseGradients(GradReducer([], self.mesh.gradient)) for _ in self._phases]
         return [
             name for phase in range(len(self._phases)) for name in self._sync_phase_buckets(phase)
         ]
@@ -199,7 +205,7 @@ class DataParallel:
             self.backward_prescaled(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:
             # Passing the factor as the gradient takes two operations fewer than a product.
-            gradient = torch.full_like(loss, weight * scale)
+            gradient = torch.full_like(loss, weight * scale / self.mesh.peers.size)
             self.run_backward(partial(loss.backward, gradient), last, is_plain=True)
         else:
             self.backward_prescaled(
@@ -213,6 +219,8 @@ class DataParallel:
         any scaling. `run` is `Tensor.backward` or the user's replacement for it. `last` marks this
         rank's last microbatch.
         """
+        if self.mesh.peers.size > 1:  # They all backpropagate it, and their gradients are summed.
+            value = value / self.mesh.peers.size
         self.run_backward(partial(run, value), last, is_plain=run is torch.Tensor.backward)
 
     def defer_check(self, holds: Callable[[], bool]) -> None:
@@ -259,16 +267,16 @@ class DataParallel:
         norm = self._reducer.start_all_reduce(rank_status)
         buffer_flags = 0
         # Under FSDP, other ranks may ask for shards until the status is complete.
-        if not (self._is_on_host or self.layout.is_sharded) and self.mesh.data.size > 1:
+        if not (self._is_on_host or self.layout.is_sharded) and self.mesh.gradient.size > 1:
             buffer_flags = self._buffer_broadcast.broadcast_early(buffers)
         self._norm = None if norm is None else float(norm)
-        self.mesh.data.mark_device_synchronized()
+        self.mesh.gradient.mark_device_synchronized()
         buffer_flags |= flags.CONSTANT_CHANGED if float(constant_changed) else 0
         rank_status = self._with_loss(rank_status)
         rank_status = rank_status._replace(
             flags=rank_status.flags | buffer_flags, report=take_report()
         )
-        status = self._reducer.all_reduce_status(rank_status, self._loss_totals)
+        status = self._reducer.all_reduce_status(self._count_once(rank_status), self._loss_totals)
         self._buffer_broadcast.keep_early(buffers, status)
         return status
 
@@ -280,14 +288,19 @@ class DataParallel:
         """
         if not status.weight:
             return ReducedGradient()
-        self._reducer.finish_all_reduce(status)
-        if (norm := self._norm) is None or status.flags & flags.UNBUCKETED:
-            norm = self._reducer.all_reduce_norm()
+        norm = self.finish_all_reduce(status)
         if self.phase_gradients.unordered_names:
             self._all_reduce_arrival()
         factor = 1 / scale / self._gradient_weight(status)
         norm = math.nan if status.flags & flags.NONFINITE else norm
         return ReducedGradient(status.weight, status.loss, norm * factor, factor)
+
+    def finish_all_reduce(self, status: StepStatus) -> float:
+        """Give each parameter its summed gradient, and return their norm. This is a collective."""
+        self._reducer.finish_all_reduce(status)
+        if self._norm is None or status.flags & flags.UNBUCKETED:
+            return self._reducer.all_reduce_norm()
+        return self._norm
 
     def unscale(self, gradient: ReducedGradient) -> ReducedGradient:
         """Turn the summed gradients into those of the batch's loss, for user code to see."""
@@ -299,7 +312,7 @@ class DataParallel:
 
         This is a collective. All ranks get the largest norm, so that they decide alike.
         """
-        return self.mesh.data.all_reduce_object(self._reducer.adopt_gradients(), _larger_norm)
+        return self.mesh.gradient.all_reduce_object(self._reducer.adopt_gradients(), _larger_norm)
 
     def broadcast_buffers(self, buffers: StepBufferTracker, status: StepStatus) -> None:
         """Overwrite all ranks' model buffers, such as running statistics, with those of one rank.
@@ -315,10 +328,10 @@ class DataParallel:
         """Average and clip the gradients, and step the optimizers. This is a collective."""
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
         self._scale(gradient.factor * clip)
-        self.apply_gradients(Peers(self.mesh.data, self._model, self._phases[self.phase], step))
+        self.apply_gradients(Peers(self.mesh.gradient, self._model, self._phases[self.phase], step))
         # State that cannot survive a lost worker is discarded anyway, and needs no confirmation.
-        if self.mesh.data.unconfirmed and self.survives_worker_loss:
-            self.mesh.data.confirm_collectives()
+        if self.mesh.gradient.unconfirmed and self.survives_worker_loss:
+            self.mesh.gradient.confirm_collectives()
         if (gradients := self.phase_gradients).observed_order:
             self._arrival_order.update(gradients.observed_order)
             gradients.observed_order, gradients.trained_ids = {}, None
@@ -333,8 +346,8 @@ class DataParallel:
         Under DDP the weights are already equal, and are not sent. This is a collective. It runs
         before validating, saving, a change of workers and the end of training.
         """
-        self._strategy.agree(Peers(self.mesh.data, self._model, self._optimizers, step))
-        self.mesh.data.confirm_collectives()
+        self._strategy.agree(Peers(self.mesh.gradient, self._model, self._optimizers, step))
+        self.mesh.gradient.confirm_collectives()
 
     def close(self) -> None:
         """Release the gradient buckets, and remove the gradient hooks from the parameters."""
@@ -372,7 +385,7 @@ class DataParallel:
             p for p in named.values() if id(p) not in trained_ids and p.requires_grad
         ]
         names = sorted(name for name, parameter in named.items() if id(parameter) in trained_ids)
-        if not self.mesh.data.all_reduce_equal(fingerprint(names)):
+        if not self.mesh.world.all_reduce_equal(fingerprint(names)):
             raise ConfigError("The workers train different parameters: freeze the same on all")
         self._reducer = gradients.reducer = self.make_reducer(
             [p for p in parameters if p.requires_grad]
@@ -422,13 +435,15 @@ class DataParallel:
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
         """Build the `GradReducer` that all-reduces the gradients of `trained`. A collective."""
         if self._deterministic:
-            return DeterministicReducer(trained, self.mesh.data, _sparse_parameters(self._model))
-        if self.mesh.data.size == 1:
-            return GradReducer(trained, self.mesh.data)
+            return DeterministicReducer(
+                trained, self.mesh.gradient, _sparse_parameters(self._model)
+            )
+        if self.mesh.gradient.size == 1:
+            return GradReducer(trained, self.mesh.gradient)
         order = ParameterOrder.last_to_first(len(trained))
         prefix = f"{self.phase}:" if self.phase else ""
         is_large = sum(parameter.nbytes for parameter in trained) > FIRST_BUCKET_BYTES
-        if self.may_overlap and self.mesh.data.overlaps and is_large:
+        if self.may_overlap and self.mesh.gradient.overlaps and is_large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
             names = [prefix + by_id.get(id(parameter), "") for parameter in trained]
             if self._arrival_order.keys() >= set(names):
@@ -436,14 +451,16 @@ class DataParallel:
             else:
                 order = ParameterOrder.last_to_first(len(trained), watched=True)
                 self.phase_gradients.unordered_names = names
-        return BucketedReducer(trained, self.mesh.data, _sparse_parameters(self._model), order)
+        return BucketedReducer(trained, self.mesh.gradient, _sparse_parameters(self._model), order)
 
     def _all_reduce_arrival(self) -> None:
         """Agree on the order in which backward produces the gradients. This is a collective.
 
         The ranks adopt the longest order that any of them has observed.
         """
-        longest = self.mesh.data.all_reduce_object(self._reducer.arrivals(), partial(max, key=len))
+        longest = self.mesh.gradient.all_reduce_object(
+            self._reducer.arrivals(), partial(max, key=len)
+        )
         names = self.phase_gradients.unordered_names
         positions = {names[index]: position for position, index in enumerate(longest)}
         self.phase_gradients.observed_order = dict.fromkeys(names) | positions
@@ -468,6 +485,17 @@ class DataParallel:
             weight, loss = weight + microbatch_weight, loss + total
         return RankStatus(status_flags, weight, loss, rank_status.samples, rank_status.fingerprint)
 
+    def _count_once(self, rank_status: RankStatus) -> RankStatus:
+        """Return this rank's term of the step status, in which context and tensor peers count once.
+
+        This is a collective of those peers.
+        """
+        tolerance = _PEER_TOLERANCE if self._is_on_host else _PEER_TOLERANCE_ON_DEVICES
+        shared = self.mesh.peer_sync.all_reduce_status(rank_status, tolerance)
+        if self.mesh.context.rank == 0:
+            return shared
+        return RankStatus(shared.flags, fingerprint=shared.fingerprint)
+
     def _gradient_weight(self, status: StepStatus) -> float:
         """Return the divisor that turns this rank's summed gradients into a mean.
 
@@ -490,11 +518,11 @@ class LocalUpdateDataParallel(DataParallel):
         return super()._with_loss(rank_status)
 
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        return GradReducer(trained, self.mesh.data)
+        return GradReducer(trained, self.mesh.gradient)
 
     def all_reduce_changed_norm(self) -> float:
         norm = self._reducer.adopt_gradients()
-        return math.nan if self.mesh.data.all_reduce_any(not math.isfinite(norm)) else norm
+        return math.nan if self.mesh.gradient.all_reduce_any(not math.isfinite(norm)) else norm
 
     def _gradient_weight(self, status: StepStatus) -> float:
         return sum(weight for weight, _ in self._loss_totals) or 1.0
@@ -510,10 +538,10 @@ def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:
         *(p for p in model.parameters() if not layout.is_parameter_sharded(p)),
         *model.buffers(),
     ]
-    mesh.data.broadcast_from_owners(
+    mesh.world.broadcast_from_owners(
         {0: [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]}
     )
-    mesh.data.confirm_collectives()
+    mesh.world.confirm_collectives()
 
 
 def _larger_norm(first: float, second: float) -> float:

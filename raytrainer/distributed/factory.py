@@ -21,6 +21,11 @@ from raytrainer.distributed.fsdp.data_parallel import FullyShardedDataParallel
 from raytrainer.distributed.fsdp.model import ShardedModel
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.strategy import Strategy
+from raytrainer.distributed.tensor_parallel.data_parallel import (
+    DDPWithTensorPeers,
+    FSDPWithTensorPeers,
+)
+from raytrainer.distributed.tensor_parallel.model import TensorParallelModel
 from raytrainer.distributed.zero1 import Zero1
 from raytrainer.learner import Learner
 from raytrainer.utils import validation
@@ -82,8 +87,12 @@ def make_strategy(choice: Choice) -> Strategy:
     return choice if isinstance(choice, Strategy) else Strategy()
 
 
-def data_parallel_class(choice: Choice, workers: int) -> Callable[..., DataParallel]:
-    """Return the constructor of the `DataParallel` that runs a strategy on `workers` ranks."""
+def data_parallel_class(
+    choice: Choice, workers: int, layout: ModelLayout
+) -> Callable[..., DataParallel]:
+    """Return the constructor of the `DataParallel` that runs a strategy on `workers` data ranks."""
+    if isinstance(layout, TensorParallelModel):
+        return FSDPWithTensorPeers if fsdp_of(choice) else DDPWithTensorPeers
     if isinstance(choice, Strategy):
         return DataParallel if choice.shares_gradients or workers == 1 else LocalUpdateDataParallel
     if fsdp_of(choice):

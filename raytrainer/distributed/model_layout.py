@@ -9,7 +9,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -48,8 +48,17 @@ class SwappableWeights:
         return None
 
 
+class ModelSplit(Protocol):
+    """Splits a model's computation over context peers or tensor peers, while they run a step."""
+
+    probes_run: int  # The number of times that it has compared a split call with an unsplit one.
+
+    def applied(self, mesh: Mesh) -> AbstractContextManager[None]:
+        """Return a context in which calls of the model are split over the peers in `mesh`."""
+
+
 class ModelLayout:
-    """Keeps the complete model on one device. The FSDP subclass shards it.
+    """Keeps the complete model on one device. Subclasses shard it, for FSDP or tensor parallelism.
 
     A sharded parameter holds only this rank's shard, which is what the optimizer and the library
     see. User code runs inside `unsharded`, where it sees complete parameters.
@@ -65,6 +74,9 @@ class ModelLayout:
         self.lockstep = False  # Whether user code runs collectives. Must be set before `place`.
         # Tensors that a backward pass may start from, although no module has returned them.
         self.side_outputs: Mapping[int, torch.Tensor] = {}
+        self.splits: list[ModelSplit] = []
+        # The indices of the optimizers that cannot update a parameter shard by shard.
+        self.whole_tensor_optimizers: Sequence[int] = ()
 
     def place(self, mesh: Mesh) -> None:
         """Move the model to its device. Under FSDP this also shards it, and is a collective."""
@@ -79,6 +91,23 @@ class ModelLayout:
         """
         return ModelLayout(module, self.device)
 
+    def splitting(self, mesh: Mesh) -> AbstractContextManager[None]:
+        """Return a context in which context and tensor peers share each call of the model.
+
+        All peers must enter it, and leave it after `ErrorSync.sync_peers`. Outside it, each rank
+        computes its own calls alone.
+        """
+        return self.applying_splits(mesh) if mesh.peers.size > 1 else _NO_OP
+
+    @contextlib.contextmanager
+    def applying_splits(self, mesh: Mesh) -> Iterator[None]:
+        """Apply the `splits` within the block, for a mesh that has peers."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mesh.peer_sync.activated())
+            for split in self.splits:
+                stack.enter_context(split.applied(mesh))
+            yield
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs to round as the unbroken run does. Only FSDP has any."""
         return {}
@@ -87,8 +116,22 @@ class ModelLayout:
         """Restore what `state_dict` returned, if it fits this layout."""
 
     def is_parameter_sharded(self, parameter: torch.Tensor) -> bool:
-        """Return whether this rank holds only a shard of `parameter`: never, except under FSDP."""
+        """Return whether this rank holds only a shard of `parameter`, as never in this class."""
         return False
+
+    def holds_first_copy(self, parameter: torch.Tensor) -> bool:
+        """Return whether no lower rank holds the same part of `parameter`, in a sharded model."""
+        return self.mesh.gradient.rank == 0
+
+    def all_gather_parameter(self, parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+        """Return the whole tensor from each rank's `shard` of a parameter or of its gradient.
+
+        This is a collective if the parameter is sharded.
+        """
+        return shard
+
+    def adopt_replaced_data(self) -> None:
+        """Follow an optimizer that has assigned to a sharded parameter's `data`."""
 
     def full_shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
         """Return the shape that `tensor` has when it is unsharded."""
@@ -141,10 +184,17 @@ class ModelLayout:
     def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
         """Return a state dict like `weights` in which every tensor is unsharded.
 
-        Without FSDP that is a shallow copy. Under FSDP this is a collective, and ranks without
-        `keep` get None for each sharded tensor.
+        For a sharded model this is a collective, and ranks without `keep` get None for each sharded
+        tensor.
         """
-        return dict(weights)
+        named, gathered = dict(self.model.named_parameters(remove_duplicate=False)), dict(weights)
+        for name, value in weights.items():
+            if name in named and self.is_parameter_sharded(named[name]):
+                value = self.all_gather_parameter(named[name], value)
+                gathered[name] = value.cpu() if keep else None
+        self.mesh.shard.confirm_collectives()
+        self.mesh.tensor.confirm_collectives()
+        return gathered
 
     def unsharded(self, on: bool = True) -> AbstractContextManager[None]:
         """Return a context in which user code sees unsharded parameters: a no-op without FSDP.

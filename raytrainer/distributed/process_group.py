@@ -90,6 +90,12 @@ class ProcessGroup:
         """Sum `tensor` over the ranks, in place."""
         self.start_all_reduce(tensor)()
 
+    def all_reduce_copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the sum of `tensor` over the ranks as a new tensor, with the least latency."""
+        total = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self.all_reduce(total)
+        return total
+
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         """Overwrite `tensor` with that of rank `source`. With one rank there is nothing to do."""
 
@@ -127,6 +133,13 @@ class ProcessGroup:
         Return the process groups of this rank's row and of its column.
         """
         return self, ProcessGroup()
+
+    def connect_subgroup(self, name: str, rank: int, size: int) -> ProcessGroup:
+        """Connect the `size` ranks that pass `name`. They are aborted and closed with this group.
+
+        This is a collective of those ranks. A group of one rank has only subgroups of one.
+        """
+        return ProcessGroup()
 
     def all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Merge all ranks' small, picklable values, and return the same result on every rank.

@@ -357,6 +357,15 @@ class ShmStaging:
                 if local_rank != self._local_rank:
                     part[local_rank].copy_(slot)
 
+    def all_reduce(self, total: torch.Tensor, flat: torch.Tensor) -> None:
+        """Sum `flat` over the ranks into `total`, in the same order on every rank."""
+        width = SLOT_BYTES // flat.itemsize
+        for target, part in zip(total.split(width), flat.split(width), strict=True):
+            first, second, *others = self._publish(part)
+            torch.add(first, second, out=target)
+            for other in others:
+                target.add_(other)
+
     def reduce_scatter(self, total: torch.Tensor, chunks: torch.Tensor) -> None:
         """Sum the matrix `chunks` over the ranks, and write row `rank` of the sum to `total`."""
         width = SLOT_BYTES // chunks.itemsize // len(chunks)

@@ -27,7 +27,8 @@ CONSTANT_CHANGED = 1024  # A model buffer that was treated as constant has chang
 RETRY = 2048  # The rank took a shortcut that this step does not allow, and will not again.
 REPLAN = 4096  # The rank's loss does not fit the `LossPlan` for combining microbatch losses.
 STATEFUL = 8192  # The rank's `context().state` is not empty.
-DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | RETRY | REPLAN
+PEERS_DIFFER = 16384  # The rank's context or tensor peers have other data or another loss.
+DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | RETRY | REPLAN | PEERS_DIFFER
 
 
 class Mergeable(Protocol):

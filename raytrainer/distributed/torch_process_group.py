@@ -175,6 +175,14 @@ class TorchProcessGroup(ProcessGroup):
             shm.all_reduce(tensor, self._all_reduce_between_hosts)
         return lambda: None
 
+    def all_reduce_copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not (tensor.is_cpu and (staging := self._sync_staging())):
+            return super().all_reduce_copy(tensor)
+        total = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        with self._exchanging():
+            staging.all_reduce(total.view(-1), tensor.detach().reshape(-1))
+        return total
+
     def all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
         with self._exchanging():
             assert self._tree is not None
@@ -257,9 +265,24 @@ class TorchProcessGroup(ProcessGroup):
             return super().split_into_grid(rows)
         columns = self.size // rows
         row, column = divmod(self.rank, columns)
-        row_group = self._connect_subgroup(f"row {row}", column, columns)
-        column_group = self._connect_subgroup(f"column {column}", row, rows)
+        row_group = self.connect_subgroup(f"row {row}", column, columns)
+        column_group = self.connect_subgroup(f"column {column}", row, rows)
         return row_group, column_group
+
+    def connect_subgroup(self, name: str, rank: int, size: int) -> ProcessGroup:
+        if size == 1:
+            return ProcessGroup()
+        store = self._rendezvous.store
+        rendezvous = replace(
+            self._rendezvous, rank=rank, size=size, store=lambda: dist.PrefixStore(name, store())
+        )
+        subgroup = TorchProcessGroup(
+            rendezvous, self._accelerator.device, self._timer, self._shared_memory
+        )
+        subgroup._aborted, subgroup._parent = self._aborted, self._parent or self
+        self._subgroups.append(subgroup)
+        subgroup.connect()
+        return subgroup
 
     def gather_object(self, value: T) -> list[T]:
         data = bytearray(pickle.dumps(None if self.rank == 0 else value))
@@ -347,22 +370,6 @@ class TorchProcessGroup(ProcessGroup):
         """Raise if the group was aborted, or else return a context that times communication."""
         self.raise_if_aborted()
         return self._timer("exchanging")
-
-    def _connect_subgroup(self, name: str, rank: int, size: int) -> ProcessGroup:
-        """Connect a subgroup that shares this group's abort flag. This is a collective."""
-        if size == 1:
-            return ProcessGroup()
-        store = self._rendezvous.store
-        rendezvous = replace(
-            self._rendezvous, rank=rank, size=size, store=lambda: dist.PrefixStore(name, store())
-        )
-        subgroup = TorchProcessGroup(
-            rendezvous, self._accelerator.device, self._timer, self._shared_memory
-        )
-        subgroup._aborted, subgroup._parent = self._aborted, self._parent or self
-        self._subgroups.append(subgroup)
-        subgroup.connect()
-        return subgroup
 
     def _on_nccl(self, tensor: torch.Tensor) -> bool:
         """Return whether collectives on `tensor` use NCCL."""

@@ -35,7 +35,7 @@ class Zero1(DataParallel):
     def owns(self, parameter: torch.Tensor) -> bool:
         if id(parameter) not in self._owners:
             self._assign_owners()
-        return self._owners.get(id(parameter), 0) == self.mesh.data.rank
+        return self._owners.get(id(parameter), 0) == self.mesh.gradient.rank
 
     def saves(self, parameter: torch.Tensor) -> bool:
         return self.owns(parameter)
@@ -64,4 +64,4 @@ class Zero1(DataParallel):
         for parameter, gradient in updated:
             parameter.grad = gradient
             by_owner[self._owners[id(parameter)]].append(parameter.detach())
-        self.mesh.data.broadcast_from_owners(by_owner)
+        self.mesh.gradient.broadcast_from_owners(by_owner)

@@ -166,15 +166,11 @@ class OptimizerContainer:
             self.optimizers, self._build_all, self._model
         )
 
-    def check_elementwise(self) -> None:
-        """Raise `ConfigError` unless the optimizers can update shards of parameters, for FSDP."""
-        if not shardability.is_elementwise(self.optimizers, self._build_all, self._model):
-            kinds = " and ".join(type(optimizer).__name__ for optimizer in self.optimizers)
-            raise ConfigError(
-                f"Under FSDP each worker updates only a shard of a parameter, and {kinds} needs "
-                "whole tensors: on shards it makes another update, or keeps state that cannot be "
-                'split. Use strategy="zero1", or an optimizer that works element by element.'
-            )
+    def find_whole_tensor_optimizers(self, dims: Sequence[int]) -> list[int]:
+        """Return the indices of the optimizers that cannot update shards along `dims`."""
+        return shardability.find_whole_tensor_optimizers(
+            self.optimizers, self._build_all, self._model, dims
+        )
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -334,7 +330,8 @@ class OptimizerContainer:
         self._layout.check_unchanged()
         for layer in (
             layer
-            for built in self.optimizers
+            for number, built in enumerate(self.optimizers)
+            if number not in self._layout.whole_tensor_optimizers
             for layer in state_dict.nested_optimizers(built).values()
         ):
             optimizer_state = getattr(layer, "state", {})  # Some make their state up front.

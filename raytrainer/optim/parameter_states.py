@@ -68,16 +68,20 @@ class ParameterStates:
                 stack.enter_context(temporary_group(container.optimizers[number], saved))
             self._load(states)
 
+    def _if_sharded(self, parameter: Any) -> Any:
+        """Return `parameter` if its optimizer state is sharded as it is, and otherwise None."""
+        return parameter if self._parallel.has_sharded_state(parameter) else None
+
     def _collect_states(self, wanted: Callable[[Any], bool]) -> dict[tuple[int, str], Any]:
         """Return the optimizer state of each `wanted` parameter in `param_groups`."""
         collected: dict[tuple[int, str], Any] = {}
-        names = self._container.parameter_names
+        names, layout = self._container.parameter_names, self._parallel.layout
         for number, optimizer in enumerate(self._container.optimizers):
             for path, layer in state_dict.separately_saved(optimizer).items():
                 owned = {names.get(id(p)): p for p in optimized_parameters([layer]) if wanted(p)}
                 states = state_dict.split_state(layer, names)[0].items() if owned else ()
                 collected |= {
-                    (number, path + name): self._parallel.layout.wrap_shards(owned[name], state)
+                    (number, path + name): layout.wrap_shards(self._if_sharded(owned[name]), state)
                     for name, state in states
                     if name in owned
                 }
@@ -99,7 +103,9 @@ class ParameterStates:
                     name = names.get(id(parameter), "")
                     if (key := (number, plain_name(path + name))) in states:
                         owned[name] = materialize_all(
-                            self._parallel.layout.take_shard(parameter, states[key])
+                            self._parallel.layout.take_shard(
+                                self._if_sharded(parameter), states[key]
+                            )
                         )
                     if dtypes.get(plain_name(name), "torch.float32") == str(parameter.dtype):
                         same_type.add(name)

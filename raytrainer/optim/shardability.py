@@ -1,6 +1,7 @@
-"""Tests whether an optimizer still gives the same updates under ZeRO-1 or FSDP sharding.
+"""Tests whether an optimizer still gives the same updates when its parameters are sharded.
 
-ZeRO-1 gives whole parameters to each rank, and FSDP splits each tensor along its first dimension.
+ZeRO-1 gives whole parameters to each rank. FSDP splits each tensor along its first dimension, and
+tensor parallelism along its first or its second.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from raytrainer.distributed.strategy import optimized_parameters
+from raytrainer.errors import ConfigError
 from raytrainer.introspection.value_state import digest
 from raytrainer.optim import state_dict
 from raytrainer.serialization import nested_state
@@ -38,22 +41,58 @@ def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn
     return False
 
 
-def is_elementwise(built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module) -> bool:
-    """Return whether the optimizers update a tensor's shards as they would the whole tensor.
+def find_whole_tensor_optimizers(
+    built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module, dims: Sequence[int]
+) -> list[int]:
+    """Return the indices of the optimizers that cannot update a tensor's shards along `dims`.
 
-    FSDP needs this. `built` has the optimizers, and `build()` makes throwaway ones like them.
-    Optimizers that are not known to work elementwise are tested on tiny random parameters: once on
-    the whole tensors, and once with each tensor's first row cut off.
+    `built` has the optimizers, and `build()` makes throwaway ones like them. An optimizer that
+    shares a parameter with one of those gets whole tensors too.
+
+    Raises:
+        ConfigError: If one of them also needs all of its parameters on one rank.
     """
-    if all(type(item) in _ELEMENTWISE and _is_stock_optimizer(item) for item in built):
+
+    def builder_of(number: int) -> Callable[[], list[Any]]:
+        return lambda: [build()[number]]
+
+    members = [set(map(id, optimized_parameters([item]))) for item in built]
+    numbers = [
+        number
+        for number, item in enumerate(built)
+        if not all(_is_elementwise(item, builder_of(number), model, dim) for dim in dims)
+    ]
+    for number in numbers:  # The list grows as it is read.
+        numbers += [
+            n for n, ids in enumerate(members) if n not in numbers and ids & members[number]
+        ]
+        item = built[number]
+        if hasattr(item, "eval") or not is_separable([item], builder_of(number), model):
+            raise ConfigError(
+                f"Each worker holds only a shard of the parameters, and {type(item).__name__} "
+                "needs whole tensors, all on one worker: it does not update each parameter on its "
+                'own. Use another optimizer, or strategy="ddp" without tensor_parallel.'
+            )
+    return sorted(numbers)
+
+
+def _is_elementwise(
+    optimizer: Any, build: Callable[[], list[Any]], model: nn.Module, dim: int
+) -> bool:
+    """Return whether an optimizer updates a tensor's shards along `dim` as it would the whole.
+
+    One that is not known to work elementwise is tested on tiny random parameters: once on the whole
+    tensors, and once with each tensor's first row or column cut off.
+    """
+    if type(optimizer) in _ELEMENTWISE and _is_stock_optimizer(optimizer):
         return True
     parameters = list(model.parameters())
     with contextlib.suppress(Exception), preserve_rng_state(parameters[0].device):
-        (full, shared), (rows, same) = (
-            _run_shard_trial(build, model, parameters, n) for n in (0, 1)
+        (full, shared), (shards, same) = (
+            _run_shard_trial(build, model, parameters, cut) for cut in (None, dim)
         )
-        for tensor, part in zip(full, rows, strict=True):
-            torch.testing.assert_close(_last_rows(tensor, 1), part, equal_nan=True)
+        for tensor, part in zip(full, shards, strict=True):
+            torch.testing.assert_close(_without_first(tensor, dim), part, equal_nan=True)
         return shared == same
     return False
 
@@ -90,21 +129,24 @@ def _run_parameter_trial(
 
 
 def _run_shard_trial(
-    build: Callable[[], list[Any]], model: nn.Module, parameters: list[nn.Parameter], skip: int
+    build: Callable[[], list[Any]],
+    model: nn.Module,
+    parameters: list[nn.Parameter],
+    dim: int | None,
 ) -> tuple[list[torch.Tensor], int]:
-    """Step throwaway optimizers on tiny parameters, to test whether FSDP sharding affects them.
+    """Step throwaway optimizers on tiny parameters, to test whether sharding affects them.
 
-    To imitate a shard, the first `skip` rows of each parameter tensor are cut off. Return the
-    updated parameters followed by their optimizer state tensors, and a hash of all other optimizer
-    state.
+    To imitate a shard, the first slice along `dim` of each parameter is cut off. Return the updated
+    parameters followed by their optimizer state tensors, and a hash of all other optimizer state.
     """
     generator = torch.Generator().manual_seed(0)
     with _tiny_parameters(parameters, generator):
         offsets = {
-            id(p): _last_rows(torch.randn(p.shape, generator=generator), skip) for p in parameters
+            id(p): _without_first(torch.randn(p.shape, generator=generator), dim)
+            for p in parameters
         }
         for parameter in parameters:
-            parameter.data = _last_rows(parameter.data, skip).clone()
+            parameter.data = _without_first(parameter.data, dim).clone()
         tried = _trial_parameters(built := build())
         for step in range(_STEPS):
             for parameter in tried:
@@ -122,9 +164,11 @@ def _run_shard_trial(
         return [*(p.detach().clone() for p in tried), *tensors.values()], shared
 
 
-def _last_rows(tensor: torch.Tensor, skip: int) -> torch.Tensor:
-    """Return `tensor[skip:]`, or the whole tensor if it is a scalar or has at most one row."""
-    return tensor[skip:] if tensor.ndim and len(tensor) > 1 else tensor
+def _without_first(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
+    """Return `tensor` without its first slice along `dim`, if it has several along that."""
+    if dim is None or dim >= tensor.ndim or tensor.shape[dim] < 2:
+        return tensor
+    return tensor.narrow(dim, 1, tensor.shape[dim] - 1)
 
 
 def _trial_parameters(built: Sequence[Any]) -> list[nn.Parameter]:

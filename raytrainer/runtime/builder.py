@@ -21,9 +21,12 @@ from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.factory import fsdp_of, make_layout, make_strategy
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.strategy import optimized_parameters
+from raytrainer.distributed.tensor_parallel.model import TensorParallelModel
 from raytrainer.identity.comparison import Identity, merge_identities
 from raytrainer.identity.learner import frozen_identity, learner_identity, prediction_functions
 from raytrainer.integrations.huggingface.checkpoint_files import ExportFiles
+from raytrainer.integrations.huggingface.context_split import ContextSplit
+from raytrainer.integrations.huggingface.tensor_plan import split_layers_of
 from raytrainer.learner import Output, frozen_of, phases_of
 from raytrainer.metrics.accumulator import MetricAccumulator, metrics_for_split
 from raytrainer.model.activation_checkpointing import checkpointing_activations
@@ -105,7 +108,7 @@ class Components:
         sources = frozen_of(learner)
         outside_parameters = (
             _outside_parameters([learner.model, *(s.model for s in sources.values())], borrowed)
-            if fsdp_of(config.strategy)
+            if fsdp_of(config.strategy) or config.tensor_parallel.size > 1
             else []
         )
         self.model = build_model(learner, config.seed, with_weights=is_imported(config.init))
@@ -121,6 +124,11 @@ class Components:
         self.layout = make_layout(
             config.strategy, self.model, frozen.values(), device, learner, outside_ids
         )
+        if (tensor := config.tensor_parallel).size > 1:
+            layers_to_split = split_layers_of(self.model, tensor, event_buffer.note)
+            self.layout = TensorParallelModel(self.layout, layers_to_split, outside_ids)
+        if config.context_parallel > 1:
+            self.layout.splits.append(ContextSplit(self.model, frozen.values()))
         self._unplaced_frozen = dict(frozen)
         self.frozen_from_files: Identity = {}  # The fingerprints of what `Frozen` has read.
         undo.callback(self.layout.close)
@@ -255,7 +263,8 @@ class Components:
             )
         self.fits_strategy = config.strategy not in ("zero1", "main") or container.is_separable()
         if self.layout.needs_group:
-            container.check_elementwise()
+            dims = (0, 1) if config.tensor_parallel.size > 1 else (0,)
+            self.layout.whole_tensor_optimizers = container.find_whole_tensor_optimizers(dims)
         return container
 
     def _build_guards(self, phase: str) -> update_guards.GuardChain:
@@ -354,18 +363,20 @@ class Components:
         """
         self.context.rank, self.context.world_size = mesh.world.rank, mesh.world.size
         self.user_step.data_size = mesh.data.size
+        if mesh.peers.size > 1:  # A test calls the model, which old and new peers must do together.
+            self.user_step.packing.forget_tests()
         return ErrorSync(mesh, self.layout, self.context, self.user_requests, self.lockstep)
 
     def connect_loaders(
         self, mesh: Mesh, error_sync: ErrorSync, is_recovering: bool = False
     ) -> None:
-        """Tell each loader its data-parallel rank and size, and how to broadcast from rank 0.
+        """Tell each loader its rank and the world size, and how to broadcast from rank 0.
 
         `is_recovering` says that workers have joined or left since this job began.
         """
         self._is_recovering = is_recovering
         for loader in self.loaders.values():
-            loader.connect(mesh.data.rank, mesh.data.size, error_sync.broadcast_result)
+            loader.connect(mesh.world.rank, mesh.world.size, error_sync.broadcast_result)
 
     def build_batch_norm(self, parallel: DataParallel) -> layers.LocalBatchNorm:
         """Return the object that decides which statistics BatchNorm layers use in training.

@@ -98,6 +98,9 @@ class Worker:
         self._assign_rank(mesh)
         try:
             group.connect()
+            config = self.components.job.config
+            mesh.connect_peer_groups(config.context_parallel, config.tensor_parallel.size)
+            self._assign_rank(mesh)
             if self.components.lockstep:
                 group.become_default(self._device)
             with self.components.sync_batch_norm(), on_read_progress(self._timer.mark_progress):

@@ -94,7 +94,7 @@ class FitSession:
                 "The optimizer is not shown to update each parameter on its own, so "
                 f"{config.strategy!r} could change its result. Every worker keeps all its state."
             )
-        self._parallel = parallel = data_parallel_class(strategy, mesh.data.size)(
+        self._parallel = parallel = data_parallel_class(strategy, mesh.data.size, state.layout)(
             mesh,
             state.layout,
             state.optimizers.by_phase,
@@ -274,7 +274,7 @@ class FitSession:
         state, progress = self._state, self._state.progress
         is_recovering = not self._generation.first
         self._components.connect_loaders(self._mesh, self._error_sync, is_recovering)
-        state.loader.broadcast_fingerprints(self._mesh.data)
+        state.loader.broadcast_fingerprints(self._mesh.world)
         self._mesh.world.barrier()  # All ranks have the state, so `handover` can be freed.
         carried.workers, carried.handover = self._mesh.world.size, None
         with use_context(self._components.context):
@@ -368,7 +368,7 @@ class FitSession:
         """
         self._error_sync.restore_earlier_failure()
         if not self._components.job.config.deterministic:  # That mode restores the buffers itself.
-            self._state.buffers.choose_constant_buffers(self._mesh.data)
+            self._state.buffers.choose_constant_buffers(self._mesh.world)
         self._train_step.sync_buckets()
         return loop.run_loop(self._training, self._components.job.config.loop)
 
@@ -399,6 +399,7 @@ class FitSession:
             step=self._state.progress.step,
             epochs=job.config.epochs,
             workers=world.size,
+            peers=self._mesh.peers.size,
             device=self._components.context.device.type + transport,
             batch_size=loader.batch_size,
             model=type(model).__name__,

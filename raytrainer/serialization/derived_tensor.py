@@ -78,6 +78,34 @@ def lazy_cast(tensor: LazyTensor, dtype: torch.dtype, name: str) -> LazyTensor:
     return _from_function(read, dtype, tensor.shape) if changes else tensor
 
 
+def lazy_columns(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
+    """Return the columns of a matrix from `start` to `stop`, without reading any data."""
+    shape = tensor.shape[0], stop - start
+    return _from_rows(lambda rows: tensor[rows].read()[:, start:stop], tensor.dtype, shape)
+
+
+def join_columns(strips: Sequence[LazyTensor]) -> LazyTensor:
+    """Return matrices with equally many rows side by side, without reading any data."""
+    shape = strips[0].shape[0], sum(strip.shape[1] for strip in strips)
+    return _from_rows(
+        lambda rows: torch.cat([strip[rows].read() for strip in strips], 1), strips[0].dtype, shape
+    )
+
+
+def _from_rows(
+    read_rows: Callable[[slice], torch.Tensor], dtype: torch.dtype, shape: tuple[int, int]
+) -> LazyTensor:
+    """Return a `LazyTensor` for a matrix whose rows `read_rows` computes."""
+    row_bytes = shape[1] * dtype.itemsize
+
+    def read(offset: int, length: int) -> Data:
+        first, skipped = divmod(offset, row_bytes)
+        rows = read_rows(slice(first, -(-(offset + length) // row_bytes)))
+        return byte_view(_dense(rows))[skipped : skipped + length].data
+
+    return _from_function(read, dtype, shape)
+
+
 class _FunctionSource(NamedTuple):
     """Serves the bytes that a function returns, as a `ByteSource`."""
 

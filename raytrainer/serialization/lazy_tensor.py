@@ -58,13 +58,15 @@ def read_chunks(extents: Iterable[ByteRange]) -> Iterator[Data]:
 
 @dataclass(frozen=True)
 class TensorShard:
-    """Holds one rank's slice, along dimension 0, of a tensor whose full shape is `shape`.
+    """Holds one rank's part of a tensor whose full shape is `shape`.
 
-    Concatenating the slices in rank order gives the full tensor.
+    `corner` is the row and the column at which the part begins. Without it, the parts are slices
+    along dimension 0, and concatenating them in rank order gives the full tensor.
     """
 
     tensor: torch.Tensor
     shape: tuple[int, ...]
+    corner: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
         return {
             k: v
             for k, v in wrapped
-            if is_rank0 or (type(v) is TensorShard and parallel.saves(named[k]))
+            if is_rank0 or (type(v) is TensorShard and layout.holds_first_copy(named[k]))
         }
 
     names, raw = state.optimizers.parameter_names, state.model.state_dict()

@@ -10,7 +10,7 @@ import torch
 
 from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.state_transfer import HOST, broadcast_state, gather_state
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import materialize_all
@@ -90,7 +90,7 @@ class DistributedState:
         is_apart = to_all and parts.pop("parameter_states", None) is not None
         scopes = {n: scope for n, (_, scope) in parts.items() if scope is not StateScope.REPLICATED}
         local = {name: parts[name][0].state_dict() for name in scopes} if is_current else {}
-        gathered = _gather_parts(mesh.world, local, scopes)
+        gathered = _gather_parts(mesh, local, scopes)
         if to_all:
             gathered = broadcast_state(mesh.world, gathered, 0)
         elif mesh.world.rank != 0:
@@ -215,23 +215,23 @@ class DistributedState:
         If there are fewer ranks than before, rank 0 also takes over the missing ranks' per-worker
         entries, such as their accumulated metrics.
         """
-        parts, world = self.state.named_parts(self.parallel), self.parallel.mesh.world
+        parts, data = self.state.named_parts(self.parallel), self.parallel.mesh.data
         for name in names:
             (part, scope), value = parts[name], gathered[name]
             if scope is StateScope.PER_WORKER:
-                inherited = value[world.size :] if world.rank == 0 else []
-                assigned = value[world.rank : world.rank + 1] + inherited
+                inherited = value[data.size :] if data.rank == 0 else []
+                assigned = value[data.rank : data.rank + 1] + inherited
                 value = [share for shares in assigned for share in shares]
             part.load_state_dict(value)
 
 
-def _gather_parts(
-    world: ProcessGroup, local: StateDict, scopes: Mapping[str, StateScope]
-) -> StateDict:
+def _gather_parts(mesh: Mesh, local: StateDict, scopes: Mapping[str, StateScope]) -> StateDict:
     """Return on rank 0 the parts `scopes`, combined from each rank's `local` state of them.
 
     This is a collective. An entry of a sharded part that rank 0 holds itself is not sent to it.
+    Context and tensor peers have seen the same samples, so only the first one's share counts.
     """
+    world = mesh.world
     sharded = [name for name in local if scopes[name] is StateScope.SHARDED]
     known = world.broadcast_object({name: set(local[name]) for name in sharded})
     if world.rank != 0:
@@ -242,7 +242,7 @@ def _gather_parts(
     by_rank = gather_state(world, local)
     return {
         name: (
-            [states.get(name, []) for states in by_rank]
+            [states.get(name, []) for states in by_rank[:: mesh.peers.size]]
             if scope is StateScope.PER_WORKER
             else {k: v for states in by_rank for k, v in states.get(name, {}).items()}
         )

@@ -40,6 +40,7 @@ class RunStarted(Event):
         step: The number of steps already done, which is above 0 on a resume.
         epochs: The number of epochs to train for, if that is set.
         workers: The number of workers.
+        peers: How many of them share each sample, under context or tensor parallelism.
         device: The type of device that the workers train on. With several workers, the name of
             their communication backend follows after a comma.
         batch_size: The global batch size, if it is known.
@@ -52,6 +53,7 @@ class RunStarted(Event):
     step: int
     epochs: int | None
     workers: int
+    peers: int = 1
     device: str
     batch_size: int | None
     model: str

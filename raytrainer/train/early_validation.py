@@ -159,10 +159,10 @@ class EarlyValidation:
 
     def _reopen(self, real: StepLoader, batches: int | None) -> StepLoader:
         """Return another loader over the same data, so that the real one is left unread."""
-        data = self.evaluator.mesh.data
+        world = self.evaluator.mesh.world
         loader = make_loader(real.name, real.data, self.state.seed, training=False)
         loader.limit(batches)
-        loader.connect(data.rank, data.size, self.evaluator.error_sync.broadcast_result)
+        loader.connect(world.rank, world.size, self.evaluator.error_sync.broadcast_result)
         return loader
 
     def _prepare(self, callbacks: Sequence[Callback]) -> None:

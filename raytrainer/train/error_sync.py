@@ -23,9 +23,10 @@ import torch
 
 import raytrainer
 from raytrainer.data.ray_data import ExecutionLostError
-from raytrainer.distributed import default_group
+from raytrainer.distributed import default_group, step_status
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout, RankMismatchError
+from raytrainer.distributed.peer_sync import PeerExit, PeerMismatchError, different_paths_error
 from raytrainer.distributed.process_group import GroupBrokenError, merge_distinct
 from raytrainer.errors import (
     MEMORY_REMEDIES,
@@ -202,7 +203,7 @@ class ErrorSync:
         user_requests: UserRequests,
         lockstep: bool,
     ) -> None:
-        self._layout = layout
+        self._layout, self._mesh = layout, mesh
         self._world, self._context, self._user_requests = mesh.world, context, user_requests
         self._lockstep = lockstep and mesh.world.size > 1
         self._failure: WorkerFailure | None = None
@@ -287,6 +288,21 @@ class ErrorSync:
             if self._world.size == 1:
                 self.sync_errors()
             raise WorkerExitError from error
+
+    def sync_peers(self, point: PeerExit, flags: int = 0) -> int:
+        """Wait for the context and tensor peers to leave the user's code, and return their flags.
+
+        `flags` are this rank's reasons to drop its work, such as `OUT_OF_MEMORY`. The result also
+        has `HALT` if a peer has recorded an error.
+        """
+        peers = self._mesh.peer_sync
+        if not peers.is_active:
+            return flags
+        flags = peers.sync_exit(point, flags | (step_status.HALT if self.failure else 0))
+        if flags == step_status.PEERS_DIFFER:  # No error explains why they have parted.
+            self.capture(different_paths_error())
+            return step_status.HALT
+        return flags & ~step_status.PEERS_DIFFER
 
     def sync_shards(self, flag: bool = False) -> bool:
         """Under FSDP, join slower ranks' parameter all-gathers until all ranks have arrived here.
@@ -392,7 +408,8 @@ class ErrorSync:
 class ErrorCapture:
     """Records an exception from its `with` block in `ErrorSync`, for all ranks to raise later.
 
-    The exception is suppressed unless this worker must exit, as after a device fault.
+    The exception is suppressed unless this worker must exit, as after a device fault. A
+    `PeerMismatchError` usually follows from a peer's error, and so is left to `sync_peers`.
     """
 
     def __init__(self, error_sync: ErrorSync, where: str) -> None:
@@ -403,6 +420,6 @@ class ErrorCapture:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         if not isinstance(error, Exception | SystemExit):
-            return False
+            return isinstance(error, PeerMismatchError)
         self._error_sync.capture(error, self._where)
         return self._error_sync._unblock_other_ranks()

@@ -27,6 +27,8 @@ from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.sample_indices import SampleIndexer
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
+from raytrainer.distributed.peer_sync import PeerExit
+from raytrainer.distributed.step_status import OUT_OF_MEMORY
 from raytrainer.errors import ConfigError
 from raytrainer.integrations.huggingface.step import from_model_output
 from raytrainer.learner import Learner, Output, valid_step_of
@@ -194,7 +196,7 @@ class Evaluator:
         indices, predictor = self._make_predictor(loader, stored=False)
 
         def visit(batch_number: int, microbatch: Microbatch) -> None:
-            if (predicted := predictor(microbatch)).preds is not None:
+            if (predicted := predictor(microbatch)).preds is not None and not self.mesh.peers.rank:
                 shard = self.mesh.data.rank * loader.is_presharded
                 predictions.append(((shard, batch_number, microbatch.number), predicted))
 
@@ -425,6 +427,7 @@ class Evaluator:
             preserving_requires_grad(model) if self.learner.phases else contextlib.nullcontext()
         )
         with (
+            self._with_peers(eval_pass),
             self.error_sync.capturing(self.where),
             preserving_modes(model),
             preserving_flags,
@@ -442,6 +445,15 @@ class Evaluator:
         if self.error_sync.failure:
             self.control_client.request_sync()
         eval_forward.end()
+
+    @contextlib.contextmanager
+    def _with_peers(self, eval_pass: _EvalPass) -> Iterator[None]:
+        """Split the model's calls over the context and tensor peers, and wait for them on exit."""
+        with self.layout.splitting(self.mesh):
+            yield
+            is_cut_short = eval_pass.oom_microbatch_size and not self.mesh.peer_sync.has_mismatch
+            self.error_sync.sync_peers(PeerExit.PASSES, OUT_OF_MEMORY if is_cut_short else 0)
+        self.mesh.confirm_peer_collectives()
 
     def _visit_batches(
         self,
@@ -467,6 +479,7 @@ class Evaluator:
                 writer.observe_batch(eval_pass.batches, step_batch)
             self.context.batch_index = eval_pass.batches
             is_interrupted = self.control_client.wants_sync or self.control_client.is_leaving
+            is_interrupted = bool(self.mesh.peer_sync.expect("the next batch", is_interrupted))
             if in_lockstep:
                 self.layout.barrier()  # Another rank's data code may be using the model.
                 is_interrupted = lockstep.sync_microbatch_counts(

@@ -25,6 +25,7 @@ from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.batch_norm.layers import LocalBatchNorm
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.distributed.peer_sync import PeerExit
 from raytrainer.distributed.step_status import StepStatus
 from raytrainer.errors import ConfigError
 from raytrainer.global_loss.plan import LossPlan
@@ -146,20 +147,33 @@ class ForwardBackward:
         of memory, or `error_sync` has recorded an error.
         """
         self.step_batch = step_batch
+        with self.state.layout.splitting(self.parallel.mesh):
+            self._sync_peers(PeerExit.MICROBATCH)  # A peer may have given up the step already.
+            self._run_passes(microbatches, fetch, transaction)
+            self._sync_peers(PeerExit.PASSES)
+
+    def _run_passes(
+        self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
+    ) -> None:
+        """Probe the loss if that is due, and run the microbatches' forward and backward passes."""
         if self.planner is not None:
             self.planner.prepare(self, microbatches, fetch)
         if self.lockstep:
             microbatches = self._sync_microbatch_counts(microbatches)
         self.user_step.reset_tokens()
         self.parallel.begin_passes()
-        tests_run = self.user_step.packing.tests_run
+        tests_run = self.user_step.tests_run
         with self.syncing_batch_norm(microbatches):
             self.run(microbatches, fetch, transaction)
-        if self.user_step.is_sharded and self.user_step.packing.tests_run > tests_run:
+        if self.user_step.is_sharded and self.user_step.tests_run > tests_run:
             # A test's passes leave FSDP's recorded order, and a resumed run would round otherwise.
             self.give_up(flags.REPLAN)
         self.is_replanning = False
         self.user_step.generators.restore()
+
+    def _sync_peers(self, point: PeerExit) -> None:
+        """Give up the step if a context or tensor peer has, so that they all take the same path."""
+        self.flags = self.error_sync.sync_peers(point, self.flags)
 
     def log_loss_method(self) -> None:
         """Log whether losses are averaged, rescaled or gathered, once and after each change.
@@ -396,6 +410,7 @@ class ForwardBackward:
                 if self.lockstep or not (remedy := self._retry_flag(error, microbatch)):
                     raise
                 self.flags |= remedy
+        self._sync_peers(PeerExit.MICROBATCH)
 
     def _retry_flag(self, error: Exception, microbatch: Microbatch) -> int:
         """Return the flag that makes all ranks redo the step in a way that avoids `error`.

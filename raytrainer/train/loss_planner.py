@@ -188,6 +188,7 @@ class LossPlanner:
                     mismatch,
                 )
                 result = plan.state_dict(), doubt
+            result = None if passes.is_step_abandoned else result  # A peer may have failed.
         passes.error_sync.sync_shards()
         passes.parallel.begin(passes.phase)  # The step function may call backward() itself.
         if (result := group.broadcast_object(result, rank)) is None:

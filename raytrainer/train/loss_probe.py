@@ -96,7 +96,8 @@ class LossProbe:
         self._sharded, self._draws = self.user_step.is_sharded, ConstantDraws()
         self._used_noise = self._pools_samples = self._is_square = False
         parameters = list(self.context.model.parameters())
-        self._trained = [] if self._sharded else _smallest_parameters(parameters)
+        is_partial = self.user_step.has_partial_gradients
+        self._trained = [] if is_partial else _smallest_parameters(parameters)
         is_half_precision = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
         self._tolerance = 2e-3 if is_half_precision else 4e-6
         self._tensor_tolerance = (

@@ -323,10 +323,11 @@ class PredictionWriter:
             list({table.schema: None for table in tables}),
             self._first_fingerprint,
             self._digest.commit(),
-            _SEGMENT_BYTES / max(sum(table.nbytes for table in tables), 1),
-            _SEGMENT_SECONDS / max(time.monotonic() - self._segment_began, 1e-9),
         )
-        microbatches, schemas, firsts, read, *headrooms = zip(
+        by_size = _SEGMENT_BYTES / max(sum(table.nbytes for table in tables), 1)
+        by_time = _SEGMENT_SECONDS / max(time.monotonic() - self._segment_began, 1e-9)
+        growth = self.mesh.world.all_reduce_object(min(2, by_size, by_time), min)
+        microbatches, schemas, firsts, read = zip(
             *self.mesh.data.all_gather_object(local), strict=True
         )
         row_numbers, self._row_numbers = self._row_numbers, None
@@ -351,7 +352,7 @@ class PredictionWriter:
                 counter = rank if self.loader.is_presharded else 0
                 places[place, rank] = counts[counter]
                 counts[counter] += samples
-            if tables:
+            if tables and self.mesh.peers.rank == 0:  # Its peers have the same predictions.
                 index = [
                     rows.indices(places[rows.place, self.mesh.data.rank])
                     for rows in self._pending_rows
@@ -361,7 +362,7 @@ class PredictionWriter:
                 name = f"{draft}part-{self.start:012d}-{self.mesh.data.rank:05d}.parquet"
                 self._write(name, np.concatenate(index), tables, schema)
         wrote, self.start = self.start >= self.batches_done, self.start + self.length
-        self.length = max(int(self.length * min(2, *map(min, headrooms))), 1) if wrote else 1
+        self.length = max(int(self.length * growth), 1) if wrote else 1
         self._pending_rows, self._segment_began = [], time.monotonic()
         if wrote and not record["complete"]:
             record["windows"] = self.start

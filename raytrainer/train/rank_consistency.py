@@ -68,7 +68,7 @@ class ConsistencyChecker:
         self._generation_start = (
             progress.step if self._generation_start is None else self._generation_start
         )
-        if step_batch is None or step_batch.evidence is None or self.parallel.mesh.data.size == 1:
+        if step_batch is None or step_batch.evidence is None or self.parallel.mesh.world.size == 1:
             return
         if (
             self.is_due
@@ -96,7 +96,7 @@ class ConsistencyChecker:
         """
         if self._evidence is None:
             return
-        distinct = self.parallel.mesh.data.all_gather_distinct(self._evidence)
+        distinct = self.parallel.mesh.world.all_gather_distinct(self._evidence)
         source = self.state.loader.source
         if source is not None and not rank_agreement.is_identical(distinct):
             with self.error_sync.capturing():
@@ -120,7 +120,7 @@ class ConsistencyChecker:
 
         A larger difference raises on all ranks. This is a collective.
         """
-        group, strategy = self.parallel.mesh.data, self.state.strategy
+        group, strategy = self.parallel.mesh.world, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return
         is_sharded = self.state.layout.is_parameter_sharded

@@ -25,6 +25,7 @@ from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.batch_norm.running_stats import RunningStatistics
 from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
+from raytrainer.distributed.peer_sync import different_losses_error
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.errors import ConfigError
 from raytrainer.optim.update_guards import GuardAction, GuardResult
@@ -60,6 +61,7 @@ class StepDecision(Enum):
     RETRY = auto()  # A rank has wrongly assumed a loss weight or a deterministic kernel.
     REPLAN = auto()  # A loss contradicts the `LossPlan`, the rule for combining losses.
     DISAGREEMENT = auto()  # The ranks should have read the same data, and have not.
+    PEERS_DIFFER = auto()  # Context or tensor peers should have the same loss, and have not.
     NO_DATA = auto()
 
 
@@ -81,6 +83,8 @@ def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
         return StepDecision.REPLAN
     if status.flags & flags.RETRY:
         return StepDecision.RETRY
+    if status.flags & flags.PEERS_DIFFER:
+        return StepDecision.PEERS_DIFFER
     if same_data and not status.has_same_data:
         return StepDecision.DISAGREEMENT
     return StepDecision.COMPLETE if status.flags & flags.HAS_DATA else StepDecision.NO_DATA
@@ -298,6 +302,8 @@ class TrainStep:
                 self.close_data()
             case StepDecision.DISAGREEMENT:
                 self.error_sync.capture(data_mismatch_error(self.state.loader.name))
+            case StepDecision.PEERS_DIFFER:
+                self.error_sync.capture(different_losses_error())
 
     def sync_buckets(self) -> None:
         """Rebuild the all-reduce buckets for the parameters now trained. This is a collective."""

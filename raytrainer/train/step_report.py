@@ -31,6 +31,10 @@ class StepReport(NamedTuple):
     tokens: float | None = None
     collected: tuple[Record, ...] = ()
 
+    def without_step(self) -> StepReport:
+        """Return the report without the step function's numbers, which a peer reports too."""
+        return StepReport(self.hook)
+
     def merge(self, higher: StepReport) -> StepReport:
         """Return the report of this one's ranks together with the next higher ones."""
         logged = dict(self.logged or {})

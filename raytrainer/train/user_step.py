@@ -128,6 +128,16 @@ class UserStep:
         """Return whether the model's parameters are sharded over the ranks."""
         return self._layout.is_sharded
 
+    @property
+    def has_partial_gradients(self) -> bool:
+        """Return whether a backward pass leaves only a part of a parameter's gradient here."""
+        return self._layout.is_sharded or bool(self._layout.splits)
+
+    @property
+    def tests_run(self) -> int:
+        """Return how many tests of packed or split calls have run extra forward passes so far."""
+        return self.packing.tests_run + sum(split.probes_run for split in self._layout.splits)
+
     def call(self, step: StepFunction, microbatch: Microbatch) -> Any:
         """Call a step function on a microbatch, and return its result unchecked."""
         self._user_requests.take_logged()

@@ -62,7 +62,7 @@ def start_line(started: ev.RunStarted) -> str:
     verb = f"Resuming {name} at step {started.step:,}" if started.step else f"Run {name}"
     line = f"{verb}: {started.model} on {plural(started.workers, 'worker')} ({started.device})"
     if size:
-        line += f", batch size {size}, {-(-size // started.workers)} per worker"
+        line += f", batch size {size}, {-(-size * started.peers // started.workers)} per worker"
     return one_line(line)
 
 

@@ -268,7 +268,7 @@ class RayDataLoader(StepLoader):
                 step_batch.content_fingerprint = block_ops.digest(
                     self._read_columns(batches[0][:_COMPARED_ROWS])
                 )
-            if splitter.with_indices and self._rank == 0:
+            if splitter.with_indices and splitter.rank == 0:
                 step_batch.samples = [
                     block_ops.digest(self._read_columns(batch[:1])) for batch in batches
                 ]

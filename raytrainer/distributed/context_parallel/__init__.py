@@ -1,1 +1,1 @@
-"""Splits the sequences of transformers models over context peers."""
+"""Splits sequences over context peers. The transformers integration applies this to models."""

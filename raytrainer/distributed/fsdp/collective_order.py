@@ -31,7 +31,8 @@ from raytrainer.distributed.fsdp.recorded_order import (
     OrderFollower,
     RecordedOrder,
 )
-from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
+from raytrainer.distributed.mesh import Mesh
+from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.errors import ConfigError
 from raytrainer.utils.device import accelerator_for
 
@@ -76,21 +77,23 @@ def _merge_rounds(merge: Callable[[Any, Any], Any], lower: _Round, higher: _Roun
 class CollectiveNegotiator:
     """Keeps FSDP's collectives matched when ranks run different parts of the model.
 
-    `group` has all data-parallel ranks, so that the replicas of hybrid sharding keep one order.
+    All ranks of `mesh.gradient` negotiate, so that the replicas of hybrid sharding keep one order.
+    A rank waits for them only once its context and tensor peers are about to do the same.
     `follows_orders` must be false if the user's code runs collectives: a rank that left the order
     would wait for ranks that wait for it in one of those.
     """
 
     def __init__(
         self,
-        group: ProcessGroup,
+        mesh: Mesh,
         collectives: ShardCollectives,
         learned: LearnedOrders,
         *,
         follows_orders: bool,
     ) -> None:
         self._follows_orders = follows_orders
-        self._group, self._collectives, self._learned = group, collectives, learned
+        self._group, self._peers = mesh.gradient, mesh.peer_sync
+        self._collectives, self._learned = collectives, learned
         self._with_gradient = self._full_precision = 0
         self._phase: int | None = None  # The phase whose forward and backward passes are running.
         # What those passes have shown. It counts only once the phase is committed.
@@ -125,6 +128,10 @@ class CollectiveNegotiator:
             )
         if request.kind is CollectiveKind.WEIGHTS and self._collectives.averages.is_applied:
             request = request._replace(kind=CollectiveKind.AVERAGES)
+        return self.all_gather_as_requested(request)
+
+    def all_gather_as_requested(self, request: CollectiveRequest) -> torch.Tensor:
+        """Do what `all_gather` does, whichever weights this rank has swapped into its model."""
         collective = self._run(request, {})
         assert collective is not None
         return collective.buffer
@@ -140,6 +147,7 @@ class CollectiveNegotiator:
 
         This waits for the other ranks, unless they follow a recorded order.
         """
+        self._peers.expect(PAUSE)
         if (position := self._follower.find(PAUSE)) is not None:
             self._follower.run(position, {})
         else:
@@ -148,7 +156,8 @@ class CollectiveNegotiator:
 
     def barrier(self) -> None:
         """Join other ranks' FSDP collectives until all are ready for a non-FSDP collective."""
-        self._sync_until(CollectiveRequest(CollectiveKind.BARRIER))
+        self._peers.expect(request := CollectiveRequest(CollectiveKind.BARRIER))
+        self._sync_until(request)
 
     def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
         """Wait until no rank needs to all-gather `shard`, so that it can be overwritten.
@@ -157,6 +166,7 @@ class CollectiveNegotiator:
         `checksum`, the checksum of the new, unsharded value.
         """
         local = CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum))
+        self._peers.expect(local._replace(numbers=(shard.number,)))
         is_agreed = len(self._sync_until(local).requests) == 1
         self._collectives.memory.synchronize()
         return is_agreed
@@ -178,6 +188,7 @@ class CollectiveNegotiator:
 
         `ends_passes` ends what `begin_passes` began.
         """
+        self._peers.expect(_END)
         self.finish_order()
         while True:
             local = value()
@@ -197,6 +208,7 @@ class CollectiveNegotiator:
 
     def _run(self, request: CollectiveRequest, gradients: Gradients) -> ShardCollective | None:
         """Run a collective that this rank needs, and return it if it is an all-gather."""
+        self._peers.expect(request)
         if (position := self._follower.find(request)) is not None:
             return self._follower.run(position, gradients)
         self._follower.finish()

@@ -11,71 +11,52 @@ import torch
 from torch import nn
 
 from raytrainer.distributed import step_status as flags
-from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
+from raytrainer.distributed.data_parallel import ReducedGradient
 from raytrainer.distributed.fsdp.model import ShardedModel
 from raytrainer.distributed.grad_all_reduce import GradReducer
+from raytrainer.distributed.sharded_data_parallel import ShardedDataParallel
 from raytrainer.distributed.step_status import RankStatus, StepStatus
-from raytrainer.distributed.strategy import Peers, optimized_parameters
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 
 
-class FullyShardedDataParallel(DataParallel):
+class FullyShardedDataParallel(ShardedDataParallel):
     """Trains a sharded model, whose backward passes reduce-scatter the gradients to the shards."""
 
-    layout: ShardedModel
-    shards_optimizer_state = True
     may_overlap = False  # The backward pass has collectives of its own, in no fixed order.
-    # The phases whose optimizer state has been found shardable.
-    _checked_phases: frozenset[int] = frozenset()
 
     @property
-    def survives_worker_loss(self) -> bool:
-        return False
-
-    def saves(self, parameter: torch.Tensor) -> bool:
-        if self.layout.is_parameter_sharded(parameter):
-            return self.mesh.replicate.rank == 0
-        return super().saves(parameter)
+    def fsdp(self) -> ShardedModel:
+        """Return the layout that holds FSDP's shards."""
+        assert isinstance(self.layout, ShardedModel)
+        return self.layout
 
     def run_backward(self, backward: Callable[[], Any], last: bool, is_plain: bool) -> None:
-        if not self.layout.is_sharded:
+        if not self.fsdp.is_sharded:
             super().run_backward(backward, last, is_plain)
             return
-        with self.layout.backward(without=self.phase_gradients.foreign):
+        with self.fsdp.backward(without=self.phase_gradients.foreign):
             super().run_backward(backward, last, is_plain)
 
     def begin_passes(self) -> None:
-        if self.layout.is_sharded:
-            self.layout.begin_passes(self.phase)
+        if self.fsdp.is_sharded:
+            self.fsdp.begin_passes(self.phase)
 
     def end_passes(self) -> None:
-        if self.layout.is_sharded:
-            self.layout.end_passes()
+        if self.fsdp.is_sharded:
+            self.fsdp.end_passes()
 
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        if self.layout.is_sharded:
-            return _ShardReducer(trained, self.layout)
+        if self.fsdp.is_sharded:
+            return _ShardReducer(trained, self.fsdp)
         return super().make_reducer(trained)
 
     def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
         super().update(gradient, clip_norm, step)
-        self.layout.commit_passes()
+        self.fsdp.commit_passes()
 
     def skip(self, gradient: ReducedGradient) -> None:
         super().skip(gradient)
-        self.layout.commit_passes()
-
-    def apply_gradients(self, peers: Peers) -> None:
-        super().apply_gradients(peers)
-        self.layout.adopt_replaced_data()
-        # An optimizer may treat large tensors unlike those it was tried on.
-        if self.phase not in self._checked_phases:
-            self._checked_phases |= {self.phase}
-            for optimizer in peers.optimizers:
-                for parameter in optimized_parameters([optimizer]):
-                    self.layout.wrap_shards(
-                        parameter, getattr(optimizer, "state", {}).get(parameter)
-                    )
+        self.fsdp.commit_passes()
 
 
 class _PhaseSummary(NamedTuple):
@@ -108,11 +89,11 @@ class _ShardReducer(GradReducer):
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], layout: ShardedModel) -> None:
-        super().__init__(parameters, layout.mesh.data)
+        super().__init__(parameters, layout.mesh.gradient)
         self._layout, self._mesh = layout, layout.mesh
         self._sharded = [p for p in parameters if layout.is_parameter_sharded(p)]
         self._replicated = GradReducer(
-            [p for p in parameters if not layout.is_parameter_sharded(p)], layout.mesh.data
+            [p for p in parameters if not layout.is_parameter_sharded(p)], layout.mesh.gradient
         )
 
     def begin(self) -> None:

@@ -126,15 +126,15 @@ class ShardedModel(ModelLayout):
             for parameter in parameters
         ]
 
-    def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
-        named, gathered = dict(self.model.named_parameters(remove_duplicate=False)), {}
-        for name, value in weights.items():
-            if shard := self._shards.get(id(named.get(name))):
-                value = self._collectives.all_gather_now(shard, value)
-                value = value.cpu() if keep else None
-            gathered[name] = value
-        self.mesh.shard.confirm_collectives()
-        return gathered
+    def holds_first_copy(self, parameter: torch.Tensor) -> bool:
+        if self.is_parameter_sharded(parameter):
+            return self.mesh.replicate.rank == 0
+        return super().holds_first_copy(parameter)
+
+    def all_gather_parameter(self, parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+        if not self.is_parameter_sharded(parameter):
+            return shard
+        return self._collectives.all_gather_now(self._shards[id(parameter)], shard)
 
     def unsharded(self, on: bool = True) -> AbstractContextManager[None]:
         return self._unsharding(on) if self._shards else super().unsharded(on)
@@ -198,10 +198,14 @@ class ShardedModel(ModelLayout):
             self._negotiator.commit_passes()
 
     def adopt_replaced_data(self) -> None:
-        """Follow an optimizer that has assigned to a parameter's `data`, instead of changing it."""
         for shard in self._shards.values():
             if shard.parameter.data_ptr() != shard.data.data_ptr():
                 shard.data = shard.parameter.detach()
+
+    @property
+    def sharder(self) -> ModuleSharder:
+        """Return the owner of this rank's shards, which also has those of the frozen modules."""
+        return self._sharder
 
     def sync_shards(self, flag: bool = False) -> bool:
         """End a forward or backward pass, and add the reduce-scattered gradients to each `grad`.

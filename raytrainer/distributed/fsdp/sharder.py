@@ -57,6 +57,8 @@ class ModuleSharder:
         units: The units of all modules' blocks.
         changes: What forward passes may have done to their parameters.
         in_backward: The calls of blocks whose backward pass has begun and not ended.
+        gathers_blocks: Whether a call of a block all-gathers its parameters. Tensor parallelism
+            turns that off where it gathers each parameter itself.
     """
 
     def __init__(self, layout: ModelLayout, settings: FSDP, borrowed_ids: Collection[int]) -> None:
@@ -67,14 +69,15 @@ class ModuleSharder:
         self.learned = LearnedOrders()
         self.changes: list[PossibleChange] = []
         self.in_backward: list[BlockCall] = []
+        self.gathers_blocks = True
         self._numbered: list[ParameterShard] = []
         self._context: FSDPContext | None = None
         self._undo = contextlib.ExitStack()
 
     def connect(self, mesh: Mesh) -> bool:
         """Prepare the collectives, and return whether to shard at all. This is a collective."""
-        layout, replicas = self._layout, self._settings._replicas_for(mesh.data.size)
-        if mesh.data.size == replicas and not self._offloads:
+        layout, replicas = self._layout, self._settings._replicas_for(mesh.gradient.size)
+        if mesh.gradient.size == replicas and not self._offloads:
             return False
         if self._context is None:
             mesh.connect_fsdp_groups(replicas)
@@ -83,7 +86,7 @@ class ModuleSharder:
                 mesh.shard, self._numbered, layout.device, memory, layout.averages
             )
             self.negotiator = CollectiveNegotiator(
-                mesh.data, self.collectives, self.learned, follows_orders=not layout.lockstep
+                mesh, self.collectives, self.learned, follows_orders=not layout.lockstep
             )
             self.unsharder = ParameterUnsharder(self._numbered, self.negotiator, layout.device)
             self._context = FSDPContext(
@@ -146,7 +149,7 @@ class ModuleSharder:
         assert self._context is not None
         has_compiled = any(map(is_precompiled, root.modules()))
         new = [p for p in root.parameters() if id(p) not in self.shards]
-        replica_check.sync_tensors(self._mesh.data, [p for p in new if not is_placeholder(p)])
+        replica_check.sync_tensors(self._mesh.gradient, [p for p in new if not is_placeholder(p)])
         first = len(self._numbered)
         units = {
             block: unit_class(
@@ -235,6 +238,8 @@ class ModuleSharder:
         )
 
         def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not self.gathers_blocks:
+                return forward(*args, **kwargs)
             call = begin()
             try:
                 return end(call, forward(*args, **kwargs), (args, kwargs))

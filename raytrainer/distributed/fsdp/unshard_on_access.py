@@ -10,13 +10,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from raytrainer.distributed.fsdp.collective_order import CollectiveNegotiator
 from raytrainer.distributed.fsdp.parameter_shard import (
     CollectiveKind,
     CollectiveRequest,
@@ -41,6 +40,23 @@ METADATA_ATTRIBUTES = {
     *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_quantized"),
 }
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
+
+
+class ShardExchange(Protocol):
+    """Has other ranks join this one's collectives on shards, as `CollectiveNegotiator` does."""
+
+    @property
+    def has_reduced(self) -> bool:
+        """Return whether this rank has sent gradients that are not yet in the shards."""
+
+    def all_gather(self, request: CollectiveRequest) -> torch.Tensor:
+        """Return the buffer from which `ParameterShard.unpad` makes the whole tensor."""
+
+    def reduce_scatter(self, numbers: tuple[int, ...], gradients: dict[int, torch.Tensor]) -> None:
+        """Sum full-size gradients over the ranks, into the shards with these `numbers`."""
+
+    def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
+        """Wait until `shard` may be overwritten, and return whether all ranks change it alike."""
 
 
 class UnshardOnAccess(nn.Parameter):
@@ -143,7 +159,7 @@ class ParameterUnsharder:
     def __init__(
         self,
         shards: Sequence[ParameterShard],
-        negotiator: CollectiveNegotiator,
+        negotiator: ShardExchange,
         device: torch.device,
     ) -> None:
         self._shards = shards

@@ -52,6 +52,11 @@ class PackedCallGuard:
         """The number of tests so far, each of which has run extra forward passes of a model."""
         return sum(len(_test_results.get(model, ())) for model in self.models)
 
+    def forget_tests(self) -> None:
+        """Have each model tested again at its next packed call."""
+        for model in self.models:
+            _test_results.pop(model, None)
+
     @contextlib.contextmanager
     def guarding(self, batch: Any) -> Iterator[None]:
         """Within the block, intercept every call of the models that is not nested in another."""

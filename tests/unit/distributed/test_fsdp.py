@@ -139,12 +139,22 @@ class Noisy(torch.optim.SGD):
     [
         lambda model: torch.optim.Adafactor(model.parameters()),
         lambda model: torch.optim.Muon([p for p in model.parameters() if p.ndim == 2]),
-        lambda model: Noisy(model.parameters()),
     ],
+    ids=["adafactor", "muon"],
 )
-def test_optimizer_that_needs_unsharded_tensors_is_refused(trainer, optimizer):
-    with pytest.raises(rt.ConfigError, match=r"needs whole tensors.*zero1"):
-        fit_sharded(trainer, helpers.loader(), workers=0, optimizer=optimizer)
+def test_optimizer_that_needs_whole_tensors_gets_them(trainer, optimizer):
+    """Muon orthogonalizes in bfloat16, which magnifies rounding."""
+    learner = block_models.learner(optimizer=optimizer)
+    expected = trainer().fit(learner, helpers.loader())
+    for workers, steps in ((3, 1), (2, 3)):
+        runner = trainer(name="resumed", workers=workers, strategy="fsdp", max_steps=steps)
+        result = runner.fit(learner, helpers.loader())
+    helpers.assert_close(result.model, expected.model, 1e-4)
+
+
+def test_optimizer_that_needs_all_parameters_together_is_refused(trainer):
+    with pytest.raises(rt.ConfigError, match=r"Noisy needs whole tensors, all on one worker"):
+        fit_sharded(trainer, helpers.loader(), workers=0, optimizer=lambda m: Noisy(m.parameters()))
 
 
 def test_elementwise_torch_optimizer_is_accepted(trainer):

@@ -1,0 +1,127 @@
+"""Replaces the `forward` of a model's split layers while the tensor peers run a step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
+from raytrainer.distributed.mesh import Mesh
+from raytrainer.distributed.peer_collectives import PeerAxis
+from raytrainer.distributed.tensor_parallel.layers import SplitLayer
+from raytrainer.distributed.tensor_parallel.probe import LayerObserver, TensorProbe
+from raytrainer.distributed.tensor_parallel.slices import WholeParameters
+from raytrainer.errors import ConfigError
+from raytrainer.utils.forwards import replacing_forwards
+
+_WATCHED_CALLS = 8  # So many calls of the step function are watched for uses of a split weight.
+
+
+class TensorSplit:
+    """Computes a model's split layers from their slices, and has `TensorProbe` verify the result.
+
+    The probe tests the first call of each outermost module that contains split layers.
+    """
+
+    def __init__(self, model: nn.Module, layers: Sequence[SplitLayer], mesh: Mesh) -> None:
+        self.probes_run, self._axis = 0, PeerAxis(mesh.tensor, mesh.peer_sync)
+        self._whole_parameters = WholeParameters(self._axis)
+        self._watched_calls = {True: 0, False: 0}  # By whether gradients are enabled.
+        self._observer: LayerObserver | None = None  # Only a probe has one.
+        self._depth, self._verified = 0, set[nn.Module]()
+        self._forwards = {layer.module: self._wrap_layer(layer) for layer in layers}
+        members = set(self._forwards)
+        for name, module in model.named_modules():
+            if module not in members and not members.isdisjoint(module.modules()):
+                self._forwards[module] = self._wrap_container(name, module)
+
+    def applied(self, mesh: Mesh) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the layers are split."""
+        return replacing_forwards(self._forwards)
+
+    def watching_parameters(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for a call of the step function, which may use a weight directly.
+
+        Watching costs time, so it ends if the first calls have used none.
+        """
+        self._watched_calls[has_gradients := torch.is_grad_enabled()] += 1
+        is_early = self._watched_calls[has_gradients] <= _WATCHED_CALLS
+        mode = self._whole_parameters
+        return mode if is_early or mode.was_needed else contextlib.nullcontext()
+
+    def _wrap_layer(self, layer: SplitLayer) -> Callable[..., Any]:
+        """Return the function that takes the place of a split layer's `forward`."""
+        original = layer.module.forward
+
+        @functools.wraps(original)
+        def forward(inputs: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            def run_own(inputs: torch.Tensor) -> Any:
+                return original(inputs, *args, **kwargs)
+
+            def run_split(inputs: torch.Tensor) -> torch.Tensor:
+                return self._run_layer(layer, run_own, inputs)
+
+            if isinstance(inputs, SplitTokens):
+                return inputs.map_tokens(forward, *args, **kwargs)
+            if self._observer is not None:
+                return self._observer.run(layer, inputs, run_own, run_split)
+            return run_split(inputs)
+
+        return torch.compiler.disable(forward)  # type: ignore[no-any-return]
+
+    def _run_layer(self, layer: SplitLayer, forward: Any, inputs: torch.Tensor) -> torch.Tensor:
+        """Compute a layer from this peer's slices."""
+        is_recomputation = torch._C._current_graph_task_id() != -1
+        if layer.splits_activations and not (self._depth or is_recomputation):
+            raise ConfigError(
+                f"The step calls {layer.name} itself, whose style {layer.style!r} gives each "
+                "worker other features. Call a module that contains it, or use the styles "
+                '"colwise_gather_output" and "rowwise_split_input".'
+            )
+        self._whole_parameters.is_paused = True
+        try:
+            return layer.run(forward, inputs, self._axis)
+        finally:
+            self._whole_parameters.is_paused = False
+
+    def _wrap_container(self, name: str, module: nn.Module) -> Callable[..., Any]:
+        """Return a `forward` that probes the first call of a module that contains split layers."""
+        original = module.forward
+        verify = torch.compiler.disable(functools.partial(self._verify, name, module, original))
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            self._depth += 1
+            try:
+                if self._depth == 1 and module not in self._verified:
+                    verify(args, kwargs)
+                return original(*args, **kwargs)
+            finally:
+                self._depth -= 1
+
+        return forward
+
+    def _verify(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> None:
+        """Raise a `ConfigError` unless this call of `module` gives the unsplit call's result."""
+        if torch._C._current_graph_task_id() != -1:  # It recomputes a part of a verified call.
+            return
+        self.probes_run += 1
+        probe = TensorProbe(name or type(module).__name__, module, self._axis, self._observing)
+        probe.check(forward, args, kwargs)
+        self._verified.add(module)
+
+    @contextlib.contextmanager
+    def _observing(self, observer: LayerObserver) -> Iterator[None]:
+        """Let `observer` run the split layers within the block."""
+        before, self._whole_parameters = self._whole_parameters, WholeParameters(self._axis)
+        self._observer = observer
+        try:
+            with self._whole_parameters:
+                yield
+        finally:
+            self._observer, self._whole_parameters = None, before
