@@ -200,12 +200,13 @@ class DataParallel:
         `last` marks this rank's last microbatch.
         """
         loss = loss.float() if loss.itemsize < 4 else loss
+        scale /= self.mesh.peers.size  # They all backpropagate this loss, and sum their gradients.
         self._microbatch_losses.append((weight, defer_scalar(loss)))
         if isinstance(weight, DeferredScalar):
             self.backward_prescaled(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:
             # Passing the factor as the gradient takes two operations fewer than a product.
-            gradient = torch.full_like(loss, weight * scale / self.mesh.peers.size)
+            gradient = torch.full_like(loss, weight * scale)
             self.run_backward(partial(loss.backward, gradient), last, is_plain=True)
         else:
             self.backward_prescaled(
@@ -219,8 +220,6 @@ class DataParallel:
         any scaling. `run` is `Tensor.backward` or the user's replacement for it. `last` marks this
         rank's last microbatch.
         """
-        if self.mesh.peers.size > 1:  # They all backpropagate it, and their gradients are summed.
-            value = value / self.mesh.peers.size
         self.run_backward(partial(run, value), last, is_plain=run is torch.Tensor.backward)
 
     def defer_check(self, holds: Callable[[], bool]) -> None:

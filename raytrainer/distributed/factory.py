@@ -7,7 +7,7 @@ optimizers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -72,10 +72,12 @@ def make_layout(
     if (fsdp := fsdp_of(choice)) is None:
         return ModelLayout(model, device)
     check_block_classes([model, *frozen], fsdp.blocks)
-    compile_options = (
-        {} if learner.compile is True else None if learner.compile is False else learner.compile
-    )
-    return ShardedModel(model, device, fsdp, compile_options, borrowed_ids)
+    return ShardedModel(model, device, fsdp, compile_options_of(learner), borrowed_ids)
+
+
+def compile_options_of(learner: Learner) -> Mapping[str, Any] | None:
+    """Return the learner's arguments for `torch.compile`, or None if it does not compile."""
+    return {} if learner.compile is True else None if learner.compile is False else learner.compile
 
 
 def make_strategy(choice: Choice) -> Strategy:

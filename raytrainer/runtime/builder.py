@@ -18,15 +18,12 @@ from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.distributed.batch_norm import layers
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.factory import fsdp_of, make_layout, make_strategy
+from raytrainer.distributed.factory import fsdp_of, make_strategy
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.strategy import optimized_parameters
-from raytrainer.distributed.tensor_parallel.model import TensorParallelModel
 from raytrainer.identity.comparison import Identity, merge_identities
 from raytrainer.identity.learner import frozen_identity, learner_identity, prediction_functions
 from raytrainer.integrations.huggingface.checkpoint_files import ExportFiles
-from raytrainer.integrations.huggingface.context_split import ContextSplit
-from raytrainer.integrations.huggingface.tensor_plan import split_layers_of
 from raytrainer.learner import Output, frozen_of, phases_of
 from raytrainer.metrics.accumulator import MetricAccumulator, metrics_for_split
 from raytrainer.model.activation_checkpointing import checkpointing_activations
@@ -41,6 +38,7 @@ from raytrainer.optim.ema import MovingAverage
 from raytrainer.optim.mixed_precision import LossScaler
 from raytrainer.progress import Progress
 from raytrainer.runtime.job import Job
+from raytrainer.runtime.layout_builder import build_layout
 from raytrainer.runtime.resume_check import JobDescription
 from raytrainer.serialization.nested_state import map_state_tensors
 from raytrainer.state.empty_run_check import EmptyRunCheck
@@ -121,14 +119,7 @@ class Components:
         for name, init in config.frozen_inits.items():
             adapt_frozen(name, frozen[name], replace(self.initializer, source=init))
         outside_ids = set(map(id, outside_parameters))
-        self.layout = make_layout(
-            config.strategy, self.model, frozen.values(), device, learner, outside_ids
-        )
-        if (tensor := config.tensor_parallel).size > 1:
-            layers_to_split = split_layers_of(self.model, tensor, event_buffer.note)
-            self.layout = TensorParallelModel(self.layout, layers_to_split, outside_ids)
-        if config.context_parallel > 1:
-            self.layout.splits.append(ContextSplit(self.model, frozen.values()))
+        self.layout = build_layout(job, self.model, frozen, device, outside_ids, event_buffer.note)
         self._unplaced_frozen = dict(frozen)
         self.frozen_from_files: Identity = {}  # The fingerprints of what `Frozen` has read.
         undo.callback(self.layout.close)

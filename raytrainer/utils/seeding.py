@@ -55,6 +55,11 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
     return seed
 
 
+def draw_seed() -> int:
+    """Draw a seed from torch's generator for the CPU, without waiting for any device."""
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
 @contextlib.contextmanager
 def seeding_device(device: torch.device) -> Iterator[None]:
     """Make `reseed` also seed `device` in the block, except in processes that are forked there."""

@@ -17,7 +17,7 @@ import torch
 from raytrainer.distributed.context_parallel.assignment import TokenAssignment
 from raytrainer.distributed.peer_collectives import PeerAxis, refuse_double_backward
 from raytrainer.utils.device import accelerator_for
-from raytrainer.utils.seeding import reseed_torch
+from raytrainer.utils.seeding import draw_seed, reseed_torch
 
 _HOST_BLOCK_LENGTH, _DEVICE_BLOCK_LENGTH = 256, 2048
 # This takes a block's queries, keys and values as (batch, heads, tokens, features), and its mask.
@@ -106,7 +106,7 @@ def attend(
     `inputs` are this peer's queries, keys and values. `parameters` are any trained tensors that
     `kernel` uses besides, such as attention sinks.
     """
-    seed = int(torch.randint(1 << 62, (), device="cpu")) if has_dropout else None
+    seed = draw_seed() if has_dropout else None
     attention = _BlockedAttention(kernel, mask, seed, inputs[0].device.type)
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in (*inputs, *parameters))):
         return attention.forward(*inputs)

@@ -25,7 +25,7 @@ _METADATA = METADATA_ATTRIBUTES | {
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "neg")
 # These compute each token's result from that token alone.
 _TOKENWISE = {
-    *("float", "double", "half", "bfloat16", "to", "contiguous", "clone"),
+    *("float", "double", "half", "bfloat16", "to", "clone"),
     *("linear", "layer_norm", "rms_norm", "dropout", "tanh", "gelu", "relu", "silu", "sigmoid"),
     *_ARITHMETIC,
     *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
@@ -48,6 +48,10 @@ class SplitTokens(torch.Tensor):
     local: torch.Tensor
     rows: torch.Tensor
     axis: PeerAxis
+    _own_node: Any  # Its `grad_fn`, unless an `autograd.Function` has returned it since.
+    _whole: torch.Tensor | None = None
+    # For a view, the tensor that it views, and the function that makes it from that.
+    _viewed: tuple[SplitTokens, Callable[[torch.Tensor], torch.Tensor]] | None = None
 
     @classmethod
     def of(cls, local: torch.Tensor, rows: torch.Tensor, axis: PeerAxis) -> SplitTokens:
@@ -58,11 +62,29 @@ class SplitTokens(torch.Tensor):
             carrier = placeholder((*rows.shape, local.shape[1]), local.dtype, local.device)
         tensor: SplitTokens = carrier.as_subclass(cls)
         tensor.local, tensor.rows, tensor.axis = local, rows, axis
+        tensor._own_node = tensor.grad_fn
         return tensor
 
+    @property
+    def is_split(self) -> bool:
+        """Return whether `local` still has this tensor's values and its place in the graph."""
+        is_gathered = self._whole is not None or (self._viewed and not self._viewed[0].is_split)
+        return not is_gathered and self.grad_fn is self._own_node
+
     def all_gather(self) -> torch.Tensor:
-        """Return the whole tensor. This is a collective."""
-        return self._all_gather_rows(self.local)
+        """Return the whole tensor, which then takes the place of this one and of its views.
+
+        So a change in place shows in all of them. The first call is a collective.
+        """
+        if self._whole is None:
+            with torch.set_grad_enabled(self.requires_grad):
+                if self.grad_fn is not self._own_node:
+                    self._whole = _Values.apply(self)  # type: ignore[no-untyped-call]
+                elif self._viewed is not None:
+                    self._whole = self._viewed[1](self._viewed[0].all_gather())
+                else:
+                    self._whole = self._all_gather_rows(self.local)
+        return self._whole
 
     def map_tokens(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> SplitTokens:
         """Apply a function that computes each token's result from that token alone."""
@@ -75,14 +97,12 @@ class SplitTokens(torch.Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         split = next((value for value in args[:2] if isinstance(value, cls)), None)
-        result = None if split is None else split._run_locally(name, func, args, kwargs)
-        if result is not None:
-            return result
-        whole_args, kwargs = tree_map_only(cls, cls.all_gather, (args, kwargs))
-        result = func(*whole_args, **kwargs)
-        if args and isinstance(args[0], cls) and whole_args[0]._version:
-            args[0]._adopt(whole_args[0])  # The function has changed it in place.
-        return result
+        if split is not None and split.is_split:
+            result = split._run_locally(name, func, args, kwargs)
+            if result is not None:
+                return result
+        args, kwargs = tree_map_only(cls, cls.all_gather, (args, kwargs))
+        return func(*args, **kwargs)
 
     def _run_locally(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """Return the result of a torch function from this peer's tokens, or None if impossible."""
@@ -92,11 +112,16 @@ class SplitTokens(torch.Tensor):
             return None
         if name == "__getitem__":
             return self._index(args[1])
+        if name == "contiguous":
+            return self._arranged(self.rows.contiguous(), func)
         if name in _RESHAPES:
             whole = torch.empty(self.shape, dtype=self.dtype, device="meta")
             reshaped = func(whole, *args[1:], **kwargs)
             keeps_vectors = (reshaped.shape[-1:], reshaped.dtype) == (self.shape[-1:], self.dtype)
-            return self._arranged(self.rows.reshape(reshaped.shape[:-1])) if keeps_vectors else None
+            if not keeps_vectors:
+                return None
+            rows = self.rows.reshape(reshaped.shape[:-1])
+            return self._arranged(rows, lambda whole: whole.reshape(reshaped.shape))
         if func is F.cross_entropy:
             return self._cross_entropy(_CROSS_ENTROPY.bind(*args, **kwargs).arguments)
         dim = args[1] if args[1:] else kwargs.get("dim")
@@ -118,7 +143,7 @@ class SplitTokens(torch.Tensor):
 
         def is_usable(value: Any) -> bool:
             if isinstance(value, SplitTokens):
-                return torch.equal(value.rows, self.rows)
+                return value.is_split and torch.equal(value.rows, self.rows)
             return not torch.is_tensor(value) or value.ndim < 2
 
         is_linear = func is F.linear and args[0] is self
@@ -142,7 +167,7 @@ class SplitTokens(torch.Tensor):
                 return None
             items.pop()
         on_host = tuple(item.cpu() if torch.is_tensor(item) else item for item in items)
-        return self._arranged(self.rows[on_host])
+        return self._arranged(self.rows[on_host], lambda whole: whole[key])
 
     def _cross_entropy(self, arguments: dict[str, Any]) -> torch.Tensor | None:
         """Return the loss of these logits, for which only each token's loss is all-gathered."""
@@ -180,17 +205,24 @@ class SplitTokens(torch.Tensor):
         selected = gathered.index_select(0, self.rows.flatten().to(local.device))
         return selected.view((*self.rows.shape, *local.shape[1:]))
 
-    def _arranged(self, rows: torch.Tensor) -> SplitTokens:
-        """Return the same vectors in another arrangement."""
-        return SplitTokens.of(self.local, rows, self.axis)
+    def _arranged(self, rows: torch.Tensor, function: Callable[[Any], Any]) -> SplitTokens:
+        """Return the same vectors in the arrangement `rows`, which `function` would give."""
+        result = SplitTokens.of(self.local, rows, self.axis)
+        if rows.untyped_storage() is self.rows.untyped_storage():
+            result._viewed = self, function
+        return result
 
-    def _adopt(self, whole: torch.Tensor) -> None:
-        """Take this peer's vectors from `whole`, which has this tensor's shape."""
-        vectors = whole.flatten(0, -2)
-        count = -(-len(vectors) // self.axis.size)
-        padded = F.pad(vectors, (0, 0, 0, count * self.axis.size - len(vectors)))
-        self.local = padded[count * self.axis.rank :][:count]
-        self.rows = torch.arange(len(vectors), device="cpu").view(self.rows.shape)
+
+class _Values(torch.autograd.Function):
+    """All-gathers a `SplitTokens` that another `autograd.Function` has returned."""
+
+    @staticmethod
+    def forward(ctx: Any, split: SplitTokens) -> torch.Tensor:
+        return split._all_gather_rows(split.local).data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
 
 
 class _Carrier(torch.autograd.Function):

@@ -13,6 +13,7 @@ from torch import nn
 from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.peer_collectives import PeerAxis
+from raytrainer.distributed.tensor_parallel.dropout import PeerDropout
 from raytrainer.distributed.tensor_parallel.layers import SplitLayer
 from raytrainer.distributed.tensor_parallel.probe import LayerObserver, TensorProbe
 from raytrainer.distributed.tensor_parallel.slices import WholeParameters
@@ -31,6 +32,7 @@ class TensorSplit:
     def __init__(self, model: nn.Module, layers: Sequence[SplitLayer], mesh: Mesh) -> None:
         self.probes_run, self._axis = 0, PeerAxis(mesh.tensor, mesh.peer_sync)
         self._whole_parameters = WholeParameters(self._axis)
+        self._dropout = PeerDropout(model, layers, mesh.tensor)
         self._watched_calls = {True: 0, False: 0}  # By whether gradients are enabled.
         self._observer: LayerObserver | None = None  # Only a probe has one.
         self._depth, self._verified = 0, set[nn.Module]()
@@ -67,7 +69,9 @@ class TensorSplit:
                 return self._run_layer(layer, run_own, inputs)
 
             if isinstance(inputs, SplitTokens):
-                return inputs.map_tokens(forward, *args, **kwargs)
+                if inputs.is_split:
+                    return inputs.map_tokens(forward, *args, **kwargs)
+                inputs = inputs.all_gather()
             if self._observer is not None:
                 return self._observer.run(layer, inputs, run_own, run_split)
             return run_split(inputs)
@@ -85,9 +89,11 @@ class TensorSplit:
             )
         self._whole_parameters.is_paused = True
         try:
-            return layer.run(forward, inputs, self._axis)
+            output = layer.run(forward, inputs, self._axis)
         finally:
             self._whole_parameters.is_paused = False
+        self._dropout.after(layer, output.device)
+        return output
 
     def _wrap_container(self, name: str, module: nn.Module) -> Callable[..., Any]:
         """Return a `forward` that probes the first call of a module that contains split layers."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.integrations.huggingface.context_attention import SequenceSplit, splitting_masks
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import map_tensors
-from raytrainer.utils.seeding import derive_seed, reseed_torch
+from raytrainer.utils.seeding import draw_seed, reseed_torch
 
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
@@ -29,6 +29,15 @@ class DecoderCall:
     decoder: nn.Module
     forward: Callable[..., Any]
     arguments: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        mask = self.arguments.get("attention_mask")
+        if mask is not None and getattr(mask, "shape", None) != self.inputs.shape[:2]:
+            raise ConfigError(
+                f"context_parallel cannot split a call of {type(self.decoder).__name__} with a "
+                "ready-made attention mask, as a multimodal model passes. To pack documents, start "
+                "their position_ids at 0 instead of passing a 4D mask."
+            )
 
     @property
     def inputs(self) -> torch.Tensor:
@@ -52,11 +61,6 @@ class DecoderCall:
         (batch_size, length), device = self.inputs.shape[:2], self.inputs.device
         arguments = dict(self.arguments)
         mask, positions = arguments.pop("attention_mask", None), arguments.get("position_ids")
-        if mask is not None and getattr(mask, "shape", None) != (batch_size, length):
-            raise ConfigError(
-                "context_parallel needs an attention_mask with one entry for each token, or none. "
-                "To pack documents, start their position_ids at 0 instead of passing a 4D mask."
-            )
         is_plain = mask is None and positions is not None and positions.ndim == 2
         # Such a rotary embedding looks at the largest position, so every peer must hold that.
         extra = int(any(map(_depends_on_length, self.decoder.modules())))
@@ -98,11 +102,11 @@ def _depends_on_length(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _own_random_numbers(rank: int, device: torch.device) -> Any:
+def _own_random_numbers(rank: int, device: torch.device) -> Iterator[None]:
     """Give each peer other dropout masks within the block, and leave their generators alike."""
-    seed = derive_seed(int(torch.randint(1 << 62, (), device="cpu")), rank)
+    seed = draw_seed()
     with accelerator_for(device).fork_rng():
-        reseed_torch(seed, device=device)
+        reseed_torch(seed, rank, device=device)
         yield
 
 

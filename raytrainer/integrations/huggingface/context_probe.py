@@ -71,7 +71,7 @@ def _differs(call: DecoderCall, axis: PeerAxis, is_tokenwise: bool) -> bool:
 
 def _with_left_padding(call: DecoderCall) -> DecoderCall:
     """Return `call` with its first token masked, if it has a mask, as a later batch may have."""
-    if not torch.is_tensor(mask := call.arguments.get("attention_mask")) or mask.ndim != 2:
+    if (mask := call.arguments.get("attention_mask")) is None:
         return call
     mask = torch.ones_like(mask)
     mask[:, : min(mask.shape[1] - 1, 1)] = 0

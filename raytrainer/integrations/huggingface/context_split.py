@@ -10,7 +10,8 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,9 +30,15 @@ class ContextSplit:
     """Splits the calls of the decoders in `model` and in the `frozen` modules.
 
     The first call of each kind is probed, and so is each that is about twice as long as before.
+    `compile_options` are the arguments with which to compile the decoders, or None not to.
     """
 
-    def __init__(self, model: nn.Module, frozen: Iterable[nn.Module]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        frozen: Iterable[nn.Module],
+        compile_options: Mapping[str, Any] | None,
+    ) -> None:
         if not (decoders := _find_decoders(model)):
             raise ConfigError(
                 f"context_parallel splits transformers' causal language models, and "
@@ -39,6 +46,12 @@ class ContextSplit:
                 "model cannot be split safely. Use context_parallel=1, and save memory with "
                 "grad_checkpointing or tensor_parallel."
             )
+        # Compiling the model does not reach a decoder, whose calls are split outside the graph.
+        self._compiled: dict[nn.Module, Callable[..., Any]] = {
+            decoder: torch.compile(decoder.forward, **compile_options)
+            for decoder in decoders
+            if compile_options is not None
+        }
         decoders += (decoder for module in frozen for decoder in _find_decoders(module))
         self._decoders, self.probes_run = list(dict.fromkeys(decoders)), 0
         self._verified: dict[Any, int] = {}  # The bit length of each kind's longest sequence.
@@ -73,7 +86,7 @@ class ContextSplit:
                 return original(*args, **kwargs)
             call = DecoderCall(decoder, original, arguments)
             self._verify(call, axis)
-            return call.run_split(axis)
+            return replace(call, forward=self._compiled.get(decoder, original)).run_split(axis)
 
         return torch.compiler.disable(forward)  # type: ignore[no-any-return]
 
