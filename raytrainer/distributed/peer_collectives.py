@@ -80,8 +80,7 @@ class PeerAxis:
 
     def note_collective(self, marker: object = None) -> None:
         """Record that a forward pass has run a collective through which gradients will flow."""
-        is_recomputation = torch._C._current_graph_task_id() != -1
-        self._last_recorded = None if is_recomputation else marker
+        self._last_recorded = None if is_recomputing() else marker
 
     def _differentiate(self, local: torch.Tensor, forward: Any, backward: Any) -> torch.Tensor:
         """Return `forward(local)`, whose gradient autograd passes through `backward`."""
@@ -117,6 +116,11 @@ class _Collective(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         refuse_double_backward()
         return ctx.adjoint(gradient), None, None
+
+
+def is_recomputing() -> bool:
+    """Return whether a backward pass is running, in which checkpointing repeats forward passes."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def refuse_double_backward() -> None:

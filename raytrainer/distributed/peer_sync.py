@@ -44,8 +44,8 @@ def different_losses_error() -> ConfigError:
     """Return the error for a step in which peers have computed different losses."""
     return ConfigError(
         "The workers that share a sequence or a layer have got different losses. "
-        f"{_SAME_ON_ALL_PEERS} Each has only a part of every gradient and of each split layer's "
-        "weight.data, so the loss cannot be computed from those."
+        f"{_SAME_ON_ALL_PEERS} Each has only a part of every gradient, so the loss "
+        "cannot be computed from one."
     )
 
 

@@ -190,7 +190,7 @@ class FSDPUnit:
     def _make_stand_in(self, half: GatheredParameter) -> AutocastParameter:
         """Return what the user's model holds while a weight is gathered in half precision."""
         shard = half.shard
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch._C.DisableTorchFunction():
             stand_in = self._castable[shard](self._in_dtype(shard, shard.dtype).tensor.data)
             vars(stand_in).update(vars(shard.parameter))
             stand_in.like = placeholder(shard.shape, shard.dtype, self._context.device)

@@ -2,7 +2,7 @@
 
 A step function may add a penalty over all parameters, and a callback may read their norms or clamp
 them. Such a use all-gathers that one parameter. Its gradient is reduced like any other, and a
-change is written back to the shards.
+change is written back to the shards. Tensor parallelism uses this too, outside the step.
 """
 
 from __future__ import annotations
@@ -72,9 +72,7 @@ class UnshardOnAccess(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = attribute_name(func), kwargs or {}
         if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
-            raise ConfigError(
-                "Under FSDP, a parameter's gradient comes only from a plain backward()"
-            )
+            raise ConfigError("A sharded parameter's gradient comes only from a plain backward()")
         if args and type(args[0]) is cls:
             unsharder, shard = cls.unsharders[id(args[0])]
             if name in FLAG_ATTRIBUTES:
@@ -84,7 +82,7 @@ class UnshardOnAccess(nn.Parameter):
                 return func(unsharder.placeholder_for(shard), *args[1:], **kwargs)
             if name in _HOOKS:
                 raise ConfigError(
-                    f"Under FSDP, a hook on {shard.name} must be there when the model is built"
+                    f"{shard.name} is sharded, so its hooks must exist when the model is built"
                 )
             if name in ("data", "grad"):
                 kind = CollectiveKind.WEIGHTS if name == "data" else CollectiveKind.GRADIENTS
@@ -221,7 +219,7 @@ class ParameterUnsharder:
         written back to the shards. A `value` of None clears the gradient.
         """
         if value is not None and (value.shape, value.dtype) != (shard.shape, shard.dtype):
-            raise ConfigError(f"Under FSDP, {shard.name} must keep its shape and its dtype")
+            raise ConfigError(f"{shard.name} is sharded, and must keep its shape and its dtype")
         if kind is CollectiveKind.GRADIENTS:
             self._copies.pop((shard, kind), None)
             rows = None if value is None else torch.zeros_like(shard.data)
@@ -268,7 +266,7 @@ class ParameterUnsharder:
                     self._copies.clear()
                     raise RankMismatchError(
                         f"The workers change {shard.name} or its gradient in different ways, or "
-                        "not all of them change it. Under FSDP, make the same change on all."
+                        "not all of them change it. It is sharded, so make the same change on all."
                     )
                 rows.detach().copy_(copy.tensor[shard.rows])
 

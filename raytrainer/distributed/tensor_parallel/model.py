@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -157,14 +158,9 @@ class TensorParallelModel(ModelLayout):
         return self._swapping(self._access, swap)
 
     def run_step(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
-        if (split := self._split) is None:
-            return self.inner.run_step(step, compiled, batch)
-
-        def watched(model: Any, batch: Any) -> Any:
-            with split.watching_parameters():
-                return step(model, batch)
-
-        return self.inner.run_step(watched, compiled, batch)
+        if self._split is not None:
+            step = partial(self._split.run_step, step)
+        return self.inner.run_step(step, compiled, batch)
 
     def sync_shards(self, flag: bool = False) -> bool:
         if self._access is None:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from raytrainer.distributed.fsdp.unshard_on_access import FLAG_ATTRIBUTES, METADATA_ATTRIBUTES
+from raytrainer.distributed.fsdp.unshard_on_access import (
+    FLAG_ATTRIBUTES,
+    METADATA_ATTRIBUTES,
+    attribute_name,
+)
+from raytrainer.distributed.model_layout import placeholder
 from raytrainer.distributed.peer_collectives import PeerAxis
+from raytrainer.errors import ConfigError
 
 # A split parameter has its `ParameterSlice` in this attribute, which FSDP copies to its stand-ins.
 SLICE_ATTRIBUTE = "raytrainer_slice"
@@ -18,8 +26,9 @@ SLICE_ATTRIBUTE = "raytrainer_slice"
 _LOCAL_FUNCTIONS = (
     FLAG_ATTRIBUTES
     | METADATA_ATTRIBUTES
-    | {"__set__", "detach", "data_ptr", "untyped_storage", "stride", "register_hook"}
+    | {"data_ptr", "untyped_storage", "stride", "register_hook"}
 )
+_SHAPE_ATTRIBUTES = {"shape", "size", "numel", "nelement", "__len__", "nbytes"}
 
 
 class ParameterSlice(NamedTuple):
@@ -43,38 +52,75 @@ class WholeParameters(TorchFunctionMode):
 
     Attributes:
         is_paused: Whether a split layer is running, which needs the slices themselves.
+        shows_slice_shapes: Whether a parameter's shape is its slice's, as split modules expect.
         was_needed: Whether any function has been given a whole parameter.
     """
 
     def __init__(self, axis: PeerAxis) -> None:
         super().__init__()
-        self._axis, self.is_paused, self.was_needed = axis, False, False
+        self._axis = axis
+        self.is_paused = self.shows_slice_shapes = self.was_needed = False
+        # For each gathered parameter, an empty tensor that counts its changes in place.
+        self._change_counters: list[tuple[str, torch.Tensor, int]] = []
+        self._call_with_whole = torch.compiler.disable(self._run)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (self.is_paused or torch.compiler.is_compiling() or _takes_slices(func)):
-            has_slice = any(map(_slice_of, tree_leaves((args, kwargs))))
-            if has_slice:
-                self.was_needed = True
-                args, kwargs = tree_map_only(nn.Parameter, self._all_gather, (args, kwargs))
-        return func(*args, **kwargs)
+        if self.is_paused or not (_has_slice(args) or _has_slice(kwargs.values())):
+            return func(*args, **kwargs)
+        return self._call_with_whole(func, args, kwargs)
+
+    def check_unchanged(self) -> None:
+        """Raise a `ConfigError` if the step has changed a gathered copy, which would be lost."""
+        counters, self._change_counters = self._change_counters, []
+        for name, counter, version in counters:
+            if counter._version != version:
+                raise ConfigError(
+                    f"The step changes {name} in place, of which each worker holds only a slice. "
+                    "Change it in a callback's on_step_end."
+                )
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call a torch function that has a split parameter among its arguments."""
+        name, part = attribute_name(func), _slice_of(args[0]) if args else None
+        if name in _SHAPE_ATTRIBUTES and part is not None and not self.shows_slice_shapes:
+            return func(placeholder(part.shape, args[0].dtype), *args[1:], **kwargs)
+        is_property = func.__name__ in ("__get__", "__set__")
+        if name in _LOCAL_FUNCTIONS or (is_property and name not in ("T", "mT", "data")):
+            return func(*args, **kwargs)
+        self.was_needed = True
+        args, kwargs = tree_map_only(nn.Parameter, self._all_gather, (args, kwargs))
+        if name != "data":
+            return func(*args, **kwargs)
+        # Unlike `data`, a detached tensor shares the count of changes.
+        return args[0].detach().copy_(args[1]) if args[1:] else args[0].detach()
 
     def _all_gather(self, parameter: torch.Tensor) -> torch.Tensor:
         """Return the whole parameter. This is a collective if it is split."""
         if (part := _slice_of(parameter)) is None:
             return parameter
-        # Under FSDP, the view is of the parameter's all-gathered slice.
-        local = parameter.view(parameter.shape)
-        return self._axis.all_gather(local, part.dim, part.shape[part.dim])
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            # Under FSDP, the view is of the parameter's all-gathered slice.
+            local = parameter.view(parameter.shape)
+            whole = self._axis.all_gather(local, part.dim, part.shape[part.dim])
+            counter = whole.detach()
+            counter.data = whole.new_empty(0)
+        self._change_counters.append((part.name, counter, counter._version))
+        return whole
 
 
-def _takes_slices(func: Any) -> bool:
-    """Return whether a torch function only reads or manages a tensor's metadata."""
-    if func.__name__ == "__get__":
-        return func.__self__.__name__ not in ("T", "mT")
-    return func.__name__ in _LOCAL_FUNCTIONS
+def _has_slice(values: Iterable[Any]) -> bool:
+    """Return whether a split parameter is among a function's arguments, or in a list among them."""
+    for value in values:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            if _has_slice(value):
+                return True
+        elif kind is not torch.Tensor and _slice_of(value) is not None:
+            return True
+    return False
 
 
 def _slice_of(value: Any) -> ParameterSlice | None:
     """Return the description of a split parameter, or None for any other value."""
-    return vars(value).get(SLICE_ATTRIBUTE) if isinstance(value, nn.Parameter) else None
+    return getattr(value, SLICE_ATTRIBUTE, None) if issubclass(type(value), nn.Parameter) else None

@@ -12,7 +12,7 @@ from torch import nn
 
 from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
 from raytrainer.distributed.mesh import Mesh
-from raytrainer.distributed.peer_collectives import PeerAxis
+from raytrainer.distributed.peer_collectives import PeerAxis, is_recomputing
 from raytrainer.distributed.tensor_parallel.dropout import PeerDropout
 from raytrainer.distributed.tensor_parallel.layers import SplitLayer
 from raytrainer.distributed.tensor_parallel.probe import LayerObserver, TensorProbe
@@ -20,22 +20,23 @@ from raytrainer.distributed.tensor_parallel.slices import WholeParameters
 from raytrainer.errors import ConfigError
 from raytrainer.utils.forwards import replacing_forwards
 
-_WATCHED_CALLS = 8  # So many calls of the step function are watched for uses of a split weight.
+_NO_OP = contextlib.nullcontext()
 
 
 class TensorSplit:
     """Computes a model's split layers from their slices, and has `TensorProbe` verify the result.
 
-    The probe tests the first call of each outermost module that contains split layers.
+    The probe tests the first call of each module that contains split layers, unless it has seen
+    that module run within another.
     """
 
     def __init__(self, model: nn.Module, layers: Sequence[SplitLayer], mesh: Mesh) -> None:
         self.probes_run, self._axis = 0, PeerAxis(mesh.tensor, mesh.peer_sync)
         self._whole_parameters = WholeParameters(self._axis)
         self._dropout = PeerDropout(model, layers, mesh.tensor)
-        self._watched_calls = {True: 0, False: 0}  # By whether gradients are enabled.
         self._observer: LayerObserver | None = None  # Only a probe has one.
         self._depth, self._verified = 0, set[nn.Module]()
+        self._seen = set[nn.Module]()  # The modules that the running probe has called.
         self._forwards = {layer.module: self._wrap_layer(layer) for layer in layers}
         members = set(self._forwards)
         for name, module in model.named_modules():
@@ -46,15 +47,12 @@ class TensorSplit:
         """Return a context in which the layers are split."""
         return replacing_forwards(self._forwards)
 
-    def watching_parameters(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context for a call of the step function, which may use a weight directly.
-
-        Watching costs time, so it ends if the first calls have used none.
-        """
-        self._watched_calls[has_gradients := torch.is_grad_enabled()] += 1
-        is_early = self._watched_calls[has_gradients] <= _WATCHED_CALLS
-        mode = self._whole_parameters
-        return mode if is_early or mode.was_needed else contextlib.nullcontext()
+    def run_step(self, step: Callable[[Any, Any], Any], model: Any, batch: Any) -> Any:
+        """Call the step function, which gets any weight whole that it uses outside its layer."""
+        with self._whole_parameters:
+            output = step(model, batch)
+        self._whole_parameters.check_unchanged()
+        return output
 
     def _wrap_layer(self, layer: SplitLayer) -> Callable[..., Any]:
         """Return the function that takes the place of a split layer's `forward`."""
@@ -80,8 +78,7 @@ class TensorSplit:
 
     def _run_layer(self, layer: SplitLayer, forward: Any, inputs: torch.Tensor) -> torch.Tensor:
         """Compute a layer from this peer's slices."""
-        is_recomputation = torch._C._current_graph_task_id() != -1
-        if layer.splits_activations and not (self._depth or is_recomputation):
+        if layer.splits_activations and not (self._depth or is_recomputing()):
             raise ConfigError(
                 f"The step calls {layer.name} itself, whose style {layer.style!r} gives each "
                 "worker other features. Call a module that contains it, or use the styles "
@@ -102,30 +99,35 @@ class TensorSplit:
 
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            self._depth += 1
-            try:
-                if self._depth == 1 and module not in self._verified:
-                    verify(args, kwargs)
+            if self._observer is not None:
+                self._seen.add(module)
                 return original(*args, **kwargs)
+            mode, self._depth = self._whole_parameters, self._depth + 1
+            try:
+                if module not in self._verified:
+                    verify(args, kwargs)
+                mode.shows_slice_shapes = True
+                is_outside_mode = mode.was_needed and self._depth == 1 and is_recomputing()
+                with mode if is_outside_mode else _NO_OP:
+                    return original(*args, **kwargs)
             finally:
                 self._depth -= 1
+                mode.shows_slice_shapes = self._depth > 0
 
         return forward
 
     def _verify(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> None:
         """Raise a `ConfigError` unless this call of `module` gives the unsplit call's result."""
-        if torch._C._current_graph_task_id() != -1:  # It recomputes a part of a verified call.
-            return
-        self.probes_run += 1
+        self.probes_run, self._seen = self.probes_run + 1, {module}
         probe = TensorProbe(name or type(module).__name__, module, self._axis, self._observing)
         probe.check(forward, args, kwargs)
-        self._verified.add(module)
+        self._verified |= self._seen
 
     @contextlib.contextmanager
     def _observing(self, observer: LayerObserver) -> Iterator[None]:
         """Let `observer` run the split layers within the block."""
         before, self._whole_parameters = self._whole_parameters, WholeParameters(self._axis)
-        self._observer = observer
+        self._observer, self._whole_parameters.shows_slice_shapes = observer, observer.is_split
         try:
             with self._whole_parameters:
                 yield

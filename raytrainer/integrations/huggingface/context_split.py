@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.peer_collectives import PeerAxis
 from raytrainer.errors import ConfigError
@@ -65,6 +66,11 @@ class ContextSplit:
         axis = PeerAxis(mesh.context, mesh.peer_sync)
         decoders = self._decoders if axis.size > 1 else []
         with contextlib.ExitStack() as stack:
+            # Compiled code must call a split output's `__torch_function__`, and not trace it.
+            if dynamo := sys.modules.get("torch._dynamo"):
+                opaque = dynamo.config.nontraceable_tensor_subclasses
+                opaque.add(SplitTokens)
+                stack.callback(opaque.discard, SplitTokens)
             for config in {id(decoder.config): decoder.config for decoder in decoders}.values():
                 own = config._attn_implementation
                 stack.callback(setattr, config, "_attn_implementation_internal", own)

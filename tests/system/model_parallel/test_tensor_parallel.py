@@ -77,6 +77,52 @@ def test_peers_draw_their_own_dropout_masks_between_split_layers(trainer):
     assert runner.fit(learner, helpers.loader(1, 1)).metrics["train/same"] == 0
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_penalty_that_begins_late_sees_whole_weights(trainer, strategy):
+    def penalized(model, batch):
+        loss = helpers.mse(model, batch).loss
+        if rt.context().step > 10:
+            for weight in (model[0].weight, model[2].weight):
+                loss = loss + (weight / weight.data.norm()).abs().sum() / weight.numel()
+        return loss
+
+    def train(**settings):
+        learner = helpers.learner(model=mlp, step=penalized)
+        return trainer(**settings, epochs=5).fit(learner, helpers.loader()).model
+
+    split = train(workers=4, tensor_parallel=split_mlp.TWO_PEERS, strategy=strategy)
+    helpers.assert_close(split, train(), 1e-5)
+
+
+class ScaledByItsWeight(nn.Sequential):
+    def forward(self, inputs):
+        return super().forward(inputs) * self[0].weight.norm()
+
+
+def test_module_within_a_checkpointed_block_may_use_a_split_weight(trainer):
+    class Block(nn.Sequential):
+        pass
+
+    def model():
+        return nn.Sequential(Block(ScaledByItsWeight(*mlp())))
+
+    plan = {"0.0.0": "colwise", "0.0.2": "rowwise"}
+    result = fit(trainer, plan, model=model, grad_checkpointing=(Block,))
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), model=model), 1e-5)
+
+
+def test_module_that_runs_only_in_training_is_probed_too(trainer):
+    class WithAuxiliaryHead(nn.ModuleList):
+        def forward(self, inputs):
+            return self[0](inputs) + (self[1](inputs) if self.training else 0)
+
+    def model():
+        return WithAuxiliaryHead([mlp(), mlp(partial(nn.Softmax, -1))])
+
+    with pytest.raises(rt.ConfigError, match="cannot split 1: it then computes something else"):
+        fit(trainer, {"*.0": "colwise", "*.2": "rowwise"}, model=model)
+
+
 def test_model_object_gets_its_trained_weights_back(trainer):
     torch.manual_seed(0)
     model = mlp()
@@ -106,6 +152,15 @@ REFUSED = {
     "direct call": (
         {"step": lambda model, batch: model[2](model[0](batch[0])).mean()},
         "The step calls 0 itself",
+    ),
+    "change in place": (
+        {
+            "step": lambda model, batch: [
+                model[0].weight.data.clamp_(-1, 1),
+                model(batch[0]).mean(),
+            ][1]
+        },
+        "changes 0.weight in place",
     ),
     "gradient penalty": (
         {"step": lambda model, batch: input_gradient(model, batch[0]).square().mean()},
