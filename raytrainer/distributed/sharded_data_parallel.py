@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.strategy import Peers, optimized_parameters
+from raytrainer.distributed.strategy import Peers, optimized_parameters, without_parameters
 
 
 class ShardedDataParallel(DataParallel):
@@ -48,16 +48,20 @@ class ShardedDataParallel(DataParallel):
         layout, world = self.layout, self.mesh.world
         self._assign_owners()
         updated = optimized_parameters(peers.optimizers) if self._owners else []
-        shards = [
-            (p, p.data, p.grad) for p in updated if id(p) in self._owners and p.grad is not None
-        ]
+        shards = [(p, p.data, p.grad) for p in updated if id(p) in self._owners and p.requires_grad]
         try:
             for parameter, data, gradient in shards:
-                whole = [layout.all_gather_parameter(parameter, t) for t in (data, gradient)]
-                parameter.grad = None
+                whole = layout.all_gather_parameter(parameter, data)
+                total = (
+                    None if gradient is None else layout.all_gather_parameter(parameter, gradient)
+                )
                 if self.owns(parameter):
-                    parameter.data, parameter.grad = (t.to(data.device) for t in whole)
-            super().apply_gradients(peers)
+                    parameter.grad, parameter.data = None, whole.to(data.device)
+                    parameter.grad = None if total is None else total.to(data.device)
+            # An optimizer may update even a parameter that has no gradient.
+            others = {id(p) for p in updated if not self.owns(p)}
+            with without_parameters(peers.optimizers, others):
+                super().apply_gradients(peers)
             for parameter, data, _ in shards:
                 shape = layout.full_shape(parameter)
                 result = parameter.data if self.owns(parameter) else data.new_empty(shape)

@@ -6,34 +6,72 @@ Such a probe runs a module both split and unsplit, and compares the results befo
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 from torch._C import _len_torch_function_stack
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import _pop_mode_temporarily
 
+from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.errors import ConfigError
 from raytrainer.utils.seeding import preserve_rng_state
 
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _AGREEING_SHARE = 0.9  # Rounding may send a few tokens to another expert.
 
 
 @contextlib.contextmanager
-def probing(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Make calls of `module` repeatable within the block, and hide them from the loss's tracer."""
+def probing(
+    module: nn.Module, device: torch.device, *, in_eval_mode: bool = True
+) -> Iterator[None]:
+    """Keep calls of `module` in the block from the user's hooks, its buffers and the loss's tracer.
+
+    `in_eval_mode` also makes the calls repeatable.
+    """
     with contextlib.ExitStack() as undo:
         for _ in range(_len_torch_function_stack()):
             undo.enter_context(_pop_mode_temporarily())
         for submodule in module.modules():
             undo.callback(setattr, submodule, "training", submodule.training)
-            submodule.training = False
-        with (
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-            preserve_rng_state(device),
-        ):
+            # In training, BatchNorm would exchange its statistics with ranks that do not probe.
+            submodule.training &= not (in_eval_mode or isinstance(submodule, _BatchNorm))
+            for hooks in (getattr(submodule, key) for key in _HOOK_TABLES):
+                for number in [number for number, hook in hooks.items() if _is_users(hook)]:
+                    undo.callback(hooks.__setitem__, number, hooks[number])
+                    hooks[number] = lambda *_: None
+        if not in_eval_mode:
+            buffers = BufferTracker(module)
+            undo.callback(buffers.restore, buffers.copy())
+        undo.enter_context(preserve_rng_state(device))
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
+
+
+def refuse_hooks(modules: Iterable[tuple[str, nn.Module]], setting: str, part: str) -> None:
+    """Raise a `ConfigError` if the user has a forward hook on one of these named modules.
+
+    Under the trainer's `setting`, the hook would see only a peer's own `part`, such as "tokens".
+    """
+    for name, module in modules:
+        if (module._forward_hooks or module._forward_pre_hooks) and any(
+            _is_users(hook) for key in _HOOK_TABLES for hook in getattr(module, key).values()
+        ):
+            raise ConfigError(
+                f"Under {setting}, the forward hook on {name} would see only one worker's {part}. "
+                "Use the model's outputs instead, as with output_hidden_states=True, or hook a "
+                "module that contains the split ones."
+            )
+
+
+def _is_users(hook: Any) -> bool:
+    """Return whether a hook is the user's, and not one with which a library does its own work."""
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return package not in ("torch", "transformers", "peft", "accelerate", "raytrainer")
 
 
 @contextlib.contextmanager

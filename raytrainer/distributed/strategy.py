@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -103,3 +104,17 @@ def optimized_parameters(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
     """Return the parameters of these optimizers, each once and in order."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return list({id(p): p for group in groups for p in group["params"]}.values())
+
+
+@contextlib.contextmanager
+def without_parameters(optimizers: Iterable[Optimizer], ids: Collection[int]) -> Iterator[None]:
+    """Take the parameters with these ids out of the optimizers' groups, until the block ends."""
+    lists = [group["params"] for item in optimizers for group in item.param_groups] if ids else []
+    before = [list(members) for members in lists]
+    try:
+        for members in lists:
+            members[:] = [parameter for parameter in members if id(parameter) not in ids]
+        yield
+    finally:
+        for members, original in zip(lists, before, strict=True):
+            members[:] = original

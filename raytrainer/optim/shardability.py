@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from raytrainer.distributed.strategy import optimized_parameters
+from raytrainer.distributed.strategy import optimized_parameters, without_parameters
 from raytrainer.errors import ConfigError
 from raytrainer.introspection.value_state import digest
 from raytrainer.optim import state_dict
@@ -25,18 +25,23 @@ _PARAMETERS_PER_GROUP = 8  # A trial updates this many parameters of each group.
 _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 
 
-def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module) -> bool:
+def is_separable(
+    built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module, *, removes: bool = False
+) -> bool:
     """Return whether the optimizers update each parameter independently, as ZeRO-1 needs.
 
     `built` has the optimizers, and `build()` makes throwaway ones like them. Optimizers other than
     torch's own are tested on tiny random parameters: once with a gradient on every parameter, and
-    once with a gradient on only half of the parameters.
+    once with a gradient on only half of the parameters. `removes` also takes the other half out of
+    the groups, as the update of whole tensors does.
     """
     if all(map(_is_stock_optimizer, built)):
         return True
     parameters = list(model.parameters())
     with contextlib.suppress(Exception), preserve_rng_state(parameters[0].device):
-        full, half = (_run_parameter_trial(build, model, parameters, stride) for stride in (1, 2))
+        full, half = (
+            _run_parameter_trial(build, model, parameters, stride, removes) for stride in (1, 2)
+        )
         return full == half
     return False
 
@@ -67,7 +72,9 @@ def find_whole_tensor_optimizers(
             n for n, ids in enumerate(members) if n not in numbers and ids & members[number]
         ]
         item = built[number]
-        if hasattr(item, "eval") or not is_separable([item], builder_of(number), model):
+        if hasattr(item, "eval") or not is_separable(
+            [item], builder_of(number), model, removes=True
+        ):
             raise ConfigError(
                 f"Each worker holds only a shard of the parameters, and {type(item).__name__} "
                 "needs whole tensors, all on one worker: it does not update each parameter on its "
@@ -105,7 +112,11 @@ def _is_stock_optimizer(optimizer: Any) -> bool:
 
 
 def _run_parameter_trial(
-    build: Callable[[], list[Any]], model: nn.Module, parameters: list[nn.Parameter], stride: int
+    build: Callable[[], list[Any]],
+    model: nn.Module,
+    parameters: list[nn.Parameter],
+    stride: int,
+    removes: bool,
 ) -> list[int]:
     """Step throwaway optimizers with a gradient on only every `stride`th parameter.
 
@@ -117,12 +128,14 @@ def _run_parameter_trial(
         built = build()
         tried = _trial_parameters(built)
         offsets = [torch.randn(p.shape, generator=generator) * n for n, p in enumerate(tried, 1)]
+        removed = set(map(id, tried[1::2])) if removes and stride > 1 else set()
         idle = [p.detach().clone() for p in tried[1::2]]
         for _ in range(_STEPS):
             for parameter, offset in list(zip(tried, offsets, strict=True))[::stride]:
                 parameter.grad = parameter.detach() + offset.to(parameter)
-            for optimizer in built:
-                optimizer.step()
+            with without_parameters(built, removed):
+                for optimizer in built:
+                    optimizer.step()
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         seen = [*tried[::2], *(tried[1::2] if stride > 1 else idle)]
         return [digest(item, 8) for item in (*seen, _shared_state(built, names))]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
+from typing import Any
 
 from raytrainer.distributed.fsdp.data_parallel import FullyShardedDataParallel
 from raytrainer.distributed.fsdp.model import ShardedModel
@@ -21,6 +23,13 @@ class DDPWithTensorPeers(ShardedDataParallel):
     """
 
     layout: TensorParallelModel
+
+    def run_backward(self, backward: Callable[[], Any], last: bool, is_plain: bool) -> None:
+        def with_whole_weights() -> None:
+            with self.layout.recomputing():
+                backward()
+
+        super().run_backward(with_whole_weights, last, is_plain)
 
     def finish_all_reduce(self, status: StepStatus) -> float:
         self._reducer.finish_all_reduce(status)

@@ -162,6 +162,10 @@ class TensorParallelModel(ModelLayout):
             step = partial(self._split.run_step, step)
         return self.inner.run_step(step, compiled, batch)
 
+    def recomputing(self) -> AbstractContextManager[Any]:
+        """Return the context in which a backward pass through the split model must run."""
+        return contextlib.nullcontext() if self._split is None else self._split.recomputing()
+
     def sync_shards(self, flag: bool = False) -> bool:
         if self._access is None:
             return self.inner.sync_shards(flag)

@@ -42,7 +42,7 @@ class LayerObserver:
     Attributes:
         is_split: Whether the layers compute from their slices, or from whole weights.
         poisons: Whether to put NaN into the features that other peers would compute. Any operation
-            that mixes features then shows, however small its effect.
+            that mixes features then shows, however small its effect, and also in training mode.
     """
 
     axis: PeerAxis
@@ -83,7 +83,8 @@ class TensorProbe:
 
         def run(observer: LayerObserver) -> list[tuple[str, torch.Tensor]]:
             own_args, own_kwargs = map_tensors((args, kwargs), _copy_tensor, _copy_cache)
-            with probing(self.module, device), self.observing(observer):
+            conditions = probing(self.module, device, in_eval_mode=not observer.poisons)
+            with conditions, self.observing(observer):
                 outputs = leaves(forward(*own_args, **own_kwargs))
                 results = [
                     _sample(t) for t in outputs if torch.is_tensor(t) and t.is_floating_point()
@@ -120,10 +121,9 @@ def _first_poisoned(
     poisoned: list[tuple[str, torch.Tensor]], expected: list[tuple[str, torch.Tensor]]
 ) -> str | None:
     """Return the name of the first recorded tensor that another peer's features have reached."""
-    for (name, tensor), (_, reference) in zip(poisoned, expected, strict=False):
-        if tensor.isnan().any() and not reference.isnan().any():
-            return name
-    return None
+    if any(tensor.isnan().any() for _, tensor in expected):
+        return None
+    return next((name for name, tensor in poisoned if tensor.isnan().any()), None)
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

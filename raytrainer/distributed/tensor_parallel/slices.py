@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -66,6 +67,8 @@ class WholeParameters(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.Tensor.backward:
+            return self._backward(*args, **kwargs)
         if self.is_paused or not (_has_slice(args) or _has_slice(kwargs.values())):
             return func(*args, **kwargs)
         return self._call_with_whole(func, args, kwargs)
@@ -79,6 +82,13 @@ class WholeParameters(TorchFunctionMode):
                     f"The step changes {name} in place, of which each worker holds only a slice. "
                     "Change it in a callback's on_step_end."
                 )
+
+    def _backward(self, tensor: torch.Tensor, gradient: Any = None, **options: Any) -> None:
+        """Run a backward pass within this mode, which torch leaves for `Tensor.backward`."""
+        edge = get_gradient_edge(tensor)
+        gradient = torch.ones_like(tensor) if gradient is None else gradient
+        with self:
+            torch.autograd.backward([edge], [gradient], **options)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Call a torch function that has a split parameter among its arguments."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.peer_collectives import PeerAxis, is_recomputing
+from raytrainer.distributed.split_check import refuse_hooks
 from raytrainer.distributed.tensor_parallel.dropout import PeerDropout
 from raytrainer.distributed.tensor_parallel.layers import SplitLayer
 from raytrainer.distributed.tensor_parallel.probe import LayerObserver, TensorProbe
@@ -38,7 +40,17 @@ class TensorSplit:
         self._depth, self._verified = 0, set[nn.Module]()
         self._seen = set[nn.Module]()  # The modules that the running probe has called.
         self._forwards = {layer.module: self._wrap_layer(layer) for layer in layers}
-        members = set(self._forwards)
+        members, sliced = set(self._forwards), {x.module for x in layers if x.splits_activations}
+        # These modules may take or return only this peer's features.
+        on_slices = [
+            item
+            for name, parent in model.named_modules()
+            if not sliced.isdisjoint(parent.children())
+            for item in islice(parent.named_modules(prefix=name), 1, None)
+        ]
+        self._refuse_hooks = torch.compiler.disable(
+            functools.partial(refuse_hooks, on_slices, "tensor_parallel", "features")
+        )
         for name, module in model.named_modules():
             if module not in members and not members.isdisjoint(module.modules()):
                 self._forwards[module] = self._wrap_container(name, module)
@@ -53,6 +65,10 @@ class TensorSplit:
             output = step(model, batch)
         self._whole_parameters.check_unchanged()
         return output
+
+    def recomputing(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for a backward pass, which may repeat a use of a whole weight."""
+        return self._whole_parameters if self._whole_parameters.was_needed else _NO_OP
 
     def _wrap_layer(self, layer: SplitLayer) -> Callable[..., Any]:
         """Return the function that takes the place of a split layer's `forward`."""
@@ -100,16 +116,16 @@ class TensorSplit:
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             if self._observer is not None:
-                self._seen.add(module)
+                self._seen.update([] if self._observer.poisons else [module])
                 return original(*args, **kwargs)
             mode, self._depth = self._whole_parameters, self._depth + 1
             try:
+                if self._depth == 1:
+                    self._refuse_hooks()
                 if module not in self._verified:
                     verify(args, kwargs)
                 mode.shows_slice_shapes = True
-                is_outside_mode = mode.was_needed and self._depth == 1 and is_recomputing()
-                with mode if is_outside_mode else _NO_OP:
-                    return original(*args, **kwargs)
+                return original(*args, **kwargs)
             finally:
                 self._depth -= 1
                 mode.shows_slice_shapes = self._depth > 0

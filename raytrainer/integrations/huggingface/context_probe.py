@@ -38,32 +38,36 @@ def check_split_call(call: DecoderCall, axis: PeerAxis) -> None:
     }
     with probing(call.decoder, call.inputs.device):
         short.run_unsplit(axis)  # An error here is not the split's.
-        for reason, fails in tests.items():
-            with failing_as(f"{refusal}: it runs only on whole sequences. {_REMEDY}"):
-                has_failed = fails()
-            if axis.sync.expect("the verdict", has_failed):
-                raise ConfigError(f"{refusal}: {reason}. {_REMEDY}")
+    for reason, fails in tests.items():
+        with failing_as(f"{refusal}: it runs only on whole sequences. {_REMEDY}"):
+            has_failed = fails()
+        if axis.sync.expect("the verdict", has_failed):
+            raise ConfigError(f"{refusal}: {reason}. {_REMEDY}")
 
 
 def _mixes_tokens(call: DecoderCall, axis: PeerAxis) -> bool:
     """Return whether a token affects others when attention is taken out.
 
     The middle token's embedding is NaN, which shows through any weight, even one that is still 0.
+    Dropout cannot hide that, so the decoder stays in training mode.
     """
     arguments, middle = dict(call.arguments), call.inputs.shape[1] // 2
-    if (ids := arguments.pop("input_ids", None)) is not None:
-        arguments["inputs_embeds"] = call.decoder.get_input_embeddings()(ids)  # type: ignore[operator]
-    poisoned = arguments["inputs_embeds"] = arguments["inputs_embeds"].clone()
-    poisoned[:, middle] = torch.nan
     arguments.pop("attention_mask", None)
-    hidden = _hidden_states(replace(call, arguments=arguments).run_unsplit(axis, is_tokenwise=True))
+    with probing(call.decoder, call.inputs.device, in_eval_mode=False):
+        if (ids := arguments.pop("input_ids", None)) is not None:
+            arguments["inputs_embeds"] = call.decoder.get_input_embeddings()(ids)  # type: ignore[operator]
+        poisoned = arguments["inputs_embeds"] = arguments["inputs_embeds"].clone()
+        poisoned[:, middle] = torch.nan
+        output = replace(call, arguments=arguments).run_unsplit(axis, is_tokenwise=True)
+    hidden = _hidden_states(output)
     return int(hidden.isnan().any(-1).sum()) > 1
 
 
 def _differs(call: DecoderCall, axis: PeerAxis, is_tokenwise: bool) -> bool:
     """Return whether the hidden states of the real tokens differ between split and unsplit."""
-    expected = _hidden_states(call.run_unsplit(axis, is_tokenwise=is_tokenwise))
-    actual = _hidden_states(call.run_split(axis, is_tokenwise=is_tokenwise)).detach()
+    with probing(call.decoder, call.inputs.device):
+        expected = _hidden_states(call.run_unsplit(axis, is_tokenwise=is_tokenwise))
+        actual = _hidden_states(call.run_split(axis, is_tokenwise=is_tokenwise)).detach()
     if (mask := call.arguments.get("attention_mask")) is not None:
         actual, expected = actual[mask != 0], expected[mask != 0]
     return rows_differ(actual, expected, tolerance_for(call.decoder, expected.device))

@@ -12,6 +12,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch import nn
 from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.peer_collectives import PeerAxis
+from raytrainer.distributed.split_check import refuse_hooks
 from raytrainer.errors import ConfigError
 from raytrainer.integrations.huggingface.context_attention import split_implementation
 from raytrainer.integrations.huggingface.context_call import DecoderCall
@@ -90,6 +92,8 @@ class ContextSplit:
             # Generation adds one token at a time to a cache, so every peer does all of it.
             if arguments.get("use_cache") or any(isinstance(v, cache) for v in arguments.values()):
                 return original(*args, **kwargs)
+            inside = islice(decoder.named_modules(), 1, None)
+            refuse_hooks(inside, "context_parallel", "tokens")
             call = DecoderCall(decoder, original, arguments)
             self._verify(call, axis)
             return replace(call, forward=self._compiled.get(decoder, original)).run_split(axis)

@@ -108,23 +108,33 @@ def test_rotary_embedding_that_adapts_to_the_length(trainer):
     assert_matches_plain_loop(trainer, model, lm.loader(samples=3, longest=20))
 
 
-def llama_with_a_silent_convolution():
-    """Return a Llama that mixes tokens through weights that are still 0."""
+class SilentConvolution(nn.Conv1d):
+    """Mixes tokens only in training, and through weights that are still 0."""
+
+    def __init__(self):
+        super().__init__(16, 16, 2, padding=1)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, hidden):
+        return super().forward(hidden.mT)[..., :-1].mT if self.training else hidden
+
+
+class OwnPositions(nn.Module):
+    """Changes the tokens beyond the first 60 of its input."""
+
+    def forward(self, hidden):
+        return hidden + (torch.arange(hidden.shape[1]) > 60)[:, None]
+
+
+def llama_with(layer):
     model = lm.build("llama")
-    model.model.mixer = mixer = nn.Conv1d(16, 16, 2, padding=1)
-    nn.init.zeros_(mixer.weight)
-    model.model.layers[0].mlp.register_forward_hook(
-        lambda module, args, output: output + mixer(output.mT)[..., :-1].mT
-    )
+    model.model.layers[0].mlp = layer()
     return model
 
 
-def llama_that_counts_its_own_positions():
-    """Return a Llama that is changed only beyond the first 60 tokens of its input."""
+def hooked_llama():
     model = lm.build("llama")
-    model.model.layers[0].mlp.register_forward_hook(
-        lambda module, args, output: output + (torch.arange(output.shape[1]) > 60)[:, None]
-    )
+    model.model.embed_tokens.register_forward_hook(lambda module, args, x: x / x.shape[1])
     return model
 
 
@@ -140,8 +150,9 @@ REFUSED = {
         ),
         "MambaModel: it relates tokens other than through",
     ),
-    "convolution": (llama_with_a_silent_convolution, "relates tokens other than through"),
-    "own positions": (llama_that_counts_its_own_positions, "by its index in the input"),
+    "convolution": (partial(llama_with, SilentConvolution), "relates tokens other than through"),
+    "own positions": (partial(llama_with, OwnPositions), "by its index in the input"),
+    "hook": (hooked_llama, "hook on embed_tokens would see only one worker's tokens"),
     "own attention": (partial(OwnAttention, 4, 4), "OwnAttention contains none"),
 }
 

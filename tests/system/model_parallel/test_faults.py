@@ -1,6 +1,7 @@
 """Kills, preemptions and errors on one context or tensor peer."""
 
 import itertools
+from unittest import mock
 
 import fault_injection
 import helpers
@@ -81,15 +82,17 @@ def failing_step(marker, place, error, step=5, split="train"):
             raise error
 
     def step_function(model, batch):
-        def hook(module, args, output):
+        def normalize(inputs):
             if place == "forward":
                 raise_once()
-            elif place == "backward" and output.requires_grad:
-                output.register_hook(raise_once)
+            elif place == "backward" and inputs.requires_grad:
+                inputs.register_hook(raise_once)
+            return type(norm).forward(norm, inputs)
 
         if place == "before":
             raise_once()
-        with model.model.layers[1].input_layernorm.register_forward_hook(hook):
+        norm = model.model.layers[1].input_layernorm
+        with mock.patch.object(norm, "forward", normalize):
             output = rt.transformers_step(model, batch)
         if place == "after":
             raise_once()

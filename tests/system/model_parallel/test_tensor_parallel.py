@@ -1,5 +1,6 @@
 """What is particular to tensor parallelism: plans, and their refusals."""
 
+import copy
 from functools import partial
 
 import helpers
@@ -9,6 +10,7 @@ import split_mlp
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
@@ -52,9 +54,10 @@ def test_optimizer_that_normalizes_rows_gets_whole_tensors(trainer):
     class RowNormalized(torch.optim.SGD):
         def step(self):
             for parameter in self.param_groups[0]["params"]:
-                if (gradient := parameter.grad) is not None:
-                    gradient = F.normalize(gradient) if gradient.ndim > 1 else gradient
-                    parameter.data.sub_(gradient, alpha=0.1)
+                if parameter.grad is None:  # As in Muon's reference code.
+                    parameter.grad = torch.zeros_like(parameter)
+                update = F.normalize(parameter.grad) if parameter.ndim > 1 else parameter.grad
+                parameter.data.mul_(0.99).sub_(update, alpha=0.1)
 
     def optimizer(model):
         return RowNormalized(model.parameters())
@@ -99,16 +102,54 @@ class ScaledByItsWeight(nn.Sequential):
         return super().forward(inputs) * self[0].weight.norm()
 
 
-def test_module_within_a_checkpointed_block_may_use_a_split_weight(trainer):
-    class Block(nn.Sequential):
-        pass
+def test_checkpointed_block_may_use_a_split_weight(trainer):
+    def model():
+        return nn.Sequential(ScaledByItsWeight(*mlp()))
+
+    plan = {"0.0": "colwise", "0.2": "rowwise"}
+    result = fit(trainer, plan, model=model, grad_checkpointing=(ScaledByItsWeight,))
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), model=model), 1e-5)
+
+
+class Squares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        ctx.save_for_backward(tensor)
+        return tensor.square().sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_own_checkpoint_and_function_may_take_a_split_weight(trainer, strategy):
+    def step(model, batch):
+        def scale(outputs):
+            return outputs * model[2].weight.norm()
+
+        outputs, weight = checkpoint(scale, model(batch[0]), use_reentrant=True), model[0].weight
+        return F.mse_loss(outputs, batch[1]) + 0.01 * Squares.apply(weight.view_as(weight))
+
+    runner = trainer(workers=4, tensor_parallel=split_mlp.TWO_PEERS, strategy=strategy)
+    result = runner.fit(helpers.learner(model=mlp, step=step), helpers.loader())
+    expected = helpers.plain_loop(helpers.loader(), model=mlp, step=step)
+    helpers.assert_close(result.model, expected, 1e-5)
+
+
+def test_probe_does_not_call_the_users_hooks(trainer):
+    def step(model, batch):
+        seen = []
+        with model[0].register_forward_hook(lambda module, args, output: seen.append(output)):
+            model(batch[0])
+        (output,) = seen
+        return F.mse_loss(output, batch[1])
 
     def model():
-        return nn.Sequential(Block(ScaledByItsWeight(*mlp())))
+        return nn.Sequential(mlp())
 
-    plan = {"0.0.0": "colwise", "0.0.2": "rowwise"}
-    result = fit(trainer, plan, model=model, grad_checkpointing=(Block,))
-    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), model=model), 1e-5)
+    result = fit(trainer, {"0.0": "colwise", "0.2": "rowwise"}, model=model, step=step)
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), model=model, step=step))
 
 
 def test_module_that_runs_only_in_training_is_probed_too(trainer):
@@ -119,7 +160,7 @@ def test_module_that_runs_only_in_training_is_probed_too(trainer):
     def model():
         return WithAuxiliaryHead([mlp(), mlp(partial(nn.Softmax, -1))])
 
-    with pytest.raises(rt.ConfigError, match="cannot split 1: it then computes something else"):
+    with pytest.raises(rt.ConfigError, match=r"something else, first in what reaches 1\.2"):
         fit(trainer, {"*.0": "colwise", "*.2": "rowwise"}, model=model)
 
 
@@ -132,10 +173,16 @@ def test_model_object_gets_its_trained_weights_back(trainer):
 
 
 class NearlyLocal(nn.Module):
-    """Mixes the features by less than bfloat16 could show."""
+    """Mixes the features by less than bfloat16 could show, and only in training."""
 
     def forward(self, inputs):
-        return inputs + 1e-3 * inputs.mean(-1, keepdim=True)
+        return inputs + 1e-3 * inputs.mean(-1, keepdim=True) if self.training else inputs
+
+
+def hooked_mlp():
+    model = mlp()
+    model[1].register_forward_hook(lambda module, args, output: None)
+    return model
 
 
 def in_bfloat16(model, batch):
@@ -149,6 +196,8 @@ REFUSED = {
         {"model": partial(mlp, NearlyLocal, torch.bfloat16), "step": in_bfloat16},
         "computes something else",
     ),
+    "hook": ({"model": hooked_mlp}, "hook on 1 would see only one worker's features"),
+    "copy": ({"step": lambda model, batch: copy.deepcopy(model)(batch[0]).mean()}, "cannot copy"),
     "direct call": (
         {"step": lambda model, batch: model[2](model[0](batch[0])).mean()},
         "The step calls 0 itself",
