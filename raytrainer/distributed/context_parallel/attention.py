@@ -157,6 +157,7 @@ class _BlockedAttention:
             )
             for total, term in zip((*_parts(block, *totals[:3]), *totals[3:]), terms, strict=True):
                 total.add_(term)
+            del terms, term  # Each may be as long as the sequence, and the next block has its own.
         del keys, values
         for number in (1, 2):
             totals[number] = self._reduce_scatter(totals[number])
