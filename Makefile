@@ -11,11 +11,12 @@ PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 unexport PYTHONDONTWRITEBYTECODE # Else each process compiles the package again.
 
 # What a suite needs besides .venv, and what runs it instead of .venv's Python.
+NEEDS_gpu := .venv/libraries
 NEEDS_libraries := .venv/libraries .venv/resnet18/model.safetensors .venv/smollm2/model.safetensors
 NEEDS_lightning_modules := .venv/libraries
 NEEDS_model_parallel := .venv/libraries
 NEEDS_newest := .venv/newest/installed
-NEEDS_oldest := .venv/oldest/installed
+NEEDS_oldest := .venv/oldest/installed .venv/libraries
 PYTHON_gpu = $(WITH_GPUS) $(BIN)/python
 PYTHON_newest := .venv/newest/bin/python
 PYTHON_oldest := .venv/oldest/bin/python

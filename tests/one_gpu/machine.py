@@ -8,7 +8,8 @@ import sys
 
 import torch
 
-PACKAGES = ["numpy", "pyarrow", "pytest", "triton", "lightning", "ray", "mlflow", "plotext"]
+PACKAGES = ["numpy", "pyarrow", "pytest", "triton", "transformers", "lightning"]
+PACKAGES += ["ray", "mlflow", "plotext"]
 
 
 def installed(name):

@@ -168,6 +168,7 @@ PARTS = [
     ),
     Tests("two-ranks", 70, HERE / "test_ranks.py", "two_ranks"),
     Tests("four-ranks", 90, HERE / "test_ranks.py", "four_ranks"),
+    Tests("model-parallel", 190, HERE / "test_model_parallel.py"),
     Tests("torchrun", 70, HERE / "test_torchrun_restart.py"),
     Benchmark("benchmark", 160),
 ]

@@ -3,21 +3,17 @@
 import contextlib
 import threading
 from datetime import timedelta
-from types import SimpleNamespace
 
 import gpus
 import helpers
 import pytest
-import servers
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from gpus import assert_close, block_network, learner, loader, plain_loop
-from rank_processes import RankProcesses
 from torch import nn
 
 import raytrainer as rt
-from raytrainer.distributed.nccl_environment import FAULT_TOLERANT
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
@@ -30,33 +26,8 @@ LENGTH = 1 << 20  # An all-reduce of so many numbers takes several of NCCL's chu
 
 
 @pytest.fixture(scope="module", params=[2, 4], ids=["two_ranks", "four_ranks"])
-def kept(request):
-    """Holds the processes from one test to the next."""
-    kept = SimpleNamespace(size=request.param, ranks=None)
-    yield kept
-    if kept.ranks:
-        kept.ranks.close()
-
-
-@pytest.fixture
-def ranks(kept):
-    """The processes. A test that leaves a call unfinished or failed costs the next its start."""
-    kept.ranks = kept.ranks or RankProcesses(kept.size, *servers.free_ports(1), FAULT_TOLERANT)
-    yield kept.ranks
-    if kept.ranks.is_busy:
-        kept.ranks.close()
-        kept.ranks = None
-
-
-@pytest.fixture
-def expect_nccl(record_property):
-    """Return a function that puts the ranks' transports into the report, and requires NCCL."""
-
-    def expect(transports):
-        record_property("transport", ", ".join(sorted(set(transports))))
-        assert set(transports) == {"NCCL"}
-
-    return expect
+def rank_count(request):
+    return request.param
 
 
 @contextlib.contextmanager
@@ -124,27 +95,6 @@ def test_abort_frees_the_ranks_that_wait_for_a_peer_and_all_reconnect(ranks, exp
     sums, transports = zip(*ranks.run(reconnect), strict=True)
     expect_nccl(transports)
     assert sums == (total,) * size
-
-
-@pytest.fixture
-def fit(ranks, expect_nccl, tmp_path):
-    """Return a function that trains on all ranks, and returns each one's weights and metrics."""
-
-    def fit(gpu_learner, *data, **settings):
-        def on_rank(rank):
-            events = helpers.Events()
-            quiet = {"storage_path": tmp_path, "loggers": [], "progress": events}
-            result = rt.Trainer(device="cuda", **quiet, **settings).fit(gpu_learner, *data)
-            devices = [event.device for event in events.of(rt.RunStarted)]
-            return SimpleNamespace(model=result.model, metrics=result.metrics, devices=devices)
-
-        results = ranks.run(on_rank)
-        expect_nccl([device.removeprefix("cuda, ") for device in results[0].devices])
-        for other in results[1:]:
-            helpers.assert_same_bits(other.model, results[0].model)
-        return results[0]
-
-    return fit
 
 
 STRATEGIES = ["ddp", "zero1", "fsdp", pytest.param(rt.FSDP(replicas=2), id="fsdp_replicas")]

@@ -54,19 +54,28 @@ def run(*command, cwd):
     return code, report
 
 
-@pytest.mark.timeout(1000)
+@pytest.mark.timeout(1300)
 def test_rehearsal_passes_without_ray_mlflow_plotext_or_an_installed_raytrainer(tmp_path):
     python = python_with_only([*NEEDED, "lightning"], tmp_path / "environment")
     assert subprocess.run([python, "-I", "-c", "import raytrainer"]).returncode == 1
-    code, report = run(*SIMULATOR, python, COMMAND, "--seconds=950", cwd=tmp_path)
-    assert (code, "All 7 parts passed." in report) == (0, True)
+    code, report = run(*SIMULATOR, python, COMMAND, "--seconds=1250", cwd=tmp_path)
+    assert (code, "All 8 parts passed." in report) == (0, True)
     assert "| torch | 2.11.0" in report
     assert "| GPU | simulated" in report
     for name in ("ray", "mlflow", "plotext"):
         assert f"| {name} | not installed |" in report
     for contender in ("by-hand", "raytrainer", "lightning"):
         assert f"| gpt2 | {contender} |" in report
-    assert report.count("real NCCL has connected no ranks") == 3
+    assert report.count("real NCCL has connected no ranks") == 4
+    assert "| test_torch_model_with_a_plan_matches_a_plain_loop[fsdp] | passed |" in report
+    assert "needs transformers" in report
+
+
+@pytest.mark.timeout(600)
+def test_no_model_parallel_test_is_skipped_with_transformers(tmp_path):
+    options = ["--only=model-parallel", "--seconds=550"]
+    code, report = run(*SIMULATOR, sys.executable, COMMAND, *options, cwd=tmp_path)
+    assert (code, "skipped" in report) == (0, False)
 
 
 def test_report_says_that_lightning_is_absent(tmp_path):
