@@ -29,7 +29,26 @@ class PeerMismatchError(GroupBrokenError):
     """Signals that a peer is not about to run the same collective, usually since it has raised.
 
     The code that runs the user's step catches it, and then calls `PeerSync.sync_exit`.
+
+    Attributes:
+        own_error: What this peer's step function has raised, if the others' have not.
     """
+
+    own_error: Exception | None = None
+
+
+@contextlib.contextmanager
+def raising_own_errors() -> Iterator[None]:
+    """Turn a `PeerMismatchError` back into this peer's own error, if it carries one."""
+    try:
+        yield
+    except PeerMismatchError as mismatch:
+        if mismatch.own_error is None:
+            raise
+        error = mismatch.own_error
+    else:
+        return
+    raise error
 
 
 def different_paths_error() -> ConfigError:
@@ -100,6 +119,17 @@ class PeerSync:
                 return merged.flags
             self.has_mismatch = True
         raise PeerMismatchError("A context or tensor peer has left the step")
+
+    def expect_error(self, error: Exception) -> None:
+        """Raise `PeerMismatchError` unless the step function has raised alike on all peers.
+
+        Code that tries the step, as the loss probe does, may go on only after such an error.
+        """
+        try:
+            self.expect(("an error", type(error).__name__))
+        except PeerMismatchError as mismatch:
+            mismatch.own_error = error
+            raise
 
     def sync_exit(self, point: PeerExit, flags: int) -> int:
         """Wait until all peers have reached `point` or a later one, and return their joint flags.

@@ -353,7 +353,7 @@ class Components:
         Returns a new `ErrorSync`, through which the ranks of `mesh` learn of each other's errors.
         """
         self.context.rank, self.context.world_size = mesh.world.rank, mesh.world.size
-        self.user_step.data_size = mesh.data.size
+        self.user_step.data_size, self.user_step.peer_sync = mesh.data.size, mesh.peer_sync
         if mesh.peers.size > 1:  # A test calls the model, which old and new peers must do together.
             self.user_step.packing.forget_tests()
         return ErrorSync(mesh, self.layout, self.context, self.user_requests, self.lockstep)

@@ -27,7 +27,7 @@ from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.sample_indices import SampleIndexer
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.peer_sync import PeerExit
+from raytrainer.distributed.peer_sync import PeerExit, raising_own_errors
 from raytrainer.distributed.step_status import OUT_OF_MEMORY
 from raytrainer.errors import ConfigError
 from raytrainer.integrations.huggingface.step import from_model_output
@@ -427,7 +427,7 @@ class Evaluator:
             preserving_requires_grad(model) if self.learner.phases else contextlib.nullcontext()
         )
         with (
-            self._with_peers(eval_pass),
+            self._with_peers() as flags,
             self.error_sync.capturing(self.where),
             preserving_modes(model),
             preserving_flags,
@@ -437,22 +437,27 @@ class Evaluator:
             for module in self.in_train_mode:
                 module.training = True
             try:
-                self._visit_batches(loader, eval_forward, eval_pass, prefetcher, writer)
+                with raising_own_errors():
+                    self._visit_batches(loader, eval_forward, eval_pass, prefetcher, writer)
             except Exception as error:
                 can_shrink = self._size_for(eval_forward).is_auto and not self.learner.lockstep
                 if not (can_shrink and eval_pass.oom_microbatch_size and is_out_of_memory(error)):
                     raise
+                flags.append(OUT_OF_MEMORY)
         if self.error_sync.failure:
             self.control_client.request_sync()
         eval_forward.end()
 
     @contextlib.contextmanager
-    def _with_peers(self, eval_pass: _EvalPass) -> Iterator[None]:
-        """Split the model's calls over the context and tensor peers, and wait for them on exit."""
+    def _with_peers(self) -> Iterator[list[int]]:
+        """Split the model's calls over the context and tensor peers, and wait for them on exit.
+
+        A block that ends early without an error adds its reason to the list, as a status flag.
+        """
+        flags: list[int] = []
         with self.layout.splitting(self.mesh):
-            yield
-            is_cut_short = eval_pass.oom_microbatch_size and not self.mesh.peer_sync.has_mismatch
-            self.error_sync.sync_peers(PeerExit.PASSES, OUT_OF_MEMORY if is_cut_short else 0)
+            yield flags
+            self.error_sync.sync_peers(PeerExit.PASSES, sum(flags))
         self.mesh.confirm_peer_collectives()
 
     def _visit_batches(

@@ -25,7 +25,7 @@ from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.batch_norm.layers import LocalBatchNorm
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.distributed.peer_sync import PeerExit
+from raytrainer.distributed.peer_sync import PeerExit, raising_own_errors
 from raytrainer.distributed.step_status import StepStatus
 from raytrainer.errors import ConfigError
 from raytrainer.global_loss.plan import LossPlan
@@ -404,7 +404,7 @@ class ForwardBackward:
         self.largest_microbatch = max(self.largest_microbatch, microbatch.samples)
         with self.error_sync.capturing():
             try:
-                with self.deterministic_mode:
+                with self.deterministic_mode, raising_own_errors():
                     yield
             except Exception as error:
                 if self.lockstep or not (remedy := self._retry_flag(error, microbatch)):

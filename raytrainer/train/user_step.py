@@ -103,6 +103,7 @@ class UserStep:
         self._layout, self._run = layout, layout.run_step
         self.context, self._user_requests, model = context, user_requests, context.model
         self.data_size = 1  # The number of ranks that split each batch.
+        self.peer_sync = layout.mesh.peer_sync  # Each generation replaces it.
         self._precision = learner.precision
         # A metric may run a frozen module, such as a reward model.
         self._metric_scope = layout.unsharded if learner.frozen else contextlib.nullcontext
@@ -151,6 +152,9 @@ class UserStep:
         try:
             with autocast(self._precision, self.context.device):
                 return self._run(run, self._model, microbatch.batch)
+        except Exception as error:
+            self.peer_sync.expect_error(error)
+            raise
         finally:
             self._user_requests.in_step = was_in_step
 

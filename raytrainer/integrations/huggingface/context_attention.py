@@ -15,6 +15,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from raytrainer.distributed.context_parallel.assignment import TokenAssignment
@@ -132,12 +133,18 @@ def _attention(
     ) -> torch.Tensor:
         block_mask: Any
         if block.is_causal and query.is_cuda and len(block.queries) > 1 and not is_eager:
-            from torch.nn.attention.bias import causal_lower_right
-
-            block_mask = causal_lower_right(len(block.queries), len(block.keys))
+            block_mask = _causal_bias(len(block.queries), len(block.keys))
+            if torch.is_autocast_enabled("cuda"):  # This mask picks a kernel before autocast acts.
+                dtype = torch.get_autocast_dtype("cuda")
+                query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         else:
             block_mask = mask.build(block.queries, block.keys)
             block_mask = _additive(block_mask, query.dtype) if is_eager else block_mask
+        if not is_eager and _reads_grouped_keys(query, value, block_mask, options):
+            rate, scale = options.get("dropout", 0.0), options.get("scaling")
+            return F.scaled_dot_product_attention(
+                query, key, value, block_mask, rate, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
         return function(module, query, key, value, block_mask, **options)[0]  # type: ignore[no-any-return]
 
     parameters = [p for p in module.parameters(recurse=False) if p.requires_grad]
@@ -151,6 +158,32 @@ def _own_function(module: nn.Module, is_eager: bool) -> Callable[..., Any]:
     if is_eager:
         return sys.modules[type(module).__module__].eager_attention_forward  # type: ignore[no-any-return]
     return ALL_ATTENTION_FUNCTIONS["sdpa"]  # type: ignore[no-any-return]
+
+
+def _reads_grouped_keys(
+    query: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, options: dict[str, Any]
+) -> bool:
+    """Return whether a fused kernel can serve several query heads from one head's keys.
+
+    Given any mask, transformers would instead copy the whole sequence's keys for each query head.
+    """
+    if query.shape[1] == value.shape[1] or options.get("position_bias") is not None:
+        return False
+    fits_flash = query.itemsize == 2 and query.shape[-1] == value.shape[-1] <= 256
+    return query.is_cpu or (fits_flash and type(mask) is not torch.Tensor)
+
+
+def _causal_bias(queries: int, keys: int) -> torch.Tensor:
+    """Return `causal_lower_right(queries, keys)`, for which SDPA's fused kernels need no mask.
+
+    That function fails under a dispatch mode, such as the loss probe's. It also allocates 8 bytes
+    on the host for each pair of a query and a key.
+    """
+    from torch.nn.attention.bias import CausalBias, CausalVariant
+
+    bias = torch.Tensor._make_subclass(CausalBias, torch.empty(0, device="cpu"))
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias
 
 
 def _explicit(mask: torch.Tensor | None, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from raytrainer.integrations.huggingface.context_call import DecoderCall
 from raytrainer.utils.pytree import leaves
 
 _SHORT_LENGTH = 48
+_COMPARED_TOKENS = 256
 _LONG_LENGTH = 16384  # Without attention, and without a graph, so many tokens cost little memory.
 _REMEDY = "Use context_parallel=1, and save memory with grad_checkpointing or tensor_parallel."
 
@@ -65,11 +66,15 @@ def _mixes_tokens(call: DecoderCall, axis: PeerAxis) -> bool:
 
 def _differs(call: DecoderCall, axis: PeerAxis, is_tokenwise: bool) -> bool:
     """Return whether the hidden states of the real tokens differ between split and unsplit."""
+    sample = slice(None, None, max(call.inputs.shape[1] // _COMPARED_TOKENS, 1) | 1)
     with probing(call.decoder, call.inputs.device):
-        expected = _hidden_states(call.run_unsplit(axis, is_tokenwise=is_tokenwise))
-        actual = _hidden_states(call.run_split(axis, is_tokenwise=is_tokenwise)).detach()
+        expected, actual = (
+            _hidden_states(run(axis, is_tokenwise=is_tokenwise))[:, sample].detach().clone()
+            for run in (call.run_unsplit, call.run_split)
+        )
     if (mask := call.arguments.get("attention_mask")) is not None:
-        actual, expected = actual[mask != 0], expected[mask != 0]
+        is_real = mask[:, sample] != 0
+        actual, expected = actual[is_real], expected[is_real]
     return rows_differ(actual, expected, tolerance_for(call.decoder, expected.device))
 
 

@@ -142,6 +142,28 @@ def test_stop_on_one_peer_stops_all(trainer, layout):
     assert_ends_as_uninterrupted(fit(trainer, layout, stop, name="run"), trainer, layout)
 
 
+@pytest.mark.parametrize("error", [ValueError("only here"), torch.OutOfMemoryError()], ids=repr)
+def test_error_on_one_peer_is_not_lost_in_the_loss_probe(trainer, tmp_path, error):
+    """The probe expects some of its trials to fail, but only on all peers alike."""
+
+    def step(model, batch):
+        context = rt.context()
+        if context.is_trial and context.rank == 1:
+            is_later_trial = not helpers.once(tmp_path / "first trial")
+            if is_later_trial and helpers.once(tmp_path / "fault"):
+                raise error
+        return rt.transformers_step(model, batch)
+
+    runner, train = trainer(**LAYOUTS["context-ddp"]), lm.loader(samples=8, batch_size=4)
+    learner = lm.learner(step=step, micro_batch_size="auto")
+    if isinstance(error, ValueError):
+        with pytest.raises(rt.TrainingError, match=r"Worker 1 .*only here"):
+            runner.fit(learner, train)
+    else:
+        helpers.assert_close(runner.fit(learner, train).model, lm.plain_loop("llama", train), 2e-5)
+    assert (tmp_path / "fault").exists()
+
+
 def calls_twice_on_rank_1(model, batch):
     if rt.context().rank == 1 and rt.context().step == 3:
         lm.own_loss(model, batch)
