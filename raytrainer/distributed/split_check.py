@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ def probing(
             yield
 
 
-def refuse_hooks(modules: Iterable[tuple[str, nn.Module]], setting: str, part: str) -> None:
+def refuse_forward_hooks(modules: Iterable[tuple[str, nn.Module]], setting: str, part: str) -> None:
     """Raise a `ConfigError` if the user has a forward hook on one of these named modules.
 
     Under the trainer's `setting`, the hook would see only a peer's own `part`, such as "tokens".
@@ -65,6 +66,30 @@ def refuse_hooks(modules: Iterable[tuple[str, nn.Module]], setting: str, part: s
                 "Use the model's outputs instead, as with output_hidden_states=True, or hook a "
                 "module that contains the split ones."
             )
+
+
+def refuse_backward_hooks(model: nn.Module) -> None:
+    """Raise a `ConfigError` if the user has a backward hook on a module or a parameter of `model`.
+
+    Each peer has only one term of every gradient, so a hook that clips would change the result.
+    """
+    if not torch.is_grad_enabled():
+        return
+    with torch._C.DisableTorchFunction():  # Reading a sharded parameter's hooks would gather it.
+        for name, owner in chain(model.named_modules(), model.named_parameters()):
+            tables = filter(None, (getattr(owner, key, None) for key in _backward_tables(owner)))
+            if any(_is_users(hook) for table in tables for hook in table.values()):
+                raise ConfigError(
+                    f"Under context or tensor parallelism, the backward hook on {name} would see "
+                    "only one worker's part of the gradient. Read or change the summed gradients "
+                    "in a callback's on_before_update."
+                )
+
+
+def _backward_tables(owner: object) -> tuple[str, str]:
+    """Return the names of the attributes in which a module or a parameter keeps backward hooks."""
+    is_module = isinstance(owner, nn.Module)
+    return "_backward_hooks", "_backward_pre_hooks" if is_module else "_post_accumulate_grad_hooks"
 
 
 def _is_users(hook: Any) -> bool:

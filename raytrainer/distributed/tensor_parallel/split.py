@@ -14,7 +14,7 @@ from torch import nn
 from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.peer_collectives import PeerAxis, is_recomputing
-from raytrainer.distributed.split_check import refuse_hooks
+from raytrainer.distributed.split_check import refuse_backward_hooks, refuse_forward_hooks
 from raytrainer.distributed.tensor_parallel.dropout import PeerDropout
 from raytrainer.distributed.tensor_parallel.layers import SplitLayer
 from raytrainer.distributed.tensor_parallel.probe import LayerObserver, TensorProbe
@@ -48,9 +48,12 @@ class TensorSplit:
             if not sliced.isdisjoint(parent.children())
             for item in islice(parent.named_modules(prefix=name), 1, None)
         ]
-        self._refuse_hooks = torch.compiler.disable(
-            functools.partial(refuse_hooks, on_slices, "tensor_parallel", "features")
-        )
+
+        def check_hooks() -> None:
+            refuse_forward_hooks(on_slices, "tensor_parallel", "features")
+            refuse_backward_hooks(model)
+
+        self._check_hooks = torch.compiler.disable(check_hooks)
         for name, module in model.named_modules():
             if module not in members and not members.isdisjoint(module.modules()):
                 self._forwards[module] = self._wrap_container(name, module)
@@ -121,7 +124,7 @@ class TensorSplit:
             mode, self._depth = self._whole_parameters, self._depth + 1
             try:
                 if self._depth == 1:
-                    self._refuse_hooks()
+                    self._check_hooks()
                 if module not in self._verified:
                     verify(args, kwargs)
                 mode.shows_slice_shapes = True

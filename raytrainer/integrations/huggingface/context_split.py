@@ -21,7 +21,7 @@ from torch import nn
 from raytrainer.distributed.context_parallel.split_tokens import SplitTokens
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.peer_collectives import PeerAxis
-from raytrainer.distributed.split_check import refuse_hooks
+from raytrainer.distributed.split_check import refuse_backward_hooks, refuse_forward_hooks
 from raytrainer.errors import ConfigError
 from raytrainer.integrations.huggingface.context_attention import split_implementation
 from raytrainer.integrations.huggingface.context_call import DecoderCall
@@ -58,6 +58,7 @@ class ContextSplit:
         decoders += (decoder for module in frozen for decoder in _find_decoders(module))
         self._decoders, self.probes_run = list(dict.fromkeys(decoders)), 0
         self._verified: dict[Any, int] = {}  # The bit length of each kind's longest sequence.
+        self._model = model
         self._mesh: Mesh | None = None
 
     @contextlib.contextmanager
@@ -93,7 +94,8 @@ class ContextSplit:
             if arguments.get("use_cache") or any(isinstance(v, cache) for v in arguments.values()):
                 return original(*args, **kwargs)
             inside = islice(decoder.named_modules(), 1, None)
-            refuse_hooks(inside, "context_parallel", "tokens")
+            refuse_forward_hooks(inside, "context_parallel", "tokens")
+            refuse_backward_hooks(self._model)
             call = DecoderCall(decoder, original, arguments)
             self._verify(call, axis)
             return replace(call, forward=self._compiled.get(decoder, original)).run_split(axis)

@@ -210,6 +210,25 @@ def test_hooks_see_the_whole_model_also_on_one_rank(trainer, layout):
     assert result.metrics == pytest.approx(expected.metrics, rel=1e-4)
 
 
+def with_backward_hook():
+    model = lm.build("llama")
+    model.lm_head.register_full_backward_hook(lambda _, inputs, __: (inputs[0].clamp(-1, 1),))
+    return model
+
+
+def with_parameter_hook():
+    model = lm.build("llama")
+    model.model.norm.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return model
+
+
+@some_layouts
+@pytest.mark.parametrize("model", [with_backward_hook, with_parameter_hook])
+def test_hook_that_would_see_a_part_of_a_gradient_is_refused(trainer, layout, model):
+    with pytest.raises(rt.ConfigError, match=r"backward hook on (lm_head|model.norm.weight)"):
+        trainer(**layout).fit(lm.learner(model), lm.loader())
+
+
 @some_layouts
 def test_frozen_teacher_gives_the_one_worker_result(trainer, layout):
     def distill(model, batch):
