@@ -101,7 +101,7 @@ class PeerAxis:
                 "An output that the workers share was used after its step, when the others no "
                 "longer take part. Keep output.detach() instead."
             )
-        self.sync.expect((name, tuple(shape), dtype.itemsize))
+        self.sync.sync_intent((name, tuple(shape), dtype.itemsize))
 
 
 class _Collective(torch.autograd.Function):

@@ -91,7 +91,7 @@ class PeerSync:
 
     Attributes:
         is_active: Whether all peers are running the same code, so that the model may be split.
-        has_mismatch: Whether `expect` has raised since the last `sync_exit`.
+        has_mismatch: Whether `sync_intent` has raised since the last `sync_exit`.
     """
 
     def __init__(self, group: ProcessGroup) -> None:
@@ -106,7 +106,7 @@ class PeerSync:
         finally:
             self.is_active = False
 
-    def expect(self, intent: Hashable, flags: int = 0) -> int:
+    def sync_intent(self, intent: Hashable, flags: int = 0) -> int:
         """Raise `PeerMismatchError` unless all peers are about to do `intent`, such as a gather.
 
         Return the union of the peers' `flags`. Outside `activated`, this checks nothing.
@@ -120,13 +120,13 @@ class PeerSync:
             self.has_mismatch = True
         raise PeerMismatchError("A context or tensor peer has left the step")
 
-    def expect_error(self, error: Exception) -> None:
+    def sync_error(self, error: Exception) -> None:
         """Raise `PeerMismatchError` unless the step function has raised alike on all peers.
 
         Code that tries the step, as the loss probe does, may go on only after such an error.
         """
         try:
-            self.expect(("an error", type(error).__name__))
+            self.sync_intent(("an error", type(error).__name__))
         except PeerMismatchError as mismatch:
             mismatch.own_error = error
             raise

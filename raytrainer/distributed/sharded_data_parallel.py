@@ -59,7 +59,7 @@ class ShardedDataParallel(DataParallel):
                     parameter.grad, parameter.data = None, whole.to(data.device)
                     parameter.grad = None if total is None else total.to(data.device)
             # An optimizer may update even a parameter that has no gradient.
-            others = {id(p) for p in updated if not self.owns(p)}
+            others = {key for key, owner in self._owners.items() if owner != world.rank}
             with without_parameters(peers.optimizers, others):
                 super().apply_gradients(peers)
             for parameter, data, _ in shards:

@@ -484,7 +484,7 @@ class Evaluator:
                 writer.observe_batch(eval_pass.batches, step_batch)
             self.context.batch_index = eval_pass.batches
             is_interrupted = self.control_client.wants_sync or self.control_client.is_leaving
-            is_interrupted = bool(self.mesh.peer_sync.expect("the next batch", is_interrupted))
+            is_interrupted = bool(self.mesh.peer_sync.sync_intent("the next batch", is_interrupted))
             if in_lockstep:
                 self.layout.barrier()  # Another rank's data code may be using the model.
                 is_interrupted = lockstep.sync_microbatch_counts(

@@ -153,7 +153,7 @@ class UserStep:
             with autocast(self._precision, self.context.device):
                 return self._run(run, self._model, microbatch.batch)
         except Exception as error:
-            self.peer_sync.expect_error(error)
+            self.peer_sync.sync_error(error)
             raise
         finally:
             self._user_requests.in_step = was_in_step

@@ -147,7 +147,7 @@ class CollectiveNegotiator:
 
         This waits for the other ranks, unless they follow a recorded order.
         """
-        self._peers.expect(PAUSE)
+        self._peers.sync_intent(PAUSE)
         if (position := self._follower.find(PAUSE)) is not None:
             self._follower.run(position, {})
         else:
@@ -156,7 +156,7 @@ class CollectiveNegotiator:
 
     def barrier(self) -> None:
         """Join other ranks' FSDP collectives until all are ready for a non-FSDP collective."""
-        self._peers.expect(request := CollectiveRequest(CollectiveKind.BARRIER))
+        self._peers.sync_intent(request := CollectiveRequest(CollectiveKind.BARRIER))
         self._sync_until(request)
 
     def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
@@ -166,7 +166,7 @@ class CollectiveNegotiator:
         `checksum`, the checksum of the new, unsharded value.
         """
         local = CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum))
-        self._peers.expect(local._replace(numbers=(shard.number,)))
+        self._peers.sync_intent(local._replace(numbers=(shard.number,)))
         is_agreed = len(self._sync_until(local).requests) == 1
         self._collectives.memory.synchronize()
         return is_agreed
@@ -188,7 +188,7 @@ class CollectiveNegotiator:
 
         `ends_passes` ends what `begin_passes` began.
         """
-        self._peers.expect(_END)
+        self._peers.sync_intent(_END)
         self.finish_order()
         while True:
             local = value()
@@ -208,7 +208,7 @@ class CollectiveNegotiator:
 
     def _run(self, request: CollectiveRequest, gradients: Gradients) -> ShardCollective | None:
         """Run a collective that this rank needs, and return it if it is an all-gather."""
-        self._peers.expect(request)
+        self._peers.sync_intent(request)
         if (position := self._follower.find(request)) is not None:
             return self._follower.run(position, gradients)
         self._follower.finish()

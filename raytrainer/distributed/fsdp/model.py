@@ -27,8 +27,6 @@ from raytrainer.distributed.fsdp.unshard_on_access import ParameterUnsharder
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.errors import ConfigError
-from raytrainer.serialization import nested_state
-from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
 from raytrainer.utils.hashing import fingerprint
 
 T = TypeVar("T")
@@ -85,30 +83,12 @@ class ShardedModel(ModelLayout):
         )
 
     def wrap_shards(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        def wrap(tensor: torch.Tensor) -> Any:
-            if tensor.ndim and tensor.shape != shard.data.shape:
-                raise ConfigError(
-                    f"The optimizer keeps state for {shard.name} that is not a number for each of "
-                    'its elements, so FSDP cannot split it. Use strategy="zero1".'
-                )
-            return TensorShard(tensor, shard.shape) if tensor.ndim else tensor
-
-        if id(parameter) not in self._shards:
-            return value
-        shard = self._shards[id(parameter)]
-        return nested_state.map_state_tensors(value, wrap)
+        shard = self._shards.get(id(parameter))
+        return value if shard is None else shard.wrap_state(value)
 
     def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        def take(tensor: torch.Tensor | LazyTensor) -> Any:
-            if tuple(tensor.shape) != shard.shape:
-                return tensor
-            rows = tensor[shard.rows]
-            return rows if isinstance(rows, LazyTensor) else rows.to(shard.data.device, copy=True)
-
-        if id(parameter) not in self._shards:
-            return value
-        shard = self._shards[id(parameter)]
-        return nested_state.map_state_tensors(value, take)
+        shard = self._shards.get(id(parameter))
+        return value if shard is None else shard.slice_state(value)
 
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.errors import ConfigError
+from raytrainer.serialization import nested_state
+from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
 
 
 class ParameterShard:
@@ -17,6 +20,8 @@ class ParameterShard:
 
     All chunks have the same size, except that the last ranks' may be short or empty.
     """
+
+    corner: tuple[int, int] | None = None  # See `TensorShard`. FSDP's chunks lie in rank order.
 
     def __init__(
         self, name: str, parameter: nn.Parameter, number: int, group: ProcessGroup
@@ -43,6 +48,36 @@ class ParameterShard:
         """Return this rank's shard of the parameter's gradient, if it has one."""
         with torch._C.DisableTorchFunctionSubclass():
             return self.parameter.grad
+
+    def wrap_state(self, state: Any) -> Any:
+        """Return this rank's weights or optimizer state with each tensor as a `TensorShard`."""
+
+        def wrap(tensor: torch.Tensor) -> Any:
+            if tensor.ndim and tensor.shape != self.data.shape:
+                raise ConfigError(
+                    f"The optimizer keeps state for {self.name} that is not a number for each of "
+                    'its elements, so it cannot be sharded. Use strategy="zero1", without '
+                    "tensor_parallel."
+                )
+            return TensorShard(tensor, self.shape, self.corner) if tensor.ndim else tensor
+
+        return nested_state.map_state_tensors(state, wrap)
+
+    def slice_state(self, state: Any) -> Any:
+        """Return `state` with only this rank's part of each tensor that has the whole shape."""
+
+        def take(tensor: torch.Tensor | LazyTensor) -> Any:
+            if tuple(tensor.shape) != self.shape:
+                return tensor
+            if isinstance(tensor, LazyTensor):
+                return self.slice_lazy(tensor)
+            return tensor[self.rows].to(self.data.device, copy=True)
+
+        return nested_state.map_state_tensors(state, take)
+
+    def slice_lazy(self, tensor: LazyTensor) -> LazyTensor:
+        """Return this rank's part of a whole tensor, without reading any data."""
+        return tensor[self.rows]
 
     def unpad(self, chunks: torch.Tensor) -> torch.Tensor:
         """Return the full-size tensor that all ranks' padded chunks form, in the same memory."""

@@ -23,10 +23,6 @@ from raytrainer.distributed.tensor_parallel.layers import SplitLayer
 from raytrainer.distributed.tensor_parallel.parameter_access import ParameterAccess, ParameterBlock
 from raytrainer.distributed.tensor_parallel.slices import SLICE_ATTRIBUTE, ParameterSlice
 from raytrainer.distributed.tensor_parallel.split import TensorSplit
-from raytrainer.errors import ConfigError
-from raytrainer.serialization import nested_state
-from raytrainer.serialization.derived_tensor import lazy_columns
-from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
 from raytrainer.utils.hashing import fingerprint
 
 # Others set these attributes of a layout, and the inner layout reads them too.
@@ -112,34 +108,14 @@ class TensorParallelModel(ModelLayout):
         return self.inner.full_shape(tensor) if block is None else block.shape
 
     def wrap_shards(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        def wrap(tensor: torch.Tensor) -> Any:
-            if tensor.ndim and tensor.shape != block.data.shape:
-                raise ConfigError(
-                    f"The optimizer keeps state for {block.name} that is not a number for each of "
-                    "its elements, so tensor parallelism cannot split it"
-                )
-            return TensorShard(tensor, block.shape, block.corner) if tensor.ndim else tensor
-
-        if id(parameter) not in self._blocks:
+        if (block := self._blocks.get(id(parameter))) is None:
             return self.inner.wrap_shards(parameter, value)
-        block = self._blocks[id(parameter)]
-        return nested_state.map_state_tensors(value, wrap)
+        return block.wrap_state(value)
 
     def take_shard(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        def take(tensor: torch.Tensor | LazyTensor) -> Any:
-            if tuple(tensor.shape) != block.shape:
-                return tensor
-            if not isinstance(tensor, LazyTensor):
-                return tensor[block.rows].to(block.data.device, copy=True).contiguous()
-            rows = tensor[block.rows[0]]
-            if rows.shape == block.data.shape:
-                return rows
-            return lazy_columns(rows, block.rows[1].start, block.rows[1].stop)
-
-        if id(parameter) not in self._blocks:
+        if (block := self._blocks.get(id(parameter))) is None:
             return self.inner.take_shard(parameter, value)
-        block = self._blocks[id(parameter)]
-        return nested_state.map_state_tensors(value, take)
+        return block.slice_state(value)
 
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
@@ -170,7 +146,7 @@ class TensorParallelModel(ModelLayout):
         if self._access is None:
             return self.inner.sync_shards(flag)
         if self.mesh.peer_sync.is_active:
-            self.mesh.peer_sync.expect("the end of a pass")
+            self.mesh.peer_sync.sync_intent("the end of a pass")
         else:
             self._access.sync_end()
         return self.mesh.world.all_reduce_any(self.inner.sync_shards(flag))
@@ -179,7 +155,7 @@ class TensorParallelModel(ModelLayout):
         self.inner.check_unchanged()
 
     def barrier(self) -> None:
-        self.mesh.peer_sync.expect("a barrier")
+        self.mesh.peer_sync.sync_intent("a barrier")
         self.inner.barrier()
 
     def close(self) -> None:

@@ -26,6 +26,8 @@ from raytrainer.distributed.peer_collectives import all_gather_slices
 from raytrainer.distributed.process_group import merge_distinct
 from raytrainer.distributed.tensor_parallel.slices import ParameterSlice
 from raytrainer.errors import ConfigError
+from raytrainer.serialization.derived_tensor import lazy_columns
+from raytrainer.serialization.lazy_tensor import LazyTensor
 
 _END = CollectiveRequest(CollectiveKind.END)
 
@@ -56,6 +58,12 @@ class ParameterBlock(ParameterShard):
         self.corner, self.data = (corner[0], corner[1]), parameter.detach()
         spans = zip(corner, parameter.shape, strict=False)
         self.rows: Any = tuple(slice(start, start + length) for start, length in spans)
+
+    def slice_lazy(self, tensor: LazyTensor) -> LazyTensor:
+        rows = tensor[self.rows[0]]
+        if rows.shape == self.data.shape:
+            return rows
+        return lazy_columns(rows, self.rows[1].start, self.rows[1].stop)
 
     def unpad(self, chunks: torch.Tensor) -> torch.Tensor:
         return chunks.data

@@ -97,10 +97,10 @@ class TensorProbe:
             actual = run(LayerObserver(self.axis, is_split=True))
         tolerance = tolerance_for(self.module, device)
         place = _first_difference(actual, expected, tolerance)
-        if not self.axis.sync.expect("the verdict", place is not None):
+        if not self.axis.sync.sync_intent("the verdict", place is not None):
             poisoned = run(LayerObserver(self.axis, is_split=False, poisons=True))
             place = _first_poisoned(poisoned, expected)
-        if self.axis.sync.expect("the verdict", place is not None):
+        if self.axis.sync.sync_intent("the verdict", place is not None):
             where = f", first in what reaches {place}" if place else ""
             raise ConfigError(f"{refusal}: it then computes something else{where}. {_REMEDY}")
 

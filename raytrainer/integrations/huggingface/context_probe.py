@@ -42,7 +42,7 @@ def check_split_call(call: DecoderCall, axis: PeerAxis) -> None:
     for reason, fails in tests.items():
         with failing_as(f"{refusal}: it runs only on whole sequences. {_REMEDY}"):
             has_failed = fails()
-        if axis.sync.expect("the verdict", has_failed):
+        if axis.sync.sync_intent("the verdict", has_failed):
             raise ConfigError(f"{refusal}: {reason}. {_REMEDY}")
 
 
