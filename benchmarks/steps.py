@@ -2,7 +2,8 @@
 
 All contenders get the same model, weights, data, order, global batch and AdamW, and one thread per
 worker. Each is timed against its baseline, in turns as `interleaved_timing.py` describes. All of a
-run's time counts, including loading, logging and the ends of epochs.
+run's time counts, including loading, logging and the ends of epochs. `short-epochs` is `mlp` with 23
+steps an epoch, after which both raytrainer and DDP validate one batch and save with fsync.
 
 `plain` and `raytrainer-local` (workers=0) are one process; the others are two workers. `floor` is
 two workers that never communicate. `raytrainer-lightning` runs the module of `lightning`, its
@@ -18,7 +19,7 @@ from statistics import median
 import interleaved_timing
 import report
 
-EPOCH_STEPS = {"mlp": 2000, "fashion": 468, "cnn": 150, "transformer": 60}
+EPOCH_STEPS = {"short-epochs": 23, "mlp": 2000, "fashion": 468, "cnn": 150, "transformer": 60}
 AGAINST_DDP = ("floor", "raytrainer", "raytrainer-tcp", "accelerate", "ray-train", "lightning")
 FASHION_ONLY = {  # These contenders run only on `fashion`. The values are their baselines.
     "raytrainer-zero1": "raytrainer",
@@ -26,6 +27,7 @@ FASHION_ONLY = {  # These contenders run only on `fashion`. The values are their
     "raytrainer-panel": "raytrainer",
     "raytrainer-local": "plain",
 }
+SHORT_EPOCH_CONTENDERS = ("raytrainer", "raytrainer-tcp")
 BASELINES = dict.fromkeys(AGAINST_DDP, "ddp") | FASHION_ONLY | {"raytrainer-lightning": "lightning"}
 LOSS_TOLERANCE = 0.01  # Another reduction order rounds differently, and AdamW amplifies that.
 
@@ -106,9 +108,10 @@ def main():
         for workload in report.chosen(EPOCH_STEPS, options.only)
         for name in report.chosen(BASELINES, options.only)
         if workload == "fashion" or name not in FASHION_ONLY
+        if workload != "short-epochs" or name in SHORT_EPOCH_CONTENDERS
     ]
     if not cases:
-        parser.error("--only: these contenders run on the workload `fashion` alone")
+        parser.error("--only: these contenders do not run on these workloads")
     results, rows = {}, []
     for workload, name in cases:
         contender, baseline = measure((name, BASELINES[name]), workload, options)

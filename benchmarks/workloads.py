@@ -23,6 +23,7 @@ class Workload:
     model: Callable
     dataset: Callable  # Takes the number of samples and the folder of Fashion-MNIST.
     batch_size: int  # The global batch size, over all workers.
+    validates: bool = False  # Each epoch ends with a validation of one batch, and a save.
 
 
 WORKLOADS = {
@@ -37,6 +38,7 @@ WORKLOADS = {
         32,
     ),
 }
+WORKLOADS["short-epochs"] = replace(WORKLOADS["mlp"], validates=True)
 WORKLOADS["cnn-batch-norm"] = replace(WORKLOADS["cnn"], model=partial(models.cnn, batch_norm=True))
 WORKLOADS["transformer-padded"] = replace(
     WORKLOADS["transformer"], dataset=lambda n, _: training_data.padded_text(n, 64)
@@ -93,6 +95,11 @@ class Run:
         self.baseline_mb()
         workload = WORKLOADS[self.workload]
         return workload.dataset(batches * workload.batch_size, self.data)
+
+    def valid_loader(self, rank=0, workers=1):
+        """Build the loader of one rank's part of the validation batch, if the workload has one."""
+        validates = WORKLOADS[self.workload].validates
+        return replace(self, steps=1).loader(rank, workers) if validates else None
 
     def loader(self, rank=0, workers=1):
         """Build the loader of one rank's part of each global batch.

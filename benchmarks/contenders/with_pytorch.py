@@ -1,7 +1,9 @@
 """Trains in hand-written PyTorch loops: with DDP, without communication, or in one process."""
 
+import os
 from itertools import chain, islice, repeat
 
+import torch
 import torch.distributed as dist
 from models import loss_of
 from torch.nn.parallel import DistributedDataParallel
@@ -25,24 +27,52 @@ def train_step(model, optimizer, batch, backward=lambda loss: loss.backward()):
     return loss
 
 
-def train_loop(run, model, optimizer, loader, **options):
-    """Train and time the run, with no logging or saving, so that no trainer could do less."""
+def validate(model, loader):
+    """Return the mean loss over all ranks' validation batches."""
+    model.eval()
+    with torch.no_grad():
+        loss = torch.stack([loss_of(model, batch) for batch in loader]).mean()
+    model.train()
+    dist.all_reduce(loss)
+    return loss.item() / dist.get_world_size()
+
+
+def save(model, optimizer, path):
+    """Replace the checkpoint at `path` atomically, so that it survives a power cut."""
+    with open(f"{path}.tmp", "wb") as file:
+        torch.save([model.state_dict(), optimizer.state_dict()], file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def train_loop(run, model, optimizer, loader, end_epoch=lambda: None, **options):
+    """Train and time the run. It logs nothing, so that no trainer could do less."""
     stopwatch = Stopwatch(
         run, getattr(model, "module", model), dist.is_initialized() and dist.get_rank()
     )
-    for batch in cycle_batches(loader, run.total_steps):
+    for step, batch in enumerate(cycle_batches(loader, run.total_steps), 1):
         train_step(model, optimizer, batch, **options)
         stopwatch.tick()
+        if step % run.steps == 0:
+            end_epoch()
 
 
 def train_distributed(run):
     """Train this rank in the initialized process group, under DDP unless it is "floor"."""
-    model, loader = run.model(), run.loader(dist.get_rank(), dist.get_world_size())
-    if run.contender != "floor":
-        model = DistributedDataParallel(model, **TUNED_DDP)
+    rank, workers = dist.get_rank(), dist.get_world_size()
+    module, loader, valid = run.model(), run.loader(rank, workers), run.valid_loader(rank, workers)
+    model = module if run.contender == "floor" else DistributedDataParallel(module, **TUNED_DDP)
     optimizer = run.optimizer(model)
+
+    def end_epoch():
+        if valid is not None:
+            validate(module, valid)
+            if rank == 0:
+                save(module, optimizer, "checkpoint.pt")
+
     dist.barrier()  # Start together, so that the "floor" workers also compete for the cores.
-    train_loop(run, model, optimizer, loader)
+    train_loop(run, model, optimizer, loader, end_epoch)
 
 
 def train(run):

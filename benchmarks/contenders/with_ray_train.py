@@ -9,13 +9,12 @@ import harness
 import ray.train
 import torch
 import torch.distributed as dist
-from models import loss_of
 from ray.train import Checkpoint, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from torch.nn.parallel import DistributedDataParallel
 from workloads import Run, adamw
 
-from contenders.with_pytorch import TUNED_DDP, train_distributed, train_step
+from contenders.with_pytorch import TUNED_DDP, train_distributed, train_step, validate
 
 
 def make_trainer(worker_function, config, **run_options):
@@ -67,13 +66,11 @@ def _trial_worker(config):
     for _ in range(2):
         for batch in loader:
             train_step(model, optimizer, batch)
-        with torch.no_grad():
-            loss = torch.stack([loss_of(model.module, batch) for batch in loader]).mean()
-        dist.all_reduce(loss)
+        loss = validate(model.module, loader)
         with tempfile.TemporaryDirectory() as folder:
             if rank == 0:
                 torch.save(
                     [model.module.state_dict(), optimizer.state_dict()], f"{folder}/state.pt"
                 )
             checkpoint = Checkpoint.from_directory(folder) if rank == 0 else None
-            ray.train.report({"loss": loss.item() / dist.get_world_size()}, checkpoint)
+            ray.train.report({"loss": loss}, checkpoint)

@@ -26,7 +26,7 @@ class TimedStep:
         context = rt.context()
         if self._stopwatch is None:
             self._stopwatch = Stopwatch(self._run, model, context.rank)
-        elif context.step != self._step:  # A loss probe makes several calls in one step.
+        elif context.step > self._step:  # A loss probe or a validation repeats a step's number.
             self._step = context.step
             self._stopwatch.tick()
         return loss_of(model, batch)
@@ -63,7 +63,7 @@ def train(run):
         **options,
     )
     result = rt.Trainer(max_steps=run.total_steps, threads=1, **settings).fit(
-        run_learner, run.loader
+        run_learner, run.loader, run.valid_loader()
     )
     harness.record(steps=result.steps)
 

@@ -20,6 +20,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from raytrainer.checkpoint import staging
@@ -198,16 +199,17 @@ class CheckpointManager:
         freed once written, unless it also serves as the backup against a lost worker
         (`is_replica`).
         """
-        # The steps before a checkpoint are never redone, so their metrics and events go first.
-        self._event_buffer.persist()
         owners = range(snapshot.buffer_count)
-        with self._peer_rpc.connect() as call:
+        with ThreadPoolExecutor(1, "raytrainer-writer") as thread, self._peer_rpc.connect() as call:
+            metrics_stored = thread.submit(self._event_buffer.persist)
             contents = staging.open_snapshot(call, snapshot, {rank: rank for rank in owners})
 
             def write_files(folder: Files) -> ManifestEntries:
                 entries = self._shard_writer.write(call, snapshot, contents, folder)
                 for rank in () if is_replica else owners:
                     call(rank, "drop", snapshot)
+                # The steps before a checkpoint are never redone, so the commit waits for them.
+                metrics_stored.result()
                 return entries
 
             saved = self._store.write(

@@ -139,6 +139,8 @@ class ShardWriter:
         entries: ManifestEntries = {}
         for name, extents in files.items():
             entries |= write_file(folder, name, partial(read_chunks, extents), self._guard)
+        with wrap_storage_errors(folder, "write the checkpoint"):
+            folder.flush_entries(files)
         return entries
 
 

@@ -26,6 +26,7 @@ MANIFEST = "manifest.json"
 _FOLDER = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 # This attribute of Ray's `Checkpoint` ties it to its contents.
 CHECKSUM_ATTRIBUTE = "raytrainer_manifest_sha256"
+_SMALL_CHUNK_BYTES = 1 << 18
 
 ManifestEntries = dict[str, dict[str, Any]]  # Each file's size and checksum, by its name.
 
@@ -83,21 +84,39 @@ def write_file(
     """Write one file of a checkpoint, and return its manifest entry with size and checksum.
 
     `stream()` yields the file's bytes in chunks. `guard()` is called before each attempt, and may
-    raise to cancel the write.
+    raise to cancel the write. The caller must then call `Files.flush_entries`.
     """
     entry: dict[str, Any] = {}
 
     def hash_chunks() -> Iterator[Data]:
         digest, size = hashlib.sha256(), 0
-        for chunk in stream():
+        for chunk in _join_small(stream()):
             digest.update(chunk)
             size += len(chunk)
             yield chunk
         entry.update(size=size, sha256=digest.hexdigest())
 
     with wrap_storage_errors(folder, "write the checkpoint"):
-        folder.write(name, hash_chunks, guard=guard)
+        folder.write(name, hash_chunks, guard=guard, flush_entry=False)
     return {name: entry}
+
+
+def _join_small(chunks: Iterable[Data]) -> Iterator[Data]:
+    """Yield the same bytes as `chunks`, with consecutive small chunks joined.
+
+    Hashing or writing a chunk releases the GIL, and each handover of it delays the training thread.
+    """
+    joined = bytearray()
+    for chunk in chunks:
+        if joined and len(joined) + len(chunk) > _SMALL_CHUNK_BYTES:
+            yield memoryview(joined)
+            joined = bytearray()
+        if len(chunk) > _SMALL_CHUNK_BYTES:
+            yield chunk
+        else:
+            joined += chunk
+    if joined:
+        yield memoryview(joined)
 
 
 def checkpoint_folder(checkpoint: StoredCheckpoint) -> Files:

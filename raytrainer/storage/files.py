@@ -13,6 +13,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
 from typing import Any, Self, TypeVar
 
 import pyarrow.fs as pafs
@@ -206,12 +208,17 @@ class Files:
             previous = data
 
     def write(
-        self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
+        self,
+        name: str,
+        data: Data | Stream,
+        *,
+        guard: Callable[[], None] = lambda: None,
+        flush_entry: bool = True,
     ) -> None:
         """Create or replace a file atomically.
 
         `guard` is called before each attempt and before any final rename. It may raise to cancel
-        the write.
+        the write. Without `flush_entry`, a power cut may undo the rename until `flush_entries`.
         """
         path = self._path(name)
         parent, _, leaf = path.rpartition("/")
@@ -233,9 +240,15 @@ class Files:
                 with contextlib.suppress(Exception):
                     self.fs.delete_file(temporary)
                 raise
-            flush_to_disk(self.fs, parent)
+            if flush_entry:
+                flush_to_disk(self.fs, parent)
 
         self.with_retries(write, writing=True)
+
+    def flush_entries(self, names: Iterable[str]) -> None:
+        """Flush to disk the folders that hold these files, each folder once."""
+        for parent in {name.rpartition("/")[0] for name in names}:
+            self.with_retries(partial(flush_to_disk, self.fs, self._path(parent)), writing=True)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return the object in a JSON file, or an empty dict if there is no such file."""
@@ -331,7 +344,8 @@ class Files:
         """Return the full path of `name`. Raises if `..` or a symlink leads out of the folder."""
         path = f"{self.root}/{name}" if name and self.root else name or self.root
         escapes = name.startswith("/") or ".." in name.split("/")
-        if self.is_local and not escapes:
+        inner = accumulate(name.split("/"), os.path.join, initial=self.root)
+        if name and self.is_local and not escapes and any(map(os.path.islink, [*inner][1:])):
             root = os.path.realpath(self.root)
             escapes = os.path.commonpath([root, os.path.realpath(path)]) != root
         if escapes:

@@ -196,10 +196,7 @@ class EventBuffer:
 
         Raises `CheckpointError` if that times out.
         """
-        if not (
-            self._deliver_with_retries(_TIMEOUT_SECONDS, durable=False)
-            and self._deliver_with_retries(_TIMEOUT_SECONDS, durable=True)
-        ):
+        if not self._deliver_with_retries(_TIMEOUT_SECONDS, durable=True):
             raise CheckpointError(
                 "Cannot store the run's metrics: the recorder has accepted none for "
                 f"{_TIMEOUT_SECONDS:g} s"
@@ -226,8 +223,8 @@ class EventBuffer:
     def _deliver_with_retries(self, seconds: float, *, durable: bool) -> bool:
         """Send the queued events to the run's `Recorder`, retrying for up to `seconds`.
 
-        With `durable`, this sends no events, and instead asks the recorder to write those that it
-        has already received to storage. Returns whether the request succeeded in time.
+        With `durable`, the recorder also writes the run's metrics to storage. Returns whether the
+        request succeeded in time.
         """
         deadline = time.monotonic() + seconds
         while not (delivered := self._deliver(durable)) and time.monotonic() < deadline:
@@ -241,40 +238,56 @@ class EventBuffer:
         recorder was replaced, so the recent events that its predecessor may have lost are sent
         again.
 
-        With `durable`, this sends no new events, and asks the recorder to write the events that it
-        has received to storage.
+        With `durable`, the recorder also writes the run's metrics to storage. If that fails, this
+        raises `CheckpointError`, and the recorder keeps the events for its next attempt.
         """
         with self._send_lock:
-            # A durable batch carries no events, since it may raise after they were recorded.
-            items = [] if durable else list(self._queue)
+            items = list(self._queue)
             if not (items or durable or even_if_empty):
                 return True
             events: list[ev.Event] = []
             for is_row, group in groupby(items, lambda item: isinstance(item, tuple)):
                 consecutive: list[Any] = list(group)
                 events += _as_events(consecutive) if is_row else consecutive
-            token = self._send(
-                EventBatch(self._call, self._generation, events, self._token, durable)
-            )
-            if token is not None and token != self._token:
-                if self.rank == 0:
-                    events[:0] = _as_events(self._rows_to_resend())
-                lost = (e for e in self._warnings.values() if self._token and e not in events)
-                warnings = [replace(event, shown=True) for event in lost]
-                if self.rank == 0 and self._token and self._history:
-                    # The history goes first, or a logger might read the history with a gap.
-                    events.insert(0, ev.HistoryChanged(start=0, rows=tuple(self._history)))
-                events = [*self._start_events.values(), *warnings, *events, *self._pause_events]
-                resend = EventBatch(self._call, self._generation, events, token, durable)
-                token = token if self._send(resend) == token else None
-            if token is None:
-                return False
-            self._recorder_was_replaced |= self._token not in (None, _NO_RECORDER, token)
-            self._token = token
-            for _ in items:
-                if isinstance(item := self._queue.popleft(), tuple):
-                    self._recent_rows[type(item)].append(item)
-            return True
+            batch = EventBatch(self._call, self._generation, events, self._token, durable)
+            token = self._send_batch(batch, len(items))
+            if token is None or token == batch.token:
+                return token is not None
+            batch = replace(batch, events=self._with_lost_events(events), token=token)
+            return self._send_batch(batch, len(items)) == token
+
+    def _send_batch(self, batch: EventBatch, queued: int) -> str | None:
+        """Send a batch that holds the first `queued` items, and return the recorder's token.
+
+        The items leave the queue if the recorder has taken them, even if it could not store them.
+        """
+        try:
+            token = self._send(batch)
+        except CheckpointError:
+            self._mark_delivered(batch.token, queued)
+            raise
+        if token is not None and token == batch.token:
+            self._mark_delivered(token, queued)
+        return token
+
+    def _mark_delivered(self, token: str | None, queued: int) -> None:
+        """Remove from the queue the first `queued` items, which the recorder `token` has taken."""
+        self._recorder_was_replaced |= self._token not in (None, _NO_RECORDER, token)
+        self._token = token
+        for _ in range(queued):
+            if isinstance(item := self._queue.popleft(), tuple):
+                self._recent_rows[type(item)].append(item)
+
+    def _with_lost_events(self, events: list[ev.Event]) -> list[ev.Event]:
+        """Return `events` together with the earlier ones that a new recorder may lack."""
+        if self.rank == 0:
+            events = [*_as_events(self._rows_to_resend()), *events]
+        lost = (e for e in self._warnings.values() if self._token and e not in events)
+        warnings = [replace(event, shown=True) for event in lost]
+        if self.rank == 0 and self._token and self._history:
+            # The history goes first, or a logger might read the history with a gap.
+            events = [ev.HistoryChanged(start=0, rows=tuple(self._history)), *events]
+        return [*self._start_events.values(), *warnings, *events, *self._pause_events]
 
     def _rows_to_resend(self) -> list[_Row]:
         """Return the recent steps' metrics and user-logged values, to send again after a failure.

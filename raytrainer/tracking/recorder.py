@@ -58,7 +58,7 @@ class EventBatch:
     generation: int
     events: Sequence[ev.Event]
     token: str | None = None  # Identifies the recorder that the sender expects.
-    flush: bool = False  # Store everything so far, or raise `CheckpointError`.
+    flush: bool = False  # Store the metrics so far, or raise `CheckpointError`.
 
     def redacted(self) -> EventBatch:
         """Return a copy with secrets, such as API keys, removed from the events' text.
@@ -127,10 +127,10 @@ class Recorder:
             urgent_types = ev.RunStarted | ev.HistoryChanged
             # Media is written at once, since no worker can resend it.
             has_media = self._writer and self._writer.media_store.has_unwritten
-            if batch.flush or has_media or any(isinstance(e, urgent_types) for e in batch.events):
-                self.flush()
-            if batch.flush and self._flush_is_failing and self._writer:
+            if batch.flush and self._writer and self._active:
                 self._writer.flush(only_metrics=True)  # No checkpoint depends on the rest.
+            elif has_media or any(isinstance(event, urgent_types) for event in batch.events):
+                self.flush()
         return self._token
 
     def add(self, events: Sequence[ev.Event]) -> None:

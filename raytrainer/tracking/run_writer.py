@@ -119,7 +119,8 @@ class RunWriter:
                 lines, self._log_lines = (
                     ([], self._log_lines) if only_metrics else (self._log_lines, [])
                 )
-                history, status = list(self._history), asdict(self.status)
+                history = list(self._history)
+                status = asdict(self.status) if layout.LIVE in dirty else {}
             try:
                 with wrap_storage_errors(self._files, "write the record of"):
                     self._write(dirty, history, status, lines)

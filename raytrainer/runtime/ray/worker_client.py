@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -63,6 +64,8 @@ class RayControlClient:
         self._timer, self._leaving = timer, leaving
         self._generation = 0
         self._reply = HeartbeatReply()
+        self._may_continue = False  # The coordinator has let this generation go on.
+        self._lease_end = -math.inf  # Until then this worker may write without asking again.
 
     @property
     def wants_sync(self) -> bool:
@@ -85,6 +88,7 @@ class RayControlClient:
         coordinator replies that this group is aborted.
         """
         self._generation, self._reply = generation, HeartbeatReply()
+        self._may_continue, self._lease_end = False, -math.inf
         done = threading.Event()
 
         def send_heartbeats() -> None:
@@ -111,20 +115,36 @@ class RayControlClient:
         self._services.coordinator.record_heartbeat.remote(heartbeat, HeartbeatReply(), 0)
 
     def request_decision(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+        """Return the coordinator's decision, with an RPC only if there is something to decide.
+
+        That is so if a rank has a request, or a heartbeat's reply has announced a decision. A
+        generation's first call always asks, since it may come before the first reply.
+        """
+        if self._may_continue and not self.wants_sync and all(r == SyncRequest() for r in requests):
+            return SyncDecision()
         while not self._reply.abort:
             decision = self._call_actor(
                 self._services.coordinator.decide, self._generation, requests
             )
             if isinstance(decision, SyncDecision):
+                self._may_continue = decision.stop is None
                 return decision
         raise GroupBrokenError("The group was aborted")
 
     def raise_if_replaced(self) -> None:
+        """Raise unless the coordinator lets this worker write.
+
+        Its answer is a lease, which is shorter than the silence after which a worker is replaced.
+        A worker that is replaced for another reason hears of the abort at once, which ends it.
+        """
+        if (asked_at := time.monotonic()) < self._lease_end and not self._reply.abort:
+            return
         may_write = self._services.coordinator.may_write
         while (allowed := self._call_actor(may_write, self._worker, self._generation)) is None:
             time.sleep(0.1)
         if not allowed:
             raise CheckpointError("This worker has been replaced, and may write nothing")
+        self._lease_end = asked_at + self._services.heartbeat_seconds / 2
 
     def send(self, batch: EventBatch) -> str | None:
         token: str | None = self._call_actor(self._services.metrics.receive, batch.redacted())
