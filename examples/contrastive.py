@@ -72,7 +72,7 @@ def main():
         model=lambda: Encoder(params["model"]),
         encode=encode,
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"], fused=True),
         micro_batch_size=16,
     )
     with rt.keep_workers():

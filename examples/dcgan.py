@@ -59,7 +59,9 @@ def generator_step(model, batch):
 
 def adam(part):
     """Return a function that builds Adam for one of the two networks."""
-    return lambda model: torch.optim.Adam(model[part].parameters(), lr=5e-4, betas=(0.5, 0.999))
+    return lambda model: torch.optim.Adam(
+        model[part].parameters(), lr=5e-4, betas=(0.5, 0.999), fused=True
+    )
 
 
 class LogSamples(rt.Callback):

@@ -38,7 +38,7 @@ def main():
     learner = rt.Learner(
         model=model,
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-2),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-2, fused=True),
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.CosineAnnealingLR(
             optimizer, total
         ),

@@ -56,7 +56,7 @@ def main():
         model=student,
         frozen={"teacher": lambda: AutoModelForCausalLM.from_pretrained(params["teacher"])},
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"], fused=True),
         micro_batch_size=4,
     )
     with rt.keep_workers():

@@ -103,7 +103,7 @@ def main():
         init=params["model"],
         frozen={"reference": rt.Frozen(build, init=params["model"])},
         step=partial(step, beta=params["beta"]),
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"], fused=True),
     )
     result = trainer.fit(learner, train, valid)
     loss, preferred = result.metrics["valid/loss"], result.metrics["valid/preferred"]

@@ -81,7 +81,7 @@ def main():
     learner = rt.Learner(
         model=Net,
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), fused=True),
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.OneCycleLR(
             optimizer, max_lr=5e-3, total_steps=total
         ),

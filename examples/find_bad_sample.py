@@ -20,7 +20,7 @@ def main():
     learner = rt.Learner(
         model=digits.model,
         step=digits.step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True),
         on_spike=rt.SkipSpikes(window=32),
     )
     result = trainer.fit(learner, loader)

@@ -70,7 +70,7 @@ def main():
         model=lambda: AutoModelForCausalLM.from_config(config),
         init=params["model"],
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"], fused=True),
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.LinearLR(
             optimizer, start_factor=1, end_factor=0, total_iters=total
         ),

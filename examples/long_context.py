@@ -58,7 +58,7 @@ def main():
         model=lambda: hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32),
         init=params["model"],
         step=rt.transformers_step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"], fused=True),
         grad_checkpointing=True,
         clip_norm=1.0,
     )

@@ -63,7 +63,7 @@ def main():
     learner = rt.Learner(
         model=lambda: AutoModelForCausalLM.from_config(config),
         step=rt.transformers_step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True),
         scheduler=lambda optimizer, total: get_cosine_schedule_with_warmup(
             optimizer, total // 20, total
         ),

@@ -82,7 +82,7 @@ def main():
         init=params["model"],
         processor=tokenizer,
         step=rt.transformers_step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"]),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=params["lr"], fused=True),
         clip_norm=1.0,
     )
     folder = trainer.fit(learner, train).export(output, merge_adapter=True)

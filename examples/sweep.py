@@ -37,7 +37,9 @@ def main():
         learner = rt.Learner(
             model=lambda: network(config["width"]),
             step=step,
-            optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=config["lr"]),
+            optimizer=lambda model: torch.optim.AdamW(
+                model.parameters(), lr=config["lr"], fused=True
+            ),
         )
         return learner, DataLoader(train, 64, shuffle=True), DataLoader(valid, 512)
 

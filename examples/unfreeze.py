@@ -58,7 +58,7 @@ def main():
     learner = rt.Learner(
         model=model,
         step=step,
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=5e-3),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True),
     )
     result = trainer.fit(
         learner, DataLoader(train, batch_size=64, shuffle=True), DataLoader(valid, batch_size=512)

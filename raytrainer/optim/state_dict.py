@@ -134,6 +134,21 @@ def load_state(
         for name, (_, parameter) in loaded.items():
             if parameter in layer_state and name in same_type:
                 layer_state[parameter] = _restore_saved_types(layer_state[parameter], states[name])
+    for layer in nested_optimizers(optimizer).values():
+        _match_fused_strides(layer)
+
+
+def _match_fused_strides(optimizer: Any) -> None:
+    """Give a fused optimizer's state the strides of its parameters, such as channels-last ones.
+
+    State is saved and sent contiguous, but a fused kernel pairs elements by their place in memory.
+    """
+    groups = (group for group in getattr(optimizer, "param_groups", ()) if group.get("fused"))
+    for parameter in (p for group in groups for p in group["params"] if not p.is_contiguous()):
+        state = getattr(optimizer, "state", {}).get(parameter, {})
+        for key, value in state.items():
+            if torch.is_tensor(value) and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def loads_onto_parameters(optimizer: Any) -> bool:
