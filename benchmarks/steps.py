@@ -2,8 +2,8 @@
 
 All contenders get the same model, weights, data, order, global batch and AdamW, and one thread per
 worker. Each is timed against its baseline, in turns as `interleaved_timing.py` describes. All of a
-run's time counts, including loading, logging and the ends of epochs. `short-epochs` is `mlp` with 23
-steps an epoch, after which both raytrainer and DDP validate one batch and save with fsync.
+run's time counts, including loading, logging and the ends of epochs. `short-epochs` is `mlp` with
+23 steps an epoch, after which both raytrainer and DDP validate one batch and save with fsync.
 
 `plain` and `raytrainer-local` (workers=0) are one process; the others are two workers. `floor` is
 two workers that never communicate. `raytrainer-lightning` runs the module of `lightning`, its

@@ -13,6 +13,11 @@ def create(folder):
     return np.memmap(folder / "timeline", np.float64, "w+", shape=STEPS).data
 
 
+def reopen(folder):
+    """Return the array that `create` has made, for another process to write to."""
+    return np.memmap(folder / "timeline", np.float64, "r+").data
+
+
 def read(folder):
     """Return the end times of the steps that were recorded in `folder`."""
     return np.trim_zeros(np.fromfile(folder / "timeline"), "b")

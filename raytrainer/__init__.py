@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from raytrainer.utils.imports import without_garbage_collection as _without_garbage_collection
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -140,7 +142,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'raytrainer' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"raytrainer.{_HOMES[name]}"), name)
+        with _without_garbage_collection():
+            globals()[name] = getattr(importlib.import_module(f"raytrainer.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

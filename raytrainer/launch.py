@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -44,6 +44,7 @@ from raytrainer.tracking.recorder import RecorderConfig
 from raytrainer.ui.display import print_line
 from raytrainer.ui.factory import make_display
 from raytrainer.utils import validation
+from raytrainer.utils.imports import without_garbage_collection
 from raytrainer.utils.machine import usable_cores
 
 if TYPE_CHECKING:
@@ -149,6 +150,7 @@ class Launch:
                 mlflow.environment if mlflow else {},
                 folder.description,
                 driver_wants_media=not isinstance(settings.progress, str),
+                slow_modules=["raytrainer.loggers.mlflow.preload"] if mlflow else [],
             )
             finished = self.run_job(job, recorder_config, folder, prepare)
         except RaytrainerError as error:
@@ -194,9 +196,10 @@ class Launch:
         if job.output is not None:
             check_durable_storage("output", job.output)
         with contextlib.ExitStack() as stack:
-            backend = self._launcher or self._backend(stack)
+            recorder_config = recorder_config or RecorderConfig(uuid.uuid4().hex)
+            backend = self._launcher or self._backend(stack, recorder_config.slow_modules)
             session = DriverSession(
-                recorder_config or RecorderConfig(uuid.uuid4().hex),
+                recorder_config,
                 folder,
                 make_display(
                     settings.progress if folder else "none", self, folder.files if folder else None
@@ -211,7 +214,7 @@ class Launch:
             callback.load_state_dict(state)
         return finished
 
-    def _backend(self, stack: contextlib.ExitStack) -> Backend:
+    def _backend(self, stack: contextlib.ExitStack, metrics_modules: Sequence[str]) -> Backend:
         """Return the in-process or the Ray back end. Closing `stack` disconnects from Ray."""
         settings, pool = self._settings, self._pool
         workers, device = settings.workers, str(settings.device)
@@ -230,11 +233,18 @@ class Launch:
             return LocalBackend(settings.device, self._threads, settings.deterministic)
         # Connecting to Ray and disconnecting from it both replace the signal handlers.
         stack.callback(self._signals.install)
-        cpus = max(min(usable_cores(), 4), resources.cpus_needed(workers or max(gpus, peers.size)))
+        count = workers or max(gpus, peers.size)
+        cpus = max(min(usable_cores(), 4), resources.cpus_needed(count))
+        standby = resources.whole_bundles(settings.recovery.standby_workers, peers.tensor)
+        ray_cpus = max(cpus, resources.cpus_needed(count, standby))
         cache = stack.enter_context(worker_reuse.borrow_cache())
-        ray = cache.ray(cpus) if cache else stack.enter_context(connection.RayConnection(cpus))
+        if cache:
+            ray = cache.ray(ray_cpus, metrics_modules)
+        else:
+            ray = stack.enter_context(connection.RayConnection(ray_cpus, metrics_modules))
         # This imports Ray, which overlaps with the start of a private cluster.
-        from raytrainer.runtime.ray.backend import RayBackend, WorkerRequest
+        with without_garbage_collection():
+            from raytrainer.runtime.ray.backend import RayBackend, WorkerRequest
 
         request = WorkerRequest(workers, device, self._threads, cpus, peers)
         return RayBackend(ray, request, settings.recovery, pool or cache)

@@ -50,6 +50,7 @@ _PAIR = re.compile(
 # Such a name may hold a secret, but may also hold a tokenizer's special token.
 _AMBIGUOUS_NAME = re.compile(r"(?:^|_)(?:token|auth|pwd|pass)$")
 _AMBIGUOUS_PAIR = re.compile(rf"""(?i)\b(\w{{0,40}}token)(=|['"]: ?)({_QUOTED})""")
+_SECRET_STEM = re.compile("key|token|pass|pwd|secret|author|credent")  # Every pair has one.
 _TOKENIZER_NAME = re.compile(
     r"(?:^|_)(?:pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|cls|mask|start|end|stop|special"
     r"|blank|image|audio|video|placeholder|initializer|prefix|delimiter|per|next|last)_token$"
@@ -152,7 +153,14 @@ def _redact(text: str) -> str:
     """Hide the secrets in `text`, without rereading the environment for new ones."""
     if "://" in text or "?" in text:  # Libraries also name a request by its path alone.
         text = _hide_in_uris(text)
-    return _AMBIGUOUS_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", _hide_values(text)))
+    return "\n".join(map(_hide_pairs, _hide_values(text).split("\n")))
+
+
+def _hide_pairs(line: str) -> str:
+    """Hide the values of pairs like `password=x`, which never span two lines."""
+    if not _SECRET_STEM.search(line.casefold()):  # The pairs' own patterns are far slower.
+        return line
+    return _AMBIGUOUS_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", line))
 
 
 def for_display(text: str) -> str:

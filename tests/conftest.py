@@ -106,7 +106,7 @@ def _isolate(home):
 
 @pytest.fixture
 def cold_start(monkeypatch):
-    """Starts the workers of any Ray that the test itself starts as a user's do, without forking.
+    """Starts the workers of any Ray that the test itself starts as a user's do.
 
     It is for tests of process trees, imports or memory. The shared Ray is not affected.
     """

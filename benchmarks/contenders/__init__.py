@@ -1,7 +1,7 @@
 """Launches the contenders: the libraries and configurations that the benchmarks compare.
 
 Each library has its own `with_*` module, so that a launch imports only that library. The `*_runs`
-modules hold the trainings of `memory.py`, `recovery_config.py` and `sharding.py`.
+modules hold the trainings of `memory.py`, `recovery.py` and `sharding.py`.
 """
 
 import harness

@@ -1,12 +1,16 @@
-"""Defines the trainings of `recovery_config.py`, in which one worker kills itself."""
+"""Defines the trainings of `recovery.py`, in which workers kill themselves."""
 
+import contextlib
 import os
 import signal
 import tempfile
 import time
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 import harness
+import timeline
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from workloads import Run, adamw
@@ -14,17 +18,58 @@ from workloads import Run, adamw
 import raytrainer as rt
 from contenders import with_pytorch, with_raytrainer
 
-DEATH_STEP = 200
-RUN = Run("", "mlp", steps=DEATH_STEP + 20)
+
+@dataclass
+class OneDeath:
+    """Kills the rank `victim` once, just after a checkpoint, and records the next step's end."""
+
+    victim: int
+    save_steps = 200
+    run = Run("", "mlp", steps=save_steps + 20)
+    waits_for_commit = True
+
+    def after_step(self, step, rank, workers):
+        """Kill this worker or record the time, if the step that has ended calls for it."""
+        if step == self.save_steps and rank == self.victim and not harness.records():
+            _die(workers)
+        if step == self.save_steps + 1:  # This step can only finish after a recovery.
+            harness.record(stepped=time.monotonic())
 
 
-def kill_or_record(step, rank, workers, victim):
-    """Kill the victim rank once at `DEATH_STEP`, and record when the next step ends."""
-    if step == DEATH_STEP and rank == victim and not harness.records():
-        harness.record(died=time.time(), workers=workers)
-        os.kill(os.getpid(), signal.SIGKILL)
-    if step == DEATH_STEP + 1:  # This step can only finish after a recovery.
-        harness.record(stepped=time.time())
+@dataclass
+class RepeatedDeaths:
+    """Kills the ranks in turn, `seconds` apart, and records when each step first ended."""
+
+    seconds: float
+    save_steps = 100
+    run = Run("", "transformer", steps=save_steps, endless=True)
+    waits_for_commit = False
+
+    @cached_property
+    def _step_ends(self):
+        return timeline.reopen(harness.folder())
+
+    def after_step(self, step, rank, workers):
+        """Record the time of a step that was not done before, and kill this worker if it is due."""
+        now, deaths = time.monotonic(), len(harness.records())
+        self._step_ends[step - 1] = self._step_ends[step - 1] or now
+        is_due = now > self._step_ends[0] + (deaths + 0.5) * self.seconds
+        if is_due and rank == deaths % workers:
+            _die(workers)
+
+
+def _die(workers):
+    """Record the time and the number of workers, and kill this process."""
+    harness.record(died=time.monotonic(), workers=workers)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _schedule(victim=None, seconds=None):
+    """Return the schedule of deaths: one of the rank `victim`, or one every `seconds`."""
+    if seconds is None:
+        return OneDeath(victim)
+    timeline.create(harness.folder())
+    return RepeatedDeaths(seconds)
 
 
 def scaling_config(elastic):
@@ -34,57 +79,69 @@ def scaling_config(elastic):
     return ScalingConfig(num_workers=(1, harness.WORKERS) if elastic else harness.WORKERS)
 
 
-class KillWorker(rt.Callback):
-    """Kills the victim rank at `DEATH_STEP`, and records when the next step ends."""
+class FollowSchedule(rt.Callback):
+    """Tells a schedule of deaths about each step."""
 
-    def __init__(self, victim):
-        self._victim = victim
+    def __init__(self, schedule):
+        self._schedule = schedule
 
     def on_step_end(self, context):
-        kill_or_record(context.step, context.rank, context.world_size, self._victim)
+        self._schedule.after_step(context.step, context.rank, context.world_size)
 
 
-def raytrainer(elastic, victim):
-    """Train with raytrainer, and kill the rank `victim` along the way."""
-    trainer = rt.Trainer(workers=scaling_config(elastic), threads=1, callbacks=[KillWorker(victim)])
-    trainer.fit(with_raytrainer.learner(RUN.model), RUN.loader)
+def raytrainer(elastic=False, standby=0, own_ray=False, **deaths):
+    """Train with raytrainer, on an ordinary Ray or on the one that it starts itself."""
+    schedule = _schedule(**deaths)
+    trainer = rt.Trainer(
+        workers=scaling_config(elastic),
+        threads=1,
+        max_steps=schedule.run.total_steps,
+        recovery=rt.Recovery(standby_workers=standby),
+        callbacks=[FollowSchedule(schedule)],
+    )
+    with contextlib.nullcontext() if own_ray else harness.local_ray(harness.WORKERS + standby):
+        trainer.fit(with_raytrainer.learner(schedule.run.model), schedule.run.loader)
 
 
-def ray_train(elastic, victim):
-    """Train with Ray Train, and kill the rank `victim` along the way."""
+def ray_train(elastic=False, **deaths):
+    """Train with Ray Train."""
     from ray.train import FailureConfig, RunConfig
     from ray.train.torch import TorchTrainer
 
+    schedule = _schedule(**deaths)
     config = RunConfig(
-        storage_path=str(harness.folder() / "runs"), failure_config=FailureConfig(max_failures=3)
+        storage_path=str(harness.folder() / "runs"), failure_config=FailureConfig(max_failures=-1)
     )
     with harness.local_ray():
         TorchTrainer(
-            lambda: _ray_train_worker(victim),
+            lambda: _ray_train_worker(schedule),
             scaling_config=scaling_config(elastic),
             run_config=config,
         ).fit()
 
 
-def _ray_train_worker(victim):
-    """Train or resume a Ray Train worker, which checkpoints just before the victim dies."""
+def _ray_train_worker(schedule):
+    """Train or resume a Ray Train worker, which saves at the schedule's interval."""
     from ray import train
 
     rank, workers = train.get_context().get_world_rank(), train.get_context().get_world_size()
-    model = DistributedDataParallel(RUN.model(), **with_pytorch.TUNED_DDP)
+    run = schedule.run
+    model = DistributedDataParallel(run.model(), **with_pytorch.TUNED_DDP)
     optimizer, steps_done = adamw(model), 0
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             weights, state, steps_done = torch.load(f"{folder}/state.pt")
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
-    for step, batch in enumerate(
-        islice(RUN.loader(rank, workers), steps_done, None), steps_done + 1
-    ):
+    batches = islice(
+        with_pytorch.cycle_batches(run.loader(rank, workers)), steps_done % run.steps, None
+    )
+    for step, batch in zip(range(steps_done + 1, run.total_steps + 1), batches, strict=False):
         with_pytorch.train_step(model, optimizer, batch)
-        if step == DEATH_STEP:
+        if step % schedule.save_steps == 0:
             with tempfile.TemporaryDirectory() as folder:
                 torch.save((model.state_dict(), optimizer.state_dict(), step), f"{folder}/state.pt")
                 train.report({}, train.Checkpoint(folder) if rank == 0 else None)
-            train.get_all_reported_checkpoints()  # Wait until the checkpoint is committed.
-        kill_or_record(step, rank, workers, victim)
+            if schedule.waits_for_commit:
+                train.get_all_reported_checkpoints()
+        schedule.after_step(step, rank, workers)

@@ -84,4 +84,5 @@ def train(run):
         return
     dist.init_process_group("gloo")
     train_distributed(run)
+    dist.barrier()  # Otherwise a rank sometimes aborts as it exits.
     dist.destroy_process_group()

@@ -27,6 +27,8 @@ class Recovery:
             read again from its start. With False, an inexact resume continues with a warning.
         spare_every: How often state that only one worker holds is replicated to another worker's
             memory. `None` turns replication off.
+        standby_workers: How many more workers wait with the model and the data built, to take a
+            lost worker's place at once. Each reserves a worker's resources, and trains nothing.
     """
 
     max_failures: int = 3
@@ -34,9 +36,11 @@ class Recovery:
     start_seconds: float = 600
     exact_streams: bool = True
     spare_every: Every | None = Every(seconds=30)  # noqa: RUF009 - it is frozen.
+    standby_workers: int = 0
 
     def __post_init__(self) -> None:
         validation.check_integer("Recovery.max_failures", self.max_failures, 0)
+        validation.check_integer("Recovery.standby_workers", self.standby_workers, 0)
         validation.check_positive("Recovery.stall_seconds", self.stall_seconds)
         validation.check_positive("Recovery.start_seconds", self.start_seconds)
         validation.check_choice("Recovery.exact_streams", self.exact_streams, (False, True))

@@ -27,7 +27,7 @@ import torch
 from raytrainer.data.microbatch import even_split
 from raytrainer.distributed.object_tree import HEADER_BYTES, Link, frame
 from raytrainer.distributed.process_group import Add, GroupBrokenError, group_into_packs
-from raytrainer.utils.machine import usable_cores
+from raytrainer.utils.machine import peer_process, usable_cores
 
 SLOT_BYTES = 2 << 20
 Gather = Callable[[Any], list[Any]]
@@ -247,9 +247,8 @@ class ShmGroup:
         try:
             while len(self._peers) < self._local_size - 1:
                 peer, _ = listener.accept()
-                credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                if struct.unpack("3I", credentials)[1] != os.geteuid():
-                    peer.close()  # Any user of the machine can reach an abstract socket.
+                if peer_process(peer) is None:
+                    peer.close()
                     continue
                 with peer:  # Only a copy stays open, once the caller has named its rank.
                     peer.settimeout(_ACCEPT_SECONDS)

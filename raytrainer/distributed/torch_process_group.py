@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -39,27 +39,9 @@ T = TypeVar("T")
 
 _POLL = timedelta(milliseconds=50)
 _SWAP_BYTES = 16 << 20  # Above this the round trips matter less than the memory of a copy.
+_SOCKET_GATHER_BYTES = 1 << 18  # Up to here, waking Gloo's threads costs more than the copies.
 _PADDED_GATHER_BYTES = 64 << 20
-_INLINE_GATHER_BYTES = 16 << 10  # So much, over all ranks, travels with the lengths.
 _INLINE_BYTES = 1024  # Most objects fit, and so need one collective instead of two.
-
-
-class _SmallGather(NamedTuple):
-    """Holds the longest length of some ranks' pickles, and the pickles while they are small."""
-
-    longest: int
-    pickles: list[bytearray] | None
-
-    @classmethod
-    def of(cls, data: bytearray) -> _SmallGather:
-        """Return the entry of one rank, whose pickle is `data`."""
-        return cls(len(data), [data] if len(data) <= _INLINE_GATHER_BYTES else None)
-
-    def merge(self, higher: _SmallGather) -> _SmallGather:
-        """Return the entry of this one's ranks together with the next higher ones."""
-        both = self.pickles + higher.pickles if self.pickles and higher.pickles else None
-        fits = both is not None and sum(map(len, both)) <= _INLINE_GATHER_BYTES
-        return _SmallGather(max(self.longest, higher.longest), both if fits else None)
 
 
 class TorchProcessGroup(ProcessGroup):
@@ -305,9 +287,13 @@ class TorchProcessGroup(ProcessGroup):
 
     def gather_object(self, value: T) -> list[T]:
         data = bytearray(pickle.dumps(None if self.rank == 0 else value))
-        longest, small = self.all_reduce_object(_SmallGather.of(data), _SmallGather.merge)
-        if small is not None:
-            return [value, *map(pickle.loads, small[1:])] if self.rank == 0 else []
+        longest = self.all_reduce_object(len(data), max)
+        is_one_machine = self._shm is not None and len(self._shm.leaders) == 1
+        if is_one_machine and longest * self.size <= _SOCKET_GATHER_BYTES:
+            with self._exchanging():
+                assert self._tree is not None
+                pickles = self._tree.reduce([data], operator.add)
+            return [value, *map(pickle.loads, pickles[1:])] if pickles else []
         if longest * self.size <= _PADDED_GATHER_BYTES:  # Unpickling ignores the padding.
             sent = torch.frombuffer(data.ljust(longest), dtype=torch.uint8)
             parts = [torch.empty_like(sent) for _ in range(self.size if self.rank == 0 else 0)]

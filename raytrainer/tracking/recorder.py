@@ -48,6 +48,7 @@ class RecorderConfig:
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # For the loggers.
     description: ev.RunDescribed | None = None  # It lacks the settings that only workers know.
     driver_wants_media: bool = False
+    slow_modules: Sequence[str] = ()  # The loggers need these, so importing them early saves time.
 
 
 @dataclass(frozen=True)

@@ -176,5 +176,7 @@ def read_part(run: Files, folder: str, number: int) -> pa.Table:
 def write_part(run: Files, folder: str, number: int, table: pa.Table) -> None:
     """Write one numbered Parquet file of a table, with page checksums."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, use_dictionary=False, write_page_checksum=True)
+    pq.write_table(
+        table, sink, use_dictionary=False, write_statistics=False, write_page_checksum=True
+    )
     run.write(part_path(folder, number), sink.getvalue().to_pybytes())

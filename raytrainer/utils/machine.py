@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import os
 import socket
+import struct
 import sys
 import sysconfig
 from pathlib import Path
@@ -70,6 +71,16 @@ def is_own_address(host: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def peer_process(connection: socket.socket) -> int | None:
+    """Return the process id at the other end of a Unix socket, or None if it is another user's.
+
+    Any user of the machine can connect to an abstract socket.
+    """
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, user, _ = struct.unpack("3I", credentials)
+    return pid if user == os.geteuid() else None
 
 
 def keep_freed_memory() -> None:

@@ -124,10 +124,12 @@ def signalling_step(folder, step, rank, number=signal.SIGKILL, notes=None):
     return step_function
 
 
-def deterministic_fit(trainer, *, step=helpers.mse, valid_step=helpers.mse, **settings):
+def deterministic_fit(
+    trainer, *, model=helpers.noisy_model, step=helpers.mse, valid_step=helpers.mse, **settings
+):
     """Train with four microbatches per step, to the same bits on any number of workers."""
     learner = helpers.learner(
-        model=helpers.noisy_model,
+        model=model,
         optimizer=helpers.adamw,
         step=step,
         valid_step=valid_step,

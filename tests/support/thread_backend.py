@@ -49,9 +49,9 @@ _ray_backend = Launch._backend
 def install(monkeypatch):
     """Run every call with `workers` on threads, until the test ends. A sweep's trial keeps Ray."""
 
-    def choose_backend(launch, stack):
+    def choose_backend(launch, *arguments):
         if not launch._settings.workers or launch._pool is not None:
-            return _ray_backend(launch, stack)
+            return _ray_backend(launch, *arguments)
         return ThreadBackend(launch._settings)
 
     monkeypatch.setattr(Launch, "_backend", choose_backend)
@@ -70,6 +70,7 @@ class ThreadBackend:
         spec = resources.ResourceSpec(
             least, most, {"CPU": 1.0}, threads=1, bundle_size=peers.tensor
         )
+        spec = resources.with_standby(spec, self._settings.recovery.standby_workers, None)
         load = _job_loader(job)
         setup = ProcessSetup.from_driver(
             self._settings.threads or 1, job.config.deterministic, _CPU
@@ -83,8 +84,8 @@ class ThreadBackend:
             logging.root.setLevel(min(logging.root.level, logging.INFO))
             stack.enter_context(_without_ray())
             scheduler = stack.enter_context(simulation())
-            pool = ThreadActorPool(scheduler, driver, most)
-            workers = ThreadWorkerGroup(pool, most, load, setup)
+            pool = ThreadActorPool(scheduler, driver, spec.actors)
+            workers = ThreadWorkerGroup(pool, spec.actors, load, setup)
             recovery = self._settings.recovery
             return recovery_controller.Controller(
                 pool, spec, workers, driver, session, recovery, job.config
@@ -226,6 +227,9 @@ class ThreadWorker:
         elif isinstance(outcome, JobFinished) and outcome.weights is not None:
             outcome = replace(outcome, weights=job_pickling.PortableTensors(outcome.weights))
         return cloudpickle.loads(cloudpickle.dumps(outcome))
+
+    def ping(self):
+        pass
 
     def finish(self):
         worker, self._worker = self._worker, None

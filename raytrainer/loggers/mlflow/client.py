@@ -40,6 +40,15 @@ _ENVIRONMENT_DEFAULTS = {
 }
 
 
+def import_mlflow() -> Any:
+    """Import and return MLflow, after setting the variables that it reads on import."""
+    for name, value in _ENVIRONMENT_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    import mlflow
+
+    return mlflow
+
+
 class MLflowClient:
     """Finds or creates MLflow runs and logs to them, skipping values that the server rejects.
 
@@ -47,10 +56,7 @@ class MLflowClient:
     """
 
     def __init__(self, destination: MLflowDestination, warn: Callable[[str], None]) -> None:
-        for name, value in _ENVIRONMENT_DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        import mlflow
-
+        mlflow = import_mlflow()
         logging.getLogger("mlflow.store").setLevel(logging.WARNING)
         self._destination, self._entry_filter = destination, RejectedEntryFilter(warn)
         self._tags = redact_all(dict(destination.tags or {}))

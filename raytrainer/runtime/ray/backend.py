@@ -37,7 +37,7 @@ class WorkerRequest(NamedTuple):
     workers: Any
     device: str
     threads: int | None
-    cpus: int  # The CPUs of a private Ray that is started for this call alone.
+    cpus: int  # The CPUs that the training workers share on a private Ray.
     peers: PeerLayout
 
 
@@ -82,7 +82,7 @@ class RayBackend:
         payload = ray.put(PickledJob(import_paths, *packed))
         del packed
         worker_group = WorkerGroup(
-            pool, spec.max_workers, payload, self._make_worker_args(job, session, pool, spec)
+            pool, spec.actors, payload, self._make_worker_args(job, session, pool, spec)
         )
         controller = Controller(
             pool, spec, worker_group, self._driver_client, session, self._recovery, job.config
@@ -108,7 +108,8 @@ class RayBackend:
         elif self._shared_workers is not None:
             pool = self._shared_workers.pool(spec := self._resolve(session))
         else:
-            pool = ActorPool(spec := self._resolve(session))
+            spec = self._resolve(session)
+            pool = ActorPool(spec, metrics_runtime_env=self._connection.metrics_runtime_env)
             self._worker_cleanup.callback(pool.end_workers)
             self._pool_cleanup.callback(pool.close)
         return pool, replace(spec, threads=self._request.threads or spec.threads)
@@ -117,7 +118,11 @@ class RayBackend:
         """Choose the worker counts and resources for this cluster, and warn if they look wrong."""
         request = self._request
         spec = nodes.resolve(
-            request.workers, request.device, self._connection.is_private, request.peers
+            request.workers,
+            request.device,
+            self._connection.is_private,
+            request.peers,
+            self._recovery.standby_workers,
         )
         if spec.warning:
             session.warn(spec.warning)
@@ -151,6 +156,7 @@ class RayBackend:
             step_seconds=session.event_delay_seconds,
             wants_weights=isinstance(job.learner.model, torch.nn.Module)
             or not job.config.checkpoints,
+            may_be_reused=self._shared_workers is not None,
         )
 
 

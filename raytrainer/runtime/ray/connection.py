@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import importlib.util
+import json
 import logging
 import os
 import secrets
@@ -16,12 +17,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.runtime.ray import fork_client
+from raytrainer.utils.imports import without_garbage_collection
 from raytrainer.utils.machine import imported_module, is_own_address
 
 _TOKEN_DEFAULT_SINCE = (2, 61)  # From this version on, Ray uses a token by default.
@@ -30,10 +33,16 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_worker_niceness": "0",  # Ray would otherwise give its workers a lower CPU priority.
+    "RAY_worker_maximum_startup_concurrency": "64",  # Most of a worker's start is waiting.
+    # The raylet's first connection to its object store often fails, and it would wait a second.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
     # Only Ray's dashboard would read these two, and a private Ray has none.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
+# A worker's first optimizer would import Dynamo.
+_WORKER_MODULES = ("raytrainer.runtime.worker", "torch._dynamo")
 _REMOTE_DRIVER_MESSAGE = (
     "Through ray:// the driver stays on this machine, and the run would be split between its disk "
     "and the cluster's. Run the script on the cluster, with `ray job submit` or `ray submit`."
@@ -102,6 +111,22 @@ def cluster_is_running() -> bool:
     return True
 
 
+def _fork_servers(metrics_modules: Sequence[str]) -> dict[str, Sequence[str]]:
+    """Return the modules that each of a private Ray's fork servers imports, by its variable.
+
+    A machine with GPUs gets none, since an import can start CUDA, which does not survive a fork.
+    """
+    import torch
+
+    if sys.platform != "linux" or torch.cuda.device_count():
+        return {}
+    servers = {
+        fork_client.WORKER_SERVER: _WORKER_MODULES,
+        fork_client.METRICS_SERVER: metrics_modules,
+    }
+    return {variable: modules for variable, modules in servers.items() if modules}
+
+
 class RayConnection:
     """Manages the connection to Ray, and starts a local Ray instance if no cluster is running.
 
@@ -113,13 +138,15 @@ class RayConnection:
     _lock = threading.RLock()
     _first: RayConnection | None = None
 
-    def __init__(self, cpus: int) -> None:
+    def __init__(self, cpus: int, metrics_modules: Sequence[str] = ()) -> None:
         if importlib.util.find_spec("ray") is None:
             raise ConfigError(
                 "Workers need Ray, which is not installed. Install it, or use workers=0."
             )
         self.is_private = False  # Whether entering has started a private Ray.
-        self.cpus = cpus
+        self.cpus, self._metrics_modules = cpus, metrics_modules
+        # With this, the metrics actor starts with `metrics_modules` imported.
+        self.metrics_runtime_env: dict[str, Any] | None = None
         self._job: object = None  # The Ray node and job, once connected.
         self._environment: dict[str, str] = {}  # The environment at the time of connecting.
         self._undo = contextlib.ExitStack()
@@ -199,11 +226,17 @@ class RayConnection:
         if self.is_private:
             address = self._head_address()
             self._keep_private()
-        self._undo.callback(lambda: self.was_shut_down or ray.shutdown())
+        self._undo.callback(self._disconnect)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
             raise ConfigError(f"Cannot attach to the Ray cluster at {address}: {error}") from None
+
+    def _disconnect(self) -> None:
+        """Disconnect from Ray, unless the user's code has done so."""
+        if not self.was_shut_down:
+            with without_garbage_collection():  # Ray imports more of itself for this.
+                sys.modules["ray"].shutdown()
 
     def _keep_private(self) -> None:
         """Make Ray use only loopback addresses, and not start its workers through `uv run`.
@@ -226,8 +259,12 @@ class RayConnection:
             paths = [environment.get("PYTHONPATH"), str(Path(__file__).parents[3])]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._errors = self._undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        servers = _fork_servers(self._metrics_modules)
+        if fork_client.METRICS_SERVER in servers:
+            self.metrics_runtime_env = fork_client.METRICS_RUNTIME_ENV
+        command = [sys.executable, "-P", "-m", "raytrainer.runtime.ray.local_cluster"]
         self._head = subprocess.Popen(
-            [sys.executable, "-P", "-m", "raytrainer.runtime.ray.local_cluster", str(self.cpus)],
+            [*command, str(self.cpus), json.dumps(servers)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

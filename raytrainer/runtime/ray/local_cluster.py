@@ -1,4 +1,4 @@
-"""Runs a local Ray on loopback, as `python -m raytrainer.runtime.ray.local_cluster CPUS`.
+"""Runs a local Ray on loopback, as `python -m raytrainer.runtime.ray.local_cluster CPUS SERVERS`.
 
 This process has a POSIX session of its own, so that a signal to the driver's process group leaves
 Ray alive for the last save. When the driver ends, however it dies, this process kills itself and
@@ -8,6 +8,9 @@ all that it started.
 from __future__ import annotations
 
 import contextlib
+import gc
+import importlib
+import json
 import logging
 import os
 import select
@@ -15,8 +18,14 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 import psutil
+
+from raytrainer.runtime.ray import fork_client, fork_server, idle_agent
+
+_REGISTRATION_POLLS = 300
 
 
 def main() -> None:
@@ -25,7 +34,7 @@ def main() -> None:
     os.dup2(2, 1)
     threading.Thread(target=_exit_with_driver, args=(os.getppid(),)).start()
     try:
-        answer.write(_start(int(sys.argv[1])) + "\n")
+        answer.write(_start(int(sys.argv[1]), json.loads(sys.argv[2])) + "\n")
         answer.close()
     except Exception:
         logging.exception("Ray did not start")
@@ -41,8 +50,15 @@ def _exit_with_driver(driver: int) -> None:
     _kill_all()
 
 
-def _start(cpus: int) -> str:
-    """Start Ray without its optional services, and return its address."""
+def _start(cpus: int, servers: dict[str, list[str]]) -> str:
+    """Start Ray without its optional services, and return its address.
+
+    `servers` has the modules that each fork server imports, by the variable that names its socket.
+    """
+    gc.disable()  # This process only imports and waits.
+    for variable, modules in servers.items():
+        fork_server.start(variable, modules)
+        os.environ.update(RAY_prestart_worker_first_driver="0")  # `ray.init` would wait for them.
     import ray
 
     # A private Ray needs no autoscaler and no log relay. With the dashboard off, all that its
@@ -52,8 +68,55 @@ def _start(cpus: int) -> str:
 
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
             setattr(Node, service, lambda *arguments, **options: None)
+        Node.start_raylet = _quicker(Node.start_raylet, bool(servers))  # type: ignore[method-assign]
     ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
     return str(ray.get_runtime_context().gcs_address)
+
+
+def _quicker(start_raylet: Callable[..., None], forks: bool) -> Callable[..., None]:
+    """Return a replacement for `Node.start_raylet` that takes less time.
+
+    If this version of Ray lacks a private name that a part needs, that part is left out.
+    """
+
+    def start(node: Any, *arguments: Any, **options: Any) -> None:
+        for change in [_replace_dashboard_agent, *[_replace_setup_script] * forks]:
+            with contextlib.suppress(AttributeError, ImportError):
+                change(node)
+        start_raylet(node, *arguments, **options)
+        with contextlib.suppress(AttributeError):
+            _wait_for_registration(node)
+
+    return start
+
+
+def _wait_for_registration(node: Any) -> None:
+    """Wait a few seconds at most for the raylet to register. Ray would look once a second."""
+    for _ in range(_REGISTRATION_POLLS):
+        if node.get_gcs_client().get_all_node_info():
+            return
+        time.sleep(0.01)
+
+
+def _replace_dashboard_agent(node: Any) -> None:
+    """Make the raylet run `idle_agent.py`, and report for that agent that it opens no port."""
+    from ray._private import services
+
+    raylet = importlib.import_module("ray._raylet")
+    python = services._build_python_executable_command_memory_profileable
+    for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+        name = getattr(raylet, f"{port}_PORT_NAME")
+        raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
+    services._build_python_executable_command_memory_profileable = lambda component, *rest: [
+        *python(component, *rest),
+        *[idle_agent.__file__] * (component == "dashboard_agent"),
+    ]
+
+
+def _replace_setup_script(node: Any) -> None:
+    """Make the raylet run the fork server's client to start a worker."""
+    os.environ[fork_client.SETUP_SCRIPT] = node._ray_params.setup_worker_path
+    node._ray_params.setup_worker_path = fork_client.__file__
 
 
 def _kill_all() -> None:

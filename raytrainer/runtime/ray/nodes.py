@@ -41,7 +41,11 @@ def draining() -> set[str]:
 
 
 def resolve(
-    workers: Any, device: str, is_private: bool, peers: PeerLayout = UNSPLIT
+    workers: Any,
+    device: str,
+    is_private: bool,
+    peers: PeerLayout = UNSPLIT,
+    standby_workers: int = 0,
 ) -> ResourceSpec:
     """Choose a run's worker counts and resources per worker, for the connected Ray cluster.
 
@@ -56,6 +60,7 @@ def resolve(
         [] if is_private else _addable_nodes(nodes),
         is_private,
         peers,
+        standby_workers,
     )
     is_device_open = device == "auto" and not resources.is_scaling_config(workers)
     if is_device_open and not (spec.gpu or spec.warning) and torch.cuda.device_count():

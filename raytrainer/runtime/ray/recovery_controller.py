@@ -2,6 +2,7 @@
 
 A generation is the set of workers between two changes of membership. Its workers are its members.
 Under context or tensor parallelism they are whole sets of peers, and other ready workers wait.
+So do standby workers, which are those beyond the maximum count.
 """
 
 from __future__ import annotations
@@ -184,7 +185,7 @@ class Controller:
         """Return the ready workers that would form the next generation, in whole sets of peers."""
         ready = self._worker_group.ready
         ready = in_rank_order(ready, self._pool.node) if ready else []
-        limit = self._min_workers if self._is_size_fixed else None
+        limit = self._min_workers if self._is_size_fixed else self._spec.max_workers
         return [ready[i] for i in choose_members([m.candidate for m in ready], self._peers, limit)]
 
     def _choose_savers(self) -> list[WorkerHandle]:
@@ -279,6 +280,7 @@ class Controller:
             self._handle_losses(outcomes)
             driver_client.tick()
             self._admit(0, enough=True)
+            self._worker_group.replace_dead(list({*self._worker_group.ready}.difference(members)))
             if not outcomes and (reason := self._drain_handler.move_workers(members)):
                 self._regroup_reason = reason
                 driver_client.send_command(regroup=True, save_first=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,7 +65,12 @@ class RemoteDriverFiles(Files):
         return str(self._relay("copy_id", name))
 
     def write(
-        self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
+        self,
+        name: str,
+        data: Data | Stream,
+        *,
+        guard: Callable[[], None] = lambda: None,
+        flush_entry: bool = True,
     ) -> None:
         """Write a file on the driver's disk, sending `data` in chunks through Ray's object store.
 
@@ -74,6 +79,9 @@ class RemoteDriverFiles(Files):
         chunks = [ray.put(np.frombuffer(chunk, np.uint8)) for chunk in _batched(data)]
         guard()
         self._relay("write", name, partial(map, ray.get, chunks))
+
+    def flush_entries(self, names: Iterable[str]) -> None:
+        """Do nothing, since each relayed write has flushed its own entry."""
 
     def list_names(self, name: str = "") -> list[str]:
         return list(self._relay("list_names", name))

@@ -27,6 +27,7 @@ class ResourceSpec:
     warning: str = ""  # A warning, if the user may have meant other resources.
     cpus: int | None = None  # The CPUs that the workers share, if not all of their machine's.
     bundle_size: int = 1  # The workers that share a placement group bundle, and so a machine.
+    standby_workers: int = 0  # These come on top of `max_workers`, in whole bundles.
 
     @property
     def gpu(self) -> float:
@@ -40,8 +41,13 @@ class ResourceSpec:
 
     @property
     def max_bundles(self) -> int:
-        """The number of bundles that hold the maximum number of workers."""
-        return self.max_workers // self.bundle_size
+        """The number of bundles that hold the maximum number of workers, and those on standby."""
+        return self.actors // self.bundle_size
+
+    @property
+    def actors(self) -> int:
+        """The number of worker actors to start."""
+        return self.max_workers + self.standby_workers
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -52,8 +58,12 @@ class ResourceSpec:
         return bundle
 
     def labels_of(self, bundle: int) -> dict[str, str]:
-        """Return the Ray label selector that restricts the nodes of the bundle with this index."""
-        return dict(self.labels[bundle * self.bundle_size]) if self.labels else {}
+        """Return the Ray label selector that restricts the nodes of the bundle with this index.
+
+        A standby worker has the last worker's selector.
+        """
+        worker = min(bundle * self.bundle_size, self.max_workers - 1)
+        return dict(self.labels[worker]) if self.labels else {}
 
     def __str__(self) -> str:
         amounts = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
@@ -74,10 +84,10 @@ def worker_bounds(workers: Any) -> tuple[int, int]:
     return int(min_workers), int(max_workers)
 
 
-def cpus_needed(workers: Any) -> int:
-    """Return the total CPUs for the maximum worker count that the `workers` setting allows."""
+def cpus_needed(workers: Any, standby_workers: int = 0) -> int:
+    """Return the total CPUs for the most workers that `workers` allows, and those on standby."""
     given = (workers.resources_per_worker or {}) if is_scaling_config(workers) else {}
-    return math.ceil(worker_bounds(workers)[1] * float(given.get("CPU", 1)))
+    return math.ceil((worker_bounds(workers)[1] + standby_workers) * float(given.get("CPU", 1)))
 
 
 def plan_resources(
@@ -87,6 +97,7 @@ def plan_resources(
     addable: Sequence[Resources] | None,
     is_private: bool,
     peers: PeerLayout = UNSPLIT,
+    standby_workers: int = 0,
 ) -> ResourceSpec:
     """Return a run's worker counts and resources, or raise `ConfigError` if they can never fit.
 
@@ -99,6 +110,7 @@ def plan_resources(
     spec = choose_spec(workers, device, alive if workers is None else possible, is_private, peers)
     if addable is not None:
         check_capacity(spec, possible)
+    spec = with_standby(spec, standby_workers, None if addable is None else possible)
     if addable is not None or spec.gpu or device != "auto" or is_scaling_config(workers):
         return spec
     advice = (
@@ -108,6 +120,30 @@ def plan_resources(
     if not any(node.get("CPU") for node in alive):
         raise ConfigError(f"{advice} to wait for CPUs, of which it has none either.")
     return replace(spec, warning=f"This run is on CPUs. {advice} if that is meant.")
+
+
+def with_standby(
+    spec: ResourceSpec, standby_workers: int, nodes: Sequence[Resources] | None
+) -> ResourceSpec:
+    """Return `spec` with as many of the standby workers as `nodes` can hold beside the workers.
+
+    `nodes` is None if the cluster may grow to any size. A standby worker for which there is no room
+    could take resources that the others wait for.
+    """
+    wanted = whole_bundles(standby_workers, spec.bundle_size)
+    room = wanted if nodes is None else max(worker_capacity(spec, nodes) - spec.max_workers, 0)
+    if room >= wanted:
+        return replace(spec, standby_workers=wanted)
+    warning = (
+        f"Recovery(standby_workers={standby_workers}): beside {spec.max_workers} workers, the "
+        f"cluster has the resources for {room} more, so the run keeps {room} on standby."
+    )
+    return replace(spec, standby_workers=room, warning=f"{spec.warning} {warning}".strip())
+
+
+def whole_bundles(workers: int, bundle_size: int) -> int:
+    """Round a number of workers up to a multiple of the workers in one bundle."""
+    return math.ceil(workers / bundle_size) * bundle_size
 
 
 def choose_spec(

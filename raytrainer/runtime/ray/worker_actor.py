@@ -47,6 +47,7 @@ class WorkerArgs:
     log_level: int
     step_seconds: float  # How long the event buffer may hold back step events.
     wants_weights: bool  # Return weights even if they are large and in a checkpoint.
+    may_be_reused: bool  # The worker outlives this job, and may serve another.
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ class TrainWorker:
         self._leaving = threading.Event()
         self._worker: Worker | None = None
         self._address = ray.util.get_node_ip_address()
-        self._snapshot, self._side_effects = ProcessSnapshot(), SideEffectDetector()
-        self._has_served = False
+        self._snapshot = ProcessSnapshot()
+        self._side_effects: SideEffectDetector | None = None
         self._relay = ForkRelay()
         gpus = ray.get_gpu_ids()
         self._gpu = str(gpus[0]) if gpus else None
@@ -102,9 +103,10 @@ class TrainWorker:
         """
         self.finish()
         self._reimports = payload.import_paths.reimports
-        if self._has_served and self._side_effects.has_side_effects():
+        if self._side_effects is None:
+            self._side_effects = SideEffectDetector() if worker_args.may_be_reused else None
+        elif self._side_effects.has_side_effects():
             return None
-        self._has_served = True
         self._worker_args, self._timer = worker_args, ActivityTimer()
         self._client = RayControlClient(self._id, worker_args.services, self._timer, self._leaving)
         self._set_environment()
@@ -166,6 +168,9 @@ class TrainWorker:
             if isinstance(outcome, JobFinished)
             else outcome
         )
+
+    def ping(self) -> None:
+        """Return at once, which shows that this worker is alive while it waits for a rank."""
 
     def finish(self) -> None:
         """Close the current job and reset this process, so that the actor can serve another job."""

@@ -29,6 +29,7 @@ from raytrainer.runtime.ray.worker_actor import TrainWorker, WorkerArgs, WorkerI
 from raytrainer.tracking.log_capture import filtering_stderr
 from raytrainer.train.error_sync import WorkerFailure
 
+_PING_SECONDS = 2.0
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
 _ALL_GPUS_VISIBLE = {
     "env_vars": {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP")}
@@ -42,14 +43,19 @@ class ActorPool:
     bundles.
     """
 
-    def __init__(self, spec: ResourceSpec, reserved: PlacementGroup | None = None) -> None:
+    def __init__(
+        self,
+        spec: ResourceSpec,
+        reserved: PlacementGroup | None = None,
+        metrics_runtime_env: dict[str, Any] | None = None,
+    ) -> None:
         self.spec = spec
         self.generations = itertools.count(1)
         self.placement = PlacementGroups(spec, reserved)
         self.slots = self.placement.slots
         self.node = ray.get_runtime_context().get_node_id()
-        # This starts first, since creating a new MLflow database takes longest.
-        self.metrics = self._start_service(MetricsActor)
+        # This starts first, since MLflow's imports and a new database take longest.
+        self.metrics = self._start_service(MetricsActor, runtime_env=metrics_runtime_env)
         for slot in self.slots:
             self.start_worker(slot)
         self.coordinator = self._start_service(StepCoordinator, max_concurrency=100_000)
@@ -57,10 +63,14 @@ class ActorPool:
 
     def can_serve(self, spec: ResourceSpec) -> bool:
         """Return whether this pool's workers have the count and resources that `spec` asks for."""
-        pool_spec, count = self.spec, spec.max_workers
+        pool_spec, count = self.spec, spec.actors
         wanted = spec.resources, spec.strategy, list(spec.labels)
-        offered = pool_spec.resources, pool_spec.strategy, list(pool_spec.labels[:count])
-        if count > pool_spec.max_workers or wanted != offered:
+        offered = (
+            pool_spec.resources,
+            pool_spec.strategy,
+            list(pool_spec.labels[: spec.max_workers]),
+        )
+        if count > pool_spec.actors or wanted != offered:
             return False
         if spec.bundle_size != pool_spec.bundle_size:
             return False
@@ -152,6 +162,7 @@ class WorkerGroup:
     def __init__(self, pool: ActorPool, count: int, payload: Any, worker_args: WorkerArgs) -> None:
         self._pool, self._payload, self._worker_args = pool, payload, worker_args
         self.members = [self._prepare_worker(slot) for slot in pool.slots[:count]]
+        self._pinged_at = time.monotonic()
 
     @property
     def ready(self) -> list[WorkerHandle]:
@@ -209,6 +220,20 @@ class WorkerGroup:
                 failed = isinstance(result, WorkerFailure) and not result.lost
                 (self.drop if failed else self.replace)(member)
         return failures
+
+    def replace_dead(self, waiting: Sequence[WorkerHandle]) -> None:
+        """Ping the ready workers that have no rank at intervals, and replace any that has died.
+
+        This never blocks.
+        """
+        if pinged := [member for member in waiting if member.rpc is not None]:
+            for member, result in self.collect(pinged, 0).items():
+                if isinstance(result, RayError):
+                    self.replace(member)
+        elif time.monotonic() - self._pinged_at > _PING_SECONDS:
+            self._pinged_at = time.monotonic()
+            for member in waiting:
+                member.rpc = member.slot.actor.ping.remote()
 
     def _prepare_worker(self, slot: WorkerSlot) -> WorkerHandle:
         """Ask the actor in `slot` to build the job's model and data, and return its handle."""

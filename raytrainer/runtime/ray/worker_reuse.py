@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from raytrainer.control.signals import SignalHandler
@@ -62,7 +62,7 @@ class WorkerCache:
                     if self._calls:  # Other jobs may be waiting for the pool's resources.
                         self.end_pool()
 
-    def ray(self, cpus: int) -> connection.RayConnection:
+    def ray(self, cpus: int, metrics_modules: Sequence[str] = ()) -> connection.RayConnection:
         """Return the cached Ray connection, replacing it if it is closed or has too few CPUs."""
         if (existing := self._connection) and (
             not existing.is_connected or (existing.is_private and existing.cpus < cpus)
@@ -70,7 +70,7 @@ class WorkerCache:
             self.close()
         if self._connection is None:
             self._connection = self._ray_cleanup.enter_context(
-                connection.RayConnection(max(cpus, _LEAST_CPUS))
+                connection.RayConnection(max(cpus, _LEAST_CPUS), metrics_modules)
             )
         return self._connection
 
@@ -80,7 +80,8 @@ class WorkerCache:
 
         if self._pool is None or not self._pool.can_serve(spec):
             self.end_pool()
-            self._pool = ActorPool(spec)
+            runtime_env = self._connection.metrics_runtime_env if self._connection else None
+            self._pool = ActorPool(spec, metrics_runtime_env=runtime_env)
         return self._pool
 
     def close(self) -> None:

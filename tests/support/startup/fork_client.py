@@ -50,6 +50,8 @@ def surroundings():
 
 
 def _is_forked(arguments):
+    if "/raytrainer/runtime/ray/" in arguments[0]:  # A private Ray has fork servers of its own.
+        return False
     # Ray may first run `setup_worker.py default_worker.py`, which also imports all of Ray.
     if any(argument.endswith("/workers/default_worker.py") for argument in arguments[:2]):
         return True

@@ -67,7 +67,7 @@ def test_long_read_that_progresses_is_no_stall(trainer, monkeypatch, workers, st
     now, gaps, switch, with_retries = [0.0], [], timers.ActivityTimer._switch, Files.with_retries
 
     def slow(self, operation, **options):
-        now[0] += 100 * ("read_range" in operation.__qualname__)
+        now[0] += 100 * ("read_range" in getattr(operation, "__qualname__", ""))
         return with_retries(self, operation, **options)
 
     def record(timer, activity):
