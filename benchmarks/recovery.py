@@ -6,8 +6,9 @@ repeat.
 
 `repeated`: the share of the time that is spent training, while a worker is killed every
 `--seconds`. Both libraries train the transformer, and save after each epoch of 100 steps. The time
-between two steps that are new counts as lost if it is over ten times the median, so steps that are
-done again are lost too. The steps per second also show what slows the other steps down.
+between two new steps counts as recovering if it has a death, so that includes steps that are done
+again. Otherwise it counts as a pause if it is over ten times the median. The steps per second also
+show what slows the other steps down.
 
 An elastic run may go on with one worker, and a fixed one needs both. `raytrainer-own-ray` is a
 fixed run on the Ray that raytrainer starts itself. All others run on an ordinary local Ray, whose
@@ -62,9 +63,13 @@ def training_share(name, seconds, deaths):
             running.check()
             time.sleep(1)
     assert rows[deaths - 1]["died"] < end, f"{name} was too slow to be killed {deaths} times"
-    durations = np.diff([*step_ends[step_ends < end], end])
-    training = durations[durations <= _PAUSE_FACTOR * np.median(durations)]
-    return [name, f"{training.sum() / (end - start):.1%}", f"{len(durations) / (end - start):.1f}"]
+    borders = np.array([*step_ends[step_ends < end], end])
+    durations = np.diff(borders)
+    is_pause = durations > _PAUSE_FACTOR * np.median(durations)
+    has_death = np.histogram([row["died"] for row in rows], borders)[0] > 0
+    parts = ~is_pause & ~has_death, has_death, is_pause & ~has_death
+    shares = [f"{durations[part].sum() / (end - start):.1%}" for part in parts]
+    return [name, *shares, f"{len(durations) / (end - start):.1f}"]
 
 
 def main():
@@ -82,7 +87,9 @@ def main():
         report.table(["contender", "death to the next step, s"], rows)
     if "repeated" in parts:
         rows = [training_share(name, options.seconds, options.deaths) for name in names]
-        report.table(["contender", "time spent training", "steps a second"], rows)
+        report.table(
+            ["contender", "training", "recovering", "other pauses", "steps a second"], rows
+        )
 
 
 if __name__ == "__main__":

@@ -140,7 +140,9 @@ def _ray_train_worker(schedule):
         with_pytorch.train_step(model, optimizer, batch)
         if step % schedule.save_steps == 0:
             with tempfile.TemporaryDirectory() as folder:
-                torch.save((model.state_dict(), optimizer.state_dict(), step), f"{folder}/state.pt")
+                if rank == 0:
+                    state = model.state_dict(), optimizer.state_dict(), step
+                    torch.save(state, f"{folder}/state.pt")
                 train.report({}, train.Checkpoint(folder) if rank == 0 else None)
             if schedule.waits_for_commit:
                 train.get_all_reported_checkpoints()

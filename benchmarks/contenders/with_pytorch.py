@@ -38,7 +38,7 @@ def validate(model, loader):
 
 
 def save(model, optimizer, path):
-    """Replace the checkpoint at `path` atomically, so that it survives a power cut."""
+    """Replace the checkpoint at `path` with one that is synced to disk."""
     with open(f"{path}.tmp", "wb") as file:
         torch.save([model.state_dict(), optimizer.state_dict()], file)
         file.flush()

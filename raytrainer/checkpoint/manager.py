@@ -20,7 +20,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Protocol
 
 from raytrainer.checkpoint import staging
@@ -200,8 +200,10 @@ class CheckpointManager:
         (`is_replica`).
         """
         owners = range(snapshot.buffer_count)
-        with ThreadPoolExecutor(1, "raytrainer-writer") as thread, self._peer_rpc.connect() as call:
-            metrics_stored = thread.submit(self._event_buffer.persist)
+        with (
+            _running(self._event_buffer.persist) as metrics_stored,
+            self._peer_rpc.connect() as call,
+        ):
             contents = staging.open_snapshot(call, snapshot, {rank: rank for rank in owners})
 
             def write_files(folder: Files) -> ManifestEntries:
@@ -222,7 +224,7 @@ class CheckpointManager:
         )
 
     def flush_events(self) -> None:
-        """On rank 0, wait until the run's metrics and events so far are in storage.
+        """On rank 0, wait until the run's metrics so far are in storage.
 
         Every save does this too. A run calls this at its end, since it may end without a save.
         """
@@ -377,3 +379,25 @@ class CheckpointManager:
         self._peer_rpc.all_gather_addresses()
         with self._peer_rpc.connect() as call:
             yield staging.open_snapshot(call, replica.snapshot, replica.holders) if reads else None
+
+
+@contextlib.contextmanager
+def _running(function: Callable[[], None]) -> Iterator[Future[None]]:
+    """Run `function` on a thread during the block, and yield its future.
+
+    An executor would refuse the work if `fit` runs on a thread that outlives the main thread.
+    """
+    future = Future[None]()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=run, name="raytrainer-writer", daemon=True)
+    thread.start()
+    try:
+        yield future
+    finally:
+        thread.join()

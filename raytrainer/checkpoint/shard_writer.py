@@ -140,7 +140,7 @@ class ShardWriter:
         for name, extents in files.items():
             entries |= write_file(folder, name, partial(read_chunks, extents), self._guard)
         with wrap_storage_errors(folder, "write the checkpoint"):
-            folder.flush_entries(files)
+            folder.sync_folders(files)
         return entries
 
 

@@ -84,7 +84,7 @@ def write_file(
     """Write one file of a checkpoint, and return its manifest entry with size and checksum.
 
     `stream()` yields the file's bytes in chunks. `guard()` is called before each attempt, and may
-    raise to cancel the write. The caller must then call `Files.flush_entries`.
+    raise to cancel the write. The caller must then call `Files.sync_folders`.
     """
     entry: dict[str, Any] = {}
 
@@ -97,7 +97,7 @@ def write_file(
         entry.update(size=size, sha256=digest.hexdigest())
 
     with wrap_storage_errors(folder, "write the checkpoint"):
-        folder.write(name, hash_chunks, guard=guard, flush_entry=False)
+        folder.write(name, hash_chunks, guard=guard, sync_folder=False)
     return {name: entry}
 
 

@@ -105,11 +105,13 @@ class Candidate(NamedTuple):
     node: str
     change_count: int | None = None  # How advanced its training state is, if it is consistent.
     has_trained: bool = False  # If so, it may hold a part of the in-memory replica.
+    is_standby: bool = False
 
     @property
-    def priority(self) -> tuple[int, bool]:
-        """A key that is greater for a worker whose memory is worth more."""
-        return -1 if self.change_count is None else self.change_count, self.has_trained
+    def priority(self) -> tuple[int, bool, bool]:
+        """A key that is greater for a worker whose memory or placement is worth more."""
+        change_count = -1 if self.change_count is None else self.change_count
+        return change_count, self.has_trained, not self.is_standby
 
 
 def choose_members(

@@ -213,12 +213,12 @@ class Files:
         data: Data | Stream,
         *,
         guard: Callable[[], None] = lambda: None,
-        flush_entry: bool = True,
+        sync_folder: bool = True,
     ) -> None:
         """Create or replace a file atomically.
 
         `guard` is called before each attempt and before any final rename. It may raise to cancel
-        the write. Without `flush_entry`, a power cut may undo the rename until `flush_entries`.
+        the write. Without `sync_folder`, a power cut may undo the rename until `sync_folders`.
         """
         path = self._path(name)
         parent, _, leaf = path.rpartition("/")
@@ -240,12 +240,12 @@ class Files:
                 with contextlib.suppress(Exception):
                     self.fs.delete_file(temporary)
                 raise
-            if flush_entry:
+            if sync_folder:
                 flush_to_disk(self.fs, parent)
 
         self.with_retries(write, writing=True)
 
-    def flush_entries(self, names: Iterable[str]) -> None:
+    def sync_folders(self, names: Iterable[str]) -> None:
         """Flush to disk the folders that hold these files, each folder once."""
         for parent in {name.rpartition("/")[0] for name in names}:
             self.with_retries(partial(flush_to_disk, self.fs, self._path(parent)), writing=True)

@@ -192,7 +192,7 @@ class EventBuffer:
             self._deliver(durable=False, even_if_empty=True)
 
     def persist(self) -> None:
-        """Send this worker's queued events, and wait until they are written to the run's files.
+        """Send this worker's queued events, and wait until the run's metrics are in storage.
 
         Raises `CheckpointError` if that times out.
         """

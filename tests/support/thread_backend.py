@@ -84,8 +84,8 @@ class ThreadBackend:
             logging.root.setLevel(min(logging.root.level, logging.INFO))
             stack.enter_context(_without_ray())
             scheduler = stack.enter_context(simulation())
-            pool = ThreadActorPool(scheduler, driver, spec.actors)
-            workers = ThreadWorkerGroup(pool, spec.actors, load, setup)
+            pool = ThreadActorPool(scheduler, driver, most)
+            workers = ThreadWorkerGroup(pool, most, load, setup)
             recovery = self._settings.recovery
             return recovery_controller.Controller(
                 pool, spec, workers, driver, session, recovery, job.config
@@ -228,8 +228,8 @@ class ThreadWorker:
             outcome = replace(outcome, weights=job_pickling.PortableTensors(outcome.weights))
         return cloudpickle.loads(cloudpickle.dumps(outcome))
 
-    def ping(self):
-        pass
+    def is_usable(self):
+        return True
 
     def finish(self):
         worker, self._worker = self._worker, None
@@ -312,6 +312,11 @@ class ThreadActorPool(ActorPool):
         self.slots = [_PlacedSlot(None, bundle) for bundle in range(count)]
         for slot in self.slots:
             self.start_worker(slot)
+
+    def grow(self, workers):
+        for bundle in range(len(self.slots), workers):
+            self.slots.append(_PlacedSlot(None, bundle))
+            self.start_worker(self.slots[-1])
 
     def start_worker(self, slot):
         if slot.actor is not None:

@@ -82,7 +82,7 @@ class RayBackend:
         payload = ray.put(PickledJob(import_paths, *packed))
         del packed
         worker_group = WorkerGroup(
-            pool, spec.actors, payload, self._make_worker_args(job, session, pool, spec)
+            pool, spec.max_workers, payload, self._make_worker_args(job, session, pool, spec)
         )
         controller = Controller(
             pool, spec, worker_group, self._driver_client, session, self._recovery, job.config

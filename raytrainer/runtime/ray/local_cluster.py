@@ -68,21 +68,23 @@ def _start(cpus: int, servers: dict[str, list[str]]) -> str:
 
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
             setattr(Node, service, lambda *arguments, **options: None)
-        Node.start_raylet = _quicker(Node.start_raylet, bool(servers))  # type: ignore[method-assign]
+        Node.start_raylet = _with_quick_start(Node.start_raylet, bool(servers))  # type: ignore[method-assign]
     ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
     return str(ray.get_runtime_context().gcs_address)
 
 
-def _quicker(start_raylet: Callable[..., None], forks: bool) -> Callable[..., None]:
-    """Return a replacement for `Node.start_raylet` that takes less time.
+def _with_quick_start(start_raylet: Callable[..., None], forks: bool) -> Callable[..., None]:
+    """Wrap `Node.start_raylet` to leave out the dashboard agent, and to fork workers if `forks`.
 
     If this version of Ray lacks a private name that a part needs, that part is left out.
     """
 
     def start(node: Any, *arguments: Any, **options: Any) -> None:
-        for change in [_replace_dashboard_agent, *[_replace_setup_script] * forks]:
-            with contextlib.suppress(AttributeError, ImportError):
-                change(node)
+        with contextlib.suppress(AttributeError, ImportError):
+            _replace_dashboard_agent(node)
+        if forks:
+            with contextlib.suppress(AttributeError):
+                _replace_setup_script(node)
         start_raylet(node, *arguments, **options)
         with contextlib.suppress(AttributeError):
             _wait_for_registration(node)
@@ -107,10 +109,12 @@ def _replace_dashboard_agent(node: Any) -> None:
     for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
         name = getattr(raylet, f"{port}_PORT_NAME")
         raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
-    services._build_python_executable_command_memory_profileable = lambda component, *rest: [
-        *python(component, *rest),
-        *[idle_agent.__file__] * (component == "dashboard_agent"),
-    ]
+
+    def command(component: str, *arguments: Any) -> list[str]:
+        script = [idle_agent.__file__] if component == "dashboard_agent" else []
+        return [*python(component, *arguments), *script]
+
+    services._build_python_executable_command_memory_profileable = command
 
 
 def _replace_setup_script(node: Any) -> None:

@@ -58,10 +58,23 @@ class PlacementGroups:
             core = self._reserve(range(spec.min_bundles))
             bundles = [(core, number) for number in range(spec.min_bundles)]
             bundles += [(self._reserve([n]), 0) for n in range(spec.min_bundles, spec.max_bundles)]
+        self._bundles: list[list[WorkerSlot]] = []
         # The slots of one bundle always move together, so the first one stands for them all.
-        self._bundles = [[WorkerSlot(*place) for _ in range(spec.bundle_size)] for place in bundles]
-        self._first_slots = [slots[0] for slots in self._bundles]
-        self.slots = [slot for slots in self._bundles for slot in slots]
+        self._first_slots: list[WorkerSlot] = []
+        self.slots: list[WorkerSlot] = []
+        for group, bundle in bundles:
+            self._add_slots(group, bundle)
+
+    def grow(self, workers: int) -> None:
+        """Reserve further bundles, each in a group of its own, until there are `workers` slots."""
+        while len(self.slots) < workers:
+            self._add_slots(self._reserve([len(self._bundles)]), 0)
+
+    def _add_slots(self, group: PlacementGroup, bundle: int) -> None:
+        """Add a slot for each worker of a placement group's bundle."""
+        self._bundles.append([WorkerSlot(group, bundle) for _ in range(self._spec.bundle_size)])
+        self._first_slots.append(self._bundles[-1][0])
+        self.slots += self._bundles[-1]
 
     def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
         """Return the `WorkerSlot` of each worker that must move to another node.

@@ -42,6 +42,7 @@ from raytrainer.tracking.events import WorkersChanged
 from raytrainer.train.error_sync import AgreedFailureError, WorkerFailure
 
 _QUIET_WAIT_SECONDS = 5.0  # A longer wait for resources is reported to the user.
+_CHECK_WAITING_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Controller:
         self._fatal_error: BaseException | None = None  # Raised once the survivors have saved.
         self._crash_traces: list[CrashTrace] = []  # Not yet shown to the user.
         self._crash = ""  # The trace of the worker that died last.
+        self._standby_to_start, self._checked_at = spec.standby_workers, 0.0
         self._tick_seconds = session.tick_seconds
 
     def run(self) -> JobFinished:
@@ -136,8 +138,10 @@ class Controller:
         The list is empty if the run is to stop and has nothing to save.
         """
         worker_group, began, has_logged = self._worker_group, time.monotonic(), False
+        self._check_waiting_workers()  # One may have been lost together with a member.
         while True:
             self._driver_client.tick()
+            self._start_standby_workers()
             self._drain_handler.move_workers()
             ready, waited = worker_group.ready, time.monotonic() - began
             members = self._choose_members()
@@ -180,6 +184,20 @@ class Controller:
                 if member.has_trained and member not in members:
                     worker_group.replace(member)
         return in_rank_order(members, self._pool.node) if members else []
+
+    def _start_standby_workers(self) -> None:
+        """Start the standby workers once the others have their resources, which they might take."""
+        required = self._pool.slots[: self._spec.min_workers]
+        if self._standby_to_start and all(slot.placed for slot in required):
+            self._worker_group.add_standby(self._standby_to_start)
+            self._standby_to_start = 0
+
+    def _check_waiting_workers(self) -> None:
+        """Replace each ready worker that has had no rank yet, and could no longer take one."""
+        self._worker_group.replace_unusable(
+            [m for m in self._worker_group.ready if not m.has_trained]
+        )
+        self._checked_at = time.monotonic()
 
     def _choose_members(self) -> list[WorkerHandle]:
         """Return the ready workers that would form the next generation, in whole sets of peers."""
@@ -280,7 +298,8 @@ class Controller:
             self._handle_losses(outcomes)
             driver_client.tick()
             self._admit(0, enough=True)
-            self._worker_group.replace_dead(list({*self._worker_group.ready}.difference(members)))
+            if time.monotonic() - self._checked_at > _CHECK_WAITING_SECONDS:
+                self._check_waiting_workers()
             if not outcomes and (reason := self._drain_handler.move_workers(members)):
                 self._regroup_reason = reason
                 driver_client.send_command(regroup=True, save_first=True)

@@ -70,7 +70,7 @@ class RemoteDriverFiles(Files):
         data: Data | Stream,
         *,
         guard: Callable[[], None] = lambda: None,
-        flush_entry: bool = True,
+        sync_folder: bool = True,
     ) -> None:
         """Write a file on the driver's disk, sending `data` in chunks through Ray's object store.
 
@@ -80,8 +80,8 @@ class RemoteDriverFiles(Files):
         guard()
         self._relay("write", name, partial(map, ray.get, chunks))
 
-    def flush_entries(self, names: Iterable[str]) -> None:
-        """Do nothing, since each relayed write has flushed its own entry."""
+    def sync_folders(self, names: Iterable[str]) -> None:
+        """Do nothing, since each relayed write has synced its own folder."""
 
     def list_names(self, name: str = "") -> list[str]:
         return list(self._relay("list_names", name))

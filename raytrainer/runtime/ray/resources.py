@@ -41,13 +41,8 @@ class ResourceSpec:
 
     @property
     def max_bundles(self) -> int:
-        """The number of bundles that hold the maximum number of workers, and those on standby."""
-        return self.actors // self.bundle_size
-
-    @property
-    def actors(self) -> int:
-        """The number of worker actors to start."""
-        return self.max_workers + self.standby_workers
+        """The number of bundles that hold the maximum number of workers."""
+        return self.max_workers // self.bundle_size
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -127,8 +122,7 @@ def with_standby(
 ) -> ResourceSpec:
     """Return `spec` with as many of the standby workers as `nodes` can hold beside the workers.
 
-    `nodes` is None if the cluster may grow to any size. A standby worker for which there is no room
-    could take resources that the others wait for.
+    `nodes` is None if the cluster may grow to any size.
     """
     wanted = whole_bundles(standby_workers, spec.bundle_size)
     room = wanted if nodes is None else max(worker_capacity(spec, nodes) - spec.max_workers, 0)

@@ -169,8 +169,9 @@ class TrainWorker:
             else outcome
         )
 
-    def ping(self) -> None:
-        """Return at once, which shows that this worker is alive while it waits for a rank."""
+    def is_usable(self) -> bool:
+        """Return whether this waiting worker has not been told to leave."""
+        return not self._leaving.is_set()
 
     def finish(self) -> None:
         """Close the current job and reset this process, so that the actor can serve another job."""

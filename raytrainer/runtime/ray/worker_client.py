@@ -29,6 +29,8 @@ from raytrainer.tracking.events import TrialPaused
 from raytrainer.tracking.recorder import EventBatch
 from raytrainer.tracking.timers import ActivityTimer
 
+_LEASE_SECONDS = 1.0
+
 
 @dataclass(frozen=True)
 class ServiceHandles:
@@ -66,6 +68,7 @@ class RayControlClient:
         self._reply = HeartbeatReply()
         self._may_continue = False  # The coordinator has let this generation go on.
         self._lease_end = -math.inf  # Until then this worker may write without asking again.
+        self._heartbeats_done = threading.Event()
 
     @property
     def wants_sync(self) -> bool:
@@ -89,7 +92,7 @@ class RayControlClient:
         """
         self._generation, self._reply = generation, HeartbeatReply()
         self._may_continue, self._lease_end = False, -math.inf
-        done = threading.Event()
+        done = self._heartbeats_done = threading.Event()
 
         def send_heartbeats() -> None:
             reply, seconds = HeartbeatReply(), self._services.heartbeat_seconds
@@ -137,14 +140,15 @@ class RayControlClient:
         Its answer is a lease, which is shorter than the silence after which a worker is replaced.
         A worker that is replaced for another reason hears of the abort at once, which ends it.
         """
-        if (asked_at := time.monotonic()) < self._lease_end and not self._reply.abort:
+        would_hear = not (self._heartbeats_done.is_set() or self._reply.abort)
+        if (asked_at := time.monotonic()) < self._lease_end and would_hear:
             return
         may_write = self._services.coordinator.may_write
         while (allowed := self._call_actor(may_write, self._worker, self._generation)) is None:
             time.sleep(0.1)
         if not allowed:
             raise CheckpointError("This worker has been replaced, and may write nothing")
-        self._lease_end = asked_at + self._services.heartbeat_seconds / 2
+        self._lease_end = asked_at + min(self._services.heartbeat_seconds / 2, _LEASE_SECONDS)
 
     def send(self, batch: EventBatch) -> str | None:
         token: str | None = self._call_actor(self._services.metrics.receive, batch.redacted())

@@ -29,7 +29,7 @@ from raytrainer.runtime.ray.worker_actor import TrainWorker, WorkerArgs, WorkerI
 from raytrainer.tracking.log_capture import filtering_stderr
 from raytrainer.train.error_sync import WorkerFailure
 
-_PING_SECONDS = 2.0
+_PING_TIMEOUT_SECONDS = 5.0
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
 _ALL_GPUS_VISIBLE = {
     "env_vars": {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP")}
@@ -63,20 +63,27 @@ class ActorPool:
 
     def can_serve(self, spec: ResourceSpec) -> bool:
         """Return whether this pool's workers have the count and resources that `spec` asks for."""
-        pool_spec, count = self.spec, spec.actors
+        pool_spec, count = self.spec, spec.max_workers
         wanted = spec.resources, spec.strategy, list(spec.labels)
         offered = (
             pool_spec.resources,
             pool_spec.strategy,
-            list(pool_spec.labels[: spec.max_workers]),
+            list(pool_spec.labels[:count]),
         )
-        if count > pool_spec.actors or wanted != offered:
+        if count > pool_spec.max_workers or wanted != offered:
             return False
         if spec.bundle_size != pool_spec.bundle_size:
             return False
         return spec.min_workers == pool_spec.min_workers or all(
             slot.placed for slot in self.slots[:count]
         )
+
+    def grow(self, workers: int) -> None:
+        """Reserve resources for further workers and start them, until the pool has `workers`."""
+        known = len(self.slots)
+        self.placement.grow(workers)
+        for slot in self.slots[known:]:
+            self.start_worker(slot)
 
     def start_worker(self, slot: WorkerSlot) -> None:
         """Start a worker actor in `slot`'s placement group bundle, killing any actor there."""
@@ -143,6 +150,7 @@ class WorkerHandle:
     ready: WorkerInfo | None = None
     change_count: int | None = None  # How advanced its state is, if it has any.
     has_trained: bool = False  # Whether it has been a member of a process group in this job.
+    is_standby: bool = False  # Its slot is beyond the job's maximum number of workers.
 
     @property
     def info(self) -> WorkerInfo:
@@ -153,7 +161,7 @@ class WorkerHandle:
     @property
     def candidate(self) -> Candidate:
         """What decides whether this ready worker is chosen for the next process group."""
-        return Candidate(self.info.node, self.change_count, self.has_trained)
+        return Candidate(self.info.node, self.change_count, self.has_trained, self.is_standby)
 
 
 class WorkerGroup:
@@ -161,8 +169,8 @@ class WorkerGroup:
 
     def __init__(self, pool: ActorPool, count: int, payload: Any, worker_args: WorkerArgs) -> None:
         self._pool, self._payload, self._worker_args = pool, payload, worker_args
+        self._count = count
         self.members = [self._prepare_worker(slot) for slot in pool.slots[:count]]
-        self._pinged_at = time.monotonic()
 
     @property
     def ready(self) -> list[WorkerHandle]:
@@ -221,26 +229,28 @@ class WorkerGroup:
                 (self.drop if failed else self.replace)(member)
         return failures
 
-    def replace_dead(self, waiting: Sequence[WorkerHandle]) -> None:
-        """Ping the ready workers that have no rank at intervals, and replace any that has died.
+    def add_standby(self, count: int) -> None:
+        """Have `count` workers beyond the job's own build its model and data."""
+        self._pool.grow(end := self._count + count)
+        self.members += map(self._prepare_worker, self._pool.slots[self._count : end])
 
-        This never blocks.
-        """
-        if pinged := [member for member in waiting if member.rpc is not None]:
-            for member, result in self.collect(pinged, 0).items():
-                if isinstance(result, RayError):
-                    self.replace(member)
-        elif time.monotonic() - self._pinged_at > _PING_SECONDS:
-            self._pinged_at = time.monotonic()
-            for member in waiting:
-                member.rpc = member.slot.actor.ping.remote()
+    def replace_unusable(self, waiting: Sequence[WorkerHandle]) -> None:
+        """Ping ready workers that have no rank, and replace any that is dead, hung or leaving."""
+        for member in waiting:
+            member.rpc = member.slot.actor.is_usable.remote()
+        answers: dict[WorkerHandle, Any] = {}
+        deadline = time.monotonic() + _PING_TIMEOUT_SECONDS
+        while len(answers) < len(waiting) and time.monotonic() < deadline:
+            answers |= self.collect([member for member in waiting if member not in answers], 0.2)
+        for member in waiting:
+            if answers.get(member) is not True:
+                self.replace(member)
 
     def _prepare_worker(self, slot: WorkerSlot) -> WorkerHandle:
         """Ask the actor in `slot` to build the job's model and data, and return its handle."""
-        rpc = slot.actor.prepare.remote(
-            self._payload, self._worker_args, self._pool.slots.index(slot)
-        )
-        return WorkerHandle(slot, slot.worker, rpc)
+        index = self._pool.slots.index(slot)
+        rpc = slot.actor.prepare.remote(self._payload, self._worker_args, index)
+        return WorkerHandle(slot, slot.worker, rpc, is_standby=index >= self._count)
 
 
 def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[WorkerHandle]:

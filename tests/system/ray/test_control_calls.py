@@ -9,6 +9,7 @@ import ray
 
 import raytrainer as rt
 from raytrainer.control.coordinator import DriverCommand, StopRequest, SyncDecision, SyncRequest
+from raytrainer.runtime.ray import worker_client
 from raytrainer.runtime.ray.service_actors import StepCoordinator
 from raytrainer.runtime.ray.worker_client import RayControlClient, ServiceHandles
 from raytrainer.tracking.timers import ActivityTimer
@@ -73,7 +74,8 @@ def test_stop_from_before_the_generation_is_not_missed(coordinator, connect):
     assert [client.request_decision(NOTHING).stop for _ in range(2)] == [STOP] * 2
 
 
-def test_abort_ends_the_lease_to_write(coordinator, connect):
+def test_abort_ends_the_lease_to_write(coordinator, connect, monkeypatch):
+    monkeypatch.setattr(worker_client, "_LEASE_SECONDS", 600)
     client = connect()
     for _ in range(5):
         client.raise_if_replaced()
