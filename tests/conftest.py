@@ -134,6 +134,8 @@ def cluster(pytestconfig):
         with pytest.MonkeyPatch.context() as patch:
             if address := pytestconfig.stash.get(_FORK_SERVER, None):
                 patch.setenv("FORK_SERVER", address)  # The first test may have `cold_start`.
+                # The tests' server has more imported than the product's, such as Ray Data.
+                patch.setattr("raytrainer.runtime.ray.connection._fork_servers", lambda _: {})
             stack.enter_context(RayConnection(8)).connect()
         yield SimpleNamespace(address=ray.get_runtime_context().gcs_address)
 

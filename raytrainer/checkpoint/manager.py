@@ -391,7 +391,8 @@ def _running(function: Callable[[], None]) -> Iterator[Future[None]]:
 
     def run() -> None:
         try:
-            future.set_result(function())
+            function()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

@@ -102,8 +102,7 @@ def _wait_for_registration(node: Any) -> None:
 
 def _replace_dashboard_agent(node: Any) -> None:
     """Make the raylet run `idle_agent.py`, and report for that agent that it opens no port."""
-    from ray._private import services
-
+    services: Any = importlib.import_module("ray._private.services")
     raylet = importlib.import_module("ray._raylet")
     python = services._build_python_executable_command_memory_profileable
     for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
